@@ -1,0 +1,3 @@
+//! Vector loops, math functions, threads and matmul: the only layer that may use `unsafe`.
+pub mod level;
+pub mod threads;

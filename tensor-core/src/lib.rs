@@ -1,0 +1,2 @@
+//! Typed tensors and autograd for the CPU.
+mod kernel;
