@@ -131,7 +131,9 @@ pub fn for_each(tasks: usize, work: &(dyn Fn(usize) + Sync)) {
 pub fn for_ranges(len: usize, grain: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
     let (most, threads) = (len / grain.max(1), num_threads());
     if most < 2 || threads == 1 {
-        return if len > 0 { work(0..len) };
+        return if len > 0 {
+            work(0..len)
+        };
     }
     let tasks = if most < threads { most } else { (most / threads).min(RANGES_PER_THREAD) * threads };
     let cut = |task: usize| len / tasks * task + task.min(len % tasks);
