@@ -59,7 +59,7 @@ def remez(xs: list[Number], ys: list[Number], weights: list[Number], degree: int
         *coefficients, level = mp.lu_solve(rows, [ys[i] for i in nodes])
         errors = [w * (mp.polyval(coefficients[::-1], x) - y) for x, y, w in zip(xs, ys, weights, strict=True)]
         if max(map(abs, errors)) < 1.01 * abs(level):
-            return coefficients
+            return list(coefficients)
         nodes = alternating_peaks(errors, abs(level), count)
     raise ArithmeticError("the exchange did not converge")
 
@@ -231,7 +231,12 @@ def function(fit: Fit, dtype: str, visibility: str = "") -> str:
 def main() -> None:
     """Write the Rust file."""
     declarations = {fit.name: f"/// {fit.doc}\nfn {fit.name}_polynomial<I: Isa>(x: Self) -> Self;\n" for fit in FITS}
-    items = [HEADER, "/// The `P` of each approximation.\npub trait Polynomials {", "".join(declarations.values()), "}\n"]
+    items = [
+        HEADER,
+        "/// The `P` of each approximation.\npub trait Polynomials {",
+        "".join(declarations.values()),
+        "}\n",
+    ]
     for dtype in ("f32", "f64"):
         methods = [function(fit, dtype) for fit in FITS if dtype in fit.degrees]
         items += [f"impl Polynomials for {dtype} {{", *methods, "}\n"]

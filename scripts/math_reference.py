@@ -154,7 +154,9 @@ def main() -> None:
     """Write the file."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=int, default=160, help="cases for each real function")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent.parent / "tests/fixtures/math/reference.bin")
+    parser.add_argument(
+        "--output", type=Path, default=Path(__file__).parent.parent / "tests/fixtures/math/reference.bin"
+    )
     options = parser.parse_args()
     mp.mp.prec = 120
     chunks = [
