@@ -1,6 +1,6 @@
 //! One product on one thread: the choice of a path, and the cache blocking around the inner loops.
 
-use super::loops::{Finish, Pack, Stream, Tiles};
+use super::loops::{Finish, Pack, STREAM_AHEAD, Stream, Tiles};
 use super::table::{Format, Kernels};
 use super::view::View;
 use std::cell::Cell;
@@ -10,8 +10,14 @@ use std::mem::MaybeUninit;
 const STRIP: usize = 48;
 /// The most rows whose unrounded sums are kept from one block of `k` to the next.
 const STAGED_ROWS: usize = 16 * STRIP;
+/// The most rows that take `b` in slabs, and the depth of one: as many runs as a CPU prefetches at once.
+const SLAB_ROWS: usize = 24;
+const SLAB_DEPTH: usize = 24;
 /// What a first-level cache is taken to hold.
 const L1_BYTES: usize = 32 << 10;
+
+/// The start and the length of a part of an axis.
+type Span = (usize, usize);
 
 /// `out = a · b + addends`, with none of `m`, `n` and `k` zero.
 ///
@@ -57,7 +63,7 @@ impl Task {
         let streamed = |rows: usize, cols: usize, b: View| {
             if b.row == size && (b.col != size || cols == 1) && k >= lanes * rows && rows <= 8 {
                 Some(Path::Dots)
-            } else if b.col == size && cols >= lanes && (rows <= 2 || rows <= 8 && k * cols > 4 * L1_BYTES) {
+            } else if b.col == size && cols >= lanes && (rows <= 2 || rows <= 8 && size < kernels.wide.size as isize) {
                 Some(Path::Axpys)
             } else {
                 None
@@ -72,21 +78,16 @@ impl Task {
         // A transposed `b` must be shuffled into panels. With few rows it is less work to shuffle `a`
         // and the result, though lanes then go to waste unless `m` fills its vectors.
         let shuffled = |view: View, count: usize| if view.col == size { 0 } else { 16 * count };
-        let direct = m * n.next_multiple_of(lanes) * k + shuffled(b, k * n);
-        let swapped = n * m.next_multiple_of(lanes) * k + shuffled(a.transposed(), k * m) + 32 * m * n;
+        let direct = m * round_up(n, lanes) * k + shuffled(b, k * n);
+        let swapped = n * round_up(m, lanes) * k + shuffled(a.transposed(), k * m) + 32 * m * n;
         (Path::Tiles, swapped < direct)
     }
 
-    pub unsafe fn run(&self, path: Path, scratch: &mut Scratch) {
-        // SAFETY: the invariant of `Task`.
-        unsafe { if path == Path::Tiles { self.tile(scratch) } else { self.stream(path, scratch) } }
-    }
-
-    unsafe fn stream(&self, path: Path, scratch: &mut Scratch) {
+    pub unsafe fn stream(&self, path: Path, scratch: &mut Scratch) {
         let &Task { m, n, k, kernels, .. } = self;
         let (lanes, size) = (kernels.lanes, kernels.wide.size);
         // What is read again and again, `a` for dot products and the sums otherwise, stays in the first cache.
-        let resident = L1_BYTES / 2 / size / m.next_power_of_two();
+        let resident = (L1_BYTES / 2) >> (size * m.next_power_of_two()).trailing_zeros();
         let (most_depth, most_cols) = if path == Path::Dots { (resident.max(1024), 256) } else { (1024, resident) };
         let (depth, cols) = (even_step(k, most_depth, lanes), even_step(n, most_cols, lanes));
         // An odd number of vectors keeps the rows from competing for the same cache sets.
@@ -113,102 +114,20 @@ impl Task {
         }
     }
 
-    unsafe fn tile(&self, scratch: &mut Scratch) {
-        let &Task { m, n, k, kernels, .. } = self;
-        let (lanes, size) = (kernels.lanes, kernels.wide.size);
-        let (width, native) = (lanes * kernels.tile_vectors, kernels.stored.size == size);
-        let (depth, block_cols) = block_shape(n, k, width, size);
-
-        // Sums go straight to `out` unless they must be rounded, turned or added to in some other way.
-        let adjacent = |view: View| view.col == size as isize;
-        let first_addend = self.addends[0].or(self.addends[1]);
-        let staged = self.format.size != size
-            || !adjacent(self.out)
-            || self.addends.iter().all(Option::is_some)
-            || !first_addend.is_none_or(adjacent);
-        let block_rows = if staged && depth < k { even_step(m, STAGED_ROWS, STRIP) } else { m };
-        let stage_rows = if !staged {
-            0
-        } else if depth < k {
-            block_rows
-        } else {
-            STRIP
-        };
-        let stage = scratch.c.rows(stage_rows, block_cols | lanes, size);
-
-        // Packing pays when what is packed is used often, and would not stay in cache as it lies.
-        let compact = |step: isize| step.unsigned_abs().saturating_mul(depth.min(k)) <= L1_BYTES;
-        let a_in_place = native && (adjacent(self.a) || compact(self.a.col));
-        let b_in_place = native && adjacent(self.b) && (m <= 2 * kernels.tile_rows || m <= 64 && compact(self.b.row));
-        let strip = scratch.a.rows(if a_in_place { 0 } else { STRIP }, depth | lanes, size);
-        let packed = View { col: (depth * width * size) as isize, ..scratch.b.rows(0, width, size) };
-        let packed = View { start: scratch.b.reserve(depth * block_cols * size), ..packed };
-
-        for (j, cols) in steps(n, block_cols) {
-            let (panels, rest) = (cols / width, cols % width);
-            for (block_start, block_rows) in steps(m, block_rows) {
-                for (p, part) in steps(k, depth) {
-                    let b = self.b.from(p, j);
-                    let (mut whole, mut last) = (packed, packed.from(0, panels));
-                    let mut pack = Pack { rows: part, cols, width, from: b, to: packed };
-                    if b_in_place {
-                        whole = View { col: (width * size) as isize, ..b };
-                        // Tiles read whole vectors, so a ragged last panel is packed all the same.
-                        (last, pack.cols) =
-                            if rest & (lanes - 1) == 0 { (whole.from(0, panels), 0) } else { (packed, rest) };
-                        pack.from = b.from(0, cols - rest);
-                    }
-                    // SAFETY: the invariant of `Task`; the blocks lie within it, and fit the buffers just reserved.
-                    unsafe {
-                        if pack.cols > 0 {
-                            (kernels.stored.pack)(&pack);
-                        }
-                        for (within, rows) in steps(block_rows, STRIP) {
-                            let i = block_start + within;
-                            let mut a = self.a.from(i, p);
-                            if !a_in_place {
-                                (kernels.stored.pack)(&Pack { rows, cols: part, width: depth, from: a, to: strip });
-                                a = strip;
-                            }
-                            let c = if staged {
-                                stage.from(if depth < k { within } else { 0 }, 0)
-                            } else {
-                                self.out.from(i, j)
-                            };
-                            let addend = if p > 0 {
-                                Some(c)
-                            } else {
-                                first_addend.filter(|_| !staged).map(|view| view.from(i, j))
-                            };
-                            let job = Tiles { rows, cols: width, depth: part, panels, a, b: whole, c, addend };
-                            tile_strip(kernels, &job, last, rest);
-                            if staged && p + part == k {
-                                self.deliver(c, (i, rows), (j, cols), &mut scratch.turned);
-                            }
-                        }
-                    }
-                }
-            }
-        }
-    }
-
     /// Adds the addends to wide `sums` and rounds them into the block of `out` with these starts and lengths.
-    pub unsafe fn deliver(
-        &self,
-        sums: View,
-        (i, rows): (usize, usize),
-        (j, cols): (usize, usize),
-        turned: &mut Buffer,
-    ) {
+    pub unsafe fn deliver(&self, sums: View, (i, rows): Span, (j, cols): Span, turned: &mut Buffer) {
         let Kernels { wide, lanes, .. } = self.kernels;
         let addends = self.addends.map(|view| view.map(|view| view.from(i, j)));
         let mut job = Finish { rows, cols, sums, addends, to: self.out.from(i, j) };
         // SAFETY: the invariant of `Task`; the caller's block lies within it.
         unsafe {
             if self.out.col != self.format.size as isize {
-                let width = round_up(rows, *lanes);
+                let (width, from) = (round_up(rows, *lanes), sums.transposed());
+                if width == rows && self.format.size == wide.size && addends.iter().all(Option::is_none) {
+                    return (wide.pack)(&Pack { rows: cols, cols: rows, width, from, to: job.to.transposed() });
+                }
                 let sums = turned.rows(cols, width, wide.size);
-                (wide.pack)(&Pack { rows: cols, cols: rows, width, from: job.sums.transposed(), to: sums });
+                (wide.pack)(&Pack { rows: cols, cols: rows, width, from, to: sums });
                 let addends = addends.map(|view| view.map(View::transposed));
                 job = Finish { rows: cols, cols: rows, sums, addends, to: job.to.transposed() };
             }
@@ -217,29 +136,160 @@ impl Task {
     }
 }
 
-/// Cuts a job of any number of rows into tiles, and follows its panels with one of `rest` columns at `last`.
-#[inline(always)]
-unsafe fn tile_strip(kernels: &Kernels, strip: &Tiles, last: View, rest: usize) {
-    let (most, done) = (kernels.tile_rows, strip.panels * strip.cols);
-    let mut i = 0;
-    while i < strip.rows {
-        let left = strip.rows - i;
-        // Two middling tiles are faster than a full one and a sliver.
-        let rows = if most > 4 && left > most && left <= most + 2 { most - 2 } else { left.min(most) };
-        let tiles = &kernels.tiles[(rows - 1) / 2];
-        let (a, c, addend) = (strip.a.from(i, 0), strip.c.from(i, 0), strip.addend.map(|view| view.from(i, 0)));
-        // SAFETY: the caller's; these are rows of its job.
-        unsafe {
-            if strip.panels > 0 {
-                tiles[kernels.tile_vectors - 1](&Tiles { rows, a, c, addend, ..*strip });
-            }
-            if rest > 0 {
-                let (c, addend) = (c.from(0, done), addend.map(|view| view.from(0, done)));
-                let job = Tiles { rows, cols: rest, depth: strip.depth, panels: 1, a, b: last, c, addend };
-                tiles[(rest - 1) >> kernels.lanes.trailing_zeros()](&job);
+/// The blocks and buffers of the tiled path, worked out once for all products of one shape and layout.
+pub struct Blocking {
+    /// The `k` and the columns of a block of `b`.
+    depth: usize,
+    cols: usize,
+    /// The rows that are finished before the next ones start.
+    rows: usize,
+    /// Where strips of `a` are packed, unless it is read in place.
+    strip: Option<View>,
+    /// Where blocks of `b` are packed.
+    packed: View,
+    b_in_place: bool,
+    /// Whether the blocks are shallow and wide, and read from main memory as the tiles go.
+    slabs: bool,
+    /// Where sums gather, unless they can go straight to the output.
+    stage: Option<View>,
+}
+
+impl Blocking {
+    /// The buffers stay valid until `scratch` is used for something else.
+    pub fn new(task: &Task, scratch: &mut Scratch) -> Blocking {
+        let &Task { m, n, k, kernels, ref a, ref b, ref addends, .. } = task;
+        let (lanes, size) = (kernels.lanes, kernels.wide.size);
+        let (width, native) = (lanes * kernels.tile_vectors, kernels.stored.size == size);
+        let adjacent = |view: &View| view.col == size as isize;
+        // With few rows, time goes into fetching `b`, which is fastest along a few of its rows at once.
+        let slabs = native && adjacent(b) && m <= SLAB_ROWS && n > 2 * width && n * k * size > block_bytes();
+        let (depth, cols) =
+            if slabs { (SLAB_DEPTH, even_step(n, 4096, width)) } else { block_shape([m, k, n], width, size) };
+
+        let staged = task.format.size != size
+            || !adjacent(&task.out)
+            || addends.iter().all(Option::is_some)
+            || !addends.iter().flatten().all(adjacent);
+        let rows = if staged && depth < k { even_step(m, STAGED_ROWS, STRIP) } else { m };
+
+        // Packing pays when what is packed is used often, and would not stay in cache as it lies.
+        let compact = |step: isize| step.unsigned_abs().saturating_mul(depth.min(k)) <= L1_BYTES;
+        let a_in_place = native && (adjacent(a) || compact(a.col));
+        // Rows that lie close together are as good as packed, if vectors don't straddle cache lines.
+        let aligned = (b.start as usize | b.row as usize) & (lanes * size - 1) == 0;
+        let close = b.row.unsigned_abs() <= 2 * width * size && (aligned || m <= 64) || m <= 64 && compact(b.row);
+        let b_in_place = native && adjacent(b) && (slabs || close || m <= 2 * kernels.tile_rows);
+        let panel = (depth * width * size) as isize;
+        Blocking {
+            depth,
+            cols,
+            rows,
+            strip: (!a_in_place).then(|| scratch.a.rows(STRIP, round_up(depth, lanes) | lanes, size)),
+            packed: View { col: panel, ..View::rows(scratch.b.reserve(depth * cols * size), width, size) },
+            b_in_place,
+            slabs,
+            stage: staged.then(|| scratch.c.rows(if depth < k { rows } else { STRIP }, cols | lanes, size)),
+        }
+    }
+
+    /// Computes a product of the shape and layout that this was made for.
+    pub unsafe fn run(&self, task: &Task, turned: &mut Buffer) {
+        for (j, cols) in steps(task.n, self.cols) {
+            for (i, rows) in steps(task.m, self.rows) {
+                for (p, depth) in steps(task.k, self.depth) {
+                    // SAFETY: the invariant of `Task`; the block lies within it.
+                    unsafe { self.block(task, (i, rows), (j, cols), (p, depth), turned) };
+                }
             }
         }
-        i += rows;
+    }
+
+    #[inline(always)]
+    unsafe fn block(&self, task: &Task, (first, rows): Span, (j, cols): Span, (p, depth): Span, turned: &mut Buffer) {
+        let kernels = task.kernels;
+        let width = kernels.lanes * kernels.tile_vectors;
+        let (panels, rest) = (cols >> width.trailing_zeros(), cols & (width - 1));
+        let (b, packed) = (task.b.from(p, j), self.packed);
+        let (mut whole, mut last) = (packed, packed.from(0, panels));
+        // SAFETY: the caller's; the buffers were reserved for the largest block.
+        unsafe {
+            if self.b_in_place {
+                whole = View { col: b.col * width as isize, ..b };
+                last = whole.from(0, panels);
+                // Tiles read whole vectors, so a ragged last panel is packed all the same.
+                if rest & (kernels.lanes - 1) != 0 {
+                    (kernels.stored.pack)(&Pack {
+                        rows: depth,
+                        cols: rest,
+                        width,
+                        from: b.from(0, cols - rest),
+                        to: packed,
+                    });
+                    last = packed;
+                }
+            } else {
+                (kernels.stored.pack)(&Pack { rows: depth, cols, width, from: b, to: packed });
+            }
+            let ahead = if self.slabs { STREAM_AHEAD as isize } else { whole.row.wrapping_mul(8) };
+            let step = if self.strip.is_none() && self.stage.is_none() { rows } else { STRIP };
+            for (within, rows) in steps(rows, step) {
+                let i = first + within;
+                let mut a = task.a.from(i, p);
+                if let Some(strip) = self.strip {
+                    (kernels.stored.pack)(&Pack {
+                        rows,
+                        cols: depth,
+                        width: round_up(depth, kernels.lanes),
+                        from: a,
+                        to: strip,
+                    });
+                    a = strip;
+                }
+                let (c, first_addend) = match self.stage {
+                    Some(stage) => (stage.from(if depth < task.k { within } else { 0 }, 0), None),
+                    None => (task.out.from(i, j), task.addends[0].or(task.addends[1]).map(|view| view.from(i, j))),
+                };
+                let addend = if p > 0 { Some(c) } else { first_addend };
+                if self.slabs && rows > kernels.tile_rows {
+                    // All rows use a panel while the next one arrives.
+                    for panel in 0..panels {
+                        let (c, addend) = (c.from(0, panel * width), addend.map(|view| view.from(0, panel * width)));
+                        let b = whole.from(0, panel);
+                        cover(kernels, &Tiles { rows, cols: width, depth, panels: 1, a, b, ahead, c, addend });
+                    }
+                } else if panels > 0 {
+                    cover(kernels, &Tiles { rows, cols: width, depth, panels, a, b: whole, ahead, c, addend });
+                }
+                if rest > 0 {
+                    let (c, addend) = (c.from(0, cols - rest), addend.map(|view| view.from(0, cols - rest)));
+                    cover(kernels, &Tiles { rows, cols: rest, depth, panels: 1, a, b: last, ahead, c, addend });
+                }
+                if self.stage.is_some() && p + depth == task.k {
+                    task.deliver(c, (i, rows), (j, cols), turned);
+                }
+            }
+        }
+    }
+}
+
+/// Covers the rows of `job` with the tallest tiles, and what is left with lower ones.
+#[inline(always)]
+unsafe fn cover(kernels: &Kernels, job: &Tiles) {
+    let (pairs, vectors) = (job.rows.div_ceil(2), (job.cols - 1) >> kernels.lanes.trailing_zeros());
+    let (tall, low) = match (kernels.tile_rows, pairs) {
+        // Two middling tiles are faster than a tall one and a sliver.
+        (6, 4..) if pairs % 3 == 1 => (pairs - 4, 2),
+        (6, _) => (pairs - pairs % 3, pairs % 3),
+        _ => (pairs - pairs % 2, 1),
+    };
+    // SAFETY: the caller's; each range is whole tiles, less one row at most.
+    unsafe {
+        if tall > 0 {
+            kernels.tiles[kernels.tile_rows / 2 - 1][vectors](job, 0, job.rows.min(2 * tall));
+        }
+        if tall < pairs {
+            kernels.tiles[low - 1][vectors](job, 2 * tall, job.rows);
+        }
     }
 }
 
@@ -259,13 +309,15 @@ unsafe fn dots(kernels: &Kernels, job: &Stream) {
 }
 
 /// The rows and columns of a packed block of `b`: whole vectors, whole panels, and half of the second cache.
-fn block_shape(n: usize, k: usize, width: usize, size: usize) -> (usize, usize) {
+fn block_shape([m, k, n]: [usize; 3], width: usize, size: usize) -> (usize, usize) {
     if n * k * size <= L1_BYTES && k <= 1024 {
         return (round_up(k, 16), round_up(n, width));
     }
     let elements = block_bytes() / size;
-    let depth = even_step(k, (elements / round_up(n, width)).clamp(elements.isqrt().next_power_of_two(), 1024), 16);
-    (depth, even_step(n, (elements / depth).clamp(width, 1024), width))
+    let depth =
+        even_step(k, (elements / round_up(n, width)).clamp(if elements < 1 << 16 { 256 } else { 384 }, 768), 16);
+    // Few rows gain nothing from a wide block, which would only push their operand out of the cache.
+    (depth, even_step(n, (elements / depth).clamp(width, if m <= 64 { 256 } else { 1024 }), width))
 }
 
 fn block_bytes() -> usize {
@@ -281,7 +333,7 @@ fn block_bytes() -> usize {
 /// The multiple of `unit` that cuts `len` into the fewest equal steps of about `most` at most.
 #[inline]
 fn even_step(len: usize, most: usize, unit: usize) -> usize {
-    if len <= most { len } else { len.div_ceil(len.div_ceil(most)) }.next_multiple_of(unit)
+    round_up(if len <= most { len } else { len.div_ceil(len.div_ceil(most)) }, unit)
 }
 
 /// Rounds up to a multiple of a power of two, with no division.
@@ -292,7 +344,7 @@ fn round_up(len: usize, unit: usize) -> usize {
 
 /// The start and length of each step through `0..len`.
 #[inline(always)]
-fn steps(len: usize, step: usize) -> impl Iterator<Item = (usize, usize)> {
+fn steps(len: usize, step: usize) -> impl Iterator<Item = Span> {
     let mut next = 0;
     std::iter::from_fn(move || {
         let start = next;

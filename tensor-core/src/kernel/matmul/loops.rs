@@ -6,14 +6,18 @@
 // Indices into small arrays of registers read better than zipped iterators, and unroll as well.
 #![allow(clippy::needless_range_loop)]
 
-use super::vector::{Access, MAX_LANES, Vector, gather, prefetch};
+use super::vector::{Access, Lane, MAX_LANES, Vector, gather, prefetch};
 use super::view::View;
+
+/// How many bytes ahead to prefetch along a run that is read once.
+pub const STREAM_AHEAD: usize = 384;
 
 /// A vector that can be read from and written to memory of its own lane type.
 pub trait Wide: Vector + Access<<Self as Vector>::Lane> {}
 impl<V: Vector + Access<<V as Vector>::Lane>> Wide for V {}
 
-/// `c = addend + a · b` for a few rows and `panels` panels of `cols` columns each. All is wide.
+/// `c = addend + a · b`, a tile at a time, for `panels` panels of `cols` columns each. All is wide.
+#[derive(Clone, Copy)]
 pub struct Tiles {
     pub rows: usize,
     pub cols: usize,
@@ -23,42 +27,42 @@ pub struct Tiles {
     pub a: View,
     /// `depth` rows of whole vectors. Its `col` is the step from one panel to the next.
     pub b: View,
+    /// How many bytes ahead of each read of `b` to prefetch.
+    pub ahead: isize,
     /// `rows × panels * cols`, with adjacent columns.
     pub c: View,
     /// Shaped like `c`, which it may be.
     pub addend: Option<View>,
 }
 
-/// Holds `R × C` vectors of sums in registers. It needs `rows <= R`, and `cols` to end in vector `C`.
+/// Computes rows `start..end`, holding `R × C` vectors of sums in registers.
+///
+/// The rows must fill their last tile but for one at most, and `cols` must end in vector `C`.
 #[inline(always)]
-pub unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles) {
-    let &Tiles { rows, cols, depth, panels, a, b, c, addend } = job;
+pub unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles, mut start: usize, end: usize) {
+    let &Tiles { cols, depth, panels, a, b, ahead, c, ref addend, .. } = job;
     let last = cols - (C - 1) * V::LANES;
-    // Rows past the end repeat the last one, and are not stored.
-    let mut a_rows = [a.start; R];
-    for i in 0..R {
-        a_rows[i] = a.at(i.min(rows - 1), 0);
-    }
     // SAFETY: every access is within the extents that `Tiles` states.
     unsafe {
-        for panel in 0..panels {
-            let mut sums = [[V::zero(); C]; R];
-            let (mut a_offset, mut b_row) = (0, b.at::<V::Lane>(0, panel));
-            let c = c.from(0, panel * cols);
-            if depth >= 64 {
-                for i in 0..R {
-                    for j in 0..C {
-                        prefetch(c.at::<u8>(i, 0).wrapping_add(j * size_of::<V>()));
-                    }
-                }
+        while start < end {
+            // Rows past the end repeat the last one, and are not stored.
+            let (rows, mut a_rows) = (end - start, [a.start; R]);
+            for i in 0..R {
+                a_rows[i] = a.at(start + if i < R - 1 { i } else { i.min(rows - 1) }, 0);
             }
-            macro_rules! step {
-                () => {
+            // Seeing that the rows are evenly spaced, the compiler would derive each from the last, in the loop.
+            let a_rows = std::hint::black_box(a_rows);
+            for panel in 0..panels {
+                let mut sums = [[V::zero(); C]; R];
+                let (mut a_offset, mut b_row) = (0, b.at::<V::Lane>(0, panel));
+                let mut to = c.at::<V::Lane>(start, panel * cols);
+                for _ in 0..depth {
                     let mut factors = [V::zero(); C];
                     for j in 0..C {
                         factors[j] = V::load(b_row.add(j * V::LANES));
-                        if PF > 0 && size_of::<V>() == 64 {
-                            prefetch(b_row.cast::<u8>().wrapping_offset(b.row * PF).wrapping_add(j * 64));
+                        // Narrow tiles have no load to spare, and their `b` is small.
+                        if (C > 2 || size_of::<V>() == 32) && starts_line::<V>(j) {
+                            prefetch(b_row.cast::<u8>().wrapping_offset(ahead).wrapping_add(j * size_of::<V>()));
                         }
                     }
                     for i in 0..R {
@@ -67,35 +71,35 @@ pub unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles) {
                             sums[i][j] = value.mul_add(factors[j], sums[i][j]);
                         }
                     }
-                    a_offset += a.col;
+                    a_offset = a_offset.wrapping_add(a.col);
                     b_row = b_row.wrapping_byte_offset(b.row);
-                };
-            }
-            for _ in 0..depth {
-                step!();
-            }
-            if let Some(addend) = addend {
+                }
+                if let Some(addend) = addend {
+                    let mut from = addend.at::<V::Lane>(start, panel * cols);
+                    for i in 0..R {
+                        if i < R - 1 || i < rows {
+                            for j in 0..C - 1 {
+                                sums[i][j] = sums[i][j].add(V::load(from.add(j * V::LANES)));
+                            }
+                            sums[i][C - 1] = sums[i][C - 1].add(V::load_first(from.add((C - 1) * V::LANES), last));
+                        }
+                        from = from.wrapping_byte_offset(addend.row);
+                    }
+                }
                 for i in 0..R {
-                    let from = addend.at::<V::Lane>(i.min(rows - 1), panel * cols);
-                    for j in 0..C - 1 {
-                        sums[i][j] = sums[i][j].add(V::load(from.add(j * V::LANES)));
+                    if i < R - 1 || i < rows {
+                        for j in 0..C - 1 {
+                            sums[i][j].store(to.add(j * V::LANES));
+                        }
+                        sums[i][C - 1].store_first(to.add((C - 1) * V::LANES), last);
                     }
-                    sums[i][C - 1] = sums[i][C - 1].add(V::load_first(from.add((C - 1) * V::LANES), last));
+                    to = to.wrapping_byte_offset(c.row);
                 }
             }
-            for i in 0..R {
-                if i < rows {
-                    let to = c.at::<V::Lane>(i, 0);
-                    for j in 0..C - 1 {
-                        sums[i][j].store(to.add(j * V::LANES));
-                    }
-                    sums[i][C - 1].store_first(to.add((C - 1) * V::LANES), last);
-                }
-            }
+            start += R;
         }
     }
 }
-const PF: isize = 8;
 
 /// `c += a · b` for a few rows, reading `b` once, where it lies and in its stored type.
 pub struct Stream {
@@ -139,12 +143,9 @@ pub unsafe fn dots<T: Copy + Default, V: Wide + Access<T>, const R: usize, const
                     }
                 };
             }
-            let ahead = b.col.wrapping_mul(C as isize);
             for p in (0..whole).step_by(V::LANES) {
-                step!(p, |from| {
-                    prefetch(from.cast::<u8>().wrapping_offset(ahead));
-                    <V as Access<T>>::load(from)
-                });
+                prefetch_runs(&columns, p);
+                step!(p, |from| <V as Access<T>>::load(from));
             }
             if whole < depth {
                 step!(whole, |from| <V as Access<T>>::load_first(from, depth - whole));
@@ -153,7 +154,7 @@ pub unsafe fn dots<T: Copy + Default, V: Wide + Access<T>, const R: usize, const
                 for j in 0..C {
                     if first + j < cols {
                         let to = c.at::<V::Lane>(i, first + j);
-                        *to = super::vector::Lane::plus(*to, sums[i][j].sum());
+                        *to = (*to).plus(sums[i][j].sum());
                     }
                 }
             }
@@ -169,17 +170,22 @@ pub unsafe fn axpys<T: Copy + Default, V: Wide + Access<T>>(job: &Stream) {
     // SAFETY: the caller's; the groups stay within `depth`.
     unsafe {
         for first in (0..whole).step_by(GROUP) {
-            axpy_group::<T, V, GROUP>(job, first);
+            // One row has a loop of its own, which keeps its multipliers in registers.
+            if job.rows == 1 {
+                axpy_group::<T, V, GROUP>(job, 1, first)
+            } else {
+                axpy_group::<T, V, GROUP>(job, job.rows, first)
+            }
         }
         for first in whole..job.depth {
-            axpy_group::<T, V, 1>(job, first);
+            axpy_group::<T, V, 1>(job, job.rows, first);
         }
     }
 }
 
 #[inline(always)]
-unsafe fn axpy_group<T: Copy + Default, V: Wide + Access<T>, const D: usize>(job: &Stream, first: usize) {
-    let &Stream { rows, cols, a, b, c, .. } = job;
+unsafe fn axpy_group<T: Copy + Default, V: Wide + Access<T>, const D: usize>(job: &Stream, rows: usize, first: usize) {
+    let &Stream { cols, a, b, c, .. } = job;
     let (whole, a) = (cols - cols % V::LANES, a.from(0, first));
     let mut b_rows = [b.start.cast::<T>(); D];
     for p in 0..D {
@@ -187,6 +193,7 @@ unsafe fn axpy_group<T: Copy + Default, V: Wide + Access<T>, const D: usize>(job
     }
     // SAFETY: every access is within the extents that `Stream` states.
     unsafe {
+        let first_row = *a.start.cast::<[V::Lane; D]>();
         macro_rules! step {
             ($j:expr, |$from:ident| $load:expr) => {
                 let mut factors = [V::zero(); D];
@@ -198,21 +205,34 @@ unsafe fn axpy_group<T: Copy + Default, V: Wide + Access<T>, const D: usize>(job
                     let (values, to) = (a.at::<V::Lane>(i, 0), c.at::<V::Lane>(i, 0).add($j));
                     let mut sum = V::zero();
                     for p in 0..D {
-                        sum = V::splat(*values.add(p)).mul_add(factors[p], sum);
+                        sum = V::splat(if rows == 1 { first_row[p] } else { *values.add(p) }).mul_add(factors[p], sum);
                     }
                     <V as Access<V::Lane>>::store(sum.add(<V as Access<V::Lane>>::load(to)), to);
                 }
             };
         }
-        let ahead = b.row.wrapping_mul(D as isize);
         for j in (0..whole).step_by(V::LANES) {
-            step!(j, |from| {
-                prefetch(from.cast::<u8>().wrapping_offset(ahead));
-                <V as Access<T>>::load(from)
-            });
+            prefetch_runs(&b_rows, j);
+            step!(j, |from| <V as Access<T>>::load(from));
         }
         if whole < cols {
             step!(whole, |from| <V as Access<T>>::load_first(from, cols - whole));
+        }
+    }
+}
+
+/// Whether the element at `index` is a whole number of cache lines from the first.
+#[inline(always)]
+const fn starts_line<T>(index: usize) -> bool {
+    (index * size_of::<T>()) & 63 == 0
+}
+
+/// Prefetches ahead of `index` in each run, once per cache line.
+#[inline(always)]
+fn prefetch_runs<T, const N: usize>(runs: &[*mut T; N], index: usize) {
+    if starts_line::<T>(index) {
+        for i in 0..N {
+            prefetch(runs[i].wrapping_add(index).cast::<u8>().wrapping_add(STREAM_AHEAD));
         }
     }
 }

@@ -191,5 +191,5 @@ unsafe fn compute(
     let addends = [bias, accumulate.then_some(out)];
     let task = Task { kernels, m, n, k: k.max(1), a, b, out, format: &kernels.stored, addends };
     // SAFETY: the operands were checked above, and the output is a contiguous block of the right length.
-    unsafe { split::run(&task, &axes) }
+    unsafe { split::run(&task, &mut axes) }
 }

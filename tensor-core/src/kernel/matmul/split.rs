@@ -2,10 +2,11 @@
 //!
 //! The cuts depend only on the shapes and the thread count, so results repeat whichever thread takes which part.
 
-use super::block::{Buffer, Path, Scratch, Task};
+use super::block::{Blocking, Buffer, Path, Scratch, Task};
 use super::loops::Finish;
 use super::view::View;
 use crate::kernel::threads;
+use std::ops::Range;
 
 /// The least work that is worth handing to a thread, in vector multiplications.
 const GRAIN: usize = 6 << 10;
@@ -26,21 +27,25 @@ pub struct Axis {
 ///
 /// # Safety
 /// The invariant of [`Task`] holds for every product, their outputs are disjoint, and no axis is empty.
-pub unsafe fn run(first: &Task, batch: &[Axis]) {
+pub unsafe fn run(first: &Task, batch: &mut [Axis]) {
     let (path, swap) = first.choose();
     let count: usize = batch.iter().map(|axis| axis.len).product();
-    let product = |index: usize| {
-        let task = nth(first, batch, index);
-        if swap { task.transposed() } else { task }
+    let swapped;
+    let first = if swap {
+        batch.iter_mut().for_each(|axis| (axis.a, axis.b) = (axis.b, axis.a));
+        swapped = first.transposed();
+        &swapped
+    } else {
+        first
     };
-    let Task { m, n, k, kernels, .. } = product(0);
+    let product = |index: usize| nth(first, batch, index);
+    let &Task { m, n, k, kernels, .. } = first;
     // Reading an operand costs about as much as a few rows of arithmetic, and each product has a fixed cost.
-    let work = (m + 4).saturating_mul(k + 4).saturating_mul(n.div_ceil(kernels.lanes)).saturating_add(200);
+    let work =
+        (m + 4).saturating_mul(k + 4).saturating_mul((n >> kernels.lanes.trailing_zeros()) + 1).saturating_add(200);
     let threads = threads::num_threads().min(work.saturating_mul(count) / GRAIN).max(1);
-    let whole = |range: std::ops::Range<usize>| {
-        // SAFETY: the caller's; each product is computed once.
-        Scratch::with(|scratch| range.for_each(|index| unsafe { product(index).run(path, scratch) }));
-    };
+    // SAFETY: the caller's; each product is computed once.
+    let whole = |range: Range<usize>| unsafe { run_here(first, batch, range, path) };
     if threads == 1 {
         return whole(0..count);
     }
@@ -71,7 +76,7 @@ pub unsafe fn run(first: &Task, batch: &[Axis]) {
         let (a, b, out) = (task.a.from(i, p), task.b.from(p, j), task.out.from(i, j));
         let addends = task.addends.map(|view| view.map(|view| view.from(i, j)));
         // SAFETY: the caller's; the parts are not empty, lie within their product and write apart.
-        Scratch::with(|scratch| unsafe { Task { m, n, k, a, b, out, addends, ..task }.run(path, scratch) });
+        unsafe { run_here(&Task { m, n, k, a, b, out, addends, ..task }, &[], 0..1, path) };
     });
 
     for index in 0..layers / grid[2] {
@@ -84,6 +89,22 @@ pub unsafe fn run(first: &Task, batch: &[Axis]) {
             product(index).deliver(total, (0, m), (0, n), &mut Buffer::default());
         }
     }
+}
+
+/// Computes a range of the batch on this thread.
+unsafe fn run_here(first: &Task, batch: &[Axis], range: Range<usize>, path: Path) {
+    Scratch::with(|scratch| {
+        let blocking = (path == Path::Tiles).then(|| Blocking::new(first, scratch));
+        for index in range {
+            let task = if index == 0 { first } else { &nth(first, batch, index) };
+            match &blocking {
+                // SAFETY: the caller's; the products of a batch differ only in where they start.
+                Some(blocking) => unsafe { blocking.run(task, &mut scratch.turned) },
+                // SAFETY: the caller's.
+                None => unsafe { task.stream(path, scratch) },
+            }
+        }
+    });
 }
 
 /// The product at `index`, counted with the last axis fastest.

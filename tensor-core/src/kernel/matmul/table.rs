@@ -10,6 +10,8 @@ use std::arch::aarch64::{float32x4_t, float64x2_t};
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
 
+type TileLoop = unsafe fn(&Tiles, usize, usize);
+
 /// The loops that move one type of memory to and from wide memory.
 pub struct Format {
     /// The bytes of an element.
@@ -30,14 +32,14 @@ pub struct Kernels {
     /// The vectors in a row of the largest tile.
     pub tile_vectors: usize,
     /// By pairs of rows and by vectors, both counted from one.
-    pub tiles: [[unsafe fn(&Tiles); 4]; 4],
+    pub tiles: [[TileLoop; 4]; 3],
     /// For one, two and four rows.
     pub dots: [unsafe fn(&Stream); 3],
     pub axpys: unsafe fn(&Stream),
 }
 
 /// Stands in for the sizes of tile that a level has too few registers for.
-fn too_large(_: &Tiles) {
+fn too_large(_: &Tiles, _: usize, _: usize) {
     unreachable!("a tile is never larger than `tile_rows` by `tile_vectors`")
 }
 
@@ -48,9 +50,9 @@ macro_rules! level {
             use super::*;
 
             $(#[$features])?
-            unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles) {
+            unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles, start: usize, end: usize) {
                 // SAFETY: the caller's.
-                unsafe { loops::tiles::<V, R, C>(job) }
+                unsafe { loops::tiles::<V, R, C>(job, start, end) }
             }
             $(#[$features])?
             unsafe fn dots<T: Copy + Default, V: Wide + Access<T>, const R: usize, const C: usize>(job: &Stream) {
@@ -73,11 +75,11 @@ macro_rules! level {
                 unsafe { loops::finish::<T, V>(job) }
             }
 
-            const fn tile_row<V: Wide, const R: usize>(rows: usize, vectors: usize) -> [unsafe fn(&Tiles); 4] {
+            const fn tile_row<V: Wide, const R: usize>(rows: usize, vectors: usize) -> [TileLoop; 4] {
                 let mut row = [tiles::<V, R, 1>, tiles::<V, R, 2>, tiles::<V, R, 3>, tiles::<V, R, 4>];
                 let mut unused = if R <= rows { vectors } else { 0 };
                 while unused < 4 {
-                    row[unused] = too_large as unsafe fn(&Tiles);
+                    row[unused] = too_large as TileLoop;
                     unused += 1;
                 }
                 row
@@ -95,7 +97,6 @@ macro_rules! level {
                         tile_row::<V, 2>(rows, vectors),
                         tile_row::<V, 4>(rows, vectors),
                         tile_row::<V, 6>(rows, vectors),
-                        tile_row::<V, 8>(rows, vectors),
                     ],
                     dots: match rows * vectors {
                         16.. => [dots::<T, V, 1, 4>, dots::<T, V, 2, 4>, dots::<T, V, 4, 4>],

@@ -83,7 +83,7 @@ impl<T: Sample> Stored<T> {
             Rows => (c, 1),
             Columns => (1, r),
             PaddedRows => (c + 131, 1),
-            PaddedColumns => (1, r + 131),
+            PaddedColumns => (1, r + 401),
             Reversed => (-2 * c, -2),
             SameRow => (0, 1),
             SameColumn => (1, 0),
@@ -196,8 +196,16 @@ fn small_integers_and_complex_numbers_in_every_layout() {
 /// Each shape is long on some axis, to cross the blocks of a path and the cuts between threads.
 #[test]
 fn long_products_cross_blocks_and_threads() {
-    let shapes =
-        [[1, 4500, 19], [1, 19, 4500], [3, 1100, 130], [9, 1100, 17], [13, 9, 1100], [1100, 40, 2], [1, 70000, 1]];
+    let shapes = [
+        [1, 4500, 19],
+        [1, 19, 4500],
+        [3, 1100, 130],
+        [7, 50, 3001],
+        [9, 1100, 17],
+        [13, 9, 1100],
+        [1100, 40, 2],
+        [1, 70000, 1],
+    ];
     let random = &mut Random(1);
     for (turn, lens) in shapes.into_iter().enumerate() {
         for orders in [[Rows, Rows], [Rows, Columns], [Columns, Rows]] {
@@ -210,6 +218,9 @@ fn long_products_cross_blocks_and_threads() {
             }
         }
     }
+    threads::set_num_threads(1);
+    let case = Case { orders: [PaddedColumns, Rows], ..random_case(random, [7, 50, 3001]) };
+    check::<f32>(random, case);
     for (threads, counts) in [(2, [3, 3]), (3, [6, 6]), (4, [1, 2])] {
         threads::set_num_threads(threads);
         let case = Case { counts, ..random_case(random, [10, 600, 10]) };

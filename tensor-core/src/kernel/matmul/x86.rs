@@ -150,6 +150,12 @@ fn narrow_8(v: __m256) -> __m128i {
 
 /// The size of a core's second-level cache in bytes, or zero if the CPU does not say.
 pub fn l2_bytes() -> usize {
-    const LEAF: u32 = 0x8000_0006;
-    if __cpuid(0x8000_0000).eax < LEAF { 0 } else { (__cpuid(LEAF).ecx as usize >> 16) * 1024 }
+    // Intel and AMD list their caches in one format under different leaves. The older leaf that both
+    // answer understates the cache of Intel's servers.
+    let leaves = [4, 0x8000_001d].into_iter().filter(|&leaf| __cpuid(leaf & 0x8000_0000).eax >= leaf);
+    let mut caches = leaves.flat_map(|leaf| (0..4).map(move |index| __cpuid_count(leaf, index)));
+    caches.find(|cache| cache.eax & 0x1f != 0 && cache.eax >> 5 & 7 == 2).map_or(0, |cache| {
+        let (ways, partitions, line, sets) = (cache.ebx >> 22, cache.ebx >> 12 & 0x3ff, cache.ebx & 0xfff, cache.ecx);
+        [ways, partitions, line, sets].into_iter().fold(1usize, |bytes, field| bytes.saturating_mul(field as usize + 1))
+    })
 }
