@@ -1,1 +1,27 @@
 //! The procedural macros of `tensor-core`. Depend on that crate, which re-exports and documents them.
+
+mod dtypes;
+mod ops;
+
+use proc_macro::TokenStream;
+
+/// Expands the dtype table. Only `tensor-core` itself can use it.
+#[doc(hidden)]
+#[proc_macro]
+pub fn define_dtypes(input: TokenStream) -> TokenStream {
+    dtypes::expand(input.into()).unwrap_or_else(syn::Error::into_compile_error).into()
+}
+
+// Documented where `tensor-core` re-exports it, so that its examples can run.
+#[allow(missing_docs)]
+#[proc_macro]
+pub fn define_ops(input: TokenStream) -> TokenStream {
+    ops::expand(input.into(), ops::Home::User).into()
+}
+
+/// `define_ops!` for the ops whose kernels are compiled into `tensor-core`. Only that crate can use it.
+#[doc(hidden)]
+#[proc_macro]
+pub fn define_builtin_ops(input: TokenStream) -> TokenStream {
+    ops::expand(input.into(), ops::Home::Builtin).into()
+}

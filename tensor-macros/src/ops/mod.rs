@@ -1,0 +1,62 @@
+//! `define_ops!`, in four stages: parse, validate, lower and emit.
+//!
+//! The macro knows no maths and no types. An op becomes a function for users and a type of the same
+//! name, whose `forward` and `backward` are generic over a `Mode`: vector lanes, or symbols on a tape.
+//! A call in a body is a call of that type's `forward`, so Rust resolves names and infers dtypes.
+
+mod emit;
+mod emit_pass;
+mod ir;
+mod lower;
+mod parse;
+mod validate;
+
+use proc_macro2::{Span, TokenStream};
+use std::fmt::Display;
+
+/// Where an op is defined.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Home {
+    /// Its kernels are compiled for the dtypes that the program uses.
+    User,
+    /// Its kernels are compiled ahead for every dtype of its class. It may be a primitive or a method.
+    Builtin,
+}
+
+pub fn expand(input: TokenStream, home: Home) -> TokenStream {
+    let mut errors = Errors::default();
+    let mut out = TokenStream::new();
+    for item in parse::items(input, &mut errors) {
+        let before = errors.0.len();
+        let Some(op) = parse::op(item, home, &mut errors) else { continue };
+        validate::op(&op, &mut errors);
+        let lowered = lower::op(&op, &mut errors);
+        // A faulty op keeps its signature, so that its callers add no errors of their own.
+        out.extend(emit::op(&op, (errors.0.len() == before).then_some(&lowered)));
+    }
+    out.extend(errors.0.into_iter().map(syn::Error::into_compile_error));
+    out
+}
+
+/// Every mistake found so far.
+#[derive(Default)]
+struct Errors(Vec<syn::Error>);
+
+impl Errors {
+    fn on(&mut self, tokens: impl quote::ToTokens, message: impl Display) {
+        self.0.push(syn::Error::new_spanned(tokens, message));
+    }
+
+    fn at(&mut self, span: Span, message: impl Display) {
+        self.0.push(syn::Error::new(span, message));
+    }
+}
+
+/// "`a`", "`a` and `b`", "`a`, `b` and `c`".
+fn listed<T: Display>(names: impl IntoIterator<Item = T>) -> String {
+    let mut names: Vec<_> = names.into_iter().map(|name| format!("`{name}`")).collect();
+    match names.pop() {
+        Some(last) if !names.is_empty() => format!("{} and {last}", names.join(", ")),
+        last => last.unwrap_or_default(),
+    }
+}
