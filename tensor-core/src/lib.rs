@@ -1,2 +1,51 @@
 //! Typed tensors and autograd for the CPU.
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+// Generated code names this crate, here as in any other.
+extern crate self as tensor_core;
+
+pub mod autograd;
+mod dtype;
+mod error;
+mod formula;
+pub mod jit;
 mod kernel;
+mod layout;
+mod ops;
+mod tensor;
+
+#[doc(hidden)]
+#[path = "private.rs"]
+pub mod __private;
+
+pub use autograd::no_grad;
+pub use dtype::{
+    Bitwise, DType, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Real, ToScalar,
+};
+pub use error::{Error, ErrorKind, Result};
+#[doc(no_inline)]
+pub use half::{bf16, f16};
+pub use layout::{Axes, Axis, Keep, Shape};
+#[doc(no_inline)]
+pub use num_complex::Complex;
+pub use ops::{promote, to_tensor, try_to_tensor};
+pub use tensor::{AnyTensor, Data, Operand, Tensor};
+
+/// Defines elementwise ops as formulas.
+pub use tensor_core_macros::define_ops;
+
+/// Threads, vector instructions and memory. The defaults suit most programs.
+pub mod cpu {
+    pub use crate::kernel::level::Level;
+    pub use crate::kernel::set_cache_limit;
+    pub use crate::kernel::threads::{num_threads, set_num_threads};
+}
+
+/// What most programs use: `use tensor_core::prelude::*;`.
+pub mod prelude {
+    #[doc(no_inline)]
+    pub use crate::{AnyTensor, DType, Keep, Tensor, define_ops, no_grad, promote, to_tensor};
+    #[doc(no_inline)]
+    pub use crate::{Complex, Differentiable, Element, Float, Integer, Number, Real, bf16, f16};
+}

@@ -1,5 +1,23 @@
 //! Vector loops, math functions, threads and matmul: the only layer that may use `unsafe`.
+#![allow(unsafe_code)]
+
+mod array;
+mod buffer;
+pub mod cast;
+pub mod convert;
+mod copy;
+mod elementwise;
+mod f16;
+pub mod fused;
+mod kind;
 pub mod level;
+pub mod loops;
 pub mod math;
 pub mod matmul;
+pub mod scalar;
 pub mod threads;
+
+pub use array::Array;
+pub use buffer::set_cache_limit;
+pub use fused::Kernel;
+pub use kind::{Bits, Kind, kind};

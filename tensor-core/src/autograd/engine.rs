@@ -1,0 +1,181 @@
+//! Walks a graph from its youngest node to its oldest, without recursion.
+
+use super::graph::{Edge, Node};
+use super::no_grad;
+use super::op::{Backward, Gradients};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::tensor::Raw;
+use smallvec::{SmallVec, smallvec};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+/// The nodes that a gradient has reached, by age, with what each of their results has so far.
+#[derive(Default)]
+struct Frontier(BTreeMap<u64, usize>, Vec<Option<Waiting>>, Vec<usize>);
+
+struct Waiting {
+    node: Arc<Node>,
+    gradients: SmallVec<[Option<Raw>; 1]>,
+}
+
+impl Frontier {
+    fn add(&mut self, edge: &Edge, gradient: Raw) -> Result<()> {
+        // The map holds only places in a list, because it moves its values about and tensors are large.
+        let Frontier(places, waiting, free) = self;
+        let place = *places.entry(edge.node.age).or_insert_with(|| {
+            free.pop().unwrap_or_else(|| {
+                waiting.push(None);
+                waiting.len() - 1
+            })
+        });
+        let new = || Waiting { node: edge.node.clone(), gradients: smallvec![None; edge.node.results] };
+        let sum = &mut waiting[place].get_or_insert_with(new).gradients[edge.result];
+        *sum = Some(match sum.take() {
+            Some(earlier) => earlier.accumulate(gradient)?,
+            None => gradient,
+        });
+        Ok(())
+    }
+
+    /// The youngest node. All that use its results are younger, so its gradients are complete.
+    fn pop(&mut self) -> Option<Waiting> {
+        let (_, place) = self.0.pop_last()?;
+        self.2.push(place);
+        self.1[place].take()
+    }
+
+    /// Runs a node's derivative, and passes the gradients on to the inputs that are `wanted`.
+    fn step(&mut self, waiting: Waiting, free: bool, wanted: impl Fn(&Edge) -> bool) -> Result<()> {
+        let Waiting { node, gradients } = waiting;
+        let needs: SmallVec<[bool; 8]> = node.inputs.iter().map(|edge| edge.as_ref().is_some_and(&wanted)).collect();
+        if !needs.contains(&true) {
+            return Ok(());
+        }
+        let blame = |error: Error| error.within(format_args!("backward of `{}` at {}", node.name, node.at));
+        let parts = derive(&node, &gradients, &needs, free).map_err(blame)?;
+        drop(gradients);
+        for ((edge, part), needed) in node.inputs.iter().zip(parts).zip(needs) {
+            if let (Some(edge), Some(part), true) = (edge, part, needed) {
+                self.add(edge, part).map_err(blame)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn derive(node: &Arc<Node>, gradients: &[Option<Raw>], needs: &[bool], free: bool) -> Result<Gradients> {
+    let Some(derivative) = &node.derivative else { return Ok(Gradients::new()) };
+    let saved: SmallVec<[Raw; 2]> = {
+        let mut state = node.state();
+        let Some(saved) = &mut state.saved else {
+            bail!(
+                Autograd,
+                "an earlier backward pass freed its saved tensors; run the forward pass again, add the \
+                losses up before one `backward`, or use `autograd::grad`, which keeps the graph"
+            );
+        };
+        // As in PyTorch, an op that saved nothing can be passed any number of times.
+        if free && !saved.is_empty() {
+            state.saved.take().into_iter().flatten().map(|saved| saved.raw).collect()
+        } else {
+            let own = |result| Edge { node: node.clone(), result };
+            saved
+                .iter()
+                .map(|saved| Raw { origin: saved.result.map(own).or(saved.raw.origin.clone()), ..saved.raw.detached() })
+                .collect()
+        }
+    };
+    // Typed ops in a derivative panic on failure. That becomes an error with the forward op's line.
+    catch_unwind(AssertUnwindSafe(|| derivative(&Backward { gradients, saved: &saved, needs }))).unwrap_or_else(
+        |panic| {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Err(Error::new(ErrorKind::Autograd, message.unwrap_or("it panicked")))
+        },
+    )
+}
+
+/// Adds into the gradient of each leaf and retained tensor, and frees the saved tensors.
+pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
+    no_grad(|| {
+        let (mut frontier, mut arrived) = (Frontier::default(), Vec::new());
+        frontier.add(root, seed.detached())?;
+        while let Some(mut waiting) = frontier.pop() {
+            let node = &waiting.node;
+            for &(result, _) in &node.state().kept {
+                let gradient = &mut waiting.gradients[result];
+                let gradient = if node.derivative.is_some() { gradient.clone() } else { gradient.take() };
+                arrived.extend(gradient.map(|gradient| (Edge { node: node.clone(), result }, gradient.array)));
+            }
+            frontier.step(waiting, true, |_| true)?;
+        }
+        // Only now, so that a pass that fails changes no gradient.
+        for (edge, gradient) in arrived {
+            let mut state = edge.node.state();
+            let Some(kept) = state.kept_mut(edge.result) else { continue };
+            if let Some(earlier) = kept.as_ref().filter(|earlier| earlier.shape() != gradient.shape()) {
+                bail!(
+                    Autograd,
+                    "backward: a leaf has gradients of shapes {:?} and {:?}",
+                    earlier.shape(),
+                    gradient.shape()
+                );
+            }
+            *kept = Some(match kept.take() {
+                Some(earlier) => Raw::from(earlier).accumulate(gradient.into())?.array,
+                None => gradient.contiguous()?,
+            });
+        }
+        Ok(())
+    })
+}
+
+/// The gradient of each target, with the graph kept. It is `None` where nothing flows, and the whole is
+/// the index of a target that the root does not reach, if there is one.
+pub(super) fn gradients(root: &Edge, seed: Raw, targets: &[&Edge]) -> Result<Result<Vec<Option<Raw>>, usize>> {
+    let mut places: HashMap<(u64, usize), Vec<usize>> = HashMap::new();
+    for (place, target) in targets.iter().enumerate() {
+        places.entry(key(target)).or_default().push(place);
+    }
+    let oldest = targets.iter().map(|target| target.node.age).min().unwrap_or(u64::MAX);
+    let (mut reached, mut nodes, mut next) = (HashSet::from([key(root)]), vec![&root.node], 0);
+    let mut seen = HashSet::from([root.node.age]);
+    while let Some(node) = nodes.get(next).copied() {
+        for edge in node.inputs.iter().flatten().filter(|edge| edge.node.age >= oldest) {
+            reached.insert(key(edge));
+            nodes.extend(seen.insert(edge.node.age).then_some(&edge.node));
+        }
+        next += 1;
+    }
+    if let Some(unreached) = targets.iter().position(|target| !reached.contains(&key(target))) {
+        return Ok(Err(unreached));
+    }
+
+    nodes.sort_unstable_by_key(|node| node.age);
+    let mut on_path = HashSet::new();
+    let leads =
+        |on_path: &HashSet<u64>, edge: &Edge| on_path.contains(&edge.node.age) || places.contains_key(&key(edge));
+    for node in nodes {
+        if node.inputs.iter().flatten().any(|edge| leads(&on_path, edge)) {
+            on_path.insert(node.age);
+        }
+    }
+
+    let (mut frontier, mut found) = (Frontier::default(), vec![None; targets.len()]);
+    frontier.add(root, seed)?;
+    while let Some(waiting) = frontier.pop() {
+        for (result, gradient) in waiting.gradients.iter().enumerate() {
+            places
+                .get(&(waiting.node.age, result))
+                .into_iter()
+                .flatten()
+                .for_each(|&place| found[place] = gradient.clone());
+        }
+        frontier.step(waiting, false, |edge| leads(&on_path, edge))?;
+    }
+    Ok(Ok(found))
+}
+
+fn key(edge: &Edge) -> (u64, usize) {
+    (edge.node.age, edge.result)
+}

@@ -1,0 +1,14 @@
+//! Gradients: of leaves by [`Tensor::backward`](crate::Tensor::backward), and of any order by [`grad`].
+
+mod engine;
+mod grad;
+mod graph;
+mod methods;
+mod mode;
+mod op;
+
+pub use grad::{GradInputs, grad, grad_with, try_grad};
+pub use mode::{enable_grad, is_grad_enabled, no_grad};
+
+pub(crate) use graph::Edge;
+pub(crate) use op::{Backward, Gradients, Op, Saver};

@@ -1,0 +1,130 @@
+//! What the code from `define_ops!` runs on.
+//!
+//! A formula is written once, generic over a [`Mode`]. As [`Lanes`] it computes one element, and a loop
+//! around it is the fused kernel. As symbols it writes its primitives on a [`Tape`], which is replayed
+//! on whole tensors for a gradient that can be differentiated again, and lowered by a trace.
+
+mod structural;
+mod tape;
+mod value;
+
+pub use structural::{CastTo, Gate, accumulate, detach};
+pub use tape::{Recorded, Step, Tape, record_backward, record_forward};
+pub use value::{Lanes, Mode, Value, constant, if_differentiable, integer, or_zero, retyped};
+
+use crate::dtype::Element;
+use crate::kernel::{Kernel, Kind, fused::Columns};
+
+/// In a mask of what a gradient reads, the bit of the first result. The inputs come before.
+pub const FIRST_RESULT: usize = 96;
+
+/// An op at the dtypes in the tuple `G`.
+pub trait Formula<G> {
+    type Inputs: Columns;
+    type Results: Columns;
+    const INFO: &'static Info;
+
+    fn apply<M: Mode>(mode: M, inputs: <Self::Inputs as List>::Values<M>) -> <Self::Results as List>::Values<M>;
+
+    fn reverse<M: Mode>(
+        mode: M,
+        inputs: <Self::Inputs as List>::Values<M>,
+        results: <Self::Results as List>::Values<M>,
+        seeds: <Self::Results as List>::Adjoints<M>,
+    ) -> <Self::Inputs as List>::Adjoints<M>;
+}
+
+/// What the macro knows about an op.
+pub struct Info {
+    pub name: &'static str,
+    pub inputs: &'static [&'static Kind],
+    pub results: &'static [&'static Kind],
+    /// For each input, the mask of the inputs and results that its gradient reads.
+    pub reads: &'static [u128],
+    /// The mask of the inputs whose gradient is that of the result, unchanged.
+    pub passes: u128,
+    /// Whether it is made of no other ops.
+    pub primitive: bool,
+    /// Whether it is a primitive that refuses an integer zero divisor.
+    pub partial: bool,
+    /// Whether a plain number is rounded to the tensor's dtype first.
+    pub compares: bool,
+}
+
+/// The kernel of a user's op. It is compiled where it is used, for the dtypes that are used.
+#[inline]
+pub fn kernel<F: Formula<G>, G>() -> &'static Kernel {
+    const { &Kernel::of::<F, G, G>() }
+}
+
+/// What a caller's gradient reads on account of one call: `reads` is the callee's mask, and `args` and
+/// `results` say which of the caller's inputs those are computed from.
+pub const fn reads_through(reads: u128, args: &[u128], results: u128) -> u128 {
+    let (mut mask, mut i) = (if reads >> FIRST_RESULT == 0 { 0 } else { results }, 0);
+    while i < args.len() {
+        mask |= if reads >> i & 1 == 1 { args[i] } else { 0 };
+        i += 1;
+    }
+    mask
+}
+
+/// Dtypes in a nested list, `(A, (B, ()))`, so that an op can have any number of inputs.
+pub trait List {
+    type Values<M: Mode>;
+    /// `None` where no gradient flows.
+    type Adjoints<M: Mode>;
+
+    fn seeds<M: Mode>(values: Self::Values<M>) -> Self::Adjoints<M>;
+    fn or_zeros<M: Mode>(mode: M, adjoints: Self::Adjoints<M>) -> Self::Values<M>;
+    fn symbols<M: Mode>(slots: &[M::Slot]) -> Self::Values<M>;
+    fn symbolic_seeds<M: Mode>(slots: &[Option<M::Slot>]) -> Self::Adjoints<M>;
+    fn slots<M: Mode>(values: Self::Values<M>, into: &mut Vec<Option<M::Slot>>);
+    fn adjoint_slots<M: Mode>(adjoints: Self::Adjoints<M>, into: &mut Vec<Option<M::Slot>>);
+}
+
+impl List for () {
+    type Values<M: Mode> = ();
+    type Adjoints<M: Mode> = ();
+
+    #[inline(always)]
+    fn seeds<M: Mode>((): ()) {}
+    #[inline(always)]
+    fn or_zeros<M: Mode>(_: M, (): ()) {}
+    fn symbols<M: Mode>(_: &[M::Slot]) {}
+    fn symbolic_seeds<M: Mode>(_: &[Option<M::Slot>]) {}
+    fn slots<M: Mode>((): (), _: &mut Vec<Option<M::Slot>>) {}
+    fn adjoint_slots<M: Mode>((): (), _: &mut Vec<Option<M::Slot>>) {}
+}
+
+impl<T: Element, Rest: List> List for (T, Rest) {
+    type Values<M: Mode> = (Value<M, T>, Rest::Values<M>);
+    type Adjoints<M: Mode> = (Option<Value<M, T>>, Rest::Adjoints<M>);
+
+    #[inline(always)]
+    fn seeds<M: Mode>((first, rest): Self::Values<M>) -> Self::Adjoints<M> {
+        (if_differentiable(first), Rest::seeds(rest))
+    }
+
+    #[inline(always)]
+    fn or_zeros<M: Mode>(mode: M, (first, rest): Self::Adjoints<M>) -> Self::Values<M> {
+        (or_zero(mode, first), Rest::or_zeros(mode, rest))
+    }
+
+    fn symbols<M: Mode>(slots: &[M::Slot]) -> Self::Values<M> {
+        (Value::symbol(slots[0]), Rest::symbols(&slots[1..]))
+    }
+
+    fn symbolic_seeds<M: Mode>(slots: &[Option<M::Slot>]) -> Self::Adjoints<M> {
+        (slots[0].map(Value::symbol), Rest::symbolic_seeds(&slots[1..]))
+    }
+
+    fn slots<M: Mode>((first, rest): Self::Values<M>, into: &mut Vec<Option<M::Slot>>) {
+        into.push(Some(first.slot()));
+        Rest::slots(rest, into);
+    }
+
+    fn adjoint_slots<M: Mode>((first, rest): Self::Adjoints<M>, into: &mut Vec<Option<M::Slot>>) {
+        into.push(first.map(Value::slot));
+        Rest::adjoint_slots(rest, into);
+    }
+}

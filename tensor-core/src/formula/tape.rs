@@ -1,0 +1,177 @@
+//! A formula as a list of primitives.
+
+use super::{Formula, List, Mode, Value};
+use crate::dtype::{DType, Scalar};
+use crate::kernel::loops::Flags;
+use crate::kernel::{Kernel, Kind, level::Baseline};
+use crate::ops::elementwise::{bitwise_and, if_else};
+use smallvec::SmallVec;
+use std::cell::RefCell;
+
+/// One value of a formula. Numbers that name values are indices of earlier steps.
+#[derive(Clone)]
+pub enum Step {
+    /// An argument, in its compute dtype: an input, and for a gradient a result or a result's gradient.
+    Input(usize),
+    Constant(Scalar, DType),
+    Cast(usize, DType),
+    /// A primitive at a compute dtype. Its arguments broadcast.
+    Call(&'static Kernel, SmallVec<[usize; 3]>),
+    /// `value`, with a gradient only where `condition` holds.
+    Gate {
+        condition: usize,
+        value: usize,
+    },
+}
+
+impl Step {
+    pub fn args(&self) -> SmallVec<[usize; 3]> {
+        match self {
+            Step::Input(_) | Step::Constant(..) => SmallVec::new(),
+            Step::Cast(value, _) => SmallVec::from_slice(&[*value]),
+            Step::Call(_, args) => args.clone(),
+            Step::Gate { condition, value } => SmallVec::from_slice(&[*condition, *value]),
+        }
+    }
+
+    fn repeats(&self, other: &Step) -> bool {
+        let alike = match (self, other) {
+            (Step::Call(a, _), Step::Call(b, _)) => std::ptr::eq(*a, *b),
+            (Step::Cast(_, a), Step::Cast(_, b)) => a == b,
+            (Step::Constant(a, in_a), Step::Constant(b, in_b)) => {
+                let bits = |value, dtype| (Kind::of(dtype).encode)(value).0;
+                in_a == in_b && bits(*a, *in_a) == bits(*b, *in_b)
+            }
+            (Step::Gate { .. }, Step::Gate { .. }) => true,
+            _ => false,
+        };
+        alike && self.args() == other.args()
+    }
+}
+
+/// A whole formula. Its results are in their compute dtypes, and may lack the shape of an input that
+/// they don't depend on. Some steps may lead to no result.
+#[derive(Default)]
+pub struct Recorded {
+    pub steps: Vec<Step>,
+    /// `None` for a gradient that is zero.
+    pub results: Vec<Option<usize>>,
+}
+
+impl Recorded {
+    /// For each step, the last that uses it: `steps.len()` for a result, and `None` if no result needs it.
+    pub fn last_uses(&self) -> Vec<Option<usize>> {
+        let mut last = vec![None; self.steps.len()];
+        self.results.iter().flatten().for_each(|&result| last[result] = Some(self.steps.len()));
+        for (i, step) in self.steps.iter().enumerate().rev() {
+            for arg in step.args() {
+                last[arg] = last[arg].or(last[i].and(Some(i)));
+            }
+        }
+        last
+    }
+}
+
+/// A formula that is being written down.
+#[derive(Default)]
+pub struct Tape(RefCell<Recorded>);
+
+impl Tape {
+    /// A derived gradient computes each callee's values again, so a repeated step is kept once.
+    fn push(&self, step: Step) -> usize {
+        let steps = &mut self.0.borrow_mut().steps;
+        steps.iter().position(|earlier| earlier.repeats(&step)).unwrap_or_else(|| {
+            steps.push(step);
+            steps.len() - 1
+        })
+    }
+
+    #[inline(never)]
+    fn inputs(&self, count: usize) -> Vec<usize> {
+        (0..count).map(|i| self.push(Step::Input(i))).collect()
+    }
+}
+
+impl Kernel {
+    /// The op's results from its inputs.
+    pub(crate) fn formula(&self) -> Recorded {
+        let tape = Tape::default();
+        (self.record_forward)(&tape);
+        tape.0.into_inner()
+    }
+
+    /// The inputs' gradients from the inputs, the results and those gradients of results that are `given`.
+    pub(crate) fn gradient_formula(&self, given: &[bool]) -> Recorded {
+        let tape = Tape::default();
+        (self.record_backward.expect("only ops with a gradient are recorded"))(&tape, given);
+        tape.0.into_inner()
+    }
+}
+
+pub fn record_forward<F: Formula<G>, G>(tape: &Tape) {
+    let results = F::apply(Symbols { tape, taken: None }, F::Inputs::symbols(&tape.inputs(F::INFO.inputs.len())));
+    F::Results::slots(results, &mut tape.0.borrow_mut().results);
+}
+
+pub fn record_backward<F: Formula<G>, G>(tape: &Tape, given: &[bool]) {
+    let count = F::INFO.inputs.len();
+    let slots = tape.inputs(count + 2 * given.len());
+    let seeds = F::Results::symbolic_seeds(&seed_slots(&slots[count + given.len()..], given));
+    let mode = Symbols { tape, taken: None };
+    let gradients = F::reverse(mode, F::Inputs::symbols(&slots), F::Results::symbols(&slots[count..]), seeds);
+    F::Inputs::adjoint_slots(gradients, &mut tape.0.borrow_mut().results);
+}
+
+#[inline(never)]
+fn seed_slots(slots: &[usize], given: &[bool]) -> Vec<Option<usize>> {
+    slots.iter().zip(given).map(|(&slot, given)| given.then_some(slot)).collect()
+}
+
+#[derive(Clone, Copy)]
+struct Symbols<'a> {
+    tape: &'a Tape,
+    /// The mask of the elements that take the current branch.
+    taken: Option<usize>,
+}
+
+impl Mode for Symbols<'_> {
+    type Isa = Baseline;
+    type Slot = usize;
+    const SYMBOLIC: bool = true;
+
+    #[inline(never)]
+    fn within(self, condition: Value<Self, bool>) -> Self {
+        let both = |outer| self.call(bitwise_and::kernel::<bool>(), &[outer, condition.slot()]);
+        Symbols { taken: Some(self.taken.map_or(condition.slot(), both)), ..self }
+    }
+
+    fn raise_if(self, _: bool, _: Flags) {}
+
+    #[inline(never)]
+    fn call(self, primitive: &'static Kernel, args: &[usize]) -> usize {
+        let mut args = SmallVec::from_slice(args);
+        // Both branches run on whole tensors, so an element that skips this one gets a harmless divisor.
+        let dtype = primitive.info.results[0].dtype;
+        if let Some(taken) = self.taken.filter(|_| primitive.info.partial && dtype.is_integer()) {
+            args[1] =
+                self.call(if_else::kernels().at(dtype), &[taken, args[1], self.number(Scalar::Integer(1), dtype)]);
+        }
+        self.tape.push(Step::Call(primitive, args))
+    }
+
+    #[inline(never)]
+    fn number(self, value: Scalar, dtype: DType) -> usize {
+        self.tape.push(Step::Constant((Kind::of(dtype).encode)(value).1, dtype))
+    }
+
+    #[inline(never)]
+    fn cast(self, value: usize, dtype: DType) -> usize {
+        let rounded = self.tape.push(Step::Cast(value, dtype));
+        if dtype.compute() == dtype { rounded } else { self.tape.push(Step::Cast(rounded, dtype.compute())) }
+    }
+
+    #[inline(never)]
+    fn gate(self, condition: usize, value: usize) -> usize {
+        self.tape.push(Step::Gate { condition, value })
+    }
+}

@@ -1,0 +1,169 @@
+//! The values in a formula, and the mode that computes them element by element.
+
+use crate::Operand;
+use crate::dtype::{DType, Element, Number, Scalar, ToScalar};
+use crate::kernel::Kernel;
+use crate::kernel::convert::convert;
+use crate::kernel::level::Isa;
+use crate::kernel::loops::Flags;
+use std::cell::Cell;
+use std::marker::PhantomData;
+
+/// How a formula runs. Code tests `SYMBOLIC`, a constant, and so keeps only one of its two paths.
+pub trait Mode: Copy {
+    type Isa: Isa;
+    /// Where a value is on the tape; nothing for lanes.
+    type Slot: Copy + Default;
+    const SYMBOLIC: bool;
+
+    /// The mode inside a branch that is taken where `condition` holds.
+    fn within(self, condition: Value<Self, bool>) -> Self;
+    /// Raises `flags` if `condition` holds for an element that takes this branch.
+    fn raise_if(self, condition: bool, flags: Flags);
+
+    fn call(self, primitive: &'static Kernel, args: &[Self::Slot]) -> Self::Slot;
+    fn number(self, value: Scalar, dtype: DType) -> Self::Slot;
+    /// Rounds to `dtype`, and holds the result in that dtype's compute dtype.
+    fn cast(self, value: Self::Slot, dtype: DType) -> Self::Slot;
+    fn gate(self, condition: Self::Slot, value: Self::Slot) -> Self::Slot;
+}
+
+/// One element at a time, in a loop that is compiled for `I`.
+#[derive(Clone, Copy)]
+pub struct Lanes<'a, I> {
+    flags: &'a Cell<Flags>,
+    taken: bool,
+    isa: PhantomData<I>,
+}
+
+impl<'a, I> Lanes<'a, I> {
+    #[inline(always)]
+    pub fn new(flags: &'a Cell<Flags>) -> Self {
+        Lanes { flags, taken: true, isa: PhantomData }
+    }
+}
+
+impl<I: Isa> Mode for Lanes<'_, I> {
+    type Isa = I;
+    type Slot = ();
+    const SYMBOLIC: bool = false;
+
+    #[inline(always)]
+    fn within(self, condition: Value<Self, bool>) -> Self {
+        Lanes { taken: self.taken & condition.get(), ..self }
+    }
+
+    #[inline(always)]
+    fn raise_if(self, condition: bool, flags: Flags) {
+        self.flags.set(self.flags.get() | if condition & self.taken { flags } else { 0 });
+    }
+
+    fn call(self, _: &'static Kernel, _: &[()]) {}
+    fn number(self, _: Scalar, _: DType) {}
+    fn cast(self, (): (), _: DType) {}
+    fn gate(self, (): (), (): ()) {}
+}
+
+/// A value of dtype `T` in a formula. A half type is held as f32.
+#[derive(Clone, Copy)]
+pub struct Value<M: Mode, T: Element> {
+    lane: T::Compute,
+    slot: M::Slot,
+}
+
+impl<M: Mode, T: Element> Value<M, T> {
+    #[inline(always)]
+    pub fn new(lane: T::Compute) -> Self {
+        Value { lane, slot: M::Slot::default() }
+    }
+
+    /// What a primitive computed. A real result may come as the real part of a complex number.
+    #[inline(always)]
+    pub fn computed(lane: impl Element) -> Self {
+        Value::new(convert(lane))
+    }
+
+    #[inline(always)]
+    pub fn symbol(slot: M::Slot) -> Self {
+        Value { lane: T::Compute::default(), slot }
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> T::Compute {
+        self.lane
+    }
+
+    #[inline(always)]
+    pub fn slot(self) -> M::Slot {
+        self.slot
+    }
+
+    /// Casts to `U`, rounding even if that is a half type.
+    #[inline(always)]
+    pub fn rounded_to<U: Element>(self, mode: M) -> Value<M, U> {
+        if M::SYMBOLIC {
+            Value::symbol(mode.cast(self.slot, U::DTYPE))
+        } else {
+            Value::computed(convert::<_, U>(self.lane))
+        }
+    }
+
+    /// A plain number keeps f32 precision beside a half type, until it is compared.
+    #[inline(always)]
+    pub fn rounded(self, mode: M) -> Self {
+        if const { size_of::<T>() == size_of::<T::Compute>() } { self } else { self.rounded_to(mode) }
+    }
+
+    /// The same value under another name for its dtype.
+    #[inline(always)]
+    pub fn retyped<U: Element>(self) -> Value<M, U> {
+        Value { lane: convert(self.lane), slot: self.slot }
+    }
+}
+
+#[inline(always)]
+pub(super) fn number<M: Mode, T: Element>(mode: M, value: Scalar) -> Value<M, T> {
+    if M::SYMBOLIC { Value::symbol(mode.number(value, T::Compute::DTYPE)) } else { Value::new(value.to()) }
+}
+
+/// A float or bool literal, or a `const`.
+#[inline(always)]
+pub fn constant<M: Mode, T: Element>(mode: M, value: impl Operand<T> + ToScalar) -> Value<M, T> {
+    number(mode, value.to_scalar())
+}
+
+/// An integer literal.
+#[inline(always)]
+pub fn integer<M: Mode, T: Number, const VALUE: i128>(mode: M) -> Value<M, T> {
+    const {
+        let (low, high) = if T::DTYPE.is_integer() { T::DTYPE.integer_range() } else { (VALUE, VALUE) };
+        assert!(
+            low <= VALUE && VALUE <= high,
+            "a literal in an op does not fit its integer dtype; cast to a wider one"
+        );
+    }
+    number(mode, Scalar::Integer(VALUE))
+}
+
+#[inline(always)]
+pub fn or_zero<M: Mode, T: Element>(mode: M, adjoint: Option<Value<M, T>>) -> Value<M, T> {
+    match adjoint {
+        Some(value) => value,
+        None if M::SYMBOLIC => number(mode, Scalar::Integer(0)),
+        None => Value::new(T::Compute::default()),
+    }
+}
+
+#[inline(always)]
+pub fn if_differentiable<M: Mode, T: Element>(value: Value<M, T>) -> Option<Value<M, T>> {
+    if const { T::DTYPE.is_differentiable() } { Some(value) } else { None }
+}
+
+#[inline(always)]
+#[allow(clippy::manual_map, reason = "`map` might not be inlined into a vector loop")]
+pub fn retyped<M: Mode, T: Element, U: Element>(adjoint: Option<Value<M, T>>) -> Option<Value<M, U>> {
+    match adjoint {
+        Some(value) => Some(value.retyped()),
+        None => None,
+    }
+}

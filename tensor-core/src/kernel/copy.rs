@@ -1,0 +1,140 @@
+//! Copies between any two layouts. The loops depend on an element's size alone.
+
+use super::level::{Isa, Vectorized, vectorize};
+use super::threads::{self, Shared};
+use crate::layout::{Layout, Plan};
+
+/// Bytes in a tile, and the least that is worth another thread.
+const TILE_BYTES: usize = 16 << 10;
+const GRAIN_BYTES: usize = 64 << 10;
+
+/// A tile's first element, and the steps to the next row and column, in elements.
+#[derive(Clone, Copy)]
+pub(super) struct Grid {
+    pub start: *mut u8,
+    pub row: usize,
+    pub column: usize,
+}
+
+/// `(from, to, rows, columns)`.
+pub(super) type CopyTile = unsafe fn(Grid, Grid, usize, usize);
+
+/// # Safety
+/// Both grids hold `rows` by `columns` elements of `N` bytes, and `to` overlaps neither itself nor `from`.
+pub(super) unsafe fn copy_tile<const N: usize>(from: Grid, to: Grid, rows: usize, columns: usize) {
+    let at = |grid: Grid, row: usize, column: usize| {
+        let steps = row.wrapping_mul(grid.row).wrapping_add(column.wrapping_mul(grid.column));
+        grid.start.cast::<[u8; N]>().wrapping_add(steps)
+    };
+    // SAFETY: every position is inside the tile, which the caller vouches for.
+    unsafe {
+        let copy = |row, column| at(to, row, column).write(at(from, row, column).read());
+        if to.column == 1 && from.column == 1 && columns * N >= 32 {
+            (0..rows).for_each(|row| at(to, row, 0).copy_from_nonoverlapping(at(from, row, 0), columns));
+        } else if to.column == 1 && from.column == 0 && columns >= 8 {
+            vectorize(Fill::<N> { from, to, rows, columns });
+        } else if (from.row == 1 && rows > 1) || columns < 4 {
+            let (mut done_rows, mut done_columns) = (0, 0);
+            if N == 4 && from.row == 1 && to.column == 1 {
+                (done_rows, done_columns) = (rows & !3, columns & !3);
+                for column in (0..done_columns).step_by(4) {
+                    for row in (0..done_rows).step_by(4) {
+                        transpose_4x4(at(from, row, column).cast(), from.column, at(to, row, column).cast(), to.row);
+                    }
+                }
+            }
+            for column in (if done_rows == rows { done_columns } else { 0 })..columns {
+                (if column < done_columns { done_rows } else { 0 }..rows).for_each(|row| copy(row, column));
+            }
+        } else {
+            (0..rows).for_each(|row| (0..columns).for_each(|column| copy(row, column)));
+        }
+    }
+}
+
+/// Repeats the first element of each row. Only `copy_tile` makes one, under its own contract.
+struct Fill<const N: usize> {
+    from: Grid,
+    to: Grid,
+    rows: usize,
+    columns: usize,
+}
+
+impl<const N: usize> Vectorized for Fill<N> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<I: Isa>(self) {
+        let Fill { from, to, rows, columns } = self;
+        for row in 0..rows {
+            // SAFETY: the contract of `copy_tile`.
+            unsafe {
+                let value = from.start.cast::<[u8; N]>().add(row.wrapping_mul(from.row)).read();
+                let start = to.start.cast::<[u8; N]>().add(row.wrapping_mul(to.row));
+                for column in 0..columns {
+                    start.add(column).write(value);
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// Both pointers start four runs of four elements, `from_step` and `to_step` apart.
+#[inline(always)]
+unsafe fn transpose_4x4(from: *const f32, from_step: usize, to: *mut f32, to_step: usize) {
+    // SAFETY: the caller's. The elements are only moved, so any bits may pass as f32.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
+            let [mut a, mut b, mut c, mut d] =
+                [0usize, 1, 2, 3].map(|i| _mm_loadu_ps(from.add(i.wrapping_mul(from_step))));
+            _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
+            for (i, run) in [a, b, c, d].into_iter().enumerate() {
+                _mm_storeu_ps(to.add(i.wrapping_mul(to_step)), run);
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        {
+            let runs = [0, 1, 2, 3].map(|i| from.add(i * from_step).cast::<[u32; 4]>().read_unaligned());
+            for i in 0..4 {
+                to.add(i * to_step).cast::<[u32; 4]>().write_unaligned(runs.map(|run| run[i]));
+            }
+        }
+    }
+}
+
+/// Copies the elements at `from` to those at `to`. Each pointer is its layout's first element.
+///
+/// # Safety
+/// Both layouts lie within their buffers, `from` broadcasts to the shape of `to`, and `to` overlaps
+/// neither itself nor `from`.
+pub(super) unsafe fn copy(kind: &super::Kind, from: (*const u8, &Layout), to: (*mut u8, &Layout)) {
+    if to.1.numel() == 0 {
+        return;
+    }
+    let size = kind.size;
+    if to.1.is_contiguous()
+        && from.1.is_contiguous()
+        && from.1.numel() == to.1.numel()
+        && to.1.numel() * size < 2 * GRAIN_BYTES
+    {
+        // SAFETY: the caller's.
+        return unsafe { to.0.copy_from_nonoverlapping(from.0, to.1.numel() * size) };
+    }
+    let mut plan = Plan::new(to.1.shape(), &[Some(from.1), Some(to.1)], 1);
+    let (tiles, largest) = plan.cut(TILE_BYTES / size);
+    let bases = [Shared(from.0.cast_mut()), Shared(to.0)];
+    threads::for_ranges(tiles, GRAIN_BYTES.div_ceil(largest * size), &|tiles| {
+        plan.walk(tiles, &mut |tile| {
+            let grid = |k: usize| Grid {
+                start: bases[k].get().wrapping_add(tile.starts[k] * size),
+                row: plan.row_stride(k),
+                column: plan.column_stride(k),
+            };
+            // SAFETY: the plan's tiles cover each element of the caller's layouts once.
+            unsafe { (kind.copy)(grid(0), grid(1), tile.rows, tile.columns) }
+        });
+    });
+}

@@ -1,0 +1,278 @@
+//! Turns a formula into its two fused loops, and runs them on arrays.
+
+use super::elementwise::{self, Operand, Source};
+use super::level::{Isa, Level};
+use super::loops::{Body, Flags, Loop, ZERO_DIVISOR};
+use super::{Array, Bits, Kind};
+use crate::dtype::Element;
+use crate::error::Result;
+use crate::formula::{Formula, Info, Lanes, List, Mode, Tape, Value, record_backward, record_forward};
+use smallvec::SmallVec;
+use std::cell::Cell;
+use std::marker::PhantomData;
+
+/// One elementwise op at one dtype, with its types erased.
+pub struct Kernel {
+    pub(crate) info: &'static Info,
+    forward: Loop,
+    /// The gradients of all inputs, and of the first alone: the others are often plain numbers.
+    backward: Option<[Loop; 2]>,
+    pub(crate) record_forward: fn(&Tape),
+    pub(crate) record_backward: Option<fn(&Tape, &[bool])>,
+}
+
+/// An input of a [`Kernel`].
+pub enum Input<'a> {
+    Borrowed(&'a Array),
+    /// A result may take over its buffer, so the caller must not read its elements afterwards.
+    Owned(&'a mut Array),
+    /// In the compute dtype.
+    Number(Bits),
+    /// In a backward pass, what the wanted gradients don't read.
+    Absent,
+}
+
+pub type Arrays = SmallVec<[Array; 1]>;
+
+impl Kernel {
+    /// The kernel of `F` at the dtypes `G`, with the loops that it has at `Compute`: the same dtypes,
+    /// or f32 for a half type.
+    pub const fn of<F: Formula<G> + Formula<Compute>, G, Compute>() -> Kernel {
+        let info = <F as Formula<G>>::INFO;
+        let (mut complex, mut differentiable, mut i) = (false, [false; 2], 0);
+        while i < info.inputs.len() + info.results.len() {
+            let is_result = i >= info.inputs.len();
+            let dtype = if is_result { info.results[i - info.inputs.len()].dtype } else { info.inputs[i].dtype };
+            complex |= dtype.is_complex();
+            differentiable[is_result as usize] |= dtype.is_differentiable();
+            i += 1;
+        }
+        // Complex functions are calls, and memory bounds the ops on integers.
+        let widest = match differentiable {
+            _ if complex => Level::Baseline,
+            [false, false] => Level::Avx2,
+            _ => Level::Avx512,
+        };
+        let has_gradient = differentiable[0] && differentiable[1];
+        let all = Loop::of::<Backward<F, Compute, false>>(widest);
+        let first = if info.inputs.len() > 1 { Loop::of::<Backward<F, Compute, true>>(widest) } else { all };
+        Kernel {
+            info,
+            forward: Loop::of::<Forward<F, Compute>>(widest),
+            backward: if has_gradient && info.passes.count_ones() < info.inputs.len() as u32 {
+                Some([all, first])
+            } else {
+                None
+            },
+            record_forward: record_forward::<F, Compute>,
+            record_backward: if has_gradient { Some(record_backward::<F, Compute>) } else { None },
+        }
+    }
+
+    /// Runs the op on inputs that broadcast to `shape`. Also says whether it divided an integer by zero.
+    ///
+    /// A result takes the buffer of an owned input if that is unshared and, unless `any_layout`, plain.
+    pub(crate) fn forward(&self, shape: &[usize], inputs: &mut [Input], any_layout: bool) -> Result<(Arrays, bool)> {
+        let Info { inputs: kinds, results, .. } = self.info;
+        assert_eq!(inputs.len(), kinds.len());
+        let mut operands = SmallVec::<[Operand; 4]>::new();
+        let mut reused = SmallVec::<[(usize, Array); 2]>::new();
+        for (input, kind) in inputs.iter_mut().zip(*kinds) {
+            let free = |j: &usize| std::ptr::eq(results[*j], *kind) && reused.iter().all(|(taken, _)| taken != j);
+            if let Input::Owned(array) = input
+                && array.shape() == shape
+                && (any_layout || array.fills_buffer())
+                && array.is_writable()
+                && let Some(j) = (0..results.len()).find(free)
+            {
+                reused.push((j, array.clone()));
+                operands.push(Operand { source: Source::Overwritten(kinds.len() + j), kind, staged: true });
+            } else {
+                operands.push(input.operand(kind, shape));
+            }
+        }
+        operands.extend(results.iter().map(|kind| Operand { source: Source::Fresh(None), kind, staged: true }));
+        for (j, array) in reused {
+            operands[kinds.len() + j].source = Source::Fresh(Some(array));
+        }
+        // SAFETY: `Forward` takes the inputs and then the results, and `operand` checked the inputs.
+        let flags = unsafe { elementwise::run(&self.forward, shape, &mut operands) }?;
+        Ok((operands.drain(kinds.len()..).filter_map(Operand::into_array).collect(), flags & ZERO_DIVISOR != 0))
+    }
+
+    /// The gradients of the inputs in the mask `wanted`, each of `shape`. `values` holds the inputs,
+    /// the results and the results' gradients.
+    pub(crate) fn backward(
+        &self,
+        shape: &[usize],
+        values: &[Input],
+        wanted: u128,
+    ) -> Result<SmallVec<[Option<Array>; 2]>> {
+        let Info { inputs, results, .. } = self.info;
+        let kinds = inputs.iter().chain(*results).chain(*results);
+        assert_eq!(values.len(), inputs.len() + 2 * results.len());
+        let mut operands: SmallVec<[Operand; 6]> =
+            values.iter().zip(kinds).map(|(value, kind)| value.operand(kind, shape)).collect();
+        // The loop for the first input alone does not touch the other gradients.
+        let first_only = wanted == 1;
+        operands.extend(inputs.iter().enumerate().take(if first_only { 1 } else { usize::MAX }).map(|(i, kind)| {
+            Operand {
+                source: if wanted >> i & 1 == 1 { Source::Fresh(None) } else { Source::Discard },
+                kind,
+                staged: true,
+            }
+        }));
+        let body = &self.backward.as_ref().expect("only ops with a gradient are recorded")[usize::from(first_only)];
+        // SAFETY: `Backward` takes these operands in this order, and `operand` checked the inputs.
+        unsafe { elementwise::run(body, shape, &mut operands) }?;
+        Ok(operands.drain(values.len()..).map(Operand::into_array).collect())
+    }
+}
+
+impl Input<'_> {
+    #[inline]
+    pub fn array(&self) -> Option<&Array> {
+        match self {
+            Input::Borrowed(array) => Some(array),
+            Input::Owned(array) => Some(array),
+            Input::Number(_) | Input::Absent => None,
+        }
+    }
+
+    #[inline]
+    fn operand(&self, kind: &'static Kind, shape: &[usize]) -> Operand<'_> {
+        let source = match self {
+            Input::Borrowed(array) => Source::Array(array),
+            Input::Owned(array) => Source::Array(array),
+            Input::Number(bits) => Source::Number(*bits),
+            Input::Absent => Source::Zeros,
+        };
+        if let Source::Array(array) = source {
+            // The types of `Tensor` and `Operand` see to the dtype.
+            debug_assert!(std::ptr::eq(array.kind(), kind));
+            assert!(crate::layout::stretches_to(array.shape(), shape));
+        }
+        Operand { source, kind, staged: true }
+    }
+}
+
+/// Dtypes in a nested list, `(A, (B, ()))`, as the operands of a loop.
+pub trait Columns: List {
+    const COUNT: usize;
+    type Pointers: Copy;
+
+    /// # Safety
+    /// There are `COUNT` pointers at `operands`.
+    unsafe fn pointers(operands: *const *mut u8) -> Self::Pointers;
+    /// # Safety
+    /// Each pointer has a valid element `i` of its compute dtype.
+    unsafe fn load<M: Mode>(from: Self::Pointers, i: usize) -> Self::Values<M>;
+    /// # Safety
+    /// Each pointer has room for an element `i` of its compute dtype.
+    unsafe fn store<M: Mode>(to: Self::Pointers, i: usize, values: Self::Values<M>);
+    /// # Safety
+    /// As for `store`, of the first value alone.
+    unsafe fn store_first<M: Mode>(to: *mut u8, i: usize, values: Self::Values<M>);
+}
+
+impl Columns for () {
+    const COUNT: usize = 0;
+    type Pointers = ();
+
+    #[inline(always)]
+    unsafe fn pointers(_: *const *mut u8) {}
+    #[inline(always)]
+    unsafe fn load<M: Mode>((): (), _: usize) {}
+    #[inline(always)]
+    unsafe fn store<M: Mode>((): (), _: usize, (): ()) {}
+    #[inline(always)]
+    unsafe fn store_first<M: Mode>(_: *mut u8, _: usize, (): ()) {}
+}
+
+impl<T: Element, Rest: Columns> Columns for (T, Rest) {
+    const COUNT: usize = 1 + Rest::COUNT;
+    type Pointers = (*mut T::Compute, Rest::Pointers);
+
+    #[inline(always)]
+    unsafe fn pointers(operands: *const *mut u8) -> Self::Pointers {
+        // SAFETY: the caller's.
+        unsafe { (operands.read().cast(), Rest::pointers(operands.add(1))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load<M: Mode>((first, rest): Self::Pointers, i: usize) -> Self::Values<M> {
+        // SAFETY: the caller's.
+        unsafe { (Value::new(first.add(i).read()), Rest::load(rest, i)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store<M: Mode>((first, rest): Self::Pointers, i: usize, values: Self::Values<M>) {
+        // SAFETY: the caller's.
+        unsafe {
+            first.add(i).write(values.0.get());
+            Rest::store(rest, i, values.1);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first<M: Mode>(to: *mut u8, i: usize, values: Self::Values<M>) {
+        // SAFETY: the caller's.
+        unsafe { to.cast::<T::Compute>().add(i).write(values.0.get()) }
+    }
+}
+
+/// Its operands are the inputs, then the results.
+struct Forward<F, G>(PhantomData<(F, G)>);
+
+impl<F: Formula<G>, G> Body for Forward<F, G> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
+        let flags = Cell::new(0);
+        let mode = Lanes::<I>::new(&flags);
+        // SAFETY: the operands are as described above, with `len` elements each.
+        unsafe {
+            let (inputs, results) =
+                (F::Inputs::pointers(operands), F::Results::pointers(operands.add(F::Inputs::COUNT)));
+            let mut i = 0;
+            while i < len {
+                F::Results::store(results, i, F::apply(mode, F::Inputs::load(inputs, i)));
+                i = i.wrapping_add(1);
+            }
+        }
+        flags.get()
+    }
+}
+
+/// Its operands are the inputs, the results, the results' gradients, and the gradients of the inputs
+/// or of the `FIRST` input alone.
+struct Backward<F, G, const FIRST: bool>(PhantomData<(F, G)>);
+
+impl<F: Formula<G>, G, const FIRST: bool> Body for Backward<F, G, FIRST> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
+        let flags = Cell::new(0);
+        let mode = Lanes::<I>::new(&flags);
+        // SAFETY: the operands are as described above, with `len` elements each.
+        unsafe {
+            let after_inputs = operands.add(F::Inputs::COUNT);
+            let after_results = after_inputs.add(F::Results::COUNT);
+            let targets = after_results.add(F::Results::COUNT);
+            let (inputs, results) = (F::Inputs::pointers(operands), F::Results::pointers(after_inputs));
+            let (seeds, first) = (F::Results::pointers(after_results), targets.read());
+            let all = if FIRST { inputs } else { F::Inputs::pointers(targets) };
+            let mut i = 0;
+            while i < len {
+                let seeds = F::Results::seeds(F::Results::load(seeds, i));
+                let gradients = F::reverse(mode, F::Inputs::load(inputs, i), F::Results::load(results, i), seeds);
+                let gradients = F::Inputs::or_zeros(mode, gradients);
+                if FIRST {
+                    F::Inputs::store_first(first, i, gradients);
+                } else {
+                    F::Inputs::store(all, i, gradients);
+                }
+                i = i.wrapping_add(1);
+            }
+        }
+        flags.get()
+    }
+}

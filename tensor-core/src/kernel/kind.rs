@@ -1,0 +1,74 @@
+//! What untyped code needs to know about a dtype, as data.
+
+use super::cast::direct;
+use super::copy::{CopyTile, copy_tile};
+use super::loops::Loop;
+use crate::dtype::{DType, Element, Scalar, Table, table};
+
+/// One element of any dtype, from the first byte on.
+#[derive(Clone, Copy, Default, PartialEq)]
+#[repr(C, align(16))]
+pub struct Bits([u8; 16]);
+
+impl Bits {
+    pub fn of<T: Element>(value: T) -> Bits {
+        let mut bits = Bits::default();
+        // SAFETY: no dtype is larger or more aligned than `Bits`, and none has padding.
+        unsafe { bits.0.as_mut_ptr().cast::<T>().write(value) };
+        bits
+    }
+
+    pub(super) fn as_ptr(&self) -> *const u8 {
+        self.0.as_ptr()
+    }
+}
+
+/// A dtype's sizes and basic loops. Arrays and kernels point to one, and so never match on a dtype.
+pub struct Kind {
+    pub dtype: DType,
+    pub size: usize,
+    pub(super) align: usize,
+    pub(super) copy: CopyTile,
+    /// For a half type, the loops to and from f32.
+    pub(super) staging: Option<(Loop, Loop)>,
+    /// Casts a number to the dtype, and gives its bits and its exact value there.
+    pub encode: fn(Scalar) -> (Bits, Scalar),
+}
+
+static KINDS: Table<Kind> = table!(Element, |T| Kind {
+    dtype: T::DTYPE,
+    size: size_of::<T>(),
+    align: align_of::<T>(),
+    copy: copy_tile::<{ size_of::<T>() }>,
+    staging: if size_of::<T>() == size_of::<<T as Element>::Compute>() {
+        None
+    } else {
+        Some((direct::<T, f32>(), direct::<f32, T>()))
+    },
+    encode: encode::<T>,
+});
+
+fn encode<T: Element>(number: Scalar) -> (Bits, Scalar) {
+    let value = number.to::<T>();
+    (Bits::of(value), value.to_scalar())
+}
+
+/// The kind of `T`.
+#[inline(always)]
+pub const fn kind<T: Element>() -> &'static Kind {
+    KINDS.at(T::DTYPE)
+}
+
+impl Kind {
+    /// The kind of a dtype that is only known at run time.
+    #[inline]
+    pub fn of(dtype: DType) -> &'static Kind {
+        KINDS.at(dtype)
+    }
+
+    /// The kind that arithmetic is done in.
+    #[inline]
+    pub fn compute(&'static self) -> &'static Kind {
+        if self.staging.is_some() { kind::<f32>() } else { self }
+    }
+}

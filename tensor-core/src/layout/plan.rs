@@ -1,0 +1,143 @@
+//! The planner: it broadcasts, sorts and merges axes, and hands out two-dimensional tiles.
+//!
+//! It knows no op and no dtype, so it is compiled once.
+
+use super::{Dims, Layout};
+use smallvec::{SmallVec, smallvec};
+use std::ops::Range;
+
+/// Rows in a tile when an operand is transposed: a cache line of f32 from each of its columns.
+const TRANSPOSED_ROWS: usize = 16;
+
+/// A walk over several operands of one broadcast shape.
+pub struct Plan {
+    /// The merged axes, innermost first. There are at least two: columns and rows.
+    sizes: Dims,
+    /// `strides[axis * operands + operand]`, in elements.
+    strides: SmallVec<[usize; 24]>,
+    operands: usize,
+    transposed: bool,
+    tile_rows: usize,
+    tile_columns: usize,
+}
+
+/// A block of `rows` by `columns` elements.
+pub struct Tile<'a> {
+    pub rows: usize,
+    pub columns: usize,
+    /// Each operand's first element, counted from its layout's offset.
+    pub starts: &'a [usize],
+}
+
+impl Plan {
+    /// Each layout must broadcast to `shape`, which is not empty; `None` is a single value. The walk
+    /// follows the memory order of operand `leader`.
+    pub fn new(shape: &[usize], layouts: &[Option<&Layout>], leader: usize) -> Plan {
+        let operands = layouts.len();
+        let stride = |operand: usize, back| layouts[operand].map_or(0, |layout| layout.stride_from_end(back));
+        let size = |back: usize| shape[shape.len() - 1 - back];
+        let mut order: Dims = (0..shape.len()).filter(|&back| size(back) != 1).collect();
+        if layouts[leader].is_some_and(|layout| !layout.is_contiguous()) {
+            order.sort_by_key(|&back| stride(leader, back));
+        }
+        let (mut sizes, mut strides) = (Dims::new(), SmallVec::<[usize; 24]>::new());
+        for back in order {
+            let inner = &strides[strides.len().saturating_sub(operands)..];
+            match sizes.last_mut() {
+                Some(run) if (0..operands).all(|k| stride(k, back) == inner[k].wrapping_mul(*run)) => {
+                    *run *= size(back)
+                }
+                _ => {
+                    sizes.push(size(back));
+                    strides.extend((0..operands).map(|k| stride(k, back)));
+                }
+            }
+        }
+        while sizes.len() < 2 {
+            strides.extend((0..operands).map(|k| usize::from(sizes.is_empty() && layouts[k].is_some())));
+            sizes.push(1);
+        }
+        let mut plan = Plan { sizes, strides, operands, transposed: false, tile_rows: 1, tile_columns: 1 };
+        plan.choose_rows();
+        plan
+    }
+
+    /// Rows run along the axis where a transposed operand is dense, or else make tiny tiles larger.
+    fn choose_rows(&mut self) {
+        let outer = || 1..self.sizes.len();
+        let dense = |k| outer().find(|&axis| self.stride(axis, k) == 1 && self.sizes[axis] > 1);
+        let transposed = (0..self.operands).filter(|&k| self.column_stride(k) > 1).find_map(dense);
+        let longest = outer().max_by_key(|&axis| self.sizes[axis]).filter(|_| self.sizes[0] * self.sizes[1] < 64);
+        self.transposed = transposed.is_some();
+        if let Some(axis) = longest.or(transposed) {
+            self.sizes.swap(1, axis);
+            (0..self.operands).for_each(|k| self.strides.swap(self.operands + k, axis * self.operands + k));
+        }
+    }
+
+    #[inline]
+    fn stride(&self, axis: usize, operand: usize) -> usize {
+        self.strides[axis * self.operands + operand]
+    }
+
+    #[inline]
+    pub fn column_stride(&self, operand: usize) -> usize {
+        self.stride(0, operand)
+    }
+
+    #[inline]
+    pub fn row_stride(&self, operand: usize) -> usize {
+        self.stride(1, operand)
+    }
+
+    /// The length of the innermost run.
+    pub fn columns(&self) -> usize {
+        self.sizes[0]
+    }
+
+    pub fn is_transposed(&self) -> bool {
+        self.transposed
+    }
+
+    /// Cuts the walk into tiles of at most `capacity` elements. Returns how many there are, and the
+    /// size of the largest.
+    pub fn cut(&mut self, capacity: usize) -> (usize, usize) {
+        let (columns, rows) = (self.sizes[0], self.sizes[1]);
+        let widest = if self.transposed { (capacity / rows.min(TRANSPOSED_ROWS)).max(1) } else { capacity };
+        self.tile_columns = columns.min(widest);
+        self.tile_rows = rows.min(capacity / self.tile_columns);
+        let outer: usize = self.sizes[2..].iter().product();
+        (
+            columns.div_ceil(self.tile_columns) * rows.div_ceil(self.tile_rows) * outer,
+            self.tile_rows * self.tile_columns,
+        )
+    }
+
+    /// Visits some of the tiles that [`cut`](Self::cut) made, in order.
+    pub fn walk(&self, tiles: Range<usize>, visit: &mut dyn FnMut(&Tile)) {
+        let step = |axis| [self.tile_columns, self.tile_rows].get(axis).copied().unwrap_or(1);
+        let mut position: Dims = smallvec![0; self.sizes.len()];
+        let mut rest = tiles.start;
+        for (axis, at) in position.iter_mut().enumerate().take_while(|_| tiles.start > 0) {
+            let steps = self.sizes[axis].div_ceil(step(axis));
+            (*at, rest) = (rest % steps * step(axis), rest / steps);
+        }
+        let mut starts: SmallVec<[usize; 12]> = smallvec![0; self.operands];
+        let (sizes, position, starts) = (&self.sizes[..], &mut position[..], &mut starts[..]);
+        for _ in tiles {
+            starts.fill(0);
+            for (at, strides) in position.iter().zip(self.strides.chunks_exact(self.operands)) {
+                starts.iter_mut().zip(strides).for_each(|(start, stride)| *start += at * stride);
+            }
+            let (columns, rows) = (step(0).min(sizes[0] - position[0]), step(1).min(sizes[1] - position[1]));
+            visit(&Tile { rows, columns, starts });
+            for (axis, at) in position.iter_mut().enumerate() {
+                *at += step(axis);
+                if *at < sizes[axis] {
+                    break;
+                }
+                *at = 0;
+            }
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Casts between dtypes.
+
+use super::Primitive;
+use super::elementwise::{apply_raw, clamp, clamp_or_zero, complex, ge, if_else, imag};
+use crate::autograd::{Backward, Op};
+use crate::dtype::{DType, Element, Promote, Scalar};
+use crate::error::{OrPanic, Result, bail};
+use crate::kernel::cast::{CASTS, Cast};
+use crate::kernel::{Kind, kind};
+use crate::tensor::Argument::{Borrowed, Number, Owned};
+use crate::tensor::{Raw, Tensor};
+
+/// Casts both tensors to the dtype in PyTorch's `promote_types` table. Pairs that it refuses don't compile.
+#[doc(alias = "promote_types", alias = "result_type")]
+#[track_caller]
+pub fn promote<A: Promote<B>, B: Element>(a: &Tensor<A>, b: &Tensor<B>) -> (Tensor<A::Output>, Tensor<A::Output>) {
+    (a.cast(), b.cast())
+}
+
+/// The pairs of dtypes that [`Tensor::bitcast`] takes.
+#[diagnostic::on_unimplemented(
+    message = "`bitcast` needs two dtypes of one size",
+    note = "to convert the values, use `cast`"
+)]
+pub trait SameSize<Other> {}
+
+impl<const N: usize> SameSize<[u8; N]> for [u8; N] {}
+
+impl<T: Element> Tensor<T> {
+    /// Converts each element to `U`. The results are the same on every CPU.
+    ///
+    /// | From, to | Rule |
+    /// |---|---|
+    /// | anything, bool | true unless zero; NaN is true; a complex number is true if either part is |
+    /// | integer, integer | keep the low bits |
+    /// | float, i32 or i64 | truncate; NaN or out of range gives `MIN` |
+    /// | float, i8 or i16 | the low bits of the i32 result |
+    /// | float, unsigned | the low bits of the i64 result; u64 also holds 2^63 to 2^64 exactly |
+    /// | anything, float | round once, to nearest even |
+    /// | complex, real | as the real part |
+    /// | `T`, `T` | the same tensor |
+    ///
+    /// A gradient crosses a cast between float or complex dtypes, and arrives in the source's dtype.
+    #[doc(alias = "astype", alias = "to", alias = "to_dtype", alias = "type_as")]
+    #[track_caller]
+    pub fn cast<U: Element>(&self) -> Tensor<U> {
+        if const { T::DTYPE as u8 == U::DTYPE as u8 } {
+            return self.raw.clone().typed();
+        }
+        self.raw.cast_by(CASTS.of::<T>().of::<U>()).or_panic().typed()
+    }
+
+    /// Like [`cast`](Self::cast), but an error names the first value that does not fit `U`.
+    ///
+    /// A value fits if it truncates into an integer's range, stays finite if it was, and has no imaginary
+    /// part to lose. Anything fits bool.
+    #[track_caller]
+    pub fn cast_checked<U: Element>(&self) -> Result<Tensor<U>> {
+        let values = self.raw.read("cast_checked").contiguous()?;
+        for (flat, value) in values.data::<T>().iter().enumerate() {
+            if let Err(error) = value.to_scalar().fit::<U>() {
+                return Err(error.within(format_args!("cast_checked: at index {:?}", position(flat, values.shape()))));
+            }
+        }
+        Ok(self.cast())
+    }
+
+    /// Like [`cast`](Self::cast), but clamps to the finite range of `U`. NaN becomes 0 as an integer.
+    #[track_caller]
+    pub fn cast_saturating<U: Element>(&self) -> Tensor<U> {
+        self.raw.cast_saturating(U::DTYPE).or_panic().typed()
+    }
+
+    /// The same bits as another dtype of the same size. A byte other than 0 is true as a bool.
+    ///
+    /// Bits have no gradient: a backward pass that reaches a bitcast between float dtypes is an error.
+    #[doc(alias = "view_dtype", alias = "reinterpret")]
+    #[track_caller]
+    pub fn bitcast<U: Element>(&self) -> Tensor<U>
+    where
+        T::Bytes: SameSize<U::Bytes>,
+    {
+        if const { T::DTYPE as u8 == U::DTYPE as u8 || matches!(U::DTYPE, DType::Bool) } {
+            return self.cast();
+        }
+        self.raw.bitcast(kind::<U>()).or_panic().typed()
+    }
+}
+
+fn position(mut flat: usize, shape: &[usize]) -> Vec<usize> {
+    let mut position = shape.to_vec();
+    for at in position.iter_mut().rev() {
+        (*at, flat) = (flat % *at, flat / *at);
+    }
+    position
+}
+
+impl Raw {
+    #[track_caller]
+    pub(crate) fn cast(&self, to: DType) -> Result<Raw> {
+        if self.dtype() == to { Ok(self.clone()) } else { self.cast_by(CASTS.at(self.dtype()).at(to)) }
+    }
+
+    #[track_caller]
+    fn cast_by(&self, cast: &'static Cast) -> Result<Raw> {
+        Ok(Op::new("cast", &[self]).traced_as(|| Primitive::Cast).finish(cast.run(&self.array)?, |_| {
+            let reverse = CASTS.at(cast.to().dtype).at(self.dtype());
+            move |back: &Backward| back.each(|_| back.grad().cast_by(reverse))
+        }))
+    }
+
+    #[track_caller]
+    fn bitcast(&self, to: &'static Kind) -> Result<Raw> {
+        Ok(Op::new("bitcast", &[self]).finish(self.array.reinterpret(to)?, |_| {
+            |_: &Backward| bail!(Autograd, "bits have no gradient; use `cast`, or `detach()` first")
+        }))
+    }
+
+    /// Made of ops that have gradients and trace, so it needs no loops of its own.
+    #[track_caller]
+    fn cast_saturating(&self, to: DType) -> Result<Raw> {
+        let from = self.dtype();
+        if to == DType::Bool || from == DType::Bool {
+            return self.cast(to);
+        }
+        if to.is_complex() {
+            let part = part_of(to);
+            let im = if from.is_complex() {
+                apply_raw(imag::kernels().at(from), &mut [Borrowed(self)])?
+            } else {
+                self.full_like(self.kind(), Scalar::Integer(0))?
+            };
+            let mut parts = [Owned(self.cast_saturating(part)?), Owned(im.cast_saturating(part)?)];
+            return apply_raw(complex::kernels().at(part), &mut parts);
+        }
+        if to.is_float() {
+            let most = largest_finite(to);
+            let mut args = [Owned(self.cast(to)?), Number(Scalar::Float(-most)), Number(Scalar::Float(most))];
+            return apply_raw(clamp::kernels().at(to), &mut args);
+        }
+        let (low, high) = to.integer_range();
+        if from.is_integer() {
+            let (least, most) = from.integer_range();
+            let mut args =
+                [Borrowed(self), Number(Scalar::Integer(low.max(least))), Number(Scalar::Integer(high.min(most)))];
+            return apply_raw(clamp::kernels().at(from), &mut args)?.cast(to);
+        }
+        let x = self.detached().cast(part_of(from).compute())?;
+        let mut args = [Borrowed(&x), Number(Scalar::Integer(low)), Number(Scalar::Integer(high))];
+        let cast = apply_raw(clamp_or_zero::kernels().at(x.dtype()), &mut args)?.cast(to)?;
+        if to.size() < x.dtype().size() {
+            return Ok(cast);
+        }
+        // The float rounds the greatest integer up, to one that the cast can't take.
+        let over = apply_raw(ge::kernels().at(x.dtype()), &mut [Borrowed(&x), Number(Scalar::Integer(high))])?;
+        apply_raw(if_else::kernels().at(to), &mut [Owned(over), Number(Scalar::Integer(high)), Owned(cast)])
+    }
+}
+
+fn part_of(dtype: DType) -> DType {
+    match dtype {
+        DType::Complex64 => DType::Float32,
+        DType::Complex128 => DType::Float64,
+        real => real,
+    }
+}
+
+fn largest_finite(float: DType) -> f64 {
+    match float {
+        DType::Float16 => half::f16::MAX.into(),
+        DType::BFloat16 => half::bf16::MAX.into(),
+        DType::Float32 => f32::MAX.into(),
+        _ => f64::MAX,
+    }
+}

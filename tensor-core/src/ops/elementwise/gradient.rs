@@ -1,0 +1,152 @@
+//! The backward pass of an elementwise op: its fused loop, or its formula replayed on whole tensors.
+
+use super::{apply_raw, if_else};
+use crate::autograd::{Backward, Gradients};
+use crate::error::Result;
+use crate::formula::{Recorded, Step};
+use crate::kernel::fused::Input;
+use crate::kernel::{Array, Bits, Kernel, Kind};
+use crate::layout::Dims;
+use crate::tensor::Argument::{self, Borrowed, Owned};
+use crate::tensor::Raw;
+use smallvec::SmallVec;
+
+/// What an applied op remembers.
+pub struct Derivative {
+    kernel: &'static Kernel,
+    shape: Dims,
+    /// The inputs, then the results.
+    values: SmallVec<[Kept; 3]>,
+    /// For each input of the node, which input of the kernel it is. Numbers are no inputs of the node.
+    links: SmallVec<[u8; 8]>,
+    /// The shapes of the inputs that were broadcast.
+    stretched: Vec<(usize, Dims)>,
+}
+
+#[derive(Clone, Copy)]
+enum Kept {
+    Number(Bits),
+    Saved(usize),
+    /// No wanted gradient reads it.
+    Dropped,
+}
+
+impl Derivative {
+    pub fn new(kernel: &'static Kernel, shape: &[usize]) -> Derivative {
+        Derivative {
+            kernel,
+            shape: Dims::from_slice(shape),
+            values: SmallVec::new(),
+            links: SmallVec::new(),
+            stretched: Vec::new(),
+        }
+    }
+
+    pub fn add_input(&mut self, input: &Input) {
+        if let Some(array) = input.array().filter(|array| *array.shape() != *self.shape) {
+            self.stretched.push((self.values.len(), Dims::from_slice(array.shape())));
+        }
+        self.values.push(if let Input::Number(bits) = input { Kept::Number(*bits) } else { Kept::Dropped });
+    }
+
+    /// Makes kernel input `i` the node's next input.
+    pub fn link(&mut self, i: usize, saved: Option<usize>) {
+        self.links.push(i as u8);
+        if let (Kept::Dropped, Some(saved)) = (self.values[i], saved) {
+            self.values[i] = Kept::Saved(saved);
+        }
+    }
+
+    pub fn add_result(&mut self, saved: Option<usize>) {
+        self.values.push(saved.map_or(Kept::Dropped, Kept::Saved));
+    }
+
+    pub fn gradients(&self, back: &Backward) -> Result<Gradients> {
+        let info = self.kernel.info;
+        let needed = self.links.iter().enumerate().filter(|(k, _)| back.needs(*k));
+        let wanted = needed.fold(0u128, |mask, (_, i)| mask | 1 << i) & !info.passes;
+        // The loop would multiply the zero gradient of an unused result by that result's derivative, which
+        // may be infinite. The formula leaves that result out.
+        let unused = |j: usize| back.grad_of(j).is_none() && info.results[j].dtype.is_differentiable();
+        let mut parts = match wanted {
+            0 => Gradients::new(),
+            _ if back.is_recording() || (0..info.results.len()).any(unused) => self.replayed(back, wanted)?,
+            _ => self.fused(back, wanted)?,
+        };
+        back.each(|k| {
+            let i = usize::from(self.links[k]);
+            let shape = self.stretched.iter().find(|(input, _)| *input == i).map(|(_, shape)| &shape[..]);
+            let part = if info.passes >> i & 1 == 1 { Some(back.grad().clone()) } else { parts[i].take() };
+            match (part, shape) {
+                (Some(part), Some(shape)) => part.sum_to(shape),
+                (Some(part), None) => Ok(part),
+                (None, shape) => Raw::zeros(info.inputs[i], shape.unwrap_or(&self.shape)),
+            }
+        })
+    }
+
+    fn fused(&self, back: &Backward, wanted: u128) -> Result<Gradients> {
+        let kept = self.values.iter().map(|kept| match *kept {
+            Kept::Number(bits) => Input::Number(bits),
+            Kept::Saved(index) => Input::Borrowed(&back.saved(index).array),
+            Kept::Dropped => Input::Absent,
+        });
+        let seeds = (0..self.kernel.info.results.len())
+            .map(|j| back.grad_of(j).map_or(Input::Absent, |raw| Input::Borrowed(&raw.array)));
+        let values: SmallVec<[Input; 6]> = kept.chain(seeds).collect();
+        Ok(self.kernel.backward(&self.shape, &values, wanted)?.into_iter().map(|array| array.map(Raw::from)).collect())
+    }
+
+    fn replayed(&self, back: &Backward, wanted: u128) -> Result<Gradients> {
+        let info = self.kernel.info;
+        let given: SmallVec<[bool; 8]> = (0..info.results.len()).map(|j| back.grad_of(j).is_some()).collect();
+        let mut formula = self.kernel.gradient_formula(&given);
+        formula
+            .results
+            .iter_mut()
+            .enumerate()
+            .for_each(|(i, result)| *result = result.filter(|_| wanted >> i & 1 == 1));
+        let argument = |index: usize| {
+            let raw = match self.values.get(index) {
+                Some(Kept::Number(bits)) => return Ok(Array::full(info.inputs[index].compute(), &[], *bits)?.into()),
+                Some(Kept::Saved(saved)) => back.saved(*saved),
+                Some(Kept::Dropped) => unreachable!("what a wanted gradient reads is saved"),
+                None => back.grad_of(index - self.values.len()).expect("the formula reads only given gradients"),
+            };
+            raw.cast(raw.dtype().compute())
+        };
+        let finish = |(part, kind): (Option<Raw>, &&Kind)| {
+            let stretch = |part: Raw| if *part.shape() == *self.shape { Ok(part) } else { part.expand(&self.shape) };
+            part.map(|part| stretch(part.cast(kind.dtype)?)).transpose()
+        };
+        replay(&formula, &argument)?.into_iter().zip(info.inputs).map(finish).collect()
+    }
+}
+
+/// Runs a formula with recorded ops, freeing each value after its last use.
+fn replay(formula: &Recorded, argument: &dyn Fn(usize) -> Result<Raw>) -> Result<Gradients> {
+    let last_uses = formula.last_uses();
+    let mut values: Vec<Option<Raw>> = vec![None; formula.steps.len()];
+    for (i, step) in formula.steps.iter().enumerate().filter(|(i, _)| last_uses[*i].is_some()) {
+        let value = |at: usize| values[at].as_ref().expect("a value lives until its last use");
+        let result = match *step {
+            Step::Input(index) => argument(index)?,
+            Step::Constant(number, dtype) => {
+                Array::full(Kind::of(dtype), &[], (Kind::of(dtype).encode)(number).0)?.into()
+            }
+            Step::Cast(from, dtype) => value(from).cast(dtype)?,
+            Step::Call(kernel, ref args) => apply_raw(
+                kernel,
+                &mut args.iter().map(|&arg| Borrowed(value(arg))).collect::<SmallVec<[Argument; 3]>>(),
+            )?,
+            Step::Gate { value: x, .. } if value(x).origin.is_none() => value(x).clone(),
+            Step::Gate { condition, value: x } => {
+                let mut args = [Borrowed(value(condition)), Borrowed(value(x)), Owned(value(x).detached())];
+                apply_raw(if_else::kernels().at(value(x).dtype()), &mut args)?
+            }
+        };
+        values[i] = Some(result);
+        step.args().into_iter().filter(|&arg| last_uses[arg] == Some(i)).for_each(|arg| values[arg] = None);
+    }
+    Ok(formula.results.iter().map(|result| values[(*result)?].clone()).collect())
+}

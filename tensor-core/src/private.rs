@@ -1,0 +1,24 @@
+//! What generated code names. None of it is public API.
+
+pub use crate::dtype::{Differentiable, Element, Float, Table};
+pub use crate::formula::{
+    CastTo, Formula, Gate, Info, List, Mode, Value, accumulate, constant, if_differentiable, integer, kernel, or_zero,
+    reads_through, retyped,
+};
+pub use crate::kernel::{Kernel, kind};
+pub use crate::ops::elementwise::apply;
+pub use crate::tensor::{Operand, Tensor, argument};
+
+/// The ops that a formula calls as operators and methods.
+pub mod built_in_ops {
+    pub use crate::dtype::conversions::*;
+    pub use crate::formula::detach;
+    pub use crate::ops::elementwise::in_formulas::*;
+    pub use crate::ops::elementwise::*;
+}
+
+/// Puts the dtype back on a result of [`apply`].
+#[inline]
+pub fn tensor<T: Element>(result: crate::tensor::Raw) -> Tensor<T> {
+    result.typed()
+}

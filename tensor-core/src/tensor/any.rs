@@ -1,0 +1,83 @@
+//! A tensor whose dtype is only known at run time.
+
+use super::{Raw, Tensor};
+use crate::dtype::{DType, Element};
+use crate::error::{OrPanic, Result, bail};
+use crate::jit;
+use crate::kernel::{Array, Kind};
+
+/// A tensor of any dtype, as files and saved programs hold them.
+///
+/// It has no ops. [`downcast`](Self::downcast) gives the typed tensor, and [`cast`](Self::cast) converts.
+#[derive(Clone)]
+pub struct AnyTensor {
+    pub(crate) raw: Raw,
+}
+
+impl<T: Element> From<Tensor<T>> for AnyTensor {
+    fn from(tensor: Tensor<T>) -> AnyTensor {
+        AnyTensor { raw: tensor.raw }
+    }
+}
+
+impl<T: Element> From<&Tensor<T>> for AnyTensor {
+    fn from(tensor: &Tensor<T>) -> AnyTensor {
+        tensor.clone().into()
+    }
+}
+
+impl From<&AnyTensor> for AnyTensor {
+    fn from(tensor: &AnyTensor) -> AnyTensor {
+        tensor.clone()
+    }
+}
+
+impl AnyTensor {
+    /// The dtype.
+    pub fn dtype(&self) -> DType {
+        self.raw.dtype()
+    }
+
+    /// The size of each axis.
+    #[track_caller]
+    pub fn shape(&self) -> &[usize] {
+        self.raw.read_shape("shape")
+    }
+
+    /// The number of elements.
+    #[track_caller]
+    pub fn numel(&self) -> usize {
+        jit::read_size("numel", &self.raw, None);
+        self.raw.array.numel()
+    }
+
+    /// The typed tensor, or an error if the dtype is not `T`.
+    pub fn downcast<T: Element>(&self) -> Result<Tensor<T>> {
+        if self.dtype() != T::DTYPE {
+            bail!(DType, "the dtype is {}, not {}; to convert it, use `cast`", self.dtype(), T::DTYPE);
+        }
+        Ok(self.raw.clone().typed())
+    }
+
+    /// Casts to `T`, by the rules of [`Tensor::cast`].
+    #[track_caller]
+    pub fn cast<T: Element>(&self) -> Tensor<T> {
+        self.to_dtype(T::DTYPE).raw.typed()
+    }
+
+    /// Casts to a dtype that is chosen at run time, by the rules of [`Tensor::cast`].
+    #[doc(alias = "astype", alias = "to")]
+    #[must_use]
+    #[track_caller]
+    pub fn to_dtype(&self, dtype: DType) -> AnyTensor {
+        AnyTensor { raw: self.raw.cast(dtype).or_panic() }
+    }
+
+    pub(crate) fn from_bytes_with(
+        dtype: DType,
+        shape: &[usize],
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<AnyTensor> {
+        Ok(AnyTensor { raw: Array::from_bytes_with(Kind::of(dtype), shape, fill)?.into() })
+    }
+}

@@ -1,0 +1,92 @@
+//! Tensors and plain numbers as the operands of an op.
+
+use super::{Raw, Tensor};
+use crate::dtype::{Differentiable, Element, Number, Scalar, ToScalar};
+use half::{bf16, f16};
+use num_complex::Complex;
+
+/// An operand without its type.
+pub enum Argument<'a> {
+    Borrowed(&'a Raw),
+    /// The op may reuse its buffer.
+    Owned(Raw),
+    Number(Scalar),
+}
+
+impl Argument<'_> {
+    #[inline]
+    pub(crate) fn raw(&self) -> Option<&Raw> {
+        match self {
+            Argument::Borrowed(raw) => Some(raw),
+            Argument::Owned(raw) => Some(raw),
+            Argument::Number(_) => None,
+        }
+    }
+
+    /// A number has no axes.
+    #[inline]
+    pub(crate) fn shape(&self) -> &[usize] {
+        self.raw().map_or(&[], Raw::shape)
+    }
+}
+
+/// Seals [`Operand`].
+pub trait IntoArgument {
+    fn into_argument<'a>(this: Self) -> Argument<'a>
+    where
+        Self: 'a;
+}
+
+/// A `Tensor<T>`, owned or borrowed, or a plain number that can stand beside one.
+///
+/// A number has no dtype of its own. An integer goes with every number dtype that it fits, and a float
+/// with the float and complex dtypes. Beside a half type it keeps f32 precision, except in comparisons.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` can't be an operand beside a tensor of dtype `{T}`",
+    label = "expected a `Tensor<{T}>` or a plain number",
+    note = "dtypes never mix by themselves: cast one side, as in `.cast::<{T}>()`, or both with `promote(&a, &b)`"
+)]
+pub trait Operand<T>: IntoArgument {}
+
+/// Erases an operand's type.
+#[inline]
+pub fn argument<'a, T>(operand: impl Operand<T> + 'a) -> Argument<'a> {
+    IntoArgument::into_argument(operand)
+}
+
+macro_rules! tensors {
+    ($($ty:ty: |$this:ident| $argument:expr;)*) => {$(
+        impl<T: Element> IntoArgument for $ty {
+            #[inline]
+            fn into_argument<'a>($this: Self) -> Argument<'a> where Self: 'a {
+                $argument
+            }
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<T: Element> Operand<T> for $ty {}
+    )*};
+}
+tensors! {
+    Tensor<T>: |this| Argument::Owned(this.raw);
+    &Tensor<T>: |this| Argument::Borrowed(&this.raw);
+    &&Tensor<T>: |this| Argument::Borrowed(&this.raw);
+}
+
+macro_rules! numbers {
+    (beside $class:ident: $($ty:ty),*) => {$(numbers!(@one $ty, [T: $class] T);)*};
+    (beside their own dtype: $($ty:ty),*) => {$(numbers!(@one $ty, [] $ty);)*};
+    (@one $ty:ty, [$($generics:tt)*] $dtype:ty) => {
+        impl IntoArgument for $ty {
+            #[inline]
+            fn into_argument<'a>(this: Self) -> Argument<'a> {
+                Argument::Number(this.to_scalar())
+            }
+        }
+
+        impl<$($generics)*> Operand<$dtype> for $ty {}
+    };
+}
+numbers!(beside Number: u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
+numbers!(beside Differentiable: f32, f64);
+numbers!(beside their own dtype: bool, f16, bf16, Complex<f32>, Complex<f64>);

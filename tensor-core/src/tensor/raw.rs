@@ -1,0 +1,68 @@
+//! A tensor without its type, so that what does not depend on the dtype is compiled once.
+
+use crate::autograd::Edge;
+use crate::dtype::DType;
+use crate::jit::{self, Traced};
+use crate::kernel::{Array, Kind};
+
+/// Elements, and the graphs that they belong to.
+#[derive(Clone)]
+pub struct Raw {
+    pub(crate) array: Array,
+    /// Where its gradient goes, if it is tracked.
+    pub(crate) origin: Option<Edge>,
+    /// Which value of a trace it is, if it depends on the trace's inputs.
+    pub(crate) trace: Option<Traced>,
+}
+
+impl From<Array> for Raw {
+    #[inline]
+    fn from(array: Array) -> Raw {
+        Raw { array, origin: None, trace: None }
+    }
+}
+
+impl Raw {
+    /// A trace does not learn of this read. So a size from here may be checked, given to a kernel or
+    /// kept for a backward pass, but never passed on to another op: that would bake in a free size.
+    #[inline]
+    pub(crate) fn shape(&self) -> &[usize] {
+        self.array.shape()
+    }
+
+    #[inline]
+    pub(crate) fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    #[inline]
+    pub(crate) fn kind(&self) -> &'static Kind {
+        self.array.kind()
+    }
+
+    #[inline]
+    pub(crate) fn dtype(&self) -> DType {
+        self.array.dtype()
+    }
+
+    /// The shape, for the user. This fails a trace if an axis is free.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn read_shape(&self, op: &'static str) -> &[usize] {
+        jit::read_size(op, self, None);
+        self.shape()
+    }
+
+    /// The elements, for the user. This fails a trace that they belong to.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn read(&self, op: &'static str) -> &Array {
+        jit::read_values(op, self);
+        &self.array
+    }
+
+    /// The same values, untracked.
+    pub(crate) fn detached(&self) -> Raw {
+        Raw { array: self.array.clone(), origin: None, trace: self.trace.clone() }
+    }
+}
