@@ -9,6 +9,7 @@ pub mod autograd;
 mod dtype;
 mod error;
 mod formula;
+pub mod io;
 pub mod jit;
 mod kernel;
 mod layout;
@@ -30,7 +31,7 @@ pub use layout::{Axes, Axis, Keep, Shape};
 #[doc(no_inline)]
 pub use num_complex::Complex;
 pub use ops::{promote, to_tensor, try_to_tensor};
-pub use tensor::{AnyTensor, Data, Operand, Tensor};
+pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 
 /// Defines elementwise ops as formulas.
 pub use tensor_core_macros::define_ops;
@@ -45,7 +46,7 @@ pub mod cpu {
 /// What most programs use: `use tensor_core::prelude::*;`.
 pub mod prelude {
     #[doc(no_inline)]
-    pub use crate::{AnyTensor, DType, Keep, Tensor, define_ops, no_grad, promote, to_tensor};
+    pub use crate::{AnyTensor, DType, Keep, Tensor, TensorMap, define_ops, no_grad, promote, to_tensor};
     #[doc(no_inline)]
     pub use crate::{Complex, Differentiable, Element, Float, Integer, Number, Real, bf16, f16};
 }

@@ -2,12 +2,14 @@
 
 mod any;
 mod data;
+pub(crate) mod map;
 mod operand;
 mod raw;
 
 pub use any::AnyTensor;
 pub use data::Data;
 pub(crate) use data::shape_of;
+pub use map::TensorMap;
 pub use operand::{Argument, Operand, argument};
 pub use raw::Raw;
 

@@ -1,0 +1,145 @@
+//! Replacing a file so that, whatever happens, its path holds either all of the old contents or all of the new.
+
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::fault::{Fault, shorten};
+use crate::Result;
+
+/// Replaces the file at `path` with what `write` writes. On any failure the old file stays, and the error names `path`.
+pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let attempt = || {
+        let mut file = AtomicFile::create(path)?;
+        let mut buffered = BufWriter::new(&mut file);
+        write(&mut buffered)?;
+        buffered.flush()?;
+        drop(buffered);
+        file.commit()
+    };
+    attempt().map_err(|error| Fault::from(error).saving(path))
+}
+
+/// A hidden file beside its target, which takes the target's place on `commit` and is removed if dropped before.
+pub(super) struct AtomicFile {
+    target: PathBuf,
+    temporary: PathBuf,
+    file: Option<File>,
+    /// Those of the file being replaced.
+    permissions: Option<Permissions>,
+    committed: bool,
+}
+
+impl AtomicFile {
+    /// If `path` is a symbolic link, the link stays and the file that it leads to is replaced.
+    pub(super) fn create(path: &Path) -> io::Result<Self> {
+        Self::create_as(&follow_links(path)?, path)
+    }
+
+    /// Replaces `target` itself, even if it is a link, with the permissions of `model` if that exists.
+    pub(super) fn create_as(target: &Path, model: &Path) -> io::Result<Self> {
+        static COUNTER: AtomicU64 = AtomicU64::new(0);
+
+        let permissions = permissions_to_keep(model)?;
+        // The working directory may change before the commit.
+        let target = std::path::absolute(target)?;
+        let name = target.file_name().ok_or_else(|| io::Error::other("the path has no file name"))?.to_string_lossy();
+        let mut options = OpenOptions::new();
+        options.write(true).create_new(true);
+        // The new contents of a private file must not be readable on the way.
+        #[cfg(unix)]
+        if permissions.is_some() {
+            std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        }
+        loop {
+            let (process, count) = (std::process::id(), COUNTER.fetch_add(1, Ordering::Relaxed));
+            let temporary = target.with_file_name(format!(".{}.{process}-{count}.tmp", shorten(&name, 100)));
+            match options.open(&temporary) {
+                Ok(file) => return Ok(Self { target, temporary, file: Some(file), permissions, committed: false }),
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    return Err(io::Error::new(error.kind(), "its folder does not exist"));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// The open file. After `close` it is opened again, at its start.
+    pub(super) fn file(&mut self) -> io::Result<&mut File> {
+        let file = match self.file.take() {
+            Some(file) => file,
+            None => OpenOptions::new().write(true).open(&self.temporary)?,
+        };
+        Ok(self.file.insert(file))
+    }
+
+    /// Gives up the descriptor: a checkpoint may have more shards than a process may open.
+    pub(super) fn close(&mut self) {
+        self.file = None;
+    }
+
+    /// Puts the contents on the disk. Some file systems report a full disk only now.
+    pub(super) fn sync(&mut self) -> io::Result<()> {
+        self.file()?.sync_all()?;
+        self.close();
+        Ok(())
+    }
+
+    pub(super) fn commit(mut self) -> io::Result<()> {
+        if let Some(permissions) = self.permissions.take() {
+            // File systems without permissions refuse this, which is no reason to lose the save.
+            let _ = self.file()?.set_permissions(permissions);
+        }
+        self.sync()?;
+        fs::rename(&self.temporary, &self.target)?;
+        self.committed = true;
+        // Makes the rename itself durable, where a folder can be opened and synced.
+        if let Some(folder) = self.target.parent() {
+            let _ = File::open(folder).and_then(|folder| folder.sync_all());
+        }
+        Ok(())
+    }
+}
+
+impl Write for AtomicFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file()?.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for AtomicFile {
+    fn drop(&mut self) {
+        self.close();
+        if !self.committed {
+            let _ = fs::remove_file(&self.temporary);
+        }
+    }
+}
+
+/// Unlike `canonicalize`, this follows a link to a file that does not exist yet.
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..40 {
+        let Ok(destination) = fs::read_link(&path) else { return Ok(path) };
+        path.pop();
+        path.push(destination);
+    }
+    Err(io::Error::other("its symbolic links form a loop"))
+}
+
+/// A rename would replace anything, so this refuses what an ordinary write would not overwrite.
+fn permissions_to_keep(path: &Path) -> io::Result<Option<Permissions>> {
+    match fs::metadata(path) {
+        Ok(old) if old.is_dir() => Err(io::Error::new(io::ErrorKind::IsADirectory, "it is a folder")),
+        Ok(old) if !old.is_file() => Err(io::Error::other("it is not a regular file")),
+        Ok(old) => OpenOptions::new().write(true).open(path).map(|_| Some(old.permissions())),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,13 @@
+//! Bounds on what a file may declare. Saving obeys them too, so that whatever is saved can be loaded.
+
+/// NumPy's own limit.
+pub(super) const MAX_RANK: usize = 64;
+
+/// For a safetensors header or a shard index. The safetensors package has the same limit.
+pub(super) const MAX_JSON_BYTES: u64 = 100_000_000;
+
+/// NumPy itself stops at 10,000 unless told otherwise.
+pub(super) const MAX_NPY_HEADER_BYTES: u64 = 1 << 20;
+
+/// For the tensors of a checkpoint, and for its metadata keys. Each costs more in memory than in the file.
+pub(super) const MAX_ENTRIES: usize = 1_000_000;

@@ -1,0 +1,64 @@
+//! Tensor files: safetensors (one file or shards), `.npy` and `.npz`.
+//!
+//! [`load`] and [`save`] move a whole [`TensorMap`]. [`Reader`] and [`Writer`] move one tensor at a time, for
+//! checkpoints that don't fit in memory.
+//!
+//! ```no_run
+//! use tensor_core::{DType, io};
+//!
+//! let mut tensors = io::load("model.safetensors")?;
+//! for (_, tensor) in tensors.iter_mut().filter(|(_, tensor)| tensor.dtype().is_float()) {
+//!     *tensor = tensor.to_dtype(DType::Float16);
+//! }
+//! io::save("model.npz", &tensors)?;
+//! # Ok::<(), tensor_core::Error>(())
+//! ```
+
+mod atomic;
+mod entry;
+mod fault;
+mod format;
+mod json;
+mod limits;
+mod npy;
+mod npy_header;
+mod npz;
+mod reader;
+mod safetensors;
+mod shards;
+mod source;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+pub(crate) use atomic::write_atomically;
+pub use entry::Entry;
+pub use reader::Reader;
+pub(crate) use source::swap_byte_order;
+pub use writer::{SaveOptions, Writer};
+
+use crate::{Result, TensorMap};
+
+type Metadata = BTreeMap<String, String>;
+
+/// Reads every tensor of a file, and its metadata.
+///
+/// The format is recognised by content: safetensors, the `.safetensors.index.json` of a sharded checkpoint, `.npy`
+/// or `.npz`. The array in a `.npy` file is named after the file: `x.npy` gives `"x"`.
+///
+/// A file that holds a dtype which this library lacks is an error; a [`Reader`] can still read its other tensors.
+pub fn load(path: impl AsRef<Path>) -> Result<TensorMap> {
+    Reader::open(path)?.read_all()
+}
+
+/// Writes tensors and their metadata to a file.
+///
+/// The extension picks the format, in any letter case: `.safetensors`, `.safetensors.index.json` (shards), `.npz`,
+/// or `.npy` (exactly one tensor, without its name or the metadata). [`SaveOptions`] sets compression and shard size.
+///
+/// The file is written beside `path` and then renamed, so that an error, a full disk or a kill leaves what was at
+/// `path` whole.
+pub fn save(path: impl AsRef<Path>, tensors: &TensorMap) -> Result<()> {
+    SaveOptions::new().save(path, tensors)
+}

@@ -1,0 +1,231 @@
+//! NumPy's `.npz` format: a zip archive of `.npy` files. Our metadata goes in the archive's comment, which NumPy
+//! ignores.
+
+use std::io::{self, BufWriter, Read, Write};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use flate2::read::DeflateDecoder;
+use flate2::write::DeflateEncoder;
+use flate2::{Compression, CrcReader, CrcWriter};
+use rawzip::path::{EntryPath, ZipFilePath};
+use rawzip::{CompressionMethod, DataDescriptorOutput, ZipArchiveWriter, ZipFileHeaderRecord, ZipLocator};
+
+use super::atomic::AtomicFile;
+use super::entry::{Entry, Stored};
+use super::fault::{Fault, Outcome, refuse};
+use super::format::PICKLE;
+use super::reader::Contents;
+use super::safetensors::check_disjoint;
+use super::source::{Located, Order, Place, Source};
+use super::writer::{Data, Sink};
+use super::{Metadata, json, npy, npy_header};
+use crate::{AnyTensor, ErrorKind};
+
+/// Deflate spends at least two bits on a run of 258 bytes.
+const MAX_DEFLATE_RATIO: u64 = 1032;
+
+/// Up to this ratio the file's own size justifies an allocation. Beyond it the data is first inflated into nothing, to
+/// see that it is there.
+const TRUSTED_RATIO: u64 = 4;
+
+/// Marks an archive comment as metadata.
+const COMMENT_PREFIX: &str = "metadata:";
+
+impl From<rawzip::Error> for Fault {
+    fn from(error: rawzip::Error) -> Self {
+        let message = format!("the zip archive is truncated or damaged: {error}");
+        match error.into_kind() {
+            rawzip::ErrorKind::IO(error) => error.into(),
+            _ => Self::new(ErrorKind::Format, message),
+        }
+    }
+}
+
+/// A file in the archive.
+pub(super) struct Member {
+    range: Range<u64>,
+    deflated: bool,
+    len: u64,
+    crc: u32,
+}
+
+impl Member {
+    fn new(record: &ZipFileHeaderRecord<'_>, (start, end): (u64, u64), file_len: u64) -> Outcome<Self> {
+        if record.flags().is_encrypted() {
+            refuse!("it is encrypted");
+        }
+        let deflated = match record.compression_method() {
+            CompressionMethod::STORE => false,
+            CompressionMethod::DEFLATE => true,
+            other => refuse!("its compression method is {other}, and .npz files are stored or deflated"),
+        };
+        let (stored, len) = (end - start, record.uncompressed_size_hint());
+        if end > file_len {
+            refuse!("it claims {stored} bytes from byte {start}, more than a file of {file_len} can hold");
+        }
+        if len > stored.saturating_mul(if deflated { MAX_DEFLATE_RATIO } else { 1 }) {
+            refuse!("it claims {len} bytes, more than its {stored} bytes in the archive can hold");
+        }
+        Ok(Self { range: start..end, deflated, len, crc: record.crc32() })
+    }
+
+    fn contents<'a>(&self, source: &'a Source) -> Box<dyn Read + 'a> {
+        let stored = source.range(self.range.clone());
+        if self.deflated {
+            Box::new(DeflateDecoder::new(stored).take(self.len))
+        } else {
+            Box::new(stored.take(self.len))
+        }
+    }
+
+    /// Hands what follows the header to `decode`, then verifies the checksum.
+    pub(super) fn read(
+        &self,
+        source: &Source,
+        header: u64,
+        decode: impl FnOnce(&mut dyn Read) -> Outcome<AnyTensor>,
+    ) -> Outcome<AnyTensor> {
+        if self.len / TRUSTED_RATIO > self.range.end - self.range.start {
+            let found = io::copy(&mut self.contents(source), &mut io::sink())?;
+            if found < self.len {
+                refuse!("its zip entry claims {} bytes, but holds only {found}", self.len);
+            }
+        }
+        let mut contents = CrcReader::new(self.contents(source));
+        io::copy(&mut (&mut contents).take(header), &mut io::sink())?;
+        let tensor = decode(&mut contents)?;
+        if contents.crc().sum() != self.crc {
+            refuse!("the data is damaged: its checksum does not match");
+        }
+        Ok(tensor)
+    }
+
+    fn locate(self, source: &Arc<Source>, name: &str) -> Outcome<Located> {
+        let (entry, order, header_len) = match npy_header::read(&mut self.contents(source), self.len, name)? {
+            Some(header) => {
+                let extra = self.len - header.len - npy::data_len(&header, self.len)?;
+                if extra > 0 {
+                    refuse!("{extra} bytes after the array's data belong to no array");
+                }
+                (header.entry, header.order, header.len)
+            }
+            None => {
+                let stored = Stored::Unreadable { dtype: "none".into(), reason: "this zip entry is not a .npy array" };
+                (Entry { name: name.to_owned(), stored, shape: Vec::new() }, Order::default(), 0)
+            }
+        };
+        Ok(Located { entry, source: source.clone(), place: Place::Zipped(self, header_len), order })
+    }
+}
+
+pub(super) fn open(source: &Arc<Source>) -> Outcome<Contents> {
+    let mut buffer = vec![0; rawzip::MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
+    let archive =
+        ZipLocator::new().locate_in_reader(&source.file, &mut buffer, source.len).map_err(|(_, error)| error)?;
+
+    let mut members = Vec::new();
+    let mut count = 0;
+    let mut records = archive.entries(&mut buffer);
+    while let Some(record) = records.next_entry()? {
+        count += 1;
+        Contents::check_count(count)?;
+        let path = String::from_utf8_lossy(record.file_path().as_bytes()).into_owned();
+        if path == "data.pkl" || path.ends_with("/data.pkl") {
+            refuse!("{PICKLE}");
+        }
+        // Folders, and what macOS adds when it zips one.
+        if record.is_dir() || path.starts_with("__MACOSX/") {
+            continue;
+        }
+        let range = archive.get_entry(record.wayfinder())?.compressed_data_range();
+        members
+            .push((Member::new(&record, range, source.len).map_err(|fault| fault.within("zip entry", &path))?, path));
+    }
+    // Old writers let the 16-bit count wrap, so only a shortfall proves damage.
+    if (count as u64) < archive.entries_hint() {
+        refuse!("the zip archive is damaged: it claims {} entries and holds {count}", archive.entries_hint());
+    }
+    check_disjoint(members.iter().map(|(member, path)| (member.range.clone(), path.clone())).collect())?;
+
+    let mut comment = Vec::new();
+    archive.comment().read_to_end(&mut comment)?;
+    let mut contents = Contents::new(parse_comment(&comment));
+    for (member, path) in members {
+        let name = path.strip_suffix(".npy").unwrap_or(&path);
+        contents.add(member.locate(source, name).map_err(|fault| fault.within("zip entry", &path))?)?;
+    }
+    Ok(contents)
+}
+
+/// Other programs write comments too, so one that is not ours is no error.
+fn parse_comment(comment: &[u8]) -> Metadata {
+    let text = comment.strip_prefix(COMMENT_PREFIX.as_bytes());
+    let pairs = text.and_then(|mut text| json::parse::<Vec<(String, String)>>(&mut text, "metadata").ok());
+    pairs.into_iter().flatten().collect()
+}
+
+/// The path in the archive from which NumPy gets `name` back.
+fn member_path(name: &str) -> Outcome<EntryPath<'static>> {
+    let path = format!("{name}.npy");
+    if path.len() <= usize::from(u16::MAX) && !path.contains('\0') && !path.starts_with("__MACOSX/") {
+        if path.is_ascii() {
+            return Ok(EntryPath::verbatim(path.into_bytes()));
+        }
+        // Only a normalised path gets the flag that marks it as UTF-8.
+        if ZipFilePath::from_str(&path).as_str() == path {
+            return Ok(EntryPath::conformant(path));
+        }
+    }
+    refuse!(Value: "this name can't be a path in a zip archive; rename the tensor, or save as .safetensors")
+}
+
+pub(super) struct Output {
+    archive: ZipArchiveWriter<BufWriter<AtomicFile>>,
+    compress: bool,
+}
+
+impl Output {
+    pub(super) fn create(path: &Path, entries: &[Entry], metadata: &Metadata, compress: bool) -> Outcome<Self> {
+        for entry in entries {
+            npy_header::encode(entry).and(member_path(&entry.name)).map_err(|f| f.within("tensor", &entry.name))?;
+        }
+        let comment =
+            if metadata.is_empty() { String::new() } else { COMMENT_PREFIX.to_owned() + &json::object(metadata) };
+        if comment.len() > usize::from(u16::MAX) {
+            refuse!(Value: "the metadata takes {} bytes, and .npz holds 65535; save as .safetensors", comment.len());
+        }
+        let mut archive = ZipArchiveWriter::new(BufWriter::new(AtomicFile::create(path)?));
+        archive.set_comment(comment);
+        Ok(Self { archive, compress })
+    }
+}
+
+impl Sink for Output {
+    fn write(&mut self, _: usize, entry: &Entry, data: Data<'_>) -> Outcome<()> {
+        let header = npy_header::encode(entry)?;
+        let mut write_npy = |out: &mut dyn Write| -> Outcome<u32> {
+            let mut out = CrcWriter::new(out);
+            out.write_all(&header)?;
+            data(&mut out)?;
+            Ok(out.crc().sum())
+        };
+        let method = if self.compress { CompressionMethod::DEFLATE } else { CompressionMethod::STORE };
+        let (mut member, _) = self.archive.new_file(member_path(&entry.name)?).compression_method(method).start()?;
+        let crc = if self.compress {
+            let mut encoder = DeflateEncoder::new(&mut member, Compression::default());
+            let crc = write_npy(&mut encoder)?;
+            encoder.finish()?;
+            crc
+        } else {
+            write_npy(&mut member)?
+        };
+        member.finish(DataDescriptorOutput::new(crc, header.len() as u64 + entry.byte_len()?))?;
+        Ok(())
+    }
+
+    fn commit(self: Box<Self>) -> Outcome<()> {
+        Ok(self.archive.finish()?.into_inner().map_err(io::IntoInnerError::into_error)?.commit()?)
+    }
+}

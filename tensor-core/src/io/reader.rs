@@ -1,0 +1,142 @@
+//! Reading a file one tensor at a time.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+
+use super::entry::Entry;
+use super::fault::{Fault, Outcome, Quoted, refuse};
+use super::format::Format;
+use super::limits::MAX_ENTRIES;
+use super::source::{Located, Source};
+use super::{Metadata, npy, npz, safetensors, shards};
+use crate::tensor::map::no_such_tensor;
+use crate::{AnyTensor, Element, Error, ErrorKind, Result, Tensor, TensorMap};
+
+/// What the headers of a file say.
+#[derive(Default)]
+pub(super) struct Contents {
+    pub(super) tensors: IndexMap<String, Located>,
+    pub(super) metadata: Metadata,
+}
+
+impl Contents {
+    pub(super) fn new(metadata: Metadata) -> Self {
+        Self { tensors: IndexMap::new(), metadata }
+    }
+
+    pub(super) fn check_count(tensors: usize) -> Outcome<()> {
+        if tensors > MAX_ENTRIES {
+            refuse!("it has more entries than the limit of {MAX_ENTRIES}");
+        }
+        Ok(())
+    }
+
+    pub(super) fn add(&mut self, tensor: Located) -> Outcome<()> {
+        Self::check_count(self.tensors.len() + 1)?;
+        if self.tensors.try_reserve(1).is_err() {
+            refuse!(Memory: "there is not enough memory to list its tensors");
+        }
+        match self.tensors.insert(tensor.entry.name.clone(), tensor) {
+            Some(twin) => refuse!("two tensors are named {}", Quoted(&twin.entry.name)),
+            None => Ok(()),
+        }
+    }
+}
+
+/// An open file whose tensors are read on demand.
+///
+/// Opening reads and checks only the headers. It takes every format that [`load`](super::load) does. Threads may share
+/// a reader and read at the same time.
+///
+/// ```no_run
+/// let reader = tensor_core::io::Reader::open("model.safetensors.index.json")?;
+/// for entry in reader.entries() {
+///     println!("{:?} {} {:?}", entry.name(), entry.dtype_name(), entry.shape());
+/// }
+/// let embeddings = reader.read("wte.weight")?.cast::<f32>();
+/// # Ok::<(), tensor_core::Error>(())
+/// ```
+#[doc(alias = "safe_open")]
+pub struct Reader {
+    path: PathBuf,
+    contents: Contents,
+}
+
+impl Reader {
+    /// Opens a file, recognising its format by content.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Ok(Self { contents: read_headers(path).map_err(|fault| fault.loading(path))?, path: path.to_owned() })
+    }
+
+    /// The name, dtype and shape of every tensor, in the file's order.
+    pub fn entries(&self) -> impl DoubleEndedIterator<Item = &Entry> + ExactSizeIterator + Clone {
+        self.contents.tensors.values().map(|tensor| &tensor.entry)
+    }
+
+    /// The entry of this name.
+    pub fn entry(&self, name: &str) -> Option<&Entry> {
+        self.contents.tensors.get(name).map(|tensor| &tensor.entry)
+    }
+
+    /// The file's metadata. That of shards is merged, and the first shard to have a key decides its value.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.contents.metadata
+    }
+
+    /// Reads one tensor, whatever its dtype.
+    pub fn read(&self, name: &str) -> Result<AnyTensor> {
+        self.find(name)?.read().map_err(|fault| self.blame(name, fault))
+    }
+
+    /// Reads one tensor, whose dtype must be `T`.
+    pub fn get<T: Element>(&self, name: &str) -> Result<Tensor<T>> {
+        if let Some(found) = self.find(name)?.entry.dtype().filter(|&found| found != T::DTYPE) {
+            let message = format!("it is {found}, not {}; `read(name)?.cast()` converts it", T::DTYPE);
+            return Err(self.blame(name, Fault::new(ErrorKind::DType, message)));
+        }
+        self.read(name)?.downcast()
+    }
+
+    pub(super) fn read_all(self) -> Result<TensorMap> {
+        // Before gigabytes are read in vain.
+        for entry in self.entries() {
+            entry.readable_dtype().map_err(|fault| self.blame(&entry.name, fault))?;
+        }
+        let mut tensors = TensorMap::new();
+        for entry in self.entries() {
+            tensors.insert(entry.name(), self.read(entry.name())?);
+        }
+        *tensors.metadata_mut() = self.contents.metadata;
+        Ok(tensors)
+    }
+
+    pub(super) fn find(&self, name: &str) -> Result<&Located> {
+        self.contents.tensors.get(name).ok_or_else(|| {
+            Fault::new(ErrorKind::Index, no_such_tensor(name, self.entries().map(Entry::name))).loading(&self.path)
+        })
+    }
+
+    fn blame(&self, name: &str, fault: Fault) -> Error {
+        fault.within("tensor", name).loading(&self.path)
+    }
+}
+
+impl fmt::Debug for Reader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reader").field("path", &self.path).field("tensors", &self.entries().len()).finish()
+    }
+}
+
+fn read_headers(path: &Path) -> Outcome<Contents> {
+    let source = Source::open(path)?;
+    match Format::of_contents(&source)? {
+        Format::Safetensors => safetensors::open(&source),
+        Format::ShardIndex => shards::open(&source, path),
+        Format::Npy => npy::open(&source, &path.file_stem().unwrap_or_default().to_string_lossy()),
+        Format::Npz => npz::open(&source),
+    }
+}

@@ -1,0 +1,220 @@
+//! The safetensors format: the length of a JSON header in 8 bytes, the header, then little-endian row-major data.
+
+use std::cmp::Reverse;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde_core::de::{IgnoredAny, MapAccess};
+
+use super::Metadata;
+use super::atomic::AtomicFile;
+use super::entry::{Entry, Stored};
+use super::fault::{Outcome, Quoted, refuse, shorten};
+use super::json::{self, Fields, Object, Shape};
+use super::limits::MAX_JSON_BYTES;
+use super::reader::Contents;
+use super::source::{Located, Order, Place, Source};
+use super::writer::{Data, Sink};
+use crate::DType;
+
+const METADATA_KEY: &str = "__metadata__";
+
+const DTYPES: [(&str, DType); 14] = [
+    ("BOOL", DType::Bool),
+    ("U8", DType::UInt8),
+    ("U16", DType::UInt16),
+    ("U32", DType::UInt32),
+    ("U64", DType::UInt64),
+    ("I8", DType::Int8),
+    ("I16", DType::Int16),
+    ("I32", DType::Int32),
+    ("I64", DType::Int64),
+    ("F16", DType::Float16),
+    ("BF16", DType::BFloat16),
+    ("F32", DType::Float32),
+    ("F64", DType::Float64),
+    ("C64", DType::Complex64),
+];
+
+#[derive(Default)]
+struct Header {
+    tensors: Vec<(String, Object<Record>)>,
+    metadata: Metadata,
+}
+
+impl Fields for Header {
+    fn field<'de, A: MapAccess<'de>>(&mut self, key: String, map: &mut A) -> Result<(), A::Error> {
+        if key != METADATA_KEY {
+            return self.tensors.field(key, map);
+        }
+        if let Some(Object(pairs)) = map.next_value::<Option<Object<Vec<(String, String)>>>>()? {
+            self.metadata = pairs.into_iter().collect();
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Record {
+    dtype: Option<String>,
+    shape: Option<Shape>,
+    offsets: Option<[u64; 2]>,
+}
+
+impl Fields for Record {
+    fn field<'de, A: MapAccess<'de>>(&mut self, key: String, map: &mut A) -> Result<(), A::Error> {
+        match key.as_str() {
+            "dtype" => self.dtype = map.next_value()?,
+            "shape" => self.shape = map.next_value()?,
+            "data_offsets" => self.offsets = map.next_value()?,
+            _ => _ = map.next_value::<IgnoredAny>()?,
+        }
+        Ok(())
+    }
+}
+
+impl Record {
+    /// The entry, and its range within `available` bytes of data.
+    fn check(self, name: &str, available: u64) -> Outcome<(Entry, Range<u64>)> {
+        let (Some(dtype), Some(Shape(shape)), Some([start, end])) = (self.dtype, self.shape, self.offsets) else {
+            refuse!("its header needs all of dtype, shape and data_offsets");
+        };
+        let Some(bytes) = end.checked_sub(start) else { refuse!("its offsets {start}..{end} run backwards") };
+        let stored = match DTYPES.iter().find(|(spelling, _)| *spelling == dtype) {
+            Some(&(_, dtype)) => Stored::Known(dtype),
+            None => Stored::Opaque { dtype: shorten(&dtype, 100).into(), bytes },
+        };
+        let entry = Entry { name: name.to_owned(), stored, shape };
+        let needed = entry.byte_len()?;
+        if needed != bytes {
+            refuse!("{} {:?} takes {needed} bytes, but its offsets span {bytes}", entry.dtype_name(), entry.shape);
+        }
+        if end > available {
+            refuse!("the file is truncated: the tensor ends at byte {end} of the data, and there are only {available}");
+        }
+        Ok((entry, start..end))
+    }
+}
+
+pub(super) fn open(source: &Arc<Source>) -> Outcome<Contents> {
+    let mut length = [0; 8];
+    source.range(0..8).read_exact(&mut length)?;
+    let (length, rest) = (u64::from_le_bytes(length), source.len.saturating_sub(8));
+    if length > rest {
+        refuse!("the file is truncated or damaged: its header claims {length} bytes, and only {rest} follow");
+    }
+    check_header_length(length)?;
+    let data = 8 + length;
+    let header: Header = json::parse(&mut source.range(8..data), "safetensors header")?;
+
+    let mut contents = Contents::new(header.metadata);
+    let mut ranges = Vec::new();
+    for (name, Object(record)) in header.tensors {
+        let (entry, range) = record.check(&name, rest - length).map_err(|fault| fault.within("tensor", &name))?;
+        let place = Place::Plain(data + range.start..data + range.end);
+        contents.add(Located { entry, source: source.clone(), place, order: Order::default() })?;
+        ranges.push((range, name));
+    }
+    let covered = check_disjoint(ranges)?;
+    // The format forbids holes, so that a file can't be something else as well.
+    if covered != rest - length {
+        refuse!("{} bytes of its data belong to no tensor", rest - length - covered);
+    }
+    Ok(contents)
+}
+
+/// Refuses named ranges that overlap, which would let a small file fill any amount of memory. Returns their total size.
+pub(super) fn check_disjoint(mut ranges: Vec<(Range<u64>, String)>) -> Outcome<u64> {
+    ranges.retain(|(range, _)| !range.is_empty());
+    ranges.sort_by_key(|(range, _)| range.start);
+    for [(a, first), (b, second)] in ranges.array_windows() {
+        if b.start < a.end {
+            refuse!("the offsets of {} ({a:?}) and {} ({b:?}) overlap", Quoted(first), Quoted(second));
+        }
+    }
+    Ok(ranges.iter().map(|(range, _)| range.end - range.start).sum())
+}
+
+fn check_header_length(length: u64) -> Outcome<()> {
+    if length > MAX_JSON_BYTES {
+        refuse!("its header has {length} bytes, and the limit is {MAX_JSON_BYTES}");
+    }
+    Ok(())
+}
+
+fn spelling(entry: &Entry) -> Outcome<&str> {
+    if entry.name == METADATA_KEY {
+        refuse!(Value: "safetensors reserves this name; rename the tensor, or save as .npz");
+    }
+    if let Stored::Opaque { dtype, .. } = &entry.stored {
+        return Ok(dtype);
+    }
+    let dtype = entry.readable_dtype()?;
+    match DTYPES.iter().find(|(_, known)| *known == dtype) {
+        Some((spelling, _)) => Ok(spelling),
+        None => {
+            refuse!(DType: "safetensors has no {dtype}; save as .npz or .npy, or cast to complex64 with `cfloat()`")
+        }
+    }
+}
+
+/// A file's header, and where in the file each tensor's data starts.
+pub(super) struct Plan {
+    header: Vec<u8>,
+    starts: Vec<u64>,
+}
+
+impl Plan {
+    /// The header keeps the entries' order. The data goes widest dtype first, so that every tensor is aligned for
+    /// readers that map the file.
+    pub(super) fn new(entries: &[Entry], metadata: &Metadata) -> Outcome<Self> {
+        let mut by_width: Vec<usize> = (0..entries.len()).collect();
+        by_width.sort_by_key(|&index| Reverse(entries[index].dtype().map_or(1, |dtype| dtype.size())));
+        let mut starts = vec![0; entries.len()];
+        let mut next = 0;
+        for index in by_width {
+            starts[index] = next;
+            next += entries[index].byte_len()?;
+        }
+
+        let mut fields = Vec::new();
+        if !metadata.is_empty() {
+            fields.push(format!("\"{METADATA_KEY}\":{}", json::object(metadata)));
+        }
+        for (entry, start) in entries.iter().zip(&starts) {
+            let dtype = json::string(spelling(entry).map_err(|fault| fault.within("tensor", &entry.name))?);
+            let (name, end) = (json::string(&entry.name), start + entry.byte_len()?);
+            let shape = entry.shape.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+            fields.push(format!(r#"{name}:{{"dtype":{dtype},"shape":[{shape}],"data_offsets":[{start},{end}]}}"#));
+        }
+        let mut text = format!("{{{}}}", fields.join(",")).into_bytes();
+        text.resize(text.len().next_multiple_of(8), b' ');
+        check_header_length(text.len() as u64)?;
+
+        let header = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
+        starts.iter_mut().for_each(|start| *start += header.len() as u64);
+        Ok(Self { header, starts })
+    }
+
+    pub(super) fn begin(self, mut file: AtomicFile) -> Outcome<Output> {
+        file.write_all(&self.header)?;
+        Ok(Output { file, starts: self.starts })
+    }
+}
+
+pub(super) struct Output {
+    pub(super) file: AtomicFile,
+    starts: Vec<u64>,
+}
+
+impl Sink for Output {
+    fn write(&mut self, index: usize, _: &Entry, data: Data<'_>) -> Outcome<()> {
+        self.file.file()?.seek(SeekFrom::Start(self.starts[index]))?;
+        data(&mut self.file)
+    }
+
+    fn commit(self: Box<Self>) -> Outcome<()> {
+        Ok(self.file.commit()?)
+    }
+}
