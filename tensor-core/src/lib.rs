@@ -30,7 +30,7 @@ pub use half::{bf16, f16};
 pub use layout::{Axes, Axis, Keep, Shape};
 #[doc(no_inline)]
 pub use num_complex::Complex;
-pub use ops::{promote, to_tensor, try_to_tensor};
+pub use ops::{TensorOperand, promote, to_tensor, try_to_tensor};
 pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 
 /// Defines elementwise ops as formulas.

@@ -3,12 +3,14 @@
 mod cast;
 mod create;
 pub mod elementwise;
+mod matmul;
 mod reduce;
 mod view;
 mod write;
 
 pub use cast::promote;
 pub use create::{to_tensor, try_to_tensor};
+pub use matmul::{Product, TensorOperand};
 pub use reduce::Reduction;
 pub use view::View;
 
@@ -20,6 +22,7 @@ pub enum Primitive {
     /// A plain number is an input with no axes, in the compute dtype.
     Elementwise(&'static Kernel),
     Cast,
+    Product(Product),
     /// A tensor of this value, with the input's shape.
     FullLike(Scalar),
     View(View),

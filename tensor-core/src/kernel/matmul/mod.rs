@@ -5,6 +5,7 @@
 //! vectors of `vector`, compiled per type and level by `table`. Operands are read where they lie or
 //! packed a block at a time, never copied whole. Half types are summed in f32 and rounded once.
 
+mod arrays;
 mod block;
 mod loops;
 #[cfg(target_arch = "aarch64")]
@@ -19,6 +20,7 @@ mod view;
 mod x86;
 
 use super::level::Level;
+pub use arrays::{Factor, MULTIPLIERS, Multiplier};
 use block::Task;
 use smallvec::SmallVec;
 use split::Axis;
