@@ -30,6 +30,7 @@ pub use half::{bf16, f16};
 pub use layout::{Axes, Axis, Keep, Shape};
 #[doc(no_inline)]
 pub use num_complex::Complex;
+pub use ops::random::{Generator, manual_seed};
 pub use ops::{TensorOperand, promote, to_tensor, try_to_tensor};
 pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 
@@ -46,7 +47,7 @@ pub mod cpu {
 /// What most programs use: `use tensor_core::prelude::*;`.
 pub mod prelude {
     #[doc(no_inline)]
-    pub use crate::{AnyTensor, DType, Keep, Tensor, TensorMap, define_ops, no_grad, promote, to_tensor};
+    pub use crate::{AnyTensor, DType, Keep, Tensor, TensorMap, define_ops, manual_seed, no_grad, promote, to_tensor};
     #[doc(no_inline)]
     pub use crate::{Complex, Differentiable, Element, Float, Integer, Number, Real, bf16, f16};
 }

@@ -14,6 +14,7 @@ pub mod level;
 pub mod loops;
 pub mod math;
 pub mod matmul;
+pub mod random;
 pub mod scalar;
 pub mod threads;
 

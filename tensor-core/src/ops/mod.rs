@@ -4,7 +4,9 @@ mod cast;
 mod create;
 pub mod elementwise;
 mod matmul;
+pub(crate) mod random;
 mod reduce;
+mod sequence;
 mod view;
 mod write;
 

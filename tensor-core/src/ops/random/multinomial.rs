@@ -1,0 +1,79 @@
+//! Positions drawn in proportion to weights.
+
+use super::draw;
+use crate::dtype::{DType, Scalar};
+use crate::error::{Result, bail};
+use crate::kernel::random::Uniform64;
+use crate::kernel::{Array, kind};
+use crate::layout::Dims;
+use crate::tensor::Raw;
+
+#[track_caller]
+pub(super) fn sample(weights: &Raw, count: usize, replacement: bool) -> Result<Raw> {
+    let Some(&classes @ 1..) = weights.shape().last() else {
+        bail!(Shape, "multinomial: needs weights along a last axis, but the shape is {:?}", weights.shape());
+    };
+    let weights = Raw::from(weights.array.clone()).cast(DType::Float64)?.array.contiguous()?;
+    let rows = weights.data::<f64>().chunks(classes);
+    for (index, row) in rows.clone().enumerate() {
+        check_row(index, row, if replacement { 1 } else { count.max(1) })?;
+    }
+    let mut shape = Dims::from_slice(weights.shape());
+    shape[weights.shape().len() - 1] = count;
+    let mut result = Array::zeros(kind::<i64>(), &shape).map_err(|error| error.within("multinomial"))?;
+    let independent = replacement || count <= 1;
+    let draws = draw("multinomial", Uniform64, if independent { &shape } else { weights.shape() })?;
+    let draws = draws.data::<f64>().chunks(if independent { count.max(1) } else { classes });
+    let outs = result.data_mut::<i64>().expect("the array is new").chunks_mut(count.max(1));
+    for ((row, draws), out) in rows.zip(draws).zip(outs) {
+        if independent { with_replacement(row, draws, out) } else { without_replacement(row, draws, out) }
+    }
+    Ok(result.into())
+}
+
+fn check_row(index: usize, row: &[f64], needed: usize) -> Result<()> {
+    if let Some(&bad) = row.iter().find(|weight| !(0.0..f64::INFINITY).contains(*weight)) {
+        bail!(
+            Value,
+            "multinomial: a weight must be finite and not negative, but row {index} has {}",
+            Scalar::Float(bad)
+        );
+    }
+    match row.iter().filter(|&&weight| weight > 0.0).count() {
+        0 => bail!(Value, "multinomial: the weights of row {index} are all zero"),
+        positive if positive < needed => {
+            bail!(
+                Value,
+                "multinomial: can't draw {needed} without replacement from row {index}, which has {positive} weights above zero"
+            )
+        }
+        _ => Ok(()),
+    }
+}
+
+fn with_replacement(weights: &[f64], draws: &[f64], out: &mut [i64]) {
+    // Scaled so that the total neither overflows nor is subnormal: then a draw times it stays below it.
+    let largest = weights.iter().copied().fold(0.0, f64::max);
+    let mut total = 0.0;
+    let mut ends = Vec::with_capacity(weights.len());
+    for weight in weights {
+        total += weight / largest;
+        ends.push(total);
+    }
+    for (out, draw) in out.iter_mut().zip(draws) {
+        *out = ends.partition_point(|&end| end <= draw * total) as i64;
+    }
+}
+
+/// A race: each position arrives after an exponential time whose rate is its weight, and the first ones win.
+fn without_replacement(weights: &[f64], draws: &[f64], out: &mut [i64]) {
+    let runners = weights.iter().zip(draws).enumerate().filter(|(_, (weight, _))| **weight > 0.0);
+    let log_time = |weight: f64, draw: f64| libm::log(-libm::log1p(-draw)) - libm::log(weight);
+    let mut arrivals: Vec<_> = runners.map(|(position, (&weight, &draw))| (log_time(weight, draw), position)).collect();
+    let by_time = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
+    arrivals.select_nth_unstable_by(out.len() - 1, by_time);
+    arrivals[..out.len()].sort_unstable_by(by_time);
+    for (out, (_, position)) in out.iter_mut().zip(arrivals) {
+        *out = position as i64;
+    }
+}
