@@ -7,6 +7,7 @@ pub use crate::formula::{
 };
 pub use crate::kernel::{Kernel, kind};
 pub use crate::ops::elementwise::apply;
+pub use crate::ops::{Expected, Tolerance};
 pub use crate::tensor::{Operand, Tensor, argument};
 
 /// The ops that a formula calls as operators and methods.

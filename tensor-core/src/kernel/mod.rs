@@ -15,6 +15,7 @@ pub mod loops;
 pub mod math;
 pub mod matmul;
 pub mod random;
+pub mod reduce;
 pub mod scalar;
 pub mod threads;
 

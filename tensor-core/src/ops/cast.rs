@@ -87,7 +87,7 @@ impl<T: Element> Tensor<T> {
     }
 }
 
-fn position(mut flat: usize, shape: &[usize]) -> Vec<usize> {
+pub(crate) fn position(mut flat: usize, shape: &[usize]) -> Vec<usize> {
     let mut position = shape.to_vec();
     for at in position.iter_mut().rev() {
         (*at, flat) = (flat % *at, flat / *at);

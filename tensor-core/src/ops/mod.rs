@@ -13,7 +13,7 @@ mod write;
 pub use cast::promote;
 pub use create::{to_tensor, try_to_tensor};
 pub use matmul::{Product, TensorOperand};
-pub use reduce::Reduction;
+pub use reduce::{Expected, Reducer, Reduction, Tolerance};
 pub use view::View;
 
 use crate::dtype::Scalar;

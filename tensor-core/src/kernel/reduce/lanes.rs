@@ -1,0 +1,122 @@
+//! Folds and maps over one dense run, shaped so that the compiler makes whole vectors of them.
+
+use crate::dtype::Element;
+use crate::kernel::convert::convert;
+use crate::kernel::scalar::{Arithmetic, Basics, Order};
+use std::hint::black_box;
+
+/// The same at every vector level, so that all levels add in the same order.
+const LANES: usize = 16;
+
+/// How two partial results become one.
+pub trait Join<A> {
+    /// A value that changes nothing when joined with a run that starts with `first`.
+    fn neutral(first: A) -> A;
+    fn join(a: A, b: A) -> A;
+}
+
+macro_rules! joins {
+    ($($(#[$doc:meta])* $name:ident for $class:ident: |$first:pat_param| $neutral:expr, |$a:ident, $b:ident| $join:expr;)*) => {$(
+        $(#[$doc])*
+        pub struct $name;
+
+        impl<A: Element + $class> Join<A> for $name {
+            #[inline(always)]
+            fn neutral($first: A) -> A {
+                $neutral
+            }
+
+            #[inline(always)]
+            fn join($a: A, $b: A) -> A {
+                $join
+            }
+        }
+    )*};
+}
+joins! {
+    Sum for Basics: |_| convert(0u8), |a, b| a.plus(b);
+    Product for Arithmetic: |_| convert(1u8), |a, b| a.times(b);
+    Maximum for Order: |first| first, |a, b| a.larger(b);
+    Minimum for Order: |first| first, |a, b| a.smaller(b);
+    /// A maximum that may miss a NaN, and is one instruction.
+    Peak for Order: |first| first, |a, b| if a > b { a } else { b };
+}
+
+/// Joins `at(0)` to `at(len - 1)`, and calls `at` with no other index. `len` is not 0.
+#[inline(always)]
+pub fn fold_run<J: Join<A>, A: Element>(len: usize, at: impl Fn(usize) -> A) -> A {
+    let (mut total, mut i) = (J::neutral(at(0)), 0);
+    // The compiler may reorder integers, and vectorises the plain loop by itself.
+    if const { A::DTYPE.is_differentiable() } && len >= LANES {
+        let mut lanes = [total; LANES];
+        while i + 4 * LANES <= len {
+            for (l, lane) in lanes.iter_mut().enumerate() {
+                let low = J::join(at(i + l), at(i + LANES + l));
+                let high = J::join(at(i + 2 * LANES + l), at(i + 3 * LANES + l));
+                *lane = J::join(*lane, J::join(low, high));
+            }
+            i += 4 * LANES;
+        }
+        while i + LANES <= len {
+            for (l, lane) in lanes.iter_mut().enumerate() {
+                *lane = J::join(*lane, at(i + l));
+            }
+            i += LANES;
+        }
+        // Seeing the tree below, the compiler would narrow the loops above to its last, two-lane step.
+        let lanes = black_box(lanes);
+        let quarter = |l: usize| J::join(J::join(lanes[l], lanes[l + 8]), J::join(lanes[l + 4], lanes[l + 12]));
+        total = J::join(J::join(quarter(0), quarter(2)), J::join(quarter(1), quarter(3)));
+    }
+    while i < len {
+        total = J::join(total, at(i));
+        i += 1;
+    }
+    total
+}
+
+/// Writes `at(i)` to `to[i]` for each `i` below `len`. `at(i)` may read `to[i]`.
+///
+/// # Safety
+/// `to` has room for `len` elements.
+#[inline(always)]
+pub unsafe fn map_run<A: Element>(to: *mut A, len: usize, at: impl Fn(usize) -> A) {
+    // SAFETY: the caller's, and each width is at most `len`.
+    unsafe {
+        match len {
+            LANES.. => map_vectors::<A, LANES>(to, len, at),
+            4.. => map_vectors::<A, 4>(to, len, at),
+            _ => (0..len).for_each(
+                #[inline(always)]
+                |i| to.add(i).write(at(i)),
+            ),
+        }
+    }
+}
+
+/// The last vector overlaps the one before it, so short rows have no scalar tail.
+///
+/// # Safety
+/// As for [`map_run`], and `len` is at least `N`.
+#[inline(always)]
+unsafe fn map_vectors<A: Element, const N: usize>(to: *mut A, len: usize, at: impl Fn(usize) -> A) {
+    #[inline(always)]
+    fn vector<A: Element, const N: usize>(start: usize, at: &impl Fn(usize) -> A) -> [A; N] {
+        let mut values = [A::default(); N];
+        for (l, value) in values.iter_mut().enumerate() {
+            *value = at(start + l);
+        }
+        values
+    }
+    let (last, mut i) = (vector::<A, N>(len - N, &at), 0);
+    // SAFETY: each vector ends within `len`.
+    unsafe {
+        while i + N < len {
+            to.add(i).cast::<[A; N]>().write(vector(i, &at));
+            i += N;
+            // Keeps the loop vectoriser from gathering across vectors that are whole already.
+            black_box(());
+        }
+        to.add(len - N).cast::<[A; N]>().write(last);
+    }
+}

@@ -1,0 +1,230 @@
+//! Softmax, its logarithm and their backward passes, along the last axis.
+//!
+//! Short rows are taken in groups, so that `exp` runs over whole vectors whatever their length. Long
+//! ones are cut into pieces that stay in the L1 cache.
+
+use super::lanes::{Peak, Sum, fold_run, map_run};
+use crate::dtype::{Element, Table, table};
+use crate::error::Result;
+use crate::kernel::convert::convert;
+use crate::kernel::level::{Isa, Vectorized, vectorize};
+use crate::kernel::math::Analytic;
+use crate::kernel::scalar::{Arithmetic, Order};
+use crate::kernel::threads::{self, Shared};
+use crate::kernel::{Array, kind};
+
+/// The most elements, and the most rows, that are worked on at a time.
+const PIECE: usize = 1024;
+const GROUP: usize = 128;
+/// The fewest elements that are worth another thread.
+const GRAIN: usize = 4096;
+
+/// Contiguous arrays of one shape and of a compute dtype, with at least one row of `len` elements.
+#[derive(Clone, Copy)]
+pub struct SoftmaxRows<'a> {
+    /// The input; or, beside a gradient, the result.
+    pub values: &'a Array,
+    /// The result's gradient, to compute the input's.
+    pub gradient: Option<&'a Array>,
+    pub len: usize,
+    pub log: bool,
+}
+
+pub static SOFTMAXES: Table<fn(SoftmaxRows) -> Result<Array>> = table!(Float, |T| softmax::<<T as Element>::Compute>);
+
+trait Value: Element + Arithmetic + Order + Analytic {}
+impl<T: Element + Arithmetic + Order + Analytic> Value for T {}
+
+fn softmax<T: Value>(rows: SoftmaxRows) -> Result<Array> {
+    let SoftmaxRows { values, gradient, len, log } = rows;
+    let dense = |array| Array::as_slice::<T>(array).expect("it is contiguous");
+    // SAFETY: the rows below cover the array, and each is written whole.
+    let result = unsafe { Array::uninit(kind::<T>(), values.shape()) }?;
+    let (values, gradient, target) = (dense(values), gradient.map(dense), Shared(result.as_mut_ptr().cast::<T>()));
+    assert!(values.len().is_multiple_of(len));
+    threads::for_ranges(values.len() / len, GRAIN.div_ceil(len), &|rows| {
+        let part = rows.start * len..rows.end * len;
+        let (to, gradient) = (target.get().wrapping_add(part.start), gradient.map(|all| &all[part.clone()]));
+        vectorize(Work { values: &values[part], gradient, to, len, log });
+    });
+    Ok(result)
+}
+
+/// Invariant: `values` and `gradient` are the same number of whole rows, and `to` is room for as many
+/// that nothing else uses.
+struct Work<'a, T> {
+    values: &'a [T],
+    gradient: Option<&'a [T]>,
+    to: *mut T,
+    len: usize,
+    log: bool,
+}
+
+impl<T: Value> Vectorized for Work<'_, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<I: Isa>(self) {
+        let Work { values, gradient, to, len, log } = self;
+        let (group, all) = ((PIECE / len).clamp(1, GROUP), values.len() / len);
+        for first in (0..all).step_by(group) {
+            let (start, rows) = (first * len, group.min(all - first));
+            // SAFETY: these rows are among the work's (the invariant of `Work`).
+            unsafe {
+                let group = Group { from: values.as_ptr().add(start), to: to.add(start), rows, len };
+                match gradient {
+                    None => group.forward::<I>(log),
+                    Some(gradient) => group.backward::<I>(gradient.as_ptr().add(start), log),
+                }
+            }
+        }
+    }
+}
+
+/// At most [`GROUP`] rows, and only one if it is longer than a [`PIECE`].
+#[derive(Clone, Copy)]
+struct Group<T> {
+    from: *const T,
+    to: *mut T,
+    rows: usize,
+    len: usize,
+}
+
+impl<T: Value> Group<T> {
+    /// # Safety
+    /// `from` has the rows, and `to` has room for them.
+    #[inline(always)]
+    unsafe fn forward<I: Isa>(self, log: bool) {
+        let Group { from, to, rows, len } = self;
+        let (mut peaks, mut sums) = ([T::default(); GROUP], [0f64; GROUP]);
+        let (peaks, sums) = (&mut peaks[..rows], &mut sums[..rows]);
+        // SAFETY: the caller's. Each element of `to` is written before it is read.
+        unsafe {
+            // A NaN that the peak misses still reaches the sum, and from there the whole row.
+            for (row, peak) in peaks.iter_mut().enumerate() {
+                *peak = fold_run::<Peak, T>(
+                    len,
+                    #[inline(always)]
+                    |i| *from.add(row * len + i),
+                );
+            }
+            for start in (0..len).step_by(PIECE) {
+                // The logarithm keeps no exponentials, so all its pieces share one place.
+                let (piece, to) = (PIECE.min(len - start), to.add(if log { 0 } else { start }));
+                for (row, &peak) in peaks.iter().enumerate() {
+                    let from = from.add(row * len + start);
+                    map_run(
+                        to.add(row * len),
+                        piece,
+                        #[inline(always)]
+                        |i| (*from.add(i)).minus(peak),
+                    );
+                }
+                exponentiate::<I, T>(std::slice::from_raw_parts_mut(to, rows * piece));
+                for (row, sum) in sums.iter_mut().enumerate() {
+                    *sum += convert::<T, f64>(fold_run::<Sum, T>(
+                        piece,
+                        #[inline(always)]
+                        |i| *to.add(row * len + i),
+                    ));
+                }
+            }
+            if log {
+                for sum in sums.iter_mut() {
+                    *sum = convert(Analytic::log::<I>(convert::<f64, T>(*sum)));
+                }
+            }
+            for (row, (&peak, &sum)) in peaks.iter().zip(&*sums).enumerate() {
+                let (from, to, sum) = (from.add(row * len), to.add(row * len), convert::<f64, T>(sum));
+                if log {
+                    map_run(
+                        to,
+                        len,
+                        #[inline(always)]
+                        |i| (*from.add(i)).minus(peak).minus(sum),
+                    );
+                } else {
+                    let scale = convert::<u8, T>(1).divide(sum);
+                    map_run(
+                        to,
+                        len,
+                        #[inline(always)]
+                        |i| (*to.add(i)).times(scale),
+                    );
+                }
+            }
+        }
+    }
+
+    /// `y * (g - sum(g * y))`, and for the logarithm `g - exp(y) * sum(g)`.
+    ///
+    /// # Safety
+    /// As for [`forward`](Self::forward), and `gradient` has as many rows.
+    #[inline(always)]
+    unsafe fn backward<I: Isa>(self, gradient: *const T, log: bool) {
+        let Group { from, to, rows, len } = self;
+        let mut sums = [0f64; GROUP];
+        let sums = &mut sums[..rows];
+        // SAFETY: the caller's. Each element of `to` is written before it is read.
+        unsafe {
+            for start in (0..len).step_by(PIECE) {
+                let piece = PIECE.min(len - start);
+                for (row, sum) in sums.iter_mut().enumerate() {
+                    let (y, g) = (from.add(row * len + start), gradient.add(row * len + start));
+                    *sum += convert::<T, f64>(if log {
+                        fold_run::<Sum, T>(
+                            piece,
+                            #[inline(always)]
+                            |i| *g.add(i),
+                        )
+                    } else {
+                        fold_run::<Sum, T>(
+                            piece,
+                            #[inline(always)]
+                            |i| (*g.add(i)).times(*y.add(i)),
+                        )
+                    });
+                }
+            }
+            for start in (0..len).step_by(PIECE) {
+                let piece = PIECE.min(len - start);
+                if log {
+                    to.add(start).copy_from_nonoverlapping(from.add(start), rows * piece);
+                    exponentiate::<I, T>(std::slice::from_raw_parts_mut(to.add(start), rows * piece));
+                }
+                for (row, &sum) in sums.iter().enumerate() {
+                    let (at, sum) = (row * len + start, convert::<f64, T>(sum));
+                    let (y, g, to) = (from.add(at), gradient.add(at), to.add(at));
+                    if log {
+                        map_run(
+                            to,
+                            piece,
+                            #[inline(always)]
+                            |i| (*g.add(i)).minus((*to.add(i)).times(sum)),
+                        );
+                    } else {
+                        map_run(
+                            to,
+                            piece,
+                            #[inline(always)]
+                            |i| (*y.add(i)).times((*g.add(i)).minus(sum)),
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn exponentiate<I: Isa, T: Value>(values: &mut [T]) {
+    // Two halves at once, because one chain of `exp` leaves the CPU waiting on its own results.
+    let (low, high) = values.split_at_mut(values.len() / 32 * 16);
+    let (high, rest) = high.split_at_mut(low.len());
+    for (low, high) in low.iter_mut().zip(high) {
+        (*low, *high) = (Analytic::exp::<I>(*low), Analytic::exp::<I>(*high));
+    }
+    for value in rest {
+        *value = Analytic::exp::<I>(*value);
+    }
+}

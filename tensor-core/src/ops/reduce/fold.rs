@@ -1,0 +1,165 @@
+//! The primitive reductions and their gradients.
+
+use super::compose::{bare, conjugate, converted, dense, masked, op, summed, widened};
+use super::{Along, Reducer, Reduction, scan};
+use crate::autograd::{Backward, Op};
+use crate::dtype::{DType, Scalar};
+use crate::error::{Result, bail};
+use crate::kernel::reduce::{Folds, MAXIMA, MINIMA, POSITIONS, PRODUCTS, SUMS, Split, fold};
+use crate::kernel::{Array, Kind};
+use crate::layout::Dims;
+use crate::ops::Primitive;
+use crate::tensor::Raw;
+
+impl Raw {
+    /// Undoes a broadcast from `shape`, for a gradient.
+    #[track_caller]
+    pub(crate) fn sum_to(&self, shape: &[usize]) -> Result<Raw> {
+        if self.shape() == shape {
+            return Ok(self.clone());
+        }
+        let added = self.rank() - shape.len();
+        let axes = (0..self.rank()).filter(|&axis| axis < added || shape[axis - added] != self.shape()[axis]).collect();
+        let sum = reduce(Reducer::Sum, self, &Along { axes, keep: added == 0 })?;
+        if sum.shape() == shape { Ok(sum) } else { sum.reshape(shape) }
+    }
+}
+
+/// `x` has a dtype that the reducer takes.
+#[track_caller]
+pub fn reduce(reducer: Reducer, x: &Raw, along: &Along) -> Result<Raw> {
+    let result = compute(reducer, &x.array, along).map_err(|error| error.within(reducer.name()))?;
+    let primitive = || Primitive::Reduction(Reduction::Reduce { reducer, axes: along.axes.to_vec(), keep: along.keep });
+    Ok(Op::new(reducer.name(), &[x]).traced_as(primitive).finish(result, |save| {
+        if !matches!(reducer, Reducer::Sum | Reducer::Mean) {
+            save.tensor(x);
+            save.result(0);
+        }
+        let (along, shape) = (along.kept(), Dims::from_slice(x.shape()));
+        move |back: &Backward| back.each(|_| gradient(reducer, back, &along, &shape))
+    }))
+}
+
+fn compute(reducer: Reducer, x: &Array, along: &Along) -> Result<Array> {
+    let dtype = x.dtype();
+    match reducer {
+        Reducer::Sum => converted(folded(&SUMS, x, along, 0)?, summed(dtype)),
+        Reducer::Prod => converted(folded(&PRODUCTS, x, along, 1)?, summed(dtype)),
+        Reducer::Mean => {
+            let sum = Raw::from(folded(&SUMS, x, along, 0)?);
+            converted(op!(div, sum, along.count(x.shape()) as f64)?.array, dtype)
+        }
+        Reducer::Max => converted(extreme(&MAXIMA, x, along, dtype.compute())?, dtype),
+        Reducer::Min => converted(extreme(&MINIMA, x, along, dtype.compute())?, dtype),
+        Reducer::ArgMax => position(&MAXIMA, x, along),
+        Reducer::ArgMin => position(&MINIMA, x, along),
+        Reducer::All | Reducer::Any if x.numel() == 0 => filled(dtype, x, along, (reducer == Reducer::All).into()),
+        Reducer::All => extreme(&MINIMA, x, along, dtype),
+        Reducer::Any => extreme(&MAXIMA, x, along, dtype),
+        Reducer::LogSumExp => converted(log_sum_exp(&dense(x)?.into(), along)?.array, dtype),
+    }
+}
+
+fn filled(dtype: DType, x: &Array, along: &Along, value: i128) -> Result<Array> {
+    Ok(Raw::full(Kind::of(dtype), &along.reduced(x.shape()), Scalar::Integer(value))?.array)
+}
+
+/// A sum or a product, which is `empty` over no elements. Half types give f32.
+fn folded(folds: &Folds, x: &Array, along: &Along, empty: i128) -> Result<Array> {
+    if x.numel() == 0 {
+        return filled(summed(x.dtype()).compute(), x, along, empty);
+    }
+    fold(folds, x, &along.axes, &along.reduced(x.shape()))
+}
+
+/// An empty result has the dtype `empty`.
+fn extreme(folds: &Folds, x: &Array, along: &Along, empty: DType) -> Result<Array> {
+    if x.numel() > 0 {
+        return fold(folds, x, &along.axes, &along.reduced(x.shape()));
+    }
+    match along.axes.iter().find(|&&axis| x.shape()[axis] == 0) {
+        Some(axis) => bail!(Shape, "axis {axis} of shape {:?} is empty, so it has no extreme", x.shape()),
+        None => filled(empty, x, along, 0),
+    }
+}
+
+fn position(folds: &Folds, x: &Array, along: &Along) -> Result<Array> {
+    if x.numel() == 0 {
+        return extreme(folds, x, along, DType::Int64);
+    }
+    let (rank, axes) = (x.shape().len(), &along.axes);
+    let (values, run) = match (axes.first(), axes.last()) {
+        (Some(&first), Some(&last)) if last - first + 1 == axes.len() => (dense(x)?, first..last + 1),
+        _ => {
+            let order: Dims = (0..rank).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
+            (dense(&x.view(x.layout().permute(&order)))?, rank - axes.len()..rank)
+        }
+    };
+    let extremes = fold(folds, &values, &run.clone().collect::<Dims>(), &along.reduced(x.shape()))?;
+    POSITIONS.at(x.dtype())(&values, &extremes, Split::new(values.shape(), run).inner)
+}
+
+fn log_sum_exp(x: &Raw, along: &Along) -> Result<Raw> {
+    if x.array.numel() == 0 {
+        return op!(log, reduce(Reducer::Sum, x, along)?);
+    }
+    let real = match x.dtype() {
+        DType::Complex64 => x.cast(DType::Float32)?,
+        DType::Complex128 => x.cast(DType::Float64)?,
+        _ => x.clone(),
+    };
+    let peak = reduce(Reducer::Max, &real, &along.kept())?;
+    // Taking an infinity from itself would give NaN.
+    let infinite = op!(is_inf, &peak)?;
+    let peak = masked(peak, &infinite, 0.0)?.cast(x.dtype())?;
+    let sum = reduce(Reducer::Sum, &op!(exp, op!(sub, x, &peak)?)?, &along.kept())?;
+    op!(add, op!(log, sum)?, peak)?.reshape(&along.reduced(x.shape()))
+}
+
+/// `along` keeps its axes, and `shape` is the input's.
+fn gradient(reducer: Reducer, back: &Backward, along: &Along, shape: &[usize]) -> Result<Raw> {
+    let kept = along.reduced(shape);
+    let aligned = |raw: &Raw| if raw.shape() == &kept[..] { Ok(raw.clone()) } else { raw.reshape(&kept) };
+    let grad = aligned(back.grad())?;
+    match reducer {
+        Reducer::Sum => return grad.expand(shape),
+        Reducer::Mean => return op!(div, grad, along.count(shape) as f64)?.expand(shape),
+        _ => {}
+    }
+    let (x, result, wide) = (back.saved(0), aligned(back.saved(1))?, widened(&grad)?);
+    let part = match reducer {
+        Reducer::Prod => op!(mul, conjugate(product_of_others(&widened(x)?, along)?)?, wide),
+        Reducer::LogSumExp => {
+            // A half result is too coarse to go into an exponent.
+            let x = widened(x)?;
+            let result = if result.dtype() == x.dtype() { result } else { reduce(reducer, &x, along)? };
+            op!(mul, conjugate(op!(exp, op!(sub, x, result)?)?)?, wide)
+        }
+        _ => {
+            let chosen = op!(eq, bare(x), bare(&result))?.cast(wide.dtype())?;
+            let share = op!(div, wide, reduce(Reducer::Sum, &chosen, along)?)?;
+            op!(mul, chosen, share)
+        }
+    };
+    part?.cast(grad.dtype())
+}
+
+/// For each element, the product of the others that it is reduced with.
+fn product_of_others(x: &Raw, along: &Along) -> Result<Raw> {
+    if !has_zero(x)? {
+        return op!(div, reduce(Reducer::Prod, x, along)?, x);
+    }
+    let (mut others, mut rest) = (x.full_like(x.kind(), Scalar::Integer(1))?, x.clone());
+    for &axis in &along.axes {
+        for reverse in [false, true] {
+            others = op!(mul, others, scan::shifted(&scan::cumprod(&rest, axis as i128, reverse)?, axis, reverse, 1)?)?;
+        }
+        rest = reduce(Reducer::Prod, &rest, &Along::one(axis))?;
+    }
+    Ok(others)
+}
+
+pub fn has_zero(x: &Raw) -> Result<bool> {
+    let everywhere = Along::new("all", &(..), x)?;
+    Ok(!reduce(Reducer::All, &bare(x).cast(DType::Bool)?, &everywhere)?.array.data::<bool>()[0])
+}

@@ -1,0 +1,94 @@
+//! Softmax and its logarithm.
+
+use super::compose::{bare, converted, dense, op, widened};
+use super::fold::reduce;
+use super::{Along, Reducer, Reduction};
+use crate::autograd::{Backward, Op};
+use crate::dtype::{Element, Float};
+use crate::error::{OrPanic, Result};
+use crate::kernel::Array;
+use crate::kernel::reduce::{SOFTMAXES, SoftmaxRows, Split};
+use crate::layout::{Axis, axis_index};
+use crate::ops::Primitive;
+use crate::tensor::{Raw, Tensor};
+
+impl<T: Element> Tensor<T> {
+    /// `exp(x)`, scaled to sum to 1 along `axis`, without overflow.
+    ///
+    /// A row is all NaN if it holds a NaN or positive infinity, or nothing but negative infinity.
+    #[track_caller]
+    pub fn softmax(&self, axis: impl Axis) -> Tensor<T>
+    where
+        T: Float,
+    {
+        softmax(&self.raw, axis.written(), false).or_panic().typed()
+    }
+
+    /// The logarithm of [`softmax`](Self::softmax), which stays finite where that rounds to 0.
+    #[track_caller]
+    pub fn log_softmax(&self, axis: impl Axis) -> Tensor<T>
+    where
+        T: Float,
+    {
+        softmax(&self.raw, axis.written(), true).or_panic().typed()
+    }
+}
+
+#[track_caller]
+pub fn softmax(x: &Raw, axis: i128, log: bool) -> Result<Raw> {
+    let name = if log { "log_softmax" } else { "softmax" };
+    let axis = axis_index(name, axis, x.shape())?;
+    let result = forward(x, axis, log).map_err(|error| error.within(name))?;
+    let primitive = || Primitive::Reduction(Reduction::Softmax { axis, log });
+    Ok(Op::new(name, &[x]).traced_as(primitive).finish(result, |save| {
+        save.result(0);
+        move |back: &Backward| back.each(|_| gradient(back, axis, log))
+    }))
+}
+
+/// The fused loops, if the rows are adjacent elements.
+fn fused(values: &Raw, gradient: Option<&Raw>, axis: usize, log: bool) -> Result<Option<Array>> {
+    let Split { len, inner, .. } = Split::at(values.shape(), axis);
+    if values.array.numel() == 0 {
+        return Array::zeros(values.kind(), values.shape()).map(Some);
+    } else if inner != 1 {
+        return Ok(None);
+    }
+    let gradient = gradient.map(|gradient| dense(&gradient.array)).transpose()?;
+    let rows = SoftmaxRows { values: &dense(&values.array)?, gradient: gradient.as_ref(), len, log };
+    converted(SOFTMAXES.at(values.dtype())(rows)?, values.dtype()).map(Some)
+}
+
+fn forward(x: &Raw, axis: usize, log: bool) -> Result<Array> {
+    if let Some(result) = fused(x, None, axis, log)? {
+        return Ok(result);
+    }
+    let (wide, along) = (widened(&bare(x))?, Along::one(axis));
+    let peak = reduce(Reducer::Max, &wide, &along)?;
+    let shifted = op!(sub, wide, peak)?;
+    let result = if log {
+        let sum = reduce(Reducer::Sum, &op!(exp, &shifted)?, &along)?;
+        op!(sub, shifted, op!(log, sum)?)?
+    } else {
+        let powers = op!(exp, shifted)?;
+        let sum = reduce(Reducer::Sum, &powers, &along)?;
+        op!(div, powers, sum)?
+    };
+    converted(result.array, x.dtype())
+}
+
+fn gradient(back: &Backward, axis: usize, log: bool) -> Result<Raw> {
+    let (result, grad) = (back.saved(0), back.grad());
+    if !back.is_recording()
+        && let Some(gradient) = fused(result, Some(grad), axis, log)?
+    {
+        return Ok(gradient.into());
+    }
+    let (y, g, along) = (widened(result)?, widened(grad)?, Along::one(axis));
+    let gradient = if log {
+        op!(sub, &g, op!(mul, op!(exp, y)?, reduce(Reducer::Sum, &g, &along)?)?)?
+    } else {
+        op!(mul, op!(sub, &g, reduce(Reducer::Sum, &op!(mul, &g, &y)?, &along)?)?, &y)?
+    };
+    gradient.cast(grad.dtype())
+}
