@@ -13,6 +13,7 @@ pub mod io;
 pub mod jit;
 mod kernel;
 mod layout;
+pub mod nn;
 mod ops;
 mod tensor;
 
@@ -46,6 +47,8 @@ pub mod cpu {
 
 /// What most programs use: `use tensor_core::prelude::*;`.
 pub mod prelude {
+    #[doc(no_inline)]
+    pub use crate::nn::Module;
     #[doc(no_inline)]
     pub use crate::{AnyTensor, DType, Keep, Tensor, TensorMap, define_ops, manual_seed, no_grad, promote, to_tensor};
     #[doc(no_inline)]

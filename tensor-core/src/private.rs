@@ -6,6 +6,8 @@ pub use crate::formula::{
     reads_through, retyped,
 };
 pub use crate::kernel::{Kernel, kind};
+pub use crate::nn::fields::Field;
+pub use crate::nn::{Module, Visitor, VisitorMut};
 pub use crate::ops::elementwise::apply;
 pub use crate::ops::{Expected, Tolerance};
 pub use crate::tensor::{Operand, Tensor, argument};

@@ -1,6 +1,7 @@
 //! The procedural macros of `tensor-core`. Depend on that crate, which re-exports and documents them.
 
 mod dtypes;
+mod module;
 mod ops;
 
 use proc_macro::TokenStream;
@@ -24,4 +25,11 @@ pub fn define_ops(input: TokenStream) -> TokenStream {
 #[proc_macro]
 pub fn define_builtin_ops(input: TokenStream) -> TokenStream {
     ops::expand(input.into(), ops::Home::Builtin).into()
+}
+
+// Documented where `tensor-core` re-exports it.
+#[allow(missing_docs)]
+#[proc_macro_derive(Module, attributes(module))]
+pub fn derive_module(input: TokenStream) -> TokenStream {
+    module::expand(input.into()).into()
 }

@@ -1,0 +1,21 @@
+//! First values of parameters.
+
+use crate::dtype::{DType, Float};
+use crate::layout::Shape;
+use crate::tensor::Tensor;
+
+/// A leaf that is uniform in `-bound..bound`.
+#[track_caller]
+pub fn uniform<T: Float>(shape: impl Shape, bound: f64) -> Tensor<T> {
+    // Drawn in a half type, the values would lie on a coarse grid.
+    let values: Tensor<T> = match T::DTYPE {
+        DType::Float64 => ((Tensor::<f64>::rand(shape) - 0.5) * (2.0 * bound)).cast(),
+        _ => ((Tensor::<f32>::rand(shape) - 0.5) * (2.0 * bound)).cast(),
+    };
+    values.with_grad()
+}
+
+/// The bound that PyTorch gives the weights of a unit with this many inputs.
+pub fn bound(fan_in: usize) -> f64 {
+    if fan_in == 0 { 0.0 } else { (fan_in as f64).sqrt().recip() }
+}

@@ -1,0 +1,102 @@
+//! The trait of whatever holds parameters.
+
+use super::visit::{self, Visitor, VisitorMut};
+use crate::error::{OrPanic, Result};
+use crate::tensor::{AnyTensor, Raw, TensorMap};
+
+/// A model, or a part of one. [Derive](derive@super::Module) it.
+///
+/// A tracked tensor field is a parameter. An untracked one is saved, but not trained. Fields that hold
+/// clones of one leaf are tied: they are counted and updated as one. That goes for a clone of a whole
+/// module too; for an independent copy, load its state dict into a new one.
+///
+/// ```
+/// use tensor_core::{nn, prelude::*};
+///
+/// #[derive(Module)]
+/// struct Net<T: Float> {
+///     #[module(rename = "fc")]
+///     layers: Vec<nn::Linear<T>>,
+///     gain: Tensor<f32>,
+/// }
+///
+/// let net = Net::<bf16> { layers: vec![nn::Linear::new(3, 2)], gain: Tensor::ones([2]).with_grad() };
+/// assert!(net.state_dict().keys().eq(["fc.0.weight", "fc.0.bias", "gain"]));
+/// assert_eq!(net.parameter_count(), 10);
+/// ```
+#[diagnostic::on_unimplemented(message = "`{Self}` is not a module", note = "put `#[derive(Module)]` on it")]
+pub trait Module {
+    /// Calls [`Visitor::field`] on each field that holds tensors.
+    fn visit(&self, visitor: &mut Visitor);
+
+    /// Calls [`VisitorMut::field`] on the same fields by the same names, and on those with a
+    /// [`Training`](super::Training) flag.
+    fn visit_mut<'a>(&'a mut self, visitor: &mut VisitorMut<'a>);
+
+    /// Every tensor by its path, untracked. No data is copied, and later training does not change them.
+    ///
+    /// # Panics
+    /// If two fields have one path.
+    #[track_caller]
+    fn state_dict(&self) -> TensorMap {
+        named("state_dict", visit::tensors(self), |raw| Some(raw.detached())).or_panic()
+    }
+
+    /// Replaces every tensor's values, and keeps identities, ties and gradients.
+    ///
+    /// Floats of another width are cast. Of tied fields one key is enough, and several must agree.
+    ///
+    /// # Errors
+    /// One error lists every missing, extra and mismatched key, and the module is left as it was.
+    fn load_state_dict(&mut self, state: &TensorMap) -> Result<()> {
+        super::load::load(visit::tensors_mut(self), state)
+    }
+
+    /// The tracked leaves, each under its first path.
+    #[doc(alias = "named_parameters")]
+    #[track_caller]
+    fn parameters(&self) -> TensorMap {
+        named("parameters", visit::parameters(visit::tensors(self)), Some).or_panic()
+    }
+
+    /// The gradients of the [`parameters`](Self::parameters) that have one.
+    #[track_caller]
+    fn gradients(&self) -> TensorMap {
+        let gradient = |raw: Raw| Some(raw.origin?.gradient()??.into());
+        named("gradients", visit::parameters(visit::tensors(self)), gradient).or_panic()
+    }
+
+    /// The number of elements in the [`parameters`](Self::parameters).
+    #[doc(alias = "num_parameters")]
+    fn parameter_count(&self) -> usize {
+        visit::parameters(visit::tensors(self)).iter().map(|(_, raw)| raw.array.numel()).sum()
+    }
+
+    /// Clears the gradient of every parameter.
+    fn zero_grad(&self) {
+        for leaf in visit::tensors(self).iter().filter_map(|(_, raw)| visit::leaf(raw)) {
+            leaf.replace_gradient(None);
+        }
+    }
+
+    /// Stops tracking every parameter, so that it is saved but not trained.
+    #[doc(alias = "requires_grad_")]
+    fn freeze(&mut self) {
+        visit::tensors_mut(self).into_iter().for_each(|(_, raw)| raw.origin = None);
+    }
+
+    /// Turns on dropout and batch statistics. New layers start this way.
+    fn train(&mut self) {
+        self.visit_mut(&mut VisitorMut::new(Some(true)));
+    }
+
+    /// Turns off dropout and batch statistics. To stop recording gradients too, use [`no_grad`](crate::no_grad).
+    fn eval(&mut self) {
+        self.visit_mut(&mut VisitorMut::new(Some(false)));
+    }
+}
+
+fn named(op: &str, tensors: Vec<(String, Raw)>, pick: fn(Raw) -> Option<Raw>) -> Result<TensorMap> {
+    visit::check_paths(op, &tensors)?;
+    Ok(tensors.into_iter().filter_map(|(path, raw)| Some((path, AnyTensor { raw: pick(raw)? }))).collect())
+}
