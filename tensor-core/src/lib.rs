@@ -15,6 +15,7 @@ mod kernel;
 mod layout;
 pub mod nn;
 mod ops;
+pub mod optim;
 mod tensor;
 
 #[doc(hidden)]
@@ -49,6 +50,8 @@ pub mod cpu {
 pub mod prelude {
     #[doc(no_inline)]
     pub use crate::nn::Module;
+    #[doc(no_inline)]
+    pub use crate::optim::Optimizer;
     #[doc(no_inline)]
     pub use crate::{AnyTensor, DType, Keep, Tensor, TensorMap, define_ops, manual_seed, no_grad, promote, to_tensor};
     #[doc(no_inline)]
