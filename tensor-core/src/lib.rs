@@ -29,7 +29,7 @@ pub use dtype::{
 pub use error::{Error, ErrorKind, Result};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
-pub use layout::{Axes, Axis, Keep, Shape};
+pub use layout::{Axes, Axis, Keep, Shape, Slices, Step};
 #[doc(no_inline)]
 pub use num_complex::Complex;
 pub use ops::random::{Generator, manual_seed};
@@ -53,7 +53,9 @@ pub mod prelude {
     #[doc(no_inline)]
     pub use crate::optim::Optimizer;
     #[doc(no_inline)]
-    pub use crate::{AnyTensor, DType, Keep, Tensor, TensorMap, define_ops, manual_seed, no_grad, promote, to_tensor};
+    pub use crate::{
+        AnyTensor, DType, Keep, Step, Tensor, TensorMap, define_ops, manual_seed, no_grad, promote, to_tensor,
+    };
     #[doc(no_inline)]
     pub use crate::{Complex, Differentiable, Element, Float, Integer, Number, Real, bf16, f16};
 }

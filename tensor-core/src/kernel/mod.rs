@@ -9,6 +9,7 @@ mod copy;
 mod elementwise;
 mod f16;
 pub mod fused;
+pub mod index;
 mod kind;
 pub mod level;
 pub mod loops;

@@ -2,10 +2,13 @@
 
 mod arguments;
 mod plan;
+mod slices;
 
 pub use arguments::{Axes, Axis, Keep, Shape};
 pub(crate) use arguments::{axis_index, sizes_of};
 pub(crate) use plan::{Plan, Tile};
+pub(crate) use slices::{Cut, Cuts};
+pub use slices::{Slices, Step};
 
 use crate::error::{Result, bail};
 use smallvec::{SmallVec, smallvec};

@@ -3,18 +3,24 @@
 mod cast;
 mod create;
 pub mod elementwise;
+mod index;
+mod join;
+mod masked;
 mod matmul;
+mod movement;
 pub(crate) mod random;
+mod rearrange;
 mod reduce;
 mod sequence;
+mod slice;
 mod view;
 mod write;
 
 pub use cast::promote;
 pub use create::{to_tensor, try_to_tensor};
 pub use matmul::{Product, TensorOperand};
+pub use movement::{Movement, View};
 pub use reduce::{Expected, Reducer, Reduction, Tolerance};
-pub use view::View;
 
 use crate::dtype::Scalar;
 use crate::kernel::Kernel;
@@ -28,5 +34,6 @@ pub enum Primitive {
     /// A tensor of this value, with the input's shape.
     FullLike(Scalar),
     View(View),
+    Movement(Movement),
     Reduction(Reduction),
 }

@@ -1,0 +1,370 @@
+//! Ops that read and write through a tensor of indices.
+
+use super::{Movement, Primitive};
+use crate::autograd::{Backward, Op};
+use crate::dtype::{DType, Element, Integer, Scalar};
+use crate::error::{OrPanic, Result, bail};
+use crate::jit;
+use crate::kernel::cast::CASTS;
+use crate::kernel::index::{GATHER, Positions, SCATTER, SCATTER_ADD};
+use crate::kernel::{Array, kind};
+use crate::layout::{Axis, Cut, Cuts, Dims, Layout, axis_index};
+use crate::tensor::{Argument, Operand, Raw, Tensor, argument};
+use std::borrow::Cow;
+
+impl<T: Element> Tensor<T> {
+    /// The positions of an axis that `index` lists, in its order. They may repeat, and are never negative.
+    ///
+    /// # Panics
+    /// If `index` has more than one axis, or is out of range.
+    #[doc(alias = "take", alias = "embedding")]
+    #[track_caller]
+    pub fn index_select<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>) -> Tensor<T> {
+        self.try_index_select(axis, index).or_panic()
+    }
+
+    /// [`index_select`](Self::index_select), or an error.
+    #[track_caller]
+    pub fn try_index_select<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>) -> Result<Tensor<T>> {
+        Ok(self.raw.index_select(axis.written(), &index.raw)?.typed())
+    }
+
+    /// Picks an element for each of `index`: along axis 1, `result[i][j] = self[i][index[i][j]]`.
+    ///
+    /// # Panics
+    /// If `index` has another number of axes, is larger along any but `axis`, or is out of range.
+    #[doc(alias = "take_along_axis", alias = "take_along_dim")]
+    #[track_caller]
+    pub fn gather<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>) -> Tensor<T> {
+        self.try_gather(axis, index).or_panic()
+    }
+
+    /// [`gather`](Self::gather), or an error.
+    #[track_caller]
+    pub fn try_gather<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>) -> Result<Tensor<T>> {
+        Ok(self.raw.gather("gather", axis.written(), &index.raw)?.typed())
+    }
+
+    /// A copy with elements replaced: along axis 1, `result[i][index[i][j]] = source[i][j]`.
+    ///
+    /// `index` is as in [`gather`](Self::gather). `source` is a number, or a tensor at least as large as `index`
+    /// along each axis. Where a position repeats the last element wins, and as in PyTorch each gets the gradient.
+    #[doc(alias = "put_along_axis")]
+    #[track_caller]
+    pub fn scatter<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>, source: impl Operand<T>) -> Tensor<T> {
+        self.try_scatter(axis, index, source).or_panic()
+    }
+
+    /// [`scatter`](Self::scatter), or an error.
+    #[track_caller]
+    pub fn try_scatter<I: Integer>(
+        &self,
+        axis: impl Axis,
+        index: &Tensor<I>,
+        source: impl Operand<T>,
+    ) -> Result<Tensor<T>> {
+        let source = argument(source).into_raw("scatter", self.raw.kind())?;
+        Ok(self.raw.scatter("scatter", axis.written(), &index.raw, &source, false)?.typed())
+    }
+
+    /// Like [`scatter`](Self::scatter), but adds. The sums follow the order of `index` whatever the thread count,
+    /// and half types are summed in f32.
+    #[doc(alias = "scatter_reduce", alias = "bincount")]
+    #[track_caller]
+    pub fn scatter_add<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>, source: impl Operand<T>) -> Tensor<T> {
+        self.try_scatter_add(axis, index, source).or_panic()
+    }
+
+    /// [`scatter_add`](Self::scatter_add), or an error.
+    #[track_caller]
+    pub fn try_scatter_add<I: Integer>(
+        &self,
+        axis: impl Axis,
+        index: &Tensor<I>,
+        source: impl Operand<T>,
+    ) -> Result<Tensor<T>> {
+        let source = argument(source).into_raw("scatter_add", self.raw.kind())?;
+        Ok(self.raw.scatter("scatter_add", axis.written(), &index.raw, &source, true)?.typed())
+    }
+
+    /// A copy with position `j` of `source` added to position `index[j]` along an axis, summed as in
+    /// [`scatter_add`](Self::scatter_add).
+    ///
+    /// `source` is a number, or has the shape that [`index_select`](Self::index_select) would give.
+    #[doc(alias = "segment_sum")]
+    #[track_caller]
+    pub fn index_add<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>, source: impl Operand<T>) -> Tensor<T> {
+        self.try_index_add(axis, index, source).or_panic()
+    }
+
+    /// [`index_add`](Self::index_add), or an error.
+    #[track_caller]
+    pub fn try_index_add<I: Integer>(
+        &self,
+        axis: impl Axis,
+        index: &Tensor<I>,
+        source: impl Operand<T>,
+    ) -> Result<Tensor<T>> {
+        let source = argument(source).into_raw("index_add", self.raw.kind())?;
+        Ok(self.raw.index_add(axis.written(), &index.raw, &source)?.typed())
+    }
+
+    /// Adds a last axis of size `classes`, which is 1 at each element's value and 0 elsewhere.
+    ///
+    /// # Panics
+    /// If a value is not in `0..classes`.
+    #[track_caller]
+    pub fn one_hot(&self, classes: impl Axis) -> Tensor<i64>
+    where
+        T: Integer,
+    {
+        self.try_one_hot(classes).or_panic()
+    }
+
+    /// [`one_hot`](Self::one_hot), or an error.
+    #[track_caller]
+    pub fn try_one_hot(&self, classes: impl Axis) -> Result<Tensor<i64>>
+    where
+        T: Integer,
+    {
+        Ok(self.raw.one_hot(classes.written())?.typed())
+    }
+}
+
+/// The same values as `dtype`, unrecorded.
+pub(super) fn converted(array: &Array, dtype: DType) -> Result<Array> {
+    if array.dtype() == dtype { Ok(array.clone()) } else { CASTS.at(array.dtype()).at(dtype).run(array) }
+}
+
+/// `index` as contiguous i64 positions along `axis` of `shape`. `None` if they are bad, and that is tolerated.
+fn checked(index: &Array, axis: usize, shape: &[usize]) -> Result<Option<Array>> {
+    let positions = converted(index, DType::Int64)?.contiguous()?;
+    let (all, last) = (positions.data::<i64>(), shape[axis] as i64 - 1);
+    // The sign bit gathers both bounds, in a loop that vectorises at every level.
+    if all.iter().fold(0, |signs, &at| signs | at | last.wrapping_sub(at)) >= 0 {
+        return Ok(Some(positions));
+    }
+    if jit::tolerates_value_errors() {
+        return Ok(None);
+    }
+    let bad = *all.iter().find(|&&at| at < 0 || at > last).expect("a sign bit was set");
+    let bad = if index.dtype().is_signed() { i128::from(bad) } else { i128::from(bad as u64) };
+    bail!(Index, "index {bad} is out of range for axis {axis} of shape {shape:?}")
+}
+
+/// As `[outer, axis, inner]`, which copies only if strides can't express it.
+fn around(array: &Array, axis: usize) -> Result<Array> {
+    let shape = array.shape();
+    array.reshape(&[shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()])
+}
+
+/// The first positions of each axis, up to `shape`.
+fn corner(layout: &Layout, shape: &[usize]) -> Result<Layout> {
+    Layout::strided(Dims::from_slice(shape), Dims::from_slice(layout.strides()), layout.offset())
+}
+
+fn with_size(shape: &[usize], axis: usize, size: usize) -> Dims {
+    let mut shape = Dims::from_slice(shape);
+    shape[axis] = size;
+    shape
+}
+
+/// The positions of `axis` that `index` lists, with the axes of `index` in its place.
+pub(super) fn take(from: &Array, axis: usize, index: &Array) -> Result<Array> {
+    let sizes = from.shape();
+    let shape: Dims = sizes[..axis].iter().chain(index.shape()).chain(&sizes[axis + 1..]).copied().collect();
+    match checked(index, axis, sizes)? {
+        Some(at) if !shape.contains(&0) => {
+            GATHER.at(from.dtype())(&around(from, axis)?, Positions::Rows(at.data()), at.numel(), &shape)
+        }
+        _ => Array::zeros(from.kind(), &shape),
+    }
+}
+
+fn gather(from: &Array, axis: usize, index: &Array) -> Result<Array> {
+    let shape = index.shape();
+    match checked(index, axis, from.shape())? {
+        Some(at) if at.numel() > 0 => {
+            let reached = from.view(corner(from.layout(), &with_size(shape, axis, from.shape()[axis]))?);
+            GATHER.at(from.dtype())(&around(&reached, axis)?, Positions::Elements(at.data()), shape[axis], shape)
+        }
+        _ => Array::zeros(from.kind(), shape),
+    }
+}
+
+/// A copy of `base` that has met the first elements of `source`, up to `shape`. The index has that shape too,
+/// or else one position for each along `axis`.
+fn scatter(base: &Array, axis: usize, index: &Array, source: &Array, shape: &[usize], add: bool) -> Result<Array> {
+    let (dtype, size) = (base.dtype(), base.shape()[axis]);
+    let Some(at) = checked(index, axis, base.shape())?.filter(|_| !shape.contains(&0)) else { return Ok(base.clone()) };
+    let positions = if index.shape() == shape { Positions::Elements(at.data()) } else { Positions::Rows(at.data()) };
+    let (kernel, working) = if add { (SCATTER_ADD.at(dtype), dtype.compute()) } else { (SCATTER.at(dtype), dtype) };
+    let source = match source.shape() {
+        [] => converted(source, working)?.broadcast_to(shape)?,
+        _ => converted(&source.view(corner(source.layout(), shape)?), working)?,
+    };
+    let reached = with_size(shape, axis, size);
+    let mut target = converted(&base.view(corner(base.layout(), &reached)?), working)?;
+    if !(target.layout().is_contiguous() && target.is_unshared()) {
+        target = target.copied()?;
+    }
+    kernel(&mut target, size, positions, &around(&source, axis)?);
+    let target = converted(&target, dtype)?;
+    if *reached == *base.shape() {
+        return Ok(target);
+    }
+    let mut whole = base.copied()?;
+    whole.write(&corner(whole.layout(), &reached)?, &target);
+    Ok(whole)
+}
+
+/// Whether `index` has the axes of `shape`, and is no larger along any but `free`.
+fn within(index: &[usize], shape: &[usize], free: Option<usize>) -> bool {
+    index.len() == shape.len() && index.iter().zip(shape).enumerate().all(|(axis, (a, b))| a <= b || Some(axis) == free)
+}
+
+impl Raw {
+    /// This index with exactly one axis.
+    #[track_caller]
+    fn as_list(&self, op: &str) -> Result<Cow<'_, Raw>> {
+        match self.shape() {
+            [] => Ok(Cow::Owned(self.unsqueeze(0)?)),
+            [_] => Ok(Cow::Borrowed(self)),
+            shape => bail!(Shape, "{op}: the index must have one axis, but its shape is {shape:?}"),
+        }
+    }
+
+    /// The index of `axis`, if `index` can address single elements along it.
+    fn axis_for(&self, op: &str, axis: i128, index: &Raw) -> Result<usize> {
+        let (shape, index) = (self.shape(), index.shape());
+        let axis = axis_index(op, axis, shape)?;
+        if !within(index, shape, Some(axis)) {
+            bail!(
+                Shape,
+                "{op}: an index of shape {index:?} must have the axes of shape {shape:?}, and be no larger \
+                along any but axis {axis}"
+            );
+        }
+        Ok(axis)
+    }
+
+    #[track_caller]
+    pub(crate) fn index_select(&self, axis: i128, index: &Raw) -> Result<Raw> {
+        self.take("index_select", axis, &*index.as_list("index_select")?)
+    }
+
+    /// `index_select` with an index of any shape, whose axes replace `axis`: an embedding lookup along axis 0.
+    #[track_caller]
+    pub(crate) fn take(&self, op: &'static str, axis: i128, index: &Raw) -> Result<Raw> {
+        let axis = axis_index(op, axis, self.shape())?;
+        let result = take(&self.array, axis, &index.array).map_err(|error| error.within(op))?;
+        Ok(Op::new(op, &[self, index]).traced_as(|| Primitive::Movement(Movement::Take(axis))).finish(result, |save| {
+            save.tensor(index);
+            let from = Dims::from_slice(self.shape());
+            move |back: &Backward| {
+                let len = back.saved(0).array.numel();
+                let (index, grad) =
+                    (back.saved(0).reshape(&[len])?, back.grad().reshape(&with_size(&from, axis, len))?);
+                back.each(|_| Raw::zeros(grad.kind(), &from)?.index_add(axis as i128, &index, &grad))
+            }
+        }))
+    }
+
+    #[track_caller]
+    pub(crate) fn gather(&self, op: &'static str, axis: i128, index: &Raw) -> Result<Raw> {
+        let axis = self.axis_for(op, axis, index)?;
+        let result = gather(&self.array, axis, &index.array).map_err(|error| error.within(op))?;
+        Ok(Op::new(op, &[self, index]).traced_as(|| Primitive::Movement(Movement::Gather(axis))).finish(
+            result,
+            |save| {
+                save.tensor(index);
+                let from = Dims::from_slice(self.shape());
+                move |back: &Backward| {
+                    let grad = back.grad();
+                    back.each(|_| {
+                        Raw::zeros(grad.kind(), &from)?.scatter("scatter_add", axis as i128, back.saved(0), grad, true)
+                    })
+                }
+            },
+        ))
+    }
+
+    #[track_caller]
+    pub(crate) fn scatter(&self, op: &'static str, axis: i128, index: &Raw, source: &Raw, add: bool) -> Result<Raw> {
+        let axis = self.axis_for(op, axis, index)?;
+        let (shape, from) = (index.shape(), source.shape());
+        if !from.is_empty() && !within(shape, from, None) {
+            bail!(
+                Shape,
+                "{op}: a source of shape {from:?} must have the axes of the index, {shape:?}, and be no smaller"
+            );
+        }
+        let result =
+            scatter(&self.array, axis, &index.array, &source.array, shape, add).map_err(|error| error.within(op))?;
+        let primitive = || Primitive::Movement(Movement::Scatter { axis, add });
+        Ok(Op::new(op, &[self, index, source]).traced_as(primitive).finish(result, |save| {
+            save.tensor(index);
+            let from = Dims::from_slice(from);
+            move |back: &Backward| {
+                let (grad, index, axis) = (back.grad(), back.saved(0), axis as i128);
+                back.each(|input| match input {
+                    0 if add => Ok(grad.clone()),
+                    0 => grad.scatter(op, axis, index, &Raw::zeros(grad.kind(), &[])?, false),
+                    _ if from.is_empty() || *from == *index.shape() => {
+                        grad.gather("gather", axis, index)?.sum_to(&from)
+                    }
+                    _ => {
+                        let up_to = |&size: &usize| Cut::Range { start: 0, end: Some(size as i128), step: 1 };
+                        let (used, mut whole): (Cuts, _) =
+                            (index.shape().iter().map(up_to).collect(), Raw::zeros(grad.kind(), &from)?);
+                        whole.assign_slice(&used, &grad.gather("gather", axis, index)?)?;
+                        Ok(whole)
+                    }
+                })
+            }
+        }))
+    }
+
+    #[track_caller]
+    pub(crate) fn index_add(&self, axis: i128, index: &Raw, source: &Raw) -> Result<Raw> {
+        const OP: &str = "index_add";
+        let (axis, index) = (axis_index(OP, axis, self.shape())?, index.as_list(OP)?);
+        let (shape, from) = (with_size(self.shape(), axis, index.array.numel()), source.shape());
+        if !from.is_empty() && *from != *shape {
+            let (len, whole) = (shape[axis], self.shape());
+            bail!(
+                Shape,
+                "{OP}: {len} indices along axis {axis} of shape {whole:?} need a source of shape {shape:?}, not {from:?}"
+            );
+        }
+        let result =
+            scatter(&self.array, axis, &index.array, &source.array, &shape, true).map_err(|error| error.within(OP))?;
+        let primitive = || Primitive::Movement(Movement::IndexAdd(axis));
+        Ok(Op::new(OP, &[self, &index, source]).traced_as(primitive).finish(result, |save| {
+            if save.needs(2) {
+                save.tensor(&index);
+            }
+            let from = Dims::from_slice(from);
+            move |back: &Backward| {
+                back.each(|input| match input {
+                    0 => Ok(back.grad().clone()),
+                    _ => back.grad().index_select(axis as i128, back.saved(0))?.sum_to(&from),
+                })
+            }
+        }))
+    }
+
+    /// A scatter, so that a saved program checks the range too.
+    #[track_caller]
+    fn one_hot(&self, classes: i128) -> Result<Raw> {
+        const OP: &str = "one_hot";
+        if classes < 0 {
+            bail!(Value, "{OP}: the number of classes is {classes}, but can't be negative");
+        }
+        let index = self.unsqueeze(-1)?;
+        let shape: Vec<_> = std::iter::repeat_n(-1, self.rank()).chain([classes]).collect();
+        let zeros = Raw::zeros(kind::<i64>(), &[])?.expand_as(&index)?.expand_written(OP, &shape)?;
+        let one = Argument::Number(Scalar::Integer(1)).into_raw(OP, kind::<i64>())?;
+        zeros.scatter(OP, -1, &index, &one, false)
+    }
+}
