@@ -1,4 +1,32 @@
-//! Typed tensors and autograd for the CPU.
+//! Typed tensors and autograd for the CPU, with PyTorch's results.
+//!
+//! The dtype is part of a [`Tensor`]'s type, so a dtype mistake does not compile. An elementwise op is a
+//! formula in [`define_ops!`], which becomes a fused vector loop and its gradient.
+//!
+//! ```
+//! use tensor_core::prelude::*;
+//!
+//! define_ops! {
+//!     fn mish<T: Float>(x: T) -> T {
+//!         x * x.softplus().tanh()
+//!     }
+//! }
+//!
+//! let weight = Tensor::<f32>::new([[0.5, -1.0], [2.0, 0.25]]).with_grad();
+//! let pixels = Tensor::<u8>::new([[3, 1]]);
+//! let hidden = pixels.bfloat16().matmul(&weight.bfloat16());
+//! mish(&hidden).sum(..).backward();
+//! assert_eq!(weight.grad().unwrap().shape(), [2, 2]);
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | Make tensors and compute | [`Tensor`] |
+//! | Differentiate | [`Tensor::backward`], [`autograd`] |
+//! | Build and train models | [`nn`], [`optim`] |
+//! | Read and write checkpoints | [`io`] |
+//! | Save a model as a static graph | [`jit`] |
+//! | Set threads and vector instructions | [`cpu`] |
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
 
@@ -36,7 +64,42 @@ pub use ops::random::{Generator, manual_seed};
 pub use ops::{TensorOperand, promote, to_tensor, try_to_tensor};
 pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 
-/// Defines elementwise ops as formulas.
+/// Defines elementwise ops as formulas for one element.
+///
+/// Each becomes a function on tensors that runs one fused vector loop, with broadcasting and any strides,
+/// and one more for its gradient. The first input is a `&Tensor`; the others take a tensor or a plain number.
+///
+/// A body has `let`, arithmetic, comparisons, `if`/`else`, literals, `const`s, casts, the built-in ops as
+/// methods and your own as functions. The gradient is derived from it, unless `#[grad(input = formula)]`
+/// states it; that formula may name the inputs, `out` and `grad`. `docs/defining-ops.md` has the details.
+///
+/// ```
+/// use tensor_core::prelude::*;
+///
+/// define_ops! {
+///     /// Only the branch that is taken reaches the gradient.
+///     fn root_or_self<T: Float>(x: T) -> T {
+///         if x > 0 { x.sqrt() } else { x }
+///     }
+///
+///     #[grad(x = grad, scale = 0)]
+///     fn fake_quantize<T: Float>(x: T, scale: T) -> T {
+///         (x / scale).round() * scale
+///     }
+///
+///     fn decode<T: Float>(code: i8, scale: T) -> (T, bool) {
+///         let value = code.cast::<T>() * scale;
+///         (root_or_self(value), value < 0)
+///     }
+/// }
+///
+/// let x = Tensor::<f32>::new([-9.0, 4.0]).with_grad();
+/// (root_or_self(&x) + fake_quantize(&x, 0.5)).sum(..).backward();
+/// assert_eq!(x.grad().unwrap().to_vec(), [2.0, 1.25]);
+///
+/// let (value, negative) = decode::<f32>(&Tensor::new([8i8, -6]), 0.5);
+/// assert_eq!((value.to_vec(), negative.to_vec()), (vec![2.0, -3.0], vec![false, true]));
+/// ```
 pub use tensor_core_macros::define_ops;
 
 /// Threads, vector instructions and memory. The defaults suit most programs.

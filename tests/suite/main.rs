@@ -1,1 +1,11 @@
-//! The tests that use the library as an outside crate does. One binary, so that they link once.
+//! Dtypes, casts, op definitions and autograd, as an outside crate uses them.
+#![forbid(unsafe_code)]
+
+mod autograd;
+mod casts;
+mod creation;
+mod define_ops;
+mod display;
+mod dtypes;
+mod elementwise;
+mod support;

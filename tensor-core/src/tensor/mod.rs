@@ -2,6 +2,7 @@
 
 mod any;
 mod data;
+mod display;
 pub(crate) mod map;
 mod operand;
 mod raw;
