@@ -135,6 +135,7 @@ macro_rules! settings {
 }
 settings!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64, half::f16, half::bf16);
 settings!(bool, char, String, &str, DType, ());
+settings!(super::Reduction, super::CrossEntropyLoss, super::MseLoss, super::BceWithLogitsLoss);
 impl<T: ?Sized> Setting for std::marker::PhantomData<T> {}
 impl<S: Setting> Setting for Option<S> {}
 impl<S: Setting> Setting for Vec<S> {}

@@ -2,17 +2,23 @@
 //!
 //! Layers are batch-first. Their state-dict keys and default settings are PyTorch's, so its checkpoints load unchanged.
 
+mod cross_entropy;
 mod dropout;
+mod embedding;
 pub(crate) mod fields;
 pub(crate) mod init;
 mod linear;
 mod load;
+mod loss;
 mod module;
 pub(crate) mod visit;
 
+pub use cross_entropy::{CrossEntropyLoss, cross_entropy};
 pub use dropout::{Dropout, dropout};
+pub use embedding::Embedding;
 pub use fields::{Buffer, Training};
 pub use linear::Linear;
+pub use loss::{BceWithLogitsLoss, MseLoss, Reduction, binary_cross_entropy_with_logits, mse_loss};
 pub use module::Module;
 pub use visit::{Visitor, VisitorMut};
 
