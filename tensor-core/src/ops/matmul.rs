@@ -291,9 +291,9 @@ impl Derivative {
                 (_, Product::Matmul) => [(&other, true), (&grad, false)],
                 (_, Product::Linear) => [(&grad, true), (&other, false)],
             };
-            let turned = |raw: &Raw, turn: bool| if turn { transposed(raw) } else { Ok(raw.clone()) };
+            let turned = |raw: &Raw, turn: bool| if turn { raw.transpose(-2, -1) } else { Ok(raw.clone()) };
             let gradient = if side.by_columns {
-                transposed(&turned(second.0, !second.1)?.matmul(&turned(first.0, !first.1)?)?)?
+                turned(second.0, !second.1)?.matmul(&turned(first.0, !first.1)?)?.transpose(-2, -1)?
             } else {
                 turned(first.0, first.1)?.matmul(&turned(second.0, second.1)?)?
             };
@@ -314,10 +314,22 @@ fn shaped(raw: &Raw, shape: &[usize]) -> Result<Raw> {
     if raw.shape() == shape { Ok(raw.clone()) } else { raw.reshape(shape) }
 }
 
-/// Swaps the last two axes.
-fn transposed(raw: &Raw) -> Result<Raw> {
-    let mut order: Dims = (0..raw.rank()).collect();
-    order.swap(raw.rank() - 2, raw.rank() - 1);
-    let view = raw.array.view(raw.array.layout().permute(&order));
-    Ok(Op::new("transpose", &[raw]).finish(view, |_| |back: &Backward| back.each(|_| transposed(back.grad()))))
+#[cfg(test)]
+mod tests {
+    use crate::Tensor;
+
+    #[test]
+    fn linear_has_exact_values_and_gradients() {
+        let x = Tensor::<f32>::new([[[1.0, 2.0]], [[3.0, 4.0]]]).with_grad();
+        let weight = Tensor::new([[1.0, 0.0], [0.0, -1.0], [2.0, 3.0]]).with_grad();
+        let bias = Tensor::new([10.0, 20.0, 30.0]).with_grad();
+        let y = x.linear(&weight, Some(&bias));
+        assert_eq!((y.shape(), y.to_vec()), (&[2, 1, 3][..], vec![11.0, 18.0, 38.0, 13.0, 16.0, 48.0]));
+        y.backward_with(&Tensor::new([[[1.0, 2.0, 3.0]], [[4.0, 5.0, 6.0]]]));
+        assert_eq!(x.grad().unwrap().to_vec(), [7.0, 7.0, 16.0, 13.0]);
+        assert_eq!(weight.grad().unwrap().to_vec(), [13.0, 18.0, 17.0, 24.0, 21.0, 30.0]);
+        assert_eq!(bias.grad().unwrap().to_vec(), [5.0, 7.0, 9.0]);
+        assert_eq!(Tensor::new([1.0, 2.0]).linear(&weight, None).to_vec(), [1.0, -2.0, 8.0]);
+        assert_eq!(Tensor::zeros([1, 0]).linear(&Tensor::zeros([3, 0]), Some(&bias)).to_vec(), [10.0, 20.0, 30.0]);
+    }
 }

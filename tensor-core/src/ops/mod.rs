@@ -2,6 +2,7 @@
 
 mod cast;
 mod create;
+mod einsum;
 pub mod elementwise;
 mod index;
 mod join;

@@ -1,0 +1,5 @@
+//! `matmul`, `dot`, `outer` and `einsum`.
+
+mod errors;
+mod matmul;
+mod recorded;
