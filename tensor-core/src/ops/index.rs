@@ -9,7 +9,7 @@ use crate::kernel::cast::CASTS;
 use crate::kernel::index::{GATHER, Positions, SCATTER, SCATTER_ADD};
 use crate::kernel::{Array, kind};
 use crate::layout::{Axis, Cut, Cuts, Dims, Layout, axis_index};
-use crate::tensor::{Argument, Operand, Raw, Tensor, argument};
+use crate::tensor::{Operand, Raw, Tensor, argument};
 use std::borrow::Cow;
 
 impl<T: Element> Tensor<T> {
@@ -110,6 +110,7 @@ impl<T: Element> Tensor<T> {
     }
 
     /// Adds a last axis of size `classes`, which is 1 at each element's value and 0 elsewhere.
+    /// -1 stands for one more than the largest value, and can't be traced.
     ///
     /// # Panics
     /// If a value is not in `0..classes`.
@@ -358,13 +359,19 @@ impl Raw {
     #[track_caller]
     fn one_hot(&self, classes: i128) -> Result<Raw> {
         const OP: &str = "one_hot";
-        if classes < 0 {
-            bail!(Value, "{OP}: the number of classes is {classes}, but can't be negative");
-        }
+        let classes = match classes {
+            0.. => classes,
+            -1 if self.array.numel() > 0 => {
+                let values = converted(self.read(OP), DType::Int64)?;
+                values.contiguous()?.data::<i64>().iter().fold(0, |most, &value| most.max(i128::from(value) + 1))
+            }
+            -1 => bail!(Value, "{OP}: can't infer the number of classes from the empty shape {:?}", self.shape()),
+            _ => bail!(Value, "{OP}: {classes} is not a number of classes"),
+        };
         let index = self.unsqueeze(-1)?;
         let shape: Vec<_> = std::iter::repeat_n(-1, self.rank()).chain([classes]).collect();
         let zeros = Raw::zeros(kind::<i64>(), &[])?.expand_as(&index)?.expand_written(OP, &shape)?;
-        let one = Argument::Number(Scalar::Integer(1)).into_raw(OP, kind::<i64>())?;
+        let one = Raw::full(kind::<i64>(), &[], Scalar::Integer(1))?;
         zeros.scatter(OP, -1, &index, &one, false)
     }
 }
