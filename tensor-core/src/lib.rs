@@ -34,6 +34,8 @@
 extern crate self as tensor_core;
 
 pub mod autograd;
+#[cfg(feature = "mpi")]
+pub mod distributed;
 mod dtype;
 mod error;
 mod formula;
