@@ -133,9 +133,10 @@ fn arange(dtype: DType, start: Scalar, end: Scalar, step: Scalar) -> Result<Arra
         let last = first.wrapping_add(stride.wrapping_mul(count.saturating_sub(1) as i128));
         (Sequence::Whole(first as i64, stride as i64), forward.then_some(count), Scalar::Integer(last))
     } else {
-        let steps = (to - from) / by;
-        let last = from + by * (steps.ceil() - 1.0);
-        (Sequence::Stepped(from, by), (steps >= 0.0).then_some(steps.ceil() as u128), Scalar::Float(last))
+        let forward = to == from || (to > from) == (by > 0.0);
+        // The quotient may round to zero, where the start still counts.
+        let count = if to == from { 0.0 } else { ((to - from) / by).ceil().max(1.0) };
+        (Sequence::Stepped(from, by), forward.then_some(count as u128), Scalar::Float(from + by * (count - 1.0)))
     };
     let Some(count) = count else { bail!(Value, "a step of {step} leads from {start} away from {end}") };
     let Ok(count) = usize::try_from(count) else {
