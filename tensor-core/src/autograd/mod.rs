@@ -1,13 +1,19 @@
 //! Gradients: of leaves by [`Tensor::backward`](crate::Tensor::backward), and of any order by [`grad`].
 
+mod bundle;
+mod custom;
 mod engine;
 mod grad;
+mod gradcheck;
 mod graph;
 mod methods;
 mod mode;
 mod op;
 
+pub use bundle::Tensors;
+pub use custom::{custom, custom_differentiable};
 pub use grad::{GradInputs, grad, grad_with, try_grad};
+pub use gradcheck::{GradCheck, gradcheck, gradgradcheck};
 pub use mode::{enable_grad, is_grad_enabled, no_grad};
 
 pub(crate) use graph::Edge;

@@ -42,6 +42,11 @@ impl<'a> Op<'a> {
         Op { name, at: Location::caller(), inputs, traced, primitive: None }
     }
 
+    /// Blames another line than the caller's.
+    pub(super) fn at(self, at: &'static Location<'static>) -> Op<'a> {
+        Op { at, ..self }
+    }
+
     /// What a trace keeps. An op that does not say fails the trace.
     #[inline]
     pub fn traced_as(self, primitive: impl FnOnce() -> Primitive) -> Op<'a> {

@@ -17,6 +17,7 @@ mod slice;
 mod view;
 mod write;
 
+pub(crate) use cast::position;
 pub use cast::promote;
 pub use create::{to_tensor, try_to_tensor};
 pub use matmul::{Product, TensorOperand};

@@ -5,7 +5,7 @@ use crate::dtype::{DType, Element, Scalar, Table, ToScalar, table};
 use crate::error::{OrPanic, Result};
 use crate::kernel::Array;
 use crate::layout;
-use crate::ops::to_tensor;
+use crate::ops::{position, to_tensor};
 use crate::tensor::{Data, Raw, Tensor};
 
 impl<T: Element> Tensor<T> {
@@ -151,7 +151,7 @@ impl Tolerance {
             "assert_close: {count} of {} elements differ (rtol = {rtol:e}, atol = {atol:e}); the worst, at {:?}, is {a} \
             where {b} was expected, off by {:.3e}",
             actual.numel(),
-            crate::ops::cast::position(worst, shape),
+            position(worst, shape),
             distance(a, b),
         );
     }

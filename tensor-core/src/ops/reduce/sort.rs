@@ -2,11 +2,55 @@
 
 use super::Reduction;
 use crate::autograd::Op;
-use crate::error::{Result, bail};
+use crate::dtype::{Element, Ordered};
+use crate::error::{OrPanic, Result, bail};
 use crate::kernel::reduce;
-use crate::layout::{Dims, axis_index};
+use crate::layout::{Axis, Dims, axis_index};
 use crate::ops::Primitive;
-use crate::tensor::Raw;
+use crate::tensor::{Raw, Tensor};
+
+impl<T: Element> Tensor<T> {
+    /// The elements in ascending order along `axis`, and the positions that they came from.
+    ///
+    /// Equal elements keep their order, and NaN counts as the greatest.
+    #[doc(alias = "argsort")]
+    #[track_caller]
+    pub fn sort(&self, axis: impl Axis) -> (Tensor<T>, Tensor<i64>)
+    where
+        T: Ordered,
+    {
+        self.sorted("sort", axis.written(), false, None)
+    }
+
+    /// Like [`sort`](Self::sort), with the greatest first. Equal elements still keep their order.
+    #[track_caller]
+    pub fn sort_descending(&self, axis: impl Axis) -> (Tensor<T>, Tensor<i64>)
+    where
+        T: Ordered,
+    {
+        self.sorted("sort_descending", axis.written(), true, None)
+    }
+
+    /// The first `k` of [`sort_descending`](Self::sort_descending), without sorting the rest.
+    ///
+    /// # Panics
+    /// If the axis has fewer than `k` elements.
+    #[doc(alias = "top_k")]
+    #[track_caller]
+    pub fn topk(&self, k: usize, axis: impl Axis) -> (Tensor<T>, Tensor<i64>)
+    where
+        T: Ordered,
+    {
+        self.sorted("topk", axis.written(), true, Some(k))
+    }
+
+    #[inline]
+    #[track_caller]
+    fn sorted(&self, op: &'static str, axis: i128, descending: bool, count: Option<usize>) -> (Tensor<T>, Tensor<i64>) {
+        let positions = argsort(op, &self.raw, axis, descending, count).or_panic();
+        (self.raw.gather(op, axis, &positions).or_panic().typed(), positions.typed())
+    }
+}
 
 #[track_caller]
 pub fn argsort(op: &'static str, x: &Raw, axis: i128, descending: bool, count: Option<usize>) -> Result<Raw> {
