@@ -114,6 +114,8 @@ pub mod cpu {
 /// What most programs use: `use tensor_core::prelude::*;`.
 pub mod prelude {
     #[doc(no_inline)]
+    pub use crate::assert_close;
+    #[doc(no_inline)]
     pub use crate::nn::Module;
     #[doc(no_inline)]
     pub use crate::optim::Optimizer;

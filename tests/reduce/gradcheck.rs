@@ -40,8 +40,9 @@ fn usual_mistakes_are_caught() {
 
 #[test]
 fn second_derivatives_are_checked_on_request() {
-    let frozen =
-        |x| custom_differentiable("square", x, |x: Tensor<f64>| x.square(), |grad, x, _| grad * x.detach() * 2);
+    let frozen = |x: Tensor<f64>| {
+        custom_differentiable("square", x, |x: Tensor<f64>| x.square(), |grad, x, _| grad * x.detach() * 2)
+    };
     gradcheck(noise(&[2]), frozen).unwrap();
     assert_fails("order 2: the derivative of the gradient of input 0", gradgradcheck(noise(&[2]), frozen));
 }

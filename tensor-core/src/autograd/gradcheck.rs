@@ -158,7 +158,7 @@ impl Check {
                 // An op may have one backward pass that is fused, and another that can be differentiated.
                 for found in [no_grad(|| gradients(result, &seed, &leaves))?, gradients(result, &seed, &leaves)?] {
                     for (column, (found, expected)) in reals_of_all(&found)?.into_iter().zip(&columns).enumerate() {
-                        let (found, expected) = (found / weight, expected[row]);
+                        let (found, expected) = (found / weight + 0.0, expected[row]);
                         let excess = (found - expected).abs() - self.atol - self.rtol * expected.abs();
                         let excess = if excess.is_nan() { f64::INFINITY } else { excess };
                         if excess > most {

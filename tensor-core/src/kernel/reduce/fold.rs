@@ -4,7 +4,7 @@
 //! with a wide base, and its blocks are also the work that threads share.
 
 use super::Split;
-use super::lanes::{Join, Maximum, Minimum, Product, Sum, fold_run};
+use super::lanes::{Join, Maximum, Minimum, Product, Sum, fold_aligned, fold_run};
 use crate::dtype::{Element, Ordered, Table, table};
 use crate::error::Result;
 use crate::kernel::convert::convert;
@@ -21,8 +21,12 @@ const ROWS: usize = 64;
 const WIDTH: usize = 2048;
 /// The most half elements that are widened at a time.
 const STAGE: usize = 8192;
+/// From this length on, a run is worth aligning.
+const LONG: usize = 1024;
+/// The most bytes that may well be in the cores' own caches, where a prefetch only costs time.
+const CACHED: usize = 2 << 20;
 /// The fewest elements that are worth another thread.
-const GRAIN: usize = 32768;
+const GRAIN: usize = 16384;
 
 /// One reduction's loop for one dtype.
 pub struct Fold {
@@ -100,6 +104,7 @@ fn pass(fold: &Fold, from: &Array, split: Split, shape: &[usize]) -> Result<Arra
     assert!(from.layout().is_contiguous() && from.numel() == outer * len * inner);
     assert!(result.numel() == outer * blocks * inner);
     let (source, target) = (Shared(from.as_mut_ptr()), Shared(result.as_mut_ptr()));
+    let fetch_ahead = from.numel() * kind.size > CACHED;
     let visit = |plane: usize, planes: usize, block: usize, column: usize| {
         let block = Block {
             from: source.get().wrapping_add(((plane * len + block * step) * inner + column) * kind.size),
@@ -108,6 +113,7 @@ fn pass(fold: &Fold, from: &Array, split: Split, shape: &[usize]) -> Result<Arra
             len: step.min(len - block * step),
             width: widest.min(inner - column),
             stride: inner,
+            fetch_ahead,
         };
         // SAFETY: the block lies within both arrays, by the checks above, and no other block has its results.
         unsafe { if kind.staging.is_some() { run_staged(fold, kind, block) } else { (fold.run)(block) } }
@@ -148,6 +154,7 @@ struct Block {
     len: usize,
     width: usize,
     stride: usize,
+    fetch_ahead: bool,
 }
 
 /// Widens a block of a half type on the stack, and folds that.
@@ -166,7 +173,7 @@ unsafe fn run_staged(fold: &Fold, kind: &Kind, block: Block) {
         for row in 0..runs {
             widen.run(&[block.from.add(row * block.stride * kind.size), wide.add(row * run).cast()], run);
         }
-        (fold.run)(Block { from: wide.cast(), stride: block.width, ..block });
+        (fold.run)(Block { from: wide.cast(), stride: block.width, fetch_ahead: false, ..block });
     }
 }
 
@@ -185,13 +192,16 @@ impl<J: Join<A>, T: Element, A: Element> Vectorized for Work<J, T, A> {
 
     #[inline(always)]
     fn run<I: Isa>(self) {
-        let Block { from, to, planes, len, width, stride } = self.0;
+        let Block { from, to, planes, len, width, stride, fetch_ahead } = self.0;
         let (from, to) = (from.cast::<T>(), to.cast::<A>());
         for plane in 0..planes {
             // SAFETY: every index stays within the block (the invariant of `Work`).
             unsafe {
                 let (from, to) = (from.add(plane * len * stride), to.add(plane * width));
-                if stride == 1 {
+                if const { J::COMMUTES && T::DTYPE.is_float() } && stride == 1 && len >= LONG {
+                    // A float sums to its own compute dtype, so `T` is `A`.
+                    to.write(fold_aligned::<J, A>(std::slice::from_raw_parts(from.cast(), len), fetch_ahead));
+                } else if stride == 1 {
                     to.write(fold_run::<J, A>(
                         len,
                         #[inline(always)]

@@ -2,25 +2,33 @@
 
 use crate::dtype::Element;
 use crate::kernel::convert::convert;
+use crate::kernel::matmul::prefetch;
 use crate::kernel::scalar::{Arithmetic, Basics, Order};
 use std::hint::black_box;
 
 /// The same at every vector level, so that all levels add in the same order.
 const LANES: usize = 16;
+/// The bytes in a cache line.
+pub const LINE: usize = 64;
 
 /// How two partial results become one.
 pub trait Join<A> {
+    /// Whether `join(a, b)` has the bits of `join(b, a)`. An extreme of 0 and -0 does not.
+    const COMMUTES: bool;
+
     /// A value that changes nothing when joined with a run that starts with `first`.
     fn neutral(first: A) -> A;
     fn join(a: A, b: A) -> A;
 }
 
 macro_rules! joins {
-    ($($(#[$doc:meta])* $name:ident for $class:ident: |$first:pat_param| $neutral:expr, |$a:ident, $b:ident| $join:expr;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident for $class:ident, commutes = $commutes:literal: |$first:pat_param| $neutral:expr, |$a:ident, $b:ident| $join:expr;)*) => {$(
         $(#[$doc])*
         pub struct $name;
 
         impl<A: Element + $class> Join<A> for $name {
+            const COMMUTES: bool = $commutes;
+
             #[inline(always)]
             fn neutral($first: A) -> A {
                 $neutral
@@ -34,12 +42,12 @@ macro_rules! joins {
     )*};
 }
 joins! {
-    Sum for Basics: |_| convert(0u8), |a, b| a.plus(b);
-    Product for Arithmetic: |_| convert(1u8), |a, b| a.times(b);
-    Maximum for Order: |first| first, |a, b| a.larger(b);
-    Minimum for Order: |first| first, |a, b| a.smaller(b);
+    Sum for Basics, commutes = true: |_| convert(0u8), |a, b| a.plus(b);
+    Product for Arithmetic, commutes = true: |_| convert(1u8), |a, b| a.times(b);
+    Maximum for Order, commutes = false: |first| first, |a, b| a.larger(b);
+    Minimum for Order, commutes = false: |first| first, |a, b| a.smaller(b);
     /// A maximum that may miss a NaN, and is one instruction.
-    Peak for Order: |first| first, |a, b| if a > b { a } else { b };
+    Peak for Order, commutes = false: |first| first, |a, b| if a > b { a } else { b };
 }
 
 /// Joins `at(0)` to `at(len - 1)`, and calls `at` with no other index. `len` is not 0.
@@ -63,16 +71,58 @@ pub fn fold_run<J: Join<A>, A: Element>(len: usize, at: impl Fn(usize) -> A) -> 
             }
             i += LANES;
         }
-        // Seeing the tree below, the compiler would narrow the loops above to its last, two-lane step.
-        let lanes = black_box(lanes);
-        let quarter = |l: usize| J::join(J::join(lanes[l], lanes[l + 8]), J::join(lanes[l + 4], lanes[l + 12]));
-        total = J::join(J::join(quarter(0), quarter(2)), J::join(quarter(1), quarter(3)));
+        total = halve::<J, A>(lanes);
     }
     while i < len {
         total = J::join(total, at(i));
         i += 1;
     }
     total
+}
+
+/// Like [`fold_run`], for a run of [`LINE`] elements or more. It loads whole cache lines, which is twice as fast.
+///
+/// Where the first line starts only rotates the lanes, and the halving at the end pairs the same lanes under
+/// any rotation. So the result does not depend on the address.
+#[inline(always)]
+pub fn fold_aligned<J: Join<A>, A: Element>(values: &[A], fetch_ahead: bool) -> A {
+    const WIDE: usize = 4 * LANES;
+    const AHEAD: usize = 4096;
+    #[inline(always)]
+    fn add<J: Join<A>, A: Element>(lanes: &mut [A; WIDE], more: &[A; WIDE]) {
+        for l in 0..WIDE {
+            lanes[l] = J::join(lanes[l], more[l]);
+        }
+    }
+    let (head, rest) = values.split_at(values.as_ptr().addr().wrapping_neg() % LINE / size_of::<A>());
+    let (chunks, tail) = rest.as_chunks::<WIDE>();
+    let mut lanes = [J::neutral(values[0]); WIDE];
+    let (mut first, mut last) = (lanes, lanes);
+    first[WIDE - head.len()..].copy_from_slice(head);
+    last[..tail.len()].copy_from_slice(tail);
+    add::<J, A>(&mut lanes, &first);
+    for chunk in chunks {
+        if fetch_ahead {
+            for line in 0..size_of_val(chunk) / LINE {
+                prefetch(chunk.as_ptr().cast::<u8>().wrapping_add(AHEAD + line * LINE));
+            }
+        }
+        add::<J, A>(&mut lanes, chunk);
+    }
+    add::<J, A>(&mut lanes, &last);
+    let mut quarters = [lanes[0]; LANES];
+    for (l, quarter) in quarters.iter_mut().enumerate() {
+        *quarter = J::join(J::join(lanes[l], lanes[l + 32]), J::join(lanes[l + 16], lanes[l + 48]));
+    }
+    halve::<J, A>(quarters)
+}
+
+#[inline(always)]
+fn halve<J: Join<A>, A: Element>(lanes: [A; LANES]) -> A {
+    // Seeing this tree, the compiler would narrow the loops before it to its last, two-lane step.
+    let lanes = black_box(lanes);
+    let quarter = |l: usize| J::join(J::join(lanes[l], lanes[l + 8]), J::join(lanes[l + 4], lanes[l + 12]));
+    J::join(J::join(quarter(0), quarter(2)), J::join(quarter(1), quarter(3)))
 }
 
 /// Writes `at(i)` to `to[i]` for each `i` below `len`. `at(i)` may read `to[i]`.

@@ -3,12 +3,13 @@
 //! Short rows are taken in groups, so that `exp` runs over whole vectors whatever their length. Long
 //! ones are cut into pieces that stay in the L1 cache.
 
-use super::lanes::{Peak, Sum, fold_run, map_run};
+use super::lanes::{LINE, Peak, Sum, fold_run, map_run};
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
 use crate::kernel::convert::convert;
 use crate::kernel::level::{Isa, Vectorized, vectorize};
 use crate::kernel::math::Analytic;
+use crate::kernel::matmul::prefetch;
 use crate::kernel::scalar::{Arithmetic, Order};
 use crate::kernel::threads::{self, Shared};
 use crate::kernel::{Array, kind};
@@ -32,8 +33,24 @@ pub struct SoftmaxRows<'a> {
 
 pub static SOFTMAXES: Table<fn(SoftmaxRows) -> Result<Array>> = table!(Float, |T| softmax::<<T as Element>::Compute>);
 
-trait Value: Element + Arithmetic + Order + Analytic {}
-impl<T: Element + Arithmetic + Order + Analytic> Value for T {}
+trait Value: Element + Arithmetic + Order + Analytic {
+    type Bits: Default + std::ops::BitOrAssign;
+    fn bits(self) -> Self::Bits;
+}
+
+macro_rules! values {
+    ($($float:ty: $bits:ty),*) => {$(
+        impl Value for $float {
+            type Bits = $bits;
+
+            #[inline(always)]
+            fn bits(self) -> $bits {
+                self.to_bits()
+            }
+        }
+    )*};
+}
+values!(f32: u32, f64: u64);
 
 fn softmax<T: Value>(rows: SoftmaxRows) -> Result<Array> {
     let SoftmaxRows { values, gradient, len, log } = rows;
@@ -109,6 +126,8 @@ impl<T: Value> Group<T> {
                 );
             }
             for start in (0..len).step_by(PIECE) {
+                let next = start + rows * PIECE.min(len);
+                let upcoming = [from.wrapping_add(rows * len + start), to.wrapping_add(next).cast_const()];
                 // The logarithm keeps no exponentials, so all its pieces share one place.
                 let (piece, to) = (PIECE.min(len - start), to.add(if log { 0 } else { start }));
                 for (row, &peak) in peaks.iter().enumerate() {
@@ -120,7 +139,7 @@ impl<T: Value> Group<T> {
                         |i| (*from.add(i)).minus(peak),
                     );
                 }
-                exponentiate::<I, T>(std::slice::from_raw_parts_mut(to, rows * piece));
+                exponentiate::<I, T, 2>(std::slice::from_raw_parts_mut(to, rows * piece), upcoming);
                 for (row, sum) in sums.iter_mut().enumerate() {
                     *sum += convert::<T, f64>(fold_run::<Sum, T>(
                         piece,
@@ -190,7 +209,9 @@ impl<T: Value> Group<T> {
                 let piece = PIECE.min(len - start);
                 if log {
                     to.add(start).copy_from_nonoverlapping(from.add(start), rows * piece);
-                    exponentiate::<I, T>(std::slice::from_raw_parts_mut(to.add(start), rows * piece));
+                    let (next, later) = (start + rows * piece, start + rows * len);
+                    let upcoming = [from.wrapping_add(next), to.wrapping_add(next), gradient.wrapping_add(later)];
+                    exponentiate::<I, T, 3>(std::slice::from_raw_parts_mut(to.add(start), rows * piece), upcoming);
                 }
                 for (row, &sum) in sums.iter().enumerate() {
                     let (at, sum) = (row * len + start, convert::<f64, T>(sum));
@@ -216,15 +237,20 @@ impl<T: Value> Group<T> {
     }
 }
 
+/// Takes `exp` in place. That leaves memory idle, so it also fetches as many elements from each of `upcoming`.
 #[inline(always)]
-fn exponentiate<I: Isa, T: Value>(values: &mut [T]) {
-    // Two halves at once, because one chain of `exp` leaves the CPU waiting on its own results.
-    let (low, high) = values.split_at_mut(values.len() / 32 * 16);
-    let (high, rest) = high.split_at_mut(low.len());
-    for (low, high) in low.iter_mut().zip(high) {
-        (*low, *high) = (Analytic::exp::<I>(*low), Analytic::exp::<I>(*high));
-    }
-    for value in rest {
-        *value = Analytic::exp::<I>(*value);
+fn exponentiate<I: Isa, T: Value, const N: usize>(values: &mut [T], upcoming: [*const T; N]) {
+    const CHUNK: usize = 128;
+    for (chunk, start) in values.chunks_mut(CHUNK).zip((0..).step_by(CHUNK)) {
+        for line in (start..start + CHUNK).step_by(LINE / size_of::<T>()) {
+            upcoming.iter().for_each(|next| prefetch(next.wrapping_add(line).cast()));
+        }
+        let mut bits = T::Bits::default();
+        for value in chunk {
+            *value = Analytic::exp::<I>(*value);
+            bits |= value.bits();
+        }
+        // The compiler interleaves only loops that reduce, and one chain of `exp` leaves the CPU waiting.
+        std::hint::black_box(bits);
     }
 }
