@@ -129,6 +129,42 @@ impl Kernel {
     }
 }
 
+/// For loops that apply an op of one float dtype to short runs, where planning a walk would cost too much.
+impl Kernel {
+    pub(crate) fn forward_runs<T: Element, const N: usize, const M: usize>(
+        &self,
+        inputs: [&[T]; N],
+        results: [&mut [T]; M],
+    ) {
+        assert!(self.info.inputs.len() == N && self.info.results.len() == M);
+        self.run_on(&self.forward, &[&inputs], results);
+    }
+
+    /// The gradient of the op must not read its results.
+    pub(crate) fn backward_runs<T: Element, const N: usize, const M: usize>(
+        &self,
+        inputs: [&[T]; N],
+        seeds: [&[T]; M],
+        gradients: [&mut [T]; N],
+    ) {
+        assert!(self.info.inputs.len() == N && self.info.results.len() == M);
+        debug_assert!(self.info.reads.iter().all(|reads| reads >> crate::formula::FIRST_RESULT == 0));
+        self.run_on(&self.backward.as_ref().expect("the op has a gradient")[0], &[&inputs, &seeds, &seeds], gradients);
+    }
+
+    #[inline]
+    fn run_on<T: Element, const M: usize>(&self, body: &Loop, read: &[&[&[T]]], mut written: [&mut [T]; M]) {
+        let (len, read) = (written[0].len(), read.iter().copied().flatten());
+        assert!(self.info.inputs.iter().chain(self.info.results).all(|kind| kind.compute().dtype == T::DTYPE));
+        assert!(read.clone().all(|run| run.len() == len) && written.iter().all(|run| run.len() == len));
+        let mut operands: SmallVec<[*mut u8; 16]> = read.map(|run| run.as_ptr().cast_mut().cast()).collect();
+        operands.extend(written.iter_mut().map(|run| run.as_mut_ptr().cast()));
+        // SAFETY: both callers list the loop's operands, whose dtypes and lengths were just checked, and the
+        // runs that are written are borrowed mutably.
+        unsafe { body.run(&operands, len) };
+    }
+}
+
 impl Input<'_> {
     #[inline]
     pub fn array(&self) -> Option<&Array> {

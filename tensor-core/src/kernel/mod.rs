@@ -11,6 +11,7 @@ mod f16;
 pub mod fused;
 pub mod index;
 mod kind;
+pub mod layers;
 pub mod level;
 pub mod loops;
 pub mod math;

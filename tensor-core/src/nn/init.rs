@@ -19,3 +19,9 @@ pub fn uniform<T: Float>(shape: impl Shape, bound: f64) -> Tensor<T> {
 pub fn bound(fan_in: usize) -> f64 {
     if fan_in == 0 { 0.0 } else { (fan_in as f64).sqrt().recip() }
 }
+
+/// A matrix that keeps the variance of what passes through it, both ways.
+#[track_caller]
+pub fn xavier<T: Float>(shape @ [outputs, inputs]: [usize; 2]) -> Tensor<T> {
+    uniform(shape, (6.0 / (outputs as f64 + inputs as f64).max(1.0)).sqrt())
+}

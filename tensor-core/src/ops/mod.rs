@@ -38,4 +38,5 @@ pub enum Primitive {
     View(View),
     Movement(Movement),
     Reduction(Reduction),
+    Layer(crate::nn::Layer),
 }

@@ -1,0 +1,228 @@
+//! Max and average pooling over the last two axes.
+
+use super::{Fresh, GRAIN, Lane, vectorized, zeroed};
+use crate::dtype::{Element, Table, table};
+use crate::error::Result;
+use crate::kernel::threads::{self, Shared};
+use crate::kernel::{Array, kind};
+
+/// The place of the maximum of a window that holds only padding. Planes have fewer elements than this.
+pub const NOWHERE: u32 = u32::MAX;
+
+/// How a window slides over a plane.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Window {
+    pub kernel: [usize; 2],
+    pub stride: [usize; 2],
+    pub padding: [usize; 2],
+    pub dilation: [usize; 2],
+    /// Whether a last window may hang over the end.
+    pub ceil: bool,
+}
+
+/// The shapes of a pooling, which agree with each other. No plane is empty.
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    pub window: Window,
+    pub input: [usize; 4],
+    pub output: [usize; 4],
+}
+
+pub struct Kernels {
+    /// The maxima, and their places in their planes as u32.
+    pub max: fn(&Geometry, &Array) -> Result<[Array; 2]>,
+    /// Adds each element of an output to its place.
+    pub scatter: fn(&Geometry, &Array, &Array) -> Result<Array>,
+    /// The transpose of `scatter`.
+    pub gather: fn(&Geometry, &Array, &Array) -> Result<Array>,
+    /// The flag says whether padding counts in the divisor.
+    pub average: fn(&Geometry, &Array, bool) -> Result<Array>,
+    /// The transpose of `average`.
+    pub spread: fn(&Geometry, &Array, bool) -> Result<Array>,
+}
+
+pub static KERNELS: Table<Kernels> = table!(Float, |T| Kernels {
+    max: max::<<T as Element>::Compute>,
+    scatter: scatter::<<T as Element>::Compute>,
+    gather: gather::<<T as Element>::Compute>,
+    average: average::<<T as Element>::Compute>,
+    spread: spread::<<T as Element>::Compute>
+});
+
+/// What a window covers along one axis.
+#[derive(Clone, Copy)]
+struct Span {
+    /// Its first position inside the input, and how many it has there.
+    first: usize,
+    count: usize,
+    /// How many it has inside the padded input.
+    padded: usize,
+}
+
+/// The windows of a plane, by row and by column.
+struct Windows {
+    spans: [Vec<Span>; 2],
+    dilation: [usize; 2],
+    width: usize,
+}
+
+impl Windows {
+    fn new(&Geometry { window, input, output }: &Geometry) -> Windows {
+        let spans = [0, 1].map(|axis| {
+            let (padding, size) = (window.padding[axis], input[2 + axis]);
+            let span = |index: usize| {
+                let start = index * window.stride[axis];
+                let before =
+                    |end: usize| end.saturating_sub(start).div_ceil(window.dilation[axis]).min(window.kernel[axis]);
+                let first = (start + before(padding) * window.dilation[axis]).saturating_sub(padding);
+                Span { first, count: before(padding + size) - before(padding), padded: before(size + 2 * padding) }
+            };
+            (0..output[2 + axis]).map(span).collect()
+        });
+        Windows { spans, dilation: window.dilation, width: input[3] }
+    }
+
+    /// Calls `visit` with the index of each window, and its spans.
+    #[inline(always)]
+    fn each(&self, mut visit: impl FnMut(usize, [Span; 2])) {
+        for (i, &down) in self.spans[0].iter().enumerate() {
+            for (j, &across) in self.spans[1].iter().enumerate() {
+                visit(i * self.spans[1].len() + j, [down, across]);
+            }
+        }
+    }
+
+    /// Calls `visit` with each place that a window covers.
+    #[inline(always)]
+    fn places(&self, [down, across]: [Span; 2], mut visit: impl FnMut(usize)) {
+        for i in 0..down.count {
+            let start = (down.first + i * self.dilation[0]) * self.width + across.first;
+            (0..across.count).for_each(|j| visit(start + j * self.dilation[1]));
+        }
+    }
+}
+
+fn divisor<F: Lane>([down, across]: [Span; 2], count_padding: bool) -> F {
+    let [down, across] = if count_padding { [down.padded, across.padded] } else { [down.count, across.count] };
+    F::of(down as f64 * across as f64)
+}
+
+/// Fills a plane of the result, which starts as zeros, from its index and the same plane of the source.
+type Fill<'a, F> = &'a (dyn Fn(usize, &[F], &mut [F]) + Sync);
+
+fn by_plane<F: Lane>(from: &Array, shape: [usize; 4], fill: Fill<F>) -> Result<Array> {
+    let (from, out) = (from.contiguous()?, Fresh::<F>::new(&shape)?);
+    let (from_len, len) = (from.shape()[2] * from.shape()[3], shape[2] * shape[3]);
+    threads::for_ranges(shape[0] * shape[1], GRAIN.div_ceil(from_len + len), &|planes| {
+        for plane in planes {
+            // SAFETY: each plane is in one range.
+            fill(plane, &from.data()[plane * from_len..][..from_len], zeroed(unsafe { out.part(plane * len, len) }));
+        }
+    });
+    // SAFETY: every plane was zeroed first.
+    Ok(unsafe { out.finish() })
+}
+
+/// As in PyTorch, the first of equal maxima wins, and the last NaN.
+#[inline(always)]
+#[allow(clippy::eq_op)]
+fn better<F: Lane>(best: (F, u32), next: (F, u32)) -> (F, u32) {
+    let wins = (next.0 > best.0) | (next.0 != next.0);
+    (std::hint::select_unpredictable(wins, next.0, best.0), std::hint::select_unpredictable(wins, next.1, best.1))
+}
+
+fn max<F: Lane>(geometry: &Geometry, x: &Array) -> Result<[Array; 2]> {
+    let &Geometry { window, input, output } = geometry;
+    let halving = Window { kernel: [2; 2], stride: [2; 2], padding: [0; 2], dilation: [1; 2], ceil: window.ceil };
+    let halves = window == halving && output[2..] == [input[2] / 2, input[3] / 2];
+    let (windows, mut places) = (Windows::new(geometry), Array::zeros(kind::<u32>(), &output)?);
+    let start = Shared(places.data_mut::<u32>().expect("the array is new").as_mut_ptr());
+    let maxima = by_plane::<F>(x, output, &|plane, x, out| {
+        // SAFETY: `places` has the output's shape, and each plane is filled once.
+        let places = unsafe { std::slice::from_raw_parts_mut(start.get().add(plane * out.len()), out.len()) };
+        if halves {
+            return max_of_squares(x, input[3], out, places);
+        }
+        windows.each(|index, spans @ [down, across]| {
+            let first =
+                if down.count.min(across.count) == 0 { NOWHERE } else { (down.first * input[3] + across.first) as u32 };
+            let mut best = (F::LOWEST, first);
+            windows.places(spans, |place| best = better(best, (x[place], place as u32)));
+            (out[index], places[index]) = best;
+        });
+    })?;
+    Ok([maxima, places])
+}
+
+vectorized! {
+    /// The usual pooling, of 2 by 2 squares that tile the plane.
+    fn max_of_squares<'a, F, I>(x: &'a [F], width: usize, out: &'a mut [F], places: &'a mut [u32]) {
+        const STEP: usize = 4;
+        let half = width / 2;
+        for (row, (out, places)) in out.chunks_exact_mut(half).zip(places.chunks_exact_mut(half)).enumerate() {
+            let start = 2 * row * width;
+            if half < STEP {
+                (0..half).for_each(|j| squares::<F, 1>(x, width, start + 2 * j, &mut out[j..], &mut places[j..]));
+                continue;
+            }
+            // The last step overlaps the one before, so that no row ends in single elements.
+            for step in 0..half.div_ceil(STEP) {
+                let j = (step * STEP).min(half - STEP);
+                squares::<F, STEP>(x, width, start + 2 * j, &mut out[j..], &mut places[j..]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn squares<F: Lane, const N: usize>(x: &[F], width: usize, start: usize, out: &mut [F], places: &mut [u32]) {
+    let (upper, lower) = (&x[start..][..2 * N], &x[start + width..][..2 * N]);
+    let (mut maxima, mut found) = ([F::ZERO; N], [0; N]);
+    for j in 0..N {
+        let (above, below) = ((start + 2 * j) as u32, (start + width + 2 * j) as u32);
+        let best = better((upper[2 * j], above), (upper[2 * j + 1], above + 1));
+        (maxima[j], found[j]) = better(better(best, (lower[2 * j], below)), (lower[2 * j + 1], below + 1));
+    }
+    out[..N].copy_from_slice(&maxima);
+    places[..N].copy_from_slice(&found);
+}
+
+fn scatter<F: Lane>(geometry: &Geometry, grad: &Array, places: &Array) -> Result<Array> {
+    by_plane::<F>(grad, geometry.input, &|plane, grad, dx| {
+        for (&grad, &place) in grad.iter().zip(&places.data::<u32>()[plane * grad.len()..]) {
+            if let Some(dx) = dx.get_mut(place as usize) {
+                *dx = *dx + grad;
+            }
+        }
+    })
+}
+
+fn gather<F: Lane>(geometry: &Geometry, x: &Array, places: &Array) -> Result<Array> {
+    by_plane::<F>(x, geometry.output, &|plane, x, out| {
+        let places = &places.data::<u32>()[plane * out.len()..];
+        for (out, &place) in out.iter_mut().zip(places) {
+            *out = x.get(place as usize).copied().unwrap_or(F::ZERO);
+        }
+    })
+}
+
+fn average<F: Lane>(geometry: &Geometry, x: &Array, count_padding: bool) -> Result<Array> {
+    let windows = Windows::new(geometry);
+    by_plane::<F>(x, geometry.output, &|_, x, out| {
+        windows.each(|index, spans| {
+            let mut sum = 0.0;
+            windows.places(spans, |place| sum += x[place].into());
+            out[index] = F::of(sum) / divisor(spans, count_padding);
+        });
+    })
+}
+
+fn spread<F: Lane>(geometry: &Geometry, grad: &Array, count_padding: bool) -> Result<Array> {
+    let windows = Windows::new(geometry);
+    by_plane::<F>(grad, geometry.input, &|_, grad, dx| {
+        windows.each(|index, spans| {
+            let share = grad[index] / divisor(spans, count_padding);
+            windows.places(spans, |place| dx[place] = dx[place] + share);
+        });
+    })
+}

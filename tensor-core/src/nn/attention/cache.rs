@@ -1,0 +1,173 @@
+//! The keys and values of the positions that have been decoded so far.
+
+use super::Masks;
+use super::op::{Settings, attend};
+use crate::autograd::is_grad_enabled;
+use crate::dtype::Float;
+use crate::error::{OrPanic, Result, bail};
+use crate::jit;
+use crate::kernel::Array;
+use crate::layout::Dims;
+use crate::tensor::{Raw, Tensor};
+use std::fmt;
+use std::marker::PhantomData;
+
+/// The positions that a cache first makes room for.
+const LEAST_ROOM: usize = 32;
+
+/// The keys and values of one attention layer, for decoding a few positions at a time.
+///
+/// It starts empty, takes its shape from the first call, and doubles its room when that is full. In between, a
+/// step writes only its own positions. If gradients are tracked each step copies the cache instead, so decode
+/// inside [`no_grad`](crate::no_grad). A clone is cheap, and goes its own way.
+#[doc(alias = "past_key_values")]
+#[derive(Clone, Default)]
+pub struct KvCache<T> {
+    pub(super) store: Store,
+    dtype: PhantomData<T>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Store {
+    /// The keys and the values, each with room for `len` positions or more along its last axis but one.
+    buffers: Option<[Raw; 2]>,
+    len: usize,
+    /// For a decoder: the source and the weights that were last seen, and the keys and values made from them.
+    pub source: Option<(Vec<Array>, [Raw; 2])>,
+}
+
+impl<T: Float> KvCache<T> {
+    /// An empty cache, which holds no memory.
+    pub fn new() -> KvCache<T> {
+        KvCache::default()
+    }
+
+    /// The number of cached positions, which is the position of the next one.
+    pub fn len(&self) -> usize {
+        self.store.len
+    }
+
+    /// Whether no position is cached.
+    pub fn is_empty(&self) -> bool {
+        self.store.len == 0
+    }
+
+    /// Forgets all but the first `len` positions, and keeps the room.
+    #[doc(alias = "clear", alias = "crop")]
+    pub fn truncate(&mut self, len: usize) {
+        self.store.len = self.store.len.min(len);
+    }
+
+    /// Keeps the sequences of the batch at `indices`, in that order, as a beam search does.
+    #[doc(alias = "reorder_cache")]
+    #[track_caller]
+    pub fn reorder(&mut self, indices: &Tensor<i64>) {
+        if let Some([keys, values]) = &self.store.buffers {
+            assert!(keys.rank() > 2, "KvCache: keys of shape {:?} have no batch axis to reorder", keys.shape());
+            let (keys, values) = (keys.index_select(0, &indices.raw), values.index_select(0, &indices.raw));
+            self.store.buffers = Some([keys.or_panic(), values.or_panic()]);
+        }
+    }
+
+    /// Adds `[.., positions, depth]` keys and `[.., positions, width]` values, and gives views of all so far.
+    ///
+    /// Drop the views before the next step, or it must copy the cache.
+    ///
+    /// # Panics
+    /// If the other axes differ from those of the cached keys and values. The cache is then as it was.
+    #[track_caller]
+    pub fn append(&mut self, key: &Tensor<T>, value: &Tensor<T>) -> (Tensor<T>, Tensor<T>) {
+        let [keys, values] = self.store.stage([&key.raw, &value.raw]).or_panic();
+        self.store.len = positions(&keys);
+        (keys.typed(), values.typed())
+    }
+
+    /// [`append`](Self::append), then [`scaled_dot_product_attention`](super::scaled_dot_product_attention) to all
+    /// positions so far. A causal mask lets the queries see those that were cached before.
+    #[track_caller]
+    pub fn attend(&mut self, query: &Tensor<T>, key: &Tensor<T>, value: &Tensor<T>, masks: &Masks) -> Tensor<T> {
+        self.store.attend([&query.raw, &key.raw, &value.raw], masks, 0.0).or_panic().typed()
+    }
+}
+
+fn positions(x: &Raw) -> usize {
+    x.shape()[x.rank() - 2]
+}
+
+fn with_positions(x: &Raw, positions: usize) -> Dims {
+    let mut shape = Dims::from_slice(x.shape());
+    shape[x.rank() - 2] = positions;
+    shape
+}
+
+impl Store {
+    #[track_caller]
+    pub fn attend(&mut self, [query, key, value]: [&Raw; 3], masks: &Masks, dropout: f64) -> Result<Raw> {
+        let [keys, values] = self.stage([key, value])?;
+        let result = attend([query, &keys, &values], masks, Settings { dropout, scale: None, past: self.len })?;
+        self.len = positions(&keys);
+        Ok(result)
+    }
+
+    /// Writes past the end and gives all the keys and values. They count only once the caller has moved the end.
+    #[track_caller]
+    fn stage(&mut self, new @ [key, value]: [&Raw; 2]) -> Result<[Raw; 2]> {
+        if key.rank() < 2 || value.rank() < 2 || positions(key) != positions(value) {
+            bail!(
+                Shape,
+                "KvCache: keys {:?} and values {:?} must both be [.., positions, width]",
+                key.shape(),
+                value.shape()
+            );
+        }
+        let fits =
+            |old: &[Raw; 2]| old.iter().zip(new).all(|(old, new)| with_positions(old, 0) == with_positions(new, 0));
+        match &self.buffers {
+            Some(old) if fits(old) => {}
+            Some([keys, values]) if self.len > 0 => bail!(
+                Shape,
+                "KvCache: it holds keys {:?} and values {:?}, which {:?} and {:?} can't follow",
+                with_positions(keys, self.len),
+                with_positions(values, self.len),
+                key.shape(),
+                value.shape()
+            ),
+            _ => self.buffers = Some([key.array.clone().into(), value.array.clone().into()]),
+        }
+        let [keys, values] = self.buffers.as_mut().expect("they were just set");
+        Ok([extend(keys, self.len, key)?, extend(values, self.len, value)?])
+    }
+}
+
+/// Puts `new` after the first `len` positions of `buffer`, and gives those and it.
+#[track_caller]
+fn extend(buffer: &mut Raw, len: usize, new: &Raw) -> Result<Raw> {
+    let (axis, total) = (new.rank() - 2, len + positions(new));
+    let recorded = |x: &Raw| x.trace.is_some() || x.origin.is_some() && is_grad_enabled();
+    if len == 0 && recorded(new) {
+        *buffer = new.clone();
+        return Ok(new.clone());
+    }
+    if len > 0 && (recorded(new) || recorded(buffer)) {
+        jit::read_size("KvCache", buffer, Some(axis));
+        *buffer = Raw::cat("KvCache", &[&buffer.narrow("KvCache", -2, 0, len as i128)?, new], -2)?;
+        return Ok(buffer.clone());
+    }
+    let span = |array: &Array, start, len| array.layout().slice(axis, start, len, 1);
+    let room = positions(buffer);
+    if total > room || !buffer.array.is_writable() {
+        let room = if total > room { total.max(2 * room) } else { room }.max(LEAST_ROOM);
+        let mut larger = Array::zeros(new.kind(), &with_positions(new, room))?;
+        larger.write(&span(&larger, 0, len), &buffer.array.view(span(&buffer.array, 0, len)));
+        buffer.array = larger;
+    }
+    (buffer.origin, buffer.trace) = (None, None);
+    buffer.array.write(&span(&buffer.array, len, total - len), &new.array);
+    Ok(buffer.array.view(span(&buffer.array, 0, total)).into())
+}
+
+impl<T> fmt::Debug for KvCache<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KvCache").field("len", &self.store.len).finish_non_exhaustive()
+    }
+}
