@@ -39,6 +39,7 @@ pub mod distributed;
 mod dtype;
 mod error;
 mod formula;
+mod interop;
 pub mod io;
 pub mod jit;
 mod kernel;

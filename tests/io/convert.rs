@@ -1,0 +1,96 @@
+//! The `convert` example, run in this process.
+
+use std::fs;
+use std::path::Path;
+
+use tensor_core::io;
+use tensor_core::prelude::*;
+
+use crate::support::*;
+
+#[expect(dead_code, reason = "its `main` is not called")]
+#[path = "../../examples/convert.rs"]
+mod example;
+
+fn run(paths: &[&Path], options: &str) -> std::result::Result<String, String> {
+    let arguments = paths.iter().map(|path| path.as_os_str()).chain(options.split_whitespace().map(AsRef::as_ref));
+    let mut out = Vec::new();
+    example::run(lexopt::Parser::from_args(arguments), &mut out).map_err(|error| error.to_string())?;
+    Ok(String::from_utf8(out).unwrap())
+}
+
+fn checkpoint() -> TensorMap {
+    let mut tensors = TensorMap::from([
+        ("dense.weight", Tensor::<f32>::new([1026.5, 1e-10, 65520.0, -1e9, f32::INFINITY, f32::NAN])),
+        ("norm.weight", Tensor::new([0.1])),
+        ("dense.bias", Tensor::new([0.1])),
+        ("nothing", Tensor::zeros([0, 3])),
+    ]);
+    tensors.insert("steps", Tensor::new([i64::MAX]));
+    tensors.metadata_mut().insert("format".into(), "pt".into());
+    tensors
+}
+
+#[test]
+fn casts_floats_in_place_and_reports_the_losses() {
+    for name in ["x.safetensors", "x.npz", "x.safetensors.index.json"] {
+        let scratch = Scratch::new();
+        let path = scratch.path(name);
+        io::save(&path, &checkpoint()).unwrap();
+        let report = run(&[&path, &path], "--to f16 --keep norm --keep *.bias --max-shard-size 16").unwrap();
+
+        let mut expected = checkpoint();
+        let rounded = [1026.0, 0.0, f32::INFINITY, f32::NEG_INFINITY, f32::INFINITY, f32::NAN];
+        expected.insert("dense.weight", Tensor::new(rounded.map(f16::from_f32)));
+        expected.insert("nothing", Tensor::<f16>::zeros([0, 3]));
+        assert_same(&io::load(&path).unwrap(), &expected);
+        for line in [
+            "cast 2 to float16, kept 3 unchanged",
+            "worst rounding error: 5.000e-1 in \"dense.weight\"",
+            "underflow: 1 value became zero",
+            "overflow: 2 values in \"dense.weight\"",
+        ] {
+            assert!(report.contains(line), "{report}");
+        }
+    }
+}
+
+#[test]
+fn a_tensor_of_several_blocks_keeps_its_order() {
+    let scratch = Scratch::new();
+    let (input, output) = (scratch.path("x.npy"), scratch.path("y.npz"));
+    let values = || (0..150_000).map(f64::from);
+    io::save(&input, &[("x", Tensor::from_vec(values().collect(), [3, 50_000]))].into()).unwrap();
+    assert!(run(&[&input, &output], "--to f32").unwrap().ends_with("worst rounding error: 0\noverflow: none\n"));
+    let cast = io::load(output).unwrap().get::<f32>("x").unwrap();
+    assert!(cast.shape() == [3, 50_000] && cast.into_vec().into_iter().map(f64::from).eq(values()));
+}
+
+#[test]
+fn lists_a_file_when_given_no_output() {
+    let scratch = Scratch::new();
+    let records = [record(r"\u001b[2J", "U8", "2", [0, 2]), record("w", "F8_E5M2", "1,1", [2, 3])];
+    let listing = run(&[&scratch.write("x", safetensors_of(&records, &[0; 3]))], "").unwrap();
+    let lines: Vec<_> = listing.lines().collect();
+    assert_eq!(lines[..2], [r"\u{1b}[2J  uint8       [2]", "w          F8_E5M2     [1, 1]  (dtype not supported)"]);
+}
+
+#[test]
+fn a_mistake_in_the_arguments_changes_nothing() {
+    let scratch = Scratch::new();
+    let path = scratch.path("x.npz");
+    io::save(&path, &checkpoint()).unwrap();
+    let before = fs::read(&path).unwrap();
+    for (options, cause) in [
+        ("--to f16 --keep nrom", "matches no tensor"),
+        ("--to int8", "not int8"),
+        ("--to float12", "float12"),
+        ("--to bf16", "no bfloat16"),
+        ("--max-shard-size lots", "such as 500MB"),
+        ("--fast", "Usage"),
+    ] {
+        assert_fails(run(&[&path, &path], options), &[cause]);
+    }
+    assert_fails(run(&[&path], "--to f16"), &["IN and OUT"]);
+    assert_eq!(fs::read(&path).unwrap(), before);
+}

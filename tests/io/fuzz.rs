@@ -1,0 +1,119 @@
+//! Seeded mutation of good files. `IO_FUZZ_ROUNDS` makes the run longer, and `IO_FUZZ_SEED` makes it another.
+
+use std::path::Path;
+use std::{env, fs, panic};
+
+use tensor_core::io::{self, Reader};
+use tensor_core::{ErrorKind, TensorMap};
+
+use crate::support::*;
+
+/// SplitMix64, so that a seed means the same files whatever happens to the library's generator.
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((mixed ^ (mixed >> 31)) % bound.max(1) as u64) as usize
+    }
+
+    fn pick<'a, T>(&mut self, items: &'a [T]) -> &'a T {
+        &items[self.below(items.len())]
+    }
+}
+
+const EDGES: [u64; 12] = [0, 1, 2, 64, 0xffff, 1 << 31, 0xffff_ffff, 1 << 32, 1 << 61, u64::MAX / 2, 1 << 63, u64::MAX];
+const TOKENS: &str = r#"{ } [ ] ( ) , : " ' \ - . null True é \u0000 \u001b 0, 1e9 __metadata__ BOOL F64 |b1 >c16 |O"#;
+
+fn mutate(file: &mut Vec<u8>, other: &[u8], random: &mut Random) {
+    let at = random.below(file.len());
+    let end = |len: usize| (at + len).min(file.len());
+    let (range, replacement) = match random.below(9) {
+        0 => (at..end(1), vec![file.get(at).unwrap_or(&0) ^ 1 << random.below(8)]),
+        1 => (at..end(1), vec![random.below(256) as u8]),
+        2 => (at..file.len(), vec![]),
+        3 => (at..end(random.below(16)), vec![]),
+        4 => {
+            let width = 2 << random.below(3);
+            (at..end(width), random.pick(&EDGES).to_le_bytes()[..width].to_vec())
+        }
+        5 => (at..end(random.below(4)), random.pick(&TOKENS.split(' ').collect::<Vec<_>>()).as_bytes().to_vec()),
+        6 => (at..at, other.iter().skip(random.below(other.len())).take(random.below(80)).copied().collect()),
+        _ => {
+            let start = (at..file.len()).find(|&at| file[at].is_ascii_digit()).unwrap_or(at);
+            let digits = file[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+            (start..start + digits, random.pick(&EDGES).to_string().into_bytes())
+        }
+    };
+    // Mostly the header's length is mended, or few mutants would get past that first check.
+    let (field, header) = if file.starts_with(b"\x93NUMPY\x01") { (8, 10) } else { (0, 8) };
+    if file.len() > header && range.start >= header && file[header] == b'{' && random.below(8) > 0 {
+        let length = usize::from(u16::from_le_bytes([file[field], file[field + 1]]));
+        if range.end <= header + length {
+            let mended = (length + replacement.len() - range.len()) as u16;
+            file[field..field + 2].copy_from_slice(&mended.to_le_bytes());
+        }
+    }
+    file.splice(range, replacement);
+}
+
+/// Whether the file loaded. What does load must match its listing and, if `resave` is given, survive a save.
+fn exercise(path: &Path, resave: Option<&Path>) -> bool {
+    let check = |error: tensor_core::Error| {
+        let message = error.to_string();
+        assert!(message.contains(path.to_str().unwrap()) && !message.contains(char::is_control), "{message:?}");
+        assert_ne!(error.kind(), ErrorKind::Memory, "{message}");
+    };
+    let Ok(reader) = Reader::open(path).map_err(check) else { return false };
+    let mut tensors = TensorMap::new();
+    for entry in reader.entries() {
+        if let Ok(tensor) = reader.read(entry.name()).map_err(check) {
+            assert_eq!((Some(tensor.dtype()), tensor.shape()), (entry.dtype(), entry.shape()));
+            tensors.insert(entry.name(), tensor);
+        }
+    }
+    if let Some(copy) = resave.filter(|copy| io::save(copy, &tensors).is_ok()) {
+        assert_same(&io::load(copy).unwrap(), &tensors);
+    }
+    tensors.len() == reader.entries().len()
+}
+
+#[test]
+fn mutated_files_load_or_fail_cleanly() {
+    let setting = |name, default| env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
+    let (rounds, seed) = (setting("IO_FUZZ_ROUNDS", 5000), setting("IO_FUZZ_SEED", 1));
+
+    let scratch = Scratch::new();
+    let mut paths = Vec::new();
+    for folder in ["", "sharded", "written"] {
+        paths.extend(fs::read_dir(fixture(folder)).unwrap().map(|entry| entry.unwrap().path()));
+    }
+    // zeros.npz unpacks to 4 MB, which would take most of the time.
+    paths.retain(|path| path.is_file() && !path.ends_with("zeros.npz"));
+    paths.sort();
+    // The copies are there for mutated indexes to find their shards.
+    let copy =
+        |path: &Path| fs::read(scratch.write(path.file_name().unwrap().to_str().unwrap(), fs::read(path).unwrap()));
+    let corpus: Vec<_> = paths.iter().map(|path| copy(path).unwrap()).collect();
+
+    let mut random = Random(seed);
+    let mut loaded = 0;
+    for round in 0..rounds {
+        let mut file = random.pick(&corpus).clone();
+        for _ in 0..=random.below(3) {
+            mutate(&mut file, random.pick(&corpus).as_slice(), &mut random);
+        }
+        // Overwriting would make some file systems flush each time.
+        let _ = fs::remove_file(scratch.path("mutant"));
+        let path = scratch.write("mutant", &file);
+        let resave = (round % 50 == 0).then(|| scratch.path(["copy.safetensors", "copy.npz"][random.below(2)]));
+        match panic::catch_unwind(|| exercise(&path, resave.as_deref())) {
+            Ok(whole) => loaded += u64::from(whole),
+            Err(_) => panic!("round {round} of seed {seed} failed on b\"{}\"", file.escape_ascii()),
+        }
+    }
+    println!("{loaded} of {rounds} mutants loaded");
+    assert!(loaded > rounds / 50 && loaded < rounds / 2, "the mutations are too harsh or too mild: {loaded} loaded");
+}

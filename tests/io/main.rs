@@ -1,0 +1,17 @@
+//! Files, `TensorMap`, the `convert` example and conversions to other crates' types.
+
+mod bad_files;
+mod convert;
+mod fuzz;
+mod loading;
+mod map;
+#[cfg(feature = "ndarray")]
+mod ndarray;
+mod saving;
+#[cfg(feature = "serde")]
+mod serde;
+mod shards;
+mod streaming;
+#[cfg(target_os = "linux")]
+mod subprocess;
+mod support;
