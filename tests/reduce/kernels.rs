@@ -9,7 +9,7 @@ use tensor_core::prelude::*;
 static SETTINGS: Mutex<()> = Mutex::new(());
 
 const LENGTHS: [usize; 22] =
-    [1, 2, 3, 4, 5, 10, 15, 16, 17, 31, 32, 33, 63, 64, 65, 81, 129, 1023, 1025, 2048, 2049, 4200];
+    [1, 2, 3, 4, 5, 10, 15, 16, 17, 31, 32, 33, 63, 64, 65, 81, 129, 1023, 1025, 2048, 2049, 8200];
 
 fn at_every_level(mut test: impl FnMut()) {
     let _guard = SETTINGS.lock().unwrap_or_else(PoisonError::into_inner);
@@ -120,4 +120,18 @@ fn results_do_not_depend_on_the_thread_count() {
     let alone = run(1);
     assert!(run(2) == alone && run(5) == alone);
     set_num_threads(0);
+}
+
+#[test]
+fn sums_have_the_same_bits_at_any_address() {
+    for len in [1024, 1090, 1999, 2040, 2048, 2060, 4100] {
+        let x = (noise(&[len]) * 3).exp();
+        let expected = (x.sum(..).item(), x.float().sum(..).item());
+        for offset in 1..16 {
+            let padded = Tensor::cat(&[Tensor::zeros([offset]), x.clone()], 0);
+            let sums =
+                (padded.narrow(0, offset, len).sum(..).item(), padded.float().narrow(0, offset, len).sum(..).item());
+            assert_eq!(sums, expected, "{len} elements from {offset}");
+        }
+    }
 }

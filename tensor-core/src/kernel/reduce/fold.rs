@@ -15,7 +15,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 /// The elements in a block along the last axis, and the rows in a block along any other.
-const RUN: usize = 2048;
+const RUN: usize = 8192;
 const ROWS: usize = 64;
 /// The widest block of rows, whose results stay in the L1 cache.
 const WIDTH: usize = 2048;
@@ -78,7 +78,7 @@ pub fn fold(folds: &Folds, array: &Array, mut axes: &[usize], shape: &[usize]) -
         (end, kept) = (start, split.inner);
         loop {
             let from = partial.as_ref().unwrap_or(array);
-            let blocks = split.len.div_ceil(block_len(split));
+            let blocks = split.len.div_ceil(block_len(split, from.kind()));
             if blocks == 1 && axes.is_empty() {
                 return pass(folds.at(from.dtype()), from, split, shape);
             }
@@ -91,13 +91,18 @@ pub fn fold(folds: &Folds, array: &Array, mut axes: &[usize], shape: &[usize]) -
     }
 }
 
-fn block_len(split: Split) -> usize {
-    if split.inner == 1 { RUN } else { ROWS }
+fn block_len(split: Split, kind: &Kind) -> usize {
+    match split.inner {
+        // Only real floats are added in groups within a block.
+        1 if kind.dtype.is_complex() => RUN / 8,
+        1 => RUN,
+        _ => ROWS,
+    }
 }
 
 /// Folds each block of the middle axis, into a result that holds `[outer, blocks, inner]` under `shape`.
 fn pass(fold: &Fold, from: &Array, split: Split, shape: &[usize]) -> Result<Array> {
-    let (Split { outer, len, inner }, kind, step) = (split, from.kind(), block_len(split));
+    let (Split { outer, len, inner }, kind, step) = (split, from.kind(), block_len(split, from.kind()));
     let (blocks, widest) = (len.div_ceil(step), if kind.staging.is_some() { STAGE / ROWS } else { WIDTH });
     // SAFETY: the blocks below write every element.
     let result = unsafe { Array::uninit(fold.result, shape) }?;

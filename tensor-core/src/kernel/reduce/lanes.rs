@@ -4,7 +4,7 @@ use crate::dtype::Element;
 use crate::kernel::convert::convert;
 use crate::kernel::matmul::prefetch;
 use crate::kernel::scalar::{Arithmetic, Basics, Order};
-use std::hint::black_box;
+use std::hint::{black_box, select_unpredictable};
 
 /// The same at every vector level, so that all levels add in the same order.
 const LANES: usize = 16;
@@ -80,13 +80,15 @@ pub fn fold_run<J: Join<A>, A: Element>(len: usize, at: impl Fn(usize) -> A) -> 
     total
 }
 
-/// Like [`fold_run`], for a run of [`LINE`] elements or more. It loads whole cache lines, which is twice as fast.
+/// Like [`fold_run`], for a long run of floats. It loads whole cache lines, which is much faster.
 ///
 /// Where the first line starts only rotates the lanes, and the halving at the end pairs the same lanes under
 /// any rotation. So the result does not depend on the address.
 #[inline(always)]
 pub fn fold_aligned<J: Join<A>, A: Element>(values: &[A], fetch_ahead: bool) -> A {
     const WIDE: usize = 4 * LANES;
+    /// The chunks that are added one after another, and the bytes to fetch ahead.
+    const GROUP: usize = 32;
     const AHEAD: usize = 4096;
     #[inline(always)]
     fn add<J: Join<A>, A: Element>(lanes: &mut [A; WIDE], more: &[A; WIDE]) {
@@ -96,20 +98,41 @@ pub fn fold_aligned<J: Join<A>, A: Element>(values: &[A], fetch_ahead: bool) -> 
     }
     let (head, rest) = values.split_at(values.as_ptr().addr().wrapping_neg() % LINE / size_of::<A>());
     let (chunks, tail) = rest.as_chunks::<WIDE>();
-    let mut lanes = [J::neutral(values[0]); WIDE];
-    let (mut first, mut last) = (lanes, lanes);
+    let neutral = J::neutral(values[0]);
+    let [mut lanes, mut totals, mut first, mut last] = [[neutral; WIDE]; 4];
+    let is_head: [u32; LANES] = std::array::from_fn(|l| u32::from(l + head.len() >= LANES));
     first[WIDE - head.len()..].copy_from_slice(head);
     last[..tail.len()].copy_from_slice(tail);
     add::<J, A>(&mut lanes, &first);
-    for chunk in chunks {
-        if fetch_ahead {
-            for line in 0..size_of_val(chunk) / LINE {
-                prefetch(chunk.as_ptr().cast::<u8>().wrapping_add(AHEAD + line * LINE));
+    for group in chunks.chunks(GROUP) {
+        for chunk in &group[..group.len().min(GROUP - 1)] {
+            if fetch_ahead {
+                for line in 0..size_of_val(chunk) / LINE {
+                    prefetch(chunk.as_ptr().cast::<u8>().wrapping_add(AHEAD + line * LINE));
+                }
             }
+            add::<J, A>(&mut lanes, chunk);
         }
-        add::<J, A>(&mut lanes, chunk);
+        if group.len() < GROUP - 1 {
+            break;
+        }
+        // A group ends at a fixed element: its last chunk has the next group's head.
+        // Hidden from the compiler, which would else take the vectors apart to hoist their lanes' tests.
+        let (chunk, is_head) = black_box((group.get(GROUP - 1).unwrap_or(&last), &is_head));
+        let (mut ending, mut starting) = (*chunk, [neutral; WIDE]);
+        for (l, &is_head) in (WIDE - LANES..WIDE).zip(is_head) {
+            let value = ending[l];
+            ending[l] = select_unpredictable(is_head != 0, neutral, value);
+            starting[l] = select_unpredictable(is_head != 0, value, neutral);
+        }
+        add::<J, A>(&mut lanes, &ending);
+        add::<J, A>(&mut totals, &lanes);
+        lanes = starting;
     }
-    add::<J, A>(&mut lanes, &last);
+    if chunks.len() % GROUP != GROUP - 1 {
+        add::<J, A>(&mut lanes, &last);
+    }
+    add::<J, A>(&mut lanes, &totals);
     let mut quarters = [lanes[0]; LANES];
     for (l, quarter) in quarters.iter_mut().enumerate() {
         *quarter = J::join(J::join(lanes[l], lanes[l + 32]), J::join(lanes[l + 16], lanes[l + 48]));
