@@ -42,6 +42,7 @@ const OPS: &[(&str, Function)] = &[
     ("gather", |x| x.gather(1, &index())),
     ("scatter", |x| x.scatter(1, &Tensor::new([[2, 0], [1, 3]]), x.t())),
     ("scatter of one value", |x| x.scatter(1, &Tensor::new([[2, 0]]), x.slice((2, 1)))),
+    ("scatter of nothing", |x| x.scatter(1, &Tensor::<u8>::zeros([0]), x.t())),
     ("scatter_add", |x| x.scatter_add(1, &index(), x.slice((1.., 1..)))),
     ("index_add", |x| x.index_add(0, &Tensor::new([2, 2]), x.slice(..2))),
     ("masked_select", |x| x.slice((.., ..1)).masked_select(&Tensor::new([true, false, true]))),

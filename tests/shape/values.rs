@@ -99,6 +99,8 @@ fn masks_and_indices() {
     assert_holds(x.index_select(0, &Tensor::<u64>::zeros([0])), &[0, 3], &[]);
     assert_holds(x.gather(1, &Tensor::new([[2i8, 2, 0, 1]])), &[1, 4], &[2, 2, 0, 1]);
     assert_holds(x.scatter(1, &Tensor::new([[1, 1]]), x.flip(0)), &[2, 3], &[0, 4, 2, 3, 4, 5]);
+    assert_holds(x.gather(0, &counting(&[0, 7])), &[0, 7], &[]);
+    assert_holds(x.scatter(0, &counting(&[0]), &x), &[2, 3], &[0, 1, 2, 3, 4, 5]);
     assert_holds(x.scatter_add(0, &Tensor::new([[1], [1]]), 10), &[2, 3], &[0, 1, 2, 23, 4, 5]);
     assert_holds(x.index_add(1, &Tensor::new([0, 0]), 1), &[2, 3], &[2, 1, 2, 5, 4, 5]);
     assert_holds(x.t().masked_select(&Tensor::new([[true], [false], [true]])), &[4], &[0, 3, 2, 5]);

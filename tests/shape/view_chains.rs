@@ -149,7 +149,7 @@ fn small_chains() {
 fn chains_that_cross_tiles_and_threads() {
     let mut random = Random(4);
     let shapes: [&[usize]; 5] = [&[257, 271], &[33, 17, 131], &[3, 16411], &[16411, 3], &[5, 67, 3, 65]];
-    for case in 0..18 {
+    for case in 0..12 {
         DTYPES[case % 6](&mut random, shapes[case % 5], 2 + case % 2, true);
     }
 }

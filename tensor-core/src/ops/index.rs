@@ -224,6 +224,11 @@ fn within(index: &[usize], shape: &[usize], free: Option<usize>) -> bool {
     index.len() == shape.len() && index.iter().zip(shape).enumerate().all(|(axis, (a, b))| a <= b || Some(axis) == free)
 }
 
+/// As in PyTorch, an empty index goes with any shape. Not in a trace, where another run's may not be empty.
+fn fits_anything(index: &Raw, others: &[&Raw]) -> bool {
+    index.array.numel() == 0 && index.trace.is_none() && others.iter().all(|other| other.trace.is_none())
+}
+
 impl Raw {
     /// This index with exactly one axis.
     #[track_caller]
@@ -237,9 +242,9 @@ impl Raw {
 
     /// The index of `axis`, if `index` can address single elements along it.
     fn axis_for(&self, op: &str, axis: i128, index: &Raw) -> Result<usize> {
-        let (shape, index) = (self.shape(), index.shape());
+        let (shape, exempt, index) = (self.shape(), fits_anything(index, &[self]), index.shape());
         let axis = axis_index(op, axis, shape)?;
-        if !within(index, shape, Some(axis)) {
+        if !exempt && !within(index, shape, Some(axis)) {
             bail!(
                 Shape,
                 "{op}: an index of shape {index:?} must have the axes of shape {shape:?}, and be no larger \
@@ -294,7 +299,7 @@ impl Raw {
     pub(crate) fn scatter(&self, op: &'static str, axis: i128, index: &Raw, source: &Raw, add: bool) -> Result<Raw> {
         let axis = self.axis_for(op, axis, index)?;
         let (shape, from) = (index.shape(), source.shape());
-        if !from.is_empty() && !within(shape, from, None) {
+        if !from.is_empty() && !within(shape, from, None) && !fits_anything(index, &[self, source]) {
             bail!(
                 Shape,
                 "{op}: a source of shape {from:?} must have the axes of the index, {shape:?}, and be no smaller"
@@ -311,6 +316,7 @@ impl Raw {
                 back.each(|input| match input {
                     0 if add => Ok(grad.clone()),
                     0 => grad.scatter(op, axis, index, &Raw::zeros(grad.kind(), &[])?, false),
+                    _ if index.array.numel() == 0 && *from != *index.shape() => Raw::zeros(grad.kind(), &from),
                     _ if from.is_empty() || *from == *index.shape() => {
                         grad.gather("gather", axis, index)?.sum_to(&from)
                     }
