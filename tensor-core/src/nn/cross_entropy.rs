@@ -34,7 +34,7 @@ pub fn cross_entropy<T: Float, I: Integer>(logits: &Tensor<T>, labels: &Tensor<I
 /// let loss = nn::CrossEntropyLoss::new().class_axis(-1).ignore_index(0).label_smoothing(0.1);
 /// assert!((loss.forward(&logits, &tokens).item() - 50f64.ln()).abs() < 1e-12);
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct CrossEntropyLoss {
     class_axis: Option<i128>,

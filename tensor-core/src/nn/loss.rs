@@ -113,7 +113,7 @@ pub fn binary_cross_entropy_with_logits<T: Float>(logits: &Tensor<T>, target: &T
 
 /// [`binary_cross_entropy_with_logits`] with settings.
 #[doc(alias = "BCEWithLogitsLoss")]
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct BceWithLogitsLoss {
     reduction: Reduction,
