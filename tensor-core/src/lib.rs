@@ -105,6 +105,35 @@ pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 /// ```
 pub use tensor_core_macros::define_ops;
 
+/// Lets a trace keep the control flow of a function or method that depends on tensor values.
+///
+/// Outside [`jit::trace`] the function runs as written. In a trace, each `if` and `while` whose condition
+/// ends in `.item()` becomes part of the program, with all of its branches. So does a `loop` or `for` that
+/// such an `if` leaves by `break` or `continue`; a `for` is unrolled. A condition may join several
+/// `.item()`s and plain `bool`s with `!`, `&&` and `||`.
+///
+/// The outer variables that such a body assigns must be tensors. They may change size, but not rank.
+/// `return`, `?` and any other mutation inside it are compile errors.
+///
+/// ```
+/// use tensor_core::{jit, prelude::*};
+///
+/// #[to_static]
+/// fn halve_until_small(x: &Tensor<f32>) -> Tensor<f32> {
+///     let mut x = x.clone();
+///     while x.abs().gt(1).item() {
+///         x *= 0.5;
+///     }
+///     x
+/// }
+///
+/// let program = jit::trace(jit::Input::new(&Tensor::new(3.0)), halve_until_small)?;
+/// let outputs = program.run(&[Tensor::<f32>::new(40.0).into()])?;
+/// assert_eq!(outputs[0].cast::<f32>().item(), 0.625);
+/// # tensor_core::Result::Ok(())
+/// ```
+pub use tensor_core_macros::to_static;
+
 /// Threads, vector instructions and memory. The defaults suit most programs.
 pub mod cpu {
     pub use crate::kernel::level::Level;
@@ -122,7 +151,8 @@ pub mod prelude {
     pub use crate::optim::Optimizer;
     #[doc(no_inline)]
     pub use crate::{
-        AnyTensor, DType, Keep, Step, Tensor, TensorMap, define_ops, manual_seed, no_grad, promote, to_tensor,
+        AnyTensor, DType, Keep, Step, Tensor, TensorMap, define_ops, manual_seed, no_grad, promote, to_static,
+        to_tensor,
     };
     #[doc(no_inline)]
     pub use crate::{Complex, Differentiable, Element, Float, Integer, Number, Real, bf16, f16};

@@ -12,6 +12,13 @@ pub use crate::ops::elementwise::apply;
 pub use crate::ops::{Expected, Tolerance};
 pub use crate::tensor::{Operand, Tensor, argument};
 
+/// The run-time half of `#[to_static]`.
+pub mod control {
+    pub use crate::jit::control::{
+        Condition, Exit, Late, State, branch, is_tracing, repeat, result, reuse, unroll, variable,
+    };
+}
+
 /// The ops that a formula calls as operators and methods.
 pub mod built_in_ops {
     pub use crate::dtype::conversions::*;

@@ -3,6 +3,7 @@
 mod dtypes;
 mod module;
 mod ops;
+mod to_static;
 
 use proc_macro::TokenStream;
 
@@ -32,4 +33,11 @@ pub fn define_builtin_ops(input: TokenStream) -> TokenStream {
 #[proc_macro_derive(Module, attributes(module))]
 pub fn derive_module(input: TokenStream) -> TokenStream {
     module::expand(input.into()).into()
+}
+
+// Documented where `tensor-core` re-exports it, so that its example can run.
+#[allow(missing_docs)]
+#[proc_macro_attribute]
+pub fn to_static(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    to_static::expand(arguments.into(), item.into()).into()
 }

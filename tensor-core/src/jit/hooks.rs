@@ -1,40 +1,96 @@
 //! Where eager code tells a trace what it does.
 
+use super::graph::{Node, Type};
+use super::op::Op;
+use super::recording::{Place, Trace};
+use crate::kernel::Array;
 use crate::ops::Primitive;
 use crate::tensor::Raw;
 use std::panic::Location;
 
-/// Which value of which trace a tensor is.
-#[derive(Clone)]
-pub enum Traced {}
-
 /// An op was applied, and one of its inputs is traced. Without a `primitive` it can't be kept.
-pub fn record(
-    _name: &'static str,
-    _primitive: Option<Primitive>,
-    _inputs: &[&Raw],
-    _results: &mut [Raw],
-    _at: &'static Location<'static>,
-) {
+pub fn record(name: &'static str, primitive: Option<Primitive>, inputs: &[&Raw], results: &mut [Raw], at: Place) {
+    let Some(trace) = inputs.iter().find_map(|input| Trace::of(input)) else { return };
+    let Some(op) = primitive.map(|primitive| Op::new(primitive, results)) else {
+        return trace.fail(at, format_args!("`{name}` can't be part of a program"));
+    };
+    let inputs: Vec<_> = inputs.iter().map(|input| trace.id(input, at)).collect();
+    let mut recording = trace.lock();
+    let types: Vec<&Type> = inputs.iter().map(|&id| &recording.types[id]).collect();
+    let free: Vec<_> = (0..results.len()).map(|result| op.free_axes(&types, result)).collect();
+    let mut outputs = Vec::new();
+    for (result, free) in results.iter_mut().zip(free) {
+        // What a mask selects where the example does not get to means nothing, and `max` refuses an empty axis.
+        if op.selects_by_value() && recording.skipped().is_some() && result.shape().first() == Some(&0) {
+            let shape = [&[1], &result.shape()[1..]].concat();
+            result.array = Array::zeros(result.kind(), &shape).unwrap_or_else(|_| result.array.clone());
+        }
+        debug_assert_eq!(free.len(), result.rank(), "{name}");
+        let shape = result.shape().iter().zip(free).map(|(&size, free)| (!free).then_some(size)).collect();
+        let id = recording.define(Type { dtype: result.dtype(), shape });
+        result.trace = Some(trace.traced(id));
+        outputs.push(id);
+    }
+    let node = Node::new(name, recording.place.unwrap_or(at), op, inputs, outputs);
+    recording.add(node);
 }
 
 /// The user read the size of one axis, or of all.
 #[inline]
 #[track_caller]
-pub fn read_size(_op: &'static str, _tensor: &Raw, _axis: Option<usize>) {}
+pub fn read_size(op: &'static str, tensor: &Raw, axis: Option<usize>) {
+    if tensor.trace.is_some() {
+        refuse_free(op, tensor, axis, Location::caller());
+    }
+}
+
+#[cold]
+fn refuse_free(op: &str, tensor: &Raw, axis: Option<usize>, place: Place) {
+    let Some((trace, traced)) = Trace::of(tensor).zip(tensor.trace.as_ref()) else { return };
+    let known = trace.lock().types[traced.id()].clone();
+    if let Some(free) = (0..known.rank()).find(|&i| known.shape[i].is_none() && axis.is_none_or(|axis| axis == i)) {
+        let fix = "use -1, `flatten`, `unflatten`, a `*_like` op, or `size` of a fixed axis";
+        trace.fail(place, format_args!("`{op}` needs the size of axis {free} of {known}, which is free; {fix}"));
+    }
+}
 
 /// The user read a tensor's values.
 #[inline]
 #[track_caller]
-pub fn read_values(_op: &'static str, _tensor: &Raw) {}
+pub fn read_values(op: &'static str, tensor: &Raw) {
+    if tensor.trace.is_some() {
+        refuse_read(op, tensor, Location::caller());
+    }
+}
+
+#[cold]
+fn refuse_read(op: &str, tensor: &Raw, place: Place) {
+    let fix = match op {
+        "item" => "keep it a tensor; to branch on it, end the condition with `.item()` in a `#[to_static]` function",
+        _ => "return the tensor, and look at the program's outputs",
+    };
+    refuse_traced(tensor, place, &format!("`{op}` reads values that depend on the inputs; {fix}"));
+}
+
+/// Fails the trace that a tensor belongs to, if there is one.
+pub(super) fn refuse_traced(tensor: &Raw, place: Place, message: &str) {
+    if let Some(trace) = Trace::of(tensor) {
+        trace.fail(place, message);
+    }
+}
 
 /// Something that no program can keep, such as a random draw, happened. Outside a trace that is fine.
-#[inline]
 #[track_caller]
-pub fn refuse(_op: &'static str) {}
+pub fn refuse(op: &'static str) {
+    if let Some(trace) = Trace::current() {
+        let fix = "a program has no random numbers, gradients or changing state: put the model in `eval()` mode, \
+                   or pass the tensor in as an input";
+        trace.fail(Location::caller(), format_args!("`{op}` can't be kept; {fix}"));
+    }
+}
 
 /// True while a branch that the example does not take is recorded. An op that meets a bad value, such as
 /// a zero divisor or an index out of range, then gives any result of the right shape instead of an error.
 pub fn tolerates_value_errors() -> bool {
-    false
+    Trace::current().is_some_and(|trace| trace.is_skipping())
 }

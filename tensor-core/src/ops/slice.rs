@@ -201,7 +201,7 @@ impl Raw {
 
     /// Becomes the result of the op, in its own memory if that is unshared. An error changes nothing.
     #[track_caller]
-    pub(super) fn assign_slice(&mut self, cuts: &[Cut], source: &Raw) -> Result<()> {
+    pub(crate) fn assign_slice(&mut self, cuts: &[Cut], source: &Raw) -> Result<()> {
         const OP: &str = "slice_assign";
         let mut part = self.array.layout().cut(OP, cuts)?;
         if !stretches_to(source.shape(), part.shape()) {

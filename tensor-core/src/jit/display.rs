@@ -1,0 +1,85 @@
+//! A program as a listing, with the source position of each op.
+
+use super::graph::{Block, Graph, Id, Node, printable};
+use super::op::Op;
+use super::program::Program;
+use crate::kernel::Array;
+use std::collections::HashMap;
+use std::fmt;
+
+/// Where origins start, unless an op's text is longer.
+const ORIGIN_COLUMN: usize = 64;
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Graph { types, main, constants } = &*self.graph;
+        let scalars = constants.iter().filter(|(_, array)| array.shape().is_empty());
+        let listing = Listing { graph: &self.graph, scalars: scalars.map(|(id, array)| (*id, array)).collect() };
+        writeln!(f, "program {{")?;
+        for (id, name) in main.inputs.iter().zip(&self.names.inputs) {
+            writeln!(f, "    %{id}: {} = input {name:?}", types[*id])?;
+        }
+        for (id, _) in constants.iter().filter(|(id, _)| !listing.scalars.contains_key(id)) {
+            writeln!(f, "    %{id}: {} = constant", types[*id])?;
+        }
+        main.nodes.iter().try_for_each(|node| listing.node(f, node, "    "))?;
+        for (id, name) in main.outputs.iter().zip(&self.names.outputs) {
+            writeln!(f, "    output {name:?} = {}", listing.value(*id))?;
+        }
+        write!(f, "}}")
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+struct Listing<'a> {
+    graph: &'a Graph,
+    /// Constants that are shown where they are used.
+    scalars: HashMap<Id, &'a Array>,
+}
+
+impl Listing<'_> {
+    fn value(&self, id: Id) -> String {
+        self.scalars.get(&id).map_or_else(|| format!("%{id}"), |array| super::map::scalar_of(array).to_string())
+    }
+
+    fn values(&self, ids: &[Id]) -> Vec<String> {
+        ids.iter().map(|&id| self.value(id)).collect()
+    }
+
+    fn definitions(&self, ids: &[Id]) -> String {
+        ids.iter().map(|&id| format!("%{id}: {}", self.graph.types[id])).collect::<Vec<_>>().join(", ")
+    }
+
+    fn node(&self, f: &mut fmt::Formatter<'_>, node: &Node, indent: &str) -> fmt::Result {
+        let mut arguments = self.values(&node.inputs);
+        arguments.extend(node.op.settings());
+        let (outputs, name) = (self.definitions(&node.outputs), printable(&node.name));
+        let text = format!("{indent}{outputs} = {name}({})", arguments.join(", "));
+        writeln!(f, "{text:ORIGIN_COLUMN$} at {}", node.origin)?;
+        match &node.op {
+            Op::If { then, otherwise } => {
+                self.block(f, "then", then, indent)?;
+                self.block(f, "else", otherwise, indent)
+            }
+            Op::Loop { body } => self.block(
+                f,
+                &format!("round({}), again while its first result holds", self.definitions(&body.inputs)),
+                body,
+                indent,
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn block(&self, f: &mut fmt::Formatter<'_>, heading: &str, block: &Block, indent: &str) -> fmt::Result {
+        writeln!(f, "{indent}  {heading}:")?;
+        let indent = format!("{indent}    ");
+        block.nodes.iter().try_for_each(|node| self.node(f, node, &indent))?;
+        writeln!(f, "{indent}yield {}", self.values(&block.outputs).join(", "))
+    }
+}

@@ -1,0 +1,157 @@
+//! Lowers a whole program: its blocks, its control flow and its formulas.
+
+use super::builder::{Builder, Literal, Value};
+use super::cast::cast;
+use super::proto::{self, MAX_DEPTH, Size};
+use super::{elementwise, lower};
+use crate::dtype::{DType, Scalar};
+use crate::error::{Result, bail};
+use crate::jit::graph::{Block, Id, Node, Type};
+use crate::jit::map::{Formula, Step};
+use crate::jit::op::Op;
+use crate::jit::program::Program;
+
+pub(super) struct Lowered {
+    pub graph: proto::Graph,
+    /// The names of the program's constants, in their order.
+    pub weights: Vec<(Id, String)>,
+    pub literals: Vec<(String, Literal)>,
+}
+
+pub(super) fn lower(program: &Program) -> Result<Lowered> {
+    let (graph, names) = (&program.graph, &program.names);
+    let builder = Builder::new([&names.inputs[..], &names.outputs].concat());
+    let mut export = Export { builder: &builder, types: &graph.types, values: vec![None; graph.types.len()] };
+    let weights = graph
+        .constants
+        .iter()
+        .map(|(id, array)| (*id, export.values[*id].insert(builder.fresh("w", array.dtype())).name()))
+        .collect();
+
+    let ends =
+        [&graph.main.inputs, &graph.main.outputs].into_iter().flatten().zip(names.inputs.iter().chain(&names.outputs));
+    let (mut values, mut infos) = (Vec::new(), Vec::new());
+    for (&id, name) in ends {
+        let Type { dtype, shape } = &graph.types[id];
+        let size = |(axis, size): (usize, &Option<usize>)| {
+            size.map_or_else(|| Size::Named(format!("{name}.{axis}")), Size::Fixed)
+        };
+        values.push(builder.named(name.clone(), *dtype));
+        infos.push(values[infos.len()].info(Some(shape.iter().enumerate().map(size).collect())));
+    }
+    let (inputs, outputs) = values.split_at(names.inputs.len());
+    let results = export.block(&graph.main, inputs)?;
+    if let Some(end) = infos.iter().find(|end| end.dtype.is_complex()) {
+        bail!(Trace, "{:?} is {}, and ONNX has no complex arithmetic", end.name, end.dtype);
+    }
+    builder.origin.replace("output".into());
+    results.iter().zip(outputs).for_each(|(result, output)| builder.emit("Identity", &[*result], &[*output], vec![]));
+
+    let (nodes, literals) = builder.finish();
+    let outputs = infos.split_off(inputs.len());
+    Ok(Lowered { graph: proto::Graph { name: "program".into(), nodes, inputs: infos, outputs }, weights, literals })
+}
+
+struct Export<'a> {
+    builder: &'a Builder,
+    types: &'a [Type],
+    values: Vec<Option<Value<'a>>>,
+}
+
+impl<'a> Export<'a> {
+    fn get(&self, ids: &[Id]) -> Vec<Value<'a>> {
+        ids.iter().map(|&id| self.values[id].expect("a value is defined before its uses")).collect()
+    }
+
+    fn set(&mut self, ids: &[Id], values: &[Value<'a>]) {
+        ids.iter().zip(values).for_each(|(&id, value)| self.values[id] = Some(*value));
+    }
+
+    fn block(&mut self, block: &Block, inputs: &[Value<'a>]) -> Result<Vec<Value<'a>>> {
+        self.set(&block.inputs, inputs);
+        for node in &block.nodes {
+            self.builder.origin.replace(node.label());
+            let outputs = self.node(node)?;
+            if self.builder.deepest.get() > MAX_DEPTH {
+                bail!(Trace, "{}: ONNX can't nest more than {MAX_DEPTH} branches and loops", node.label());
+            }
+            self.set(&node.outputs, &outputs);
+        }
+        Ok(self.get(&block.outputs))
+    }
+
+    /// `leading` are the inputs that ONNX puts before the block's own.
+    fn subgraph(&mut self, block: &Block, leading: &[DType]) -> Result<proto::Attribute> {
+        let size = |size: &Option<usize>| size.map_or(Size::Unknown, Size::Fixed);
+        let own = block
+            .inputs
+            .iter()
+            .map(|&id| &self.types[id])
+            .map(|input| (input.dtype, Some(input.shape.iter().map(size).collect())));
+        let inputs: Vec<_> = leading.iter().map(|&dtype| (dtype, Some(vec![]))).chain(own).collect();
+        let mut outcome = Ok(());
+        let graph = self.builder.subgraph(&inputs, |inputs| {
+            self.block(block, &inputs[leading.len()..]).map_err(|error| outcome = Err(error)).unwrap_or_default()
+        });
+        outcome.map(|()| graph)
+    }
+
+    fn node(&mut self, node: &Node) -> Result<Vec<Value<'a>>> {
+        let (builder, inputs) = (self.builder, self.get(&node.inputs));
+        let [from, to] =
+            [&node.inputs, &node.outputs].map(|ids| ids.iter().map(|&id| &self.types[id]).collect::<Vec<_>>());
+        let dtypes: Vec<_> = to.iter().map(|output| output.dtype).collect();
+        if from.iter().chain(&to).any(|value| value.dtype.is_complex()) {
+            bail!(Trace, "{}: ONNX has no complex arithmetic", node.label());
+        }
+        Ok(match &node.op {
+            Op::If { then, otherwise } => {
+                let branches =
+                    vec![("then_branch", self.subgraph(then, &[])?), ("else_branch", self.subgraph(otherwise, &[])?)];
+                builder.node("If", &inputs, branches, &dtypes)
+            }
+            Op::Loop { body } => {
+                let body = self.subgraph(body, &[DType::Int64, DType::Bool])?;
+                let inputs = [&[builder.absent(), builder.int(DType::Bool, 1)], &inputs[..]].concat();
+                builder.node("Loop", &inputs, vec![("body", body)], &dtypes)
+            }
+            Op::Map(map) => formula(&map.formula, &inputs, &from).map_err(|error| error.within(node.label()))?,
+            op => lower::lower(op, &inputs, &from, &to),
+        })
+    }
+}
+
+pub(super) fn scalar(builder: &Builder, value: Scalar, dtype: DType) -> Value<'_> {
+    match (crate::kernel::Kind::of(dtype).encode)(value).1 {
+        Scalar::Integer(value) => builder.int(dtype, value),
+        value => builder.float(dtype, value.parts().0),
+    }
+}
+
+fn formula<'a>(formula: &Formula, inputs: &[Value<'a>], types: &[&Type]) -> Result<Vec<Value<'a>>> {
+    // Each value, with the mask of the inputs whose shapes it has been broadcast to.
+    let mut values: Vec<(Value, u128)> = Vec::new();
+    for step in &formula.steps {
+        values.push(match step {
+            Step::Constant { dtype, .. } | Step::Convert { to: dtype, .. } if dtype.is_complex() => {
+                bail!(Trace, "ONNX has no complex arithmetic")
+            }
+            Step::Input { index } => (inputs[*index].convert(inputs[*index].dtype.compute()), 1 << index),
+            Step::Constant { value, dtype } => (scalar(inputs[0].builder, *value, *dtype), 0),
+            Step::Convert { step, to } => (cast(values[*step].0, *to), values[*step].1),
+            Step::Call { primitive, steps } => {
+                let (name, operands) = (primitive.0.info.name, steps.iter().map(|&step| values[step].0));
+                let Some(value) = elementwise::primitive(name, &operands.collect::<Vec<_>>()) else {
+                    bail!(Trace, "ONNX can't express `{name}`")
+                };
+                (value, steps.iter().fold(0, |mask, &step| mask | values[step].1))
+            }
+        });
+    }
+    let result = |&(step, dtype): &(usize, DType)| {
+        let (value, mask) = values[step];
+        let missing = (0..inputs.len()).filter(|&i| mask >> i & 1 == 0 && types[i].rank() > 0);
+        cast(missing.fold(value, |value, i| value.expand(inputs[i].shape())), dtype)
+    };
+    Ok(formula.results.iter().map(result).collect())
+}

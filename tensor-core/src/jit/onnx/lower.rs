@@ -1,0 +1,61 @@
+//! From one op of ours to ONNX nodes, for the ops that are neither elementwise nor control flow.
+
+use super::builder::Value;
+use super::cast::cast;
+use super::export::scalar;
+use super::proto::Attribute;
+use super::{movement, recurrent, reduce, windows};
+use crate::DType;
+use crate::jit::graph::Type;
+use crate::jit::op::Op;
+use crate::nn::{Cell, Layer, Window};
+use crate::ops::Product;
+
+/// `from` are the types of the inputs, and `to` those of the results.
+pub(super) fn lower<'a>(op: &Op, inputs: &[Value<'a>], from: &[&Type], to: &[&Type]) -> Vec<Value<'a>> {
+    let x = inputs[0];
+    match op {
+        Op::Cast(dtype) => vec![cast(x, *dtype)],
+        Op::FullLike(value, dtype) => vec![scalar(x.builder, *value, *dtype).expand(x.shape())],
+        Op::View(view) => movement::view(view, inputs, from[0], to),
+        Op::Movement(op) => vec![movement::movement(op, inputs, from)],
+        Op::Reduction(op) => vec![reduce::reduction(op, x, from[0].rank()).convert(to[0].dtype)],
+        Op::Product(Product::Matmul) => vec![x.widened(|x| x.binary("MatMul", inputs[1].widen()))],
+        Op::Product(Product::Linear) => vec![x.widened(|x| {
+            let product = x.binary("MatMul", inputs[1].widen().permute(&[1, 0]));
+            inputs.get(2).map_or(product, |bias| product + bias.widen())
+        })],
+        Op::Layer(layer) => of_layer(layer, inputs, to),
+        Op::Map(_) | Op::If { .. } | Op::Loop { .. } => unreachable!("the export lowers these itself"),
+    }
+}
+
+/// Layers get f32 or f64 only.
+fn of_layer<'a>(layer: &Layer, inputs: &[Value<'a>], to: &[&Type]) -> Vec<Value<'a>> {
+    match *layer {
+        Layer::LayerNorm { axes, eps } => vec![layer_norm(inputs, to[0].rank() - axes..to[0].rank(), eps)],
+        Layer::Conv { stride, padding, dilation, groups } => {
+            vec![windows::conv(inputs, &Window { kernel: [0; 2], stride, padding, dilation, ceil: false }, groups)]
+        }
+        Layer::MaxPool(window) => vec![windows::max_pool(inputs[0], &window)],
+        Layer::AvgPool { window, count_padding } => vec![windows::average_pool(inputs[0], &window, count_padding)],
+        Layer::Recurrent { cell, reverse, bias, initial, .. } => {
+            let options = recurrent::Options { lstm: cell == Cell::Lstm, reverse, bias, initial };
+            recurrent::lower(&options, inputs, to[0].shape[2])
+        }
+    }
+}
+
+fn layer_norm<'a>(inputs: &[Value<'a>], axes: std::ops::Range<usize>, eps: f64) -> Value<'a> {
+    let x = inputs[0];
+    // ONNX's own op keeps `eps` as an f32.
+    if x.dtype == DType::Float32 && !axes.is_empty() {
+        let attributes = vec![("axis", axes.start.into()), ("epsilon", Attribute::Float(eps as f32))];
+        return x.op("LayerNormalization", &inputs[1..], attributes);
+    }
+    let axes: Vec<_> = axes.collect();
+    let count = movement::count(x, axes.iter().copied()).squeeze(&[0]).convert(x.dtype);
+    let mean = |x: Value<'a>| x.reduce("ReduceSum", &axes, true) / count;
+    let centred = x - mean(x);
+    centred / (mean(centred * centred) + eps).unary("Sqrt") * inputs[1] + inputs[2]
+}

@@ -1,0 +1,151 @@
+//! Programs as ONNX files.
+//!
+//! The graph in a file has standard ops only, for any runtime. One of our ops often becomes several of
+//! them, so the file's metadata also holds the program as we recorded it, which shares the graph's
+//! weights. Loading reads that, and so runs the same fused kernels as eager code. A checksum over both
+//! makes sure that the two still say the same.
+
+mod builder;
+mod cast;
+mod elementwise;
+mod export;
+mod lower;
+mod math;
+mod movement;
+mod proto;
+mod recurrent;
+mod reduce;
+mod windows;
+mod wire;
+
+use super::graph::{Graph, Id, Type};
+use super::program::{Names, Program};
+use super::text::{Text, Words, unknown_op};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::kernel::{Array, Kind};
+use proto::{Initializer, Model};
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+/// Changes only if older files would be misread. New ops don't change it.
+const FORMAT: &str = "1";
+const FORMAT_KEY: &str = "tensor_core.format";
+const PROGRAM_KEY: &str = "tensor_core.program";
+const CHECKSUM_KEY: &str = "tensor_core.checksum";
+/// The limit of a protocol buffer.
+const MOST_BYTES: usize = i32::MAX as usize;
+
+/// Every op that any version of the lowering has written.
+const OPS: &str = "Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BitShift BitwiseAnd \
+    BitwiseNot BitwiseOr BitwiseXor Cast Ceil Compress Concat Conv Cos CumSum Div Equal Erf Exp Expand Floor GRU \
+    Gather GatherElements Greater GreaterOrEqual Identity If IsInf IsNaN LSTM LayerNormalization Less LessOrEqual \
+    Log LogSoftmax Loop MatMul Max MaxPool Min Mod Mul Neg NonZero Not Or Pad Pow Range ReduceMax ReduceMin \
+    ReduceProd ReduceSum Reshape Round ScatterElements Shape Sign Sin Slice Softmax Split Sqrt Squeeze Sub Tan \
+    Tanh TopK Transpose Unsqueeze Where Xor";
+
+fn is_known(op: &str) -> bool {
+    OPS.split(' ').any(|known| known == op)
+}
+
+/// The file, in pieces.
+pub(super) fn encode(program: &Program) -> Result<[Vec<u8>; 3]> {
+    let Graph { constants, .. } = &*program.graph;
+    let size = constants
+        .iter()
+        .fold(0usize, |sum, (_, array)| sum.saturating_add(array.numel().saturating_mul(array.dtype().size())));
+    check_size(size)?;
+    let lowered = export::lower(program)?;
+    let mut graph = wire::Writer(Vec::with_capacity(size));
+    let mut outcome = Ok(());
+    lowered.graph.write(&mut graph, |graph| {
+        outcome = constants.iter().zip(&lowered.weights).try_for_each(|((_, array), (_, name))| {
+            let array = array.contiguous()?;
+            let bytes = array.bytes().expect("it is contiguous");
+            Initializer { name, dtype: array.dtype(), shape: array.shape().into(), bytes }.write(graph);
+            Ok(())
+        });
+        for (name, literal) in &lowered.literals {
+            Initializer { name, dtype: literal.dtype, shape: literal.shape.clone(), bytes: &literal.bytes }
+                .write(graph);
+        }
+    });
+    outcome?;
+
+    let text = [program.names.to_text(), program.graph.to_text(), lowered.weights.to_text()].concat();
+    let checksum = checksum(&graph.0, &text);
+    let [before, after] =
+        Model::frame(graph.0.len(), &[(FORMAT_KEY, FORMAT), (PROGRAM_KEY, &text), (CHECKSUM_KEY, &checksum)]);
+    check_size(before.len() + graph.0.len() + after.len())?;
+    Ok([before, graph.0, after])
+}
+
+fn check_size(bytes: usize) -> Result<()> {
+    if bytes > MOST_BYTES {
+        bail!(Format, "it takes {bytes} bytes, and an ONNX file holds 2 GiB at most; cast the weights to a half type");
+    }
+    Ok(())
+}
+
+/// Reads no more than an ONNX file can hold.
+pub(super) fn read(path: &Path) -> std::io::Result<Vec<u8>> {
+    let (file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
+    let len = usize::try_from(file.metadata()?.len()).ok().filter(|&len| len <= MOST_BYTES);
+    bytes
+        .try_reserve_exact(len.ok_or_else(|| std::io::Error::other("it is larger than an ONNX file can be, 2 GiB"))?)?;
+    file.take(MOST_BYTES as u64).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub(super) fn decode(file: &[u8]) -> Result<Program> {
+    let damaged = |cause: String| Error::new(ErrorKind::Format, format!("it is damaged, or not an ONNX file: {cause}"));
+    if file.starts_with(b"version https://git-lfs") {
+        bail!(Format, "it is a Git LFS pointer, not the file itself; run `git lfs pull`");
+    }
+    let model = Model::read(file).map_err(damaged)?;
+    let [format, text, stated] = [FORMAT_KEY, PROGRAM_KEY, CHECKSUM_KEY].map(|key| model.metadata.get(key).copied());
+    if let Some(format) = format.filter(|&format| format != FORMAT) {
+        bail!(Format, "it has format {format:?}, and this version of tensor-core reads format {FORMAT}");
+    }
+    if let Some(op) = model.find_op(is_known).map_err(damaged)? {
+        bail!(Format, "{}", unknown_op(op));
+    }
+    let (Some(_), Some(text), Some(stated)) = (format, text, stated) else {
+        bail!(Format, "it is not a whole file from `Program::save`; other ONNX files need an ONNX runtime");
+    };
+    let mut words = Words::new(text);
+    let (names, (mut graph, weights)) =
+        words.read::<(Names, (Graph, Vec<(Id, String)>))>().map_err(|cause| Error::new(ErrorKind::Format, cause))?;
+    if checksum(model.graph, text) != stated {
+        bail!(Format, "it is damaged, or was edited after it was saved: its checksum does not match");
+    }
+
+    let mut initializers = model.initializers().map_err(damaged)?;
+    for (id, name) in weights {
+        let Some(weight) = initializers.remove(name.as_str()) else {
+            return Err(damaged(format!("{name:?} is missing")));
+        };
+        let array = Array::from_bytes_with(Kind::of(weight.dtype), &weight.shape, |bytes| {
+            bytes.copy_from_slice(weight.bytes);
+            Ok(())
+        })?;
+        if graph.types.get(id) != Some(&Type::of(&array)) {
+            return Err(damaged(format!("{name:?} is not of the type that the program declares")));
+        }
+        graph.constants.push((id, array));
+    }
+    graph.check().map_err(damaged)?;
+    graph.find_last_uses();
+    Program::new(Arc::new(graph), names)
+}
+
+/// Against accidents, not forgery. Each step is a bijection, so a change within one word always shows.
+fn checksum(graph: &[u8], text: &str) -> String {
+    let mix = |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+    let sum = [graph, text.as_bytes()].iter().fold(0, |sum, part| {
+        let (words, rest) = part.as_chunks();
+        let sum = words.iter().fold(mix(sum, part.len() as u64), |sum, word| mix(sum, u64::from_le_bytes(*word)));
+        rest.iter().fold(sum, |sum, &byte| mix(sum, byte.into()))
+    });
+    format!("{sum:016x}")
+}

@@ -1,0 +1,117 @@
+//! Reductions, scans and sorting. ONNX Runtime's own ignore NaN, and take integers through f64.
+
+use super::builder::Value;
+use super::movement::{count, rows};
+use crate::DType::{self, Float64, Int32, Int64, UInt64};
+use crate::ops::{Reducer, Reduction};
+
+/// The result may still be widened.
+pub(super) fn reduction<'a>(reduction: &Reduction, x: Value<'a>, rank: usize) -> Value<'a> {
+    // Scans run in f64, as ours do.
+    let widest = || x.widen().convert(if x.dtype.is_float() { Float64 } else { Int64 });
+    match *reduction {
+        Reduction::Reduce { reducer, ref axes, keep } => reduce(reducer, x, rank, axes, keep),
+        Reduction::Softmax { axis, log } => {
+            x.widen().op(if log { "LogSoftmax" } else { "Softmax" }, &[], vec![("axis", axis.into())])
+        }
+        Reduction::Cumsum { axis, reverse } => {
+            let sums = widest().op("CumSum", &[x.builder.index(axis as i64)], vec![("reverse", reverse.into())]);
+            sums.convert(x.widen().dtype)
+        }
+        Reduction::Cumprod { axis, reverse } => {
+            let mut order: Vec<_> = (0..rank).collect();
+            order.swap(0, axis);
+            let turned = |x: Value<'a>| if reverse { x.slice(0, -1, i64::MIN, -1) } else { x };
+            let factors = turned(widest().permute(&order));
+            let ones = factors.like(1).expand(factors.sizes(1..rank));
+            let products =
+                x.builder.repeat(factors.size(0), &[ones], |i, state| vec![state[0] * factors.take(0, i); 2]);
+            turned(products[1].reshape(factors.shape())).permute(&order).convert(x.widen().dtype)
+        }
+        Reduction::Argsort { axis, descending, count } => argsort(x, axis, descending, count),
+    }
+}
+
+/// Widened, in the same order. It is its own inverse, up to the dtype.
+fn ordered(x: Value, dtype: DType) -> Value {
+    if dtype == UInt64 { x.widen().binary("BitwiseXor", i128::from(i64::MIN)) } else { x.widen() }
+}
+
+fn any<'a>(mask: Value<'a>, axes: &[usize], keep: bool) -> Value<'a> {
+    mask.convert(Int64).reduce("ReduceSum", axes, keep).gt(0)
+}
+
+pub(super) fn extreme<'a>(x: Value<'a>, op: &'static str, axes: &[usize], keep: bool) -> Value<'a> {
+    let keys = ordered(x, x.dtype);
+    let found = ordered(keys.reduce(op, axes, keep), x.dtype);
+    if x.dtype.is_float() { found.unless(any(keys.is_nan(), axes, keep), f64::NAN) } else { found }
+}
+
+fn reduce<'a>(reducer: Reducer, x: Value<'a>, rank: usize, axes: &[usize], keep: bool) -> Value<'a> {
+    let (builder, last) = (x.builder, rank - axes.len());
+    let sum = |x: Value<'a>, keep| x.reduce("ReduceSum", axes, keep);
+    let of_rows = |x: Value<'a>, each: &dyn Fn(Value<'a>) -> Value<'a>| {
+        each(rows(x, rank, axes)).unsqueeze(if keep { axes } else { &[] })
+    };
+    match reducer {
+        Reducer::Sum if x.dtype.is_float() => sum(x.widen(), keep),
+        Reducer::Prod if x.dtype.is_float() => x.widen().reduce("ReduceProd", axes, keep),
+        // These can't reach 2^53.
+        Reducer::Sum if x.dtype.size() <= 2 => sum(x.convert(Int64), keep),
+        Reducer::Sum => of_rows(x.convert(Int64), &|rows| {
+            let padded = rows.op("Pad", &[builder.ints(&[1, 0]), rows.like(0), builder.axes(&[last])], vec![]);
+            padded.binary("CumSum", builder.index(last as i64)).take(last, builder.index(-1))
+        }),
+        Reducer::Prod => of_rows(x.convert(Int64), &|rows| {
+            let ones = rows.like(1).expand(rows.sizes(0..last));
+            builder.repeat(rows.size(last), &[ones], |i, state| vec![state[0] * rows.take(last, i)])[0]
+        }),
+        Reducer::Mean => {
+            let total = sum(x.widen(), keep);
+            total / count(x, axes.iter().copied()).squeeze(&[0]).convert(total.dtype)
+        }
+        Reducer::Max => extreme(x, "ReduceMax", axes, keep),
+        Reducer::Min => extreme(x, "ReduceMin", axes, keep),
+        Reducer::ArgMax | Reducer::ArgMin => of_rows(ordered(x, x.dtype), &|rows| {
+            let first =
+                |x: Value<'a>, op| x.op(op, &[], vec![("axis", last.into()), ("keepdims", 0.into())]).typed(Int64);
+            let found = first(rows, if reducer == Reducer::ArgMax { "ArgMax" } else { "ArgMin" });
+            if !x.dtype.is_float() {
+                return found;
+            }
+            let nan = rows.is_nan();
+            found.unless(any(nan, &[last], false), first(nan.convert(Int32), "ArgMax"))
+        }),
+        Reducer::All => !any(!x, axes, keep),
+        Reducer::Any => any(x, axes, keep),
+        Reducer::LogSumExp => {
+            let x = x.widen();
+            let peak = x.reduce("ReduceMax", axes, true);
+            let peak = peak.unless(peak.is_inf(), 0);
+            (sum((x - peak).unary("Exp"), true).unary("Log") + peak).squeeze(if keep { &[] } else { axes })
+        }
+    }
+}
+
+fn argsort(x: Value<'_>, axis: usize, descending: bool, count: Option<usize>) -> Value<'_> {
+    let (builder, all) = (x.builder, x.sizes(axis..axis + 1));
+    let count = count.map_or(all, |count| builder.axes(&[count]));
+    // `TopK` is stable.
+    let first = |keys, count| {
+        let attributes = vec![("axis", axis.into()), ("largest", descending.into())];
+        builder.node("TopK", &[keys, count], attributes, &[x.dtype, Int64])[1]
+    };
+    let keys = ordered(x, x.dtype);
+    match keys.dtype {
+        // An f64 has room for NaN above the f32 infinity.
+        DType::Float32 => {
+            first(keys.convert(Float64).binary("Min", f64::MAX).unless(keys.is_nan(), f64::INFINITY), count)
+        }
+        Float64 => {
+            let nan = keys.is_nan();
+            let by_value = first(keys.unless(nan, 0), all);
+            by_value.gather(axis, first(nan.convert(Int32).gather(axis, by_value), count))
+        }
+        _ => first(keys, count),
+    }
+}

@@ -1,0 +1,113 @@
+//! A traced function, ready to run or save.
+
+use super::graph::{Graph, printable};
+use super::onnx;
+use super::run::Machine;
+use super::text::stored;
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::tensor::{AnyTensor, Raw};
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+/// A static graph with its weights, from [`trace`](super::trace) or from a file.
+///
+/// It is `Send + Sync` and cheap to clone. Printing it lists each op with the line that made it.
+#[derive(Clone)]
+pub struct Program {
+    pub(super) graph: Arc<Graph>,
+    pub(super) names: Names,
+}
+
+stored! {
+    #[derive(Clone)]
+    pub(super) struct Names {
+        pub inputs: Vec<String>,
+        pub outputs: Vec<String>,
+    }
+}
+
+impl Program {
+    pub(super) fn new(graph: Arc<Graph>, names: Names) -> Result<Program> {
+        let main = &graph.main;
+        for (role, names, ids) in [("inputs", &names.inputs, &main.inputs), ("outputs", &names.outputs, &main.outputs)]
+        {
+            if names.len() != ids.len() {
+                bail!(Value, "the program has {} {role}, but {} names for them", ids.len(), names.len());
+            }
+        }
+        let mut seen = HashSet::new();
+        if let Some(name) =
+            names.inputs.iter().chain(&names.outputs).find(|name| name.is_empty() || !seen.insert(*name))
+        {
+            bail!(Value, "each input and output needs a name of its own, and {name:?} is not one");
+        }
+        Ok(Program { graph, names })
+    }
+
+    /// Names the outputs, in order, in place of `output_0`, `output_1` and so on.
+    pub fn with_output_names(self, names: impl IntoIterator<Item = impl Into<String>>) -> Result<Program> {
+        Program::new(self.graph, Names { outputs: names.into_iter().map(Into::into).collect(), ..self.names })
+    }
+
+    /// The names of the inputs, in the order that [`run`](Self::run) takes them.
+    pub fn input_names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.names.inputs.iter().map(String::as_str)
+    }
+
+    /// The names of the outputs, in the order that [`run`](Self::run) returns them.
+    pub fn output_names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.names.outputs.iter().map(String::as_str)
+    }
+
+    /// Runs the program. Each input has the dtype and the shape of its example, but for its free axes.
+    ///
+    /// An op that fails is named with the line that made it. No gradients are recorded.
+    #[track_caller]
+    pub fn run(&self, inputs: &[AnyTensor]) -> Result<Vec<AnyTensor>> {
+        let Graph { types, main, constants } = &*self.graph;
+        if inputs.len() != main.inputs.len() {
+            let (count, names) = (main.inputs.len(), printable(&self.names.inputs.join(", ")));
+            let plural = if count == 1 { "" } else { "s" };
+            bail!(Value, "the program takes {count} input{plural} ({names}), but got {}", inputs.len());
+        }
+        let mut arrays = Vec::new();
+        for (i, (input, name)) in inputs.iter().zip(&self.names.inputs).enumerate() {
+            let place = std::panic::Location::caller();
+            super::hooks::refuse_traced(&input.raw, place, "a `Program` can't run inside a trace; call its function");
+            let (array, wanted) = (&input.raw.array, &types[main.inputs[i]]);
+            if array.dtype() != wanted.dtype {
+                bail!(DType, "input {i} ({name:?}) has dtype {}, but the program takes {wanted}", array.dtype());
+            }
+            if !wanted.admits(array.shape()) {
+                bail!(Shape, "input {i} ({name:?}) has shape {:?}, but the program takes {wanted}", array.shape());
+            }
+            arrays.push(array.clone());
+        }
+        let outputs = Machine::new(types.len(), constants.iter().cloned()).block(main, arrays)?;
+        Ok(outputs.into_iter().map(|array| AnyTensor { raw: Raw::from(array) }).collect())
+    }
+
+    /// Writes an ONNX file. If that fails, a file that was at `path` stays whole.
+    ///
+    /// What ONNX can't express, such as complex arithmetic, is an error that names the op and its line.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.save_at(path.as_ref())
+    }
+
+    fn save_at(&self, path: &Path) -> Result<()> {
+        let parts = onnx::encode(self).map_err(|error| error.within(format_args!("can't save {}", path.display())))?;
+        crate::io::write_atomically(path, |file| parts.iter().try_for_each(|part| file.write_all(part)))
+    }
+
+    /// Reads a file from [`save`](Self::save). Any other file, or one that has changed since, is an error.
+    pub fn load(path: impl AsRef<Path>) -> Result<Program> {
+        Program::load_from(path.as_ref())
+    }
+
+    fn load_from(path: &Path) -> Result<Program> {
+        let file = onnx::read(path).map_err(|error| Error::new(ErrorKind::Io, error.to_string()).with_source(error));
+        file.and_then(|file| onnx::decode(&file))
+            .map_err(|error| error.within(format_args!("can't load {}", path.display())))
+    }
+}
