@@ -198,7 +198,9 @@ struct Losses {
 impl Losses {
     fn record(&mut self, name: &str, before: &AnyTensor, after: &AnyTensor) {
         let mut overflows = 0;
-        for (before, after) in before.cast::<f64>().into_vec().into_iter().zip(after.cast::<f64>().into_vec()) {
+        let wide = [before, after].map(AnyTensor::cast::<f64>);
+        let [before, after] = wide.each_ref().map(|block| block.as_slice().expect("a block is contiguous"));
+        for (&before, &after) in before.iter().zip(after) {
             self.flushed_to_zero += u64::from(after == 0.0 && before != 0.0);
             // NaN, and so never the worst, where the value was not finite to begin with.
             let error = (after - before).abs();
