@@ -2,8 +2,8 @@
 
 pub use crate::dtype::{Differentiable, Element, Float, Table};
 pub use crate::formula::{
-    CastTo, Formula, Gate, Info, List, Mode, Value, accumulate, constant, if_differentiable, integer, kernel, or_zero,
-    reads_through, retyped,
+    CastTo, Formula, Gate, Info, List, Mode, Value, accumulate, adjoint_of, constant, if_differentiable, integer,
+    kernel, or_zero, reads_through, retyped,
 };
 pub use crate::kernel::{Kernel, kind};
 pub use crate::nn::fields::Field;

@@ -154,6 +154,16 @@ pub fn or_zero<M: Mode, T: Element>(mode: M, adjoint: Option<Value<M, T>>) -> Va
     }
 }
 
+/// `adjoint`, which has the dtype of `value` unless the formula has a mistake. Taking any dtype keeps that
+/// mistake from being reported a second time, in the reverse pass that the user never wrote.
+#[inline(always)]
+pub fn adjoint_of<M: Mode, T: Element, U: Element>(
+    _: Value<M, T>,
+    adjoint: Option<Value<M, U>>,
+) -> Option<Value<M, T>> {
+    retyped(adjoint)
+}
+
 #[inline(always)]
 pub fn if_differentiable<M: Mode, T: Element>(value: Value<M, T>) -> Option<Value<M, T>> {
     if const { T::DTYPE.is_differentiable() } { Some(value) } else { None }

@@ -44,7 +44,8 @@ pub trait IntoArgument {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` can't be an operand beside a tensor of dtype `{T}`",
     label = "expected a `Tensor<{T}>` or a plain number",
-    note = "dtypes never mix by themselves: cast one side, as in `.cast::<{T}>()`, or both with `promote(&a, &b)`"
+    note = "dtypes never mix by themselves: cast one side, as in `.cast::<{T}>()`, or both with `promote(&a, &b)`",
+    note = "a float number needs a float tensor: cast first, as in `.float()`"
 )]
 pub trait Operand<T>: IntoArgument {}
 
@@ -84,6 +85,7 @@ macro_rules! numbers {
             }
         }
 
+        #[diagnostic::do_not_recommend]
         impl<$($generics)*> Operand<$dtype> for $ty {}
     };
 }

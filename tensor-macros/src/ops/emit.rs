@@ -135,7 +135,9 @@ impl<'a> Emitter<'a> {
         let (derived, mut gradients) = match &lowered.body {
             Some(body) if lowered.stated.iter().any(Option::is_none) => {
                 let (mut code, (reverse, gradients)) = (pass::forward(body), pass::backward(body, count, &seeds));
-                code.extend(reverse);
+                // The results' dtypes may be all that an inferred cast has to go by.
+                let (types, values) = (self.values(&op.results), body.results.iter().map(mention));
+                code.extend(quote!(let _: (#(#types,)*) = (#(#values,)*); #reverse));
                 (code, gradients)
             }
             _ => (quote!(), vec![none.clone(); count]),

@@ -59,7 +59,8 @@ pub fn forward(formula: &Formula) -> TokenStream {
         }
         Statement::Ascribe { value, ty } => {
             let (name, private) = (mention(value), private(value.span));
-            quote_spanned!(value.span=> let _: #private::Value<_, #ty> = #name;)
+            // Bound anew, so that a wrong dtype is reported here and not again at each later use.
+            quote_spanned!(value.span=> let #name: #private::Value<_, #ty> = #name;)
         }
         Statement::Branch { id, parent, condition } => {
             let (inner, outer, private) = (mode(*id), mode(*parent), private(condition.span));
@@ -119,6 +120,8 @@ impl Reverse {
 
     fn add(&mut self, id: usize, part: &Ident) {
         let (name, root, private) = (adjoint(id), mode(0), private(Span::call_site()));
+        let value = value(id);
+        let part = quote!(#private::adjoint_of(#value, #part));
         self.code.extend(if std::mem::replace(&mut self.reached[id], true) {
             quote!(let #name = #private::accumulate(#root, #name, #part);)
         } else {

@@ -170,12 +170,18 @@ fn inputs(sig: &Signature, errors: &mut Errors) -> Option<Vec<Input>> {
         errors.on(&sig.ident, format!("`{}` needs an input, which gives its result a shape", sig.ident));
         return None;
     }
+    let mut names = Vec::new();
     let input = |arg: &FnArg| {
         if let FnArg::Typed(arg) = arg
             && let Pat::Ident(pat) = &*arg.pat
             && pat.by_ref.is_none()
             && pat.subpat.is_none()
         {
+            if names.contains(&pat.ident) {
+                errors.on(&pat.ident, format!("`{}` has two inputs named `{}`; rename one", sig.ident, pat.ident));
+                return None;
+            }
+            names.push(pat.ident.clone());
             return Some(Input { name: pat.ident.clone(), ty: dtype(&arg.ty, errors)? });
         }
         errors.on(arg, "an input is a name and a dtype, as in `x: T`");

@@ -9,7 +9,6 @@ pub fn op(op: &Op, errors: &mut Errors) {
     let rules = [
         is_a_plain_function,
         fits_the_masks,
-        input_names_differ,
         gradients_name_inputs_once,
         inputs_do_not_hide_gradient_names,
         stated_inputs_can_have_gradients,
@@ -31,14 +30,6 @@ fn fits_the_masks(op: &Op, errors: &mut Errors) {
     if op.inputs.len() > MAX_INPUTS || op.results.len() > MAX_RESULTS {
         let message = format!("an op has at most {MAX_INPUTS} inputs and {MAX_RESULTS} results; split this one");
         errors.on(&op.sig.ident, message);
-    }
-}
-
-fn input_names_differ(op: &Op, errors: &mut Errors) {
-    for (i, input) in op.inputs.iter().enumerate() {
-        if op.inputs[..i].iter().any(|earlier| earlier.name == input.name) {
-            errors.on(&input.name, format!("`{}` has two inputs named `{}`; rename one", op.sig.ident, input.name));
-        }
     }
 }
 

@@ -12,6 +12,12 @@ use std::ops;
 
 macro_rules! class_bounds {
     ($($bound:ident: $class:ident),*) => {$(
+        #[diagnostic::on_unimplemented(
+            message = "`{Self}` can't be an operand beside a tensor of dtype `{T}`",
+            label = "expected a `Tensor<{T}>` or a plain number",
+            note = "dtypes never mix by themselves: cast one side, as in `.cast::<{T}>()`, or both with `promote(&a, &b)`",
+            note = "a float number needs a float tensor: cast first, as in `.float()`"
+        )]
         pub trait $bound<T>: Operand<T> {}
         impl<T: $class, R: Operand<T>> $bound<T> for R {}
     )*};
