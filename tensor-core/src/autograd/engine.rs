@@ -1,18 +1,18 @@
 //! Walks a graph from its youngest node to its oldest, without recursion.
 
-use super::graph::{Edge, Node};
+use super::graph::{Edge, Node, Saved};
 use super::no_grad;
 use super::op::{Backward, Gradients};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::tensor::Raw;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 /// The nodes that a gradient has reached, by age, with what each of their results has so far.
 #[derive(Default)]
-struct Frontier(BTreeMap<u64, usize>, Vec<Option<Waiting>>, Vec<usize>);
+struct Frontier(BTreeMap<u64, Waiting>);
 
 struct Waiting {
     node: Arc<Node>,
@@ -21,16 +21,12 @@ struct Waiting {
 
 impl Frontier {
     fn add(&mut self, edge: &Edge, gradient: Raw) -> Result<()> {
-        // The map holds only places in a list, because it moves its values about and tensors are large.
-        let Frontier(places, waiting, free) = self;
-        let place = *places.entry(edge.node.age).or_insert_with(|| {
-            free.pop().unwrap_or_else(|| {
-                waiting.push(None);
-                waiting.len() - 1
-            })
+        let waiting = self.0.entry(edge.node.age).or_insert_with(|| {
+            let mut gradients = SmallVec::new();
+            (0..edge.node.results).for_each(|_| gradients.push(None));
+            Waiting { node: edge.node.clone(), gradients }
         });
-        let new = || Waiting { node: edge.node.clone(), gradients: smallvec![None; edge.node.results] };
-        let sum = &mut waiting[place].get_or_insert_with(new).gradients[edge.result];
+        let sum = &mut waiting.gradients[edge.result];
         *sum = Some(match sum.take() {
             Some(earlier) => earlier.accumulate(gradient)?,
             None => gradient,
@@ -40,23 +36,22 @@ impl Frontier {
 
     /// The youngest node. All that use its results are younger, so its gradients are complete.
     fn pop(&mut self) -> Option<Waiting> {
-        let (_, place) = self.0.pop_last()?;
-        self.2.push(place);
-        self.1[place].take()
+        Some(self.0.pop_last()?.1)
     }
 
     /// Runs a node's derivative, and passes the gradients on to the inputs that are `wanted`.
     fn step(&mut self, waiting: Waiting, free: bool, wanted: impl Fn(&Edge) -> bool) -> Result<()> {
         let Waiting { node, gradients } = waiting;
-        let needs: SmallVec<[bool; 8]> = node.inputs.iter().map(|edge| edge.as_ref().is_some_and(&wanted)).collect();
+        let mut needs = SmallVec::<[bool; 8]>::new();
+        node.inputs.iter().for_each(|edge| needs.push(edge.as_ref().is_some_and(&wanted)));
         if !needs.contains(&true) {
             return Ok(());
         }
         let blame = |error: Error| error.within(format_args!("backward of `{}` at {}", node.name, node.at));
-        let parts = derive(&node, &gradients, &needs, free).map_err(blame)?;
+        let mut parts = derive(&node, &gradients, &needs, free).map_err(blame)?;
         drop(gradients);
-        for ((edge, part), needed) in node.inputs.iter().zip(parts).zip(needs) {
-            if let (Some(edge), Some(part), true) = (edge, part, needed) {
+        for ((edge, part), needed) in node.inputs.iter().zip(&mut parts).zip(&needs) {
+            if let (Some(edge), Some(part), true) = (edge, part.take(), needed) {
                 self.add(edge, part).map_err(blame)?;
             }
         }
@@ -66,7 +61,8 @@ impl Frontier {
 
 fn derive(node: &Arc<Node>, gradients: &[Option<Raw>], needs: &[bool], free: bool) -> Result<Gradients> {
     let Some(derivative) = &node.derivative else { return Ok(Gradients::new()) };
-    let saved: SmallVec<[Raw; 2]> = {
+    let mut tensors = SmallVec::<[Raw; 2]>::new();
+    {
         let mut state = node.state();
         let Some(saved) = &mut state.saved else {
             bail!(
@@ -77,17 +73,17 @@ fn derive(node: &Arc<Node>, gradients: &[Option<Raw>], needs: &[bool], free: boo
         };
         // As in PyTorch, an op that saved nothing can be passed any number of times.
         if free && !saved.is_empty() {
-            state.saved.take().into_iter().flatten().map(|saved| saved.raw).collect()
+            saved.drain(..).for_each(|saved| tensors.push(saved.raw));
+            state.saved = None;
         } else {
-            let own = |result| Edge { node: node.clone(), result };
-            saved
-                .iter()
-                .map(|saved| Raw { origin: saved.result.map(own).or(saved.raw.origin.clone()), ..saved.raw.detached() })
-                .collect()
+            for Saved { raw, result } in saved {
+                let own = result.map(|result| Edge { node: node.clone(), result });
+                tensors.push(Raw { origin: own.or_else(|| raw.origin.clone()), ..raw.detached() });
+            }
         }
-    };
+    }
     // Typed ops in a derivative panic on failure. That becomes an error with the forward op's line.
-    catch_unwind(AssertUnwindSafe(|| derivative(&Backward { gradients, saved: &saved, needs }))).unwrap_or_else(
+    catch_unwind(AssertUnwindSafe(|| derivative(&Backward { gradients, saved: &tensors, needs }))).unwrap_or_else(
         |panic| {
             let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
             Err(Error::new(ErrorKind::Autograd, message.unwrap_or("it panicked")))

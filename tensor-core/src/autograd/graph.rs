@@ -71,9 +71,13 @@ impl Node {
 
     /// Moves out everything that points to another node.
     fn unlink(&mut self, into: &mut SmallVec<[Arc<Node>; 8]>) {
-        let saved = self.state.get_mut().unwrap_or_else(PoisonError::into_inner).saved.take();
-        into.extend(self.inputs.drain(..).flatten().map(|edge| edge.node));
-        into.extend(saved.into_iter().flatten().filter_map(|saved| Some(saved.raw.origin?.node)));
+        let saved = &mut self.state.get_mut().unwrap_or_else(PoisonError::into_inner).saved;
+        let saved = saved.iter_mut().flatten().map(|saved| &mut saved.raw.origin);
+        for edge in saved.chain(&mut self.inputs) {
+            if let Some(edge) = edge.take() {
+                into.push(edge.node);
+            }
+        }
     }
 }
 

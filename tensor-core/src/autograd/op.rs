@@ -95,7 +95,8 @@ impl<'a> Op<'a> {
     }
 
     fn track(&self, results: &mut [Raw], derivative: Derivative, saved: SmallVec<[Saved; 2]>) {
-        let inputs: Edges = self.inputs.iter().map(|input| input.origin.clone()).collect();
+        let mut inputs = Edges::new();
+        self.inputs.iter().for_each(|input| inputs.push(input.origin.clone()));
         let node = Node::new(self.name, self.at, inputs, results.len(), Some(derivative), saved);
         for (result, raw) in results.iter_mut().enumerate().filter(|(_, raw)| raw.dtype().is_differentiable()) {
             raw.origin = Some(Edge { node: node.clone(), result });
@@ -173,6 +174,10 @@ impl Backward<'_> {
 
     /// Calls `gradient` for each input that needs one.
     pub fn each(&self, mut gradient: impl FnMut(usize) -> Result<Raw>) -> Result<Gradients> {
-        self.needs.iter().enumerate().map(|(input, needed)| needed.then(|| gradient(input)).transpose()).collect()
+        let mut gradients = Gradients::new();
+        for (input, &needed) in self.needs.iter().enumerate() {
+            gradients.push(if needed { Some(gradient(input)?) } else { None });
+        }
+        Ok(gradients)
     }
 }

@@ -16,7 +16,8 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct Array {
     buffer: Arc<Buffer>,
-    layout: Layout,
+    /// Shared, so that an array is cheap to move and a result can take its input's.
+    layout: Arc<Layout>,
     kind: &'static Kind,
 }
 
@@ -25,21 +26,38 @@ impl Array {
     /// The caller writes every element, through [`as_mut_ptr`](Self::as_mut_ptr), before any is read.
     #[inline]
     pub unsafe fn uninit(kind: &'static Kind, shape: &[usize]) -> Result<Array> {
-        Array::allocate(kind, shape, false)
+        Array::allocate(kind, Layout::contiguous(shape)?.into(), false)
+    }
+
+    /// Like [`uninit`](Self::uninit), and faster if one of `others` has the same layout.
+    ///
+    /// # Safety
+    /// As for `uninit`.
+    #[inline]
+    pub unsafe fn uninit_like<'a>(
+        kind: &'static Kind,
+        shape: &[usize],
+        mut others: impl Iterator<Item = &'a Array>,
+    ) -> Result<Array> {
+        let same = |Array { layout, .. }: &&Array| {
+            layout.is_contiguous() && layout.offset() == 0 && layout::same_shape(layout.shape(), shape)
+        };
+        match others.find(same) {
+            Some(other) => Array::allocate(kind, other.layout.clone(), false),
+            // SAFETY: the caller's.
+            None => unsafe { Array::uninit(kind, shape) },
+        }
     }
 
     pub fn zeros(kind: &'static Kind, shape: &[usize]) -> Result<Array> {
-        Array::allocate(kind, shape, true)
+        Array::allocate(kind, Layout::contiguous(shape)?.into(), true)
     }
 
-    fn allocate(kind: &'static Kind, shape: &[usize], zeroed: bool) -> Result<Array> {
-        let layout = Layout::contiguous(shape)?;
-        let buffer = Buffer::new(layout.numel(), kind.size, kind.align, zeroed);
-        Ok(Array {
-            buffer: Arc::new(buffer.map_err(|error| error.within(format_args!("shape {shape:?}")))?),
-            layout,
-            kind,
-        })
+    fn allocate(kind: &'static Kind, layout: Arc<Layout>, zeroed: bool) -> Result<Array> {
+        match Buffer::new(layout.numel(), kind.size, kind.align, zeroed) {
+            Ok(buffer) => Ok(Array { buffer: Arc::new(buffer), layout, kind }),
+            Err(error) => Err(error.within(format_args!("shape {:?}", layout.shape()))),
+        }
     }
 
     /// `value` must be an element of `kind`.
@@ -64,7 +82,7 @@ impl Array {
         if layout.numel() != values.len() {
             bail!(Shape, "shape {shape:?} has {} elements, but {} values were given", layout.numel(), values.len());
         }
-        Ok(Array { buffer: Arc::new(Buffer::from_vec(values)), layout, kind: kind::<T>() })
+        Ok(Array { buffer: Arc::new(Buffer::from_vec(values)), layout: Arc::new(layout), kind: kind::<T>() })
     }
 
     /// Lets `fill` write the elements as native-endian bytes. A bool is true unless its byte is 0.
@@ -111,7 +129,7 @@ impl Array {
     /// Another view of the same buffer.
     pub fn view(&self, layout: Layout) -> Array {
         self.check_bounds(&layout);
-        Array { buffer: self.buffer.clone(), layout, kind: self.kind }
+        Array { buffer: self.buffer.clone(), layout: Arc::new(layout), kind: self.kind }
     }
 
     fn check_bounds(&self, layout: &Layout) {

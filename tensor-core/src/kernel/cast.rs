@@ -39,12 +39,15 @@ impl Cast {
 
     /// `from` must have this cell's source dtype.
     pub fn run(&self, from: &Array) -> Result<Array> {
-        let input = Operand { source: Source::Array(from), kind: from.kind(), staged: self.staged.0 };
-        let mut operands = [input, Operand { source: Source::Fresh(None), kind: self.to, staged: self.staged.1 }];
-        // SAFETY: the cell's loop reads one operand and writes one, of these kinds.
-        unsafe { elementwise::run(&self.body, from.shape(), &mut operands) }?;
-        let [_, result] = operands;
-        Ok(result.into_array().expect("it is a result"))
+        let in_loop = |kind: &'static Kind, staged| if staged { kind.compute() } else { kind };
+        // SAFETY: the cell's loop reads one operand and writes all of the other, of these kinds.
+        unsafe {
+            let to = Array::uninit_like(self.to, from.shape(), [from].into_iter())?;
+            let input = Operand { source: Source::Input(from), kind: in_loop(from.kind(), self.staged.0) };
+            let result = Operand { source: Source::Result(&to), kind: in_loop(self.to, self.staged.1) };
+            elementwise::run(&self.body, &to, &[input, result]);
+            Ok(to)
+        }
     }
 }
 

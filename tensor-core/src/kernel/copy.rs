@@ -123,7 +123,7 @@ pub(super) unsafe fn copy(kind: &super::Kind, from: (*const u8, &Layout), to: (*
         // SAFETY: the caller's.
         return unsafe { to.0.copy_from_nonoverlapping(from.0, to.1.numel() * size) };
     }
-    let mut plan = Plan::new(to.1.shape(), &[Some(from.1), Some(to.1)], 1);
+    let mut plan = Plan::new(&[Some(from.1), Some(to.1)], to.1);
     let (tiles, largest) = plan.cut(TILE_BYTES / size);
     let bases = [Shared(from.0.cast_mut()), Shared(to.0)];
     threads::for_ranges(tiles, GRAIN_BYTES.div_ceil(largest * size), &|tiles| {

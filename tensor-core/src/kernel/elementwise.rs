@@ -6,7 +6,6 @@
 use super::copy::Grid;
 use super::loops::{Flags, Loop};
 use super::{Array, Bits, Kind, threads};
-use crate::error::Result;
 use crate::layout::{Layout, Plan, Tile};
 use smallvec::{SmallVec, smallvec};
 use std::mem::MaybeUninit;
@@ -27,36 +26,44 @@ struct Aligned<const N: usize>(MaybeUninit<[u8; N]>);
 static ZEROS: Aligned<{ LARGE_TILE * size_of::<Bits>() }> = Aligned(MaybeUninit::zeroed());
 
 /// Where an operand's elements come from or go to.
+#[derive(Clone, Copy)]
 pub enum Source<'a> {
     /// An input, which is broadcast.
-    Array(&'a Array),
+    Input(&'a Array),
+    /// An input whose elements a result overwrites, each in its place.
+    Overwritten(&'a Array),
     /// An input that is one value of the loop's dtype.
-    Number(Bits),
+    Number(&'a Bits),
     /// An input that does not matter.
     Zeros,
-    /// An input whose array the result with this index overwrites.
-    Overwritten(usize),
-    /// A result. It is allocated, unless there is a writable array of the right shape to reuse.
-    Fresh(Option<Array>),
+    Result(&'a Array),
     /// A result that nobody wants.
     Discard,
 }
 
+#[derive(Clone, Copy)]
 pub struct Operand<'a> {
     pub source: Source<'a>,
+    /// What the loop takes: the array's kind, or f32 for a half type.
     pub kind: &'static Kind,
-    /// Whether the loop takes a half type as f32.
-    pub staged: bool,
 }
 
-impl Operand<'_> {
-    /// The result that [`run`] wrote here.
-    pub fn into_array(self) -> Option<Array> {
-        if let Source::Fresh(array) = self.source { array } else { None }
+impl<'a> Operand<'a> {
+    #[inline]
+    fn array(&self) -> Option<&'a Array> {
+        match self.source {
+            Source::Input(array) | Source::Overwritten(array) | Source::Result(array) => Some(array),
+            Source::Number(_) | Source::Zeros | Source::Discard => None,
+        }
     }
 
-    fn loop_kind(&self) -> &'static Kind {
-        if self.staged { self.kind.compute() } else { self.kind }
+    #[inline]
+    fn start(&self) -> *mut u8 {
+        match (self.source, self.array()) {
+            (_, Some(array)) => array.as_mut_ptr(),
+            (Source::Number(bits), _) => bits.as_ptr().cast_mut(),
+            _ => ZEROS.0.as_ptr().cast_mut().cast(),
+        }
     }
 }
 
@@ -85,45 +92,30 @@ enum Route {
     Discard,
 }
 
-/// Runs `body` over `shape`, and leaves each result's array in its operand.
+/// Runs `body` over the shape of `result`, which is one of the operands.
 ///
 /// # Safety
-/// `body` takes exactly these operands with these kinds, and writes every element of the results.
-/// Each input broadcasts to `shape`. An array given for a result has that shape and a disjoint layout,
-/// and nothing else reads it meanwhile.
-pub unsafe fn run(body: &Loop, shape: &[usize], operands: &mut [Operand]) -> Result<Flags> {
-    let (mut len, mut leader) = (0, 0);
-    for (k, Operand { source, kind, .. }) in operands.iter_mut().enumerate() {
-        if let Source::Fresh(slot) = source {
-            // SAFETY: the loop writes every element.
-            let array =
-                if let Some(array) = slot { array } else { slot.insert(unsafe { Array::uninit(kind, shape) }?) };
-            (len, leader) = (array.numel(), k);
-        }
-    }
-    if len == 0 {
-        return Ok(0);
-    }
-    let operands = &*operands;
-    let array = |k: usize| {
-        let k = if let Source::Overwritten(result) = operands[k].source { result } else { k };
-        match &operands[k].source {
-            Source::Array(array) => Some(*array),
-            Source::Fresh(array) => array.as_ref(),
-            _ => None,
-        }
-    };
-    let arrays: SmallVec<[Option<&Array>; 12]> = (0..operands.len()).map(array).collect();
+/// `body` takes exactly these operands with these kinds. Each input broadcasts to the results' shape.
+/// The results have disjoint layouts, and nothing else reads or writes them meanwhile.
+#[inline]
+pub unsafe fn run(body: &Loop, result: &Array, operands: &[Operand]) -> Flags {
     // SAFETY: the caller's.
-    if let Some(flags) = unsafe { run_small(body, len, operands, &arrays) } {
-        return Ok(flags);
+    match result.numel() {
+        0 => 0,
+        len => unsafe { run_small(body, len, operands).unwrap_or_else(|| run_planned(body, result, operands)) },
     }
+}
 
-    let layouts: SmallVec<[Option<&Layout>; 12]> = arrays.iter().map(|array| array.map(Array::layout)).collect();
-    let mut plan = Plan::new(shape, &layouts, leader);
-    let by_row = plan.columns() >= LONG_ROW || plan.columns() == len;
+/// # Safety
+/// As for [`run`].
+#[inline(never)]
+unsafe fn run_planned(body: &Loop, result: &Array, operands: &[Operand]) -> Flags {
+    let layouts: SmallVec<[Option<&Layout>; 12]> =
+        operands.iter().map(|operand| Some(operand.array()?.layout())).collect();
+    let mut plan = Plan::new(&layouts, result.layout());
+    let by_row = plan.columns() >= LONG_ROW || plan.columns() == result.numel();
     let ports: SmallVec<[Port; 12]> =
-        (0..operands.len()).map(|k| Port::new(&operands[k], arrays[k], &plan, k, by_row)).collect();
+        operands.iter().enumerate().map(|(k, operand)| Port::new(operand, &plan, k, by_row)).collect();
     let blocks = ports.iter().filter(|port| port.has_block());
     let (count, bytes) = blocks.fold((0, 0), |(count, bytes), port| (count + 1, bytes + port.block_size()));
     // Each block starts on a cache line, and one more line keeps blocks from falling in the same cache set.
@@ -140,44 +132,45 @@ pub unsafe fn run(body: &Loop, shape: &[usize], operands: &mut [Operand]) -> Res
             flags.fetch_or(worker.flags, Relaxed);
         }
     });
-    Ok(flags.into_inner())
+    flags.into_inner()
 }
 
 /// Skips the planner for a few contiguous elements, where it would take most of the time.
 ///
 /// # Safety
-/// As for [`run`], with the results allocated.
-unsafe fn run_small(body: &Loop, len: usize, operands: &[Operand], arrays: &[Option<&Array>]) -> Option<Flags> {
-    const BLOCK: usize = 512;
+/// As for [`run`].
+#[inline(never)]
+unsafe fn run_small(body: &Loop, len: usize, operands: &[Operand]) -> Option<Flags> {
+    const BLOCK: usize = 384;
     const MOST: usize = 8;
     let mut scratch = MaybeUninit::<Aligned<{ MOST * BLOCK }>>::uninit();
     let mut pointers = [std::ptr::null_mut(); MOST];
     if operands.len() > MOST || len > LARGE_TILE {
         return None;
     }
-    for (k, (operand, array)) in operands.iter().zip(arrays).enumerate() {
-        let (block, kind) = (scratch.as_mut_ptr().cast::<u8>().wrapping_add(k * BLOCK), operand.loop_kind());
-        let (start, step) = match (&operand.source, array) {
-            (_, Some(_)) if !std::ptr::eq(kind, operand.kind) => return None,
-            (_, Some(array)) if array.numel() == len && array.layout().is_contiguous() => (array.as_mut_ptr(), 1),
-            (Source::Array(_), Some(array)) if array.layout().end() == array.layout().offset() + 1 => {
-                (array.as_mut_ptr(), 0)
-            }
-            (Source::Number(bits), _) => (bits.as_ptr().cast_mut(), 0),
-            (Source::Zeros, _) => (ZEROS.0.as_ptr().cast_mut().cast(), 1),
-            (Source::Discard, _) if len * kind.size <= BLOCK => (block, 1),
+    for (k, operand) in operands.iter().enumerate() {
+        let (start, kind) = (operand.start(), operand.kind);
+        let dense = |array: &Array| array.numel() == len && array.layout().is_contiguous();
+        // The step of the copy into a block, if the operand needs one.
+        let copied = match operand.source {
+            _ if operand.array().is_some_and(|array| !std::ptr::eq(array.kind(), kind)) => return None,
+            Source::Input(array) | Source::Result(array) if dense(array) => None,
+            Source::Zeros => None,
+            Source::Overwritten(array) if dense(array) => Some(1),
+            Source::Input(array) if array.layout().end() == array.layout().offset() + 1 => Some(0),
+            Source::Number(_) | Source::Discard => Some(0),
             _ => return None,
         };
         pointers[k] = start;
-        if step == 0 || matches!(operand.source, Source::Overwritten(_)) {
+        if let Some(column) = copied {
             if len * kind.size > BLOCK {
                 return None;
             }
+            pointers[k] = scratch.as_mut_ptr().cast::<u8>().wrapping_add(k * BLOCK);
             // SAFETY: the block has room for `len` elements, and `start` has `len` of them or, with step 0, one.
             unsafe {
-                (kind.copy)(Grid { start, row: 0, column: step }, Grid { start: block, row: 0, column: 1 }, 1, len)
+                (kind.copy)(Grid { start, row: 0, column }, Grid { start: pointers[k], row: 0, column: 1 }, 1, len)
             };
-            pointers[k] = block;
         }
     }
     // SAFETY: each pointer has `len` elements, and an input that is overwritten was copied.
@@ -185,25 +178,20 @@ unsafe fn run_small(body: &Loop, len: usize, operands: &[Operand], arrays: &[Opt
 }
 
 impl Port {
-    fn new(operand: &Operand, array: Option<&Array>, plan: &Plan, k: usize, by_row: bool) -> Port {
-        let (loop_kind, writes) = (operand.loop_kind(), matches!(operand.source, Source::Fresh(_)));
-        let staging = operand.kind.staging.as_ref().filter(|_| operand.staged && array.is_some());
-        let conversion = staging.map(|(widen, narrow)| if writes { narrow } else { widen });
+    fn new(operand: &Operand, plan: &Plan, k: usize, by_row: bool) -> Port {
+        let kind = operand.array().map_or(operand.kind, Array::kind);
+        let staging = kind.staging.as_ref().filter(|_| !std::ptr::eq(kind, operand.kind));
+        let conversion =
+            staging.map(|(widen, narrow)| if matches!(operand.source, Source::Result(_)) { narrow } else { widen });
         let dense = plan.column_stride(k) == 1 && (by_row || plan.row_stride(k) == plan.columns());
         let route = match operand.source {
-            Source::Array(_) | Source::Fresh(_) if dense && conversion.is_none() => Route::Direct,
-            Source::Array(_) | Source::Number(_) | Source::Overwritten(_) => Route::Load,
-            Source::Fresh(_) => Route::Store,
+            Source::Input(_) | Source::Result(_) if dense && conversion.is_none() => Route::Direct,
+            Source::Input(_) | Source::Number(_) | Source::Overwritten(_) => Route::Load,
+            Source::Result(_) => Route::Store,
             Source::Zeros => Route::Zeros,
             Source::Discard => Route::Discard,
         };
-        let start = match (&operand.source, array) {
-            (_, Some(array)) => array.as_mut_ptr(),
-            (Source::Number(bits), _) => bits.as_ptr().cast_mut(),
-            _ => ZEROS.0.as_ptr().cast_mut().cast(),
-        };
-        let kind = array.map_or(loop_kind, Array::kind);
-        Port { start, kind, loop_size: loop_kind.size, route, conversion, dense }
+        Port { start: operand.start(), kind, loop_size: operand.kind.size, route, conversion, dense }
     }
 
     fn has_block(&self) -> bool {

@@ -7,6 +7,7 @@ use super::{Array, Bits, Kind};
 use crate::dtype::Element;
 use crate::error::Result;
 use crate::formula::{Formula, Info, Lanes, List, Mode, Tape, Value, record_backward, record_forward};
+use crate::layout::{same_shape, stretches_to};
 use smallvec::SmallVec;
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -73,31 +74,37 @@ impl Kernel {
     ///
     /// A result takes the buffer of an owned input if that is unshared and, unless `any_layout`, plain.
     pub(crate) fn forward(&self, shape: &[usize], inputs: &mut [Input], any_layout: bool) -> Result<(Arrays, bool)> {
-        let Info { inputs: kinds, results, .. } = self.info;
-        assert_eq!(inputs.len(), kinds.len());
-        let mut operands = SmallVec::<[Operand; 4]>::new();
-        let mut reused = SmallVec::<[(usize, Array); 2]>::new();
-        for (input, kind) in inputs.iter_mut().zip(*kinds) {
-            let free = |j: &usize| std::ptr::eq(results[*j], *kind) && reused.iter().all(|(taken, _)| taken != j);
-            if let Input::Owned(array) = input
-                && array.shape() == shape
-                && (any_layout || array.fills_buffer())
-                && array.is_writable()
-                && let Some(j) = (0..results.len()).find(free)
-            {
-                reused.push((j, array.clone()));
-                operands.push(Operand { source: Source::Overwritten(kinds.len() + j), kind, staged: true });
-            } else {
-                operands.push(input.operand(kind, shape));
+        let Info { inputs: input_kinds, results: result_kinds, .. } = self.info;
+        assert_eq!(inputs.len(), input_kinds.len());
+        let (mut results, mut overwritten) = (Arrays::new(), 0u128);
+        'results: for kind in *result_kinds {
+            for (i, input) in inputs.iter_mut().enumerate() {
+                // The clone makes the array shared, so no second result takes it.
+                if let Input::Owned(array) = input
+                    && std::ptr::eq(array.kind(), *kind)
+                    && same_shape(array.shape(), shape)
+                    && (any_layout || array.fills_buffer())
+                    && array.is_writable()
+                {
+                    results.push(array.clone());
+                    overwritten |= 1 << i;
+                    continue 'results;
+                }
             }
+            // SAFETY: the loop below writes every element.
+            results.push(unsafe { Array::uninit_like(kind, shape, inputs.iter().filter_map(Input::array)) }?);
         }
-        operands.extend(results.iter().map(|kind| Operand { source: Source::Fresh(None), kind, staged: true }));
-        for (j, array) in reused {
-            operands[kinds.len() + j].source = Source::Fresh(Some(array));
+        let mut operands = SmallVec::<[Operand; 8]>::new();
+        for (i, (input, kind)) in inputs.iter().zip(*input_kinds).enumerate() {
+            operands.push(input.operand(kind, shape, overwritten >> i & 1 == 1));
+        }
+        for result in &results {
+            operands.push(Operand { source: Source::Result(result), kind: result.kind().compute() });
         }
         // SAFETY: `Forward` takes the inputs and then the results, and `operand` checked the inputs.
-        let flags = unsafe { elementwise::run(&self.forward, shape, &mut operands) }?;
-        Ok((operands.drain(kinds.len()..).filter_map(Operand::into_array).collect(), flags & ZERO_DIVISOR != 0))
+        let flags = unsafe { elementwise::run(&self.forward, &results[0], &operands) };
+        drop(operands);
+        Ok((results, flags & ZERO_DIVISOR != 0))
     }
 
     /// The gradients of the inputs in the mask `wanted`, each of `shape`. `values` holds the inputs,
@@ -109,23 +116,33 @@ impl Kernel {
         wanted: u128,
     ) -> Result<SmallVec<[Option<Array>; 2]>> {
         let Info { inputs, results, .. } = self.info;
-        let kinds = inputs.iter().chain(*results).chain(*results);
         assert_eq!(values.len(), inputs.len() + 2 * results.len());
-        let mut operands: SmallVec<[Operand; 6]> =
-            values.iter().zip(kinds).map(|(value, kind)| value.operand(kind, shape)).collect();
         // The loop for the first input alone does not touch the other gradients.
         let first_only = wanted == 1;
-        operands.extend(inputs.iter().enumerate().take(if first_only { 1 } else { usize::MAX }).map(|(i, kind)| {
-            Operand {
-                source: if wanted >> i & 1 == 1 { Source::Fresh(None) } else { Source::Discard },
-                kind,
-                staged: true,
-            }
-        }));
+        let mut gradients = SmallVec::<[Option<Array>; 2]>::new();
+        for (i, kind) in inputs[..if first_only { 1 } else { inputs.len() }].iter().enumerate() {
+            // SAFETY: the loop below writes every element.
+            let allocate = || unsafe { Array::uninit_like(kind, shape, values.iter().filter_map(Input::array)) };
+            gradients.push(if wanted >> i & 1 == 1 { Some(allocate()?) } else { None });
+        }
+        let mut operands = SmallVec::<[Operand; 8]>::new();
+        for (i, value) in values.iter().enumerate() {
+            let kind = inputs.get(i).unwrap_or_else(|| &results[(i - inputs.len()) % results.len()]);
+            operands.push(value.operand(kind, shape, false));
+        }
+        for (gradient, kind) in gradients.iter().zip(*inputs) {
+            operands.push(Operand {
+                source: gradient.as_ref().map_or(Source::Discard, Source::Result),
+                kind: kind.compute(),
+            });
+        }
         let body = &self.backward.as_ref().expect("only ops with a gradient are recorded")[usize::from(first_only)];
-        // SAFETY: `Backward` takes these operands in this order, and `operand` checked the inputs.
-        unsafe { elementwise::run(body, shape, &mut operands) }?;
-        Ok(operands.drain(values.len()..).map(Operand::into_array).collect())
+        if let Some(gradient) = gradients.iter().flatten().next() {
+            // SAFETY: `Backward` takes these operands in this order, and `operand` checked the inputs.
+            unsafe { elementwise::run(body, gradient, &operands) };
+        }
+        drop(operands);
+        Ok(gradients)
     }
 }
 
@@ -175,20 +192,19 @@ impl Input<'_> {
         }
     }
 
-    #[inline]
-    fn operand(&self, kind: &'static Kind, shape: &[usize]) -> Operand<'_> {
-        let source = match self {
-            Input::Borrowed(array) => Source::Array(array),
-            Input::Owned(array) => Source::Array(array),
-            Input::Number(bits) => Source::Number(*bits),
-            Input::Absent => Source::Zeros,
+    #[inline(always)]
+    fn operand(&self, kind: &'static Kind, shape: &[usize], overwritten: bool) -> Operand<'_> {
+        let source = match (self, self.array()) {
+            (_, Some(array)) => {
+                // The types of `Tensor` and `Operand` see to the dtype.
+                debug_assert!(std::ptr::eq(array.kind(), kind));
+                assert!(same_shape(array.shape(), shape) || stretches_to(array.shape(), shape));
+                if overwritten { Source::Overwritten(array) } else { Source::Input(array) }
+            }
+            (Input::Number(bits), _) => Source::Number(bits),
+            _ => Source::Zeros,
         };
-        if let Source::Array(array) = source {
-            // The types of `Tensor` and `Operand` see to the dtype.
-            debug_assert!(std::ptr::eq(array.kind(), kind));
-            assert!(crate::layout::stretches_to(array.shape(), shape));
-        }
-        Operand { source, kind, staged: true }
+        Operand { source, kind: kind.compute() }
     }
 }
 

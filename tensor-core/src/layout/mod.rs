@@ -180,6 +180,12 @@ pub fn count(shape: &[usize]) -> Result<usize> {
     }
 }
 
+/// `a == b`, without a call of `memcmp`, which takes longer than these few numbers.
+#[inline(always)]
+pub fn same_shape(a: &[usize], b: &[usize]) -> bool {
+    a.len() == b.len() && (a.as_ptr() == b.as_ptr() || a.iter().zip(b).all(|(a, b)| a == b))
+}
+
 /// Whether `from` broadcasts to exactly `to`.
 pub fn stretches_to(from: &[usize], to: &[usize]) -> bool {
     from.len() <= to.len() && from.iter().rev().zip(to.iter().rev()).all(|(from, to)| from == to || *from == 1)

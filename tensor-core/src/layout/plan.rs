@@ -30,15 +30,15 @@ pub struct Tile<'a> {
 }
 
 impl Plan {
-    /// Each layout must broadcast to `shape`, which is not empty; `None` is a single value. The walk
-    /// follows the memory order of operand `leader`.
-    pub fn new(shape: &[usize], layouts: &[Option<&Layout>], leader: usize) -> Plan {
-        let operands = layouts.len();
+    /// Walks the shape of `leader`, which is not empty, in its memory order. Each layout must broadcast
+    /// to that shape; `None` is a single value.
+    pub fn new(layouts: &[Option<&Layout>], leader: &Layout) -> Plan {
+        let (shape, operands) = (leader.shape(), layouts.len());
         let stride = |operand: usize, back| layouts[operand].map_or(0, |layout| layout.stride_from_end(back));
         let size = |back: usize| shape[shape.len() - 1 - back];
         let mut order: Dims = (0..shape.len()).filter(|&back| size(back) != 1).collect();
-        if layouts[leader].is_some_and(|layout| !layout.is_contiguous()) {
-            order.sort_by_key(|&back| stride(leader, back));
+        if !leader.is_contiguous() {
+            order.sort_by_key(|&back| leader.stride_from_end(back));
         }
         let (mut sizes, mut strides) = (Dims::new(), SmallVec::<[usize; 24]>::new());
         for back in order {

@@ -7,7 +7,7 @@ use crate::dtype::Scalar;
 use crate::error::{OrPanic, Result, bail};
 use crate::formula::FIRST_RESULT;
 use crate::jit;
-use crate::kernel::fused::{Arrays, Input};
+use crate::kernel::fused::Input;
 use crate::kernel::{Array, Bits, Kernel};
 use crate::layout::{self, Dims};
 use crate::ops::Primitive;
@@ -20,14 +20,24 @@ type Results = SmallVec<[Raw; 1]>;
 #[inline]
 #[track_caller]
 pub fn apply<const N: usize>(kernel: &'static Kernel, args: &mut [Argument]) -> [Raw; N] {
-    let mut results = run(kernel, args, false).or_panic().into_iter();
-    std::array::from_fn(|_| results.next().expect("the kernel has N results"))
+    let mut results = Results::new();
+    run(kernel, args, false, &mut results).or_panic();
+    results.reverse();
+    std::array::from_fn(|_| results.pop().expect("the kernel has N results"))
 }
 
 /// Runs an op with one result.
 #[track_caller]
 pub fn apply_raw(kernel: &'static Kernel, args: &mut [Argument]) -> Result<Raw> {
-    Ok(run(kernel, args, false)?.swap_remove(0))
+    run_one(kernel, args, false)
+}
+
+#[inline]
+#[track_caller]
+fn run_one(kernel: &'static Kernel, args: &mut [Argument], any_layout: bool) -> Result<Raw> {
+    let mut results = Results::new();
+    run(kernel, args, any_layout, &mut results)?;
+    Ok(results.pop().expect("the kernel has a result"))
 }
 
 /// `target = op(target, other)`, in place where the memory is unshared.
@@ -48,7 +58,7 @@ pub(super) fn assign(op: &str, kernel: &'static Kernel, target: &mut Raw, other:
     } else {
         Argument::Borrowed(target)
     };
-    let result = run(kernel, &mut [first, other], true)?.swap_remove(0);
+    let result = run_one(kernel, &mut [first, other], true)?;
     *target = result;
     target.end_write(origin);
     Ok(())
@@ -63,50 +73,54 @@ impl Raw {
 }
 
 #[track_caller]
-fn run(kernel: &'static Kernel, args: &mut [Argument], any_layout: bool) -> Result<Results> {
+fn run(kernel: &'static Kernel, args: &mut [Argument], any_layout: bool, results: &mut Results) -> Result<()> {
     let name = kernel.info.name;
-    let shape = match args.iter().find_map(Argument::raw).map(Raw::shape) {
-        Some(first) if args.iter().filter_map(Argument::raw).all(|raw| raw.shape() == first) => Dims::from_slice(first),
-        _ => layout::broadcast(args.iter().filter_map(Argument::raw).map(Raw::shape))
+    let (mut first, mut alike, mut traced, mut reads) = (None, true, false, None);
+    for (i, arg) in args.iter().enumerate() {
+        let Some(raw) = arg.raw() else { continue };
+        alike &= layout::same_shape(first.get_or_insert(raw.shape()), raw.shape());
+        traced |= raw.trace.is_some();
+        if raw.origin.is_some() {
+            *reads.get_or_insert(0) |= kernel.info.reads[i];
+        }
+    }
+    let shape = match first.filter(|_| alike) {
+        Some(shape) => Dims::from_slice(shape),
+        None => layout::broadcast(args.iter().filter_map(Argument::raw).map(Raw::shape))
             .map_err(|error| error.within(name))?,
     };
-    let raws = || args.iter().filter_map(Argument::raw);
-    let traced = raws().any(|raw| raw.trace.is_some());
-    let tracked = kernel.record_backward.is_some() && raws().any(|raw| raw.origin.is_some()) && is_grad_enabled();
-    if !traced && !tracked {
-        let mut inputs = SmallVec::<[Input; 3]>::new();
-        for (i, arg) in args.iter_mut().enumerate() {
-            inputs.push(match arg {
-                Argument::Borrowed(raw) => Input::Borrowed(&raw.array),
-                Argument::Owned(raw) => Input::Owned(&mut raw.array),
-                Argument::Number(number) => Input::Number(encode(kernel, i, *number)?),
-            });
-        }
-        return Ok(compute(kernel, &shape, &mut inputs, any_layout)?.into_iter().map(Raw::from).collect());
-    }
+    let reads = reads.filter(|_| kernel.record_backward.is_some() && is_grad_enabled());
+    let (recorded, reads) = (traced || reads.is_some(), if traced { u128::MAX } else { reads.unwrap_or(0) });
 
-    // An owned input's buffer is reused here too, unless a gradient reads it.
-    let tracks = |(i, arg): (usize, &Argument)| arg.raw()?.origin.as_ref().map(|_| kernel.info.reads[i]);
-    let reads =
-        if traced { u128::MAX } else { args.iter().enumerate().filter_map(tracks).fold(0, |all, one| all | one) };
-    let mut derivative = Derivative::new(kernel, &shape);
     let mut inputs = SmallVec::<[Input; 3]>::new();
     for (i, arg) in args.iter_mut().enumerate() {
-        let input = match arg {
+        inputs.push(match arg {
             Argument::Borrowed(raw) => Input::Borrowed(&raw.array),
-            Argument::Owned(raw) => {
+            // An owned input's buffer is reused, unless a gradient or a trace reads it.
+            Argument::Owned(Raw { array, .. }) => {
                 if reads >> i & 1 == 1 {
-                    Input::Borrowed(&raw.array)
+                    Input::Borrowed(array)
                 } else {
-                    Input::Owned(&mut raw.array)
+                    Input::Owned(array)
                 }
             }
             Argument::Number(number) => Input::Number(encode(kernel, i, *number)?),
-        };
-        derivative.add_input(&input);
-        inputs.push(input);
+        });
     }
-    let mut results: Results = compute(kernel, &shape, &mut inputs, any_layout)?.into_iter().map(Raw::from).collect();
+    let (mut arrays, zero_divisor) =
+        kernel.forward(&shape, &mut inputs, any_layout).map_err(|error| error.within(name))?;
+    if zero_divisor && !jit::tolerates_value_errors() {
+        bail!(Value, "{name}: integer division by zero");
+    }
+    arrays.reverse();
+    while let Some(array) = arrays.pop() {
+        results.push(array.into());
+    }
+    if !recorded {
+        return Ok(());
+    }
+
+    let mut derivative = Derivative::new(kernel, shape, &inputs);
     drop(inputs);
     for (i, arg) in args.iter_mut().enumerate().filter(|_| traced) {
         if let Argument::Number(number) = *arg {
@@ -114,8 +128,9 @@ fn run(kernel: &'static Kernel, args: &mut [Argument], any_layout: bool) -> Resu
                 Argument::Owned(Array::full(kernel.info.inputs[i].compute(), &[], encode(kernel, i, number)?)?.into());
         }
     }
-    let tensors: SmallVec<[&Raw; 4]> = args.iter().filter_map(Argument::raw).collect();
-    Op::new(name, &tensors).traced_as(|| Primitive::Elementwise(kernel)).finish_all(&mut results, |save| {
+    let mut tensors = SmallVec::<[&Raw; 4]>::new();
+    args.iter().filter_map(Argument::raw).for_each(|raw| tensors.push(raw));
+    Op::new(name, &tensors).traced_as(|| Primitive::Elementwise(kernel)).finish_all(results, |save| {
         for (i, arg) in args.iter().enumerate() {
             if let Some(raw) = arg.raw() {
                 derivative.link(i, (reads >> i & 1 == 1).then(|| save.tensor(raw)));
@@ -126,16 +141,7 @@ fn run(kernel: &'static Kernel, args: &mut [Argument], any_layout: bool) -> Resu
         }
         move |back: &_| derivative.gradients(back)
     });
-    Ok(results)
-}
-
-fn compute(kernel: &Kernel, shape: &[usize], inputs: &mut [Input], any_layout: bool) -> Result<Arrays> {
-    let (results, zero_divisor) =
-        kernel.forward(shape, inputs, any_layout).map_err(|error| error.within(kernel.info.name))?;
-    if zero_divisor && !jit::tolerates_value_errors() {
-        bail!(Value, "{}: integer division by zero", kernel.info.name);
-    }
-    Ok(results)
+    Ok(())
 }
 
 /// A plain number as input `i` of a kernel's loops.

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::formula::{Recorded, Step};
 use crate::kernel::fused::Input;
 use crate::kernel::{Array, Bits, Kernel, Kind};
-use crate::layout::Dims;
+use crate::layout::{Dims, same_shape};
 use crate::tensor::Argument::{self, Borrowed, Owned};
 use crate::tensor::Raw;
 use smallvec::SmallVec;
@@ -32,21 +32,16 @@ enum Kept {
 }
 
 impl Derivative {
-    pub fn new(kernel: &'static Kernel, shape: &[usize]) -> Derivative {
-        Derivative {
-            kernel,
-            shape: Dims::from_slice(shape),
-            values: SmallVec::new(),
-            links: SmallVec::new(),
-            stretched: Vec::new(),
+    #[inline]
+    pub fn new(kernel: &'static Kernel, shape: Dims, inputs: &[Input]) -> Derivative {
+        let (mut values, mut stretched) = (SmallVec::new(), Vec::new());
+        for (i, input) in inputs.iter().enumerate() {
+            if let Some(array) = input.array().filter(|array| !same_shape(array.shape(), &shape)) {
+                stretched.push((i, Dims::from_slice(array.shape())));
+            }
+            values.push(if let Input::Number(bits) = input { Kept::Number(*bits) } else { Kept::Dropped });
         }
-    }
-
-    pub fn add_input(&mut self, input: &Input) {
-        if let Some(array) = input.array().filter(|array| *array.shape() != *self.shape) {
-            self.stretched.push((self.values.len(), Dims::from_slice(array.shape())));
-        }
-        self.values.push(if let Input::Number(bits) = input { Kept::Number(*bits) } else { Kept::Dropped });
+        Derivative { kernel, shape, values, links: SmallVec::new(), stretched }
     }
 
     /// Makes kernel input `i` the node's next input.
@@ -86,15 +81,22 @@ impl Derivative {
     }
 
     fn fused(&self, back: &Backward, wanted: u128) -> Result<Gradients> {
-        let kept = self.values.iter().map(|kept| match *kept {
-            Kept::Number(bits) => Input::Number(bits),
-            Kept::Saved(index) => Input::Borrowed(&back.saved(index).array),
-            Kept::Dropped => Input::Absent,
-        });
-        let seeds = (0..self.kernel.info.results.len())
-            .map(|j| back.grad_of(j).map_or(Input::Absent, |raw| Input::Borrowed(&raw.array)));
-        let values: SmallVec<[Input; 6]> = kept.chain(seeds).collect();
-        Ok(self.kernel.backward(&self.shape, &values, wanted)?.into_iter().map(|array| array.map(Raw::from)).collect())
+        let mut values = SmallVec::<[Input; 6]>::new();
+        for kept in &self.values {
+            values.push(match *kept {
+                Kept::Number(bits) => Input::Number(bits),
+                Kept::Saved(index) => Input::Borrowed(&back.saved(index).array),
+                Kept::Dropped => Input::Absent,
+            });
+        }
+        for j in 0..self.kernel.info.results.len() {
+            values.push(back.grad_of(j).map_or(Input::Absent, |raw| Input::Borrowed(&raw.array)));
+        }
+        let mut gradients = Gradients::new();
+        for array in &mut self.kernel.backward(&self.shape, &values, wanted)? {
+            gradients.push(array.take().map(Raw::from));
+        }
+        Ok(gradients)
     }
 
     fn replayed(&self, back: &Backward, wanted: u128) -> Result<Gradients> {
