@@ -1,0 +1,16 @@
+//! Runs the Rust examples in the README and the manual as doc tests.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!(concat!("../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme: "README.md",
+    autograd: "docs/autograd.md",
+    defining_ops: "docs/defining-ops.md",
+    dtypes: "docs/dtypes.md",
+}
