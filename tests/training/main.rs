@@ -9,3 +9,4 @@ mod random;
 mod sequences;
 mod support;
 mod threads;
+mod traces;
