@@ -1,0 +1,6 @@
+//! The public API in use. These programs must keep working in every release.
+
+mod basics;
+mod nn;
+mod ops;
+mod static_mode;
