@@ -1,0 +1,10 @@
+//! Layers against PyTorch's recordings (`scripts/record_layers.py`), plain ops and finite differences.
+
+mod attention;
+mod cache;
+mod errors;
+mod images;
+mod norm;
+mod recurrent;
+mod support;
+mod training;
