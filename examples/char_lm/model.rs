@@ -1,0 +1,69 @@
+//! Two ways to predict the next character.
+
+use crate::Settings;
+use tensor_core::{nn, prelude::*};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Kind {
+    Lstm,
+    Transformer,
+}
+
+#[derive(Module)]
+pub struct Model {
+    characters: nn::Embedding<f32>,
+    body: Body,
+    dropout: nn::Dropout,
+    output: nn::Linear<f32>,
+}
+
+#[derive(Module)]
+#[expect(clippy::large_enum_variant, reason = "a run has only one")]
+enum Body {
+    Lstm(nn::Lstm<f32>),
+    Transformer { positions: nn::Embedding<f32>, encoder: nn::TransformerEncoder<f32>, norm: nn::LayerNorm<f32> },
+}
+
+impl Model {
+    pub fn new(settings: &Settings, alphabet: usize) -> Model {
+        let (width, layers) = (usize::from(settings.width), usize::from(settings.layers));
+        let body = match settings.model {
+            Kind::Lstm => Body::Lstm(nn::Lstm::builder(width, width).layers(layers).build()),
+            Kind::Transformer => Body::Transformer {
+                positions: nn::Embedding::new(settings.context.into(), width),
+                encoder: nn::TransformerEncoder::builder(width, settings.heads.into())
+                    .layers(layers)
+                    .feedforward(4 * width)
+                    .dropout(settings.dropout)
+                    .pre_norm(true)
+                    .build(),
+                norm: nn::LayerNorm::new(width),
+            },
+        };
+        Model {
+            characters: nn::Embedding::new(alphabet, width),
+            body,
+            dropout: nn::Dropout::new(settings.dropout),
+            output: nn::Linear::new(width, alphabet),
+        }
+    }
+
+    /// From `[batch, length]` characters to `[batch, length, alphabet]` scores of the one after each.
+    pub fn forward(&self, ids: &Tensor<i64>) -> Tensor<f32> {
+        let x = self.characters.forward(ids);
+        let x = match &self.body {
+            Body::Lstm(lstm) => lstm.forward(&x, None).0,
+            Body::Transformer { positions, encoder, norm } => {
+                let x = x + positions.forward(&ids.arange_along(1));
+                norm.forward(&encoder.forward(&x, &nn::Masks::causal()))
+            }
+        };
+        self.output.forward(&self.dropout.forward(&x))
+    }
+
+    /// The mean loss of predicting each character of the windows from those before it, in nats.
+    pub fn loss(&self, windows: &Tensor<i64>) -> Tensor<f32> {
+        let scores = self.forward(&windows.slice((.., ..-1)));
+        nn::cross_entropy(&scores.flatten(0, 1), &windows.slice((.., 1..)).flatten(0, 1))
+    }
+}
