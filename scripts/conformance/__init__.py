@@ -1,0 +1,1 @@
+"""The rows of the conformance suite, and how they are recorded."""
