@@ -36,22 +36,24 @@ macro_rules! running {
 running!(i64 => i64, u64 => u64, f32 => f64, f64 => f64, Complex<f32> => Complex<f64>, Complex<f64> => Complex<f64>);
 
 fn cumsum<T: Running>(x: &Array, axis: usize, reverse: bool) -> Result<Array> {
-    scan::<T>([x, x], axis, reverse, |total, x, _| total.plus(x))
+    // A sum starts from 0, which turns a first -0 into 0.
+    scan::<T>([x, x], axis, reverse, |x| x.plus(Default::default()), |total, x, _| total.plus(x))
 }
 
 fn cumprod<T: Running>(x: &Array, axis: usize, reverse: bool) -> Result<Array> {
-    scan::<T>([x, x], axis, reverse, |total, x, _| total.times(x))
+    scan::<T>([x, x], axis, reverse, |x| x, |total, x, _| total.times(x))
 }
 
 fn recurrence<T: Running>(a: &Array, b: &Array, axis: usize, reverse: bool) -> Result<Array> {
-    scan::<T>([a, b], axis, reverse, |total, a, b| total.times(a).plus(b))
+    scan::<T>([a, b], axis, reverse, |b| b, |total, a, b| total.times(a).plus(b))
 }
 
-/// The totals start as the second input's first elements.
+/// The totals start as `open` of the second input's first elements.
 fn scan<T: Running>(
     inputs: [&Array; 2],
     axis: usize,
     reverse: bool,
+    open: impl Fn(T::Wide) -> T::Wide + Sync,
     step: impl Fn(T::Wide, T::Wide, T::Wide) -> T::Wide + Sync,
 ) -> Result<Array> {
     let mut result = Array::zeros(kind::<T>(), inputs[0].shape())?;
@@ -64,7 +66,8 @@ fn scan<T: Running>(
         for (to, (a, b)) in part.chunks_mut(plane).zip(inputs) {
             let start = place(0) * inner;
             for ((to, total), &b) in to[start..].iter_mut().zip(&mut totals).zip(&b[start..]) {
-                (*to, *total) = (b, convert(b));
+                *total = open(convert(b));
+                *to = convert(*total);
             }
             if let [mut total] = totals[..] {
                 for at in (1..len).map(place) {

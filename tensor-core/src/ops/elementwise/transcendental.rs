@@ -5,6 +5,8 @@ use crate::kernel::loops::NEEDS_BASELINE;
 use crate::kernel::math::{Analytic, FloatMath};
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
 
+const MINUS_ONE: f64 = -1.0;
+
 tensor_core_macros::define_builtin_ops! {
     /// The square root, correctly rounded for real dtypes. Its gradient at 0 is infinite.
     #[primitive]
@@ -107,7 +109,8 @@ tensor_core_macros::define_builtin_ops! {
 
     /// The inverse hyperbolic cosine, within 4 ULP for real dtypes.
     #[primitive]
-    #[grad(x = grad * (if T::IS_COMPLEX { (x + 1).rsqrt() * (x - 1).rsqrt() } else { (x * x - 1).rsqrt() }).conj())]
+    // Adding 1 + 0i would turn an imaginary -0 into 0, and take the two roots on opposite sides of the cut.
+    #[grad(x = grad * (if T::IS_COMPLEX { (x - MINUS_ONE).rsqrt() * (x - 1).rsqrt() } else { (x * x - 1).rsqrt() }).conj())]
     pub fn acosh<T: Differentiable>(x: T) -> T { Analytic::acosh::<__M::Isa>(x) }
 
     /// The inverse hyperbolic tangent, within 4 ULP for real dtypes.
