@@ -26,14 +26,25 @@ def filled(shape: Shape, dtype: torch.dtype, seed: int, special: bool) -> Tensor
     return x[:1].expand(x.shape).clone() if special and x.dim() > 1 else x
 
 
-def moves(name: str, reference: Callable[..., Any], *calls: tuple[Shape | list[Shape], dict[str, Any]]) -> Row:
+def moves(
+    name: str,
+    reference: Callable[..., Any],
+    *calls: tuple[Shape | list[Shape], dict[str, Any]],
+) -> Row:
     """Each call is a shape, or a list of shapes, with settings. The first is also made with special values."""
 
     def cases(dtype: torch.dtype) -> Iterator[Case]:
         for k, (shapes, settings) in enumerate([calls[0], *calls]):
             listed: Sequence[Any] = shapes if isinstance(shapes, list) else [shapes]
-            inputs = [filled(shape, dtype, seed, k == 1) for seed, shape in enumerate(listed)]
-            yield Case(inputs, dict(settings), smooth=k != 1, may_fail=isinstance(settings, Refused))
+            inputs = [
+                filled(shape, dtype, seed, k == 1) for seed, shape in enumerate(listed)
+            ]
+            yield Case(
+                inputs,
+                dict(settings),
+                smooth=k != 1,
+                may_fail=isinstance(settings, Refused),
+            )
 
     return Row(name, ELEMENT, reference, thinned(cases, every=6))
 
@@ -52,7 +63,11 @@ def views() -> Iterator[Row]:
         (BLOCK, Refused(shape=[5, -1])),
         (BLOCK, Refused(shape=[-1, -1])),
     )
-    yield moves("reshape_as", lambda x, shape: x.reshape_as(torch.zeros(shape)), (BLOCK, {"shape": [4, 3]}))
+    yield moves(
+        "reshape_as",
+        lambda x, shape: x.reshape_as(torch.zeros(shape)),
+        (BLOCK, {"shape": [4, 3]}),
+    )
     yield moves(
         "flatten",
         lambda x, start, end: x.flatten(start, end),
@@ -97,7 +112,15 @@ def views() -> Iterator[Row]:
         (EMPTY, {"a": 1, "b": 2}),
         (BLOCK, Refused(a=0, b=3)),
     )
-    yield moves("t", torch.t, (MATRIX, {}), ((3,), {}), ((), {}), ((0, 2), {}), (BLOCK, Refused()))
+    yield moves(
+        "t",
+        torch.t,
+        (MATRIX, {}),
+        ((3,), {}),
+        ((), {}),
+        ((0, 2), {}),
+        (BLOCK, Refused()),
+    )
     yield moves(
         "permute",
         lambda x, order: x.permute(order),
@@ -116,8 +139,14 @@ def views() -> Iterator[Row]:
         (MATRIX, Refused(shape=[3, 8])),
         (MATRIX, Refused(shape=[-1, 3, 4])),
     )
-    yield moves("expand_as", lambda x, shape: x.expand_as(torch.zeros(shape)), ((3, 1), {"shape": [2, 3, 2]}))
-    yield moves("contiguous", lambda x: x.contiguous(), (BLOCK, {}), ((), {}), (EMPTY, {}))
+    yield moves(
+        "expand_as",
+        lambda x, shape: x.expand_as(torch.zeros(shape)),
+        ((3, 1), {"shape": [2, 3, 2]}),
+    )
+    yield moves(
+        "contiguous", lambda x: x.contiguous(), (BLOCK, {}), ((), {}), (EMPTY, {})
+    )
     yield moves("detach", torch.detach, (BLOCK, {}), ((), {}), (EMPTY, {}))
     yield moves(
         "select",
@@ -218,7 +247,9 @@ def padded(mode: str) -> Callable[..., Tensor]:
     """PyTorch wants a batch axis in these modes, and lacks them for bool."""
 
     def reference(x: Tensor, pads: Shape) -> Tensor:
-        return functional.pad(x.byte() if x.dtype == torch.bool else x, list(pads), mode).to(x.dtype)
+        return functional.pad(
+            x.byte() if x.dtype == torch.bool else x, list(pads), mode
+        ).to(x.dtype)
 
     return reference
 
@@ -264,9 +295,17 @@ def copies() -> Iterator[Row]:
         (MATRIX, Refused(pads=[1], value=0)),
         (MATRIX, Refused(pads=[-3, -2], value=0)),
     )
-    edge_pads = [((1, 2, 3), {"pads": [2, 1, 1, 0]}), (MATRIX, {"pads": [0, 3]}), (MATRIX, {"pads": [-1, 2]})]
-    yield moves("pad_reflect", padded("reflect"), *edge_pads, (MATRIX, Refused(pads=[4, 0])))
-    yield moves("pad_replicate", padded("replicate"), *edge_pads, ((2, 1), {"pads": [3, 2]}))
+    edge_pads = [
+        ((1, 2, 3), {"pads": [2, 1, 1, 0]}),
+        (MATRIX, {"pads": [0, 3]}),
+        (MATRIX, {"pads": [-1, 2]}),
+    ]
+    yield moves(
+        "pad_reflect", padded("reflect"), *edge_pads, (MATRIX, Refused(pads=[4, 0]))
+    )
+    yield moves(
+        "pad_replicate", padded("replicate"), *edge_pads, ((2, 1), {"pads": [3, 2]})
+    )
     for name in ("tril", "triu"):
         yield moves(
             name,

@@ -51,12 +51,15 @@ fn scan(path: &Path, found: &mut BTreeSet<String>) {
 #[test]
 fn rows_and_recordings_match() {
     let rows: BTreeSet<_> = table::rows()
-        .flat_map(|row| DTYPES.into_iter().filter(|&dtype| (row.function)(dtype).is_some()).map(|dtype| (row.name, dtype)))
+        .flat_map(|row| {
+            DTYPES.into_iter().filter(|&dtype| (row.function)(dtype).is_some()).map(|dtype| (row.name, dtype))
+        })
         .map(|(name, dtype)| format!("{name} {dtype}"))
         .collect();
     let answered = CASES.values().flatten().filter(|case| !case.refused);
     let recorded: BTreeSet<_> = answered.map(|case| format!("{} {}", case.row, case.dtype)).collect();
-    let (unrecorded, unused): (Vec<_>, Vec<_>) = (rows.difference(&recorded).collect(), recorded.difference(&rows).collect());
+    let (unrecorded, unused): (Vec<_>, Vec<_>) =
+        (rows.difference(&recorded).collect(), recorded.difference(&rows).collect());
     assert!(unrecorded.is_empty(), "scripts/record_conformance.py records nothing for {unrecorded:?}");
     assert!(unused.is_empty(), "no row replays {unused:?}");
 }

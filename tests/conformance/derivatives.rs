@@ -29,7 +29,9 @@ fn finite_differences_are_taken_where_the_gradient_is_not_near_zero() {
     let is_telling = |case: &Case| case.smooth && case.gradients.iter().any(|g| g.values.elements.iter().any(is_large));
     let is_unchecked = |row: &&Row| {
         let cases = CASES.get(row.name).map_or(&[][..], Vec::as_slice);
-        cases.iter().any(|case| !case.gradients.is_empty()) && !cases.iter().any(is_telling) && !FLAT.contains(&row.op())
+        cases.iter().any(|case| !case.gradients.is_empty())
+            && !cases.iter().any(is_telling)
+            && !FLAT.contains(&row.op())
     };
     let unchecked: Vec<_> = table::rows().filter(is_unchecked).map(|row| row.name).collect();
     assert!(unchecked.is_empty(), "these rows need a smooth case with a gradient: {unchecked:?}");

@@ -44,9 +44,7 @@ fn root(outputs: &[AnyTensor], upstream: &[AnyTensor]) -> (AnyTensor, AnyTensor)
 pub fn fused(outputs: &[AnyTensor], upstream: &[AnyTensor], leaves: &[AnyTensor]) -> Vec<AnyTensor> {
     let (y, seed) = root(outputs, upstream);
     typed!(y.dtype(), T: Differentiable => y.cast::<T>().backward_with(&seed.cast()));
-    let gradient = |x: &AnyTensor| {
-        typed!(x.dtype(), T: Differentiable => x.cast::<T>().grad().expect("an input got no gradient").into())
-    };
+    let gradient = |x: &AnyTensor| typed!(x.dtype(), T: Differentiable => x.cast::<T>().grad().expect("an input got no gradient").into());
     leaves.iter().map(gradient).collect()
 }
 

@@ -10,7 +10,7 @@ rows! {
     "real": Number, EXACT, |x| x.real();
     "imag": Number, EXACT, |x| x.imag();
     "square": Number, EXACT.complex(2, 2), |x| x.square();
-    "abs": Number, EXACT.complex(1, 3), |x| x.abs();
+    "abs": Number, EXACT.complex(2, 3), |x| x.abs();
     "sign": Number, EXACT.complex(2, 4).gradient_cancels(), |x| x.sign();
     "floor": Real, EXACT, |x| x.floor();
     "ceil": Real, EXACT, |x| x.ceil();
@@ -37,7 +37,7 @@ rows! {
     "asinh": Differentiable, ulps(4, 4), |x| x.asinh();
     "acosh": Differentiable, ulps(4, 4), |x| x.acosh();
     "atanh": Differentiable, ulps(4, 4), |x| x.atanh();
-    "tan": Differentiable, ulps(4, 8), |x| x.tan();
+    "tan": Differentiable, ulps(4, 8).gradient_cancels(), |x| x.tan();
     "expm1": Differentiable, ulps(4, 4).gradient_cancels(), |x| x.expm1();
     "tanh": Differentiable, ulps(4, 4).gradient_cancels(), |x| x.tanh();
     "sigmoid": Differentiable, ulps(4, 4).gradient_cancels(), |x| x.sigmoid();

@@ -12,7 +12,9 @@ use crate::row::Row;
 use tensor_core::prelude::*;
 
 pub fn rows() -> impl Iterator<Item = &'static Row> {
-    [elementwise::ROWS, operators::ROWS, reductions::ROWS, shape::ROWS, indexing::ROWS, products::ROWS, creation::ROWS].into_iter().flatten()
+    [elementwise::ROWS, operators::ROWS, reductions::ROWS, shape::ROWS, indexing::ROWS, products::ROWS, creation::ROWS]
+        .into_iter()
+        .flatten()
 }
 
 pub fn is_elementwise(row: &Row) -> bool {

@@ -43,6 +43,9 @@ rows! {
     "cumprod": Element, ulps(8, 16).complex(16, 32).gradient_cancels(), |x; c| x.cumprod(c.int("axis"));
     "softmax": Float, ulps(6, 4).gradient_cancels(), |x; c| x.softmax(c.int("axis"));
     "log_softmax": Float, ulps(4, 8).cancels(), |x; c| x.log_softmax(c.int("axis"));
+    "sort": Ordered, EXACT, |x; c| x.sort(c.int("axis"));
+    "sort_descending": Ordered, EXACT, |x; c| x.sort_descending(c.int("axis"));
+    "topk": Ordered, EXACT, |x; c| x.topk(c.get("k"), c.int("axis"));
 
     "equal": Element, EXACT, |a, b| Tensor::new(a.equal(b));
     "allclose": Differentiable, EXACT, |a, b| Tensor::new(a.allclose(b, 0.1, 0.01));
