@@ -111,11 +111,13 @@ impl Bound {
         if (got.dtype, &got.shape) != (want.dtype, &want.shape) {
             return Err(format!("{} {:?}, not {} {:?}", got.dtype, got.shape, want.dtype, want.shape));
         }
+        // A real result of complex arithmetic, such as a magnitude, has the complex bound.
+        let bound = if case.dtype.is_complex() { Bound { ulps: self.complex_ulps, ..*self } } else { *self };
         let mut wrong = Vec::new();
         for at in 0..want.elements.len() {
             let (got, want) = (got.elements[at], want.elements[at]);
             let mark = if expected.marks.is_empty() { Mark::Compare } else { expected.marks[at] };
-            if mark != Mark::Skip && !got.is(want) && !self.allows(expected.values.dtype, got, want, mark) {
+            if mark != Mark::Skip && !got.is(want) && !bound.allows(expected.values.dtype, got, want, mark) {
                 let operand = |input: &Arc<Values>| input.elements[at].to_string();
                 let place = match case.pointwise {
                     true => case.inputs.iter().map(operand).collect::<Vec<_>>().join(", "),

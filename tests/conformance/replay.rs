@@ -112,8 +112,7 @@ fn gradient_bound(row: &Row, case: &Case) -> Bound {
 }
 
 fn names_an_op(message: &str) -> bool {
-    let start = message.split(": ").next().and_then(|start| start.split(" of shapes ").next());
-    message.contains(": ") && start.is_some_and(|op| !op.contains(' '))
+    message.split_once(": ").is_some_and(|(start, _)| !start.contains(' ') || start.contains(" of shapes "))
 }
 
 fn replay(row: &Row, case: &Case, layouts: &[Layout]) -> Outcome {
