@@ -101,18 +101,29 @@ def like(x: Tensor, n: float) -> Tensor:
 
 
 def unary() -> Iterator[Row]:
-    for name in "exp expm1 sin cos atan sinh cosh tanh asinh sigmoid".split():
+    for name in [
+        "exp",
+        "expm1",
+        "sin",
+        "cos",
+        "atan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "sigmoid",
+    ]:
         yield Row(name, DIFFERENTIABLE, getattr(torch, name), unary_cases())
-    for name in "rsqrt reciprocal log log1p log2 log10".split():
+    for name in ["rsqrt", "reciprocal", "log", "log1p", "log2", "log10"]:
         yield Row(name, DIFFERENTIABLE, getattr(torch, name), unary_cases(POSITIVE))
-    for name in "tan asin acos atanh".split():
+    for name in ["tan", "asin", "acos", "atanh"]:
         yield Row(name, DIFFERENTIABLE, getattr(torch, name), unary_cases(UNIT))
     yield Row("sqrt", DIFFERENTIABLE, sqrt, unary_cases(POSITIVE))
     yield Row("acosh", DIFFERENTIABLE, torch.acosh, unary_cases(ABOVE_ONE))
     yield Row("angle", DIFFERENTIABLE, torch.angle, unary_cases())
-    for name in "floor ceil trunc round".split():
+    for name in ["floor", "ceil", "trunc", "round"]:
         yield Row(name, REAL, getattr(torch, name), unary_cases())
-    for name in "silu softplus gelu".split():
+    for name in ["silu", "softplus", "gelu"]:
         yield Row(name, FLOAT, getattr(functional, name), unary_cases())
     yield Row(
         "gelu_tanh",
@@ -124,13 +135,13 @@ def unary() -> Iterator[Row]:
     yield Row("relu", REAL, torch.relu, unary_cases(), exact=lambda x: x)
     yield Row("abs", NUMBER, torch.abs, unary_cases(), exact=abs)
     yield Row("sign", NUMBER, torch.sgn, unary_cases(), exact=lambda x: min(x, 1))
-    for name in "neg neg/operator neg/owned square conj real".split():
+    for name in ["neg", "neg/operator", "neg/owned", "square", "conj", "real"]:
         yield Row(name, NUMBER, getattr(torch, name.partition("/")[0]), unary_cases())
     yield Row("imag", NUMBER, imag, unary_cases())
-    for name in "is_nan is_inf is_finite".split():
+    for name in ["is_nan", "is_inf", "is_finite"]:
         yield Row(name, ELEMENT, getattr(torch, name.replace("_", "")), unary_cases())
     yield Row("logical_not", ELEMENT, torch.logical_not, unary_cases())
-    for name in "bitwise_not bitwise_not/operator".split():
+    for name in ["bitwise_not", "bitwise_not/operator"]:
         yield Row(name, BITWISE, torch.bitwise_not, unary_cases())
 
 
@@ -225,7 +236,7 @@ def same_shapes(cases: Cases) -> Cases:
 
 
 def binaries() -> Iterator[Row]:
-    for name in "add sub mul".split():
+    for name in ["add", "sub", "mul"]:
         yield from binary(
             name, NUMBER, getattr(torch, name), "number_first owned assign"
         )
@@ -238,15 +249,15 @@ def binaries() -> Iterator[Row]:
     yield from binary(
         "remainder", REAL, torch.remainder, "operator assign", POSITIVE, operator.mod
     )
-    for name in "eq ne".split():
+    for name in ["eq", "ne"]:
         yield from binary(
             name, ELEMENT, getattr(torch, name), ordered=True, compares=True
         )
-    for name in "lt le gt ge maximum minimum".split():
+    for name in ["lt", "le", "gt", "ge", "maximum", "minimum"]:
         yield from binary(
             name, ORDERED, getattr(torch, name), ordered=True, compares=True
         )
-    for name in "clamp_min clamp_max".split():
+    for name in ["clamp_min", "clamp_max"]:
         yield from binary(
             name,
             ORDERED,
@@ -254,9 +265,9 @@ def binaries() -> Iterator[Row]:
             ordered=True,
             compares=True,
         )
-    for name in "logical_and logical_or logical_xor".split():
+    for name in ["logical_and", "logical_or", "logical_xor"]:
         yield from binary(name, ELEMENT, getattr(torch, name))
-    for name in "bitwise_and bitwise_or bitwise_xor".split():
+    for name in ["bitwise_and", "bitwise_or", "bitwise_xor"]:
         yield from binary(name, BITWISE, getattr(torch, name), "operator assign")
     variants = "operator assign number_first"
     yield from binary("shift_left", INTEGER, torch.bitwise_left_shift, variants)

@@ -1,6 +1,6 @@
 """matmul, dot, outer and einsum."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor

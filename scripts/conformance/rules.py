@@ -60,7 +60,21 @@ def inverse_root(seen: Seen) -> Tensor | None:
 def no_magnitude(seen: Seen) -> Tensor | None:
     if seen.gradient_of != 0 or not seen.case.pointwise:
         return None
-    return seen.case.inputs[0] < torch.finfo(seen.values.dtype).tiny
+    magnitude, limits = seen.case.inputs[0], torch.finfo(seen.values.dtype)
+    return (magnitude < limits.tiny) | (magnitude == limits.max)
+
+
+def rounded_exponent(seen: Seen) -> Tensor | None:
+    n = seen.case.settings.get("n")
+    if (
+        seen.gradient_of is None
+        or n is None
+        or seen.values.dtype != torch.float32
+        or float(torch.tensor(n)) == n
+    ):
+        return None
+    size = seen.case.inputs[0].log().abs()
+    return size.isfinite() & (size > 16)
 
 
 SPECIAL = Rule("complex special value", complex_special_value)
@@ -76,8 +90,9 @@ BY_OP = {
         SPECIAL,
         Rule("complex power of zero", complex_power_of_zero),
         Rule("inverse root", inverse_root),
+        Rule("rounded exponent", rounded_exponent),
     ],
-    "polar": [Rule("polar without a positive magnitude", no_magnitude)],
+    "polar": [Rule("polar magnitude", no_magnitude)],
 }
 
 
