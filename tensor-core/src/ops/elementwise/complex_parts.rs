@@ -30,6 +30,10 @@ tensor_core_macros::define_builtin_ops! {
     #[grad(re = grad.real().cast(), im = grad.imag().cast())]
     fn complex<T: Float>(re: T, im: T) -> T::Complex { <T::Complex>::from_parts(re, im) }
 
+    // The derived gradient would multiply `grad` by the magnitude first, which can overflow.
+    #[grad(magnitude = grad.real().cast::<T>() * angle.cos() + grad.imag().cast::<T>() * angle.sin(),
+        angle = grad.imag().cast::<T>() * (magnitude * angle.cos())
+            - grad.real().cast::<T>() * (magnitude * angle.sin()))]
     fn polar<T: Float>(magnitude: T, angle: T) -> T::Complex {
         (magnitude * angle.cos()).complex(magnitude * angle.sin())
     }
