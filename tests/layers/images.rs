@@ -68,10 +68,14 @@ fn images_that_are_cut_into_bands_match_plain_ops() {
 
 #[test]
 fn many_strided_planes_pool_as_plain_ops_do() {
-    let inputs = [Tensor::randn([5, 18, 28, 7]).permute([0, 3, 1, 2])];
-    let squares = |x: &Tensor<f64>| x.reshape([5, 7, 9, 2, 14, 2]);
-    assert_same(&inputs, |x| nn::max_pool2d(&x[0], 2), |x| squares(&x[0]).max([3, 5]));
-    assert_same(&inputs, |x| nn::avg_pool2d(&x[0], 2), |x| squares(&x[0]).mean([3, 5]));
+    for (height, width) in [(42, 28), (9, 5), (4, 301)] {
+        let inputs = [Tensor::randn([3, height, width, 5]).permute([0, 3, 1, 2])];
+        let (rows, columns) = (height / 2, width / 2);
+        let squares =
+            |x: &Tensor<f64>| x.slice((.., .., ..2 * rows, ..2 * columns)).reshape([3, 5, rows, 2, columns, 2]);
+        assert_same(&inputs, |x| nn::max_pool2d(&x[0], 2), |x| squares(&x[0]).max([3, 5]));
+        assert_same(&inputs, |x| nn::avg_pool2d(&x[0], 2), |x| squares(&x[0]).mean([3, 5]));
+    }
 }
 
 #[test]

@@ -116,8 +116,8 @@ vectorized! {
             results[2].part(channel.index, 1)[0].write(F::of(sum));
             for start in channel.starts() {
                 let (x, grad, dx) = (&x[start..][..run], &grad[start..][..run], results[0].part(start, run));
-                for i in 0..run {
-                    dx[i].write((grad[i] - shift - (x[i] - mean) * slope) * scale);
+                for ((dx, &x), &grad) in dx.iter_mut().zip(x).zip(grad) {
+                    dx.write((grad - shift - (x - mean) * slope) * scale);
                 }
             }
         }

@@ -250,7 +250,13 @@ fn weight_gradient<F: Lane>(geometry: &Geometry, x: &Array, grad: &Array) -> Res
 }
 
 vectorized! {
-    fn unfold<'a, F, I>(geometry: &'a Geometry, band: Band, sample: &'a [F], padded: &'a mut [F], unfolded: &'a mut [F]) {
+    fn unfold<'a, F, I>(
+        geometry: &'a Geometry,
+        band: Band,
+        sample: &'a [F],
+        padded: &'a mut [F],
+        unfolded: &'a mut [F],
+    ) {
         let (width, run, stride) = (geometry.input[3], geometry.output[3], geometry.stride[1]);
         geometry.for_image_rows(band, #[inline(always)] |from, to| {
             padded[to..][..width].copy_from_slice(&sample[from..][..width]);
@@ -279,17 +285,19 @@ vectorized! {
     fn fold<'a, F, I>(geometry: &'a Geometry, band: Band, unfolded: &'a [F], padded: &'a mut [F], sample: &'a mut [F]) {
         let (width, run, stride) = (geometry.input[3], geometry.output[3], geometry.stride[1]);
         if stride == 1 {
-            geometry.for_runs(band, #[inline(always)] |to, from| {
-                let mut at = 0;
-                while at < run {
+            // Going down all runs a chunk at a time, no sum waits for the store of the one before.
+            for at in (0..run).step_by(CHUNK) {
+                let mask: [i32; CHUNK] = std::hint::black_box(std::array::from_fn(|lane| -i32::from(at + lane < run)));
+                geometry.for_runs(band, #[inline(always)] |to, from| {
                     let from: [F; CHUNK] = *unfolded[from + at..].first_chunk().expect("there is room to spare");
-                    let (to, left) = (&mut padded[to + at..][..CHUNK], (run - at).min(CHUNK) as u32);
+                    let to: &mut [F; CHUNK] = padded[to + at..].first_chunk_mut().expect("there is room to spare");
+                    let mut sum = *to;
                     for lane in 0..CHUNK {
-                        to[lane] = to[lane] + if (lane as u32) < left { from[lane] } else { F::ZERO };
+                        sum[lane] = sum[lane] + from[lane].masked(mask[lane]);
                     }
-                    at += CHUNK;
-                }
-            });
+                    *to = sum;
+                });
+            }
         } else {
             geometry.for_runs(band, #[inline(always)] |to, from| {
                 for (i, &from) in unfolded[from..][..run].iter().enumerate() {
@@ -297,6 +305,8 @@ vectorized! {
                 }
             });
         }
-        geometry.for_image_rows(band, #[inline(always)] |to, from| rows::add(&mut sample[to..][..width], &padded[from..]));
+        geometry.for_image_rows(band, #[inline(always)] |to, from| {
+            rows::add(&mut sample[to..][..width], &padded[from..]);
+        });
     }
 }

@@ -30,10 +30,12 @@ pub trait Lane: Float + Analytic + matmul::Scalar + Into<f64> {
     const LOWEST: Self;
 
     fn of(value: f64) -> Self;
+    /// Itself if `mask` is -1, and zero if it is 0. The compiler can't turn this into a branch.
+    fn masked(self, mask: i32) -> Self;
 }
 
 macro_rules! lanes {
-    ($($ty:ty),*) => {$(
+    ($($ty:ty: $bits:ty),*) => {$(
         impl Lane for $ty {
             const ZERO: $ty = 0.0;
             const LOWEST: $ty = <$ty>::NEG_INFINITY;
@@ -42,10 +44,15 @@ macro_rules! lanes {
             fn of(value: f64) -> $ty {
                 value as $ty
             }
+
+            #[inline(always)]
+            fn masked(self, mask: i32) -> $ty {
+                <$ty>::from_bits(self.to_bits() & mask as $bits)
+            }
         }
     )*};
 }
-lanes!(f32, f64);
+lanes!(f32: u32, f64: u64);
 
 /// Defines a function whose body is compiled once per vector level.
 macro_rules! vectorized {

@@ -1,4 +1,4 @@
-//! Layer and RMS normalisation, a row at a time while it is in cache.
+//! Layer and RMS normalisation, a few rows at a time while they are in cache.
 
 use super::{Fresh, GRAIN, Lane, rows, total, vectorized, zeroed};
 use crate::dtype::{Element, Table, table};
@@ -8,6 +8,8 @@ use std::mem::MaybeUninit;
 
 /// The most partial sums of the weight's gradient. Their number does not depend on the threads.
 const BLOCKS: usize = 32;
+/// Rows that go through each stage together, so that their sums, divisions and roots overlap.
+const GROUP: usize = 8;
 
 /// How a row is normalised.
 #[derive(Clone, Copy)]
@@ -61,23 +63,39 @@ fn backward<F: Lane>(rule: Rule, [x, weight, grad]: [&Array; 3]) -> Result<[Arra
     Ok([dx, total(0)?, total(width)?])
 }
 
-/// What is taken off a row, and what it is then multiplied by.
+/// What is taken off each of up to [`GROUP`] rows, and what it is then multiplied by.
 #[inline(always)]
-fn moments<F: Lane>(rule: Rule, row: &[F]) -> (F, F) {
-    let count = row.len() as f64;
-    let mean = if rule.centred { F::of(rows::sum([row], |[x]| x) / count) } else { F::ZERO };
-    let variance = rows::sum([row], |[x]| (x - mean) * (x - mean)) / count;
-    (mean, F::of(1.0 / (variance + rule.eps).sqrt()))
+fn moments<F: Lane>(rule: Rule, x: &[F], width: usize) -> ([F; GROUP], [F; GROUP]) {
+    let (mut sums, mut means, mut scales) = ([0.0; GROUP], [F::ZERO; GROUP], [F::ZERO; GROUP]);
+    if rule.centred {
+        for (sum, row) in sums.iter_mut().zip(x.chunks(width)) {
+            *sum = rows::sum([row], |[x]| x);
+        }
+        for i in 0..GROUP {
+            means[i] = F::of(sums[i] / width as f64);
+        }
+    }
+    for ((sum, mean), row) in sums.iter_mut().zip(means).zip(x.chunks(width)) {
+        *sum = rows::sum([row], |[x]| (x - mean) * (x - mean));
+    }
+    for i in 0..GROUP {
+        scales[i] = F::of(1.0 / (sums[i] / width as f64 + rule.eps).sqrt());
+    }
+    (means, scales)
 }
 
 vectorized! {
     fn normalise<'a, F, I>(rule: Rule, x: &'a [F], weight: &'a [F], bias: &'a [F], out: &'a mut [MaybeUninit<F>]) {
         let width = weight.len();
-        assert!(bias.len() == width && x.len().is_multiple_of(width));
-        for (x, out) in x.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
-            let (mean, scale) = moments(rule, x);
-            for i in 0..width {
-                out[i].write((x[i] - mean) * scale * weight[i] + bias[i]);
+        assert!(bias.len() == width && x.len() == out.len());
+        for (x, out) in x.chunks(GROUP * width).zip(out.chunks_mut(GROUP * width)) {
+            let (means, scales) = moments(rule, x, width);
+            for row in 0..x.len().div_ceil(width) {
+                let (x, out) = (&x[row * width..][..width], &mut out[row * width..][..width]);
+                let (mean, scale) = (means[row], scales[row]);
+                for (((out, &x), &weight), &bias) in out.iter_mut().zip(x).zip(weight).zip(bias) {
+                    out.write((x - mean) * scale * weight + bias);
+                }
             }
         }
     }
@@ -93,20 +111,31 @@ vectorized! {
         dx: &'a mut [MaybeUninit<F>],
         sums: &'a mut [F],
     ) {
-        let width = weight.len();
-        assert!(x.len().is_multiple_of(width));
+        let (width, share) = (weight.len(), 1.0 / weight.len() as f64);
+        assert!(grad.len() == x.len() && dx.len() == x.len());
         let (dweight, dbias) = sums.split_at_mut(width);
-        for ((x, grad), dx) in x.chunks_exact(width).zip(grad.chunks_exact(width)).zip(dx.chunks_exact_mut(width)) {
-            let (mean, scale) = moments(rule, x);
-            let shift = if rule.centred { rows::sum([grad, weight], |[g, w]| g * w) } else { 0.0 };
-            let slope = rows::sum([grad, weight, x], |[g, w, x]| g * w * ((x - mean) * scale));
-            let (shift, slope) = (F::of(shift / width as f64), F::of(slope / width as f64));
-            for i in 0..width {
-                let normal = (x[i] - mean) * scale;
-                dx[i].write((grad[i] * weight[i] - shift - normal * slope) * scale);
-                dweight[i] = dweight[i] + grad[i] * normal;
+        let group = GROUP * width;
+        for ((x, grad), dx) in x.chunks(group).zip(grad.chunks(group)).zip(dx.chunks_mut(group)) {
+            let ((means, scales), count) = (moments(rule, x, width), x.len().div_ceil(width));
+            let mut lines = [(F::ZERO, F::ZERO); GROUP];
+            for row in 0..count {
+                let (x, grad, mean) = (&x[row * width..][..width], &grad[row * width..][..width], means[row]);
+                let shift = if rule.centred { rows::sum([grad, weight], |[g, w]| g * w) } else { 0.0 };
+                let slope = rows::sum([grad, weight, x], |[g, w, x]| g * w * (x - mean));
+                lines[row] = (F::of(shift * share), F::of(slope * share * scales[row].into()));
             }
-            rows::add(dbias, grad);
+            for row in 0..count {
+                let at = row * width;
+                let (x, grad, dx) = (&x[at..][..width], &grad[at..][..width], &mut dx[at..][..width]);
+                let (mean, scale, (shift, slope)) = (means[row], scales[row], lines[row]);
+                for (((dx, &x), &grad), &weight) in dx.iter_mut().zip(x).zip(grad).zip(weight) {
+                    dx.write((grad * weight - shift - (x - mean) * scale * slope) * scale);
+                }
+                for ((sum, &x), &grad) in dweight.iter_mut().zip(x).zip(grad) {
+                    *sum = *sum + grad * ((x - mean) * scale);
+                }
+                rows::add(dbias, grad);
+            }
         }
     }
 }

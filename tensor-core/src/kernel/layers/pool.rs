@@ -154,37 +154,38 @@ fn max<F: Lane>(geometry: &Geometry, x: &Array) -> Result<[Array; 2]> {
     Ok([maxima, places])
 }
 
-vectorized! {
-    /// The usual pooling, of 2 by 2 squares that tile the plane.
-    fn max_of_squares<'a, F, I>(x: &'a [F], width: usize, out: &'a mut [F], places: &'a mut [u32]) {
-        const STEP: usize = 4;
-        let half = width / 2;
-        for (row, (out, places)) in out.chunks_exact_mut(half).zip(places.chunks_exact_mut(half)).enumerate() {
-            let start = 2 * row * width;
-            if half < STEP {
-                (0..half).for_each(|j| squares::<F, 1>(x, width, start + 2 * j, &mut out[j..], &mut places[j..]));
-                continue;
-            }
-            // The last step overlaps the one before, so that no row ends in single elements.
-            for step in 0..half.div_ceil(STEP) {
-                let j = (step * STEP).min(half - STEP);
-                squares::<F, STEP>(x, width, start + 2 * j, &mut out[j..], &mut places[j..]);
-            }
+/// The usual pooling, of 2 by 2 squares that tile the plane.
+fn max_of_squares<F: Lane>(x: &[F], width: usize, out: &mut [F], places: &mut [u32]) {
+    const SWEEP: usize = 512;
+    let half = width / 2;
+    // Short rows would not fill vectors, so a sweep goes on through several, and skips what lies between.
+    let rows = (SWEEP / width).max(1);
+    let (mut maxima, mut found) = ([F::ZERO; SWEEP], [0; SWEEP]);
+    for (sweep, (out, places)) in out.chunks_mut(rows * half).zip(places.chunks_mut(rows * half)).enumerate() {
+        let start = 2 * sweep * rows * width;
+        if rows == 1 {
+            squares(x, [start, start + width], out, places);
+            continue;
+        }
+        let len = (out.len() / half - 1) * width + half;
+        squares(x, [start, start + width], &mut maxima[..len], &mut found[..len]);
+        for (row, (out, places)) in out.chunks_mut(half).zip(places.chunks_mut(half)).enumerate() {
+            out.copy_from_slice(&maxima[row * width..][..half]);
+            places.copy_from_slice(&found[row * width..][..half]);
         }
     }
 }
 
-#[inline(always)]
-fn squares<F: Lane, const N: usize>(x: &[F], width: usize, start: usize, out: &mut [F], places: &mut [u32]) {
-    let (upper, lower) = (&x[start..][..2 * N], &x[start + width..][..2 * N]);
-    let (mut maxima, mut found) = ([F::ZERO; N], [0; N]);
-    for j in 0..N {
-        let (above, below) = ((start + 2 * j) as u32, (start + width + 2 * j) as u32);
-        let best = better((upper[2 * j], above), (upper[2 * j + 1], above + 1));
-        (maxima[j], found[j]) = better(better(best, (lower[2 * j], below)), (lower[2 * j + 1], below + 1));
+vectorized! {
+    /// The maxima of squares that lie side by side, given where their upper and their lower rows start.
+    fn squares<'a, F, I>(x: &'a [F], starts: [usize; 2], out: &'a mut [F], places: &'a mut [u32]) {
+        let pairs = x[starts[0]..].as_chunks().0.iter().zip(x[starts[1]..].as_chunks().0);
+        let (mut above, mut below) = (starts[0] as u32, starts[1] as u32);
+        for ((out, place), (&[a, b], &[c, d])) in out.iter_mut().zip(places).zip(pairs) {
+            (*out, *place) = better(better((a, above), (b, above + 1)), better((c, below), (d, below + 1)));
+            (above, below) = (above + 2, below + 2);
+        }
     }
-    out[..N].copy_from_slice(&maxima);
-    places[..N].copy_from_slice(&found);
 }
 
 fn scatter<F: Lane>(geometry: &Geometry, grad: &Array, places: &Array) -> Result<Array> {

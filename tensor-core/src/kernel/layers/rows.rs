@@ -1,6 +1,7 @@
 //! Loops along a row, to be inlined into code that is compiled per vector level.
 
 use super::Lane;
+use std::hint::black_box;
 
 /// Running values in a fold: one widest vector of f32.
 const LANES: usize = 16;
@@ -16,33 +17,32 @@ fn fold<F: Lane, const N: usize>(
     term: impl Fn([F; N]) -> F,
     combine: impl Fn(F, F) -> F,
 ) -> F {
-    let (mut lanes, mut at) = ([neutral; LANES], start);
-    let (mut column, blank) = ([neutral; N], [neutral; LANES]);
-    while at + LANES <= end {
-        let mut chunks = [&blank; N];
-        for row in 0..N {
-            chunks[row] = rows[row][at..].first_chunk().expect("the rows are of one length");
-        }
+    let (mut lanes, mut column, mut rows) = ([neutral; LANES], [neutral; N], rows);
+    for row in &mut rows {
+        *row = &row[start..end];
+    }
+    let chunks = (end - start) / LANES;
+    for chunk in 0..chunks {
         for lane in 0..LANES {
             for row in 0..N {
-                column[row] = chunks[row][lane];
+                column[row] = rows[row].as_chunks::<LANES>().0[chunk][lane];
             }
             lanes[lane] = combine(lanes[lane], term(column));
         }
-        at += LANES;
     }
+    // Seen through, each halving would make the compiler narrow the vectors of the steps before it.
     let mut result = neutral;
-    if at > start {
-        // Seen through, the halving below makes the compiler cut the loop above into pairs of lanes.
-        let mut lanes = std::hint::black_box(lanes);
-        for half in [8, 4, 2, 1] {
-            for lane in 0..half {
-                lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-            }
+    if chunks > 0 {
+        let lanes = black_box(lanes);
+        let mut quarter = [neutral; 4];
+        for lane in 0..4 {
+            quarter[lane] = combine(combine(lanes[lane], lanes[lane + 8]), combine(lanes[lane + 4], lanes[lane + 12]));
         }
-        result = lanes[0];
+        let [a, b, c, d] = black_box(quarter);
+        result = combine(combine(a, c), combine(b, d));
     }
-    while at < end {
+    let mut at = chunks * LANES;
+    while at < end - start {
         for row in 0..N {
             column[row] = rows[row][at];
         }

@@ -127,7 +127,12 @@ macro_rules! convolutions {
         /// # Panics
         /// If the shapes and the options don't go together.
         #[track_caller]
-        pub fn $function<T: Float>(x: &Tensor<T>, weight: &Tensor<T>, bias: Option<&Tensor<T>>, options: &ConvOptions) -> Tensor<T> {
+        pub fn $function<T: Float>(
+            x: &Tensor<T>,
+            weight: &Tensor<T>,
+            bias: Option<&Tensor<T>>,
+            options: &ConvOptions,
+        ) -> Tensor<T> {
             options.convolve($axes, &x.raw, &weight.raw, bias.map(|bias| &bias.raw)).or_panic().typed()
         }
 
@@ -173,7 +178,8 @@ macro_rules! convolutions {
             pub fn build(self) -> $layer<T> {
                 let shape = self.weight_shape(stringify!($layer), $axes).or_panic();
                 let bound = init::bound(shape[1..].iter().copied().fold(1, usize::saturating_mul));
-                let (weight, bias) = (init::uniform(&shape, bound), self.bias.then(|| init::uniform(self.outputs, bound)));
+                let weight = init::uniform(&shape, bound);
+                let bias = self.bias.then(|| init::uniform(self.outputs, bound));
                 $layer { weight, bias, options: self.options }
             }
         }

@@ -54,7 +54,7 @@ impl Convolution {
         if weight[1].checked_mul(groups) != Some(input[1]) {
             bail!(
                 Shape,
-                "{op}: an input of shape {:?} has {} channels, but a weight of shape {:?} with groups = {groups} takes {}",
+                "{op}: an input of shape {:?} has {} channels, but a weight of {:?} with groups = {groups} takes {}",
                 shown_input(),
                 input[1],
                 shown_weight(),

@@ -58,7 +58,8 @@ impl Settings {
 
 macro_rules! poolings {
     ($($function:ident, $layer:ident, $keeps:ident, $axes:literal, $size:literal, $what:literal;)*) => {$(
-        #[doc = concat!("The ", $what, " of each window of `[batch, channels, ", $size, "]`, where the windows don't overlap.")]
+        #[doc = concat!("The ", $what, " of each window of `[batch, channels, ", $size, "]`.")]
+        /// The windows don't overlap.
         ///
         #[doc = concat!("[`", stringify!($layer), "`] has the other settings.")]
         #[track_caller]
