@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.numpy import save_file
 
 ROOT = Path(__file__).resolve().parent.parent
 INTEGERS = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
@@ -99,7 +98,7 @@ def check_metadata(convert: Path, folder: Path) -> None:
     """Metadata survives a trip through .npz, where NumPy does not see it."""
     metadata = {"format": "pt", "note": 'größe "1"\n'}
     path = folder / "noted.safetensors"
-    save_file({"x": torch.ones(2)}, path, metadata)
+    save_file({"x": np.ones(2, dtype="f4")}, path, metadata)
     run(convert, path, folder / "noted.npz")
     assert_same(np.load(folder / "noted.npz"), {"x": np.ones(2, dtype="f4")})
     run(convert, folder / "noted.npz", path)
@@ -107,6 +106,10 @@ def check_metadata(convert: Path, folder: Path) -> None:
 
 
 def check_casts(convert: Path, checkpoint: Path, folder: Path) -> None:
+    # Imported here, so that the other checks run without PyTorch.
+    import torch
+    from safetensors.torch import load_file
+
     source = load_file(checkpoint)
     metadata = read_metadata(checkpoint)
     output = folder / "cast.safetensors"
@@ -133,14 +136,15 @@ def main() -> None:
         folder = Path(name)
         check_formats(convert, folder)
         check_metadata(convert, folder)
-        torch.manual_seed(0)
-        weights = torch.randn(300, 500) * torch.logspace(-44, 37, 500)
-        generated = folder / "generated.safetensors"
-        save_file({"weights": weights, "ids": torch.arange(5)}, generated)
-        check_casts(convert, generated, folder)
+        print("NumPy and safetensors agree with what was written")
         if arguments.checkpoint:
+            weights = np.random.default_rng(0).normal(size=(300, 500))
+            weights *= np.logspace(-44, 37, 500)
+            generated = folder / "generated.safetensors"
+            save_file({"weights": weights.astype("f4"), "ids": np.arange(5)}, generated)
+            check_casts(convert, generated, folder)
             check_casts(convert, arguments.checkpoint, folder)
-    print("NumPy, safetensors and PyTorch agree with what was written")
+            print("PyTorch's casts have the same bits")
 
 
 if __name__ == "__main__":
