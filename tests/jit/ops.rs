@@ -48,6 +48,28 @@ fn casts_follow_our_rules() {
 }
 
 #[test]
+fn a_chain_of_casts_keeps_each_step() {
+    let chains: [fn(&Tensor<f64>) -> Vec<AnyTensor>; 6] = [
+        |x| any![x.float().half().double()],
+        |x| any![x.int().float()],
+        |x| any![x.long().char().int()],
+        |x| any![x.long().uint32().long()],
+        |x| any![x.bool().short()],
+        |x| any![(x.float() * 1).uint16()],
+    ];
+    // One output each: a runtime merges casts only where nothing else uses them.
+    chains.iter().enumerate().for_each(|(i, chain)| agree(&format!("cast-chain{i}"), &[0], &[edge_floats()], chain));
+}
+
+#[test]
+fn sizes_that_are_always_zero() {
+    agree("always-empty", &[], &[Tensor::<f32>::ones([1, 0])], &|x| {
+        let row = x.sum(Keep(1));
+        any![row.expand([1, 0]), row.expand_as(x), x.sort(1).1, row.topk(0, 1).1, decode(&row.char(), &row, x).0]
+    });
+}
+
+#[test]
 fn byte_of_negative_floats_wraps() -> tensor_core::Result<()> {
     let program = jit::trace(jit::Input::new(&Tensor::<f32>::ones([3])), |x| x.byte())?;
     let case = any![Tensor::new([-7.9f32, -1.0, 260.5])];

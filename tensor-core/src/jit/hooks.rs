@@ -54,6 +54,12 @@ fn refuse_free(op: &str, tensor: &Raw, axis: Option<usize>, place: Place) {
     }
 }
 
+/// Whether a program may meet another size along this axis.
+pub fn is_free(tensor: &Raw, axis: usize) -> bool {
+    let owner = Trace::of(tensor).zip(tensor.trace.as_ref());
+    owner.is_some_and(|(trace, traced)| trace.lock().types[traced.id()].shape[axis].is_none())
+}
+
 /// The user read a tensor's values.
 #[inline]
 #[track_caller]

@@ -254,10 +254,11 @@ impl<'a> Value<'a> {
     /// ONNX's own cast: right for values that the target holds, and between integers.
     pub fn convert(self, dtype: DType) -> Self {
         if dtype == self.dtype {
-            self
-        } else {
-            self.op("Cast", &[], vec![("to", Attribute::DType(dtype))]).typed(dtype)
+            return self;
         }
+        let cast = self.op("Cast", &[], vec![("to", Attribute::DType(dtype))]).typed(dtype);
+        // ONNX Runtime merges a cast into the next one even if it changes values. A reshape keeps them apart.
+        if holds_all(dtype, self.dtype) { cast } else { cast.reshape(self.shape()) }
     }
 
     /// The same values in a dtype that nearly every op takes. uint64 keeps its bits, not its order.
@@ -349,6 +350,11 @@ impl<'a> Value<'a> {
         if self.dtype == DType::BFloat16 { self.widened(|x| x.expand(shape)) } else { self.binary("Expand", shape) }
     }
 
+    /// Follows an [`expand`](Self::expand): ONNX Runtime drops one that only takes a size from 1 to 0.
+    pub fn emptied(self, shape: &[Option<usize>]) -> Self {
+        (0..shape.len()).filter(|&axis| shape[axis] == Some(0)).fold(self, |x, axis| x.slice(axis, 0, 0, 1))
+    }
+
     pub fn slice(self, axis: usize, start: i64, end: i64, step: i64) -> Self {
         self.op("Slice", &[start, end, axis as i64, step].map(|value| self.builder.ints(&[value])), vec![])
     }
@@ -377,4 +383,10 @@ pub(super) fn is_unsigned(dtype: DType) -> bool {
 
 pub(super) fn bits(dtype: DType) -> i128 {
     dtype.size() as i128 * 8
+}
+
+/// Whether every value of `narrow` is also one of `wide`.
+fn holds_all(wide: DType, narrow: DType) -> bool {
+    let has_kind = wide.is_float() || (narrow.is_integer() && (wide.is_signed() || !narrow.is_signed()));
+    narrow == DType::Bool || (has_kind && wide.size() > narrow.size())
 }

@@ -115,7 +115,7 @@ impl<'a> Export<'a> {
                 let inputs = [&[builder.absent(), builder.int(DType::Bool, 1)], &inputs[..]].concat();
                 builder.node("Loop", &inputs, vec![("body", body)], &dtypes)
             }
-            Op::Map(map) => formula(&map.formula, &inputs, &from).map_err(|error| error.within(node.label()))?,
+            Op::Map(map) => formula(&map.formula, &inputs, &from, to[0]).map_err(|error| error.within(node.label()))?,
             op => lower::lower(op, &inputs, &from, &to),
         })
     }
@@ -128,7 +128,7 @@ pub(super) fn scalar(builder: &Builder, value: Scalar, dtype: DType) -> Value<'_
     }
 }
 
-fn formula<'a>(formula: &Formula, inputs: &[Value<'a>], types: &[&Type]) -> Result<Vec<Value<'a>>> {
+fn formula<'a>(formula: &Formula, inputs: &[Value<'a>], types: &[&Type], to: &Type) -> Result<Vec<Value<'a>>> {
     // Each value, with the mask of the inputs whose shapes it has been broadcast to.
     let mut values: Vec<(Value, u128)> = Vec::new();
     for step in &formula.steps {
@@ -151,7 +151,7 @@ fn formula<'a>(formula: &Formula, inputs: &[Value<'a>], types: &[&Type]) -> Resu
     let result = |&(step, dtype): &(usize, DType)| {
         let (value, mask) = values[step];
         let missing = (0..inputs.len()).filter(|&i| mask >> i & 1 == 0 && types[i].rank() > 0);
-        cast(missing.fold(value, |value, i| value.expand(inputs[i].shape())), dtype)
+        cast(missing.fold(value, |value, i| value.expand(inputs[i].shape())).emptied(&to.shape), dtype)
     };
     Ok(formula.results.iter().map(result).collect())
 }

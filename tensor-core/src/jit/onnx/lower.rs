@@ -9,7 +9,7 @@ use crate::DType;
 use crate::jit::graph::Type;
 use crate::jit::op::Op;
 use crate::nn::{Cell, Layer, Window};
-use crate::ops::Product;
+use crate::ops::{Product, Reduction};
 
 /// `from` are the types of the inputs, and `to` those of the results.
 pub(super) fn lower<'a>(op: &Op, inputs: &[Value<'a>], from: &[&Type], to: &[&Type]) -> Vec<Value<'a>> {
@@ -19,6 +19,10 @@ pub(super) fn lower<'a>(op: &Op, inputs: &[Value<'a>], from: &[&Type], to: &[&Ty
         Op::FullLike(value, dtype) => vec![scalar(x.builder, *value, *dtype).expand(x.shape())],
         Op::View(view) => movement::view(view, inputs, from[0], to),
         Op::Movement(op) => vec![movement::movement(op, inputs, from)],
+        // ONNX's `TopK` must find at least one.
+        Op::Reduction(Reduction::Argsort { axis, .. }) if to[0].shape[*axis] == Some(0) => {
+            vec![x.builder.index(0).expand(x.shape()).emptied(&to[0].shape)]
+        }
         Op::Reduction(op) => vec![reduce::reduction(op, x, from[0].rank()).convert(to[0].dtype)],
         Op::Product(Product::Matmul) => vec![x.widened(|x| x.binary("MatMul", inputs[1].widen()))],
         Op::Product(Product::Linear) => vec![x.widened(|x| {

@@ -53,8 +53,10 @@ pub(super) fn view<'a>(view: &View, inputs: &[Value<'a>], from: &Type, to: &[&Ty
     vec![match *view {
         View::Reshape(ref sizes) => x.reshape(ints(sizes)),
         View::ReshapeAs => x.reshape(inputs[1].shape()),
-        View::Expand(ref sizes) => x.expand(ints(&sizes.iter().map(|size| size.abs()).collect::<Vec<_>>())),
-        View::ExpandAs => x.expand(inputs[1].shape()),
+        View::Expand(ref sizes) => {
+            x.expand(ints(&sizes.iter().map(|size| size.abs()).collect::<Vec<_>>())).emptied(&to[0].shape)
+        }
+        View::ExpandAs => x.expand(inputs[1].shape()).emptied(&to[0].shape),
         View::Permute(ref order) => x.permute(order),
         View::Squeeze(axis) => x.squeeze(&[axis]),
         View::Unsqueeze(axis) => x.unsqueeze(&[axis]),
@@ -137,7 +139,7 @@ pub(super) fn movement<'a>(movement: &Movement, inputs: &[Value<'a>], from: &[&T
         }
         Movement::MaskedSelect => {
             let (all, mask) = (x.expand(inputs[1].shape()), inputs[1].expand(x.shape()));
-            flat(all).op("Compress", &[flat(mask)], vec![("axis", 0.into())])
+            flat(all).widened(|all| all.op("Compress", &[flat(mask)], vec![("axis", 0.into())]))
         }
         Movement::Nonzero => {
             let mask = cast(if rank == 0 { flat(x) } else { x }, DType::Bool);

@@ -11,6 +11,11 @@ pub(super) fn reduction<'a>(reduction: &Reduction, x: Value<'a>, rank: usize) ->
     let widest = || x.widen().convert(if x.dtype.is_float() { Float64 } else { Int64 });
     match *reduction {
         Reduction::Reduce { reducer, ref axes, keep } => reduce(reducer, x, rank, axes, keep),
+        // For f64, ONNX Runtime's own gives -inf beside an infinity, where the others give NaN.
+        Reduction::Softmax { axis, log: true } if x.dtype == Float64 => {
+            let shifted = x - x.reduce("ReduceMax", &[axis], true);
+            shifted - shifted.unary("Exp").reduce("ReduceSum", &[axis], true).unary("Log")
+        }
         Reduction::Softmax { axis, log } => {
             x.widen().op(if log { "LogSoftmax" } else { "Softmax" }, &[], vec![("axis", axis.into())])
         }

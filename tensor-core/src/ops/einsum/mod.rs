@@ -130,7 +130,15 @@ fn best_pair(terms: &[Labelled], equation: &Equation) -> Option<(usize, usize)> 
 fn contract(mut left: Labelled, mut right: Labelled, needed: &[Label]) -> Result<Labelled> {
     // An axis of size 1 that is broadcast in a sum is a common factor, and leaves the sum to the other side.
     for label in left.labels.clone() {
-        if !needed.contains(&label) && right.has(label) && left.size(label) != right.size(label) {
+        if needed.contains(&label) || !right.has(label) {
+            continue;
+        }
+        let differ = left.size(label) != right.size(label);
+        // Only a running program knows a free size, and a sum apart from the product would round a half type twice.
+        let free = [&left, &right].iter().any(|side| crate::jit::is_free(&side.raw, side.axis(label)));
+        if free || (differ && left.raw.dtype().compute() != left.raw.dtype()) {
+            broadcast([&mut left, &mut right], label)?;
+        } else if differ {
             let unit = if left.size(label) == 1 { &mut left } else { &mut right };
             let axis = unit.axis(label);
             unit.raw = unit.raw.squeeze(axis as i128)?;
@@ -161,6 +169,17 @@ fn contract(mut left: Labelled, mut right: Labelled, needed: &[Label]) -> Result
     let product = left.matrices(&batch, &rows, &summed)?.matmul(&right.matrices(&batch, &summed, &columns)?)?;
     let product = split(product, batch.len() + 1, &right, &columns)?;
     Ok(Labelled { raw: split(product, batch.len(), &left, &rows)?, labels: [batch, rows, columns].concat() })
+}
+
+/// Gives both sides one size for `label`, without reading either's.
+#[track_caller]
+fn broadcast(sides: [&mut Labelled; 2], label: Label) -> Result<()> {
+    let left = sides[0].raw.arange_along(sides[0].axis(label) as i128)?.typed::<i64>();
+    let right = sides[1].raw.arange_along(sides[1].axis(label) as i128)?.typed::<i64>();
+    for (side, positions) in sides.into_iter().zip([&left + right.zeros_like(), &right + left.zeros_like()]) {
+        side.raw = side.raw.take("einsum", side.axis(label) as i128, &positions.raw)?;
+    }
+    Ok(())
 }
 
 /// Makes one axis of the `count` axes from `axis` on.
