@@ -14,4 +14,5 @@ mod layouts;
 mod replay;
 mod row;
 mod table;
+mod traced;
 mod values;
