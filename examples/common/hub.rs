@@ -72,6 +72,7 @@ fn download(url: &str, folder: &Path, file: &str) -> Result<()> {
         TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(cryptography);
     let config = ureq::Agent::config_builder()
         .tls_config(tls.build())
+        .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
         .timeout_connect(Some(Duration::from_secs(30)))
         .timeout_per_read(Some(Duration::from_secs(300)));
     let mut request = config.build().new_agent().get(url);
