@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use tensor_core::{ErrorKind, io};
+use tensor_core::{DType, ErrorKind, TensorMap, io};
 
 use crate::support::*;
 
@@ -107,6 +107,30 @@ fn bad_npz_files() {
         (npz_short_of(1_000_000, 2000), "but holds only"),
         (npz_short_of(3000, 2000), "truncated"),
     ]);
+}
+
+#[test]
+fn a_damaged_npz_member_is_not_taken_for_an_unknown_dtype() {
+    let scratch = Scratch::new();
+    let path = scratch.path("x.npz");
+    let tensors: TensorMap = [("x".to_owned(), sample(DType::Float32))].into_iter().collect();
+    for compress in [false, true] {
+        io::SaveOptions::new().compress(compress).save(&path, &tensors).unwrap();
+        let whole = fs::read(&path).unwrap();
+        for at in 0..whole.len() {
+            let mut bytes = whole.clone();
+            bytes[at] ^= 0x55;
+            match io::load(scratch.write("flipped.npz", bytes)) {
+                // Some bytes, such as dates, mean nothing to a reader.
+                Ok(found) => assert!(found.values().map(describe).eq(tensors.values().map(describe)), "byte {at}"),
+                Err(error) => assert_eq!(error.kind(), ErrorKind::Format, "byte {at}: {error}"),
+            }
+        }
+    }
+    for member in [b"not an array".to_vec(), npy("<U1", "1,", &[0; 4])] {
+        let path = scratch.write("listed.npz", zip(&["x.npy"], 0, &member, member.len() as u32));
+        assert_fails(io::Reader::open(path), &["x.npy", "damaged"]);
+    }
 }
 
 #[test]

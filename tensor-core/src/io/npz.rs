@@ -96,21 +96,35 @@ impl Member {
         let mut contents = CrcReader::new(self.contents(source));
         io::copy(&mut (&mut contents).take(header), &mut io::sink())?;
         let tensor = decode(&mut contents)?;
-        if contents.crc().sum() != self.crc {
-            refuse!("the data is damaged: its checksum does not match");
-        }
+        self.verify(contents)?;
         Ok(tensor)
     }
 
-    fn locate(self, source: &Arc<Source>, name: &str) -> Outcome<Located> {
+    /// Reads what is left of `contents`, and compares the checksum of the whole.
+    fn verify(&self, mut contents: CrcReader<impl Read>) -> Outcome<()> {
+        io::copy(&mut contents, &mut io::sink())?;
+        if contents.crc().sum() != self.crc {
+            refuse!("the data is damaged: its checksum does not match");
+        }
+        Ok(())
+    }
+
+    fn locate(self, source: &Arc<Source>, path: &str) -> Outcome<Located> {
+        let stem = path.strip_suffix(".npy");
+        let name = stem.unwrap_or(path);
         let (entry, order, header_len) = match npy_header::read(&mut self.contents(source), self.len, name)? {
             Some(header) => {
                 let extra = self.len - header.len - npy::data_len(&header, self.len)?;
                 if extra > 0 {
                     refuse!("{extra} bytes after the array's data belong to no array");
                 }
+                // Callers skip unknown dtypes without reading them, so damage that looks like one must show now.
+                if header.entry.dtype().is_none() {
+                    self.verify(CrcReader::new(self.contents(source)))?;
+                }
                 (header.entry, header.order, header.len)
             }
+            None if stem.is_some() => refuse!("the data is damaged: it does not start as a .npy array does"),
             None => {
                 let stored = Stored::Unreadable { dtype: "none".into(), reason: "this zip entry is not a .npy array" };
                 (Entry { name: name.to_owned(), stored, shape: Vec::new() }, Order::default(), 0)
@@ -153,8 +167,7 @@ pub(super) fn open(source: &Arc<Source>) -> Outcome<Contents> {
     archive.comment().read_to_end(&mut comment)?;
     let mut contents = Contents::new(parse_comment(&comment));
     for (member, path) in members {
-        let name = path.strip_suffix(".npy").unwrap_or(&path);
-        contents.add(member.locate(source, name).map_err(|fault| fault.within("zip entry", &path))?)?;
+        contents.add(member.locate(source, &path).map_err(|fault| fault.within("zip entry", &path))?)?;
     }
     Ok(contents)
 }
