@@ -10,7 +10,10 @@ macro_rules! pages {
 
 pages! {
     readme: "README.md",
+    accuracy: "docs/accuracy.md",
     autograd: "docs/autograd.md",
     defining_ops: "docs/defining-ops.md",
     dtypes: "docs/dtypes.md",
+    files: "docs/files.md",
+    from_pytorch: "docs/from-pytorch.md",
 }
