@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).resolve().parent.parent
 INTEGERS = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
@@ -60,11 +60,11 @@ def assert_same(found: Mapping[str, NDArray[Any]], expected: Arrays) -> None:
 
 
 def read_safetensors(path: Path) -> Arrays:
-    return {name: tensor.numpy() for name, tensor in load_file(path).items()}
+    return load_file(path)
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    file: Any = safe_open(path, "pt")
+    file: Any = safe_open(path, "np")
     return dict(file.metadata() or {})
 
 
@@ -108,14 +108,14 @@ def check_metadata(convert: Path, folder: Path) -> None:
 def check_casts(convert: Path, checkpoint: Path, folder: Path) -> None:
     # Imported here, so that the other checks run without PyTorch.
     import torch
-    from safetensors.torch import load_file
+    from safetensors.torch import load_file as load_torch
 
-    source = load_file(checkpoint)
+    source = load_torch(checkpoint)
     metadata = read_metadata(checkpoint)
     output = folder / "cast.safetensors"
     for dtype in (torch.bfloat16, torch.float16, torch.float64):
         run(convert, checkpoint, output, "--to", str(dtype))
-        cast = load_file(output)
+        cast = load_torch(output)
         assert sorted(cast) == sorted(source)
         assert read_metadata(output) == metadata
         for name, tensor in source.items():

@@ -45,17 +45,13 @@ def without_bfloat16_ends(model: onnx.ModelProto) -> dict[str, str]:
                     helper.make_node("Cast", [outer], [inner], to=TensorProto.BFLOAT16),
                 )
             else:
-                graph.node.append(
-                    helper.make_node("Cast", [inner], [outer], to=TensorProto.FLOAT)
-                )
+                graph.node.append(helper.make_node("Cast", [inner], [outer], to=TensorProto.FLOAT))
             names[inner] = value.name = outer
             value.type.tensor_type.elem_type = TensorProto.FLOAT
     return names
 
 
-def difference(
-    got: NDArray[Any], wanted: NDArray[Any], tolerance: float | None
-) -> str | None:
+def difference(got: NDArray[Any], wanted: NDArray[Any], tolerance: float | None) -> str | None:
     """Describe where two results disagree, if they do."""
     if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
         return f"got {got.dtype} {got.shape}, wanted {wanted.dtype} {wanted.shape}"
@@ -65,9 +61,7 @@ def difference(
         finite = np.isfinite(wanted)
         typical = min(1.0, float(np.abs(wanted[finite]).max(initial=0.0)))
         with np.errstate(invalid="ignore", over="ignore"):
-            close = np.abs(got - wanted) <= tolerance * np.maximum(
-                np.abs(wanted), typical
-            )
+            close = np.abs(got - wanted) <= tolerance * np.maximum(np.abs(wanted), typical)
         same = same | (finite & close) | (np.isnan(got) & np.isnan(wanted))
     wrong = np.flatnonzero(~same)[:4]
     if wrong.size == 0:
@@ -80,15 +74,11 @@ def failures(folder: Path, exact: bool) -> Iterator[str]:
     model = onnx.load(folder / "program.onnx")
     onnx.checker.check_model(model, full_check=True)
     inputs = [value.name for value in model.graph.input]
-    outputs = {
-        value.name: value.type.tensor_type.elem_type for value in model.graph.output
-    }
+    outputs = {value.name: value.type.tensor_type.elem_type for value in model.graph.output}
     names = without_bfloat16_ends(model)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     cases = sorted(folder.glob("*.npz"))
     if not cases:
         yield "it has no cases"
@@ -99,20 +89,14 @@ def failures(folder: Path, exact: bool) -> Iterator[str]:
                 {names[name]: case[name] for name in inputs},
             )
             for (name, dtype), result in zip(outputs.items(), results, strict=True):
-                tolerance = (
-                    0.0 if exact and dtype in TOLERANCES else TOLERANCES.get(dtype)
-                )
+                tolerance = 0.0 if exact and dtype in TOLERANCES else TOLERANCES.get(dtype)
                 if problem := difference(result, case[name], tolerance):
                     yield f"case {path.stem}, {name}: {problem}"
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "folder", type=Path, help="where the tests exported their programs"
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="where the tests exported their programs")
     parser.add_argument(
         "pattern",
         nargs="?",
@@ -121,10 +105,7 @@ def main() -> int:
     )
     arguments = parser.parse_args()
     onnxruntime.set_default_logger_severity(4)
-    folders = sorted(
-        path.parent
-        for path in arguments.folder.glob(f"{arguments.pattern}/program.onnx")
-    )
+    folders = sorted(path.parent for path in arguments.folder.glob(f"{arguments.pattern}/program.onnx"))
     failed = 0
     for folder in folders:
         # ONNX Runtime's errors have no base class of their own.
@@ -135,9 +116,7 @@ def main() -> int:
         for problem in problems:
             print(f"{folder.name}: {problem}", flush=True)
         failed += bool(problems)
-    print(
-        f"{len(folders) - failed} of {len(folders)} programs agree with ONNX Runtime {onnxruntime.__version__}"
-    )
+    print(f"{len(folders) - failed} of {len(folders)} programs agree with ONNX Runtime {onnxruntime.__version__}")
     return 1 if failed or not folders else 0
 
 

@@ -37,20 +37,11 @@ def main() -> None:
         excluded: Counter[str] = Counter()
         rows = list(FAMILIES[family]())
         records = [
-            record(row, dtype, case, excluded)
-            for row in rows
-            for dtype in row.dtypes
-            for case in row.cases(dtype)
+            record(row, dtype, case, excluded) for row in rows for dtype in row.dtypes for case in row.cases(dtype)
         ]
         size = (FIXTURES / f"{family}.bin").write_bytes(encode(records))
-        elements = sum(
-            expected.values.numel()
-            for r in records
-            for expected in r.outputs + r.gradients
-        )
-        print(
-            f"{family}: {len(rows)} rows, {len(records)} cases, {elements} elements, {size} bytes"
-        )
+        elements = sum(expected.values.numel() for r in records for expected in r.outputs + r.gradients)
+        print(f"{family}: {len(rows)} rows, {len(records)} cases, {elements} elements, {size} bytes")
         for rule, count in sorted(excluded.items()):
             print(f"  {rule}: {count}")
 

@@ -62,8 +62,7 @@ def record_npz() -> None:
     np.savez(OUT / "stored.npz", **arrays)
     np.savez_compressed(OUT / "deflated.npz", **arrays)
     swapped: dict[str, Any] = {
-        name: np.asfortranarray(array.astype(array.dtype.newbyteorder(">")))
-        for name, array in arrays.items()
+        name: np.asfortranarray(array.astype(array.dtype.newbyteorder(">"))) for name, array in arrays.items()
     }
     np.savez_compressed(OUT / "swapped.npz", **swapped)
     np.savez(OUT / "nothing.npz")

@@ -55,7 +55,7 @@ class Recording:
         outputs = [result] if isinstance(result, Tensor) else list(result)
         seeds = [coarse(output.shape) for output in outputs]
         torch.autograd.backward(outputs, seeds)
-        for i, (output, seed) in enumerate(zip(outputs, seeds)):
+        for i, (output, seed) in enumerate(zip(outputs, seeds, strict=True)):
             self.put(f"{name}/output/{i}", output)
             self.put(f"{name}/seed/{i}", seed, exact=True)
         for i, tensor in enumerate(inputs):
@@ -154,7 +154,7 @@ def attention() -> None:
     file.case("encoder", encoder, [[2, 4, 8]], lambda m, x: m(x, later(4, 4), padded([4, 2], 4)))
     for name, first in [("post_norm", False), ("pre_norm", True)]:
         model = nn.Transformer(8, 2, 1, 2, 6, 0.0, batch_first=True, norm_first=first)
-        file.case(name, model, [[2, 3, 8], [2, 4, 8]], lambda m, *x: translate(m, *x, padded([2, 3], 3)))
+        file.case(name, model, [[2, 3, 8], [2, 4, 8]], lambda m, x, y: translate(m, x, y, padded([2, 3], 3)))
     file.save()
 
 
@@ -180,7 +180,7 @@ def training() -> None:
     sources = torch.randint(1, 11, (10, 2, 5)).masked_fill(padded([3, 5], 5), 0)
     targets = torch.randint(1, 11, (10, 2, 5)).masked_fill(padded([5, 3], 5), 0)
     optimizer, losses = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), eps=1e-9), []
-    for step, (source, target) in enumerate(zip(sources, targets), 1):
+    for step, (source, target) in enumerate(zip(sources, targets, strict=True), 1):
         optimizer.param_groups[0]["lr"] = 0.2 * 8**-0.5 * min(step**-0.5, step * 4**-1.5)
         optimizer.zero_grad()
         output = translate(body, model["embedding"](source), model["embedding"](target[:, :-1]), source == 0)

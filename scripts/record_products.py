@@ -84,9 +84,7 @@ def whole_numbers(shape: Shape) -> torch.Tensor:
     return torch.complex(real, imaginary)
 
 
-def record(
-    function: Callable[..., torch.Tensor], shapes: list[Shape]
-) -> list[torch.Tensor]:
+def record(function: Callable[..., torch.Tensor], shapes: list[Shape]) -> list[torch.Tensor]:
     """The inputs and the upstream gradient, then results for their real parts and for them."""
     inputs = [whole_numbers(shape) for shape in shapes]
     upstream = whole_numbers(tuple(function(*inputs).shape))
@@ -96,7 +94,7 @@ def record(
         result = function(*leaves)
         loss = (result * weight).real.sum()
         first = torch.autograd.grad(loss, leaves, create_graph=True)
-        along = torch.stack([(g * x).real.sum() for g, x in zip(first, leaves)]).sum()
+        along = torch.stack([(g * x).real.sum() for g, x in zip(first, leaves, strict=True)]).sum()
         tensors += [result, *first, *torch.autograd.grad(along, leaves)]
     return tensors
 

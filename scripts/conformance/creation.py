@@ -36,16 +36,11 @@ def made(
     """A constructor. It is recorded in the widest dtype of its kind, and rounded once."""
 
     def cases(dtype: torch.dtype) -> Iterator[Case]:
-        return (
-            Case([], {**settings, "dtype": name(dtype)}, may_fail=True)
-            for settings in calls(dtype)
-        )
+        return (Case([], {**settings, "dtype": name(dtype)}, may_fail=True) for settings in calls(dtype))
 
     def reference(dtype: str, **settings: Any) -> Tensor:
         to = getattr(torch, dtype)
-        return convert(
-            make(**settings, dtype=torch.int64 if to in INTEGER else torch.float64), to
-        )
+        return convert(make(**settings, dtype=torch.int64 if to in INTEGER else torch.float64), to)
 
     return Row(op, dtypes, reference, cases, native=True)
 
@@ -55,9 +50,7 @@ def rounded_once(value: float, to: torch.dtype) -> float:
     if value == 0 or not math.isfinite(value):
         return value
     info = torch.finfo(to)
-    unit = Fraction(max(2.0 ** (math.frexp(value)[1] - 1), info.tiny)) * Fraction(
-        info.eps
-    )
+    unit = Fraction(max(2.0 ** (math.frexp(value)[1] - 1), info.tiny)) * Fraction(info.eps)
     nearest = abs(round(Fraction(value) / unit) * unit)
     return math.copysign(INF if nearest > info.max else float(nearest), value)
 
@@ -74,9 +67,7 @@ def convert(x: Tensor, to: torch.dtype) -> Tensor:
     if x.is_complex() and to in REAL:
         x = x.real
     if x.is_floating_point() and to in INTEGER:
-        return integers(
-            [low_bits(value, to) for value in x.reshape(-1).tolist()], to
-        ).reshape(x.shape)
+        return integers([low_bits(value, to) for value in x.reshape(-1).tolist()], to).reshape(x.shape)
     result = x.to(to)
     if to in HALF and x.dtype != to:
         exact = [rounded_once(value, to) for value in x.reshape(-1).tolist()]
@@ -90,10 +81,7 @@ def saturated(x: Tensor, to: torch.dtype) -> Tensor:
     if to in INTEGER:
         info = torch.iinfo(to)
         reals = (x.real if x.is_complex() else x).reshape(-1).tolist()
-        limited = [
-            0 if math.isnan(value) else int(max(info.min, min(info.max, value)))
-            for value in reals
-        ]
+        limited = [0 if math.isnan(value) else int(max(info.min, min(info.max, value))) for value in reals]
         return integers(limited, to).reshape(x.shape)
     most = torch.finfo(to).max
     result = convert(x, to)
@@ -122,9 +110,7 @@ def cast_cases(dtype: torch.dtype) -> Iterator[Case]:
         ]
         values = torch.cat([values, torch.tensor(hard, dtype=torch.float64).to(dtype)])
     elif dtype in INTEGER:
-        values = torch.cat(
-            [values, integers([2049, 65520, 16842753, 2**53 + 1], dtype)]
-        )
+        values = torch.cat([values, integers([2049, 65520, 16842753, 2**53 + 1], dtype)])
     for to in ELEMENT:
         yield Case([values], {"to": name(to)}, pointwise=True)
         if dtype in (torch.float64, torch.complex128) and to in (
@@ -161,13 +147,7 @@ def rows() -> Iterator[Row]:
         return [{"size": size} for size in ([2, 3], [], [0, 2], [-1])]
 
     def fills(dtype: torch.dtype) -> list[dict[str, Any]]:
-        values = (
-            [0.1, -0.0, NAN, -INF]
-            if dtype in DIFFERENTIABLE
-            else [1]
-            if dtype == torch.bool
-            else [100]
-        )
+        values = [0.1, -0.0, NAN, -INF] if dtype in DIFFERENTIABLE else [1] if dtype == torch.bool else [100]
         return [{"size": [2, 1], "fill_value": value} for value in values]
 
     def ranges(dtype: torch.dtype) -> list[dict[str, Any]]:
@@ -181,9 +161,7 @@ def rows() -> Iterator[Row]:
         ]
         if dtype in FLOAT:
             calls += [(0, 1, 0.1), (1, 1.3, 0.1), (-0.5, -2, -0.25)]
-        return [
-            {"start": start, "end": end, "step": step} for start, end, step in calls
-        ]
+        return [{"start": start, "end": end, "step": step} for start, end, step in calls]
 
     def spaces(dtype: torch.dtype) -> list[dict[str, Any]]:
         calls: list[tuple[float, float, int]] = [
@@ -195,9 +173,7 @@ def rows() -> Iterator[Row]:
         ]
         if dtype in DIFFERENTIABLE:
             calls += [(-0.3, 0.7, 8)]
-        return [
-            {"start": start, "end": end, "steps": steps} for start, end, steps in calls
-        ]
+        return [{"start": start, "end": end, "steps": steps} for start, end, steps in calls]
 
     yield made("zeros", ELEMENT, torch.zeros, shapes)
     yield made("ones", ELEMENT, torch.ones, shapes)
@@ -236,9 +212,7 @@ def rows() -> Iterator[Row]:
     yield Row("cast_checked", ELEMENT, checked, checked_cases, native=True)
 
     def bits(x: Tensor) -> Tensor:
-        return x.contiguous().view(
-            torch.int32 if x.dtype == torch.float32 else torch.int64
-        )
+        return x.contiguous().view(torch.int32 if x.dtype == torch.float32 else torch.int64)
 
     def bit_cases(dtype: torch.dtype) -> Iterator[Case]:
         yield Case([edges(dtype)], pointwise=True)

@@ -37,9 +37,7 @@ def name(dtype: torch.dtype) -> str:
 
 def integers(values: Sequence[int], dtype: torch.dtype) -> Tensor:
     """The low bits of each value."""
-    return torch.from_numpy(
-        np.array([v % 2**64 for v in values], dtype=np.uint64).astype(name(dtype))
-    )
+    return torch.from_numpy(np.array([v % 2**64 for v in values], dtype=np.uint64).astype(name(dtype)))
 
 
 def random(
@@ -54,13 +52,9 @@ def random(
     if dtype == torch.bool:
         values = torch.from_numpy(source.uniform(size=count) < 0.5)
     elif dtype in INTEGER:
-        values = integers(
-            source.randint(0, 2**64, count, dtype=np.uint64).tolist(), dtype
-        )
+        values = integers(source.randint(0, 2**64, count, dtype=np.uint64).tolist(), dtype)
     elif dtype.is_complex:
-        values = torch.from_numpy(
-            source.uniform(*span, count) + 1j * source.uniform(*span, count)
-        ).to(dtype)
+        values = torch.from_numpy(source.uniform(*span, count) + 1j * source.uniform(*span, count)).to(dtype)
     else:
         values = torch.from_numpy(source.uniform(*span, count)).to(dtype)
     return values.reshape(tuple(shape))
@@ -79,9 +73,7 @@ def edges(dtype: torch.dtype) -> Tensor:
     if dtype in INTEGER:
         info = torch.iinfo(dtype)
         top = 2 ** (info.bits - 1)
-        return integers(
-            [0, 1, -1, 2, 3, -7, 100, info.bits - 1, info.bits, top - 1, top], dtype
-        )
+        return integers([0, 1, -1, 2, 3, -7, 100, info.bits - 1, info.bits, top - 1, top], dtype)
     if dtype.is_complex:
         values = [
             0,
@@ -118,9 +110,7 @@ def sweep(dtype: torch.dtype) -> Tensor:
     """The edges and more, for an op of one tensor."""
     if dtype.is_complex:
         parts = [NAN, INF, -INF, 0.0, -0.0, 1, 0.5, -2]
-        more = torch.tensor(
-            [complex(re, im) for re in parts for im in parts], dtype=dtype
-        )
+        more = torch.tensor([complex(re, im) for re in parts for im in parts], dtype=dtype)
         return torch.cat([more, random([8], dtype)])
     if dtype.is_floating_point:
         ties = [-0.5, 1.5, 2.5, -2.5]

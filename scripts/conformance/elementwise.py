@@ -50,10 +50,7 @@ def unary_cases(span: Span = ANYWHERE) -> Cases:
 
 def grid(axes: Sequence[Tensor]) -> list[Tensor]:
     """Every combination, with each input varying along an axis of its own."""
-    stretched = [
-        x.reshape([-1 if i == k else 1 for i in range(len(axes))])
-        for k, x in enumerate(axes)
-    ]
+    stretched = [x.reshape([-1 if i == k else 1 for i in range(len(axes))]) for k, x in enumerate(axes)]
     return [x.clone() for x in torch.broadcast_tensors(*stretched)]
 
 
@@ -61,9 +58,7 @@ def nary_cases(arity: int, span: Span = ANYWHERE, divides: bool = False) -> Case
     def cases(dtype: torch.dtype) -> Iterator[Case]:
         values = edges(dtype)
         if arity > 2 and dtype.is_floating_point:
-            values = torch.tensor(
-                [NAN, INF, -INF, -0.0, 1, 0.3][: 6 if arity == 3 else 4], dtype=dtype
-            )
+            values = torch.tensor([NAN, INF, -INF, -0.0, 1, 0.3][: 6 if arity == 3 else 4], dtype=dtype)
         elif arity > 2:
             values = values[::2]
         axes = [values] * arity
@@ -80,13 +75,9 @@ def nary_cases(arity: int, span: Span = ANYWHERE, divides: bool = False) -> Case
     return cases
 
 
-def number_cases(
-    floats: Sequence[float], whole: Sequence[int] = (3,), span: Span = ANYWHERE
-) -> Cases:
+def number_cases(floats: Sequence[float], whole: Sequence[int] = (3,), span: Span = ANYWHERE) -> Cases:
     def cases(dtype: torch.dtype) -> Iterator[Case]:
-        numbers: Sequence[float] = (
-            [True] if dtype == torch.bool else whole if dtype in INTEGER else floats
-        )
+        numbers: Sequence[float] = [True] if dtype == torch.bool else whole if dtype in INTEGER else floats
         for n in numbers:
             yield Case([edges(dtype)], {"n": n}, pointwise=True)
             if dtype in (torch.float64, torch.complex128) and abs(n) < 10:
@@ -200,9 +191,7 @@ def binary(
             yield replace(row, name=f"{name}/{variant}", cases=same_shapes(row.cases))
 
 
-def ordered_number(
-    x: Tensor, n: float, rounds_to: float | None = None, flipped: bool = False
-) -> Tensor:
+def ordered_number(x: Tensor, n: float, rounds_to: float | None = None, flipped: bool = False) -> Tensor:
     return like(x, n + TOP_BIT if flipped else n if rounds_to is None else rounds_to)
 
 
@@ -212,9 +201,7 @@ def rounded(cases: Cases) -> Cases:
     def with_rounding(dtype: torch.dtype) -> Iterator[Case]:
         for case in cases(dtype):
             if dtype in HALF:
-                case.settings["rounds_to"] = torch.tensor(
-                    case.settings["n"], dtype=dtype
-                ).item()
+                case.settings["rounds_to"] = torch.tensor(case.settings["n"], dtype=dtype).item()
             if dtype == torch.uint64:
                 case.settings["flipped"] = True
             yield case
@@ -237,26 +224,14 @@ def same_shapes(cases: Cases) -> Cases:
 
 def binaries() -> Iterator[Row]:
     for name in ["add", "sub", "mul"]:
-        yield from binary(
-            name, NUMBER, getattr(torch, name), "number_first owned assign"
-        )
-    yield from binary(
-        "div", DIFFERENTIABLE, torch.div, "number_first owned assign", POSITIVE
-    )
-    yield from binary(
-        "floor_divide", REAL, floor_divide, "", POSITIVE, operator.floordiv
-    )
-    yield from binary(
-        "remainder", REAL, torch.remainder, "operator assign", POSITIVE, operator.mod
-    )
+        yield from binary(name, NUMBER, getattr(torch, name), "number_first owned assign")
+    yield from binary("div", DIFFERENTIABLE, torch.div, "number_first owned assign", POSITIVE)
+    yield from binary("floor_divide", REAL, floor_divide, "", POSITIVE, operator.floordiv)
+    yield from binary("remainder", REAL, torch.remainder, "operator assign", POSITIVE, operator.mod)
     for name in ["eq", "ne"]:
-        yield from binary(
-            name, ELEMENT, getattr(torch, name), ordered=True, compares=True
-        )
+        yield from binary(name, ELEMENT, getattr(torch, name), ordered=True, compares=True)
     for name in ["lt", "le", "gt", "ge", "maximum", "minimum"]:
-        yield from binary(
-            name, ORDERED, getattr(torch, name), ordered=True, compares=True
-        )
+        yield from binary(name, ORDERED, getattr(torch, name), ordered=True, compares=True)
     for name in ["clamp_min", "clamp_max"]:
         yield from binary(
             name,
@@ -286,9 +261,7 @@ def binaries() -> Iterator[Row]:
         return pow(x, n, 2**64)
 
     yield Row("pow", NUMBER, torch.pow, nary_cases(2, POSITIVE), exact=wrapping_power)
-    exponents = number_cases(
-        [0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.7], [0, 2, 3, 5], POSITIVE
-    )
+    exponents = number_cases([0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.7], [0, 2, 3, 5], POSITIVE)
     yield Row("pow/number", NUMBER, lambda x, n: x.pow(n), exponents)
 
 
@@ -308,9 +281,7 @@ def with_mask(cases: Cases, at: int) -> Cases:
 
 
 def clamp_cases(dtype: torch.dtype) -> Iterator[Case]:
-    for low, high in (
-        [(False, True)] if dtype == torch.bool else [(1, 3), (2, 2), (3, 1)]
-    ):
+    for low, high in [(False, True)] if dtype == torch.bool else [(1, 3), (2, 2), (3, 1)]:
         values = integers(range(5), dtype) if dtype in INTEGER else sweep(dtype)
         yield Case([values], {"min": low, "max": high}, pointwise=True)
     if dtype == torch.float64:
@@ -329,19 +300,13 @@ def others() -> Iterator[Row]:
         return torch.where(x > 0, x, alpha * x.expm1())
 
     def nan_to_num(x: Tensor, nan: Tensor, high: Tensor, low: Tensor) -> Tensor:
-        return torch.where(
-            x.isnan(), nan, torch.where(x == INF, high, torch.where(x == -INF, low, x))
-        )
+        return torch.where(x.isnan(), nan, torch.where(x == INF, high, torch.where(x == -INF, low, x)))
 
     def plain(dtype: torch.dtype) -> Iterator[Case]:
-        yield Case(
-            [random([2, 5], dtype, k) for k in range(2)], pointwise=True, smooth=True
-        )
+        yield Case([random([2, 5], dtype, k) for k in range(2)], pointwise=True, smooth=True)
 
     def swept(*numbers: float) -> Cases:
-        return lambda dtype: (
-            replace(c, settings={"n": n}) for n in numbers for c in unary_cases()(dtype)
-        )
+        return lambda dtype: (replace(c, settings={"n": n}) for n in numbers for c in unary_cases()(dtype))
 
     # PyTorch takes only numbers for these three, so their tensor forms are written out.
     yield Row("leaky_relu", FLOAT, leaky_relu, plain)
@@ -354,17 +319,11 @@ def others() -> Iterator[Row]:
         swept(0.01, -2),
     )
     yield Row("elu/number", FLOAT, lambda x, n: functional.elu(x, n), swept(1, 0.3))
-    yield Row(
-        "nan_to_num/number", FLOAT, lambda x, n: x.nan_to_num(n, 7, -9), swept(0.5)
-    )
+    yield Row("nan_to_num/number", FLOAT, lambda x, n: x.nan_to_num(n, 7, -9), swept(0.5))
     yield Row("lerp", DIFFERENTIABLE, torch.lerp, nary_cases(3))
 
     def weighted(dtype: torch.dtype) -> Iterator[Case]:
-        return (
-            replace(case, settings={"n": n})
-            for n in (0, 0.3, 0.8, 1)
-            for case in plain(dtype)
-        )
+        return (replace(case, settings={"n": n}) for n in (0, 0.3, 0.8, 1) for case in plain(dtype))
 
     yield Row("lerp/number", DIFFERENTIABLE, lambda a, b, n: a.lerp(b, n), weighted)
     yield Row(

@@ -56,9 +56,7 @@ def encode(records: Iterable[Record]) -> bytes:
 
     def answers(xs: Sequence[Expected]) -> bytes:
         none = torch.zeros(0, dtype=torch.uint8)
-        return bytes([len(xs)]) + b"".join(
-            tensor(x.values) + tensor(x.marks if x.marks.any() else none) for x in xs
-        )
+        return bytes([len(xs)]) + b"".join(tensor(x.values) + tensor(x.marks if x.marks.any() else none) for x in xs)
 
     def text(string: str) -> bytes:
         return bytes([len(string)]) + string.encode("ascii")

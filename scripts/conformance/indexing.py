@@ -46,9 +46,7 @@ def indexed(
     **more: Any,
 ) -> Row:
     def cases(dtype: torch.dtype) -> Iterator[Case]:
-        for k, (shape, axis, index, source_shape, refused) in enumerate(
-            [calls[0], *calls]
-        ):
+        for k, (shape, axis, index, source_shape, refused) in enumerate([calls[0], *calls]):
             inputs = [
                 filled(shape, dtype, 0, k == 1),
                 torch.tensor(index, dtype=torch.int64),
@@ -84,9 +82,7 @@ def mask_cases(dtype: torch.dtype) -> Iterator[Case]:
         ((), (5,)),
         ((0, 2), (2,)),
     ]:
-        yield Case(
-            [random(shape, dtype), random(mask_shape, torch.bool, 3)], smooth=True
-        )
+        yield Case([random(shape, dtype), random(mask_shape, torch.bool, 3)], smooth=True)
     yield Case([sweep(dtype), random(sweep(dtype).shape, torch.bool, 3)])
     yield Case([random([3], dtype), torch.zeros(3, dtype=torch.bool)])
     yield Case([random([3], dtype), torch.ones(2, dtype=torch.bool)], may_fail=True)
@@ -122,9 +118,7 @@ def rows() -> Iterator[Row]:
         SELECTS,
         True,
     )
-    yield indexed(
-        "gather", lambda x, index, axis: x.gather(axis, index), GATHERS + REPEATS, False
-    )
+    yield indexed("gather", lambda x, index, axis: x.gather(axis, index), GATHERS + REPEATS, False)
     yield indexed(
         "scatter",
         lambda x, index, source, axis: x.scatter(axis, index, source),
@@ -153,12 +147,8 @@ def rows() -> Iterator[Row]:
             x.scatter_add(1, index, x[:, :2]),
         ]
 
-    yield Row(
-        "gather/index_dtypes", INTEGER, by_every_op, index_dtype_cases, native=True
-    )
-    yield Row(
-        "masked_select", ELEMENT, torch.masked_select, thinned(mask_cases, every=3)
-    )
+    yield Row("gather/index_dtypes", INTEGER, by_every_op, index_dtype_cases, native=True)
+    yield Row("masked_select", ELEMENT, torch.masked_select, thinned(mask_cases, every=3))
     yield Row("nonzero", ELEMENT, torch.nonzero, nonzero_cases, indices=[0])
     yield Row(
         "one_hot",

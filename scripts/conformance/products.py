@@ -61,9 +61,7 @@ def operands(shapes: Sequence[Shape], dtype: torch.dtype) -> list[Tensor]:
     return [random(shape, dtype, seed, (-1, 1)) for seed, shape in enumerate(shapes)]
 
 
-def product_cases(
-    good: Sequence[Sequence[Shape]], bad: Sequence[Sequence[Shape]]
-) -> Cases:
+def product_cases(good: Sequence[Sequence[Shape]], bad: Sequence[Sequence[Shape]]) -> Cases:
     def cases(dtype: torch.dtype) -> Iterator[Case]:
         for shapes in good:
             yield Case(operands(shapes, dtype), smooth=True)
@@ -100,9 +98,7 @@ def rows() -> Iterator[Row]:
     bad: list[list[Shape]] = [[(2, 3), (2, 3)], [(), (2,)], [(2, 2, 3), (3, 3, 2)]]
     yield Row("matmul", NUMBER, torch.matmul, product_cases(MATMULS, bad))
     vectors: list[list[Shape]] = [[(3,), (3,)], [(35,), (35,)], [(0,), (0,)]]
-    yield Row(
-        "dot", NUMBER, torch.dot, product_cases(vectors, [[(2,), (3,)], [(2, 2), (2,)]])
-    )
+    yield Row("dot", NUMBER, torch.dot, product_cases(vectors, [[(2,), (3,)], [(2, 2), (2,)]]))
     vectors = [[(3,), (2,)], [(0,), (2,)]]
     yield Row("outer", NUMBER, torch.outer, product_cases(vectors, [[(2, 2), (2,)]]))
     yield Row("einsum", NUMBER, einsum, thinned(einsum_cases))

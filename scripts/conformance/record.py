@@ -29,18 +29,12 @@ class Case:
 Cases = Callable[[torch.dtype], Iterable[Case]]
 
 
-def thinned(
-    cases: Cases, full: Sequence[torch.dtype] = (torch.float64,), every: int = 4
-) -> Cases:
+def thinned(cases: Cases, full: Sequence[torch.dtype] = (torch.float64,), every: int = 4) -> Cases:
     """All the cases for the dtypes in `full`. The others get the first, and take turns at the rest."""
 
     def some(dtype: torch.dtype) -> Iterable[Case]:
         turn = ELEMENT.index(dtype)
-        return [
-            case
-            for k, case in enumerate(cases(dtype))
-            if dtype in full or k == 0 or (k + turn) % every == 0
-        ]
+        return [case for k, case in enumerate(cases(dtype)) if dtype in full or k == 0 or (k + turn) % every == 0]
 
     return some
 
@@ -88,17 +82,11 @@ class Row:
 
 
 def record(row: Row, dtype: torch.dtype, case: Case, excluded: Counter[str]) -> Record:
-    settings = " ".join(
-        f"{key}={written(value)}" for key, value in case.settings.items()
-    )
-    smooth = case.smooth and not any(
-        x.dtype in (*HALF, torch.float32, torch.complex64) for x in case.inputs
-    )
+    settings = " ".join(f"{key}={written(value)}" for key, value in case.settings.items())
+    smooth = case.smooth and not any(x.dtype in (*HALF, torch.float32, torch.complex64) for x in case.inputs)
     found = Record(row.name, dtype, settings, case.inputs, smooth, case.pointwise)
     try:
-        outputs, found.upstream, gradients = evaluate(
-            row, dtype, case, strided if case.pointwise else torch.clone
-        )
+        outputs, found.upstream, gradients = evaluate(row, dtype, case, strided if case.pointwise else torch.clone)
     except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
         if not case.may_fail or isinstance(error, NotImplementedError):
             raise RuntimeError(f"{row.name} {dtype} {settings}") from error
@@ -124,9 +112,7 @@ def record(row: Row, dtype: torch.dtype, case: Case, excluded: Counter[str]) -> 
                 fresh = where & (marks < rule.mark)
                 excluded[rule.name] += int(fresh.sum())
                 marks[fresh] = rule.mark
-        (found.outputs if seen.gradient_of is None else found.gradients).append(
-            Expected(values, marks)
-        )
+        (found.outputs if seen.gradient_of is None else found.gradients).append(Expected(values, marks))
     return found
 
 
@@ -180,9 +166,7 @@ def evaluate(
     if dtype == torch.uint64 and row.exact is not None:
         stretched = torch.broadcast_tensors(*case.inputs)
         columns = zip(*(x.reshape(-1).tolist() for x in stretched), strict=True)
-        exact = integers(
-            [row.exact(*column, **case.settings) for column in columns], dtype
-        )
+        exact = integers([row.exact(*column, **case.settings) for column in columns], dtype)
         return [exact.reshape(stretched[0].shape)], [], []
 
     flip = TOP_BIT if row.ordered and dtype == torch.uint64 else 0
@@ -194,28 +178,14 @@ def evaluate(
         return x.float() if converts and x.dtype in HALF else x
 
     def narrow(x: Tensor, is_index: bool = False) -> Tensor:
-        if (
-            converts
-            and dtype in WIDE_UNSIGNED
-            and x.dtype == torch.int64
-            and not is_index
-        ):
+        if converts and dtype in WIDE_UNSIGNED and x.dtype == torch.int64 and not is_index:
             return x if row.sums and dtype != torch.uint64 else (x ^ flip).to(dtype)
-        return (
-            x.to(dtype)
-            if converts and dtype in HALF and x.dtype == torch.float32
-            else x
-        )
+        return x.to(dtype) if converts and dtype in HALF and x.dtype == torch.float32 else x
 
-    inputs = [
-        place(widen(x)).requires_grad_(x.dtype in DIFFERENTIABLE) for x in case.inputs
-    ]
+    inputs = [place(widen(x)).requires_grad_(x.dtype in DIFFERENTIABLE) for x in case.inputs]
     result = row.reference(*inputs, **case.settings)
     results: list[Tensor] = [result] if isinstance(result, Tensor) else list(result)
-    outputs = [
-        narrow(y.detach().resolve_conj().resolve_neg(), k in row.indices)
-        for k, y in enumerate(results)
-    ]
+    outputs = [narrow(y.detach().resolve_conj().resolve_neg(), k in row.indices) for k, y in enumerate(results)]
     reached = [k for k, y in enumerate(results) if y.requires_grad]
     if not reached:
         return outputs, [], []

@@ -77,13 +77,7 @@ def over(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
         rest = [axis for axis in range(x.dim()) if axis not in chosen]
         merged = x.permute(rest + chosen).unsqueeze(-1).flatten(len(rest))
         result = reduce(merged, dim=-1, **more)
-        return (
-            result.reshape(
-                [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
-            )
-            if keep
-            else result
-        )
+        return result.reshape([1 if axis in chosen else size for axis, size in enumerate(x.shape)]) if keep else result
 
     return reference
 
@@ -107,9 +101,7 @@ def axis_cases(dtype: torch.dtype) -> Iterator[Case]:
 def varied(cases: Cases, key: str, values: Sequence[object]) -> Cases:
     """Each case with each value of one more setting."""
     return lambda dtype: (
-        replace(case, settings={**case.settings, key: value})
-        for value in values
-        for case in cases(dtype)
+        replace(case, settings={**case.settings, key: value}) for value in values for case in cases(dtype)
     )
 
 
@@ -147,9 +139,7 @@ def topk(x: Tensor, axis: int, k: int) -> tuple[Tensor, Tensor]:
 def nan_by_division(seen: Seen) -> Tensor | None:
     if seen.gradient_of is None:
         return None
-    return seen.values.isnan() & ~seen.case.inputs[0].isfinite().all(
-        seen.case.settings["axis"], keepdim=True
-    )
+    return seen.values.isnan() & ~seen.case.inputs[0].isfinite().all(seen.case.settings["axis"], keepdim=True)
 
 
 def gradient_of_no_number(seen: Seen) -> Tensor | None:
@@ -189,12 +179,8 @@ def rows() -> Iterator[Row]:
     corrected = thinned(varied(reduction_cases, "correction", [0, 2.5]), every=7)
     yield Row("var_with", DIFFERENTIABLE, over(torch.var), corrected, [NO_NUMBER])
     yield Row("std_with", DIFFERENTIABLE, over(torch.std), corrected)
-    orders = thinned(
-        varied(reduction_cases, "ord", [1, 0, 0.5, 3, -1.5, INF, -INF]), every=7
-    )
-    yield Row(
-        "norm_p", DIFFERENTIABLE, over(torch.linalg.vector_norm), orders, [NO_NUMBER]
-    )
+    orders = thinned(varied(reduction_cases, "ord", [1, 0, 0.5, 3, -1.5, INF, -INF]), every=7)
+    yield Row("norm_p", DIFFERENTIABLE, over(torch.linalg.vector_norm), orders, [NO_NUMBER])
 
     cases = thinned(axis_cases, FULL, 3)
     yield Row("cumsum", ELEMENT, lambda x, axis: x.cumsum(axis), cases, sums=True)

@@ -19,21 +19,13 @@ def complex_gradient(seen: Seen) -> Tensor | None:
 
 
 def complex_special_value(seen: Seen) -> Tensor | None:
-    if (
-        seen.gradient_of is not None
-        or not seen.case.pointwise
-        or not seen.values.is_complex()
-    ):
+    if seen.gradient_of is not None or not seen.case.pointwise or not seen.values.is_complex():
         return None
     return seen.values.isnan() & ~all_finite(*seen.case.inputs)
 
 
 def complex_power_of_zero(seen: Seen) -> Tensor | None:
-    if (
-        not seen.case.pointwise
-        or not seen.values.is_complex()
-        or len(seen.case.inputs) < 2
-    ):
+    if not seen.case.pointwise or not seen.values.is_complex() or len(seen.case.inputs) < 2:
         return None
     base, exponent = seen.case.inputs
     return (base == 0) & ((exponent == 0) | ~exponent.isfinite())
@@ -47,11 +39,7 @@ def below_the_cut(seen: Seen) -> Tensor | None:
 
 
 def inverse_root(seen: Seen) -> Tensor | None:
-    if (
-        seen.gradient_of is None
-        or seen.case.settings.get("n") != -0.5
-        or seen.values.is_complex()
-    ):
+    if seen.gradient_of is None or seen.case.settings.get("n") != -0.5 or seen.values.is_complex():
         return None
     x = seen.case.inputs[0]
     return x.signbit() & ((x == 0) | x.isinf())
@@ -66,12 +54,7 @@ def no_magnitude(seen: Seen) -> Tensor | None:
 
 def rounded_exponent(seen: Seen) -> Tensor | None:
     n = seen.case.settings.get("n")
-    if (
-        seen.gradient_of is None
-        or n is None
-        or seen.values.dtype != torch.float32
-        or float(torch.tensor(n)) == n
-    ):
+    if seen.gradient_of is None or n is None or seen.values.dtype != torch.float32 or float(torch.tensor(n)) == n:
         return None
     size = seen.case.inputs[0].log().abs()
     return size.isfinite() & (size > 16)

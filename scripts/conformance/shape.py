@@ -29,16 +29,14 @@ def filled(shape: Shape, dtype: torch.dtype, seed: int, special: bool) -> Tensor
 def moves(
     name: str,
     reference: Callable[..., Any],
-    *calls: tuple[Shape | list[Shape], dict[str, Any]],
+    *calls: tuple[Shape | Sequence[Shape], dict[str, Any]],
 ) -> Row:
     """Each call is a shape, or a list of shapes, with settings. The first is also made with special values."""
 
     def cases(dtype: torch.dtype) -> Iterator[Case]:
         for k, (shapes, settings) in enumerate([calls[0], *calls]):
             listed: Sequence[Any] = shapes if isinstance(shapes, list) else [shapes]
-            inputs = [
-                filled(shape, dtype, seed, k == 1) for seed, shape in enumerate(listed)
-            ]
+            inputs = [filled(shape, dtype, seed, k == 1) for seed, shape in enumerate(listed)]
             yield Case(
                 inputs,
                 dict(settings),
@@ -144,9 +142,7 @@ def views() -> Iterator[Row]:
         lambda x, shape: x.expand_as(torch.zeros(shape)),
         ((3, 1), {"shape": [2, 3, 2]}),
     )
-    yield moves(
-        "contiguous", lambda x: x.contiguous(), (BLOCK, {}), ((), {}), (EMPTY, {})
-    )
+    yield moves("contiguous", lambda x: x.contiguous(), (BLOCK, {}), ((), {}), (EMPTY, {}))
     yield moves("detach", torch.detach, (BLOCK, {}), ((), {}), (EMPTY, {}))
     yield moves(
         "select",
@@ -247,9 +243,7 @@ def padded(mode: str) -> Callable[..., Tensor]:
     """PyTorch wants a batch axis in these modes, and lacks them for bool."""
 
     def reference(x: Tensor, pads: Shape) -> Tensor:
-        return functional.pad(
-            x.byte() if x.dtype == torch.bool else x, list(pads), mode
-        ).to(x.dtype)
+        return functional.pad(x.byte() if x.dtype == torch.bool else x, list(pads), mode).to(x.dtype)
 
     return reference
 
@@ -300,12 +294,8 @@ def copies() -> Iterator[Row]:
         (MATRIX, {"pads": [0, 3]}),
         (MATRIX, {"pads": [-1, 2]}),
     ]
-    yield moves(
-        "pad_reflect", padded("reflect"), *edge_pads, (MATRIX, Refused(pads=[4, 0]))
-    )
-    yield moves(
-        "pad_replicate", padded("replicate"), *edge_pads, ((2, 1), {"pads": [3, 2]})
-    )
+    yield moves("pad_reflect", padded("reflect"), *edge_pads, (MATRIX, Refused(pads=[4, 0])))
+    yield moves("pad_replicate", padded("replicate"), *edge_pads, ((2, 1), {"pads": [3, 2]}))
     for name in ("tril", "triu"):
         yield moves(
             name,
