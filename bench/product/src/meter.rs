@@ -7,6 +7,12 @@ use tensor_core::cpu::set_cache_limit;
 /// The library's default.
 const CACHE_LIMIT: usize = 256 << 20;
 
+// SAFETY: this is glibc's signature, and the function only gives free pages back to the system.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+unsafe extern "C" {
+    safe fn malloc_trim(keep: usize) -> std::ffi::c_int;
+}
+
 #[derive(Clone, Copy)]
 pub enum Meter {
     /// Microseconds.
@@ -26,6 +32,8 @@ impl Meter {
                 // Blocks that are kept for reuse would hide what the work needs.
                 set_cache_limit(0);
                 set_cache_limit(CACHE_LIMIT);
+                #[cfg(all(target_os = "linux", target_env = "gnu"))]
+                malloc_trim(0);
                 fs::write("/proc/self/clear_refs", "5").expect("Linux resets the peak");
                 let before = status("VmRSS:");
                 let result = black_box(work());
