@@ -16,4 +16,6 @@ pages! {
     dtypes: "docs/dtypes.md",
     files: "docs/files.md",
     from_pytorch: "docs/from-pytorch.md",
+    layers: "docs/layers.md",
+    training: "docs/training.md",
 }

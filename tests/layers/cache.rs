@@ -1,6 +1,6 @@
 use crate::support::{assert_panics, assert_same, padded};
 use tensor_core::nn::{KvCache, Masks, TransformerDecoder, TransformerEncoder, scaled_dot_product_attention};
-use tensor_core::prelude::*;
+use tensor_core::{jit, prelude::*};
 
 /// A prompt, single steps, and a stretch that outgrows the cache.
 const STEPS: [usize; 6] = [3, 1, 1, 0, 30, 1];
@@ -83,4 +83,69 @@ fn a_refused_step_leaves_the_cache_as_it_was() {
         cache.attend(&x, &x, &x, &Masks::none().padding(&padded([1, 1], 1)))
     });
     assert!(cache.append(&-&x, &x).0.equal(&Tensor::cat(&[&x, &-&x], 1)));
+}
+
+#[test]
+fn a_half_precision_cache_serves_both_attend_and_append() {
+    let (mut cache, x) = (KvCache::<bf16>::new(), Tensor::randn([2, 6, 4]));
+    let whole = scaled_dot_product_attention(&x, &x, &x, &Masks::causal());
+    for i in 0..6 {
+        let step = x.narrow(1, i, 1);
+        if i % 3 == 2 {
+            assert!(cache.append(&step, &step).0.equal(&x.narrow(1, 0, i + 1)));
+        } else {
+            assert_close!(cache.attend(&step, &step, &step, &Masks::causal()), whole.narrow(1, i, 1));
+        }
+    }
+}
+
+#[test]
+fn a_trace_refuses_to_read_a_free_length() {
+    let x = Tensor::<f32>::randn([1, 3, 2]);
+    let trace = |free: usize, read: fn(&mut KvCache<f32>) -> usize| {
+        jit::trace(jit::Input::new(&x).free(free), |x| {
+            let mut cache = KvCache::new();
+            cache.attend(x, x, x, &Masks::causal()) * read(&mut cache) as f64
+        })
+    };
+    type Read = fn(&mut KvCache<f32>) -> usize;
+    let reads: [(&str, Read); 3] = [
+        ("KvCache::len", |cache| cache.len()),
+        ("KvCache::is_empty", |cache| cache.is_empty().into()),
+        ("KvCache::truncate", |cache| {
+            cache.truncate(2);
+            1
+        }),
+    ];
+    for (name, read) in reads {
+        let message = trace(1, read).err().expect(name).to_string();
+        assert!(message.contains(name) && message.contains("tests/layers/cache.rs"), "{message}");
+        trace(0, read).unwrap();
+    }
+    let cleared = trace(1, |cache| {
+        cache.truncate(0);
+        cache.len()
+    });
+    cleared.unwrap();
+}
+
+#[test]
+fn a_trace_writes_only_to_its_own_caches() {
+    let (mut cache, x, y) = (KvCache::<f32>::new(), Tensor::randn([1, 1, 2]), Tensor::randn([1, 1, 2]));
+    let _ = cache.append(&x, &x);
+    let refused = [
+        jit::trace(jit::Input::new(&x), |x| cache.attend(x, x, x, &Masks::causal())),
+        jit::trace(jit::Input::new(&x), |x| cache.append(x, x).0),
+        jit::trace(jit::Input::new(&Tensor::<i64>::new([0, 0])), |beams| {
+            cache.reorder(beams);
+            beams.clone()
+        }),
+    ];
+    for traced in refused {
+        assert!(traced.err().expect("it is refused").to_string().contains("`KvCache` from outside"));
+    }
+    assert_eq!(cache.len(), 1);
+    let step = |x: &Tensor<f32>| cache.clone().attend(x, x, x, &Masks::causal());
+    let program = jit::trace(jit::Input::new(&x), step).unwrap();
+    assert_close!(program.run(&[(&y).into()]).unwrap()[0].cast::<f32>(), step(&y));
 }

@@ -34,7 +34,7 @@ where
     heads: BTreeMap<String, Box<dyn Module>>,
     count: nn::Buffer<i64>,
     training: nn::Training,
-    settings: (&'a str, Option<[usize; 2]>, Vec<f64>, nn::CrossEntropyLoss),
+    settings: (&'a str, Option<[usize; 2]>, Vec<f64>, nn::CrossEntropyLoss, nn::Activation),
 }
 
 fn everything() -> Everything<'static, f64, 1> {
@@ -51,7 +51,7 @@ fn everything() -> Everything<'static, f64, 1> {
         heads: BTreeMap::from([("left".to_owned(), Box::new(Tensor::<Complex<f32>>::randn([1]).with_grad()) as _)]),
         count: nn::Buffer::new(Tensor::new(0)),
         training: nn::Training::default(),
-        settings: ("name", None, Vec::new(), nn::CrossEntropyLoss::new()),
+        settings: ("name", None, Vec::new(), nn::CrossEntropyLoss::new(), nn::Activation::Gelu),
     }
 }
 

@@ -118,6 +118,8 @@ fn bad_settings_are_refused() {
     assert_panics("but it is NaN", || AdamW::new(0.1).set_learning_rate(f64::NAN));
     assert_panics("must not be negative", || optim::clip_grad_norm(&Tensor::<f32>::ones([1]), -1.0));
     assert_panics("must be above 0", || Schedule::noam(64, 0, 1.0));
+    assert_panics("6 steps are more than the schedule's 4", || Schedule::linear(1.0, 0.0, 4).warm_up(6));
+    assert_panics("5 steps are more than the schedule's 4", || Schedule::cosine(1.0, 0.0, 4).warm_up(5));
     assert_panics("a rate must be finite", || Schedule::cosine(0.1, -0.1, 5));
 }
 
@@ -167,5 +169,57 @@ fn schedules_match_pytorch_and_then_hold() {
     }
     assert_eq!(cosine.rate(usize::MAX), 0.01);
     assert_eq!([0, 1, 2, 9].map(|step| Schedule::constant(0.5).warm_up(2).rate(step)), [0.0, 0.25, 0.5, 0.5]);
-    assert_eq!([3, 4].map(|step| Schedule::cosine(1.0, 0.0, 2).warm_up(4).rate(step)), [0.75, 0.0]);
+    assert_eq!([3, 4].map(|step| Schedule::cosine(1.0, 0.0, 4).warm_up(4).rate(step)), [0.75, 0.0]);
+}
+
+/// A parameter of ones, whose gradient is ones.
+fn ready() -> Tensor<f32> {
+    let x = Tensor::ones([2]).with_grad();
+    x.sum(..).backward();
+    x
+}
+
+#[test]
+fn a_tie_that_came_apart_stops_the_whole_step() {
+    let writes: [fn(&mut Tensor<f32>); 3] = [
+        |x| Sgd::new(0.5).step(x),
+        |x| x.load_state_dict(&TensorMap::from([("", Tensor::<f32>::full([2], 0.5))])).unwrap(),
+        |x| no_grad(|| *x *= 0.5),
+    ];
+    for write in writes {
+        let (tied, mut optimizer) = (ready(), Sgd::new(0.25));
+        let mut net = [ready(), tied.clone(), tied];
+        write(&mut net[2]);
+        let before = net.state_dict();
+        assert_panics("\"1\" and \"2\" are tied, but their values differ", || optimizer.step(&mut net));
+        assert_same(&net.state_dict(), &before);
+        // Equal values are enough, wherever they lie.
+        write(&mut net[1]);
+        optimizer.step(&mut net);
+        assert_eq!(net.map(|x| x.to_vec()[0]), [0.75, 0.25, 0.25]);
+    }
+}
+
+#[test]
+fn moments_serve_one_leaf_until_they_are_loaded() {
+    let (mut a, mut b, mut optimizer) = (ready(), ready(), Sgd::new(0.25).momentum(0.5));
+    optimizer.step(&mut a);
+    let state = optimizer.state_dict();
+    assert_panics("belongs to another tensor", || optimizer.step(&mut b));
+    assert_same(&optimizer.state_dict(), &state);
+    optimizer.load_state_dict(&optimizer.state_dict()).unwrap();
+    optimizer.step(&mut b);
+    assert_eq!(b.to_vec(), [1.0 - 0.25 * 1.5; 2]);
+    assert_panics("belongs to another tensor", || optimizer.step(&mut a));
+
+    let (mut a, mut b, mut plain) = (ready(), ready(), Sgd::new(0.25));
+    plain.step(&mut a);
+    plain.step(&mut b);
+    assert_eq!([a.to_vec(), b.to_vec()], [[0.75; 2]; 2]);
+}
+
+#[test]
+fn a_module_with_no_parameters_is_refused() {
+    assert_panics("no parameters", || Sgd::new(0.1).step(&mut Tensor::<f32>::ones([2])));
+    assert_panics("no parameters", || Sgd::new(0.1).step(&mut nn::Dropout::new(0.5)));
 }

@@ -21,5 +21,5 @@ mod trace;
 
 pub(crate) use hooks::{is_free, read_size, read_values, record, refuse, tolerates_value_errors};
 pub use program::Program;
-pub(crate) use recording::Traced;
+pub(crate) use recording::{Home, Traced};
 pub use trace::{Input, Inputs, Outputs, trace};

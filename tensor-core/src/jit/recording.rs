@@ -27,6 +27,40 @@ pub(super) struct Trace(Arc<Mutex<Recording>>);
 #[derive(Clone)]
 pub struct Traced(Arc<(Trace, Id)>);
 
+/// Where something with changing state was made: in which trace, if any, and how deep in its branches and loops.
+pub struct Home(Option<(std::sync::Weak<Mutex<Recording>>, usize)>);
+
+impl Default for Home {
+    fn default() -> Home {
+        Home(Trace::current().map(|trace| (Arc::downgrade(&trace.0), trace.lock().scopes.len())))
+    }
+}
+
+/// A clone is at home where it is made.
+impl Clone for Home {
+    fn clone(&self) -> Home {
+        Home::default()
+    }
+}
+
+impl Home {
+    /// Whether a program can keep a write of these tensors to `what`. If not, their trace fails.
+    #[track_caller]
+    pub fn admits(&self, what: &str, written: &[&Raw]) -> bool {
+        let Some(trace) = written.iter().find_map(|raw| Trace::of(raw)) else { return true };
+        let depth = trace.lock().scopes.len();
+        let here = self.0.as_ref().is_some_and(|(own, made)| own.as_ptr() == Arc::as_ptr(&trace.0) && depth <= *made);
+        if !here {
+            let fix = "a program has no changing state: make it or clone it there, or trace the model without it";
+            trace.fail(
+                std::panic::Location::caller(),
+                format_args!("a write to a `{what}` from outside the trace, branch or loop can't be kept; {fix}"),
+            );
+        }
+        here
+    }
+}
+
 impl Traced {
     pub(super) fn trace(&self) -> &Trace {
         &self.0.0

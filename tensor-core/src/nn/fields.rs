@@ -135,7 +135,7 @@ macro_rules! settings {
 }
 settings!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64, half::f16, half::bf16);
 settings!(bool, char, String, &str, DType, ());
-settings!(super::Reduction, super::CrossEntropyLoss, super::MseLoss, super::BceWithLogitsLoss);
+settings!(super::Activation, super::Reduction, super::CrossEntropyLoss, super::MseLoss, super::BceWithLogitsLoss);
 impl<T: ?Sized> Setting for std::marker::PhantomData<T> {}
 impl<S: Setting> Setting for Option<S> {}
 impl<S: Setting> Setting for Vec<S> {}
@@ -145,7 +145,8 @@ impl<S: Setting, const N: usize> Setting for [S; N] {}
 #[diagnostic::on_unimplemented(
     message = "a field of type `{Self}` can't be part of a module",
     label = "not a tensor, a module or a plain setting",
-    note = "put `#[derive(Module)]` on the type if it holds tensors, and else `#[module(skip)]` on the field"
+    note = "if it holds parameters, put `#[derive(Module)]` on your type, and use a `BTreeMap` in place of a `HashMap`",
+    note = "if it holds none, put `#[module(skip)]` on the field, which is then neither trained nor saved"
 )]
 pub trait Field<As> {
     /// Shows the field to `visitor`, unless it is a setting.

@@ -8,7 +8,8 @@ use crate::tensor::{AnyTensor, Raw, TensorMap};
 ///
 /// A tracked tensor field is a parameter. An untracked one is saved, but not trained. Fields that hold
 /// clones of one leaf are tied: they are counted and updated as one. That goes for a clone of a whole
-/// module too; for an independent copy, load its state dict into a new one.
+/// module too; for an independent copy, load its state dict into a new one. Each field holds its own values,
+/// so step and load a module that holds all sides of a tie.
 ///
 /// ```
 /// use tensor_core::{nn, prelude::*};
@@ -24,7 +25,11 @@ use crate::tensor::{AnyTensor, Raw, TensorMap};
 /// assert!(net.state_dict().keys().eq(["fc.0.weight", "fc.0.bias", "gain"]));
 /// assert_eq!(net.parameter_count(), 10);
 /// ```
-#[diagnostic::on_unimplemented(message = "`{Self}` is not a module", note = "put `#[derive(Module)]` on it")]
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a module",
+    note = "put `#[derive(Module)]` on your type, and use a `BTreeMap` in place of a `HashMap`",
+    note = "an optimizer takes the module itself, as in `step(&mut model)`, not its `parameters()`"
+)]
 pub trait Module {
     /// Calls [`Visitor::field`] on each field that holds tensors.
     fn visit(&self, visitor: &mut Visitor);
@@ -80,6 +85,8 @@ pub trait Module {
     }
 
     /// Stops tracking every parameter, so that it is saved but not trained.
+    ///
+    /// That ends their ties: a clone outside this module is still trained, and these fields don't follow it.
     #[doc(alias = "requires_grad_")]
     fn freeze(&mut self) {
         visit::tensors_mut(self).into_iter().for_each(|(_, raw)| raw.origin = None);

@@ -1,6 +1,7 @@
 //! What all optimizers do around their update formula.
 
 use super::wide::{self, make_reusable};
+use crate::autograd::Edge;
 use crate::dtype::{Scalar, Table};
 use crate::error::{Result, bail};
 use crate::jit;
@@ -63,6 +64,8 @@ pub struct Update {
 #[derive(Clone, Default)]
 pub struct Slot {
     pub steps: u64,
+    /// The identity of the leaf that it serves. A loaded slot takes the first that it meets.
+    pub leaf: Option<u64>,
     pub moments: Vec<Array>,
     pub master: Option<Array>,
     /// What the master was last rounded to. Holding it makes any write to the parameter move that elsewhere.
@@ -116,11 +119,16 @@ impl Engine {
                 .slots
                 .get_index_of(path)
                 .unwrap_or_else(|| self.slots.insert_full(path.clone(), Slot::default()).0);
+            let (slot, leaf) = (&mut self.slots[index], visit::leaf(parameter).map(Edge::identity));
+            if std::mem::replace(&mut slot.leaf, leaf).is_some_and(|old| Some(old) != leaf) {
+                // `check` lets another leaf in only where there are no moments.
+                *slot = Slot { leaf, ..Slot::default() };
+            }
 
             // The fields let go of the buffer, so that it can be updated where it is.
             let (mut value, stand_in) = (parameter.array.clone(), Array::zeros(parameter.kind(), &[0])?);
             group.iter_mut().for_each(|(_, field)| field.array = stand_in.clone());
-            let outcome = update(self.rule, &settings, &mut self.slots[index], &mut value, &gradient);
+            let outcome = update(self.rule, &settings, slot, &mut value, &gradient);
             group.iter_mut().for_each(|(_, field)| field.array = value.clone());
             outcome.map_err(|error| error.within("step"))?;
         }
@@ -129,6 +137,12 @@ impl Engine {
     }
 
     fn check(&self, groups: &[Tied]) -> Result<()> {
+        if groups.iter().all(|group| group[0].1.origin.is_none()) {
+            bail!(
+                Autograd,
+                "step: the module has no parameters; a tensor is one after `with_grad()`, and until `freeze()`"
+            );
+        }
         let mut newcomer = None;
         for group in groups {
             let (path, field) = &group[0];
@@ -141,6 +155,7 @@ impl Engine {
                     call `with_grad()` after the `{op}`, or mark the field `#[module(skip)]`"
                 );
             }
+            check_tie(group)?;
             let (kind, shape) = wide::form(&field.array);
             match self.slots.get(path).map(|slot| slot.arrays().next()) {
                 Some(Some(kept)) if kept.shape() != &shape[..] || kept.dtype() != kind.dtype => {
@@ -155,6 +170,15 @@ impl Engine {
                 }
                 None if gradient_of(group).is_some() => newcomer = newcomer.or(Some(path)),
                 _ => {}
+            }
+            let owner = self.slots.get(path).filter(|slot| !slot.moments.is_empty()).and_then(|slot| slot.leaf);
+            if owner.is_some_and(|owner| owner != edge.identity()) {
+                bail!(
+                    Autograd,
+                    "step: the optimizer's state for {path:?} belongs to another tensor; give each module its own \
+                    optimizer, or step them as one tuple. If the parameter was replaced on purpose, hand the state \
+                    over with `optimizer.load_state_dict(&optimizer.state_dict())`"
+                );
             }
         }
         if let Some(newcomer) = newcomer.filter(|_| self.unproven) {
@@ -176,6 +200,24 @@ impl fmt::Debug for Engine {
         let names = self.rule.settings.iter().map(|(name, ..)| name);
         f.debug_map().entries(names.zip(&self.settings)).entry(&"steps", &self.steps).finish()
     }
+}
+
+/// Refuses tied fields that were written to one at a time, since a step would keep only the first one's values.
+fn check_tie(group: &Tied) -> Result<()> {
+    let (path, first) = (&group[0].0, &group[0].1.array);
+    for (other, field) in &group[1..] {
+        let array = &field.array;
+        let shared = first.as_ptr() == array.as_ptr() && first.layout().strides() == array.layout().strides();
+        if first.shape() != array.shape() || !shared && first.contiguous()?.bytes() != array.contiguous()?.bytes() {
+            bail!(
+                Value,
+                "step: {path:?} and {other:?} are tied, but their values differ, since one was stepped, loaded or \
+                written to without the other; assign a clone of the right one to the other, and step and load a \
+                module that holds both"
+            );
+        }
+    }
+    Ok(())
 }
 
 fn gradient_of(group: &Tied) -> Option<Array> {

@@ -35,14 +35,15 @@ use crate::tensor::TensorMap;
 /// Moves a module's parameters along their gradients.
 ///
 /// State is kept by each parameter's path, so an optimizer serves one module: step several as a tuple.
-/// It is f32 or f64, with a complex number as its two parts. A half-precision parameter has an f32 master
+/// The state is f32 or f64, with a complex number as its two parts. A half-precision parameter has an f32 master
 /// copy there, so that updates below its precision add up.
 pub trait Optimizer {
     /// Updates each parameter that has a gradient, in place unless its memory is shared. Tied parameters
     /// are updated once, and stay tied. The gradients stay too: see [`Module::zero_grad`].
     ///
     /// # Panics
-    /// If the state is another module's, or a tracked field is not a leaf. Nothing is changed then.
+    /// If the module has no parameters, a tracked field is not a leaf, tied fields differ in their values, or
+    /// the state is another module's or a replaced parameter's. Nothing is changed then.
     #[track_caller]
     fn step(&mut self, module: &mut dyn Module) {
         self.try_step(module).or_panic();
@@ -69,7 +70,8 @@ pub trait Optimizer {
     /// The settings, the step counts and each parameter's state. Later steps don't change it.
     fn state_dict(&self) -> TensorMap;
 
-    /// Goes on from a [`state_dict`](Self::state_dict), with its settings.
+    /// Goes on from a [`state_dict`](Self::state_dict), with its settings. The state then serves whichever
+    /// parameters have its paths, so loading an optimizer's own state lets it go on after one was replaced.
     ///
     /// # Errors
     /// If it is of another optimizer or format version, or is damaged. Nothing is changed then.

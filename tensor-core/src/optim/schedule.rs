@@ -66,9 +66,19 @@ impl Schedule {
 
     /// Starts with a straight rise from 0, at step 0, to the curve's first rate, at step `steps`.
     /// The curve follows, and still ends at the step where it did.
+    ///
+    /// # Panics
+    /// If the curve ends before the warm-up does.
     #[doc(alias = "warmup")]
     #[must_use]
+    #[track_caller]
     pub fn warm_up(self, steps: usize) -> Schedule {
+        if let Curve::Linear { peak, end, steps: all } | Curve::Cosine { peak, end, steps: all } = self.curve {
+            assert!(
+                steps <= all || peak == end,
+                "Schedule::warm_up: {steps} steps are more than the schedule's {all}, which include the warm-up"
+            );
+        }
         Schedule { warm_up: steps, ..self }
     }
 

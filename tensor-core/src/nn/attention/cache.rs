@@ -8,6 +8,7 @@ use crate::error::{OrPanic, Result, bail};
 use crate::jit;
 use crate::kernel::Array;
 use crate::layout::Dims;
+use crate::nn::fused::widened;
 use crate::tensor::{Raw, Tensor};
 use std::fmt;
 use std::marker::PhantomData;
@@ -20,6 +21,9 @@ const LEAST_ROOM: usize = 32;
 /// It starts empty, takes its shape from the first call, and doubles its room when that is full. In between, a
 /// step writes only its own positions. If gradients are tracked each step copies the cache instead, so decode
 /// inside [`no_grad`](crate::no_grad). A clone is cheap, and goes its own way.
+///
+/// Attention keeps half-precision keys and values as f32, so that no step converts the earlier ones.
+/// A program can't keep a cache from run to run, so a trace that writes to one from outside fails.
 #[doc(alias = "past_key_values")]
 #[derive(Clone, Default)]
 pub struct KvCache<T> {
@@ -32,6 +36,7 @@ pub(super) struct Store {
     /// The keys and the values, each with room for `len` positions or more along its last axis but one.
     buffers: Option<[Raw; 2]>,
     len: usize,
+    home: jit::Home,
     /// For a decoder: the source and the weights that were last seen, and the keys and values made from them.
     pub source: Option<(Vec<Array>, [Raw; 2])>,
 }
@@ -43,26 +48,35 @@ impl<T: Float> KvCache<T> {
     }
 
     /// The number of cached positions, which is the position of the next one.
+    #[track_caller]
     pub fn len(&self) -> usize {
-        self.store.len
+        self.store.read_len("KvCache::len")
     }
 
     /// Whether no position is cached.
+    #[track_caller]
     pub fn is_empty(&self) -> bool {
-        self.store.len == 0
+        self.store.read_len("KvCache::is_empty") == 0
     }
 
     /// Forgets all but the first `len` positions, and keeps the room.
     #[doc(alias = "clear", alias = "crop")]
+    #[track_caller]
     pub fn truncate(&mut self, len: usize) {
-        self.store.len = self.store.len.min(len);
+        if len == 0 {
+            // No positions are none at any size of a trace's inputs.
+            self.store.buffers.iter_mut().flatten().for_each(|buffer| buffer.trace = None);
+        }
+        self.store.len = self.store.read_len("KvCache::truncate").min(len);
     }
 
     /// Keeps the sequences of the batch at `indices`, in that order, as a beam search does.
     #[doc(alias = "reorder_cache")]
     #[track_caller]
     pub fn reorder(&mut self, indices: &Tensor<i64>) {
-        if let Some([keys, values]) = &self.store.buffers {
+        if let Some([keys, values]) = &self.store.buffers
+            && self.store.home.admits("KvCache", &[keys, values, &indices.raw])
+        {
             assert!(keys.rank() > 2, "KvCache: keys of shape {:?} have no batch axis to reorder", keys.shape());
             let (keys, values) = (keys.index_select(0, &indices.raw), values.index_select(0, &indices.raw));
             self.store.buffers = Some([keys.or_panic(), values.or_panic()]);
@@ -77,6 +91,11 @@ impl<T: Float> KvCache<T> {
     /// If the other axes differ from those of the cached keys and values. The cache is then as it was.
     #[track_caller]
     pub fn append(&mut self, key: &Tensor<T>, value: &Tensor<T>) -> (Tensor<T>, Tensor<T>) {
+        if !self.store.home.admits("KvCache", &[&key.raw, &value.raw]) {
+            // The trace has failed. It runs to its end on a copy, which spares this cache.
+            let [keys, values] = self.store.clone().stage([&key.raw, &value.raw]).or_panic();
+            return (keys.typed(), values.typed());
+        }
         let [keys, values] = self.store.stage([&key.raw, &value.raw]).or_panic();
         self.store.len = positions(&keys);
         (keys.typed(), values.typed())
@@ -102,10 +121,21 @@ fn with_positions(x: &Raw, positions: usize) -> Dims {
 
 impl Store {
     #[track_caller]
+    fn read_len(&self, op: &'static str) -> usize {
+        for buffer in self.buffers.iter().flatten() {
+            jit::read_size(op, buffer, Some(buffer.rank() - 2));
+        }
+        self.len
+    }
+
+    #[track_caller]
     pub fn attend(&mut self, [query, key, value]: [&Raw; 3], masks: &Masks, dropout: f64) -> Result<Raw> {
-        let [keys, values] = self.stage([key, value])?;
-        let result = attend([query, &keys, &values], masks, Settings { dropout, scale: None, past: self.len })?;
-        self.len = positions(&keys);
+        // A failed trace runs to its end on a copy, which spares this cache.
+        let mut copy = (!self.home.admits("KvCache", &[key, value])).then(|| self.clone());
+        let store = copy.as_mut().unwrap_or(self);
+        let [keys, values] = store.stage([&widened(key)?, &widened(value)?])?;
+        let result = attend([query, &keys, &values], masks, Settings { dropout, scale: None, past: store.len })?;
+        store.len = positions(&keys);
         Ok(result)
     }
 
@@ -120,6 +150,7 @@ impl Store {
                 value.shape()
             );
         }
+        self.read_len("KvCache");
         let fits =
             |old: &[Raw; 2]| old.iter().zip(new).all(|(old, new)| with_positions(old, 0) == with_positions(new, 0));
         match &self.buffers {
@@ -144,12 +175,15 @@ impl Store {
 fn extend(buffer: &mut Raw, len: usize, new: &Raw) -> Result<Raw> {
     let (axis, total) = (new.rank() - 2, len + positions(new));
     let recorded = |x: &Raw| x.trace.is_some() || x.origin.is_some() && is_grad_enabled();
+    if buffer.dtype() != new.dtype() {
+        // `append` and `attend` took turns. The values came from the narrower dtype, so none is rounded.
+        *buffer = buffer.cast(new.dtype())?;
+    }
     if len == 0 && recorded(new) {
         *buffer = new.clone();
         return Ok(new.clone());
     }
     if len > 0 && (recorded(new) || recorded(buffer)) {
-        jit::read_size("KvCache", buffer, Some(axis));
         *buffer = Raw::cat("KvCache", &[&buffer.narrow("KvCache", -2, 0, len as i128)?, new], -2)?;
         return Ok(buffer.clone());
     }

@@ -7,7 +7,7 @@ use crate::autograd::is_grad_enabled;
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
 use crate::kernel::Array;
-use crate::nn::fused::{constant, debug_as_shapes};
+use crate::nn::fused::{constant, debug_as_shapes, widened};
 use crate::nn::{Dropout, Linear, Module, init};
 use crate::tensor::{Raw, Tensor};
 use std::marker::PhantomData;
@@ -187,8 +187,9 @@ impl Untyped<'_> {
             return self.join(attend([&self.project(&[x])?[0], keys, values], masks, self.settings())?);
         }
         let heads = self.project(&[x, source, source])?;
-        cache.source = Some((read.iter().map(|x| x.array.clone()).collect(), [heads[1].clone(), heads[2].clone()]));
-        self.join(attend([&heads[0], &heads[1], &heads[2]], masks, self.settings())?)
+        let (keys, values) = (widened(&heads[1])?, widened(&heads[2])?);
+        cache.source = Some((read.iter().map(|x| x.array.clone()).collect(), [keys.clone(), values.clone()]));
+        self.join(attend([&heads[0], &keys, &values], masks, self.settings())?)
     }
 
     fn settings(&self) -> Settings {

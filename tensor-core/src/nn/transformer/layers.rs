@@ -152,6 +152,8 @@ struct Step<'a, T: Float> {
 
 impl<T: Float> Drop for Step<'_, T> {
     fn drop(&mut self) {
-        self.cache.truncate(self.before.unwrap_or(usize::MAX));
+        if let Some(before) = self.before {
+            self.cache.truncate(before);
+        }
     }
 }
