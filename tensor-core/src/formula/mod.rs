@@ -10,7 +10,7 @@ mod value;
 
 pub use structural::{CastTo, Gate, accumulate, detach};
 pub use tape::{Recorded, Step, Tape, record_backward, record_forward};
-pub use value::{Lanes, Mode, Value, adjoint_of, constant, if_differentiable, integer, or_zero, retyped};
+pub use value::{Lanes, Mode, Notes, Value, adjoint_of, constant, if_differentiable, integer, or_zero, retyped};
 
 use crate::dtype::Element;
 use crate::kernel::{Kernel, Kind, fused::Columns};

@@ -17,6 +17,8 @@ pub enum Step {
     Cast(usize, DType),
     /// A primitive at a compute dtype. Its arguments broadcast.
     Call(&'static Kernel, SmallVec<[usize; 3]>),
+    /// One result of an op that is no primitive, at its own dtypes. Only a gradient's formula has these.
+    Whole(&'static Kernel, SmallVec<[usize; 3]>, usize),
     /// `value`, with a gradient only where `condition` holds.
     Gate {
         condition: usize,
@@ -29,7 +31,7 @@ impl Step {
         match self {
             Step::Input(_) | Step::Constant(..) => SmallVec::new(),
             Step::Cast(value, _) => SmallVec::from_slice(&[*value]),
-            Step::Call(_, args) => args.clone(),
+            Step::Call(_, args) | Step::Whole(_, args, _) => args.clone(),
             Step::Gate { condition, value } => SmallVec::from_slice(&[*condition, *value]),
         }
     }
@@ -37,6 +39,7 @@ impl Step {
     fn repeats(&self, other: &Step) -> bool {
         let alike = match (self, other) {
             (Step::Call(a, _), Step::Call(b, _)) => std::ptr::eq(*a, *b),
+            (Step::Whole(a, _, i), Step::Whole(b, _, j)) => std::ptr::eq(*a, *b) && i == j,
             (Step::Cast(_, a), Step::Cast(_, b)) => a == b,
             (Step::Constant(a, in_a), Step::Constant(b, in_b)) => {
                 let bits = |value, dtype| (Kind::of(dtype).encode)(value).0;
@@ -109,7 +112,10 @@ impl Kernel {
 }
 
 pub fn record_forward<F: Formula<G>, G>(tape: &Tape) {
-    let results = F::apply(Symbols { tape, taken: None }, F::Inputs::symbols(&tape.inputs(F::INFO.inputs.len())));
+    let results = F::apply(
+        Symbols { tape, taken: None, gradient: false },
+        F::Inputs::symbols(&tape.inputs(F::INFO.inputs.len())),
+    );
     F::Results::slots(results, &mut tape.0.borrow_mut().results);
 }
 
@@ -117,7 +123,7 @@ pub fn record_backward<F: Formula<G>, G>(tape: &Tape, given: &[bool]) {
     let count = F::INFO.inputs.len();
     let slots = tape.inputs(count + 2 * given.len());
     let seeds = F::Results::symbolic_seeds(&seed_slots(&slots[count + given.len()..], given));
-    let mode = Symbols { tape, taken: None };
+    let mode = Symbols { tape, taken: None, gradient: true };
     let gradients = F::reverse(mode, F::Inputs::symbols(&slots), F::Results::symbols(&slots[count..]), seeds);
     F::Inputs::adjoint_slots(gradients, &mut tape.0.borrow_mut().results);
 }
@@ -132,6 +138,7 @@ struct Symbols<'a> {
     tape: &'a Tape,
     /// The mask of the elements that take the current branch.
     taken: Option<usize>,
+    gradient: bool,
 }
 
 impl Mode for Symbols<'_> {
@@ -146,6 +153,15 @@ impl Mode for Symbols<'_> {
     }
 
     fn raise_if(self, _: bool, _: Flags) {}
+
+    fn keeps_ops_whole(self) -> bool {
+        self.gradient
+    }
+
+    #[inline(never)]
+    fn whole(self, op: &'static Kernel, args: &[usize], result: usize) -> usize {
+        self.tape.push(Step::Whole(op, SmallVec::from_slice(args), result))
+    }
 
     #[inline(never)]
     fn call(self, primitive: &'static Kernel, args: &[usize]) -> usize {

@@ -4,7 +4,7 @@ use crate::Operand;
 use crate::dtype::{DType, Element, Number, Scalar, ToScalar};
 use crate::kernel::Kernel;
 use crate::kernel::convert::convert;
-use crate::kernel::level::Isa;
+use crate::kernel::level::{Isa, Level};
 use crate::kernel::loops::Flags;
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -21,6 +21,20 @@ pub trait Mode: Copy {
     /// Raises `flags` if `condition` holds for an element that takes this branch.
     fn raise_if(self, condition: bool, flags: Flags);
 
+    /// Marks a long chain of dependent instructions that ends in `x`, and returns it.
+    #[inline(always)]
+    fn interleaved<T: Element>(self, x: T) -> T {
+        x
+    }
+
+    /// Whether the steps will be differentiated. An op with a stated gradient must then stay whole, or
+    /// its primitives' gradients would replace the stated one.
+    #[inline(always)]
+    fn keeps_ops_whole(self) -> bool {
+        false
+    }
+
+    fn whole(self, op: &'static Kernel, args: &[Self::Slot], result: usize) -> Self::Slot;
     fn call(self, primitive: &'static Kernel, args: &[Self::Slot]) -> Self::Slot;
     fn number(self, value: Scalar, dtype: DType) -> Self::Slot;
     /// Rounds to `dtype`, and holds the result in that dtype's compute dtype.
@@ -28,18 +42,34 @@ pub trait Mode: Copy {
     fn gate(self, condition: Self::Slot, value: Self::Slot) -> Self::Slot;
 }
 
+/// What a loop gathers from its elements.
+#[derive(Default)]
+pub struct Notes {
+    flags: Cell<Flags>,
+    /// Means nothing. LLVM overlaps the iterations of a long loop only if the loop reduces something.
+    digest: Cell<u32>,
+}
+
+impl Notes {
+    #[inline(always)]
+    pub fn finish(&self) -> Flags {
+        std::hint::black_box(self.digest.get());
+        self.flags.get()
+    }
+}
+
 /// One element at a time, in a loop that is compiled for `I`.
 #[derive(Clone, Copy)]
 pub struct Lanes<'a, I> {
-    flags: &'a Cell<Flags>,
+    notes: &'a Notes,
     taken: bool,
     isa: PhantomData<I>,
 }
 
 impl<'a, I> Lanes<'a, I> {
     #[inline(always)]
-    pub fn new(flags: &'a Cell<Flags>) -> Self {
-        Lanes { flags, taken: true, isa: PhantomData }
+    pub fn new(notes: &'a Notes) -> Self {
+        Lanes { notes, taken: true, isa: PhantomData }
     }
 }
 
@@ -55,9 +85,19 @@ impl<I: Isa> Mode for Lanes<'_, I> {
 
     #[inline(always)]
     fn raise_if(self, condition: bool, flags: Flags) {
-        self.flags.set(self.flags.get() | if condition & self.taken { flags } else { 0 });
+        self.notes.flags.set(self.notes.flags.get() | if condition & self.taken { flags } else { 0 });
     }
 
+    #[inline(always)]
+    fn interleaved<T: Element>(self, x: T) -> T {
+        // Only AVX-512 has the registers for it.
+        if const { matches!((I::LEVEL, T::DTYPE), (Level::Avx512, DType::Float32)) } {
+            self.notes.digest.set(self.notes.digest.get() | convert::<T, f32>(x).to_bits());
+        }
+        x
+    }
+
+    fn whole(self, _: &'static Kernel, _: &[()], _: usize) {}
     fn call(self, _: &'static Kernel, _: &[()]) {}
     fn number(self, _: Scalar, _: DType) {}
     fn cast(self, (): (), _: DType) {}

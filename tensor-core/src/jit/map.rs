@@ -121,6 +121,7 @@ impl Map {
                     Some(Step::Call { primitive: Named(primitive), steps: args.iter().map(|&arg| kept[arg]).collect() })
                 }
                 formula::Step::Gate { .. } => None,
+                formula::Step::Whole(..) => unreachable!("only a gradient's formula keeps ops whole"),
             }));
         }
         let results = recorded.results.iter().flatten().map(|&result| kept[result]).zip(dtypes(info.results)).collect();

@@ -156,7 +156,7 @@ fn large_block(layout: Layout, zeroed: bool) -> Option<Block> {
         if reused.is_none() {
             let needed = cache.in_use.saturating_add(layout.size());
             let most = cache.peak.max(needed);
-            cache.shrink_to((most - needed).saturating_add(most / 8).saturating_add(4 << 20));
+            cache.shrink_to((most - needed).saturating_add(most / 16).saturating_add(1 << 20));
         }
         reused
     };

@@ -17,7 +17,7 @@ const SMALL_TILE: usize = 1024;
 /// From this length on, a loop is called once per row and not once per tile.
 const LONG_ROW: usize = 64;
 /// The fewest elements that are worth another thread.
-const GRAIN: usize = 8192;
+pub const GRAIN: usize = 8192;
 const SCRATCH_BYTES: usize = 48 << 10;
 
 #[repr(align(64))]

@@ -6,10 +6,9 @@ use super::loops::{Body, Flags, Loop, ZERO_DIVISOR};
 use super::{Array, Bits, Kind};
 use crate::dtype::Element;
 use crate::error::Result;
-use crate::formula::{Formula, Info, Lanes, List, Mode, Tape, Value, record_backward, record_forward};
+use crate::formula::{Formula, Info, Lanes, List, Mode, Notes, Tape, Value, record_backward, record_forward};
 use crate::layout::{same_shape, stretches_to};
 use smallvec::SmallVec;
-use std::cell::Cell;
 use std::marker::PhantomData;
 
 /// One elementwise op at one dtype, with its types erased.
@@ -105,6 +104,33 @@ impl Kernel {
         let flags = unsafe { elementwise::run(&self.forward, &results[0], &operands) };
         drop(operands);
         Ok((results, flags & ZERO_DIVISOR != 0))
+    }
+
+    /// The one result of the op on a few dense elements of one shape, or `None` if it is not that simple.
+    /// Most small ops are, and the bookkeeping of [`forward`](Self::forward) would take most of their time.
+    #[inline(always)]
+    pub(crate) fn forward_dense<'a>(&self, inputs: impl ExactSizeIterator<Item = Option<&'a Array>>) -> Option<Array> {
+        let (Info { inputs: kinds, results: [kind], .. }, count) = (self.info, inputs.len()) else {
+            return None;
+        };
+        let (mut pointers, mut first) = ([std::ptr::null_mut(); 4], None);
+        if count != kinds.len() || count >= pointers.len() || kind.staging.is_some() {
+            return None;
+        }
+        for (pointer, input) in pointers.iter_mut().zip(inputs) {
+            let input = input.filter(|input| input.layout().is_contiguous() && input.kind().staging.is_none())?;
+            let first: &Array = first.get_or_insert(input);
+            if !same_shape(input.shape(), first.shape()) || input.numel() > elementwise::GRAIN {
+                return None;
+            }
+            *pointer = input.as_mut_ptr();
+        }
+        // SAFETY: `Forward` takes the inputs and then the result, all dense and as long, and writes every element.
+        unsafe {
+            let result = Array::uninit_like(kind, first?.shape(), first.into_iter()).ok()?;
+            pointers[count] = result.as_mut_ptr();
+            (self.forward.run(&pointers, result.numel()) & ZERO_DIVISOR == 0).then_some(result)
+        }
     }
 
     /// The gradients of the inputs in the mask `wanted`, each of `shape`. `values` holds the inputs,
@@ -279,8 +305,8 @@ struct Forward<F, G>(PhantomData<(F, G)>);
 impl<F: Formula<G>, G> Body for Forward<F, G> {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
-        let flags = Cell::new(0);
-        let mode = Lanes::<I>::new(&flags);
+        let notes = Notes::default();
+        let mode = Lanes::<I>::new(&notes);
         // SAFETY: the operands are as described above, with `len` elements each.
         unsafe {
             let (inputs, results) =
@@ -291,7 +317,7 @@ impl<F: Formula<G>, G> Body for Forward<F, G> {
                 i = i.wrapping_add(1);
             }
         }
-        flags.get()
+        notes.finish()
     }
 }
 
@@ -302,8 +328,8 @@ struct Backward<F, G, const FIRST: bool>(PhantomData<(F, G)>);
 impl<F: Formula<G>, G, const FIRST: bool> Body for Backward<F, G, FIRST> {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
-        let flags = Cell::new(0);
-        let mode = Lanes::<I>::new(&flags);
+        let notes = Notes::default();
+        let mode = Lanes::<I>::new(&notes);
         // SAFETY: the operands are as described above, with `len` elements each.
         unsafe {
             let after_inputs = operands.add(F::Inputs::COUNT);
@@ -325,6 +351,6 @@ impl<F: Formula<G>, G, const FIRST: bool> Body for Backward<F, G, FIRST> {
                 i = i.wrapping_add(1);
             }
         }
-        flags.get()
+        notes.finish()
     }
 }

@@ -33,7 +33,7 @@ pub fn op(op: &Op, lowered: Option<&Lowered>) -> TokenStream {
 
         #(#cfgs)*
         #[doc(hidden)]
-        #[allow(dead_code, clippy::all, clippy::pedantic)]
+        #[allow(dead_code, unused_braces, clippy::all, clippy::pedantic)]
         impl #name {
             #vis const READS: ::core::primitive::u128 = 0 #(| #reads)*;
 
@@ -107,7 +107,8 @@ impl<'a> Emitter<'a> {
     fn forward(&self, lowered: &Lowered) -> TokenStream {
         if let Some(body) = &lowered.body {
             let (statements, results) = (pass::forward(body), body.results.iter().map(mention));
-            return quote!(#statements (#(#results,)*));
+            let whole = (!self.op.stated.is_empty()).then(|| self.whole());
+            return quote!(#whole #statements (#(#results,)*));
         }
         let Emitter { op, private, .. } = self;
         let (root, inputs, body) = (mode(0), self.input_names(), &op.body);
@@ -123,6 +124,22 @@ impl<'a> Emitter<'a> {
                 #[allow(unused_variables)]
                 let (mode, #(#names),*) = (#root, #(#inputs.get()),*);
                 (#private::Value::computed(#body),)
+            }
+        }
+    }
+
+    /// Keeps the op in one piece where its stated gradient would otherwise be lost.
+    fn whole(&self) -> TokenStream {
+        let Emitter { op, private, name, args, .. } = self;
+        let (root, inputs, results) = (mode(0), self.input_names(), 0..op.results.len());
+        let kernel = match (op.home, &op.generics[..]) {
+            (Home::Builtin, [Generic { name, .. }]) => quote!(Self::kernel::<<#name as #private::Element>::Compute>()),
+            _ => quote!(#private::kernel::<#name, (#args)>()),
+        };
+        let slots = quote!(&[#(#inputs.slot()),*]);
+        quote! {
+            if __M::SYMBOLIC && #root.keeps_ops_whole() {
+                return (#(#private::Value::symbol(#root.whole(#kernel, #slots, #results)),)*);
             }
         }
     }

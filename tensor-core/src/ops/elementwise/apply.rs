@@ -20,6 +20,10 @@ type Results = SmallVec<[Raw; 1]>;
 #[inline]
 #[track_caller]
 pub fn apply<const N: usize>(kernel: &'static Kernel, args: &mut [Argument]) -> [Raw; N] {
+    if N == 1 {
+        let mut result = Some(apply_raw(kernel, args).or_panic());
+        return std::array::from_fn(|_| result.take().expect("there is one"));
+    }
     let mut results = Results::new();
     run(kernel, args, false, &mut results).or_panic();
     results.reverse();
@@ -29,10 +33,18 @@ pub fn apply<const N: usize>(kernel: &'static Kernel, args: &mut [Argument]) -> 
 /// Runs an op with one result.
 #[track_caller]
 pub fn apply_raw(kernel: &'static Kernel, args: &mut [Argument]) -> Result<Raw> {
-    run_one(kernel, args, false)
+    // An owned operand's buffer is for reuse, and the others may have to be recorded.
+    let plain = args.iter().map(|arg| match arg {
+        Argument::Borrowed(Raw { array, origin: None, trace: None }) => Some(array),
+        _ => None,
+    });
+    match kernel.forward_dense(plain) {
+        Some(result) => Ok(result.into()),
+        None => run_one(kernel, args, false),
+    }
 }
 
-#[inline]
+#[inline(never)]
 #[track_caller]
 fn run_one(kernel: &'static Kernel, args: &mut [Argument], any_layout: bool) -> Result<Raw> {
     let mut results = Results::new();
@@ -73,7 +85,12 @@ impl Raw {
 }
 
 #[track_caller]
-fn run(kernel: &'static Kernel, args: &mut [Argument], any_layout: bool, results: &mut Results) -> Result<()> {
+pub(super) fn run(
+    kernel: &'static Kernel,
+    args: &mut [Argument],
+    any_layout: bool,
+    results: &mut Results,
+) -> Result<()> {
     let name = kernel.info.name;
     let (mut first, mut alike, mut traced, mut reads) = (None, true, false, None);
     for (i, arg) in args.iter().enumerate() {

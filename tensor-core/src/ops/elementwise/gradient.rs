@@ -1,5 +1,6 @@
 //! The backward pass of an elementwise op: its fused loop, or its formula replayed on whole tensors.
 
+use super::apply::run;
 use super::{apply_raw, if_else};
 use crate::autograd::{Backward, Gradients};
 use crate::error::Result;
@@ -141,6 +142,13 @@ fn replay(formula: &Recorded, argument: &dyn Fn(usize) -> Result<Raw>) -> Result
                 kernel,
                 &mut args.iter().map(|&arg| Borrowed(value(arg))).collect::<SmallVec<[Argument; 3]>>(),
             )?,
+            Step::Whole(kernel, ref args, result) => {
+                let cast = |(&arg, kind): (&usize, &&Kind)| value(arg).cast(kind.dtype).map(Owned);
+                let mut args = args.iter().zip(kernel.info.inputs).map(cast).collect::<Result<Vec<_>>>()?;
+                let mut results = SmallVec::new();
+                run(kernel, &mut args, false, &mut results)?;
+                results[result].cast(results[result].dtype().compute())?
+            }
             Step::Gate { value: x, .. } if value(x).origin.is_none() => value(x).clone(),
             Step::Gate { condition, value: x } => {
                 let mut args = [Borrowed(value(condition)), Borrowed(value(x)), Owned(value(x).detached())];

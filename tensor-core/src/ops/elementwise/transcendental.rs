@@ -20,13 +20,13 @@ tensor_core_macros::define_builtin_ops! {
     /// `e^x`, within 2 ULP for real dtypes.
     #[primitive]
     #[grad(x = grad * out.conj())]
-    pub fn exp<T: Differentiable>(x: T) -> T { Analytic::exp::<__M::Isa>(x) }
+    pub fn exp<T: Differentiable>(x: T) -> T { mode.interleaved(Analytic::exp::<__M::Isa>(x)) }
 
     /// The natural logarithm, within 2 ULP for real dtypes.
     #[doc(alias = "ln")]
     #[primitive]
     #[grad(x = grad / x.conj())]
-    pub fn log<T: Differentiable>(x: T) -> T { Analytic::log::<__M::Isa>(x) }
+    pub fn log<T: Differentiable>(x: T) -> T { mode.interleaved(Analytic::log::<__M::Isa>(x)) }
 
     /// `e^x - 1`, accurate near 0, within 4 ULP for real dtypes.
     #[primitive]
@@ -100,7 +100,7 @@ tensor_core_macros::define_builtin_ops! {
     /// The hyperbolic tangent, within 4 ULP for real dtypes.
     #[primitive]
     #[grad(x = grad * (1 - out * out).conj())]
-    pub fn tanh<T: Differentiable>(x: T) -> T { Analytic::tanh::<__M::Isa>(x) }
+    pub fn tanh<T: Differentiable>(x: T) -> T { mode.interleaved(Analytic::tanh::<__M::Isa>(x)) }
 
     /// The inverse hyperbolic sine, within 4 ULP for real dtypes.
     #[primitive]
@@ -126,7 +126,7 @@ tensor_core_macros::define_builtin_ops! {
     /// The error function, within 4 ULP.
     #[primitive]
     #[grad(x = grad * FRAC_2_SQRT_PI * (-x * x).exp())]
-    pub fn erf<T: Float>(x: T) -> T { FloatMath::erf::<__M::Isa>(x) }
+    pub fn erf<T: Float>(x: T) -> T { mode.interleaved(FloatMath::erf::<__M::Isa>(x)) }
 }
 
 tensor_core_macros::define_ops! {
