@@ -60,6 +60,12 @@ define_ops! {
         a * b + c * d + e * f + g * h + i * j + k * l + m * n
     }
 
+    fn overflows_f16<T: Float>(x: T, limit: T) -> (bool, bool) { (x * x > 100000, x * x > limit) }
+
+    #[grad(x = grad)]
+    fn snapped<T: Float>(x: T) -> T { x.round() }
+    fn snapped_square<T: Float>(x: T) -> T { snapped(x) * snapped(x) }
+
     #[cfg(any())]
     fn left_out(x: NoSuchType) -> NoSuchType { x }
 }
@@ -155,6 +161,26 @@ fn half_types_round_at_the_end_at_casts_and_for_comparisons() {
     assert_eq!(through_half(&Tensor::new([1026.5, 65520.0])).to_vec(), [1026.0, f32::INFINITY]);
     let (literal, number) = is_tenth(&to_tensor::<f16>(0.1), 0.1);
     assert!(literal.item() && number.item());
+}
+
+#[test]
+fn a_number_beside_a_computed_half_value_is_not_rounded() {
+    let (literal, number) = overflows_f16(&to_tensor::<f16>([300, 400]), 100_000);
+    assert_eq!([literal.to_vec(), number.to_vec()], [[false, true]; 2]);
+}
+
+#[test]
+fn a_callees_stated_gradient_holds_at_every_order() {
+    let x = to_tensor::<f16>(2.75).with_grad();
+    let first = grad(&snapped_square(&x), &x);
+    assert_eq!([first.float().item(), grad(&first, &x).float().item()], [6.0, 2.0]);
+
+    // Through `1 / (1 + e^-x)` instead of sigmoid's own gradient, these would be NaN.
+    let x = Tensor::<f32>::new([-11.0, -100.0, -1000.0, 1000.0]).with_grad();
+    for op in [Tensor::gelu_tanh, Tensor::silu, Tensor::softplus] {
+        let second = grad(&grad(&op(&x).sum(..), &x).sum(..), &x).to_vec();
+        assert!(second[0].abs() < 2e-4 && second[1..].iter().all(|tail| tail.abs() < 1e-30), "{second:?}");
+    }
 }
 
 #[test]

@@ -55,6 +55,16 @@ fn a_number_must_fit_an_integer_op() {
 }
 
 #[test]
+fn a_fill_value_must_fit() {
+    fn lowest<T: Float>(x: &Tensor<T>) -> f64 {
+        x.masked_fill(&x.gt(0), T::MIN).item().into()
+    }
+    let x = to_tensor::<f16>(1);
+    assert_panics(&["masked_fill", "float16"], || x.masked_fill(&x.gt(0), -1e9));
+    assert_eq!(lowest(&x), -65504.0);
+}
+
+#[test]
 fn integer_division_never_kills_the_process() {
     let least = Tensor::new(i32::MIN);
     assert_eq!((least.floor_divide(-1).item(), least.remainder(-1).item()), (i32::MIN, 0));

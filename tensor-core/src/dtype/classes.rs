@@ -101,7 +101,14 @@ pub trait Differentiable:
     message = "this op needs a float dtype, but the dtype is `{Self}`",
     note = "cast first, as in `.float()`; of complex numbers take `.abs()` or `.real()`"
 )]
-pub trait Float: Real + Differentiable<FloatPart = Self> + Element<Compute: FloatMath> {
+pub trait Float: Real + Differentiable<FloatPart = Self> + Element<Compute: FloatMath> + Into<f64> {
+    /// The least finite value.
+    const MIN: Self;
+    /// The greatest finite value.
+    const MAX: Self;
+    /// The step from 1 to the next value.
+    const EPSILON: Self;
+
     /// The narrowest complex dtype that holds it.
     #[doc(hidden)]
     type Complex: Differentiable;

@@ -103,6 +103,7 @@ pub trait ToScalar: Copy {
 
 macro_rules! to_scalar {
     (|$x:ident| $scalar:expr, for $($ty:ty),*) => {$(
+        #[allow(clippy::useless_conversion, reason = "the widest type of each row is converted like the others")]
         impl ToScalar for $ty {
             #[inline(always)]
             fn to_scalar(self) -> Scalar {

@@ -87,7 +87,7 @@ fn cells(values: &[Scalar], dtype: DType, precision: Option<usize>) -> Vec<Strin
     let sizes: Vec<f64> = parts.map(f64::abs).filter(|size| size.is_finite() && *size > 0.0).collect();
     let (least, most) = sizes.iter().fold((f64::MAX, 0.0f64), |(least, most), &size| (least.min(size), most.max(size)));
     let whole = precision.is_none() && sizes.iter().all(|size| size.fract() == 0.0);
-    let scientific = most >= 1e9 || (precision.is_none() && least < 1e-3 && (least < 1e-4 || most < 1e-2));
+    let scientific = most >= 1e9 || (precision.is_none() && least < 1e-3);
     let decimals = precision.unwrap_or(4);
     let real = |x: f64| match x {
         _ if x.is_nan() => "nan".to_owned(),

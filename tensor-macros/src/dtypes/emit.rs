@@ -84,7 +84,12 @@ fn classes(row: &Row) -> TokenStream {
                 type FloatPart = Self;
                 const UNIT: Self = 0.0;
             ),
-            "Float" => quote!(type Complex = ::num_complex::Complex<#compute>;),
+            "Float" => quote! {
+                const MIN: Self = Self::MIN;
+                const MAX: Self = Self::MAX;
+                const EPSILON: Self = Self::EPSILON;
+                type Complex = ::num_complex::Complex<#compute>;
+            },
             _ => quote!(),
         };
         let class = format_ident!("{class}");
@@ -126,7 +131,7 @@ fn conversions(rows: &[Row]) -> TokenStream {
         impl<T: Element> crate::Tensor<T> { #(#methods)* }
 
         /// The conversion methods, as the body of an op calls them.
-        #[allow(non_camel_case_types)]
+        #[allow(non_camel_case_types, missing_docs)]
         pub mod conversions { #(#ops)* }
     }
 }

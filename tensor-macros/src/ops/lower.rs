@@ -36,28 +36,42 @@ struct Arm {
     gated: HashMap<usize, usize>,
 }
 
+/// How a value of a half type is held, which matters where it is compared.
+#[derive(Clone, Copy, PartialEq)]
+enum Precision {
+    /// Rounded to its dtype.
+    Stored,
+    /// An input that is a tensor, and so stored, or a plain number.
+    Operand,
+    /// A plain number.
+    Number,
+    /// Computed in f32.
+    Computed,
+}
+
 struct Lowering<'a> {
     formula: Formula,
     names: Vec<(Ident, Vec<Value>)>,
     arms: Vec<Arm>,
     scopes: usize,
-    /// For each value, whether it may hold a plain number that was never rounded to its dtype.
-    unrounded: Vec<bool>,
+    precisions: Vec<Precision>,
     errors: &'a mut Errors,
 }
 
 impl<'a> Lowering<'a> {
     fn new(op: &Op, gradient: bool, errors: &'a mut Errors) -> Self {
         let formula = Formula::default();
-        let mut this = Lowering { formula, names: vec![], arms: vec![], scopes: 0, unrounded: vec![], errors };
+        let mut this = Lowering { formula, names: vec![], arms: vec![], scopes: 0, precisions: vec![], errors };
         let bit = |i: usize| 1u128.checked_shl(i as u32).unwrap_or(0);
         for (i, input) in op.inputs.iter().enumerate() {
-            let value = this.fresh(input.name.span(), bit(i), i > 0);
+            let value =
+                this.fresh(input.name.span(), bit(i), if i == 0 { Precision::Stored } else { Precision::Operand });
             this.names.push((input.name.clone(), vec![value]));
         }
         for name in ["out", "grad"].into_iter().filter(|_| gradient) {
             let source = |i| if name == "out" { bit(MAX_INPUTS + i) } else { 0 };
-            let values = (0..op.results.len()).map(|i| this.fresh(Span::call_site(), source(i), false)).collect();
+            let values =
+                (0..op.results.len()).map(|i| this.fresh(Span::call_site(), source(i), Precision::Stored)).collect();
             this.names.push((Ident::new(name, Span::call_site()), values));
         }
         this
@@ -68,10 +82,10 @@ impl<'a> Lowering<'a> {
         self.formula
     }
 
-    fn fresh(&mut self, span: Span, sources: u128, unrounded: bool) -> Value {
+    fn fresh(&mut self, span: Span, sources: u128, precision: Precision) -> Value {
         self.formula.sources.push(sources);
-        self.unrounded.push(unrounded);
-        Value { id: self.unrounded.len() - 1, span }
+        self.precisions.push(precision);
+        Value { id: self.precisions.len() - 1, span }
     }
 
     /// Reports a mistake, and stands in for the values that were wanted so that lowering can go on.
@@ -191,7 +205,7 @@ impl<'a> Lowering<'a> {
 
     fn literal(&mut self, literal: &Lit, negative: bool) -> Vec<Value> {
         let (span, minus) = (literal.span(), negative.then(|| quote!(-)));
-        let to = self.fresh(span, 0, true);
+        let to = self.fresh(span, 0, Precision::Number);
         let (statement, suffix) = match literal {
             Lit::Int(int) if !int.suffix().starts_with('f') => {
                 let Ok(value) = int.base10_parse::<i128>() else {
@@ -228,7 +242,7 @@ impl<'a> Lowering<'a> {
                 return self.refuse(name, &format!("`{name}` is not defined here; use {known}, or a `const`"), count);
             }
         }
-        let to = self.fresh(span, 0, true);
+        let to = self.fresh(span, 0, Precision::Number);
         self.formula.statements.push(Statement::Constant { to, value: quote_spanned!(span=> const { #path }) });
         vec![to]
     }
@@ -254,7 +268,7 @@ impl<'a> Lowering<'a> {
                 value.id = id;
             } else if outside {
                 let gate = self.call(Callee::Gate, vec![condition, value], 1, value.span)[0];
-                self.unrounded[gate.id] = self.unrounded[value.id];
+                self.precisions[gate.id] = self.precisions[value.id];
                 self.arms[depth].gated.insert(value.id, gate.id);
                 value = gate;
             }
@@ -279,7 +293,7 @@ impl<'a> Lowering<'a> {
     fn arm<R>(&mut self, condition: Value, lower: impl FnOnce(&mut Self) -> R) -> R {
         self.scopes += 1;
         self.formula.statements.push(Statement::Branch { id: self.scopes, parent: self.scope(), condition });
-        self.arms.push(Arm { scope: self.scopes, condition, first: self.unrounded.len(), gated: HashMap::new() });
+        self.arms.push(Arm { scope: self.scopes, condition, first: self.precisions.len(), gated: HashMap::new() });
         let lowered = lower(self);
         self.arms.pop();
         lowered
@@ -335,6 +349,9 @@ impl<'a> Lowering<'a> {
             let to = types.into_iter().next().unwrap_or_else(|| parse_quote!(_));
             return self.call(Callee::Cast(to), args, 1, span);
         }
+        if let Some((_, ours)) = RUST_NAMES.iter().find(|(rust, _)| call.method == rust) {
+            return self.refuse(&call.method, &format!("in an op, write `{ours}`: the names are PyTorch's"), 1);
+        }
         if let Some(turbofish) = &call.turbofish {
             return self.refuse(turbofish, "only `cast` takes a dtype here; remove this", 1);
         }
@@ -359,10 +376,12 @@ impl<'a> Lowering<'a> {
     }
 
     fn builtin(&mut self, name: &str, span: Span, mut args: Vec<Value>) -> Value {
-        if ["eq", "ne", "lt", "le", "gt", "ge"].contains(&name) {
+        // A number is rounded only beside what is rounded too: `x * x > 1e5` must work for f16.
+        let is_computed = |arg: &Value| self.precisions[arg.id] == Precision::Computed;
+        if ["eq", "ne", "lt", "le", "gt", "ge"].contains(&name) && !args.iter().any(is_computed) {
             for arg in &mut args {
-                if self.unrounded[arg.id] {
-                    let to = self.fresh(arg.span, self.formula.sources[arg.id], false);
+                if self.precisions[arg.id] != Precision::Stored {
+                    let to = self.fresh(arg.span, self.formula.sources[arg.id], Precision::Stored);
                     self.formula.statements.push(Statement::Rounded { to, from: std::mem::replace(arg, to) });
                 }
             }
@@ -372,12 +391,26 @@ impl<'a> Lowering<'a> {
 
     fn call(&mut self, callee: Callee, args: Vec<Value>, count: usize, span: Span) -> Vec<Value> {
         let sources = args.iter().fold(0, |mask, arg| mask | self.formula.sources[arg.id]);
-        let to: Vec<_> = (0..count).map(|_| self.fresh(span, sources, false)).collect();
+        let precision = if matches!(callee, Callee::Cast(_)) { Precision::Stored } else { Precision::Computed };
+        let to: Vec<_> = (0..count).map(|_| self.fresh(span, sources, precision)).collect();
         self.formula.statements.push(Statement::Call { to: to.clone(), callee, args, scope: self.scope(), span });
         to
     }
 }
 
+/// Methods of Rust's numbers that have another name here.
+const RUST_NAMES: [(&str, &str); 10] = [
+    ("max", "maximum"),
+    ("min", "minimum"),
+    ("ln", "log"),
+    ("ln_1p", "log1p"),
+    ("exp_m1", "expm1"),
+    ("powi", "pow"),
+    ("powf", "pow"),
+    ("recip", "reciprocal"),
+    ("signum", "sign"),
+    ("is_infinite", "is_inf"),
+];
 const ALLOWED: &str = "an op's body has `let`, arithmetic, comparisons, `if`/`else`, literals, casts and calls of \
                        other ops; no gradient can be derived through anything else";
 const NO_ASSIGNMENT: &str = "an op can't assign; bind a new value, as in `let x = x + 1;`";

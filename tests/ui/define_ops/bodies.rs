@@ -17,6 +17,7 @@ define_ops! {
     fn undefined(x: f32) -> f32 { x + y }
     fn field(x: f32) -> f32 { x.0 }
     fn turbofish(x: f32) -> f32 { x.exp::<f32>() }
+    fn rust_name(x: f32) -> f32 { x.max(0.0) }
     fn too_few(x: f32) -> (f32, f32) { x }
     fn prints(x: f32) -> f32 { println!("{x}"); x }
 }

@@ -7,5 +7,6 @@ fn main() {
     let _ = x.exp();
     let _ = mask.mean(..);
     let _ = &x / &x;
+    let _ = mask.sum(..) / 3;
     let _ = &mask + &mask;
 }

@@ -1,7 +1,8 @@
 //! Masks, logic and bits.
 
-use super::apply;
+use super::{apply, apply_raw};
 use crate::dtype::{Bitwise, Element, Integer, Mask};
+use crate::error::OrPanic;
 use crate::kernel::scalar::Shift;
 use crate::tensor::{Argument, Operand, Tensor, argument};
 
@@ -38,6 +39,7 @@ tensor_core_macros::define_builtin_ops! {
 }
 
 /// Ops that a formula calls by their method's name, but whose methods need no kernels of their own.
+#[allow(missing_docs)]
 pub mod in_formulas {
     use crate::dtype::Element;
 
@@ -68,9 +70,17 @@ impl<T: Element> Tensor<T> {
     }
 
     /// `value` where `mask` is true, and this tensor elsewhere. All three broadcast.
+    ///
+    /// # Panics
+    /// If a plain number does not fit `T`, as -1e9 does not fit f16.
     #[track_caller]
     pub fn masked_fill<M: Mask>(&self, mask: &Tensor<M>, value: impl Operand<T>) -> Tensor<T> {
-        mask.if_else(value, self)
+        let value = argument(value);
+        if let Argument::Number(number) = value {
+            number.fit::<T>().map_err(|error| error.within("masked_fill")).or_panic();
+        }
+        let mut args = [Argument::Borrowed(&mask.raw), value, Argument::Borrowed(&self.raw)];
+        apply_raw(if_else::kernel::<T>(), &mut args).or_panic().typed()
     }
 
     /// Where both are not zero.

@@ -11,18 +11,23 @@ use crate::tensor::{Operand, Tensor, argument};
 use std::ops;
 
 macro_rules! class_bounds {
-    ($($bound:ident: $class:ident),*) => {$(
+    ($($bound:ident: $class:ident, $note:tt;)*) => {$(
         #[diagnostic::on_unimplemented(
-            message = "`{Self}` can't be an operand beside a tensor of dtype `{T}`",
-            label = "expected a `Tensor<{T}>` or a plain number",
-            note = "dtypes never mix by themselves: cast one side, as in `.cast::<{T}>()`, or both with `promote(&a, &b)`",
-            note = "a float number needs a float tensor: cast first, as in `.float()`"
+            message = "this operator can't take a tensor of dtype `{T}` and `{Self}`",
+            label = $note,
+            note = "dtypes never mix by themselves: of two tensors, cast one, as in `.cast::<{T}>()`, or both with `promote(&a, &b)`"
         )]
         pub trait $bound<T>: Operand<T> {}
         impl<T: $class, R: Operand<T>> $bound<T> for R {}
     )*};
 }
-class_bounds!(NumberOperand: Number, FractionOperand: Differentiable, RealOperand: Real, BitsOperand: Bitwise, ShiftOperand: Integer);
+class_bounds! {
+    NumberOperand: Number, "needs one dtype other than bool, and a float one beside a float number: cast, as in `.float()`";
+    FractionOperand: Differentiable, "needs one float or complex dtype: cast, as in `.float()`, or use `floor_divide`";
+    RealOperand: Real, "needs one integer or float dtype, and a float one beside a float number: cast, as in `.float()`";
+    BitsOperand: Bitwise, "needs one integer or bool dtype: cast, as in `.long()`";
+    ShiftOperand: Integer, "needs one integer dtype: cast, as in `.long()`";
+}
 
 macro_rules! binary {
     ($($symbol:literal $op:ident: $bound:ident, $Trait:ident::$method:ident, $Assign:ident::$assign:ident;)*) => {$(
