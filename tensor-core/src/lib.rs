@@ -38,6 +38,7 @@ pub mod autograd;
 pub mod distributed;
 mod dtype;
 mod error;
+#[allow(missing_docs, reason = "only generated code names its items")]
 mod formula;
 mod interop;
 pub mod io;

@@ -61,7 +61,7 @@ fn check(row: &Row, case: &Case) -> Outcome {
         for (order, result) in results.iter().enumerate() {
             // The zero term makes every variable reachable, as `grad_with` demands.
             let variable = std::slice::from_ref(variable);
-            let y = result + inner(variable, variable) * 0;
+            let y = result + inner(variable, variable) * 0.0;
             let gradient = recorded(&[y.into()], &[Tensor::new(1f64).into()], variable);
             let slope = inner(&gradient, &[moved(point[k], 0.0, 1.0, phase).tensor()]).item();
             let difference = (ahead[order] - behind[order]) / (2.0 * STEP);

@@ -76,10 +76,10 @@ hosts! {
         |bytes| Self::from_le_bytes(bytes.try_into().unwrap());
     f16, bf16: f64, Value::Float(x) => Self::from_f32(x as f32), |x| Value::Float(x.into()),
         |bytes| Self::from_le_bytes(bytes.try_into().unwrap());
-    f32, f64: f64, Value::Float(x) => x as Self, |x| Value::Float(x.into()),
+    f32, f64: f64, Value::Float(x) => x as Self, |x| Value::Float(x as _),
         |bytes| Self::from_le_bytes(bytes.try_into().unwrap());
     Complex<f32>, Complex<f64>: f64, Value::Complex(re, im) => Self::new(re as _, im as _),
-        |z| Value::Complex(z.re.into(), z.im.into()),
+        |z| Value::Complex(z.re as _, z.im as _),
         |bytes| Self::new(Host::from_bytes(&bytes[..bytes.len() / 2]), Host::from_bytes(&bytes[bytes.len() / 2..]));
 }
 

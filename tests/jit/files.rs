@@ -12,7 +12,7 @@ fn lookup(ids: &Tensor<i64>, limit: &Tensor<f32>) -> (Tensor<f32>, Tensor<i64>) 
     let table = Tensor::<f32>::new([[1.0, -2.0], [3.0, 4.0], [-5.0, 6.0]]);
     let (mut rows, mut halvings) = (table.index_select(0, ids).relu(), Tensor::new(0));
     while rows.sum(..).gt(limit).item() {
-        rows = rows.matmul(&Tensor::new([[0.5, 0.0], [0.0, 0.5]]));
+        rows = rows.matmul(Tensor::new([[0.5, 0.0], [0.0, 0.5]]));
         halvings += 1;
     }
     (rows, halvings)

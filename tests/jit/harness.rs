@@ -7,7 +7,7 @@ use tensor_core::{jit, prelude::*};
 /// The tensors as a program takes and returns them.
 #[macro_export]
 macro_rules! any {
-    ($($tensor:expr),* $(,)?) => { vec![$(AnyTensor::from($tensor.clone())),*] };
+    ($($tensor:expr),* $(,)?) => { Vec::from([$(AnyTensor::from($tensor.clone())),*]) };
 }
 
 pub fn scratch(name: &str) -> PathBuf {

@@ -49,7 +49,8 @@ fn casts_follow_our_rules() {
 
 #[test]
 fn a_chain_of_casts_keeps_each_step() {
-    let chains: [fn(&Tensor<f64>) -> Vec<AnyTensor>; 6] = [
+    type Chain = fn(&Tensor<f64>) -> Vec<AnyTensor>;
+    let chains: [Chain; 6] = [
         |x| any![x.float().half().double()],
         |x| any![x.int().float()],
         |x| any![x.long().char().int()],

@@ -1,4 +1,5 @@
 //! What would make a program wrong for other inputs fails the trace, and names the line.
+#![allow(clippy::unit_arg, reason = "`after` runs a statement inside an expression")]
 
 use std::cell::RefCell;
 use tensor_core::{autograd, jit, nn, prelude::*};

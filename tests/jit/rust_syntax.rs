@@ -1,4 +1,5 @@
 //! `#[to_static]` on ordinary Rust: moves, shadowing, patterns, methods and generics.
+#![allow(clippy::assign_op_pattern, reason = "plain assignment is one of the forms under test")]
 
 use crate::{any, harness::agree};
 use tensor_core::prelude::*;

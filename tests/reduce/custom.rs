@@ -21,7 +21,7 @@ fn inverse(m: &Tensor<f64>) -> Tensor<f64> {
         Tensor::new([[d, -b], [-c, a]]) / (a * d - b * c)
     };
     custom_differentiable("inverse", m, forward, |grad, _, y| {
-        -y.transpose(0, 1).matmul(&grad).matmul(&y.transpose(0, 1))
+        -y.transpose(0, 1).matmul(&grad).matmul(y.transpose(0, 1))
     })
 }
 
@@ -31,7 +31,7 @@ fn the_hand_written_gradient_is_used() {
     (cubes(&x) * 2).backward();
     assert_close!(x.grad().unwrap(), [6, 24]);
     assert!(!no_grad(|| cubes(&x)).requires_grad() && !cubes(&x.detach()).requires_grad());
-    gradcheck(&noise(&[2, 2]), |x| cubes(&x)).unwrap();
+    gradcheck(noise(&[2, 2]), |x| cubes(&x)).unwrap();
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn a_missing_second_derivative_is_an_error() {
 
 #[test]
 fn a_backward_pass_of_tensor_ops_has_every_order() {
-    GradCheck::new().order(3).run(&Tensor::new([[2.0, 0.5], [-1.0, 1.5]]), |m| inverse(&m)).unwrap();
+    GradCheck::new().order(3).run(Tensor::new([[2.0, 0.5], [-1.0, 1.5]]), |m| inverse(&m)).unwrap();
     let affine = |(a, b): (Tensor<f64>, Tensor<f64>)| {
         custom_differentiable("affine", (a, b), |(a, b)| a + b.square(), |g, (_, b), _| (g.clone(), g * b * 2))
     };

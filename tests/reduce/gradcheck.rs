@@ -15,7 +15,7 @@ fn right_gradients_pass_and_leave_no_trace() {
     let (a, b) = (noise(&[2, 3]).with_grad(), complex_noise(&[3]));
     gradgradcheck((&a, &b), |(a, b)| ((a.cdouble() * &b).exp(), b.abs(), a.argmax(0))).unwrap();
     no_grad(|| gradcheck([&a.float(), &a.float()], |[a, _unused]| a.tanh())).unwrap();
-    gradcheck(&noise(&[0]), |x| x.sum(..)).unwrap();
+    gradcheck(noise(&[0]), |x| x.sum(..)).unwrap();
     assert!(a.grad().is_none());
 }
 

@@ -136,7 +136,7 @@ macro_rules! truncate {
             #[inline(always)]
             fn to_u64(self) -> u64 {
                 const TOP: $float = (1u64 << 63) as $float;
-                let upper = (self >= TOP) & (self < 2.0 * TOP);
+                let upper = (TOP..2.0 * TOP).contains(&self);
                 (if upper { self - 2.0 * TOP } else { self }).to_i64() as u64
             }
         }

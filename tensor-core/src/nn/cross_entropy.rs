@@ -176,7 +176,7 @@ impl Targets {
         let mut terms =
             log_p.raw.gather(OP, self.axis as i128, &self.labels.raw)?.typed::<F>() * (self.smoothing - 1.0);
         if self.smoothing > 0.0 {
-            terms = terms - log_p.mean(Keep(self.axis)) * self.smoothing;
+            terms -= log_p.mean(Keep(self.axis)) * self.smoothing;
         }
         Ok(self.counts.if_else(terms, 0))
     }

@@ -16,6 +16,7 @@ use std::fmt;
 
 /// A fused layer, as a trace keeps it.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(clippy::enum_variant_names, reason = "`LayerNorm` is that layer's name")]
 pub enum Layer {
     /// Takes the input, the weight and the bias, and normalises this many trailing axes.
     LayerNorm { axes: usize, eps: f64 },
@@ -98,7 +99,7 @@ fn pull_back<F: Float>(back: &Backward, inputs: &[Raw], results: &[Raw]) -> Resu
     let mut total = Tensor::<F>::zeros(());
     for (i, result) in results.iter().enumerate() {
         if let Some(grad) = back.grad_of(i) {
-            total = total + (typed::<F>(result) * typed::<F>(grad)).sum(..);
+            total += (typed::<F>(result) * typed::<F>(grad)).sum(..);
         }
     }
     if inputs.iter().any(|input| input.array.numel() == 0) {

@@ -23,6 +23,7 @@ fn fold<F: Lane, const N: usize>(
     }
     let chunks = (end - start) / LANES;
     for chunk in 0..chunks {
+        #[allow(clippy::needless_range_loop, reason = "the lane indexes the rows too")]
         for lane in 0..LANES {
             for row in 0..N {
                 column[row] = rows[row].as_chunks::<LANES>().0[chunk][lane];

@@ -170,7 +170,7 @@ fn recorded<F: Float>(inputs: [&Raw; 3], weighting: &Weighting) -> Raw {
         scores.softmax(-1)
     };
     if let Some(keep) = &weighting.keep {
-        weights = weights * typed::<F>(keep);
+        weights *= typed::<F>(keep);
     }
     weights.matmul(&value).raw
 }

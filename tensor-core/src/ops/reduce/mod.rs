@@ -82,7 +82,6 @@ impl Reducer {
 
 impl Reduction {
     /// Runs the op on any tensor: a wrong axis or dtype is an error.
-    #[allow(dead_code)]
     #[track_caller]
     pub(crate) fn apply(&self, x: &Raw) -> Result<Raw> {
         let dtype = x.dtype();
