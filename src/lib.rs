@@ -13,6 +13,7 @@ pages! {
     accuracy: "docs/accuracy.md",
     autograd: "docs/autograd.md",
     defining_ops: "docs/defining-ops.md",
+    deployment: "docs/deployment.md",
     dtypes: "docs/dtypes.md",
     files: "docs/files.md",
     from_pytorch: "docs/from-pytorch.md",

@@ -47,6 +47,26 @@ fn recurrent_layers_with_states_and_lengths() {
 }
 
 #[test]
+fn recurrent_layers_on_no_steps() {
+    let cases = random::<f32, 3>(&[[2, 3, 8], [2, 0, 8], [0, 0, 8]]);
+    let (gru, lstm) =
+        (nn::Gru::<f32>::builder(8, 3).bidirectional(true).build(), nn::Lstm::<f32>::builder(8, 3).build());
+    agree("no-steps", &[0, 1], &cases, &|x| {
+        let (plain, packed) = (gru.forward(x, None), gru.forward_with_lengths(x, &(x.arange_along(0) * 0), None));
+        let (output, (hidden, cell)) = lstm.forward(x, None);
+        any![plain.0, plain.1, packed.0, packed.1, output, hidden, cell]
+    });
+}
+
+#[test]
+fn an_average_over_the_padding_of_one_axis_and_the_overhang_of_the_other() {
+    let pool = nn::AvgPool2d::new(3).stride(2).padding(1).ceil_mode(true);
+    let mut cases = random::<f32, 4>(&[[1, 1, 8, 8], [1, 1, 5, 6]]);
+    cases.push(Tensor::ones([1, 1, 4, 4]));
+    agree("overhang", &[2, 3], &cases, &|x| any![pool.forward(x)]);
+}
+
+#[test]
 fn image_layers() {
     fn check<T: Float>() {
         let cases = random::<T, 4>(&[[2, 4, 7, 8], [1, 4, 10, 5], [0, 4, 6, 6]]);

@@ -49,6 +49,8 @@ fn saving_a_traced_tensor() {
 #[test]
 fn reading_free_sizes() {
     refused("shape", |x| after(x.shape(), x));
+    refused("`size_tensor`", |x| x / x.size(0));
+    refused("`arange_along`", |x| x / x.size(0));
     refused("dims", |x| after(x.dims::<2>(), x));
     refused("numel", |x| x / x.numel());
     refused("size", |x| x / x.size(-2));
@@ -113,6 +115,30 @@ fn control_flow_that_no_program_can_keep() {
     for (case, (offset, word)) in cases.into_iter().enumerate() {
         refused_at(line + offset, word, |x| run(x, case, &RefCell::new(X::zeros(()))));
     }
+}
+
+#[test]
+fn errors_in_a_skipped_branch_that_the_program_would_not_raise() {
+    #[to_static]
+    fn run(x: &X, rare: &dyn Fn(&X) -> X) -> X {
+        if x.size_tensor(0).gt(3).item() { rare(x) } else { x.sum(0) }
+    }
+    let fails = |cause: &str, rare: &dyn Fn(&X) -> X| {
+        let message = trace(|x| run(x, rare)).unwrap_err().to_string();
+        assert!(message.contains(cause) && message.contains("an example that takes"), "{message}");
+    };
+    fails("out of range", &|x| x.sum(0) + X::ones([3]).index_select(0, &Tensor::<i64>::new([7])));
+    fails("out of range", &|x| x.sum(0) + X::ones([3]).gather(0, &Tensor::<i64>::new([7])));
+    fails("by zero", &|x| x.sum(0) + Tensor::<i64>::new(1).floor_divide(0).float());
+    let gru = nn::Gru::<f32>::builder(1, 3).build();
+    fails("length 9", &|_| {
+        gru.forward_with_lengths(&X::ones([1, 1, 1]), &Tensor::<i64>::new([9]), None).0.reshape([3])
+    });
+    fails("out of range", &|x| x.select(0, 3));
+
+    let program = trace(|x| run(x, &|x| x.index_select(0, &Tensor::<i64>::new([4])).sum(0))).unwrap();
+    assert!(program.run(&[X::ones([5, 3]).into()]).is_ok());
+    assert!(program.run(&[X::ones([4, 3]).into()]).unwrap_err().to_string().contains("out of range"));
 }
 
 #[test]

@@ -49,7 +49,8 @@ fn refuse_free(op: &str, tensor: &Raw, axis: Option<usize>, place: Place) {
     let Some((trace, traced)) = Trace::of(tensor).zip(tensor.trace.as_ref()) else { return };
     let known = trace.lock().types[traced.id()].clone();
     if let Some(free) = (0..known.rank()).find(|&i| known.shape[i].is_none() && axis.is_none_or(|axis| axis == i)) {
-        let fix = "use -1, `flatten`, `unflatten`, a `*_like` op, or `size` of a fixed axis";
+        let fix = "use `size_tensor` for the size as a tensor, `arange_along` for its positions, and -1, `flatten`, \
+                   `unflatten` or a `*_like` op for a shape";
         trace.fail(place, format_args!("`{op}` needs the size of axis {free} of {known}, which is free; {fix}"));
     }
 }
@@ -95,8 +96,14 @@ pub fn refuse(op: &'static str) {
     }
 }
 
-/// True while a branch that the example does not take is recorded. An op that meets a bad value, such as
-/// a zero divisor or an index out of range, then gives any result of the right shape instead of an error.
-pub fn tolerates_value_errors() -> bool {
+/// True while a branch that the example does not take is recorded.
+pub fn is_skipping() -> bool {
     Trace::current().is_some_and(|trace| trace.is_skipping())
+}
+
+/// Whether an op on `inputs` that meets a bad value, such as an index out of range, gives any result of the
+/// right shape instead of an error. It must be recorded, so that the program raises the error if it gets
+/// there: the result of an op on constants would be kept as it is.
+pub fn tolerates_value_errors(inputs: &[&Raw]) -> bool {
+    is_skipping() && inputs.iter().any(|input| Trace::of(input).is_some())
 }

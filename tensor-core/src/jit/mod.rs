@@ -19,7 +19,7 @@ mod sizes;
 mod text;
 mod trace;
 
-pub(crate) use hooks::{is_free, read_size, read_values, record, refuse, tolerates_value_errors};
+pub(crate) use hooks::{is_free, is_skipping, read_size, read_values, record, refuse, tolerates_value_errors};
 pub use program::Program;
 pub(crate) use recording::{Home, Traced};
 pub use trace::{Input, Inputs, Outputs, trace};

@@ -166,7 +166,7 @@ tuples!([] T0 0 T1 1 T2 2 T3 3 T4 4 T5 5 T6 6 T7 7 T8 8 T9 9 T10 10 T11 11);
 ///
 /// let outputs = program.run(&[Tensor::<f32>::ones([5, 2]).into()])?;
 /// assert_eq!(outputs[0].shape(), [5, 2]);
-/// # tensor_core::Result::Ok(())
+/// # Ok::<(), tensor_core::Error>(())
 /// ```
 #[track_caller]
 pub fn trace<F, I: Inputs<F>>(inputs: I, function: F) -> Result<Program> {
@@ -195,7 +195,8 @@ fn record(inputs: Vec<Untyped>, function: Function, place: Place) -> Result<Prog
         // Eager code would not have got there, so it is no reason to bring the caller down.
         let Some(branch) = trace.lock().skipped() else { resume_unwind(panic) };
         let cause = super::run::panic_message(&*panic);
-        trace.lock().fail(branch, format_args!("the branch that the example does not take panics: {cause}"));
+        let fix = "both branches run in a trace, so use an example that takes this one";
+        trace.lock().fail(branch, format_args!("the branch that the example does not take panics: {cause}; {fix}"));
         Vec::new()
     });
     let outputs: Vec<_> = results.iter().map(|result| trace.id(&result.raw, place)).collect();

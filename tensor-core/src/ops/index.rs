@@ -137,15 +137,16 @@ pub(super) fn converted(array: &Array, dtype: DType) -> Result<Array> {
     if array.dtype() == dtype { Ok(array.clone()) } else { CASTS.at(array.dtype()).at(dtype).run(array) }
 }
 
-/// `index` as contiguous i64 positions along `axis` of `shape`. `None` if they are bad, and that is tolerated.
-fn checked(index: &Array, axis: usize, shape: &[usize]) -> Result<Option<Array>> {
+/// `index` as contiguous i64 positions along `axis` of `shape`. `None` if they are bad, and that is
+/// tolerated in an op on `inputs`.
+fn checked(index: &Array, axis: usize, shape: &[usize], inputs: &[&Raw]) -> Result<Option<Array>> {
     let positions = converted(index, DType::Int64)?.contiguous()?;
     let (all, last) = (positions.data::<i64>(), shape[axis] as i64 - 1);
     // The sign bit gathers both bounds, in a loop that vectorises at every level.
     if all.iter().fold(0, |signs, &at| signs | at | last.wrapping_sub(at)) >= 0 {
         return Ok(Some(positions));
     }
-    if jit::tolerates_value_errors() {
+    if jit::tolerates_value_errors(inputs) {
         return Ok(None);
     }
     let bad = *all.iter().find(|&&at| at < 0 || at > last).expect("a sign bit was set");
@@ -172,9 +173,13 @@ fn with_size(shape: &[usize], axis: usize, size: usize) -> Dims {
 
 /// The positions of `axis` that `index` lists, with the axes of `index` in its place.
 pub(super) fn take(from: &Array, axis: usize, index: &Array) -> Result<Array> {
+    take_for(&[], from, axis, index)
+}
+
+fn take_for(inputs: &[&Raw], from: &Array, axis: usize, index: &Array) -> Result<Array> {
     let sizes = from.shape();
     let shape: Dims = sizes[..axis].iter().chain(index.shape()).chain(&sizes[axis + 1..]).copied().collect();
-    match checked(index, axis, sizes)? {
+    match checked(index, axis, sizes, inputs)? {
         Some(at) if !shape.contains(&0) => {
             GATHER.at(from.dtype())(&around(from, axis)?, Positions::Rows(at.data()), at.numel(), &shape)
         }
@@ -182,9 +187,9 @@ pub(super) fn take(from: &Array, axis: usize, index: &Array) -> Result<Array> {
     }
 }
 
-fn gather(from: &Array, axis: usize, index: &Array) -> Result<Array> {
+fn gather(inputs: &[&Raw], from: &Array, axis: usize, index: &Array) -> Result<Array> {
     let shape = index.shape();
-    match checked(index, axis, from.shape())? {
+    match checked(index, axis, from.shape(), inputs)? {
         Some(at) if at.numel() > 0 => {
             let reached = from.view(corner(from.layout(), &with_size(shape, axis, from.shape()[axis]))?);
             GATHER.at(from.dtype())(&around(&reached, axis)?, Positions::Elements(at.data()), shape[axis], shape)
@@ -195,9 +200,12 @@ fn gather(from: &Array, axis: usize, index: &Array) -> Result<Array> {
 
 /// A copy of `base` that has met the first elements of `source`, up to `shape`. The index has that shape too,
 /// or else one position for each along `axis`.
-fn scatter(base: &Array, axis: usize, index: &Array, source: &Array, shape: &[usize], add: bool) -> Result<Array> {
+fn scatter(inputs: [&Raw; 3], axis: usize, shape: &[usize], add: bool) -> Result<Array> {
+    let [base, index, source] = inputs.map(|input| &input.array);
     let (dtype, size) = (base.dtype(), base.shape()[axis]);
-    let Some(at) = checked(index, axis, base.shape())?.filter(|_| !shape.contains(&0)) else { return Ok(base.clone()) };
+    let Some(at) = checked(index, axis, base.shape(), &inputs)?.filter(|_| !shape.contains(&0)) else {
+        return Ok(base.clone());
+    };
     let positions = if index.shape() == shape { Positions::Elements(at.data()) } else { Positions::Rows(at.data()) };
     let (kernel, working) = if add { (SCATTER_ADD.at(dtype), dtype.compute()) } else { (SCATTER.at(dtype), dtype) };
     let source = match source.shape() {
@@ -263,7 +271,7 @@ impl Raw {
     #[track_caller]
     pub(crate) fn take(&self, op: &'static str, axis: i128, index: &Raw) -> Result<Raw> {
         let axis = axis_index(op, axis, self.shape())?;
-        let result = take(&self.array, axis, &index.array).map_err(|error| error.within(op))?;
+        let result = take_for(&[self, index], &self.array, axis, &index.array).map_err(|error| error.within(op))?;
         Ok(Op::new(op, &[self, index]).traced_as(|| Primitive::Movement(Movement::Take(axis))).finish(result, |save| {
             save.tensor(index);
             let from = Dims::from_slice(self.shape());
@@ -279,7 +287,7 @@ impl Raw {
     #[track_caller]
     pub(crate) fn gather(&self, op: &'static str, axis: i128, index: &Raw) -> Result<Raw> {
         let axis = self.axis_for(op, axis, index)?;
-        let result = gather(&self.array, axis, &index.array).map_err(|error| error.within(op))?;
+        let result = gather(&[self, index], &self.array, axis, &index.array).map_err(|error| error.within(op))?;
         Ok(Op::new(op, &[self, index]).traced_as(|| Primitive::Movement(Movement::Gather(axis))).finish(
             result,
             |save| {
@@ -305,8 +313,7 @@ impl Raw {
                 "{op}: a source of shape {from:?} must have the axes of the index, {shape:?}, and be no smaller"
             );
         }
-        let result =
-            scatter(&self.array, axis, &index.array, &source.array, shape, add).map_err(|error| error.within(op))?;
+        let result = scatter([self, index, source], axis, shape, add).map_err(|error| error.within(op))?;
         let primitive = || Primitive::Movement(Movement::Scatter { axis, add });
         Ok(Op::new(op, &[self, index, source]).traced_as(primitive).finish(result, |save| {
             save.tensor(index);
@@ -344,8 +351,7 @@ impl Raw {
                 "{OP}: {len} indices along axis {axis} of shape {whole:?} need a source of shape {shape:?}, not {from:?}"
             );
         }
-        let result =
-            scatter(&self.array, axis, &index.array, &source.array, &shape, true).map_err(|error| error.within(OP))?;
+        let result = scatter([self, &index, source], axis, &shape, true).map_err(|error| error.within(OP))?;
         let primitive = || Primitive::Movement(Movement::IndexAdd(axis));
         Ok(Op::new(OP, &[self, &index, source]).traced_as(primitive).finish(result, |save| {
             if save.needs(2) {

@@ -24,4 +24,25 @@ fn gives_away(x: &Tensor<f32>, token: Token) {
     }
 }
 
+#[to_static]
+fn drains(x: &Tensor<f32>) -> Tensor<f32> {
+    let (mut y, mut factors) = (x.clone(), [2.0, 3.0, 4.0].into_iter());
+    for factor in factors.by_ref().take(2) {
+        y *= factor;
+        if y.sum(..).gt(5).item() {
+            break;
+        }
+    }
+    y + factors.len()
+}
+
+#[to_static]
+fn carries_a_tuple(x: &Tensor<f32>) -> Tensor<f32> {
+    let mut state = (x.clone(), x.clone());
+    while state.0.sum(..).lt(9).item() {
+        state = (&state.0 + &state.1, state.0.clone());
+    }
+    state.0
+}
+
 fn main() {}

@@ -65,7 +65,8 @@ pub trait Carry: Sized {
 #[diagnostic::on_unimplemented(
     message = "control flow that depends on a tensor can't change a variable of type `{Self}`",
     label = "only a `Tensor` can be changed here",
-    note = "keep a counter in a tensor, and grow a tensor with `Tensor::cat` in place of a `Vec`"
+    note = "keep a counter in a tensor, and grow a tensor with `Tensor::cat` in place of a `Vec`",
+    note = "split a tuple into one variable for each tensor: `let (mut h, mut c) = state;`"
 )]
 pub trait Variable: Carry {}
 

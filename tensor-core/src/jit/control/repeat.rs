@@ -14,9 +14,25 @@ use std::panic::Location;
 /// More rounds than this are surely an iterator that has no end.
 const MOST_UNROLLED: usize = 100_000;
 
+/// What a captured `for` can run over. A trace takes every item, even after the example's `break`, which
+/// must leave no mark; an iterator that borrows anything mutably is never `Clone`.
+#[diagnostic::on_unimplemented(
+    message = "a `for` that a tensor can end can't run over a `{Self}`",
+    label = "a trace takes every item, so the iterator must be `Clone`",
+    note = "`by_ref`, `drain` and `iter_mut` change what they borrow; loop over a range, a slice or a `&Vec`"
+)]
+pub trait Unrollable {}
+
+#[diagnostic::do_not_recommend]
+impl<I: Clone> Unrollable for I {}
+
 /// `for item in items { body }`: one `if` for each item, in a row.
 #[track_caller]
-pub fn unroll<I: IntoIterator>(items: I, state: State, body: &dyn Fn(&mut Frame, I::Item) -> Exit) -> Outcome {
+pub fn unroll<I: IntoIterator<IntoIter: Unrollable>>(
+    items: I,
+    state: State,
+    body: &dyn Fn(&mut Frame, I::Item) -> Exit,
+) -> Outcome {
     let (place, mut exit) = (Location::caller(), Exit::unchanged(state.0, Jump::NONE));
     for (round, item) in items.into_iter().enumerate() {
         if round == MOST_UNROLLED {

@@ -52,16 +52,22 @@ impl<'a> Layer<'a> {
         let rows = builder.axes(&gates.iter().flat_map(|gate| gate * width..(gate + 1) * width).collect::<Vec<_>>());
         let reorder = |parameter: Value<'a>| parameter.take(0, rows).unsqueeze(&[0]);
 
-        // An empty batch kills ONNX Runtime's process, so it gets one row, which is dropped again.
-        let batch = self.x.sizes(1..2);
-        let extra = builder.concat(&[builder.ints(&[0]), batch.eq(0).convert(DType::Int64)], 0);
-        let padded = |x: Value<'a>, axis| x.op("Pad", &[extra, x.like(0), builder.axes(&[axis])], vec![]);
-        let trimmed = |x: Value<'a>, axis| x.op("Slice", &[builder.ints(&[0]), batch, builder.axes(&[axis])], vec![]);
+        // An empty batch or sequence kills ONNX Runtime's process, so it gets one row or step, which is dropped again.
+        let (steps, batch) = (self.x.sizes(0..1), self.x.sizes(1..2));
+        let padded = |x: Value<'a>, axis, size: Value<'a>| {
+            let extra = builder.concat(&[builder.ints(&[0]), size.eq(0).convert(DType::Int64)], 0);
+            x.op("Pad", &[extra, x.like(0), builder.axes(&[axis])], vec![])
+        };
+        let trimmed =
+            |x: Value<'a>, axis, size| x.op("Slice", &[builder.ints(&[0]), size, builder.axes(&[axis])], vec![]);
 
-        let mut inputs = vec![padded(self.x, 1), reorder(self.weights[0]), reorder(self.weights[1])];
+        let mut inputs =
+            vec![padded(padded(self.x, 0, steps), 1, batch), reorder(self.weights[0]), reorder(self.weights[1])];
         inputs.push(self.biases.map_or_else(|| builder.absent(), |biases| builder.concat(&biases.map(reorder), 1)));
-        inputs.push(self.lengths.map_or_else(|| builder.absent(), |lengths| padded(lengths.convert(DType::Int32), 0)));
-        inputs.extend(self.initial.iter().map(|state| padded(*state, 0).unsqueeze(&[0])));
+        inputs.push(
+            self.lengths.map_or_else(|| builder.absent(), |lengths| padded(lengths.convert(DType::Int32), 0, batch)),
+        );
+        inputs.extend(self.initial.iter().map(|state| padded(*state, 0, batch).unsqueeze(&[0])));
         let mut attributes =
             vec![("hidden_size", width.into()), ("direction", if self.reverse { "reverse" } else { "forward" }.into())];
         attributes.extend((op == "GRU").then(|| ("linear_before_reset", 1.into())));
@@ -72,8 +78,8 @@ impl<'a> Layer<'a> {
         let last = results[1..]
             .iter()
             .zip(&self.initial)
-            .map(|(last, first)| trimmed(last.squeeze(&[0]), 0).unless(idle, *first));
-        [trimmed(results[0].squeeze(&[1]), 1)].into_iter().chain(last).collect()
+            .map(|(last, first)| trimmed(last.squeeze(&[0]), 0, batch).unless(idle, *first));
+        [trimmed(trimmed(results[0].squeeze(&[1]), 0, steps), 1, batch)].into_iter().chain(last).collect()
     }
 
     fn stepwise(&self) -> Vec<Value<'a>> {

@@ -22,22 +22,20 @@ impl Window {
     /// `fills[0]`, and what `ceil` adds beyond it `fills[1]`.
     fn gather<'a>(&self, x: Value<'a>, kernel: [Value<'a>; 2], fills: [f64; 2]) -> Value<'a> {
         let builder = x.builder;
+        let sizes = [x.size(2), x.size(3)];
+        // Both axes come first, or the padding of one would cover what `ceil` adds to the other.
+        let sides = builder.axes(&[self.padding; 2].concat());
+        let x = x.op("Pad", &[sides, x.like(fills[0]), builder.axes(&[2, 3])], vec![]);
         [1, 0].into_iter().fold(x, |x, i| {
             let [stride, padding, dilation] = [&self.stride, &self.padding, &self.dilation].map(|list| list[i] as i128);
             let (axis, extra) = (2 + i, if self.ceil { stride - 1 } else { 0 });
-            let size = x.size(axis);
+            let size = sizes[i];
             let mut count = (size + (2 * padding + extra - 1 + stride) - (kernel[i] - 1) * dilation) / stride;
             if self.ceil {
                 count = count.binary("Min", (size + (padding + stride - 1)) / stride);
             }
-            let pad = |x: Value<'a>, sides: [i128; 2], fill: f64| {
-                x.op(
-                    "Pad",
-                    &[builder.ints(&sides.map(|side| side as i64)), x.like(fill), builder.axes(&[axis])],
-                    vec![],
-                )
-            };
-            let padded = pad(pad(x, [padding, padding], fills[0]), [0, extra], fills[1]);
+            let padded =
+                x.op("Pad", &[builder.ints(&[0, extra as i64]), x.like(fills[1]), builder.axes(&[axis])], vec![]);
             padded.take(axis, (count.range() * stride).unsqueeze(&[1]) + kernel[i].range() * dilation)
         })
     }

@@ -90,7 +90,7 @@ impl Recurrent {
         }
         let checked = |(i, length): (usize, i64)| match usize::try_from(length) {
             Ok(length) if length <= steps => Ok(length),
-            _ if jit::tolerates_value_errors() => Ok(0),
+            _ if jit::tolerates_value_errors(inputs) => Ok(0),
             _ => bail!(Value, "{op}: sequence {i} has length {length}, but the input has {steps} steps"),
         };
         lengths.array.clone().into_vec()?.into_iter().enumerate().map(checked).collect()

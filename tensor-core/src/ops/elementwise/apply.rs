@@ -126,7 +126,7 @@ pub(super) fn run(
     }
     let (mut arrays, zero_divisor) =
         kernel.forward(&shape, &mut inputs, any_layout).map_err(|error| error.within(name))?;
-    if zero_divisor && !jit::tolerates_value_errors() {
+    if zero_divisor && !(traced && jit::is_skipping()) {
         bail!(Value, "{name}: integer division by zero");
     }
     arrays.reverse();
