@@ -131,7 +131,7 @@ pub use tensor_core_macros::define_ops;
 /// let program = jit::trace(jit::Input::new(&Tensor::new(3.0)), halve_until_small)?;
 /// let outputs = program.run(&[Tensor::<f32>::new(40.0).into()])?;
 /// assert_eq!(outputs[0].cast::<f32>().item(), 0.625);
-/// # tensor_core::Result::Ok(())
+/// # Ok::<(), tensor_core::Error>(())
 /// ```
 pub use tensor_core_macros::to_static;
 

@@ -13,7 +13,7 @@ pub use tape::{Recorded, Step, Tape, record_backward, record_forward};
 pub use value::{Lanes, Mode, Notes, Value, adjoint_of, constant, if_differentiable, integer, or_zero, retyped};
 
 use crate::dtype::Element;
-use crate::kernel::{Kernel, Kind, fused::Columns};
+use crate::kernel::{Kernel, Kind, formula_loops::Columns};
 
 /// In a mask of what a gradient reads, the bit of the first result. The inputs come before.
 pub const FIRST_RESULT: usize = 96;

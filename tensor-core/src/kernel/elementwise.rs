@@ -5,7 +5,8 @@
 
 use super::copy::Grid;
 use super::loops::{Flags, Loop};
-use super::{Array, Bits, Kind, threads};
+use super::threads::{self, Shared};
+use super::{Array, Bits, Kind};
 use crate::layout::{Layout, Plan, Tile};
 use smallvec::{SmallVec, smallvec};
 use std::mem::MaybeUninit;
@@ -102,7 +103,10 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Operand]) -> Flags {
     // SAFETY: the caller's.
     match result.numel() {
         0 => 0,
-        len => unsafe { run_small(body, len, operands).unwrap_or_else(|| run_planned(body, result, operands)) },
+        len => unsafe {
+            let fast = if len <= LARGE_TILE { run_small(body, len, operands) } else { run_dense(body, len, operands) };
+            fast.unwrap_or_else(|| run_planned(body, result, operands))
+        },
     }
 }
 
@@ -135,6 +139,49 @@ unsafe fn run_planned(body: &Loop, result: &Array, operands: &[Operand]) -> Flag
     flags.into_inner()
 }
 
+/// Skips the planner where all operands are dense arrays. What another core must fetch before it can help
+/// is then a few cache lines, and the cuts fall on cache lines of the widest operand.
+///
+/// # Safety
+/// As for [`run`].
+#[inline(never)]
+unsafe fn run_dense(body: &Loop, len: usize, operands: &[Operand]) -> Option<Flags> {
+    const MOST: usize = 4;
+    if operands.len() > MOST {
+        return None;
+    }
+    let (mut starts, mut sizes) = ([const { Shared(std::ptr::null_mut()) }; MOST], [0u8; MOST]);
+    let (mut head, mut widest) = (0, 0);
+    for (k, Operand { source, kind }) in operands.iter().enumerate() {
+        let (Source::Input(array) | Source::Result(array)) = source else { return None };
+        if array.numel() != len || !array.layout().is_contiguous() || !std::ptr::eq(array.kind(), *kind) {
+            return None;
+        }
+        (starts[k], sizes[k]) = (Shared(array.as_mut_ptr()), kind.size as u8);
+        if kind.size >= widest {
+            (head, widest) = (array.as_ptr().align_offset(64) / kind.size, kind.size);
+        }
+    }
+    let flags = AtomicU32::new(0);
+    let (tiles, found) = ((len - head).div_ceil(LARGE_TILE), &flags);
+    threads::for_ranges(tiles, GRAIN / LARGE_TILE, &move |tiles| {
+        let run = |from: usize, to: usize| {
+            let pointers: [_; MOST] =
+                std::array::from_fn(|k| starts[k].get().wrapping_add(from * usize::from(sizes[k])));
+            // SAFETY: the runs cover each element once.
+            match unsafe { body.run(&pointers, to - from) } {
+                0 => {}
+                flags => _ = found.fetch_or(flags, Relaxed),
+            }
+        };
+        if tiles.start == 0 {
+            run(0, head);
+        }
+        tiles.map(|tile| head + tile * LARGE_TILE).for_each(|from| run(from, len.min(from + LARGE_TILE)));
+    });
+    Some(flags.into_inner())
+}
+
 /// Skips the planner for a few contiguous elements, where it would take most of the time.
 ///
 /// # Safety
@@ -145,7 +192,7 @@ unsafe fn run_small(body: &Loop, len: usize, operands: &[Operand]) -> Option<Fla
     const MOST: usize = 8;
     let mut scratch = MaybeUninit::<Aligned<{ MOST * BLOCK }>>::uninit();
     let mut pointers = [std::ptr::null_mut(); MOST];
-    if operands.len() > MOST || len > LARGE_TILE {
+    if operands.len() > MOST {
         return None;
     }
     for (k, operand) in operands.iter().enumerate() {

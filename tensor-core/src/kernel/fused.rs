@@ -1,20 +1,22 @@
-//! Turns a formula into its two fused loops, and runs them on arrays.
+//! An elementwise op's fused loops, with their types erased, and how they run on arrays.
 
 use super::elementwise::{self, Operand, Source};
-use super::level::{Isa, Level};
-use super::loops::{Body, Flags, Loop, ZERO_DIVISOR};
+use super::formula_loops::{Backward, Forward};
+use super::level::Level;
+use super::loops::{Loop, ZERO_DIVISOR};
 use super::{Array, Bits, Kind};
-use crate::dtype::Element;
+use crate::dtype::{DType, Element};
 use crate::error::Result;
-use crate::formula::{Formula, Info, Lanes, List, Mode, Notes, Tape, Value, record_backward, record_forward};
+use crate::formula::{Formula, Info, Tape, record_backward, record_forward};
 use crate::layout::{same_shape, stretches_to};
 use smallvec::SmallVec;
-use std::marker::PhantomData;
 
 /// One elementwise op at one dtype, with its types erased.
 pub struct Kernel {
     pub(crate) info: &'static Info,
     forward: Loop,
+    /// For bf16 arithmetic, a loop that converts as it goes: passes through f32 blocks would take most of the time.
+    forward_bf16: Option<Loop>,
     /// The gradients of all inputs, and of the first alone: the others are often plain numbers.
     backward: Option<[Loop; 2]>,
     pub(crate) record_forward: fn(&Tape),
@@ -39,11 +41,12 @@ impl Kernel {
     /// or f32 for a half type.
     pub const fn of<F: Formula<G> + Formula<Compute>, G, Compute>() -> Kernel {
         let info = <F as Formula<G>>::INFO;
-        let (mut complex, mut differentiable, mut i) = (false, [false; 2], 0);
+        let (mut complex, mut all_bf16, mut differentiable, mut i) = (false, true, [false; 2], 0);
         while i < info.inputs.len() + info.results.len() {
             let is_result = i >= info.inputs.len();
             let dtype = if is_result { info.results[i - info.inputs.len()].dtype } else { info.inputs[i].dtype };
             complex |= dtype.is_complex();
+            all_bf16 &= matches!(dtype, DType::BFloat16);
             differentiable[is_result as usize] |= dtype.is_differentiable();
             i += 1;
         }
@@ -58,7 +61,12 @@ impl Kernel {
         let first = if info.inputs.len() > 1 { Loop::of::<Backward<F, Compute, true>>(widest) } else { all };
         Kernel {
             info,
-            forward: Loop::of::<Forward<F, Compute>>(widest),
+            forward: Loop::of::<Forward<F, Compute, false>>(widest),
+            forward_bf16: if all_bf16 && info.primitive && info.inputs.len() == 2 {
+                Some(Loop::of::<Forward<F, Compute, true>>(widest))
+            } else {
+                None
+            },
             backward: if has_gradient && info.passes.count_ones() < info.inputs.len() as u32 {
                 Some([all, first])
             } else {
@@ -100,8 +108,13 @@ impl Kernel {
         for result in &results {
             operands.push(Operand { source: Source::Result(result), kind: result.kind().compute() });
         }
+        // A plain number is an f32, which only the general loop takes.
+        let direct = self.forward_bf16.as_ref().filter(|_| inputs.iter().all(|input| input.array().is_some()));
+        if direct.is_some() {
+            operands.iter_mut().for_each(|operand| operand.kind = result_kinds[0]);
+        }
         // SAFETY: `Forward` takes the inputs and then the results, and `operand` checked the inputs.
-        let flags = unsafe { elementwise::run(&self.forward, &results[0], &operands) };
+        let flags = unsafe { elementwise::run(direct.unwrap_or(&self.forward), &results[0], &operands) };
         drop(operands);
         Ok((results, flags & ZERO_DIVISOR != 0))
     }
@@ -231,126 +244,5 @@ impl Input<'_> {
             _ => Source::Zeros,
         };
         Operand { source, kind: kind.compute() }
-    }
-}
-
-/// Dtypes in a nested list, `(A, (B, ()))`, as the operands of a loop.
-pub trait Columns: List {
-    const COUNT: usize;
-    type Pointers: Copy;
-
-    /// # Safety
-    /// There are `COUNT` pointers at `operands`.
-    unsafe fn pointers(operands: *const *mut u8) -> Self::Pointers;
-    /// # Safety
-    /// Each pointer has a valid element `i` of its compute dtype.
-    unsafe fn load<M: Mode>(from: Self::Pointers, i: usize) -> Self::Values<M>;
-    /// # Safety
-    /// Each pointer has room for an element `i` of its compute dtype.
-    unsafe fn store<M: Mode>(to: Self::Pointers, i: usize, values: Self::Values<M>);
-    /// # Safety
-    /// As for `store`, of the first value alone.
-    unsafe fn store_first<M: Mode>(to: *mut u8, i: usize, values: Self::Values<M>);
-}
-
-impl Columns for () {
-    const COUNT: usize = 0;
-    type Pointers = ();
-
-    #[inline(always)]
-    unsafe fn pointers(_: *const *mut u8) {}
-    #[inline(always)]
-    unsafe fn load<M: Mode>((): (), _: usize) {}
-    #[inline(always)]
-    unsafe fn store<M: Mode>((): (), _: usize, (): ()) {}
-    #[inline(always)]
-    unsafe fn store_first<M: Mode>(_: *mut u8, _: usize, (): ()) {}
-}
-
-impl<T: Element, Rest: Columns> Columns for (T, Rest) {
-    const COUNT: usize = 1 + Rest::COUNT;
-    type Pointers = (*mut T::Compute, Rest::Pointers);
-
-    #[inline(always)]
-    unsafe fn pointers(operands: *const *mut u8) -> Self::Pointers {
-        // SAFETY: the caller's.
-        unsafe { (operands.read().cast(), Rest::pointers(operands.add(1))) }
-    }
-
-    #[inline(always)]
-    unsafe fn load<M: Mode>((first, rest): Self::Pointers, i: usize) -> Self::Values<M> {
-        // SAFETY: the caller's.
-        unsafe { (Value::new(first.add(i).read()), Rest::load(rest, i)) }
-    }
-
-    #[inline(always)]
-    unsafe fn store<M: Mode>((first, rest): Self::Pointers, i: usize, values: Self::Values<M>) {
-        // SAFETY: the caller's.
-        unsafe {
-            first.add(i).write(values.0.get());
-            Rest::store(rest, i, values.1);
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store_first<M: Mode>(to: *mut u8, i: usize, values: Self::Values<M>) {
-        // SAFETY: the caller's.
-        unsafe { to.cast::<T::Compute>().add(i).write(values.0.get()) }
-    }
-}
-
-/// Its operands are the inputs, then the results.
-struct Forward<F, G>(PhantomData<(F, G)>);
-
-impl<F: Formula<G>, G> Body for Forward<F, G> {
-    #[inline(always)]
-    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
-        let notes = Notes::default();
-        let mode = Lanes::<I>::new(&notes);
-        // SAFETY: the operands are as described above, with `len` elements each.
-        unsafe {
-            let (inputs, results) =
-                (F::Inputs::pointers(operands), F::Results::pointers(operands.add(F::Inputs::COUNT)));
-            let mut i = 0;
-            while i < len {
-                F::Results::store(results, i, F::apply(mode, F::Inputs::load(inputs, i)));
-                i = i.wrapping_add(1);
-            }
-        }
-        notes.finish()
-    }
-}
-
-/// Its operands are the inputs, the results, the results' gradients, and the gradients of the inputs
-/// or of the `FIRST` input alone.
-struct Backward<F, G, const FIRST: bool>(PhantomData<(F, G)>);
-
-impl<F: Formula<G>, G, const FIRST: bool> Body for Backward<F, G, FIRST> {
-    #[inline(always)]
-    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
-        let notes = Notes::default();
-        let mode = Lanes::<I>::new(&notes);
-        // SAFETY: the operands are as described above, with `len` elements each.
-        unsafe {
-            let after_inputs = operands.add(F::Inputs::COUNT);
-            let after_results = after_inputs.add(F::Results::COUNT);
-            let targets = after_results.add(F::Results::COUNT);
-            let (inputs, results) = (F::Inputs::pointers(operands), F::Results::pointers(after_inputs));
-            let (seeds, first) = (F::Results::pointers(after_results), targets.read());
-            let all = if FIRST { inputs } else { F::Inputs::pointers(targets) };
-            let mut i = 0;
-            while i < len {
-                let seeds = F::Results::seeds(F::Results::load(seeds, i));
-                let gradients = F::reverse(mode, F::Inputs::load(inputs, i), F::Results::load(results, i), seeds);
-                let gradients = F::Inputs::or_zeros(mode, gradients);
-                if FIRST {
-                    F::Inputs::store_first(first, i, gradients);
-                } else {
-                    F::Inputs::store(all, i, gradients);
-                }
-                i = i.wrapping_add(1);
-            }
-        }
-        notes.finish()
     }
 }

@@ -8,6 +8,7 @@ pub mod convert;
 mod copy;
 mod elementwise;
 mod f16;
+pub mod formula_loops;
 pub mod fused;
 pub mod index;
 mod kind;

@@ -19,6 +19,8 @@ use std::time::{Duration, Instant};
 const SPIN: Duration = Duration::from_micros(300);
 /// Ranges per thread in [`for_ranges`], so that a late or slow thread's share can be taken over.
 const RANGES_PER_THREAD: usize = 4;
+/// A short job is not cut that finely: taking over a range means fetching it from another core's cache.
+const GRAINS_PER_RANGE: usize = 4;
 
 /// On a cache line of its own.
 #[repr(align(128))]
@@ -135,7 +137,8 @@ pub fn for_ranges(len: usize, grain: usize, work: &(dyn Fn(Range<usize>) + Sync)
             work(0..len)
         };
     }
-    let tasks = if most < threads { most } else { (most / threads).min(RANGES_PER_THREAD) * threads };
+    let tasks =
+        if most < threads { most } else { (most / threads / GRAINS_PER_RANGE).clamp(1, RANGES_PER_THREAD) * threads };
     let cut = |task: usize| len / tasks * task + task.min(len % tasks);
     for_each(tasks, &|task| work(cut(task)..cut(task + 1)));
 }
