@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 /// How long an idle worker spins before it sleeps.
 const SPIN: Duration = Duration::from_micros(300);
 /// Ranges per thread in [`for_ranges`], so that a late or slow thread's share can be taken over.
-const RANGES_PER_THREAD: usize = 4;
+const RANGES_PER_THREAD: usize = 16;
 /// A short job is not cut that finely: taking over a range means fetching it from another core's cache.
 const GRAINS_PER_RANGE: usize = 4;
 
@@ -49,21 +49,28 @@ struct Board {
 
 struct Job<'a> {
     work: &'a (dyn Fn(usize) + Sync),
-    /// Each thread's next task and the end of its share. A thread starts with its own share, which
-    /// keeps the same part of a tensor in the same core's cache from one op to the next.
-    shares: SmallVec<[Padded<(AtomicUsize, usize)>; 4]>,
+    /// A thread starts with its own share, which keeps the same part of a tensor in the same core's cache
+    /// from one op to the next.
+    shares: SmallVec<[Padded<Share>; 4]>,
+    /// Every other job runs each share from its end, where the job before left its data in the cache.
+    backwards: bool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+struct Share {
+    tasks: Range<usize>,
+    taken: AtomicUsize,
 }
 
 impl Job<'_> {
     fn help(&self, me: usize) {
         let (before, after) = self.shares.split_at(me);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for Padded((next, end)) in after.iter().chain(before) {
-                while next.load(Relaxed) < *end {
-                    let task = next.fetch_add(1, Relaxed);
-                    if task < *end {
-                        (self.work)(task);
+            for Padded(Share { tasks, taken }) in after.iter().chain(before) {
+                while taken.load(Relaxed) < tasks.len() {
+                    let turn = taken.fetch_add(1, Relaxed);
+                    if turn < tasks.len() {
+                        (self.work)(if self.backwards { tasks.end - 1 - turn } else { tasks.start + turn });
                     }
                 }
             }
@@ -101,15 +108,17 @@ pub fn set_num_threads(count: usize) {
     COUNT.store(count.min(1024), Relaxed);
 }
 
-/// Calls `work` once with each of `0..tasks`, on several threads if there are any to spare.
+/// Calls `work` once with each of `0..tasks`, in any order, on several threads if there are any to spare.
 pub fn for_each(tasks: usize, work: &(dyn Fn(usize) + Sync)) {
     let threads = num_threads().min(tasks);
     if threads <= 1 || BUSY.0.swap(true, SeqCst) {
         return (0..tasks).for_each(work);
     }
     let board = &BOARD.0;
-    let share = |i: usize| Padded((AtomicUsize::new(tasks * i / threads), tasks * (i + 1) / threads));
-    let job = Job { work, shares: (0..threads).map(share).collect(), panic: Mutex::new(None) };
+    let share =
+        |i: usize| Padded(Share { tasks: tasks * i / threads..tasks * (i + 1) / threads, taken: AtomicUsize::new(0) });
+    let backwards = board.epoch.load(Relaxed) % 2 == 1;
+    let job = Job { work, shares: (0..threads).map(share).collect(), backwards, panic: Mutex::new(None) };
     board.job.store((&raw const job).cast_mut().cast(), SeqCst);
     board.epoch.fetch_add(1, SeqCst);
     if board.sleepers.load(SeqCst) > 0 || board.spawned.load(Relaxed) < threads - 1 {
