@@ -52,7 +52,8 @@ fn recurrent_layers_on_no_steps() {
     let (gru, lstm) =
         (nn::Gru::<f32>::builder(8, 3).bidirectional(true).build(), nn::Lstm::<f32>::builder(8, 3).build());
     agree("no-steps", &[0, 1], &cases, &|x| {
-        let (plain, packed) = (gru.forward(x, None), gru.forward_with_lengths(x, &(x.arange_along(0) * 0), None));
+        let (plain, packed) =
+            (gru.forward(x, None), gru.forward_with_lengths(x, &x.arange_along(0).zeros_like(), None));
         let (output, (hidden, cell)) = lstm.forward(x, None);
         any![plain.0, plain.1, packed.0, packed.1, output, hidden, cell]
     });

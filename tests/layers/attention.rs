@@ -75,7 +75,7 @@ fn dropout_falls_on_the_weights() {
 #[test]
 fn second_derivatives_match_differences() {
     let masks = Masks::causal().padding(&padded([2, 0], 3));
-    gradgradcheck(&Tensor::<f64>::randn([2, 3, 2]), |x| attend(&x, &x, &x, &masks)).unwrap();
+    gradgradcheck(Tensor::<f64>::randn([2, 3, 2]), |x| attend(&x, &x, &x, &masks)).unwrap();
 }
 
 #[test]

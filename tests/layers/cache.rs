@@ -118,7 +118,7 @@ fn a_trace_refuses_to_read_a_free_length() {
         }),
     ];
     for (name, read) in reads {
-        let message = trace(1, read).err().expect(name).to_string();
+        let message = trace(1, read).expect_err(name).to_string();
         assert!(message.contains(name) && message.contains("tests/layers/cache.rs"), "{message}");
         trace(0, read).unwrap();
     }
@@ -142,7 +142,7 @@ fn a_trace_writes_only_to_its_own_caches() {
         }),
     ];
     for traced in refused {
-        assert!(traced.err().expect("it is refused").to_string().contains("`KvCache` from outside"));
+        assert!(traced.expect_err("it is refused").to_string().contains("`KvCache` from outside"));
     }
     assert_eq!(cache.len(), 1);
     let step = |x: &Tensor<f32>| cache.clone().attend(x, x, x, &Masks::causal());

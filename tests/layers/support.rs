@@ -93,7 +93,7 @@ impl Recording {
         let mut loss = Tensor::<f64>::zeros(());
         for (i, (output, seed)) in outputs.iter().zip(seeds).enumerate() {
             compare("output", &i.to_string(), output.double());
-            loss = loss + (output.double() * seed.double()).sum(..);
+            loss += (output.double() * seed.double()).sum(..);
         }
         part("after").keys().for_each(|key| compare("after", key, module.state_dict()[key].cast()));
 

@@ -98,7 +98,7 @@ fn the_master_copy_adds_up_small_steps_and_yields_to_outside_writes() {
 fn decay_can_spare_biases() {
     let mut layer =
         nn::Linear::from_weights(Tensor::<f32>::ones([1, 1]).with_grad(), Some(Tensor::ones([1]).with_grad()));
-    (layer.forward(&Tensor::ones([1])) * 0).backward();
+    (layer.forward(&Tensor::ones([1])) * 0.0).backward();
     AdamW::new(0.5).weight_decay(0.5).decay_only(|_, shape| shape.len() > 1).step(&mut layer);
     assert_eq!((layer.weight.item(), layer.bias.unwrap().item()), (0.75, 1.0));
 }

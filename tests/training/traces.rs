@@ -47,7 +47,7 @@ fn a_trace_refuses_draws_and_changing_state_at_their_line() {
     ];
     for (name, function) in cases {
         let traced = jit::trace(jit::Input::new(&Tensor::<f32>::ones([2])), function);
-        let message = traced.err().expect(name).to_string();
+        let message = traced.expect_err(name).to_string();
         assert!(message.contains(name) && message.contains("traces.rs"), "{message}");
     }
 }
