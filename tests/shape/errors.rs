@@ -82,9 +82,10 @@ fn any_tensor(random: &mut Random) -> Tensor<f32> {
 
 #[test]
 fn random_arguments_give_a_result_or_a_clean_error() {
-    let mut random = Random(5);
+    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
+    let mut random = Random(setting("SHAPE_FUZZ_SEED", 5));
     let mut outcomes = std::collections::BTreeMap::<&str, [usize; 2]>::new();
-    for _ in 0..700 {
+    for _ in 0..setting("SHAPE_FUZZ_ROUNDS", 700) {
         let (x, y) = (any_tensor(&mut random), any_tensor(&mut random));
         let [a, b, c] = [(); 3].map(|()| number(&mut random));
         let list: Vec<_> = (0..random.below(5)).map(|_| number(&mut random)).collect();

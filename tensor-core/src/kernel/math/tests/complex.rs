@@ -135,7 +135,7 @@ fn division_survives_the_ends_of_the_range() {
         assert_eq!(c64(size, size).divide(c64(size, -size)), c64(0.0, 1.0));
     }
     for size in [f32::from_bits(1), f32::MAX] {
-        assert_eq!(c32(size, size).divide(c32(size, -size)), c32(0.0, 1.0));
+        assert_eq!(c32(size, size).divide(c32(size, -size)), c32(0f32, 1f32));
     }
     assert_eq!(c64(1.0, -2.0).divide(c64(-0.0, 0.0)), c64(INF, -INF));
     assert_eq!(c64(1.0, 2.0).divide(c64(INF, 1.0)), c64(0.0, 0.0));
