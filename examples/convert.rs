@@ -4,9 +4,12 @@
 //! cargo run --release --example convert -- model.safetensors small.safetensors --to bf16 --keep LayerNorm
 //! ```
 
-use std::error::Error;
+#[path = "common/cli.rs"]
+mod cli;
+
+use cli::Result;
 use std::fmt;
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -15,8 +18,6 @@ use lexopt::prelude::*;
 use tensor_core::io::{Entry, Reader, SaveOptions};
 use tensor_core::prelude::*;
 use wildmatch::WildMatch;
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const USAGE: &str = "\
 Usage: convert IN [OUT] [OPTIONS]
@@ -38,17 +39,7 @@ const BLOCK: usize = 1 << 16;
 fn main() -> ExitCode {
     // Enough to reuse the buffers of a block, without holding on to whole tensors.
     tensor_core::cpu::set_cache_limit(16 << 20);
-    match run(lexopt::Parser::from_env(), &mut std::io::stdout()) {
-        Ok(()) => ExitCode::SUCCESS,
-        // As in `convert model.safetensors | head`.
-        Err(error) if error.downcast_ref().map(std::io::Error::kind) == Some(ErrorKind::BrokenPipe) => {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    cli::exit(run(lexopt::Parser::from_env(), &mut std::io::stdout()))
 }
 
 pub fn run(mut arguments: lexopt::Parser, out: &mut dyn Write) -> Result<()> {
