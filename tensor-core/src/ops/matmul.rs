@@ -53,7 +53,8 @@ impl<T: Element> Tensor<T> {
     ///
     /// The last two axes of each side are a matrix, and the axes before them broadcast. A side with one
     /// axis is a row on the left and a column on the right, and the result then lacks that matrix axis.
-    /// Integers wrap. f16 and bf16 are summed in f32 and rounded once. A transposed side is not copied.
+    /// Integers wrap. f16 and bf16 are summed in f32 and rounded once. A transposed side is not copied,
+    /// except a batch of matrices with under 32 rows each, on the left of one wider matrix.
     ///
     /// ```
     /// use tensor_core::prelude::*;
