@@ -5,12 +5,11 @@
 //! work while it waits, so its thread-local state (grad mode, tracing, the generator) can't leak.
 //! One job runs at a time: a caller that finds the pool busy does its own work alone.
 
-use smallvec::SmallVec;
 use std::any::Any;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -22,55 +21,83 @@ const RANGES_PER_THREAD: usize = 16;
 /// A short job is not cut that finely: taking over a range means fetching it from another core's cache.
 const GRAINS_PER_RANGE: usize = 4;
 
-/// On a cache line of its own.
-#[repr(align(128))]
-struct Padded<T>(T);
+const MOST_THREADS: usize = 1024;
 
 static COUNT: AtomicUsize = AtomicUsize::new(0);
-static BUSY: Padded<AtomicBool> = Padded(AtomicBool::new(false));
 static WORKERS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
-static BOARD: Padded<Board> = Padded(Board {
-    job: AtomicPtr::new(std::ptr::null_mut()),
-    epoch: AtomicUsize::new(0),
-    readers: AtomicUsize::new(0),
-    sleepers: AtomicUsize::new(0),
-    spawned: AtomicUsize::new(0),
-});
+static CALLER: Caller = Caller { busy: AtomicBool::new(false), backwards: AtomicBool::new(false) };
+/// The caller's, then each worker's.
+static SEATS: [Seat; MOST_THREADS] = [const { Seat::new() }; MOST_THREADS];
 
-/// Invariant: a worker follows `job` only while it is counted in `readers`, and the caller keeps
-/// the job alive until it has cleared `job` and then seen no readers.
-struct Board {
+/// On cache lines that no worker reads.
+#[repr(align(128))]
+struct Caller {
+    busy: AtomicBool,
+    backwards: AtomicBool,
+}
+
+/// All that passes between the caller and one worker. A short job's time goes into moving cache lines between
+/// cores, so this is one line, and no two workers wait for the same one.
+///
+/// Invariant: a worker follows `job` only while it is `WORKING`, and the caller keeps the job alive until it has
+/// seen each seat `IDLE` again.
+#[repr(align(128))]
+struct Seat {
+    state: AtomicU8,
+    /// False while the worker sleeps, or before it exists.
+    awake: AtomicBool,
     job: AtomicPtr<()>,
-    epoch: AtomicUsize,
-    readers: AtomicUsize,
-    sleepers: AtomicUsize,
-    spawned: AtomicUsize,
+    /// How many tasks of this seat's share have been started, by any thread.
+    taken: AtomicUsize,
+}
+
+const IDLE: u8 = 0;
+const OFFERED: u8 = 1;
+const WORKING: u8 = 2;
+
+impl Seat {
+    const fn new() -> Seat {
+        let job = AtomicPtr::new(std::ptr::null_mut());
+        Seat { state: AtomicU8::new(IDLE), awake: AtomicBool::new(false), job, taken: AtomicUsize::new(0) }
+    }
+
+    /// Takes back an offer that the worker has not seen, or else waits for it to finish.
+    fn close(&self) {
+        let mut spins = 0;
+        loop {
+            match self.state.load(Acquire) {
+                IDLE => return,
+                OFFERED => _ = self.state.compare_exchange(OFFERED, IDLE, Relaxed, Relaxed),
+                _ => relax(&mut spins),
+            }
+        }
+    }
 }
 
 struct Job<'a> {
     work: &'a (dyn Fn(usize) + Sync),
-    /// A thread starts with its own share, which keeps the same part of a tensor in the same core's cache
-    /// from one op to the next.
-    shares: SmallVec<[Padded<Share>; 4]>,
+    tasks: usize,
+    threads: usize,
     /// Every other job runs each share from its end, where the job before left its data in the cache.
     backwards: bool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-struct Share {
-    tasks: Range<usize>,
-    taken: AtomicUsize,
-}
-
 impl Job<'_> {
+    /// A thread starts with its own share, which keeps the same part of a tensor in the same core's cache from one
+    /// op to the next. Then it takes what is left of the others'.
     fn help(&self, me: usize) {
-        let (before, after) = self.shares.split_at(me);
+        let &Job { work, tasks, threads, backwards, .. } = self;
+        let (each, longer) = if tasks == threads { (1, 0) } else { (tasks / threads, tasks % threads) };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for Padded(Share { tasks, taken }) in after.iter().chain(before) {
-                while taken.load(Relaxed) < tasks.len() {
+            // The caller is sure to have started its first task.
+            for seat in (me..threads).chain(usize::from(tasks == threads)..me) {
+                let (start, len) = (seat * each + seat.min(longer), each + usize::from(seat < longer));
+                let taken = &SEATS[seat].taken;
+                while taken.load(Relaxed) < len {
                     let turn = taken.fetch_add(1, Relaxed);
-                    if turn < tasks.len() {
-                        (self.work)(if self.backwards { tasks.end - 1 - turn } else { tasks.start + turn });
+                    if turn < len {
+                        work(start + if backwards { len - 1 - turn } else { turn });
                     }
                 }
             }
@@ -105,32 +132,32 @@ fn default_count() -> usize {
 
 /// Sets how many threads a large op uses, for the whole process, up to 1,024. Zero restores the default.
 pub fn set_num_threads(count: usize) {
-    COUNT.store(count.min(1024), Relaxed);
+    COUNT.store(count.min(MOST_THREADS), Relaxed);
 }
 
 /// Calls `work` once with each of `0..tasks`, in any order, on several threads if there are any to spare.
 pub fn for_each(tasks: usize, work: &(dyn Fn(usize) + Sync)) {
     let threads = num_threads().min(tasks);
-    if threads <= 1 || BUSY.0.swap(true, SeqCst) {
+    if threads <= 1 || CALLER.busy.swap(true, Acquire) {
         return (0..tasks).for_each(work);
     }
-    let board = &BOARD.0;
-    let share =
-        |i: usize| Padded(Share { tasks: tasks * i / threads..tasks * (i + 1) / threads, taken: AtomicUsize::new(0) });
-    let backwards = board.epoch.load(Relaxed) % 2 == 1;
-    let job = Job { work, shares: (0..threads).map(share).collect(), backwards, panic: Mutex::new(None) };
-    board.job.store((&raw const job).cast_mut().cast(), SeqCst);
-    board.epoch.fetch_add(1, SeqCst);
-    if board.sleepers.load(SeqCst) > 0 || board.spawned.load(Relaxed) < threads - 1 {
-        wake(threads - 1);
+    let backwards = !CALLER.backwards.load(Relaxed);
+    CALLER.backwards.store(backwards, Relaxed);
+    let job = Job { work, tasks, threads, backwards, panic: Mutex::new(None) };
+    // Every count is reset before the first offer, since any worker may take from any share.
+    SEATS[..threads].iter().for_each(|seat| seat.taken.store(0, Relaxed));
+    let workers = &SEATS[1..threads];
+    for seat in workers {
+        seat.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        seat.state.store(OFFERED, Release);
+    }
+    // A worker that is just falling asleep may be missed. It then loses its share, and is woken for the next job.
+    if !workers.iter().all(|seat| seat.awake.load(Relaxed)) {
+        wake(workers.len());
     }
     job.help(0);
-    board.job.store(std::ptr::null_mut(), SeqCst);
-    let mut spins = 0;
-    while board.readers.load(SeqCst) > 0 {
-        relax(&mut spins);
-    }
-    BUSY.0.store(false, SeqCst);
+    workers.iter().for_each(Seat::close);
+    CALLER.busy.store(false, Release);
     if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
         resume_unwind(payload);
     }
@@ -177,46 +204,44 @@ impl<T> Shared<T> {
     }
 }
 
+#[cold]
 fn wake(wanted: usize) {
     let mut workers = WORKERS.lock().unwrap_or_else(PoisonError::into_inner);
     while workers.len() < wanted {
         let me = workers.len() + 1;
-        // If the system refuses a thread, the others take over its share.
         let Ok(handle) = thread::Builder::new().name(format!("tensor-core-{me}")).spawn(move || serve(me)) else {
+            // The system refuses more threads. The others take over their shares, and nobody asks again.
+            SEATS[me..=wanted].iter().for_each(|seat| seat.awake.store(true, Relaxed));
             break;
         };
         workers.push(handle.thread().clone());
     }
-    BOARD.0.spawned.fetch_max(wanted, Relaxed);
-    workers.iter().take(wanted).for_each(Thread::unpark);
+    for (worker, seat) in workers.iter().zip(&SEATS[1..=wanted]) {
+        if !seat.awake.swap(true, SeqCst) {
+            worker.unpark();
+        }
+    }
 }
 
 fn serve(me: usize) {
-    let board = &BOARD.0;
-    let (mut seen, mut idle_since) = (0, Instant::now());
+    let seat = &SEATS[me];
     loop {
-        let mut spins = 0;
-        while board.epoch.load(SeqCst) == seen {
+        let (mut spins, mut idle_since) = (0, None);
+        while seat.state.load(Relaxed) != OFFERED {
             relax(&mut spins);
-            if spins % 64 == 0 && idle_since.elapsed() > SPIN {
-                board.sleepers.fetch_add(1, SeqCst);
-                if board.epoch.load(SeqCst) == seen {
+            if spins % 64 == 0 && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN {
+                seat.awake.store(false, SeqCst);
+                if seat.state.load(SeqCst) != OFFERED {
                     thread::park();
                 }
-                board.sleepers.fetch_sub(1, SeqCst);
-                idle_since = Instant::now();
+                seat.awake.store(true, Relaxed);
+                idle_since = None;
             }
         }
-        seen = board.epoch.load(SeqCst);
-        board.readers.fetch_add(1, SeqCst);
-        // SAFETY: this thread is counted in `readers` (the invariant of `Board`).
-        let job = unsafe { board.job.load(SeqCst).cast::<Job>().as_ref() };
-        if let Some(job) = job.filter(|job| me < job.shares.len()) {
-            job.help(me);
-        }
-        board.readers.fetch_sub(1, SeqCst);
-        if me < num_threads() {
-            idle_since = Instant::now();
+        if seat.state.compare_exchange(OFFERED, WORKING, Acquire, Relaxed).is_ok() {
+            // SAFETY: the invariant of `Seat`.
+            unsafe { &*seat.job.load(Relaxed).cast::<Job>() }.help(me);
+            seat.state.store(IDLE, Release);
         }
     }
 }
