@@ -48,6 +48,7 @@ mod layout;
 pub mod nn;
 mod ops;
 pub mod optim;
+mod sort;
 mod tensor;
 
 #[doc(hidden)]

@@ -4,6 +4,7 @@ use super::graph::{Edge, Node, Saved};
 use super::no_grad;
 use super::op::{Backward, Gradients};
 use crate::error::{Error, ErrorKind, Result, bail};
+use crate::sort::order_by;
 use crate::tensor::Raw;
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -147,11 +148,10 @@ pub(super) fn gradients(root: &Edge, seed: Raw, targets: &[&Edge]) -> Result<Res
         return Ok(Err(unreached));
     }
 
-    nodes.sort_unstable_by_key(|node| node.age);
     let mut on_path = HashSet::new();
     let leads =
         |on_path: &HashSet<u64>, edge: &Edge| on_path.contains(&edge.node.age) || places.contains_key(&key(edge));
-    for node in nodes {
+    for node in order_by(&nodes, |node| node.age).map(|at| nodes[at]) {
         if node.inputs.iter().flatten().any(|edge| leads(&on_path, edge)) {
             on_path.insert(node.age);
         }

@@ -5,6 +5,7 @@ use super::{Bits, Kind, copy, kind};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, bail};
 use crate::layout::{self, Layout};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 /// Elements of one dtype, with no gradient and no trace.
@@ -15,13 +16,30 @@ use std::sync::Arc;
 /// 3. The buffer is written only through an array that is its sole owner.
 #[derive(Clone)]
 pub struct Array {
-    buffer: Arc<Buffer>,
+    buffer: ManuallyDrop<Arc<Buffer>>,
     /// Shared, so that an array is cheap to move and a result can take its input's.
-    layout: Arc<Layout>,
+    layout: ManuallyDrop<Arc<Layout>>,
     kind: &'static Kind,
 }
 
+/// One call, so that this is not compiled again wherever a tensor is dropped, nor left unoptimised in a debug build.
+impl Drop for Array {
+    #[inline(never)]
+    fn drop(&mut self) {
+        // SAFETY: the fields are not used again.
+        unsafe {
+            ManuallyDrop::drop(&mut self.buffer);
+            ManuallyDrop::drop(&mut self.layout);
+        }
+    }
+}
+
 impl Array {
+    #[inline]
+    fn new(buffer: Arc<Buffer>, layout: Arc<Layout>, kind: &'static Kind) -> Array {
+        Array { buffer: ManuallyDrop::new(buffer), layout: ManuallyDrop::new(layout), kind }
+    }
+
     /// # Safety
     /// The caller writes every element, through [`as_mut_ptr`](Self::as_mut_ptr), before any is read.
     #[inline]
@@ -43,7 +61,7 @@ impl Array {
             layout.is_contiguous() && layout.offset() == 0 && layout::same_shape(layout.shape(), shape)
         };
         match others.find(same) {
-            Some(other) => Array::allocate(kind, other.layout.clone(), false),
+            Some(other) => Array::allocate(kind, Arc::clone(&other.layout), false),
             // SAFETY: the caller's.
             None => unsafe { Array::uninit(kind, shape) },
         }
@@ -55,7 +73,7 @@ impl Array {
 
     fn allocate(kind: &'static Kind, layout: Arc<Layout>, zeroed: bool) -> Result<Array> {
         match Buffer::new(layout.numel(), kind.size, kind.align, zeroed) {
-            Ok(buffer) => Ok(Array { buffer: Arc::new(buffer), layout, kind }),
+            Ok(buffer) => Ok(Array::new(Arc::new(buffer), layout, kind)),
             Err(error) => Err(error.within(format_args!("shape {:?}", layout.shape()))),
         }
     }
@@ -82,7 +100,7 @@ impl Array {
         if layout.numel() != values.len() {
             bail!(Shape, "shape {shape:?} has {} elements, but {} values were given", layout.numel(), values.len());
         }
-        Ok(Array { buffer: Arc::new(Buffer::from_vec(values)), layout: Arc::new(layout), kind: kind::<T>() })
+        Ok(Array::new(Arc::new(Buffer::from_vec(values)), Arc::new(layout), kind::<T>()))
     }
 
     /// Lets `fill` write the elements as native-endian bytes. A bool is true unless its byte is 0.
@@ -129,7 +147,7 @@ impl Array {
     /// Another view of the same buffer.
     pub fn view(&self, layout: Layout) -> Array {
         self.check_bounds(&layout);
-        Array { buffer: self.buffer.clone(), layout: Arc::new(layout), kind: self.kind }
+        Array::new(Arc::clone(&self.buffer), Arc::new(layout), self.kind)
     }
 
     fn check_bounds(&self, layout: &Layout) {
@@ -154,7 +172,7 @@ impl Array {
         assert!(kind.size == self.kind.size && kind.dtype != DType::Bool);
         // A bool's buffer must not come to hold other bytes, but a write needs sole ownership (invariant 3).
         if self.buffer.start().addr().is_multiple_of(kind.align) {
-            return Ok(Array { kind, ..self.clone() });
+            return Ok(Array::new(Arc::clone(&self.buffer), Arc::clone(&self.layout), kind));
         }
         self.copied_as(kind)
     }
@@ -176,6 +194,14 @@ impl Array {
     pub fn data<T: Element>(&self) -> &[T] {
         // SAFETY: invariants 1 and 2 make the elements valid, and 3 keeps them still while `self` is borrowed.
         unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.span(kind::<T>())) }
+    }
+
+    /// Like [`data`](Self::data), for any dtype of `N` bytes.
+    #[inline]
+    pub fn cells<const N: usize>(&self) -> &[[u8; N]] {
+        assert_eq!(N, self.kind.size);
+        // SAFETY: as in `data`; no dtype has padding.
+        unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.span(self.kind)) }
     }
 
     /// Like [`data`](Self::data), if nothing else shares the buffer.
@@ -212,7 +238,9 @@ impl Array {
             self = self.copied()?;
         }
         let len = self.span(kind::<T>());
-        let buffer = Arc::into_inner(self.buffer).expect("it is unshared");
+        let buffer = Arc::clone(&self.buffer);
+        drop(self);
+        let buffer = Arc::into_inner(buffer).expect("it is unshared");
         // SAFETY: the buffer starts with the `len` elements.
         Ok(unsafe {
             buffer

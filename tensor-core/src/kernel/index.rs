@@ -7,6 +7,7 @@ use super::scalar::Basics;
 use super::{Array, threads};
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
+use crate::layout::Layout;
 use std::mem::MaybeUninit;
 
 /// The least bytes of whole rows, and the least single elements, that are worth another thread.
@@ -42,26 +43,28 @@ type Gather = fn(&Array, Positions, usize, &[usize]) -> Result<Array>;
 /// the axis. The source is `[outer, len, inner]`. Neither is empty.
 type Scatter = fn(&mut Array, usize, Positions, &Array);
 
-pub static GATHER: Table<Gather> = table!(Element, |T| gather::<T>);
+pub static GATHER: Table<Gather> = table!(Element, |T| gather::<{ size_of::<T>() }>);
 /// The last write to a position wins.
-pub static SCATTER: Table<Scatter> = table!(Element, |T| scatter::<T, Replace>);
+pub static SCATTER: Table<Scatter> = table!(Element, |T| replace::<{ size_of::<T>() }>);
 /// Its operands have the dtype that arithmetic is done in.
-pub static SCATTER_ADD: Table<Scatter> = table!(Element, |T| scatter::<<T as Element>::Compute, Add>);
+pub static SCATTER_ADD: Table<Scatter> = table!(Element, |T| add::<<T as Element>::Compute>);
 
 fn three(dims: &[usize]) -> [usize; 3] {
     dims.try_into().expect("the operand has three axes")
 }
 
-fn gather<T: Element>(source: &Array, positions: Positions, len: usize, shape: &[usize]) -> Result<Array> {
+/// Moving an element takes only its size, `N`.
+fn gather<const N: usize>(source: &Array, positions: Positions, len: usize, shape: &[usize]) -> Result<Array> {
     let ([outer, _, inner], [slab_step, row_step, step]) = (three(source.shape()), three(source.layout().strides()));
-    let from = source.data::<T>();
+    let from = source.cells::<N>();
     // SAFETY: the parts cover the array, and the loop below writes all of each: the slices that it zips with
     // `to` are as long. If a position panics, the array is dropped unread.
     let result = unsafe { Array::uninit(source.kind(), shape) }?;
     assert!(result.numel() > 0 && result.numel() == outer * len * inner);
-    // SAFETY: the array is new and contiguous, and `data` has checked that its dtype is `T`.
-    let all = unsafe { std::slice::from_raw_parts_mut(result.as_mut_ptr().cast::<MaybeUninit<T>>(), result.numel()) };
-    threads::for_parts(all, inner, positions.grain::<T>(inner), &|mut row, mut rest| {
+    // SAFETY: the array is new and contiguous, and `cells` has checked that its elements have `N` bytes.
+    let all =
+        unsafe { std::slice::from_raw_parts_mut(result.as_mut_ptr().cast::<MaybeUninit<[u8; N]>>(), result.numel()) };
+    threads::for_parts(all, inner, positions.grain::<[u8; N]>(inner), &|mut row, mut rest| {
         while !rest.is_empty() {
             let (slab, first) = (&from[row / len * slab_step..], row % len);
             let rows = (len - first).min(rest.len() / inner);
@@ -120,9 +123,28 @@ impl<T: Basics> Combine<T> for Add {
     }
 }
 
-fn scatter<T: Element, C: Combine<T>>(target: &mut Array, size: usize, positions: Positions, source: &Array) {
-    let ([_, len, inner], [slab_step, row_step, step]) = (three(source.shape()), three(source.layout().strides()));
-    let (from, all) = (source.data::<T>(), target.data_mut::<T>().expect("the target is unshared"));
+fn replace<const N: usize>(target: &mut Array, size: usize, positions: Positions, source: &Array) {
+    assert!(target.dtype() == source.dtype() && target.layout().is_contiguous());
+    assert!(target.is_unshared(), "the target is unshared");
+    let from = source.cells::<N>();
+    // SAFETY: the target is ours alone, and is given only elements of its own dtype, which have `N` bytes.
+    let all = unsafe { std::slice::from_raw_parts_mut(target.as_mut_ptr().cast(), target.numel()) };
+    scatter::<[u8; N], Replace>(all, size, positions, from, source.layout());
+}
+
+fn add<T: Element + Basics>(target: &mut Array, size: usize, positions: Positions, source: &Array) {
+    let all = target.data_mut::<T>().expect("the target is unshared");
+    scatter::<T, Add>(all, size, positions, source.data(), source.layout());
+}
+
+fn scatter<T: Copy + Send + Sync, C: Combine<T>>(
+    all: &mut [T],
+    size: usize,
+    positions: Positions,
+    from: &[T],
+    source: &Layout,
+) {
+    let ([_, len, inner], [slab_step, row_step, step]) = (three(source.shape()), three(source.strides()));
     // The work is in the source's elements, but it is the target that is shared out.
     let grain = positions.grain::<T>(inner).saturating_mul(size).div_ceil(len).min(all.len());
     match positions {

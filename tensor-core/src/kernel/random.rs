@@ -52,36 +52,54 @@ impl Philox {
         self.position = self.position.wrapping_add(out.len().div_ceil(D::PER_BLOCK) as u64);
         threads::for_parts(out, D::PER_BLOCK, GRAIN, &|first, out| {
             let from = Philox { position: start.position.wrapping_add(first as u64), ..start };
-            vectorize(Fill { from, distribution, out });
+            let mut blocks = [[0; 2]; BATCH];
+            for (batch, out) in out.chunks_mut(BATCH * D::PER_BLOCK).enumerate() {
+                let blocks = &mut blocks[..out.len().div_ceil(D::PER_BLOCK)];
+                from.blocks((batch * BATCH) as u64, blocks);
+                let (whole, rest) = out.split_at_mut(out.len() / D::PER_BLOCK * D::PER_BLOCK);
+                convert(distribution, blocks, whole);
+                if !rest.is_empty() {
+                    let mut last = [D::Value::default(); 4];
+                    convert(distribution, &blocks[blocks.len() - 1..], &mut last[..D::PER_BLOCK]);
+                    rest.copy_from_slice(&last[..rest.len()]);
+                }
+            }
         });
+    }
+
+    /// The blocks from `ahead` places on.
+    #[inline(never)]
+    fn blocks(self, ahead: u64, out: &mut [[u64; 2]]) {
+        vectorize(Blocks(Philox { position: self.position.wrapping_add(ahead), ..self }, out));
     }
 }
 
-struct Fill<'a, D: Distribution> {
-    from: Philox,
-    distribution: D,
-    out: &'a mut [D::Value],
-}
+struct Blocks<'a>(Philox, &'a mut [[u64; 2]]);
 
-impl<D: Distribution> Vectorized for Fill<'_, D> {
+impl Vectorized for Blocks<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<I: Isa>(self) {
-        let mut blocks = [[0; 2]; BATCH];
-        for (batch, out) in self.out.chunks_mut(BATCH * D::PER_BLOCK).enumerate() {
-            let blocks = &mut blocks[..out.len().div_ceil(D::PER_BLOCK)];
-            for (i, block) in blocks.iter_mut().enumerate() {
-                *block = self.from.block((batch * BATCH + i) as u64);
-            }
-            let (whole, rest) = out.split_at_mut(out.len() / D::PER_BLOCK * D::PER_BLOCK);
-            self.distribution.convert(blocks, whole);
-            if !rest.is_empty() {
-                let mut last = [D::Value::default(); 4];
-                self.distribution.convert(&blocks[blocks.len() - 1..], &mut last[..D::PER_BLOCK]);
-                rest.copy_from_slice(&last[..rest.len()]);
-            }
+        for (i, block) in self.1.iter_mut().enumerate() {
+            *block = self.0.block(i as u64);
         }
+    }
+}
+
+#[inline(never)]
+fn convert<D: Distribution>(distribution: D, blocks: &[[u64; 2]], out: &mut [D::Value]) {
+    vectorize(Draws(distribution, blocks, out));
+}
+
+struct Draws<'a, D: Distribution>(D, &'a [[u64; 2]], &'a mut [D::Value]);
+
+impl<D: Distribution> Vectorized for Draws<'_, D> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<I: Isa>(self) {
+        self.0.convert(self.1, self.2);
     }
 }
 

@@ -106,7 +106,7 @@ impl Layout {
         }
         let mut axes: SmallVec<[(usize, usize); 4]> =
             self.strides.iter().zip(&self.shape).filter(|(_, size)| **size > 1).map(|(a, b)| (*a, *b)).collect();
-        axes.sort_unstable();
+        crate::sort::sort_few(&mut axes, |&axis| axis);
         let mut reach = 0usize;
         axes.into_iter().all(|(stride, size)| {
             let clear = stride > reach;

@@ -3,6 +3,7 @@
 //! It knows no op and no dtype, so it is compiled once.
 
 use super::{Dims, Layout};
+use crate::sort::sort_few;
 use smallvec::{SmallVec, smallvec};
 use std::ops::Range;
 
@@ -38,7 +39,7 @@ impl Plan {
         let size = |back: usize| shape[shape.len() - 1 - back];
         let mut order: Dims = (0..shape.len()).filter(|&back| size(back) != 1).collect();
         if !leader.is_contiguous() {
-            order.sort_by_key(|&back| leader.stride_from_end(back));
+            sort_few(&mut order, |&back| leader.stride_from_end(back));
         }
         let (mut sizes, mut strides) = (Dims::new(), SmallVec::<[usize; 24]>::new());
         for back in order {

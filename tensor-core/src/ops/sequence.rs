@@ -88,21 +88,26 @@ fn fill<T: Element>(sequence: Sequence, count: usize) -> Result<Array> {
         Sequence::Stepped(start, step) => values.for_each(|(x, i)| *x = T::from_f64(start + step * i as f64)),
         Sequence::Between(start, end) => {
             let ends = [end.fit::<T>()?, start.fit()?];
-            let [start, end] = [start, end].map(|number| Complex::new(number.parts().0, number.parts().1));
-            let last = count as i64 - 1;
-            let step = (end - start) / last as f64;
-            let step = if step.is_finite() { step } else { end / last as f64 - start / last as f64 };
-            // Each half is measured from its own end, so that the values are symmetric.
-            for (x, i) in values {
-                let z = if i < count as i64 / 2 { start + step * i as f64 } else { end - step * (last - i) as f64 };
-                *x = T::from_parts(z.re, z.im);
-            }
+            spaced([start, end], count, &mut |i, z| out[i] = T::from_parts(z.re, z.im));
             if count > 0 {
                 [out[count - 1], out[0]] = ends;
             }
         }
     }
     Ok(array)
+}
+
+/// Calls `put` with the index and the value of `count` evenly spaced numbers.
+#[inline(never)]
+fn spaced(ends: [Scalar; 2], count: usize, put: &mut dyn FnMut(usize, Complex<f64>)) {
+    let [start, end] = ends.map(|number| Complex::new(number.parts().0, number.parts().1));
+    let last = count as f64 - 1.0;
+    let step = (end - start) / last;
+    let step = if step.is_finite() { step } else { end / last - start / last };
+    // Each half is measured from its own end, so that the values are symmetric.
+    for i in 0..count {
+        put(i, if i < count / 2 { start + step * i as f64 } else { end - step * (last - i as f64) });
+    }
 }
 
 /// The number, if it is whole.

@@ -1,9 +1,11 @@
 //! Builds ONNX graphs, with operators so that a lowering reads like its formula.
+//!
+//! The lowerings call these functions thousands of times, and inlining them would only lengthen every user's build.
 
 use super::proto::{Attribute, Graph, Node, Size, ValueInfo};
 use crate::DType;
+use indexmap::IndexMap;
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::ops;
 
 pub(super) type Attributes = Vec<(&'static str, Attribute)>;
@@ -22,7 +24,7 @@ pub(super) struct Builder {
     /// The names of the inputs and outputs, which no other value may take.
     reserved: Vec<String>,
     nodes: RefCell<Vec<Node>>,
-    literals: RefCell<HashMap<Literal, usize>>,
+    literals: RefCell<IndexMap<Literal, usize>>,
     /// The op and source position that the next nodes come from.
     pub origin: RefCell<String>,
     depth: Cell<usize>,
@@ -42,12 +44,14 @@ impl Builder {
         Self { reserved, ..Self::default() }
     }
 
+    #[inline(never)]
     pub fn named(&self, name: String, dtype: DType) -> Value<'_> {
         let mut names = self.names.borrow_mut();
         names.push(name);
         Value { builder: self, id: names.len() - 1, dtype }
     }
 
+    #[inline(never)]
     pub fn fresh(&self, prefix: &str, dtype: DType) -> Value<'_> {
         let mut name = format!("{prefix}{}", self.names.borrow().len());
         while self.reserved.contains(&name) {
@@ -61,18 +65,21 @@ impl Builder {
         self.named(String::new(), DType::Bool)
     }
 
+    #[inline(never)]
     pub fn emit(&self, op: &'static str, inputs: &[Value], outputs: &[Value], attributes: Attributes) {
         let names = |values: &[Value]| values.iter().map(|value| value.name()).collect();
         let origin = self.origin.borrow().clone();
         self.nodes.borrow_mut().push(Node { op, inputs: names(inputs), outputs: names(outputs), attributes, origin });
     }
 
+    #[inline(never)]
     pub fn node(&self, op: &'static str, inputs: &[Value], attributes: Attributes, dtypes: &[DType]) -> Vec<Value<'_>> {
         let outputs: Vec<_> = dtypes.iter().map(|&dtype| self.fresh("t", dtype)).collect();
         self.emit(op, inputs, &outputs, attributes);
         outputs
     }
 
+    #[inline(never)]
     fn literal(&self, dtype: DType, shape: Vec<usize>, bytes: Vec<u8>) -> Value<'_> {
         let mut literals = self.literals.borrow_mut();
         let id = *literals.entry(Literal { dtype, shape, bytes }).or_insert_with(|| self.fresh("c", dtype).id);
@@ -80,6 +87,7 @@ impl Builder {
     }
 
     /// A scalar. An integer keeps its low bits.
+    #[inline(never)]
     pub fn int(&self, dtype: DType, value: i128) -> Value<'_> {
         match dtype {
             _ if dtype.is_float() => self.float(dtype, value as f64),
@@ -88,6 +96,7 @@ impl Builder {
         }
     }
 
+    #[inline(never)]
     pub fn float(&self, dtype: DType, value: f64) -> Value<'_> {
         match dtype {
             DType::Float64 => self.literal(dtype, vec![], value.to_le_bytes().to_vec()),
@@ -103,6 +112,7 @@ impl Builder {
     }
 
     /// An int64 vector.
+    #[inline(never)]
     pub fn ints(&self, values: &[i64]) -> Value<'_> {
         self.literal(DType::Int64, vec![values.len()], values.iter().flat_map(|value| value.to_le_bytes()).collect())
     }
@@ -116,6 +126,7 @@ impl Builder {
         self.literal(DType::Float64, vec![values.len()], values.iter().flat_map(|value| value.to_le_bytes()).collect())
     }
 
+    #[inline(never)]
     pub fn concat<'a>(&'a self, parts: &[Value<'a>], axis: usize) -> Value<'a> {
         self.node("Concat", parts, vec![("axis", axis.into())], &[parts[0].dtype])[0]
     }
@@ -160,8 +171,7 @@ impl Builder {
 
     /// The nodes of the main graph, and the constants that they and their subgraphs use.
     pub fn finish(&self) -> (Vec<Node>, Vec<(String, Literal)>) {
-        let mut literals: Vec<_> = self.literals.take().into_iter().collect();
-        literals.sort_by_key(|(_, id)| *id);
+        let literals = self.literals.take();
         let names = self.names.borrow();
         (self.nodes.take(), literals.into_iter().map(|(literal, id)| (names[id].clone(), literal)).collect())
     }
@@ -221,10 +231,12 @@ impl ops::Neg for Value<'_> {
 }
 
 impl<'a> Value<'a> {
+    #[inline(never)]
     pub fn name(self) -> String {
         self.builder.names.borrow()[self.id].clone()
     }
 
+    #[inline(never)]
     pub fn info(self, shape: Option<Vec<Size>>) -> ValueInfo {
         ValueInfo { name: self.name(), dtype: self.dtype, shape }
     }
@@ -235,6 +247,7 @@ impl<'a> Value<'a> {
     }
 
     /// An op whose one result has this value's dtype.
+    #[inline(never)]
     pub fn op(self, op: &'static str, others: &[Self], attributes: Attributes) -> Self {
         self.builder.node(op, &[&[self], others].concat(), attributes, &[self.dtype])[0]
     }
@@ -243,6 +256,7 @@ impl<'a> Value<'a> {
         Self { dtype, ..self }
     }
 
+    #[inline(never)]
     pub fn unary(self, op: &'static str) -> Self {
         self.op(op, &[], vec![])
     }
@@ -252,6 +266,7 @@ impl<'a> Value<'a> {
     }
 
     /// ONNX's own cast: right for values that the target holds, and between integers.
+    #[inline(never)]
     pub fn convert(self, dtype: DType) -> Self {
         if dtype == self.dtype {
             return self;
@@ -262,6 +277,7 @@ impl<'a> Value<'a> {
     }
 
     /// The same values in a dtype that nearly every op takes. uint64 keeps its bits, not its order.
+    #[inline(never)]
     pub fn widen(self) -> Self {
         self.convert(match self.dtype {
             DType::Float16 | DType::BFloat16 | DType::Float32 => DType::Float32,
@@ -329,6 +345,7 @@ impl<'a> Value<'a> {
         self.like(0).op("Range", &[self, self.like(1)], vec![])
     }
 
+    #[inline(never)]
     pub fn reshape(self, shape: Self) -> Self {
         self.op("Reshape", &[shape], vec![("allowzero", 1.into())])
     }

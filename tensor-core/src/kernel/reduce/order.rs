@@ -4,6 +4,7 @@ use crate::dtype::{Element, Table, table};
 use crate::error::Result;
 use crate::kernel::convert::convert;
 use crate::kernel::{Array, kind, threads};
+use crate::sort::sort_least;
 
 /// The fewest elements that are worth another thread: to search, and to sort.
 const SEARCH_GRAIN: usize = 32768;
@@ -98,12 +99,4 @@ pub fn argsort(array: &Array, count: usize, descending: bool) -> Result<Array> {
         }
     });
     Ok(result)
-}
-
-/// Puts the `count` least keys first, in order.
-fn sort_least<K: Ord>(keys: &mut [K], count: usize) {
-    if count < keys.len() {
-        keys.select_nth_unstable(count);
-    }
-    keys[..count].sort_unstable();
 }

@@ -67,13 +67,11 @@ fn with_replacement(weights: &[f64], draws: &[f64], out: &mut [i64]) {
 
 /// A race: each position arrives after an exponential time whose rate is its weight, and the first ones win.
 fn without_replacement(weights: &[f64], draws: &[f64], out: &mut [i64]) {
-    let runners = weights.iter().zip(draws).enumerate().filter(|(_, (weight, _))| **weight > 0.0);
-    let log_time = |weight: f64, draw: f64| libm::log(-libm::log1p(-draw)) - libm::log(weight);
-    let mut arrivals: Vec<_> = runners.map(|(position, (&weight, &draw))| (log_time(weight, draw), position)).collect();
-    let by_time = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
-    arrivals.select_nth_unstable_by(out.len() - 1, by_time);
-    arrivals[..out.len()].sort_unstable_by(by_time);
-    for (out, (_, position)) in out.iter_mut().zip(arrivals) {
-        *out = position as i64;
-    }
+    // In the order of `f64::total_cmp`. A weight of zero never arrives.
+    let arrival = |(&weight, &draw): (&f64, &f64)| {
+        let bits = (libm::log(-libm::log1p(-draw)) - libm::log(weight)).to_bits();
+        if weight > 0.0 { bits ^ ((bits as i64 >> 63) as u64 | 1 << 63) } else { u64::MAX }
+    };
+    let first = crate::sort::least(weights.iter().zip(draws).map(arrival), out.len());
+    out.iter_mut().zip(first).for_each(|(out, position)| *out = position as i64);
 }
