@@ -1,6 +1,13 @@
 use crate::support::{assert_panics, assert_says};
 use tensor_core::{ErrorKind, prelude::*, try_to_tensor};
 
+/// A dependency that implements `PartialEq` for numbers, as `serde_json` does, would make this ambiguous.
+#[test]
+#[cfg(not(any(feature = "serde", feature = "hub")))]
+fn no_dependency_disturbs_inference() {
+    assert_eq!(Tensor::<i64>::zeros([0]).to_vec(), []);
+}
+
 #[test]
 fn nested_data_gives_the_shape() {
     assert_eq!(Tensor::new([[[1u8, 2, 3]], [[4, 5, 6]]]).shape(), [2, 1, 3]);

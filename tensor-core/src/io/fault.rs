@@ -44,11 +44,8 @@ impl Fault {
     }
 
     fn into_error(self, action: &str, path: &Path) -> Error {
-        let mut message = format!("cannot {action} ");
-        for c in path.to_string_lossy().chars() {
-            if c.is_control() { message.extend(c.escape_debug()) } else { message.push(c) }
-        }
-        let error = Error::new(self.kind, format!("{message}: {}", self.message));
+        let message = format!("cannot {action} {}: {}", printable(&path.to_string_lossy()), self.message);
+        let error = Error::new(self.kind, message);
         match self.source {
             Some(source) => error.with_source(source),
             None => error,
@@ -84,6 +81,15 @@ impl fmt::Display for Quoted<'_> {
         write!(f, "{shown:?}")?;
         if shown.len() < self.0.len() { f.write_char('…') } else { Ok(()) }
     }
+}
+
+/// `text` with its control characters escaped.
+pub(super) fn printable(text: &str) -> String {
+    let mut shown = String::new();
+    for c in text.chars() {
+        if c.is_control() { shown.extend(c.escape_debug()) } else { shown.push(c) }
+    }
+    shown
 }
 
 /// At most the first `bytes` bytes of `text`.

@@ -174,9 +174,11 @@ pub(super) fn open(source: &Arc<Source>) -> Outcome<Contents> {
 
 /// Other programs write comments too, so one that is not ours is no error.
 fn parse_comment(comment: &[u8]) -> Metadata {
-    let text = comment.strip_prefix(COMMENT_PREFIX.as_bytes());
-    let pairs = text.and_then(|mut text| json::parse::<Vec<(String, String)>>(&mut text, "metadata").ok());
-    pairs.into_iter().flatten().collect()
+    let Some(mut text) = comment.strip_prefix(COMMENT_PREFIX.as_bytes()) else { return Metadata::new() };
+    let mut metadata = Metadata::new();
+    let parsed =
+        json::parse(&mut text, "metadata", &mut |key, json| json.string().map(|value| _ = metadata.insert(key, value)));
+    parsed.map_or_else(|_| Metadata::new(), |()| metadata)
 }
 
 /// The path in the archive from which NumPy gets `name` back.

@@ -1,22 +1,20 @@
 //! The safetensors format: the length of a JSON header in 8 bytes, the header, then little-endian row-major data.
 
-use std::cmp::Reverse;
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::sync::Arc;
-
-use serde_core::de::{IgnoredAny, MapAccess};
 
 use super::Metadata;
 use super::atomic::AtomicFile;
 use super::entry::{Entry, Stored};
 use super::fault::{Outcome, Quoted, refuse, shorten};
-use super::json::{self, Fields, Object, Shape};
-use super::limits::MAX_JSON_BYTES;
+use super::json::{self, Json};
+use super::limits::{MAX_JSON_BYTES, MAX_RANK};
 use super::reader::Contents;
 use super::source::{Located, Order, Place, Source};
 use super::writer::{Data, Sink};
 use crate::DType;
+use crate::sort::order_by;
 
 const METADATA_KEY: &str = "__metadata__";
 
@@ -38,46 +36,38 @@ const DTYPES: [(&str, DType); 14] = [
 ];
 
 #[derive(Default)]
-struct Header {
-    tensors: Vec<(String, Object<Record>)>,
-    metadata: Metadata,
-}
-
-impl Fields for Header {
-    fn field<'de, A: MapAccess<'de>>(&mut self, key: String, map: &mut A) -> Result<(), A::Error> {
-        if key != METADATA_KEY {
-            return self.tensors.field(key, map);
-        }
-        if let Some(Object(pairs)) = map.next_value::<Option<Object<Vec<(String, String)>>>>()? {
-            self.metadata = pairs.into_iter().collect();
-        }
-        Ok(())
-    }
-}
-
-#[derive(Default)]
 struct Record {
     dtype: Option<String>,
-    shape: Option<Shape>,
+    shape: Option<Vec<usize>>,
     offsets: Option<[u64; 2]>,
 }
 
-impl Fields for Record {
-    fn field<'de, A: MapAccess<'de>>(&mut self, key: String, map: &mut A) -> Result<(), A::Error> {
-        match key.as_str() {
-            "dtype" => self.dtype = map.next_value()?,
-            "shape" => self.shape = map.next_value()?,
-            "data_offsets" => self.offsets = map.next_value()?,
-            _ => _ = map.next_value::<IgnoredAny>()?,
-        }
-        Ok(())
-    }
-}
-
 impl Record {
+    fn read(json: &mut Json) -> Outcome<Record> {
+        let mut record = Record::default();
+        json.object(&mut |key, json| {
+            match key.as_str() {
+                _ if json.takes_null()? => {}
+                "dtype" => record.dtype = Some(json.string()?),
+                "shape" => {
+                    let too_long =
+                        |json: &Json| json.invalid(&format!("a shape has more axes than the limit of {MAX_RANK}"));
+                    record.shape = Some(json.sizes(MAX_RANK)?.ok_or_else(|| too_long(json))?);
+                }
+                "data_offsets" => {
+                    let pair = json.sizes(2)?.and_then(|offsets| offsets.try_into().ok());
+                    record.offsets = Some(pair.ok_or_else(|| json.invalid("data_offsets must be a start and an end"))?);
+                }
+                _ => json.skip()?,
+            }
+            Ok(())
+        })?;
+        Ok(record)
+    }
+
     /// The entry, and its range within `available` bytes of data.
     fn check(self, name: &str, available: u64) -> Outcome<(Entry, Range<u64>)> {
-        let (Some(dtype), Some(Shape(shape)), Some([start, end])) = (self.dtype, self.shape, self.offsets) else {
+        let (Some(dtype), Some(shape), Some([start, end])) = (self.dtype, self.shape, self.offsets) else {
             refuse!("its header needs all of dtype, shape and data_offsets");
         };
         let Some(bytes) = end.checked_sub(start) else { refuse!("its offsets {start}..{end} run backwards") };
@@ -106,11 +96,21 @@ pub(super) fn open(source: &Arc<Source>) -> Outcome<Contents> {
     }
     check_header_length(length)?;
     let data = 8 + length;
-    let header: Header = json::parse(&mut source.range(8..data), "safetensors header")?;
+    let (mut records, mut metadata) = (Vec::new(), Metadata::new());
+    json::parse(&mut source.range(8..data), "safetensors header", &mut |key, json| {
+        if key != METADATA_KEY {
+            let record = Record::read(json)?;
+            json.push(&mut records, (key, record))?;
+        } else if !json.takes_null()? {
+            metadata.clear();
+            metadata.extend(json.pairs()?);
+        }
+        Ok(())
+    })?;
 
-    let mut contents = Contents::new(header.metadata);
+    let mut contents = Contents::new(metadata);
     let mut ranges = Vec::new();
-    for (name, Object(record)) in header.tensors {
+    for (name, record) in records {
         let (entry, range) = record.check(&name, rest - length).map_err(|fault| fault.within("tensor", &name))?;
         let place = Place::Plain(data + range.start..data + range.end);
         contents.add(Located { entry, source: source.clone(), place, order: Order::default() })?;
@@ -127,8 +127,8 @@ pub(super) fn open(source: &Arc<Source>) -> Outcome<Contents> {
 /// Refuses named ranges that overlap, which would let a small file fill any amount of memory. Returns their total size.
 pub(super) fn check_disjoint(mut ranges: Vec<(Range<u64>, String)>) -> Outcome<u64> {
     ranges.retain(|(range, _)| !range.is_empty());
-    ranges.sort_by_key(|(range, _)| range.start);
-    for [(a, first), (b, second)] in ranges.array_windows() {
+    let sorted: Vec<_> = order_by(&ranges, |(range, _)| range.start).map(|at| &ranges[at]).collect();
+    for [(a, first), (b, second)] in sorted.array_windows() {
         if b.start < a.end {
             refuse!("the offsets of {} ({a:?}) and {} ({b:?}) overlap", Quoted(first), Quoted(second));
         }
@@ -169,8 +169,7 @@ impl Plan {
     /// The header keeps the entries' order. The data goes widest dtype first, so that every tensor is aligned for
     /// readers that map the file.
     pub(super) fn new(entries: &[Entry], metadata: &Metadata) -> Outcome<Self> {
-        let mut by_width: Vec<usize> = (0..entries.len()).collect();
-        by_width.sort_by_key(|&index| Reverse(entries[index].dtype().map_or(1, |dtype| dtype.size())));
+        let by_width = order_by(entries, |entry| u64::MAX - entry.dtype().map_or(1, DType::size) as u64);
         let mut starts = vec![0; entries.len()];
         let mut next = 0;
         for index in by_width {

@@ -6,14 +6,13 @@ use std::io::Write;
 use std::path::{Component, Path, PathBuf};
 
 use indexmap::IndexMap;
-use serde_core::de::{IgnoredAny, MapAccess};
 
 use super::Metadata;
 use super::atomic::AtomicFile;
 use super::entry::Entry;
 use super::fault::{Outcome, Quoted, refuse};
 use super::format::Format;
-use super::json::{self, Fields, Object};
+use super::json;
 use super::limits::MAX_JSON_BYTES;
 use super::reader::Contents;
 use super::safetensors::{self, Plan};
@@ -21,22 +20,6 @@ use super::source::Source;
 use super::writer::{Data, Sink};
 
 pub(super) const INDEX_EXTENSION: &str = ".safetensors.index.json";
-
-#[derive(Default)]
-struct Index {
-    weight_map: Option<Object<Vec<(String, String)>>>,
-}
-
-impl Fields for Index {
-    fn field<'de, A: MapAccess<'de>>(&mut self, key: String, map: &mut A) -> Result<(), A::Error> {
-        match key.as_str() {
-            "weight_map" => self.weight_map = map.next_value()?,
-            // The index's own `metadata` holds totals, which a save works out afresh.
-            _ => _ = map.next_value::<IgnoredAny>()?,
-        }
-        Ok(())
-    }
-}
 
 fn check_index_length(length: u64) -> Outcome<()> {
     if length > MAX_JSON_BYTES {
@@ -48,8 +31,15 @@ fn check_index_length(length: u64) -> Outcome<()> {
 /// Pairs of a tensor's name and its shard's.
 fn read_index(source: &Source) -> Outcome<Vec<(String, String)>> {
     check_index_length(source.len)?;
-    match json::parse::<Index>(&mut source.range(0..source.len), "shard index")?.weight_map {
-        Some(Object(pairs)) => Ok(pairs),
+    let mut weight_map = None;
+    json::parse(&mut source.range(0..source.len), "shard index", &mut |key, json| match key.as_str() {
+        _ if json.takes_null()? => Ok(()),
+        "weight_map" => json.pairs().map(|pairs| weight_map = Some(pairs)),
+        // The index's own `metadata` holds totals, which a save works out afresh.
+        _ => json.skip(),
+    })?;
+    match weight_map {
+        Some(pairs) => Ok(pairs),
         None => refuse!("it is JSON, but not a shard index: it has no \"weight_map\""),
     }
 }
