@@ -13,25 +13,35 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use clap::Parser;
 use indicatif::{DecimalBytes, HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
-use lexopt::prelude::*;
 use tensor_core::io::{Entry, Reader, SaveOptions};
 use tensor_core::prelude::*;
 use wildmatch::WildMatch;
 
-const USAGE: &str = "\
-Usage: convert IN [OUT] [OPTIONS]
-
-Lists the tensors of IN, or writes them to OUT, which may be IN itself.
-Files are .safetensors, .safetensors.index.json (shards), .npy or .npz.
-
-Options:
-  --to DTYPE             Cast the float tensors to f16, bf16, f32 or f64
-  --keep PATTERN         Leave alone the tensors whose names contain PATTERN, or, if it has
-                         * or ?, match it as a whole. May be repeated
-  --max-shard-size SIZE  The most data in one shard of OUT, such as 500MB [default: 5GB]
-  --compress             Deflate the arrays of a .npz
-  -h, --help             Print this help";
+/// Lists the tensors of a checkpoint, or converts it.
+///
+/// Files are .safetensors, .safetensors.index.json (shards), .npy or .npz.
+#[derive(Parser)]
+#[command(name = "convert")]
+pub struct Arguments {
+    /// The checkpoint to read
+    input: PathBuf,
+    /// The one to write, which may be the input itself. Without it, the input is listed
+    output: Option<PathBuf>,
+    /// Cast the float tensors to f16, bf16, f32 or f64
+    #[arg(long, value_name = "DTYPE", requires = "output")]
+    to: Option<DType>,
+    /// Leave alone the tensors whose names contain PATTERN or, if it has * or ?, match it as a whole. May be repeated
+    #[arg(long, value_name = "PATTERN", requires = "output")]
+    keep: Vec<String>,
+    /// The most data in one shard of the output, such as 500MB [default: 5GB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "output")]
+    max_shard_size: Option<u64>,
+    /// Deflate the arrays of a .npz
+    #[arg(long, requires = "output")]
+    compress: bool,
+}
 
 /// Elements cast at a time. Only the input tensor is ever in memory as a whole.
 const BLOCK: usize = 1 << 16;
@@ -39,32 +49,18 @@ const BLOCK: usize = 1 << 16;
 fn main() -> ExitCode {
     // Enough to reuse the buffers of a block, without holding on to whole tensors.
     tensor_core::cpu::set_cache_limit(16 << 20);
-    cli::exit(run(lexopt::Parser::from_env(), &mut std::io::stdout()))
+    cli::exit(run(Arguments::parse(), &mut std::io::stdout()))
 }
 
-pub fn run(mut arguments: lexopt::Parser, out: &mut dyn Write) -> Result<()> {
-    let (mut paths, mut to, mut keep, mut options) = (Vec::new(), None, Vec::new(), None::<SaveOptions>);
-    while let Some(argument) = arguments.next()? {
-        match argument {
-            Value(path) => paths.push(PathBuf::from(path)),
-            Long("to") => to = Some(arguments.value()?.string()?.parse::<DType>()?),
-            Long("keep") => keep.push(arguments.value()?.string()?),
-            Long("compress") => options = Some(options.unwrap_or_default().compress(true)),
-            Long("max-shard-size") => {
-                options = Some(options.unwrap_or_default().max_shard_size(arguments.value()?.parse_with(parse_size)?));
-            }
-            Short('h') | Long("help") => return Ok(writeln!(out, "{USAGE}")?),
-            _ => return Err(format!("{}\n\n{USAGE}", argument.unexpected()).into()),
-        }
-    }
+pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
+    let Arguments { input, output, to, keep, max_shard_size, compress } = arguments;
     if let Some(dtype) = to.filter(|dtype| !dtype.is_float()) {
         return Err(format!("--to takes f16, bf16, f32 or f64, not {dtype}").into());
     }
-    match &paths[..] {
-        [input] if to.is_none() && keep.is_empty() && options.is_none() => list(&Reader::open(input)?, out),
-        [input, output] => convert(&Reader::open(input)?, output, to, &keep, &options.unwrap_or_default(), out),
-        _ => Err(format!("expected IN alone to list it, or IN and OUT to convert it\n\n{USAGE}").into()),
-    }
+    let reader = Reader::open(input)?;
+    let Some(output) = output else { return list(&reader, out) };
+    let options = max_shard_size.into_iter().fold(SaveOptions::new().compress(compress), SaveOptions::max_shard_size);
+    convert(&reader, &output, to, &keep, &options, out)
 }
 
 fn parse_size(text: &str) -> std::result::Result<u64, &'static str> {

@@ -15,7 +15,8 @@ mod example;
 fn run(paths: &[&Path], options: &str) -> std::result::Result<String, String> {
     let arguments = paths.iter().map(|path| path.as_os_str()).chain(options.split_whitespace().map(AsRef::as_ref));
     let mut out = Vec::new();
-    example::run(lexopt::Parser::from_args(arguments), &mut out).map_err(|error| error.to_string())?;
+    let arguments = clap::Parser::try_parse_from(["convert".as_ref()].into_iter().chain(arguments));
+    example::run(arguments.map_err(|error| error.to_string())?, &mut out).map_err(|error| error.to_string())?;
     Ok(String::from_utf8(out).unwrap())
 }
 
@@ -91,6 +92,6 @@ fn a_mistake_in_the_arguments_changes_nothing() {
     ] {
         assert_fails(run(&[&path, &path], options), &[cause]);
     }
-    assert_fails(run(&[&path], "--to f16"), &["IN and OUT"]);
+    assert_fails(run(&[&path], "--to f16"), &["required", "<OUTPUT>"]);
     assert_eq!(fs::read(&path).unwrap(), before);
 }
