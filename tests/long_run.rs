@@ -1,32 +1,14 @@
 //! Tests that watch or change the whole process, and so take turns: its memory, threads and vector level.
 
-use std::alloc::{GlobalAlloc, Layout, System};
+use counting::LIVE_BYTES;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use tensor_core::{cpu, nn, optim, prelude::*};
 
+#[path = "support/counting.rs"]
+mod counting;
+
 static TURN: Mutex<()> = Mutex::new(());
-static LIVE_BYTES: AtomicIsize = AtomicIsize::new(0);
-
-struct Counting;
-
-// SAFETY: every call is passed on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LIVE_BYTES.fetch_add(layout.size() as isize, Relaxed);
-        // SAFETY: the caller's.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        LIVE_BYTES.fetch_sub(layout.size() as isize, Relaxed);
-        // SAFETY: the caller's.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn memory_is_flat_over_ten_thousand_steps() {

@@ -8,7 +8,7 @@ pub use crate::formula::{
 pub use crate::kernel::{Kernel, kind};
 pub use crate::nn::fields::Field;
 pub use crate::nn::{Module, Visitor, VisitorMut};
-pub use crate::ops::elementwise::apply;
+pub use crate::ops::elementwise::{apply, apply_all};
 pub use crate::ops::{Expected, Tolerance};
 pub use crate::tensor::{Operand, Tensor, argument};
 
@@ -27,8 +27,8 @@ pub mod built_in_ops {
     pub use crate::ops::elementwise::*;
 }
 
-/// Puts the dtype back on a result of [`apply`].
-#[inline]
+/// Puts the dtype back on a result of an op.
+#[inline(always)]
 pub fn tensor<T: Element>(result: crate::tensor::Raw) -> Tensor<T> {
     result.typed()
 }

@@ -37,6 +37,31 @@ fn every_length_and_route_gives_each_element_its_own_result() {
 }
 
 #[test]
+fn bf16_arithmetic_rounds_once_and_keeps_every_nan() {
+    // Every bit pattern, in an odd count and from an odd place, against a shuffle of them.
+    let a: Vec<bf16> = (0..=u16::MAX).chain([0x3f80, 0x7fff]).map(bf16::from_bits).collect();
+    let b: Vec<bf16> = a.iter().map(|a| bf16::from_bits(a.to_bits().wrapping_mul(40_503).rotate_left(3))).collect();
+    let (x, y) = (Tensor::new(&a).slice(1..), Tensor::new(&b).slice(..-1));
+    type Exact = fn(f32, f32) -> f32;
+    at_every_level(|level| {
+        let ops: [(_, Exact); 6] = [
+            (&x + &y, |a, b| a + b),
+            (&x - &y, |a, b| a - b),
+            (&x * &y, |a, b| a * b),
+            (&x / &y, |a, b| a / b),
+            (x.maximum(&y), |a, b| if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) }),
+            (x.minimum(&y), |a, b| if a.is_nan() || b.is_nan() { f32::NAN } else { a.min(b) }),
+        ];
+        for (op, (found, exact)) in ops.into_iter().enumerate() {
+            for ((found, a), b) in found.to_vec().into_iter().zip(&a[1..]).zip(&b) {
+                let expected = bf16::from_f32(exact(a.to_f32(), b.to_f32()));
+                assert!(found == expected || found.is_nan() && expected.is_nan(), "op {op} of {a} and {b} at {level}");
+            }
+        }
+    });
+}
+
+#[test]
 fn a_number_keeps_its_precision_until_it_is_compared() {
     assert_eq!((to_tensor::<f16>([0.001]) * 1e5).float().to_vec(), [100.0625]);
     assert_eq!(to_tensor::<f16>([0.1]).eq(0.1).to_vec(), [true]);

@@ -8,4 +8,5 @@ mod define_ops;
 mod display;
 mod dtypes;
 mod elementwise;
+mod large;
 mod support;

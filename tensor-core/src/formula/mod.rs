@@ -45,6 +45,8 @@ pub struct Info {
     pub passes: u128,
     /// Whether it is made of no other ops.
     pub primitive: bool,
+    /// Whether it is one instruction on two floats, whose NaN is an input's or else the processor's default one.
+    pub basic: bool,
     /// Whether it is a primitive that refuses an integer zero divisor.
     pub partial: bool,
     /// Whether a plain number is rounded to the tensor's dtype first.
@@ -76,10 +78,13 @@ pub trait List {
 
     fn seeds<M: Mode>(values: Self::Values<M>) -> Self::Adjoints<M>;
     fn or_zeros<M: Mode>(mode: M, adjoints: Self::Adjoints<M>) -> Self::Values<M>;
-    fn symbols<M: Mode>(slots: &[M::Slot]) -> Self::Values<M>;
-    fn symbolic_seeds<M: Mode>(slots: &[Option<M::Slot>]) -> Self::Adjoints<M>;
-    fn slots<M: Mode>(values: Self::Values<M>, into: &mut Vec<Option<M::Slot>>);
-    fn adjoint_slots<M: Mode>(adjoints: Self::Adjoints<M>, into: &mut Vec<Option<M::Slot>>);
+    /// The steps of a tape from `first` on.
+    fn symbols<M: Mode<Slot = usize>>(first: usize) -> Self::Values<M>;
+    /// Likewise, for those in the mask `given`.
+    fn symbolic_seeds<M: Mode<Slot = usize>>(first: usize, given: u32) -> Self::Adjoints<M>;
+    /// Makes them the tape's results.
+    fn record<M: Mode<Slot = usize>>(values: Self::Values<M>, tape: &Tape);
+    fn record_adjoints<M: Mode<Slot = usize>>(adjoints: Self::Adjoints<M>, tape: &Tape);
 }
 
 impl List for () {
@@ -90,10 +95,14 @@ impl List for () {
     fn seeds<M: Mode>((): ()) {}
     #[inline(always)]
     fn or_zeros<M: Mode>(_: M, (): ()) {}
-    fn symbols<M: Mode>(_: &[M::Slot]) {}
-    fn symbolic_seeds<M: Mode>(_: &[Option<M::Slot>]) {}
-    fn slots<M: Mode>((): (), _: &mut Vec<Option<M::Slot>>) {}
-    fn adjoint_slots<M: Mode>((): (), _: &mut Vec<Option<M::Slot>>) {}
+    #[inline(always)]
+    fn symbols<M: Mode<Slot = usize>>(_: usize) {}
+    #[inline(always)]
+    fn symbolic_seeds<M: Mode<Slot = usize>>(_: usize, _: u32) {}
+    #[inline(always)]
+    fn record<M: Mode<Slot = usize>>((): (), _: &Tape) {}
+    #[inline(always)]
+    fn record_adjoints<M: Mode<Slot = usize>>((): (), _: &Tape) {}
 }
 
 impl<T: Element, Rest: List> List for (T, Rest) {
@@ -110,21 +119,25 @@ impl<T: Element, Rest: List> List for (T, Rest) {
         (or_zero(mode, first), Rest::or_zeros(mode, rest))
     }
 
-    fn symbols<M: Mode>(slots: &[M::Slot]) -> Self::Values<M> {
-        (Value::symbol(slots[0]), Rest::symbols(&slots[1..]))
+    #[inline(always)]
+    fn symbols<M: Mode<Slot = usize>>(first: usize) -> Self::Values<M> {
+        (Value::symbol(first), Rest::symbols(first + 1))
     }
 
-    fn symbolic_seeds<M: Mode>(slots: &[Option<M::Slot>]) -> Self::Adjoints<M> {
-        (slots[0].map(Value::symbol), Rest::symbolic_seeds(&slots[1..]))
+    #[inline(always)]
+    fn symbolic_seeds<M: Mode<Slot = usize>>(first: usize, given: u32) -> Self::Adjoints<M> {
+        (if given & 1 == 1 { Some(Value::symbol(first)) } else { None }, Rest::symbolic_seeds(first + 1, given >> 1))
     }
 
-    fn slots<M: Mode>((first, rest): Self::Values<M>, into: &mut Vec<Option<M::Slot>>) {
-        into.push(Some(first.slot()));
-        Rest::slots(rest, into);
+    #[inline(always)]
+    fn record<M: Mode<Slot = usize>>((first, rest): Self::Values<M>, tape: &Tape) {
+        tape.add_result(Some(first.slot()));
+        Rest::record(rest, tape);
     }
 
-    fn adjoint_slots<M: Mode>((first, rest): Self::Adjoints<M>, into: &mut Vec<Option<M::Slot>>) {
-        into.push(first.map(Value::slot));
-        Rest::adjoint_slots(rest, into);
+    #[inline(always)]
+    fn record_adjoints<M: Mode<Slot = usize>>((first, rest): Self::Adjoints<M>, tape: &Tape) {
+        tape.add_result(first.map(Value::slot));
+        Rest::record_adjoints(rest, tape);
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{Formula, List, Mode, Value};
 use crate::dtype::{DType, Scalar};
+use crate::kernel::formula_loops::Columns;
 use crate::kernel::loops::Flags;
 use crate::kernel::{Kernel, Kind, level::Baseline};
 use crate::ops::elementwise::{bitwise_and, if_else};
@@ -89,48 +90,48 @@ impl Tape {
         })
     }
 
+    /// A tape whose first steps are `count` arguments.
+    fn with_inputs(count: usize) -> Tape {
+        Tape(RefCell::new(Recorded { steps: (0..count).map(Step::Input).collect(), results: Vec::new() }))
+    }
+
     #[inline(never)]
-    fn inputs(&self, count: usize) -> Vec<usize> {
-        (0..count).map(|i| self.push(Step::Input(i))).collect()
+    pub(super) fn add_result(&self, step: Option<usize>) {
+        self.0.borrow_mut().results.push(step);
     }
 }
 
 impl Kernel {
     /// The op's results from its inputs.
     pub(crate) fn formula(&self) -> Recorded {
-        let tape = Tape::default();
+        let tape = Tape::with_inputs(self.info.inputs.len());
         (self.record_forward)(&tape);
         tape.0.into_inner()
     }
 
     /// The inputs' gradients from the inputs, the results and those gradients of results that are `given`.
     pub(crate) fn gradient_formula(&self, given: &[bool]) -> Recorded {
-        let tape = Tape::default();
+        let tape = Tape::with_inputs(self.info.inputs.len() + 2 * given.len());
+        let given = given.iter().rfold(0, |mask, &given| mask << 1 | u32::from(given));
         (self.record_backward.expect("only ops with a gradient are recorded"))(&tape, given);
         tape.0.into_inner()
     }
 }
 
+// These two are compiled for each op and dtype, so they own nothing and check no index.
+
 pub fn record_forward<F: Formula<G>, G>(tape: &Tape) {
-    let results = F::apply(
-        Symbols { tape, taken: None, gradient: false },
-        F::Inputs::symbols(&tape.inputs(F::INFO.inputs.len())),
-    );
-    F::Results::slots(results, &mut tape.0.borrow_mut().results);
+    let results = F::apply(Symbols { tape, taken: None, gradient: false }, F::Inputs::symbols(0));
+    F::Results::record(results, tape);
 }
 
-pub fn record_backward<F: Formula<G>, G>(tape: &Tape, given: &[bool]) {
-    let count = F::INFO.inputs.len();
-    let slots = tape.inputs(count + 2 * given.len());
-    let seeds = F::Results::symbolic_seeds(&seed_slots(&slots[count + given.len()..], given));
+/// `given` is the mask of the results that have a gradient.
+pub fn record_backward<F: Formula<G>, G>(tape: &Tape, given: u32) {
+    let (inputs, results) = (F::Inputs::COUNT, F::Results::COUNT);
+    // A node runs only once a gradient has reached it.
+    let seeds = F::Results::symbolic_seeds(inputs + results, if results == 1 { 1 } else { given });
     let mode = Symbols { tape, taken: None, gradient: true };
-    let gradients = F::reverse(mode, F::Inputs::symbols(&slots), F::Results::symbols(&slots[count..]), seeds);
-    F::Inputs::adjoint_slots(gradients, &mut tape.0.borrow_mut().results);
-}
-
-#[inline(never)]
-fn seed_slots(slots: &[usize], given: &[bool]) -> Vec<Option<usize>> {
-    slots.iter().zip(given).map(|(&slot, given)| given.then_some(slot)).collect()
+    F::Inputs::record_adjoints(F::reverse(mode, F::Inputs::symbols(0), F::Results::symbols(inputs), seeds), tape);
 }
 
 #[derive(Clone, Copy)]

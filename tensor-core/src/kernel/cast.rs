@@ -21,14 +21,14 @@ pub struct Cast {
 pub static CASTS: Table<Table<Cast>> = table!(Element, |From| table!(Element, |To| Cast::new::<From, To>()));
 
 impl Cast {
-    /// Only f32 has loops to and from the half types. The other dtypes reach them through it.
+    /// The compiler does not find the instructions for f16, so only f32 has loops to and from it. The other dtypes
+    /// reach it through f32.
     const fn new<From: Element, To: Element>() -> Cast {
-        let (from_half, to_half) = (is_half(From::DTYPE), is_half(To::DTYPE));
-        let (body, staged) = match (From::DTYPE.compute(), To::DTYPE) {
-            (DType::Float32, _) if to_half => (direct::<f32, To>(), (from_half, false)),
-            (_, DType::Float32) => (direct::<From, f32>(), (false, false)),
-            _ if to_half => (Loop::of::<Each<From::Compute, Odd>>(Level::Avx512), (false, true)),
-            _ => (direct::<From::Compute, To>(), (from_half, false)),
+        let (body, staged) = match (From::DTYPE, To::DTYPE) {
+            (DType::Float32, _) | (_, DType::Float32) => (direct::<From, To>(), (false, false)),
+            (DType::Float16, _) | (DType::BFloat16, DType::Float16) => (direct::<f32, To>(), (true, false)),
+            (_, DType::Float16) => (Loop::of::<Each<From, Odd>>(Level::Avx512), (false, true)),
+            _ => (direct::<From, To>(), (false, false)),
         };
         Cast { body, staged, to: kind::<To>() }
     }
@@ -51,18 +51,31 @@ impl Cast {
     }
 }
 
-const fn is_half(dtype: DType) -> bool {
-    dtype.compute() as u8 != dtype as u8
-}
-
 /// The loop from one dtype straight to another.
 pub(super) const fn direct<From: Element, To: Element>() -> Loop {
+    // Memory bounds the casts among integers and bool, and AVX2 has all that they need.
     match (From::DTYPE, To::DTYPE) {
         (DType::Float16, DType::Float32) => Loop::of::<super::f16::Widen>(Level::Avx512),
         (DType::Float32, DType::Float16) => Loop::of::<super::f16::Narrow>(Level::Avx512),
-        // Memory bounds these, and AVX2 has all that they need.
+        (from, to) if !from.is_differentiable() && to.is_integer() && from.size() >= to.size() => match from.size() {
+            1 => low_bits::<u8>(to),
+            2 => low_bits::<u16>(to),
+            4 => low_bits::<u32>(to),
+            _ => low_bits::<u64>(to),
+        },
+        (from, to) if !from.is_differentiable() && to.is_integer() => low_bits::<From>(to),
         (from, to) if !from.is_differentiable() && !to.is_differentiable() => Loop::of::<Each<From, To>>(Level::Avx2),
         _ => Loop::of::<Each<From, To>>(Level::Avx512),
+    }
+}
+
+/// From bool or an integer to an integer. Only a narrower source's sign matters, so most pairs share a loop.
+const fn low_bits<From: Convert>(to: DType) -> Loop {
+    match to.size() {
+        1 => Loop::of::<Each<From, u8>>(Level::Avx2),
+        2 => Loop::of::<Each<From, u16>>(Level::Avx2),
+        4 => Loop::of::<Each<From, u32>>(Level::Avx2),
+        _ => Loop::of::<Each<From, u64>>(Level::Avx2),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Copies between any two layouts. The loops depend on an element's size alone.
 
 use super::level::{Isa, Vectorized, vectorize};
+use super::memory::{load, store};
 use super::threads::{self, Shared};
 use crate::layout::{Layout, Plan};
 
@@ -87,19 +88,18 @@ unsafe fn transpose_4x4(from: *const f32, from_step: usize, to: *mut f32, to_ste
     unsafe {
         #[cfg(target_arch = "x86_64")]
         {
-            use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
-            let [mut a, mut b, mut c, mut d] =
-                [0usize, 1, 2, 3].map(|i| _mm_loadu_ps(from.add(i.wrapping_mul(from_step))));
+            use std::arch::x86_64::_MM_TRANSPOSE4_PS;
+            let [mut a, mut b, mut c, mut d] = [0usize, 1, 2, 3].map(|i| load(from.add(i.wrapping_mul(from_step))));
             _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
             for (i, run) in [a, b, c, d].into_iter().enumerate() {
-                _mm_storeu_ps(to.add(i.wrapping_mul(to_step)), run);
+                store(to.add(i.wrapping_mul(to_step)), run);
             }
         }
         #[cfg(not(target_arch = "x86_64"))]
         {
-            let runs = [0, 1, 2, 3].map(|i| from.add(i * from_step).cast::<[u32; 4]>().read_unaligned());
+            let runs = [0, 1, 2, 3].map(|i| load::<[u32; 4]>(from.add(from_step.wrapping_mul(i))));
             for i in 0..4 {
-                to.add(i * to_step).cast::<[u32; 4]>().write_unaligned(runs.map(|run| run[i]));
+                store(to.add(to_step.wrapping_mul(i)), runs.map(|run| run[i]));
             }
         }
     }

@@ -3,6 +3,8 @@
 use super::cast::Each;
 use super::level::{Isa, Level};
 use super::loops::{Body, Flags};
+#[cfg(target_arch = "x86_64")]
+use super::memory::{load, store};
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::*;
 #[cfg(target_arch = "x86_64")]
@@ -34,8 +36,8 @@ macro_rules! conversion {
 }
 
 conversion! { Widen, half::f16 => f32, |from, to|
-    #[cfg(target_arch = "x86_64")] Avx512, 16: _mm512_storeu_ps(to, _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
-    #[cfg(target_arch = "x86_64")] Avx2, 8: _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
+    #[cfg(target_arch = "x86_64")] Avx512, 16: store(to, _mm512_cvtph_ps(load(from)));
+    #[cfg(target_arch = "x86_64")] Avx2, 8: store(to, _mm256_cvtph_ps(load(from)));
     #[cfg(target_arch = "aarch64")] Neon, 4: {
         let wide: float32x4_t;
         std::arch::asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) vld1_u16(from.cast()), options(pure, nomem, nostack));
@@ -45,9 +47,9 @@ conversion! { Widen, half::f16 => f32, |from, to|
 
 conversion! { Narrow, f32 => half::f16, |from, to|
     #[cfg(target_arch = "x86_64")] Avx512, 16:
-        _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm512_loadu_ps(from)));
+        store(to, _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(load(from)));
     #[cfg(target_arch = "x86_64")] Avx2, 8:
-        _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_loadu_ps(from)));
+        store(to, _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(load(from)));
     #[cfg(target_arch = "aarch64")] Neon, 4: {
         let narrow: uint16x4_t;
         std::arch::asm!("fcvtn {0:v}.4h, {1:v}.4s", out(vreg) narrow, in(vreg) vld1q_f32(from), options(pure, nomem, nostack));

@@ -1,11 +1,10 @@
 //! The loops around a formula: one forward, one backward.
 
-use super::convert::convert;
 use super::level::Isa;
 use super::loops::{Body, Flags};
+use super::memory::{load, store};
 use crate::dtype::Element;
 use crate::formula::{Formula, Lanes, List, Mode, Notes, Value};
-use half::bf16;
 use std::marker::PhantomData;
 
 /// Dtypes in a nested list, `(A, (B, ()))`, as the operands of a loop.
@@ -17,11 +16,11 @@ pub trait Columns: List {
     /// There are `COUNT` pointers at `operands`.
     unsafe fn pointers(operands: *const *mut u8) -> Self::Pointers;
     /// # Safety
-    /// Each pointer has a valid element `i` of its compute dtype, or of bf16 if `BF16`.
-    unsafe fn load<M: Mode, const BF16: bool>(from: Self::Pointers, i: usize) -> Self::Values<M>;
+    /// Each pointer has a valid element `i` of its compute dtype.
+    unsafe fn load<M: Mode>(from: Self::Pointers, i: usize) -> Self::Values<M>;
     /// # Safety
-    /// Each pointer has room for an element `i` of its compute dtype, or of bf16 if `BF16`.
-    unsafe fn store<M: Mode, const BF16: bool>(to: Self::Pointers, i: usize, values: Self::Values<M>);
+    /// Each pointer has room for an element `i` of its compute dtype.
+    unsafe fn store<M: Mode>(to: Self::Pointers, i: usize, values: Self::Values<M>);
     /// # Safety
     /// As for `store`, of the first value alone.
     unsafe fn store_first<M: Mode>(to: *mut u8, i: usize, values: Self::Values<M>);
@@ -34,9 +33,9 @@ impl Columns for () {
     #[inline(always)]
     unsafe fn pointers(_: *const *mut u8) {}
     #[inline(always)]
-    unsafe fn load<M: Mode, const BF16: bool>((): (), _: usize) {}
+    unsafe fn load<M: Mode>((): (), _: usize) {}
     #[inline(always)]
-    unsafe fn store<M: Mode, const BF16: bool>((): (), _: usize, (): ()) {}
+    unsafe fn store<M: Mode>((): (), _: usize, (): ()) {}
     #[inline(always)]
     unsafe fn store_first<M: Mode>(_: *mut u8, _: usize, (): ()) {}
 }
@@ -52,24 +51,17 @@ impl<T: Element, Rest: Columns> Columns for (T, Rest) {
     }
 
     #[inline(always)]
-    unsafe fn load<M: Mode, const BF16: bool>((first, rest): Self::Pointers, i: usize) -> Self::Values<M> {
+    unsafe fn load<M: Mode>((first, rest): Self::Pointers, i: usize) -> Self::Values<M> {
         // SAFETY: the caller's.
-        unsafe {
-            let value = if BF16 { convert(first.cast::<bf16>().add(i).read()) } else { first.add(i).read() };
-            (Value::new(value), Rest::load::<M, BF16>(rest, i))
-        }
+        unsafe { (Value::new(first.add(i).read()), Rest::load::<M>(rest, i)) }
     }
 
     #[inline(always)]
-    unsafe fn store<M: Mode, const BF16: bool>((first, rest): Self::Pointers, i: usize, values: Self::Values<M>) {
+    unsafe fn store<M: Mode>((first, rest): Self::Pointers, i: usize, values: Self::Values<M>) {
         // SAFETY: the caller's.
         unsafe {
-            if BF16 {
-                first.cast::<bf16>().add(i).write(convert(values.0.get()))
-            } else {
-                first.add(i).write(values.0.get())
-            }
-            Rest::store::<M, BF16>(rest, i, values.1);
+            first.add(i).write(values.0.get());
+            Rest::store::<M>(rest, i, values.1);
         }
     }
 
@@ -80,10 +72,10 @@ impl<T: Element, Rest: Columns> Columns for (T, Rest) {
     }
 }
 
-/// Its operands are the inputs, then the results: of their compute dtypes, or all `BF16`.
-pub(super) struct Forward<F, G, const BF16: bool>(PhantomData<(F, G)>);
+/// Its operands are the inputs, then the results, of their compute dtypes.
+pub(super) struct Forward<F, G>(PhantomData<(F, G)>);
 
-impl<F: Formula<G>, G, const BF16: bool> Body for Forward<F, G, BF16> {
+impl<F: Formula<G>, G> Body for Forward<F, G> {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
         let notes = Notes::default();
@@ -94,8 +86,57 @@ impl<F: Formula<G>, G, const BF16: bool> Body for Forward<F, G, BF16> {
                 (F::Inputs::pointers(operands), F::Results::pointers(operands.add(F::Inputs::COUNT)));
             let mut i = 0;
             while i < len {
-                F::Results::store::<_, BF16>(results, i, F::apply(mode, F::Inputs::load::<_, BF16>(inputs, i)));
+                F::Results::store(results, i, F::apply(mode, F::Inputs::load(inputs, i)));
                 i = i.wrapping_add(1);
+            }
+        }
+        notes.finish()
+    }
+}
+
+/// A [basic](crate::formula::Info::basic) op on bf16, whose passes through f32 blocks would take most of its time.
+/// Its operands are two inputs and a result, and `G` is f32.
+///
+/// A 32-bit word holds two elements. Shifts and masks widen and narrow both, with no shuffles.
+pub(super) struct Bf16Pairs<F, G>(PhantomData<(F, G)>);
+
+impl<F: Formula<G>, G> Bf16Pairs<F, G> {
+    /// Takes and gives bf16 in the upper half of a word. The result's lower half is rubbish.
+    #[inline(always)]
+    unsafe fn upper<I: Isa>(mode: Lanes<I>, a: u32, b: u32) -> u32 {
+        let mut values = [a, b, 0];
+        let at = values.as_mut_ptr();
+        // SAFETY: the formula takes two f32 and gives one, which the words have room for.
+        unsafe {
+            let pointers = [at.cast(), at.add(1).cast(), at.add(2).cast()];
+            let results = F::apply(mode, F::Inputs::load(F::Inputs::pointers(pointers.as_ptr()), 0));
+            F::Results::store(F::Results::pointers(pointers.as_ptr().add(2)), 0, results);
+        }
+        // A NaN is an input's or the default one. Its lower half is zero, so rounding leaves it a NaN.
+        values[2].wrapping_add(0x7fff).wrapping_add(values[2] >> 16 & 1)
+    }
+}
+
+impl<F: Formula<G>, G> Body for Bf16Pairs<F, G> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
+        // Seeing the mask, the compiler would join the halves with a slow shuffle.
+        let mask = std::hint::black_box(0xffff_0000u32);
+        let notes = Notes::default();
+        let mode = Lanes::<I>::new(&notes);
+        // SAFETY: the operands are as described above, with `len` elements each.
+        unsafe {
+            let [a, b, to] = operands.cast::<[*mut u32; 3]>().read();
+            let mut i = 0;
+            while i < len / 2 {
+                let (a, b): (u32, u32) = (load(a.add(i)), load(b.add(i)));
+                let (upper, lower) = (Self::upper(mode, a & mask, b & mask), Self::upper(mode, a << 16, b << 16));
+                store(to.add(i), upper & mask | lower >> 16);
+                i = i.wrapping_add(1);
+            }
+            if len % 2 == 1 {
+                let last = |of: *mut u32| u32::from(of.add(i).cast::<u16>().read()) << 16;
+                to.add(i).cast::<u16>().write((Self::upper(mode, last(a), last(b)) >> 16) as u16);
             }
         }
         notes.finish()
@@ -121,18 +162,13 @@ impl<F: Formula<G>, G, const FIRST: bool> Body for Backward<F, G, FIRST> {
             let all = if FIRST { inputs } else { F::Inputs::pointers(targets) };
             let mut i = 0;
             while i < len {
-                let seeds = F::Results::seeds(F::Results::load::<_, false>(seeds, i));
-                let gradients = F::reverse(
-                    mode,
-                    F::Inputs::load::<_, false>(inputs, i),
-                    F::Results::load::<_, false>(results, i),
-                    seeds,
-                );
+                let seeds = F::Results::seeds(F::Results::load(seeds, i));
+                let gradients = F::reverse(mode, F::Inputs::load(inputs, i), F::Results::load(results, i), seeds);
                 let gradients = F::Inputs::or_zeros(mode, gradients);
                 if FIRST {
                     F::Inputs::store_first(first, i, gradients);
                 } else {
-                    F::Inputs::store::<_, false>(all, i, gradients);
+                    F::Inputs::store(all, i, gradients);
                 }
                 i = i.wrapping_add(1);
             }

@@ -1,7 +1,7 @@
 //! An elementwise op's fused loops, with their types erased, and how they run on arrays.
 
 use super::elementwise::{self, Operand, Source};
-use super::formula_loops::{Backward, Forward};
+use super::formula_loops::{Backward, Bf16Pairs, Forward};
 use super::level::Level;
 use super::loops::{Loop, ZERO_DIVISOR};
 use super::{Array, Bits, Kind};
@@ -15,12 +15,12 @@ use smallvec::SmallVec;
 pub struct Kernel {
     pub(crate) info: &'static Info,
     forward: Loop,
-    /// For bf16 arithmetic, a loop that converts as it goes: passes through f32 blocks would take most of the time.
+    /// For bf16 arithmetic, a loop that converts as it goes.
     forward_bf16: Option<Loop>,
     /// The gradients of all inputs, and of the first alone: the others are often plain numbers.
     backward: Option<[Loop; 2]>,
     pub(crate) record_forward: fn(&Tape),
-    pub(crate) record_backward: Option<fn(&Tape, &[bool])>,
+    pub(crate) record_backward: Option<fn(&Tape, u32)>,
 }
 
 /// An input of a [`Kernel`].
@@ -56,17 +56,14 @@ impl Kernel {
             [false, false] => Level::Avx2,
             _ => Level::Avx512,
         };
+        assert!(!info.basic || info.inputs.len() == 2 && info.results.len() == 1);
         let has_gradient = differentiable[0] && differentiable[1];
         let all = Loop::of::<Backward<F, Compute, false>>(widest);
         let first = if info.inputs.len() > 1 { Loop::of::<Backward<F, Compute, true>>(widest) } else { all };
         Kernel {
             info,
-            forward: Loop::of::<Forward<F, Compute, false>>(widest),
-            forward_bf16: if all_bf16 && info.primitive && info.inputs.len() == 2 {
-                Some(Loop::of::<Forward<F, Compute, true>>(widest))
-            } else {
-                None
-            },
+            forward: Loop::of::<Forward<F, Compute>>(widest),
+            forward_bf16: if all_bf16 && info.basic { Some(Loop::of::<Bf16Pairs<F, Compute>>(widest)) } else { None },
             backward: if has_gradient && info.passes.count_ones() < info.inputs.len() as u32 {
                 Some([all, first])
             } else {

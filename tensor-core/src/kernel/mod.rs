@@ -3,6 +3,7 @@
 
 mod array;
 mod buffer;
+mod cache;
 pub mod cast;
 pub mod convert;
 mod copy;
@@ -17,12 +18,13 @@ pub mod level;
 pub mod loops;
 pub mod math;
 pub mod matmul;
+mod memory;
 pub mod random;
 pub mod reduce;
 pub mod scalar;
 pub mod threads;
 
 pub use array::Array;
-pub use buffer::set_cache_limit;
+pub use cache::set_cache_limit;
 pub use fused::Kernel;
 pub use kind::{Bits, Kind, kind};

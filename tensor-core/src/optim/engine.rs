@@ -8,7 +8,7 @@ use crate::jit;
 use crate::kernel::{Array, Kernel, kind};
 use crate::nn::Module;
 use crate::nn::visit::{self, Tied};
-use crate::ops::elementwise::{apply, apply_raw, eq, if_else};
+use crate::ops::elementwise::{apply_all, apply_raw, eq, if_else};
 use crate::tensor::Argument::{self, Borrowed, Number, Owned};
 use crate::tensor::Raw;
 use indexmap::IndexMap;
@@ -272,9 +272,9 @@ fn run(update: &Update, value: &mut Array, moments: &mut Vec<Array>, gradient: &
     args.push(Borrowed(gradient));
     args.extend(update.numbers.iter().map(|&number| Number(Scalar::Float(number))));
     match results {
-        1 => moments.extend(apply::<1>(kernel, &mut args).map(|raw| raw.array)),
-        2 => moments.extend(apply::<2>(kernel, &mut args).map(|raw| raw.array)),
-        _ => moments.extend(apply::<3>(kernel, &mut args).map(|raw| raw.array)),
+        1 => moments.extend(apply_all::<1>(kernel, &mut args).map(|raw| raw.array)),
+        2 => moments.extend(apply_all::<2>(kernel, &mut args).map(|raw| raw.array)),
+        _ => moments.extend(apply_all::<3>(kernel, &mut args).map(|raw| raw.array)),
     }
     *value = moments.remove(0);
     Ok(())

@@ -58,9 +58,9 @@ impl<T> AsRef<Tensor<T>> for Tensor<T> {
 
 impl Raw {
     /// Puts the dtype back in the type.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn typed<T: Element>(self) -> Tensor<T> {
-        debug_assert_eq!(self.dtype(), T::DTYPE);
+        debug_assert!(self.dtype() as u8 == T::DTYPE as u8);
         Tensor { raw: self, dtype: PhantomData }
     }
 }

@@ -50,7 +50,7 @@ pub trait IntoArgument {
 pub trait Operand<T>: IntoArgument {}
 
 /// Erases an operand's type.
-#[inline]
+#[inline(always)]
 pub fn argument<'a, T>(operand: impl Operand<T> + 'a) -> Argument<'a> {
     IntoArgument::into_argument(operand)
 }
@@ -58,7 +58,7 @@ pub fn argument<'a, T>(operand: impl Operand<T> + 'a) -> Argument<'a> {
 macro_rules! tensors {
     ($($ty:ty: |$this:ident| $argument:expr;)*) => {$(
         impl<T: Element> IntoArgument for $ty {
-            #[inline]
+            #[inline(always)]
             fn into_argument<'a>($this: Self) -> Argument<'a> where Self: 'a {
                 $argument
             }
@@ -79,7 +79,7 @@ macro_rules! numbers {
     (beside their own dtype: $($ty:ty),*) => {$(numbers!(@one $ty, [] $ty);)*};
     (@one $ty:ty, [$($generics:tt)*] $dtype:ty) => {
         impl IntoArgument for $ty {
-            #[inline]
+            #[inline(always)]
             fn into_argument<'a>(this: Self) -> Argument<'a> {
                 Argument::Number(this.to_scalar())
             }

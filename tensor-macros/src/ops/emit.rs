@@ -3,7 +3,7 @@
 use super::Home;
 use super::emit_pass::{self as pass, mention, mode, value};
 use super::ir::Lowered;
-use super::parse::{Generic, Op};
+use super::parse::{Flags, Generic, Op};
 use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote};
 use syn::{Ident, Type, Visibility};
@@ -228,7 +228,7 @@ impl<'a> Emitter<'a> {
             mask | u128::from(is_grad && results.len() == 1) << i
         });
         let label = name.to_string();
-        let (primitive, partial, compares) = (op.flags.primitive, op.flags.partial, op.flags.compares);
+        let Flags { primitive, basic, partial, compares, .. } = op.flags;
         let list = quote!(#private::List);
         quote! {
             impl<#params> #private::Formula<(#args)> for #name {
@@ -241,6 +241,7 @@ impl<'a> Emitter<'a> {
                     reads: &[#(#reads),*],
                     passes: #passes,
                     primitive: #primitive,
+                    basic: #basic,
                     partial: #partial,
                     compares: #compares,
                 };
@@ -276,7 +277,7 @@ impl<'a> Emitter<'a> {
         let (names, types) = (op.inputs.iter().map(|input| &input.name), self.input_types());
         let (result, call) = self.call(quote!(Self::kernel::<#dtype>()));
         quote! {
-            #[inline]
+            #[inline(always)]
             pub fn kernels() -> &'static #private::Table<#private::Kernel> {
                 static KERNELS: #private::Table<#private::Kernel> = crate::dtype::table!(#class, |T| {
                     #private::Kernel::of::<#name, (T,), (<T as #private::Element>::Compute,)>()
@@ -284,7 +285,7 @@ impl<'a> Emitter<'a> {
                 &KERNELS
             }
 
-            #[inline]
+            #[inline(always)]
             pub fn kernel<T: #private::Element>() -> &'static #private::Kernel {
                 Self::kernels().of::<T>()
             }
@@ -299,11 +300,13 @@ impl<'a> Emitter<'a> {
         let Emitter { op, private, .. } = self;
         let (names, types, raws) = (op.inputs.iter().map(|input| &input.name), self.input_types(), self.result_names());
         let results = &op.results;
-        let run =
-            quote!(let [#(#raws),*] = #private::apply(#kernel, &mut [#(#private::argument::<#types>(#names)),*]););
-        match (&results[..], &raws[..]) {
-            ([ty], [raw]) => (quote!(#private::Tensor<#ty>), quote!(#run #private::tensor(#raw))),
-            _ => (quote!((#(#private::Tensor<#results>),*)), quote!(#run (#(#private::tensor(#raws)),*))),
+        let args = quote!(#kernel, &mut [#(#private::argument::<#types>(#names)),*]);
+        match &results[..] {
+            [ty] => (quote!(#private::Tensor<#ty>), quote!(#private::tensor(#private::apply(#args)))),
+            _ => (
+                quote!((#(#private::Tensor<#results>),*)),
+                quote!(let [#(#raws),*] = #private::apply_all(#args); (#(#private::tensor(#raws)),*)),
+            ),
         }
     }
 

@@ -54,6 +54,7 @@ pub struct Flags {
     /// The body is plain Rust on one element of each input, with the `Mode` as `mode`.
     pub primitive: bool,
     /// The primitive refuses some values.
+    pub basic: bool,
     pub partial: bool,
     /// The primitive is the identity on all but complex numbers.
     pub complex_only: bool,
@@ -102,6 +103,7 @@ pub fn op(Item { attrs, vis, sig, body }: Item, home: Home, errors: &mut Errors)
             ("grad", _) => errors.0.extend(gradients(&attr, &mut op).err()),
             ("cfg", _) => op.cfgs.push(attr),
             ("primitive", Home::Builtin) => op.flags.primitive = true,
+            ("basic", Home::Builtin) => op.flags.basic = true,
             ("partial", Home::Builtin) => op.flags.partial = true,
             ("complex_only", Home::Builtin) => op.flags.complex_only = true,
             ("compares", Home::Builtin) => op.flags.compares = true,

@@ -95,9 +95,14 @@ impl Windows {
     /// Calls `visit` with each place that a window covers.
     #[inline(always)]
     fn places(&self, [down, across]: [Span; 2], mut visit: impl FnMut(usize)) {
-        for i in 0..down.count {
-            let start = (down.first + i * self.dilation[0]) * self.width + across.first;
-            (0..across.count).for_each(|j| visit(start + j * self.dilation[1]));
+        let mut start = down.first.wrapping_mul(self.width).wrapping_add(across.first);
+        for _ in 0..down.count {
+            let mut place = start;
+            for _ in 0..across.count {
+                visit(place);
+                place = place.wrapping_add(self.dilation[1]);
+            }
+            start = start.wrapping_add(self.dilation[0].wrapping_mul(self.width));
         }
     }
 }
@@ -182,8 +187,8 @@ vectorized! {
         let pairs = x[starts[0]..].as_chunks().0.iter().zip(x[starts[1]..].as_chunks().0);
         let (mut above, mut below) = (starts[0] as u32, starts[1] as u32);
         for ((out, place), (&[a, b], &[c, d])) in out.iter_mut().zip(places).zip(pairs) {
-            (*out, *place) = better(better((a, above), (b, above + 1)), better((c, below), (d, below + 1)));
-            (above, below) = (above + 2, below + 2);
+            (*out, *place) = better(better((a, above), (b, above.wrapping_add(1))), better((c, below), (d, below.wrapping_add(1))));
+            (above, below) = (above.wrapping_add(2), below.wrapping_add(2));
         }
     }
 }

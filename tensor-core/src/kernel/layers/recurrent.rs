@@ -8,7 +8,9 @@ use super::{Fresh, Lane, Scratch, rows, zeroed};
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
 use crate::kernel::matmul::{Matrix, Product};
+use crate::kernel::memory::{LINE, prefetch};
 use crate::kernel::{Array, Kernel, kind, threads};
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 /// The least sequences, and the least multiplications, that are worth handing to a thread.
@@ -103,14 +105,14 @@ impl Pass<'_> {
 }
 
 impl<F: Lane> Fresh<F> {
-    /// The entries of some sequences, set to `from`'s or else to zero.
+    /// The entries of some sequences in a state, set to `from`'s or else to zero.
     ///
     /// # Safety
     /// No other thread has these sequences.
     #[allow(clippy::mut_from_ref)]
-    unsafe fn sequences(&self, sequences: &Range<usize>, from: Option<&Array>) -> &mut [F] {
-        let each: usize = self.array.shape()[1..].iter().product();
-        let (start, len) = (sequences.start * each, sequences.len() * each);
+    unsafe fn states(&self, sequences: &Range<usize>, from: Option<&Array>) -> &mut [F] {
+        let width = self.array.shape()[1];
+        let (start, len) = (sequences.start * width, sequences.len() * width);
         // SAFETY: the caller's.
         let part = unsafe { self.part(start, len) };
         match from {
@@ -118,6 +120,29 @@ impl<F: Lane> Fresh<F> {
             None => zeroed(part),
         }
     }
+
+    /// The rows of some sequences in `[batch, steps, width]`. Those past each sequence's end are set to zero, and
+    /// the others are left to the steps.
+    ///
+    /// # Safety
+    /// As for [`states`](Self::states).
+    #[allow(clippy::mut_from_ref)]
+    unsafe fn steps(&self, sequences: &Range<usize>, lengths: &[usize]) -> &mut [MaybeUninit<F>] {
+        let (steps, width) = (self.array.shape()[1], self.array.shape()[2]);
+        // SAFETY: the caller's.
+        let part = unsafe { self.part(sequences.start * steps * width, sequences.len() * steps * width) };
+        for (i, length) in lengths[sequences.clone()].iter().enumerate() {
+            zeroed(&mut part[(i * steps + length) * width..(i + 1) * steps * width]);
+        }
+        part
+    }
+}
+
+/// Asks for a row, which may lie past the end. The rows of one step are a sequence apart, too far for the
+/// processor to foresee.
+fn fetch_row<T>(rows: &[T], index: usize, width: usize) {
+    let start = rows.as_ptr().wrapping_add(index * width).cast::<u8>();
+    (0..width * size_of::<T>()).step_by(LINE).for_each(|at| prefetch(start.wrapping_add(at)));
 }
 
 fn row<F>(rows: &[F], index: usize, width: usize) -> &[F] {
@@ -154,39 +179,44 @@ fn forward<F: Lane>(pass: &Pass, biases: Option<[&Array; 2]>) -> Result<(Record,
     pass.share_out(&|sequences| {
         let ([output, gates, carried, h, c], first, count) = (&results, sequences.start * steps, sequences.len());
         // SAFETY: the ranges are disjoint.
-        let (gates, [output, carried, h, c]) = unsafe {
-            let others = [(output, None), (carried, None), (h, Some(pass.state[0])), (c, Some(pass.state[1]))];
-            (gates.part(first * wide, count * steps * wide), others.map(|(to, from)| to.sequences(&sequences, from)))
+        let (gates, [output, carried], [h, c]) = unsafe {
+            let per_step = [output, carried].map(|to| to.steps(&sequences, pass.lengths));
+            let states = [(h, pass.state[0]), (c, pass.state[1])].map(|(to, from)| to.states(&sequences, Some(from)));
+            (gates.part(first * wide, count * steps * wide), per_step, states)
         };
         let input = Matrix::rows(&pass.input.data()[first * features..], features);
         let projection = Product::new([count * steps, features, wide], input, input_weight);
         let gates = Product { bias: Some(Matrix::rows(&input_bias, 0)), ..projection }.init(gates);
 
         let (product, share) = (&mut *panels.room(count), &mut vec![F::ZERO; wide][..]);
+        let before = &mut vec![F::ZERO; hidden][..];
         for step in pass.steps(&sequences) {
             panels.multiply(h, product);
             for i in (0..count).filter(|i| step < pass.lengths[sequences.start + i]) {
                 let at = i * steps + step;
+                fetch_row(gates, at + steps, wide);
+                [&output, &carried].into_iter().for_each(|rows| fetch_row(rows, at + steps, hidden));
                 let (gates, carried) = (row_mut(gates, at, wide), row_mut(carried, at, hidden));
-                let (output, h, c) = (row_mut(output, at, hidden), row_mut(h, i, hidden), row_mut(c, i, hidden));
+                let (h, c) = (row_mut(h, i, hidden), row_mut(c, i, hidden));
                 if pass.cell == Cell::Lstm {
                     panels.add_row(product, i, gates);
-                    carried.copy_from_slice(c);
+                    let carried = carried.write_copy_of_slice(c);
                     let [input, forget, candidate, out] = pieces(gates);
-                    pass.op.forward_runs([input, forget, candidate, out, carried], [output, c]);
+                    pass.op.forward_runs([input, forget, candidate, out, carried], [h, c]);
                 } else {
                     share.copy_from_slice(&hidden_bias);
                     panels.add_row(product, i, share);
                     rows::add(gates, &share[..2 * hidden]);
-                    carried.copy_from_slice(&share[2 * hidden..]);
+                    let carried = carried.write_copy_of_slice(&share[2 * hidden..]);
                     let [reset, update, candidate] = pieces(gates);
-                    pass.op.forward_runs([reset, update, candidate, carried, h], [output]);
+                    before.copy_from_slice(h);
+                    pass.op.forward_runs([reset, update, candidate, carried, before], [h]);
                 }
-                h.copy_from_slice(output);
+                row_mut(output, at, hidden).write_copy_of_slice(h);
             }
         }
     });
-    // SAFETY: the ranges cover the batch, and each set all of its part.
+    // SAFETY: the ranges cover the batch. Each set its padding to zero, and its steps wrote the other rows.
     let [output, gates, carried, h, c] = results.map(|result| unsafe { result.finish() });
     Ok((Record { output, gates, carried }, [h, c]))
 }
@@ -202,18 +232,24 @@ fn backward<F: Lane>(pass: &Pass, record: &Record, grads: [Option<&Array>; 3], w
     let results = [per_step(wide)?, dshares, per_step(hidden)?, per_sequence()?, per_sequence()?];
 
     pass.share_out(&|sequences| {
-        let (first, count, starts) = (sequences.start * steps, sequences.len(), [None, None, None, grads[1], grads[2]]);
+        let (first, count) = (sequences.start * steps, sequences.len());
         // SAFETY: the ranges are disjoint.
-        let [dgates, dshares, previous, dh, dc] =
-            std::array::from_fn(|i| unsafe { results[i].sequences(&sequences, starts[i]) });
+        let ([dgates, dshares, previous], [dh, dc]) = unsafe {
+            let per_step = std::array::from_fn(|i| results[i].steps(&sequences, pass.lengths));
+            (per_step, std::array::from_fn(|i| results[3 + i].states(&sequences, grads[1 + i])))
+        };
         let [output, gates, carried] = [&record.output, &record.gates, &record.carried].map(Array::data::<F>);
         // The step's gradients are gathered here: rows that lie a sequence apart would compete for cache sets.
         let (dstep, product) = (&mut *Scratch::<F>::new(count * wide), &mut *panels.room(count));
-        let passed = &mut vec![F::ZERO; hidden][..];
+        let (passed, dcandidate) = (&mut vec![F::ZERO; hidden][..], &mut vec![F::ZERO; hidden][..]);
         for step in pass.steps(&sequences).rev() {
             let active = || (0..count).filter(|i| step < pass.lengths[sequences.start + i]);
             for i in active() {
                 let (sequence, at) = (sequences.start + i, i * steps + step);
+                let next = at + steps;
+                fetch_row(gates, first + next, wide);
+                fetch_row(carried, first + next, hidden);
+                grads[0].inspect(|doutput| fetch_row(doutput.data::<F>(), first + next, hidden));
                 let (gates, carried) = (row(gates, first + at, wide), row(carried, first + at, hidden));
                 let (dh, dc, dstep) = (row_mut(dh, i, hidden), row_mut(dc, i, hidden), row_mut(dstep, i, wide));
                 let before = if pass.reverse { Some(step + 1) } else { step.checked_sub(1) };
@@ -221,7 +257,7 @@ fn backward<F: Lane>(pass: &Pass, record: &Record, grads: [Option<&Array>; 3], w
                     Some(before) => row(output, sequence * steps + before, hidden),
                     None => row(pass.state[0].data(), sequence, hidden),
                 };
-                row_mut(previous, at, hidden).copy_from_slice(h);
+                row_mut(previous, at, hidden).write_copy_of_slice(h);
                 if let Some(doutput) = grads[0] {
                     rows::add(dh, row(doutput.data(), first + at, hidden));
                 }
@@ -233,15 +269,16 @@ fn backward<F: Lane>(pass: &Pass, record: &Record, grads: [Option<&Array>; 3], w
                         [dh, dc],
                         [di, df, dg, dout, passed],
                     );
-                    dgates.copy_from_slice(dstep);
+                    dgates.write_copy_of_slice(dstep);
                     dc.copy_from_slice(passed);
                     dh.fill(F::ZERO);
                 } else {
                     let ([reset, update, candidate], [dr, dz, dshare]) = (pieces(gates), pieces_mut(dstep));
-                    let (dshared, dn) = dgates.split_at_mut(2 * hidden);
-                    pass.op.backward_runs([reset, update, candidate, carried, h], [dh], [dr, dz, dn, dshare, passed]);
-                    dshared.copy_from_slice(&dstep[..2 * hidden]);
-                    row_mut(dshares, at, wide).copy_from_slice(dstep);
+                    let gradients = [dr, dz, dcandidate, dshare, passed];
+                    pass.op.backward_runs([reset, update, candidate, carried, h], [dh], gradients);
+                    dgates[..2 * hidden].write_copy_of_slice(&dstep[..2 * hidden]);
+                    dgates[2 * hidden..].write_copy_of_slice(dcandidate);
+                    row_mut(dshares, at, wide).write_copy_of_slice(dstep);
                     dh.copy_from_slice(passed);
                 }
             }
@@ -249,7 +286,7 @@ fn backward<F: Lane>(pass: &Pass, record: &Record, grads: [Option<&Array>; 3], w
             active().for_each(|i| panels.add_row(product, i, row_mut(dh, i, hidden)));
         }
     });
-    // SAFETY: the ranges cover the batch, and each set all of its part.
+    // SAFETY: the ranges cover the batch. Each set its padding to zero, and its steps wrote the other rows.
     let [dgates, dshares, previous, dh, dc] = results.map(|result| unsafe { result.finish() });
 
     let (all, one) = (batch * steps, [F::of(1.0)]);

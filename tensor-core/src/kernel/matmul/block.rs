@@ -88,7 +88,7 @@ impl Task {
         let (lanes, size) = (kernels.lanes, kernels.wide.size);
         // What is read again and again, `a` for dot products and the sums otherwise, stays in the first cache.
         let resident = (L1_BYTES / 2) >> (size * m.next_power_of_two()).trailing_zeros();
-        let (most_depth, most_cols) = if path == Path::Dots { (resident.max(1024), 256) } else { (1024, resident) };
+        let (most_depth, most_cols) = if path == Path::Dots { (resident.max(1024), 1024) } else { (1024, resident) };
         let (depth, cols) = (even_step(k, most_depth, lanes), even_step(n, most_cols, lanes));
         // An odd number of vectors keeps the rows from competing for the same cache sets.
         let (a, c) = (scratch.a.rows(m, depth | lanes, size), scratch.c.rows(m, cols | lanes, size));

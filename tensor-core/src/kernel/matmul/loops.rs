@@ -6,8 +6,9 @@
 // Indices into small arrays of registers read better than zipped iterators, and unroll as well.
 #![allow(clippy::needless_range_loop)]
 
-use super::vector::{Access, Lane, MAX_LANES, Vector, gather, prefetch};
+use super::vector::{Access, Lane, MAX_LANES, Vector, gather};
 use super::view::View;
+use crate::kernel::memory::prefetch;
 
 /// How many bytes ahead to prefetch along a run that is read once.
 pub const STREAM_AHEAD: usize = 384;
@@ -66,7 +67,7 @@ pub unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles, mut st
                         }
                     }
                     for i in 0..R {
-                        let value = V::splat(*a_rows[i].offset(a_offset).cast());
+                        let value = V::splat(a_rows[i].wrapping_offset(a_offset).cast::<V::Lane>().read());
                         for j in 0..C {
                             sums[i][j] = value.mul_add(factors[j], sums[i][j]);
                         }
@@ -121,11 +122,14 @@ pub unsafe fn dots<T: Copy + Default, V: Wide + Access<T>, const R: usize, const
     let whole = depth - depth % V::LANES;
     // SAFETY: every access is within the extents that `Stream` states.
     unsafe {
-        for first in (0..cols).step_by(C) {
+        // Columns that are taken together lie far apart. Each then runs on into the next, and memory is fastest as a
+        // few long runs.
+        let apart = cols.div_ceil(C);
+        for first in 0..apart {
             // Columns past the end repeat the last one, and are not stored.
             let mut columns = [b.start.cast::<T>(); C];
             for j in 0..C {
-                columns[j] = b.at(0, (first + j).min(cols - 1));
+                columns[j] = b.at(0, (first + j * apart).min(cols - 1));
             }
             let mut sums = [[V::zero(); C]; R];
             macro_rules! step {
@@ -152,9 +156,9 @@ pub unsafe fn dots<T: Copy + Default, V: Wide + Access<T>, const R: usize, const
             }
             for i in 0..R {
                 for j in 0..C {
-                    if first + j < cols {
-                        let to = c.at::<V::Lane>(i, first + j);
-                        *to = (*to).plus(sums[i][j].sum());
+                    if first + j * apart < cols {
+                        let to = c.at::<V::Lane>(i, first + j * apart);
+                        to.write(to.read().plus(sums[i][j].sum()));
                     }
                 }
             }
@@ -165,13 +169,18 @@ pub unsafe fn dots<T: Copy + Default, V: Wide + Access<T>, const R: usize, const
 /// Streams a `b` whose rows are runs in memory, adding multiples of several rows at a time to `c`.
 #[inline(always)]
 pub unsafe fn axpys<T: Copy + Default, V: Wide + Access<T>>(job: &Stream) {
-    const GROUP: usize = 8;
+    // SAFETY: the caller's.
+    unsafe { if V::PORTABLE { axpys_by::<T, V, 4>(job) } else { axpys_by::<T, V, 8>(job) } }
+}
+
+#[inline(always)]
+unsafe fn axpys_by<T: Copy + Default, V: Wide + Access<T>, const GROUP: usize>(job: &Stream) {
     let whole = job.depth - job.depth % GROUP;
     // SAFETY: the caller's; the groups stay within `depth`.
     unsafe {
         for first in (0..whole).step_by(GROUP) {
             // One row has a loop of its own, which keeps its multipliers in registers.
-            if job.rows == 1 {
+            if !V::PORTABLE && job.rows == 1 {
                 axpy_group::<T, V, GROUP>(job, 1, first)
             } else {
                 axpy_group::<T, V, GROUP>(job, job.rows, first)
@@ -193,7 +202,7 @@ unsafe fn axpy_group<T: Copy + Default, V: Wide + Access<T>, const D: usize>(job
     }
     // SAFETY: every access is within the extents that `Stream` states.
     unsafe {
-        let first_row = *a.start.cast::<[V::Lane; D]>();
+        let first_row = a.start.cast::<[V::Lane; D]>().read();
         macro_rules! step {
             ($j:expr, |$from:ident| $load:expr) => {
                 let mut factors = [V::zero(); D];
@@ -205,7 +214,8 @@ unsafe fn axpy_group<T: Copy + Default, V: Wide + Access<T>, const D: usize>(job
                     let (values, to) = (a.at::<V::Lane>(i, 0), c.at::<V::Lane>(i, 0).add($j));
                     let mut sum = V::zero();
                     for p in 0..D {
-                        sum = V::splat(if rows == 1 { first_row[p] } else { *values.add(p) }).mul_add(factors[p], sum);
+                        sum = V::splat(if !V::PORTABLE && rows == 1 { first_row[p] } else { values.add(p).read() })
+                            .mul_add(factors[p], sum);
                     }
                     <V as Access<V::Lane>>::store(sum.add(<V as Access<V::Lane>>::load(to)), to);
                 }
@@ -224,7 +234,7 @@ unsafe fn axpy_group<T: Copy + Default, V: Wide + Access<T>, const D: usize>(job
 /// Whether the element at `index` is a whole number of cache lines from the first.
 #[inline(always)]
 const fn starts_line<T>(index: usize) -> bool {
-    (index * size_of::<T>()) & 63 == 0
+    index.wrapping_mul(size_of::<T>()) & 63 == 0
 }
 
 /// Prefetches ahead of `index` in each run, once per cache line.
@@ -256,6 +266,8 @@ pub unsafe fn pack<T: Copy + Default, V: Wide + Access<T>>(job: &Pack) {
     unsafe {
         if from.col != size && from.row == size && rows > 1 {
             let (mut panel, mut within) = (0, 0);
+            // The runs are short and far apart, so the processor would not fetch them by itself.
+            let next = from.col.wrapping_mul(V::LANES as isize);
             for j in (0..cols).step_by(V::LANES) {
                 let count = V::LANES.min(cols - j);
                 for i in (0..rows).step_by(V::LANES) {
@@ -263,6 +275,7 @@ pub unsafe fn pack<T: Copy + Default, V: Wide + Access<T>>(job: &Pack) {
                     let mut source = from.at::<T>(i, j);
                     for lane in 0..V::LANES {
                         if lane < count {
+                            prefetch(source.cast::<u8>().wrapping_offset(next));
                             block[lane] = <V as Access<T>>::load_first(source, height);
                         }
                         source = source.wrapping_byte_offset(from.col);

@@ -27,7 +27,6 @@ use split::Axis;
 use std::mem::MaybeUninit;
 use table::Kernels;
 pub use table::Scalar;
-pub(super) use vector::prefetch;
 use view::View;
 
 /// A matrix within a slice: element (i, j) is `data[offset + i * row_stride + j * col_stride]`.

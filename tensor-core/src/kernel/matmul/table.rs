@@ -101,6 +101,7 @@ macro_rules! level {
                     dots: match rows * vectors {
                         16.. => [dots::<T, V, 1, 4>, dots::<T, V, 2, 4>, dots::<T, V, 4, 4>],
                         12.. => [dots::<T, V, 1, 4>, dots::<T, V, 2, 4>, dots::<T, V, 4, 2>],
+                        ..=4 => [dots::<T, V, 1, 1>, dots::<T, V, 2, 1>, dots::<T, V, 4, 1>],
                         _ => [dots::<T, V, 1, 2>, dots::<T, V, 2, 1>, dots::<T, V, 4, 1>],
                     },
                     axpys: axpys::<T, V>,
@@ -147,6 +148,9 @@ floats! {
     f64: __m512d, __m256d, float64x2_t, Portable<f64, 2>;
 }
 
+/// Few x86-64 processors lack AVX2, so there the baseline gets only narrow tiles, which halves its compile time.
+const OTHER_VECTORS: usize = if cfg!(target_arch = "x86_64") { 1 } else { 2 };
+
 /// Signed integers share the loops of unsigned ones, as wrapping arithmetic gives both the same bits.
 macro_rules! others {
     ($($($scalar:ty),* => $stored:ty, [$lane:ty; $lanes:literal];)*) => {$($(
@@ -156,7 +160,7 @@ macro_rules! others {
                 match level {
                     #[cfg(target_arch = "x86_64")]
                     Level::Avx2 | Level::Avx512 => &const { avx2::kernels::<$stored, Portable<$lane, $lanes>>(4, 2) },
-                    _ => &const { baseline::kernels::<$stored, Portable<$lane, { $lanes / 2 }>>(4, 2) },
+                    _ => &const { baseline::kernels::<$stored, Portable<$lane, { $lanes / 2 }>>(4, OTHER_VECTORS) },
                 }
             }
         }

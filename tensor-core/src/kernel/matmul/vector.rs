@@ -16,6 +16,8 @@ pub trait Vector: Copy {
     type Lane: Lane;
     /// A power of two, up to [`MAX_LANES`].
     const LANES: usize;
+    /// Whether it is an array, and not a register. Loops on those are slow to compile, so they are unrolled less.
+    const PORTABLE: bool = false;
 
     unsafe fn splat(value: Self::Lane) -> Self;
     unsafe fn add(self, other: Self) -> Self;
@@ -116,6 +118,7 @@ pub struct Portable<L, const N: usize>([L; N]);
 impl<L: Lane, const N: usize> Vector for Portable<L, N> {
     type Lane = L;
     const LANES: usize = N;
+    const PORTABLE: bool = true;
 
     #[inline(always)]
     unsafe fn splat(value: L) -> Self {
@@ -154,12 +157,12 @@ impl<L: Lane, const N: usize> Access<L> for Portable<L, N> {
     #[inline(always)]
     unsafe fn load(from: *const L) -> Self {
         // SAFETY: the caller's.
-        Portable(unsafe { *from.cast() })
+        Portable(unsafe { from.cast::<[L; N]>().read() })
     }
     #[inline(always)]
     unsafe fn store(self, to: *mut L) {
         // SAFETY: the caller's.
-        unsafe { *to.cast() = self.0 }
+        unsafe { to.cast::<[L; N]>().write(self.0) }
     }
 }
 
@@ -169,12 +172,12 @@ macro_rules! widen {
             #[inline(always)]
             unsafe fn load(from: *const $stored) -> Self {
                 // SAFETY: the caller's.
-                Portable(unsafe { *from.cast::<[$stored; N]>() }.map($widen))
+                Portable(unsafe { from.cast::<[$stored; N]>().read() }.map($widen))
             }
             #[inline(always)]
             unsafe fn store(self, to: *mut $stored) {
                 // SAFETY: the caller's.
-                unsafe { *to.cast() = self.0.map($narrow) }
+                unsafe { to.cast::<[$stored; N]>().write(self.0.map($narrow)) }
             }
         }
     )*};
@@ -279,15 +282,3 @@ macro_rules! access {
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(super) use access;
-
-/// Asks for the cache line at `address`, which need not be valid.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}

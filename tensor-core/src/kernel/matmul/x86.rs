@@ -1,6 +1,7 @@
 //! The AVX2 and AVX-512 vectors.
 
 use super::vector::{Access, MAX_LANES, Vector, access, transpose_by, vector};
+use crate::kernel::memory::{load, store};
 use half::{bf16, f16};
 use std::arch::x86_64::*;
 
@@ -64,50 +65,50 @@ vector!(__m256d = [f64; 4], _mm256_set1_pd, _mm256_add_pd,
 );
 
 access! { __m512, f32,
-    |v, p| _mm512_loadu_ps(p), _mm512_storeu_ps(p, v),
+    |v, p| load(p), store(p, v),
     |count| _mm512_maskz_loadu_ps(first(count), p), _mm512_mask_storeu_ps(p, first(count), v),
 }
 access! { __m512d, f64,
-    |v, p| _mm512_loadu_pd(p), _mm512_storeu_pd(p, v),
+    |v, p| load(p), store(p, v),
     |count| _mm512_maskz_loadu_pd(first(count) as u8, p), _mm512_mask_storeu_pd(p, first(count) as u8, v),
 }
 access! { __m512, f16,
-    |v, p| _mm512_cvtph_ps(_mm256_loadu_si256(p.cast())),
-    _mm256_storeu_si256(p.cast(), _mm512_cvtps_ph::<NEAREST>(v)),
+    |v, p| _mm512_cvtph_ps(load(p)),
+    store(p, _mm512_cvtps_ph::<NEAREST>(v)),
     |count| _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first(count), p.cast())),
     _mm256_mask_storeu_epi16(p.cast(), first(count), _mm512_cvtps_ph::<NEAREST>(v)),
 }
 access! { __m512, bf16,
-    |v, p| widen_16(_mm256_loadu_si256(p.cast())),
-    _mm256_storeu_si256(p.cast(), narrow_16(v)),
+    |v, p| widen_16(load(p)),
+    store(p, narrow_16(v)),
     |count| widen_16(_mm256_maskz_loadu_epi16(first(count), p.cast())),
     _mm256_mask_storeu_epi16(p.cast(), first(count), narrow_16(v)),
 }
 
 // A masked store is slow on AMD, so whole vectors avoid it.
 access! { __m256, f32,
-    |v, p| _mm256_loadu_ps(p), _mm256_storeu_ps(p, v),
+    |v, p| load(p), store(p, v),
     |count| _mm256_maskload_ps(p, first_words(count)),
-    if count == 8 { _mm256_storeu_ps(p, v) } else { _mm256_maskstore_ps(p, first_words(count), v) },
+    if count == 8 { store(p, v) } else { _mm256_maskstore_ps(p, first_words(count), v) },
 }
 access! { __m256d, f64,
-    |v, p| _mm256_loadu_pd(p), _mm256_storeu_pd(p, v),
+    |v, p| load(p), store(p, v),
     |count| _mm256_maskload_pd(p, first_words(2 * count)),
-    if count == 4 { _mm256_storeu_pd(p, v) } else { _mm256_maskstore_pd(p, first_words(2 * count), v) },
+    if count == 4 { store(p, v) } else { _mm256_maskstore_pd(p, first_words(2 * count), v) },
 }
 access! { __m256, f16,
-    |v, p| _mm256_cvtph_ps(_mm_loadu_si128(p.cast())),
-    _mm_storeu_si128(p.cast(), _mm256_cvtps_ph::<NEAREST>(v)),
+    |v, p| _mm256_cvtph_ps(load(p)),
+    store(p, _mm256_cvtps_ph::<NEAREST>(v)),
 }
 access! { __m256, bf16,
-    |v, p| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(p.cast())))),
-    _mm_storeu_si128(p.cast(), narrow_8(v)),
+    |v, p| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(load(p)))),
+    store(p, narrow_8(v)),
 }
 
 /// The mask of the first `count` lanes.
 #[inline(always)]
 fn first(count: usize) -> u16 {
-    ((1u32 << count) - 1) as u16
+    1u32.wrapping_shl(count as u32).wrapping_sub(1) as u16
 }
 
 /// The mask of the first `count` 32-bit words.

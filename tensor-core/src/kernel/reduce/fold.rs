@@ -186,7 +186,7 @@ unsafe fn run_staged(fold: &Fold, kind: &Kind, block: Block) {
 /// The block's elements are valid for `T`, and nothing else uses its results, which are `A`.
 unsafe fn run<J: Join<A>, T: Element, A: Element>(block: Block) {
     let work = Work::<J, T, A>(block, PhantomData);
-    if const { T::DTYPE.is_float() } { vectorize(work) } else { work.run::<Baseline>() }
+    if const { J::COMMON && T::DTYPE.is_float() } { vectorize(work) } else { work.run::<Baseline>() }
 }
 
 /// Invariant: only [`run`] makes one, under its contract.
@@ -203,14 +203,14 @@ impl<J: Join<A>, T: Element, A: Element> Vectorized for Work<J, T, A> {
             // SAFETY: every index stays within the block (the invariant of `Work`).
             unsafe {
                 let (from, to) = (from.add(plane * len * stride), to.add(plane * width));
-                if const { J::COMMUTES && T::DTYPE.is_float() } && stride == 1 && len >= LONG {
+                if const { J::COMMON && J::COMMUTES && T::DTYPE.is_float() } && stride == 1 && len >= LONG {
                     // A float sums to its own compute dtype, so `T` is `A`.
                     to.write(fold_aligned::<J, A>(std::slice::from_raw_parts(from.cast(), len), fetch_ahead));
                 } else if stride == 1 {
                     to.write(fold_run::<J, A>(
                         len,
                         #[inline(always)]
-                        |i| convert(*from.add(i)),
+                        |i| convert(from.add(i).read()),
                     ));
                 } else {
                     fold_rows::<J, T, A>(from, len, stride, std::slice::from_raw_parts_mut(to.cast(), width));
@@ -231,7 +231,7 @@ unsafe fn fold_rows<J: Join<A>, T: Element, A: Element>(
 ) {
     // SAFETY: the caller's, and the first loop sets every result.
     unsafe {
-        let at = |row: usize, column: usize| convert::<T, A>(*from.add(row * stride + column));
+        let at = |row: usize, column: usize| convert::<T, A>(from.add(row.wrapping_mul(stride)).add(column).read());
         for (column, total) in to.iter_mut().enumerate() {
             total.write(J::neutral(at(0, column)));
         }

@@ -2,19 +2,19 @@
 
 use crate::dtype::Element;
 use crate::kernel::convert::convert;
-use crate::kernel::matmul::prefetch;
+use crate::kernel::memory::{LINE, prefetch};
 use crate::kernel::scalar::{Arithmetic, Basics, Order};
 use std::hint::{black_box, select_unpredictable};
 
 /// The same at every vector level, so that all levels add in the same order.
 const LANES: usize = 16;
-/// The bytes in a cache line.
-pub const LINE: usize = 64;
 
 /// How two partial results become one.
 pub trait Join<A> {
     /// Whether `join(a, b)` has the bits of `join(b, a)`. An extreme of 0 and -0 does not.
     const COMMUTES: bool;
+    /// Whether it is used enough to be compiled for each vector level.
+    const COMMON: bool;
 
     /// A value that changes nothing when joined with a run that starts with `first`.
     fn neutral(first: A) -> A;
@@ -22,12 +22,13 @@ pub trait Join<A> {
 }
 
 macro_rules! joins {
-    ($($(#[$doc:meta])* $name:ident for $class:ident, commutes = $commutes:literal: |$first:pat_param| $neutral:expr, |$a:ident, $b:ident| $join:expr;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident for $class:ident, commutes = $commutes:literal, common = $common:literal: |$first:pat_param| $neutral:expr, |$a:ident, $b:ident| $join:expr;)*) => {$(
         $(#[$doc])*
         pub struct $name;
 
         impl<A: Element + $class> Join<A> for $name {
             const COMMUTES: bool = $commutes;
+            const COMMON: bool = $common;
 
             #[inline(always)]
             fn neutral($first: A) -> A {
@@ -42,12 +43,12 @@ macro_rules! joins {
     )*};
 }
 joins! {
-    Sum for Basics, commutes = true: |_| convert(0u8), |a, b| a.plus(b);
-    Product for Arithmetic, commutes = true: |_| convert(1u8), |a, b| a.times(b);
-    Maximum for Order, commutes = false: |first| first, |a, b| a.larger(b);
-    Minimum for Order, commutes = false: |first| first, |a, b| a.smaller(b);
+    Sum for Basics, commutes = true, common = true: |_| convert(0u8), |a, b| a.plus(b);
+    Product for Arithmetic, commutes = true, common = false: |_| convert(1u8), |a, b| a.times(b);
+    Maximum for Order, commutes = false, common = true: |first| first, |a, b| a.larger(b);
+    Minimum for Order, commutes = false, common = true: |first| first, |a, b| a.smaller(b);
     /// A maximum that may miss a NaN, and is one instruction.
-    Peak for Order, commutes = false: |first| first, |a, b| if a > b { a } else { b };
+    Peak for Order, commutes = false, common = true: |first| first, |a, b| if a > b { a } else { b };
 }
 
 /// Joins `at(0)` to `at(len - 1)`, and calls `at` with no other index. `len` is not 0.
@@ -59,15 +60,15 @@ pub fn fold_run<J: Join<A>, A: Element>(len: usize, at: impl Fn(usize) -> A) -> 
         let mut lanes = [total; LANES];
         while i + 4 * LANES <= len {
             for (l, lane) in lanes.iter_mut().enumerate() {
-                let low = J::join(at(i + l), at(i + LANES + l));
-                let high = J::join(at(i + 2 * LANES + l), at(i + 3 * LANES + l));
+                let low = J::join(at(i.wrapping_add(l)), at(i.wrapping_add(LANES + l)));
+                let high = J::join(at(i.wrapping_add(2 * LANES + l)), at(i.wrapping_add(3 * LANES + l)));
                 *lane = J::join(*lane, J::join(low, high));
             }
             i += 4 * LANES;
         }
         while i + LANES <= len {
             for (l, lane) in lanes.iter_mut().enumerate() {
-                *lane = J::join(*lane, at(i + l));
+                *lane = J::join(*lane, at(i.wrapping_add(l)));
             }
             i += LANES;
         }
@@ -177,7 +178,7 @@ unsafe fn map_vectors<A: Element, const N: usize>(to: *mut A, len: usize, at: im
     fn vector<A: Element, const N: usize>(start: usize, at: &impl Fn(usize) -> A) -> [A; N] {
         let mut values = [A::default(); N];
         for (l, value) in values.iter_mut().enumerate() {
-            *value = at(start + l);
+            *value = at(start.wrapping_add(l));
         }
         values
     }

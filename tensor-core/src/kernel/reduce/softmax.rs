@@ -3,16 +3,17 @@
 //! Short rows are taken in groups, so that `exp` runs over whole vectors whatever their length. Long
 //! ones are cut into pieces that stay in the L1 cache.
 
-use super::lanes::{LINE, Peak, Sum, fold_run, map_run};
+use super::lanes::{Peak, Sum, fold_run, map_run};
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
 use crate::kernel::convert::convert;
 use crate::kernel::level::{Isa, Vectorized, vectorize};
 use crate::kernel::math::Analytic;
-use crate::kernel::matmul::prefetch;
+use crate::kernel::memory::{LINE, prefetch};
 use crate::kernel::scalar::{Arithmetic, Order};
 use crate::kernel::threads::{self, Shared};
 use crate::kernel::{Array, kind};
+use std::mem::MaybeUninit;
 
 /// The most elements, and the most rows, that are worked on at a time.
 const PIECE: usize = 1024;
@@ -115,6 +116,8 @@ impl<T: Value> Group<T> {
         let Group { from, to, rows, len } = self;
         let (mut peaks, mut sums) = ([T::default(); GROUP], [0f64; GROUP]);
         let (peaks, sums) = (&mut peaks[..rows], &mut sums[..rows]);
+        let mut shifted = MaybeUninit::<[T; PIECE]>::uninit();
+        let shifted = shifted.as_mut_ptr().cast::<T>();
         // SAFETY: the caller's. Each element of `to` is written before it is read.
         unsafe {
             // A NaN that the peak misses still reaches the sum, and from there the whole row.
@@ -122,7 +125,7 @@ impl<T: Value> Group<T> {
                 *peak = fold_run::<Peak, T>(
                     len,
                     #[inline(always)]
-                    |i| *from.add(row * len + i),
+                    |i| from.add(row.wrapping_mul(len)).add(i).read(),
                 );
             }
             for start in (0..len).step_by(PIECE) {
@@ -130,21 +133,25 @@ impl<T: Value> Group<T> {
                 let upcoming = [from.wrapping_add(rows * len + start), to.wrapping_add(next).cast_const()];
                 // The logarithm keeps no exponentials, so all its pieces share one place.
                 let (piece, to) = (PIECE.min(len - start), to.add(if log { 0 } else { start }));
-                for (row, &peak) in peaks.iter().enumerate() {
-                    let from = from.add(row * len + start);
-                    map_run(
-                        to.add(row * len),
-                        piece,
-                        #[inline(always)]
-                        |i| (*from.add(i)).minus(peak),
-                    );
+                // One row's peak is taken off on the way. Several rows go through `exp` as one run, so theirs go first.
+                let (mut source, mut shift) = (from.add(start), peaks[0]);
+                if rows > 1 {
+                    (source, shift) = (shifted, T::default());
+                    for (row, &peak) in peaks.iter().enumerate() {
+                        map_run(
+                            shifted.add(row * len),
+                            len,
+                            #[inline(always)]
+                            |i| from.add(row.wrapping_mul(len)).add(i).read().minus(peak),
+                        );
+                    }
                 }
-                exponentiate::<I, T, 2>(std::slice::from_raw_parts_mut(to, rows * piece), upcoming);
+                exponentiate::<I, T, 2>(source, shift, to, rows * piece, upcoming);
                 for (row, sum) in sums.iter_mut().enumerate() {
                     *sum += convert::<T, f64>(fold_run::<Sum, T>(
                         piece,
                         #[inline(always)]
-                        |i| *to.add(row * len + i),
+                        |i| to.add(row.wrapping_mul(len)).add(i).read(),
                     ));
                 }
             }
@@ -160,7 +167,7 @@ impl<T: Value> Group<T> {
                         to,
                         len,
                         #[inline(always)]
-                        |i| (*from.add(i)).minus(peak).minus(sum),
+                        |i| from.add(i).read().minus(peak).minus(sum),
                     );
                 } else {
                     let scale = convert::<u8, T>(1).divide(sum);
@@ -168,7 +175,7 @@ impl<T: Value> Group<T> {
                         to,
                         len,
                         #[inline(always)]
-                        |i| (*to.add(i)).times(scale),
+                        |i| to.add(i).read().times(scale),
                     );
                 }
             }
@@ -194,13 +201,13 @@ impl<T: Value> Group<T> {
                         fold_run::<Sum, T>(
                             piece,
                             #[inline(always)]
-                            |i| *g.add(i),
+                            |i| g.add(i).read(),
                         )
                     } else {
                         fold_run::<Sum, T>(
                             piece,
                             #[inline(always)]
-                            |i| (*g.add(i)).times(*y.add(i)),
+                            |i| g.add(i).read().times(y.add(i).read()),
                         )
                     });
                 }
@@ -208,10 +215,9 @@ impl<T: Value> Group<T> {
             for start in (0..len).step_by(PIECE) {
                 let piece = PIECE.min(len - start);
                 if log {
-                    to.add(start).copy_from_nonoverlapping(from.add(start), rows * piece);
                     let (next, later) = (start + rows * piece, start + rows * len);
                     let upcoming = [from.wrapping_add(next), to.wrapping_add(next), gradient.wrapping_add(later)];
-                    exponentiate::<I, T, 3>(std::slice::from_raw_parts_mut(to.add(start), rows * piece), upcoming);
+                    exponentiate::<I, T, 3>(from.add(start), T::default(), to.add(start), rows * piece, upcoming);
                 }
                 for (row, &sum) in sums.iter().enumerate() {
                     let (at, sum) = (row * len + start, convert::<f64, T>(sum));
@@ -221,14 +227,14 @@ impl<T: Value> Group<T> {
                             to,
                             piece,
                             #[inline(always)]
-                            |i| (*g.add(i)).minus((*to.add(i)).times(sum)),
+                            |i| g.add(i).read().minus(to.add(i).read().times(sum)),
                         );
                     } else {
                         map_run(
                             to,
                             piece,
                             #[inline(always)]
-                            |i| (*y.add(i)).times((*g.add(i)).minus(sum)),
+                            |i| y.add(i).read().times(g.add(i).read().minus(sum)),
                         );
                     }
                 }
@@ -237,18 +243,31 @@ impl<T: Value> Group<T> {
     }
 }
 
-/// Takes `exp` in place. That leaves memory idle, so it also fetches as many elements from each of `upcoming`.
+/// Writes `exp(from - shift)`. That leaves memory idle, so it also fetches as many elements from each of `upcoming`.
+///
+/// # Safety
+/// `from` has `len` elements, and `to` has room for as many, apart from them.
 #[inline(always)]
-fn exponentiate<I: Isa, T: Value, const N: usize>(values: &mut [T], upcoming: [*const T; N]) {
+unsafe fn exponentiate<I: Isa, T: Value, const N: usize>(
+    from: *const T,
+    shift: T,
+    to: *mut T,
+    len: usize,
+    upcoming: [*const T; N],
+) {
     const CHUNK: usize = 128;
-    for (chunk, start) in values.chunks_mut(CHUNK).zip((0..).step_by(CHUNK)) {
+    for start in (0..len).step_by(CHUNK) {
         for line in (start..start + CHUNK).step_by(LINE / size_of::<T>()) {
             upcoming.iter().for_each(|next| prefetch(next.wrapping_add(line).cast()));
         }
         let mut bits = T::Bits::default();
-        for value in chunk {
-            *value = Analytic::exp::<I>(*value);
-            bits |= value.bits();
+        for i in start..len.min(start + CHUNK) {
+            // SAFETY: the caller's.
+            unsafe {
+                let value = Analytic::exp::<I>(from.add(i).read().minus(shift));
+                to.add(i).write(value);
+                bits |= value.bits();
+            }
         }
         // The compiler interleaves only loops that reduce, and one chain of `exp` leaves the CPU waiting.
         std::hint::black_box(bits);

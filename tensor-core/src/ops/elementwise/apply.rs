@@ -16,32 +16,43 @@ use smallvec::SmallVec;
 
 type Results = SmallVec<[Raw; 1]>;
 
-/// Runs an op with `N` results. Each argument has the dtype that the kernel takes there.
+/// Runs an op with one result. Each argument has the dtype that the kernel takes there.
+#[inline(never)]
+#[track_caller]
+pub fn apply(kernel: &'static Kernel, args: &mut [Argument]) -> Raw {
+    match run_plain(kernel, args) {
+        Some(result) => result.into(),
+        None => run_one(kernel, args, false).or_panic(),
+    }
+}
+
+/// Like [`apply`], for an op with `N` results.
 #[inline]
 #[track_caller]
-pub fn apply<const N: usize>(kernel: &'static Kernel, args: &mut [Argument]) -> [Raw; N] {
-    if N == 1 {
-        let mut result = Some(apply_raw(kernel, args).or_panic());
-        return std::array::from_fn(|_| result.take().expect("there is one"));
-    }
+pub fn apply_all<const N: usize>(kernel: &'static Kernel, args: &mut [Argument]) -> [Raw; N] {
     let mut results = Results::new();
     run(kernel, args, false, &mut results).or_panic();
     results.reverse();
     std::array::from_fn(|_| results.pop().expect("the kernel has N results"))
 }
 
-/// Runs an op with one result.
+/// Like [`apply`], but it returns the error.
 #[track_caller]
 pub fn apply_raw(kernel: &'static Kernel, args: &mut [Argument]) -> Result<Raw> {
+    match run_plain(kernel, args) {
+        Some(result) => Ok(result.into()),
+        None => run_one(kernel, args, false),
+    }
+}
+
+#[inline(always)]
+fn run_plain(kernel: &'static Kernel, args: &[Argument]) -> Option<Array> {
     // An owned operand's buffer is for reuse, and the others may have to be recorded.
     let plain = args.iter().map(|arg| match arg {
         Argument::Borrowed(Raw { array, origin: None, trace: None }) => Some(array),
         _ => None,
     });
-    match kernel.forward_dense(plain) {
-        Some(result) => Ok(result.into()),
-        None => run_one(kernel, args, false),
-    }
+    kernel.forward_dense(plain)
 }
 
 #[inline(never)]

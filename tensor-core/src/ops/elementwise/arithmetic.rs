@@ -10,18 +10,22 @@ use crate::tensor::{Argument, Operand, Raw, Tensor, argument};
 
 tensor_core_macros::define_builtin_ops! {
     #[primitive]
+    #[basic]
     #[grad(a = grad, b = grad)]
     fn add<T: Number>(a: T, b: T) -> T { a.plus(b) }
 
     #[primitive]
+    #[basic]
     #[grad(a = grad, b = -grad)]
     fn sub<T: Number>(a: T, b: T) -> T { a.minus(b) }
 
     #[primitive]
+    #[basic]
     #[grad(a = grad * b.conj(), b = grad * a.conj())]
     fn mul<T: Number>(a: T, b: T) -> T { a.times(b) }
 
     #[primitive]
+    #[basic]
     #[grad(a = grad / b.conj(), b = -grad * (a / b / b).conj())]
     fn div<T: Differentiable>(a: T, b: T) -> T { Analytic::divide(a, b) }
 

@@ -52,6 +52,7 @@ tensor_core_macros::define_builtin_ops! {
     /// The larger of each pair; NaN if either is. A tie shares the gradient.
     #[primitive]
     #[compares]
+    #[basic]
     #[grad(where T: Float,
         a = if a == b { grad * 0.5 } else if a < b { 0 } else { grad },
         b = if a == b { grad * 0.5 } else if a > b { 0 } else { grad })]
@@ -60,6 +61,7 @@ tensor_core_macros::define_builtin_ops! {
     /// The smaller of each pair; NaN if either is. A tie shares the gradient.
     #[primitive]
     #[compares]
+    #[basic]
     #[grad(where T: Float,
         a = if a == b { grad * 0.5 } else if a > b { 0 } else { grad },
         b = if a == b { grad * 0.5 } else if a < b { 0 } else { grad })]

@@ -64,7 +64,7 @@ impl<T: Element> Tensor<T> {
     where
         Complex<T>: Element,
     {
-        let [z] = apply(complex::kernel::<T>(), &mut [Argument::Borrowed(&self.raw), argument(im)]);
+        let z = apply(complex::kernel::<T>(), &mut [Argument::Borrowed(&self.raw), argument(im)]);
         z.typed()
     }
 
@@ -74,7 +74,7 @@ impl<T: Element> Tensor<T> {
     where
         Complex<T>: Element,
     {
-        let [z] = apply(polar::kernel::<T>(), &mut [Argument::Borrowed(&self.raw), argument(angle)]);
+        let z = apply(polar::kernel::<T>(), &mut [Argument::Borrowed(&self.raw), argument(angle)]);
         z.typed()
     }
 }

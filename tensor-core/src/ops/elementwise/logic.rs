@@ -64,7 +64,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Mask,
     {
-        let [chosen] =
+        let chosen =
             apply(if_else::kernel::<U>(), &mut [Argument::Borrowed(&self.raw), argument(then), argument(otherwise)]);
         chosen.typed()
     }

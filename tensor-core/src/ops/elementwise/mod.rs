@@ -6,7 +6,7 @@
 //!   reuses their buffers, and `name::kernels()` for [`apply_raw`].
 //! - `#[primitive]`: the body is plain Rust on one element, and the gradient must be stated.
 //! - `#[grad(where T: Float, ..)]`: the gradients are written for a narrower class than the op has.
-//! - `#[partial]`, `#[complex_only]` and `#[compares]`: see `formula::Info`.
+//! - `#[basic]`, `#[partial]`, `#[complex_only]` and `#[compares]`: see `formula::Info`.
 
 mod activation;
 mod apply;
@@ -19,7 +19,7 @@ mod operators;
 mod transcendental;
 
 pub use activation::*;
-pub use apply::{apply, apply_raw};
+pub use apply::{apply, apply_all, apply_raw};
 pub use arithmetic::*;
 pub use compare::*;
 pub use complex_parts::*;

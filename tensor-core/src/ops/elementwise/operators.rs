@@ -47,8 +47,7 @@ macro_rules! binary {
 
             #[track_caller]
             fn $method(self, other: R) -> Tensor<T> {
-                let [result] = apply($op::kernel::<T>(), &mut [argument::<T>(self), argument(other)]);
-                result.typed()
+                apply($op::kernel::<T>(), &mut [argument::<T>(self), argument(other)]).typed()
             }
         }
     };

@@ -1,0 +1,187 @@
+//! Blocks of memory, and a cache of the large ones.
+//!
+//! A fresh large block costs a page fault for every page, which takes longer than most ops on it. So freed blocks
+//! are kept for reuse, within a cap and little above the most that was ever in use.
+
+use std::alloc::{self, Layout};
+use std::collections::VecDeque;
+use std::ptr::NonNull;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// The allocator reuses smaller blocks well by itself.
+pub const CACHED_FROM: usize = 32 << 10;
+const DEFAULT_LIMIT: usize = 256 << 20;
+/// Ops on tensors larger than the default limit need their blocks again too. So this many times the bytes in use
+/// may be kept, but only for a moment.
+const BRIEF_SHARE: usize = 2;
+const BRIEFLY: Duration = Duration::from_secs(1);
+/// Blocks of mixed sizes are reused only if some room is allowed above the peak: a sixteenth of what is over this.
+/// In a smaller heap the allocator recycles them as fast.
+const SLACK_FROM: usize = 32 << 20;
+const MOST_BLOCKS: usize = 1024;
+
+/// A block from the global allocator. It has its element type's alignment, so it can become a `Vec`.
+pub struct Block {
+    pub start: NonNull<u8>,
+    pub layout: Layout,
+}
+
+// SAFETY: a block owns its memory, like a `Vec` of plain numbers.
+unsafe impl Send for Block {}
+// SAFETY: as above; writing through `start` takes `unsafe`.
+unsafe impl Sync for Block {}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if self.layout.size() > 0 {
+            // SAFETY: the block came from the global allocator with this layout.
+            unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+        }
+    }
+}
+
+struct Cache {
+    /// Oldest first, each with the time that it was freed if the cache was then over its limit.
+    blocks: VecDeque<(Block, Option<Instant>)>,
+    idle: usize,
+    in_use: usize,
+    peak: usize,
+    /// What the user has set.
+    limit: Option<usize>,
+    /// Whether a thread is waiting to free what is over the limit.
+    watched: bool,
+}
+
+static CACHE: Mutex<Cache> =
+    Mutex::new(Cache { blocks: VecDeque::new(), idle: 0, in_use: 0, peak: 0, limit: None, watched: false });
+
+fn cache() -> MutexGuard<'static, Cache> {
+    CACHE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Cache {
+    /// The newest block that is large enough and wastes at most an eighth.
+    fn take(&mut self, wanted: Layout) -> Option<Block> {
+        let sizes = wanted.size()..=wanted.size().saturating_add(wanted.size() / 8);
+        let fits = |block: &Block| block.layout.align() == wanted.align() && sizes.contains(&block.layout.size());
+        let (block, _) = self.blocks.remove(self.blocks.iter().rposition(|(block, _)| fits(block))?)?;
+        self.idle -= block.layout.size();
+        Some(block)
+    }
+
+    fn free_oldest(&mut self) {
+        self.idle -= self.blocks.pop_front().map_or(0, |(block, _)| block.layout.size());
+    }
+
+    fn shrink_to(&mut self, bytes: usize) {
+        while self.idle > bytes || self.blocks.len() > MOST_BLOCKS {
+            self.free_oldest();
+        }
+    }
+
+    fn most_idle(&self) -> usize {
+        self.limit.unwrap_or(self.in_use.saturating_mul(BRIEF_SHARE).max(DEFAULT_LIMIT))
+    }
+
+    fn is_over_default(&self) -> bool {
+        self.limit.is_none() && self.idle > DEFAULT_LIMIT
+    }
+
+    fn count(&mut self, bytes: usize) {
+        self.in_use += bytes;
+        self.peak = self.peak.max(self.in_use);
+    }
+}
+
+/// Caps the bytes of freed tensors that are kept for reuse, and frees what is over the cap now. Zero turns the cache
+/// off.
+///
+/// Until this is called the cap is 256 MiB, and up to twice the bytes of the live tensors may be kept for about a
+/// second.
+pub fn set_cache_limit(bytes: usize) {
+    let mut cache = cache();
+    cache.limit = Some(bytes);
+    cache.shrink_to(bytes);
+}
+
+/// A block that is counted as in use until it is [released](release).
+pub fn obtain(layout: Layout, zeroed: bool) -> Option<Block> {
+    let reused = {
+        let mut cache = cache();
+        let reused = cache.take(layout);
+        if reused.is_none() {
+            let needed = cache.in_use.saturating_add(layout.size());
+            let most = cache.peak.max(needed);
+            cache.shrink_to((most - needed).saturating_add(most.saturating_sub(SLACK_FROM) / 16));
+        }
+        reused
+    };
+    if let Some(block) = reused.as_ref().filter(|_| zeroed) {
+        // SAFETY: the block is at least this large, and ours alone.
+        unsafe { block.start.write_bytes(0, layout.size()) };
+    }
+    let block = reused.or_else(|| allocate(layout, zeroed)).or_else(|| {
+        cache().shrink_to(0);
+        allocate(layout, zeroed)
+    })?;
+    cache().count(block.layout.size());
+    Some(block)
+}
+
+/// Counts the bytes of a block from elsewhere as in use, until they are [released](release).
+pub fn adopt(bytes: usize) {
+    cache().count(bytes);
+}
+
+/// Stops counting `bytes` as in use, and keeps their block, if it is given and there is room.
+pub fn release(bytes: usize, block: Option<Block>) {
+    let mut cache = cache();
+    cache.in_use -= bytes;
+    let most = cache.most_idle();
+    let Some(block) = block.filter(|_| bytes <= most) else { return cache.shrink_to(most) };
+    cache.shrink_to(most - bytes);
+    cache.idle += bytes;
+    let over = cache.is_over_default();
+    cache.blocks.push_back((block, over.then(Instant::now)));
+    if over && !cache.watched {
+        cache.watched = std::thread::Builder::new().name("tensor-core-cache".into()).spawn(watch).is_ok();
+        if !cache.watched {
+            cache.shrink_to(DEFAULT_LIMIT);
+        }
+    }
+}
+
+/// Frees what has been over the default limit for a moment, until nothing is.
+fn watch() {
+    loop {
+        std::thread::sleep(BRIEFLY / 4);
+        let mut cache = cache();
+        let is_stale = |(_, freed): &(Block, Option<Instant>)| freed.is_none_or(|at| at.elapsed() > BRIEFLY);
+        while cache.is_over_default() && cache.blocks.front().is_some_and(is_stale) {
+            cache.free_oldest();
+        }
+        if !cache.is_over_default() {
+            cache.watched = false;
+            return;
+        }
+    }
+}
+
+#[inline]
+pub fn allocate(layout: Layout, zeroed: bool) -> Option<Block> {
+    // SAFETY: the size is not zero where the allocator is called.
+    let start = match layout.size() {
+        0 => std::ptr::without_provenance_mut(layout.align()),
+        _ if zeroed => unsafe { alloc::alloc_zeroed(layout) },
+        _ => unsafe { alloc::alloc(layout) },
+    };
+    #[cfg(all(target_os = "linux", not(miri)))]
+    if layout.size() >= 4 << 20 && !start.is_null() {
+        // Huge pages take 512 times fewer faults. It is only advice, so a refusal is no error.
+        let skip = start.align_offset(64 << 10);
+        // SAFETY: the range starts on a page inside the block, and the advice changes no contents.
+        unsafe { libc::madvise(start.add(skip).cast(), (layout.size() - skip) & !0xffff, libc::MADV_HUGEPAGE) };
+    }
+    Some(Block { start: NonNull::new(start)?, layout })
+}

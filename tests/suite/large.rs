@@ -1,0 +1,44 @@
+//! Tensors that are too large for the processor's caches, whose loops are cut up and prefetched.
+
+use tensor_core::prelude::*;
+
+/// With two f32 operands, or three of a half type, this is more than a pass takes without prefetching.
+const ROWS: usize = 2_203;
+const COLUMNS: usize = 1_031;
+
+fn values(step: usize) -> Vec<i32> {
+    (0..ROWS * COLUMNS).map(|i| (i * step % 61) as i32).collect()
+}
+
+#[test]
+fn every_route_gives_each_element_its_own_result() {
+    fn check<T: Float>(a: &[i32], b: &[i32]) {
+        let tensor = |values: &[i32]| Tensor::from_vec(values.to_vec(), [values.len()]).cast::<T>();
+        let (x, y) = (tensor(a), tensor(b));
+        // The offset moves the cuts off the start of the result.
+        let mut z = (x.slice(1..) + y.slice(..-1)) * 2;
+        z -= x.slice(..-1);
+        let expected = (0..a.len() - 1).map(|i| (a[i + 1] + b[i]) * 2 - a[i]);
+        assert!(z.int().to_vec().into_iter().eq(expected), "{}", T::DTYPE);
+
+        let biased = x.reshape([ROWS, COLUMNS]) + y.slice(..COLUMNS);
+        let spread = biased.slice((.., 1..)) - y.slice(..ROWS).unsqueeze(1);
+        let places = (0..ROWS).flat_map(|row| (1..COLUMNS).map(move |column| (row, column)));
+        let expected = places.map(|(row, column)| a[row * COLUMNS + column] + b[column] - b[row]);
+        assert!(spread.int().to_vec().into_iter().eq(expected), "{}", T::DTYPE);
+    }
+    let (a, b) = (values(7), values(11));
+    check::<f32>(&a, &b);
+    check::<f16>(&a, &b);
+}
+
+#[test]
+fn a_zero_divisor_is_found_anywhere() {
+    let len = ROWS * COLUMNS;
+    for place in [0, len / 2, len - 1] {
+        let mut divisors = vec![1i32; len];
+        divisors[place] = 0;
+        let divisors = Tensor::from_vec(divisors, [len]);
+        crate::support::assert_panics(&["division by zero"], || divisors.floor_divide(&divisors));
+    }
+}
