@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from runner import kernel_peer, measure, measure_memory, output, product, script
+from runner import HERE, cold_build, kernel_peer, measure, measure_memory, output, product, script
 
 OURS = "tensor-core"
 PEERS = ("torch", "compile", "candle", "burn")
@@ -133,8 +133,37 @@ def scaling(options: argparse.Namespace) -> list[Result]:
     return results
 
 
+def debug(options: argparse.Namespace) -> list[Result]:
+    commands = {"debug": product("kernels", release=False), "release": product("kernels")}
+    slow, fast = measure(commands, options.rounds).values()
+    # A fused op is the user's own code, which a debug build leaves unoptimised.
+    ratios = {row: slow[row] / fast[row] for row in fast if not row.startswith("fused")}
+    rows = ([row, f"{slow[row]:.2f}", f"{fast[row]:.2f}", f"{ratio:.2f}"] for row, ratio in ratios.items())
+    table("A debug build, with dependencies at opt-level 3", ["Microseconds", *commands, "Growth"], rows)
+    worst = max(ratios, key=ratios.__getitem__)
+    return [
+        Result("Debug build, geometric mean", statistics.geometric_mean(ratios.values()), 1.5, "release", growth=True),
+        Result(f"Debug build, worst: {worst}", ratios[worst], 1.5, "release", growth=True),
+    ]
+
+
+def build(_: argparse.Namespace) -> list[Result]:
+    ours = cold_build(
+        f"tensor-core = {{ path = {json.dumps(str(HERE.parent / OURS))} }}",
+        'fn main() { let x = tensor_core::Tensor::<f32>::ones([2, 2]); println!("{}", x.matmul(&x).exp()); }',
+    )
+    theirs = cold_build(
+        'candle-core = "=0.11.1"',
+        "use candle_core::*; fn main() -> Result<()> { let x = Tensor::ones((2, 2), DType::F32, &Device::Cpu)?;"
+        ' Ok(println!("{}", x.matmul(&x)?.exp()?)) }',
+    )
+    row = ["Cold release build", f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.2f}"]
+    table("Building", ["CPU seconds", OURS, "candle-core", "Ratio"], [row])
+    return [Result("Cold release build", theirs / ours, 2, "candle-core")]
+
+
 SUITES: dict[str, Callable[[argparse.Namespace], list[Result]]] = {
-    suite.__name__: suite for suite in (kernels, casts, inference, training, scaling)
+    suite.__name__: suite for suite in (kernels, casts, inference, training, scaling, debug, build)
 }
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -29,14 +30,30 @@ def output(command: Command, environment: dict[str, str] | None = None) -> str:
     return done.stdout
 
 
-def build(name: str, crate: Path, binary: str) -> Command:
+def build(name: str, crate: Path, binary: str, release: bool = True) -> Command:
     target, manifest = CACHE / name / "target", crate / "Cargo.toml"
-    output(["cargo", "build", "--release", "-q", "--manifest-path", str(manifest), "--target-dir", str(target)])
-    return [str(target / "release" / binary)]
+    choice = ["--release"] if release else ["--bin", binary]
+    output(["cargo", "build", *choice, "-q", "--manifest-path", str(manifest), "--target-dir", str(target)])
+    return [str(target / ("release" if release else "debug") / binary)]
 
 
-def product(binary: str) -> Command:
-    return build("product", HERE / "product", binary)
+def product(binary: str, release: bool = True) -> Command:
+    return build("product", HERE / "product", binary, release)
+
+
+def cold_build(dependency: str, main: str) -> float:
+    """The CPU seconds of the first release build of a program with one dependency. Downloads don't count."""
+    with tempfile.TemporaryDirectory() as folder:
+        manifest, source = Path(folder, "Cargo.toml"), Path(folder, "src", "main.rs")
+        manifest.write_text(f'[package]\nname = "user"\nedition = "2024"\n[dependencies]\n{dependency}\n')
+        source.parent.mkdir()
+        source.write_text(main)
+        output(["cargo", "fetch", "-q", "--manifest-path", str(manifest)])
+        command = ["cargo", "build", "--release", "-q", "--manifest-path", str(manifest)]
+        before = os.times()
+        output([*command, "--target-dir", f"{folder}/target"], {"RUSTC_WRAPPER": ""})
+        after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def script(name: str) -> Command:
