@@ -50,10 +50,11 @@ impl Kernel {
             differentiable[is_result as usize] |= dtype.is_differentiable();
             i += 1;
         }
-        // Complex functions are calls, and memory bounds the ops on integers.
+        // Complex functions are calls, and memory bounds the basic ops and those on integers.
         let widest = match differentiable {
             _ if complex => Level::Baseline,
             [false, false] => Level::Avx2,
+            _ if info.basic => Level::Avx2,
             _ => Level::Avx512,
         };
         assert!(!info.basic || info.inputs.len() == 2 && info.results.len() == 1);
@@ -72,6 +73,17 @@ impl Kernel {
             record_forward: record_forward::<F, Compute>,
             record_backward: if has_gradient { Some(record_backward::<F, Compute>) } else { None },
         }
+    }
+
+    /// For the kernel of `exp`: where it computes in f32, its forward loop is the one that is written by hand.
+    pub(crate) const fn with_exp_run(self) -> Kernel {
+        #[cfg(target_arch = "x86_64")]
+        if let ([input], [result]) = (self.info.inputs, self.info.results)
+            && matches!((input.dtype.compute(), result.dtype.compute()), (DType::Float32, DType::Float32))
+        {
+            return Kernel { forward: self.forward.with_avx512::<super::math::ExpRun>(), ..self };
+        }
+        self
     }
 
     /// Runs the op on inputs that broadcast to `shape`. Also says whether it divided an integer by zero.

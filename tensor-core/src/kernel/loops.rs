@@ -44,6 +44,13 @@ impl Loop {
         Loop(versions)
     }
 
+    /// The same, with a version for AVX-512 that is written by hand.
+    #[cfg(target_arch = "x86_64")]
+    pub const fn with_avx512<B: Body>(mut self) -> Loop {
+        self.0[Level::Avx512 as usize] = avx512::<B>;
+        self
+    }
+
     /// # Safety
     /// As for [`Body::run`].
     #[inline]

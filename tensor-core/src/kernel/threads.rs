@@ -175,8 +175,9 @@ pub fn for_ranges(len: usize, grain: usize, work: &(dyn Fn(Range<usize>) + Sync)
     }
     let tasks =
         if most < threads { most } else { (most / threads / GRAINS_PER_RANGE).clamp(1, RANGES_PER_THREAD) * threads };
-    let cut = |task: usize| len / tasks * task + task.min(len % tasks);
-    for_each(tasks, &|task| work(cut(task)..cut(task + 1)));
+    let (each, longer) = (len / tasks, len % tasks);
+    let cut = move |task: usize| each * task + task.min(longer);
+    for_each(tasks, &move |task| work(cut(task)..cut(task + 1)));
 }
 
 /// Splits `items` at multiples of `unit` into parts of about `grain` items or more, and calls `work`

@@ -273,14 +273,14 @@ impl<'a> Emitter<'a> {
     fn table(&self) -> TokenStream {
         let Emitter { op, private, name, params, .. } = self;
         let ([Generic { name: dtype, classes }], Home::Builtin) = (&op.generics[..], op.home) else { return quote!() };
-        let class = &classes[0];
+        let (class, tuned) = (&classes[0], op.flags.tuned.iter());
         let (names, types) = (op.inputs.iter().map(|input| &input.name), self.input_types());
         let (result, call) = self.call(quote!(Self::kernel::<#dtype>()));
         quote! {
             #[inline(always)]
             pub fn kernels() -> &'static #private::Table<#private::Kernel> {
                 static KERNELS: #private::Table<#private::Kernel> = crate::dtype::table!(#class, |T| {
-                    #private::Kernel::of::<#name, (T,), (<T as #private::Element>::Compute,)>()
+                    #private::Kernel::of::<#name, (T,), (<T as #private::Element>::Compute,)>()#(.#tuned())*
                 });
                 &KERNELS
             }

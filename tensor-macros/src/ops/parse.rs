@@ -55,6 +55,7 @@ pub struct Flags {
     pub primitive: bool,
     /// The primitive refuses some values.
     pub basic: bool,
+    pub tuned: Option<Ident>,
     pub partial: bool,
     /// The primitive is the identity on all but complex numbers.
     pub complex_only: bool,
@@ -103,6 +104,7 @@ pub fn op(Item { attrs, vis, sig, body }: Item, home: Home, errors: &mut Errors)
             ("grad", _) => errors.0.extend(gradients(&attr, &mut op).err()),
             ("cfg", _) => op.cfgs.push(attr),
             ("primitive", Home::Builtin) => op.flags.primitive = true,
+            ("tuned", Home::Builtin) => op.flags.tuned = Some(attr.parse_args().expect("`tuned` names a method")),
             ("basic", Home::Builtin) => op.flags.basic = true,
             ("partial", Home::Builtin) => op.flags.partial = true,
             ("complex_only", Home::Builtin) => op.flags.complex_only = true,

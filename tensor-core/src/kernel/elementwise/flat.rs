@@ -125,7 +125,7 @@ pub unsafe fn run(body: &Loop, len: usize, operands: &[Operand]) -> Option<Flags
 unsafe fn visit<const FETCH: bool>(body: &Loop, ports: &[Port], (mut from, to): (usize, usize), tile: usize) -> Flags {
     let mut scratch = MaybeUninit::<Aligned<SCRATCH_BYTES>>::uninit();
     let (mut pointers, mut free) = ([std::ptr::null_mut(); MOST_OPERANDS], scratch.as_mut_ptr().cast::<u8>());
-    let (pointers, mut flags) = (&mut pointers[..ports.len()], 0);
+    let (pointers, mut flags) = (&mut pointers, 0);
     // SAFETY: the caller's. Each pointer has `len` elements, and an input that is overwritten is copied first.
     unsafe {
         for (port, block) in ports.iter().zip(&mut *pointers).filter(|(port, _)| port.route != Route::Direct) {
@@ -159,17 +159,23 @@ unsafe fn visit<const FETCH: bool>(body: &Loop, ports: &[Port], (mut from, to): 
 /// # Safety
 /// As for [`Loop::run`].
 #[inline(always)]
-unsafe fn run_ahead(body: &Loop, ports: &[Port], pointers: &[*mut u8], from: usize, len: usize) -> Flags {
-    let mut all = [MaybeUninit::uninit(); MOST_OPERANDS];
-    for ((slot, port), &pointer) in all.iter_mut().zip(ports).zip(pointers) {
+unsafe fn run_ahead(
+    body: &Loop,
+    ports: &[Port],
+    pointers: &[*mut u8; MOST_OPERANDS],
+    from: usize,
+    len: usize,
+) -> Flags {
+    let (mut all, mut moving) = ([MaybeUninit::uninit(); MOST_OPERANDS], *pointers);
+    for (slot, port) in all.iter_mut().zip(ports) {
         // A block is filled before its tile's loop, and emptied after it.
         let upcoming = match port.route {
             Route::Copied | Route::Widened => port.at(from + len),
             Route::Narrowed => port.at(from),
             _ => port.at(from).wrapping_add(ahead::DISTANCE),
         };
-        slot.write(Ahead { pointer, loop_size: port.loop_size.into(), upcoming, size: port.step.into() });
+        slot.write(Ahead { loop_size: port.loop_size.into(), upcoming, size: port.step.into() });
     }
     // SAFETY: the caller's, and there is an entry for each port.
-    unsafe { ahead::run(body, all[..ports.len()].assume_init_ref(), len) }
+    unsafe { ahead::run(body, &mut moving, all[..ports.len()].assume_init_ref(), len) }
 }

@@ -168,14 +168,9 @@ impl<'a> Worker<'a> {
                         Route::Store => 0,
                         _ => ahead::DISTANCE,
                     };
-                    self.ahead.push(Ahead {
-                        pointer: pointers[k],
-                        loop_size: port.loop_size,
-                        upcoming: here.wrapping_add(distance),
-                        size,
-                    });
+                    self.ahead.push(Ahead { loop_size: port.loop_size, upcoming: here.wrapping_add(distance), size });
                 }
-                unsafe { ahead::run(self.body, &self.ahead, len) }
+                unsafe { ahead::run(self.body, pointers, &self.ahead, len) }
             } else {
                 unsafe { self.body.run(pointers, len) }
             };

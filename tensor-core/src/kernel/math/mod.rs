@@ -5,6 +5,8 @@
 
 mod circular;
 mod complex;
+#[cfg(target_arch = "x86_64")]
+mod exp_run;
 mod exponential;
 mod logarithm;
 // Fitted coefficients can come close to a named constant without being it.
@@ -17,6 +19,8 @@ mod rounding;
 mod tests;
 
 use super::level::Isa;
+#[cfg(target_arch = "x86_64")]
+pub use exp_run::{ExpRun, exp_run};
 use num_complex::Complex;
 
 macro_rules! declare {

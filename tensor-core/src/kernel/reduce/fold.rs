@@ -110,7 +110,8 @@ fn pass(fold: &Fold, from: &Array, split: Split, shape: &[usize]) -> Result<Arra
     assert!(result.numel() == outer * blocks * inner);
     let (source, target) = (Shared(from.as_mut_ptr()), Shared(result.as_mut_ptr()));
     let fetch_ahead = from.numel() * kind.size > CACHED;
-    let visit = |plane: usize, planes: usize, block: usize, column: usize| {
+    // The closures own what they use, so that another core fetches it in one go.
+    let visit = move |plane: usize, planes: usize, block: usize, column: usize| {
         let block = Block {
             from: source.get().wrapping_add(((plane * len + block * step) * inner + column) * kind.size),
             to: target.get().wrapping_add(((plane * blocks + block) * inner + column) * fold.result.size),
@@ -128,12 +129,12 @@ fn pass(fold: &Fold, from: &Array, split: Split, shape: &[usize]) -> Result<Arra
         visit(0, outer, 0, 0);
     } else if is_whole {
         let group = (STAGE / (len * inner)).max(1);
-        threads::for_ranges(outer.div_ceil(group), GRAIN.div_ceil(group * len * inner), &|groups| {
+        threads::for_ranges(outer.div_ceil(group), GRAIN.div_ceil(group * len * inner), &move |groups| {
             groups.for_each(|at| visit(at * group, group.min(outer - at * group), 0, 0));
         });
     } else {
         let tiles = inner.div_ceil(widest);
-        threads::for_ranges(outer * blocks * tiles, GRAIN.div_ceil(len.min(step) * inner.min(widest)), &|units| {
+        threads::for_ranges(outer * blocks * tiles, GRAIN.div_ceil(len.min(step) * inner.min(widest)), &move |units| {
             let (mut plane, mut block, mut tile) =
                 (units.start / tiles / blocks, units.start / tiles % blocks, units.start % tiles);
             for _ in units {

@@ -13,6 +13,8 @@ use crate::kernel::memory::{LINE, prefetch};
 use crate::kernel::scalar::{Arithmetic, Order};
 use crate::kernel::threads::{self, Shared};
 use crate::kernel::{Array, kind};
+#[cfg(target_arch = "x86_64")]
+use crate::{DType, kernel::level::Level, kernel::math::exp_run};
 use std::mem::MaybeUninit;
 
 /// The most elements, and the most rows, that are worked on at a time.
@@ -259,6 +261,12 @@ unsafe fn exponentiate<I: Isa, T: Value, const N: usize>(
     for start in (0..len).step_by(CHUNK) {
         for line in (start..start + CHUNK).step_by(LINE / size_of::<T>()) {
             upcoming.iter().for_each(|next| prefetch(next.wrapping_add(line).cast()));
+        }
+        #[cfg(target_arch = "x86_64")]
+        if const { matches!((I::LEVEL, T::DTYPE), (Level::Avx512, DType::Float32)) } {
+            // SAFETY: the caller's, and code for `I` runs only on a CPU that has it.
+            unsafe { exp_run(from.add(start).cast(), convert(shift), to.add(start).cast(), CHUNK.min(len - start)) };
+            continue;
         }
         let mut bits = T::Bits::default();
         for i in start..len.min(start + CHUNK) {

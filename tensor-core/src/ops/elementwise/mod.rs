@@ -6,6 +6,7 @@
 //!   reuses their buffers, and `name::kernels()` for [`apply_raw`].
 //! - `#[primitive]`: the body is plain Rust on one element, and the gradient must be stated.
 //! - `#[grad(where T: Float, ..)]`: the gradients are written for a narrower class than the op has.
+//! - `#[tuned(method)]`: each kernel passes through this `const` method, which may replace a loop.
 //! - `#[basic]`, `#[partial]`, `#[complex_only]` and `#[compares]`: see `formula::Info`.
 
 mod activation;

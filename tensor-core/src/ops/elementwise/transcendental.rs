@@ -19,6 +19,7 @@ tensor_core_macros::define_builtin_ops! {
 
     /// `e^x`, within 2 ULP for real dtypes.
     #[primitive]
+    #[tuned(with_exp_run)]
     #[grad(x = grad * out.conj())]
     pub fn exp<T: Differentiable>(x: T) -> T { mode.interleaved(Analytic::exp::<__M::Isa>(x)) }
 

@@ -1,6 +1,8 @@
 //! Asserts the bounds in `docs/accuracy.md` at every level that this CPU has.
 
 mod complex;
+#[cfg(target_arch = "x86_64")]
+mod exp_run;
 mod real;
 
 use std::collections::BTreeMap;
