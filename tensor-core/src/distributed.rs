@@ -135,7 +135,7 @@ impl World {
     fn average_as<F: Float + Equivalence>(&self, arrays: &mut [Array]) -> Result<()> {
         let mut chosen: Vec<_> = arrays.iter_mut().filter(|array| wide::form(array).0.dtype == F::DTYPE).collect();
         // Divided first, so that the sum overflows only if the mean does.
-        let (mut flat, ranks) = (Vec::<F>::new(), F::from_i32(self.all.size()));
+        let (mut flat, ranks) = (Vec::<F>::new(), F::cast_from_i32(self.all.size()));
         for array in &chosen {
             flat.extend(wide::widen(array)?.contiguous()?.data::<F>().iter().map(|&value| value / ranks));
         }

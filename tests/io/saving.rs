@@ -178,7 +178,7 @@ fn a_header_is_read_whole_wherever_its_reads_are_cut() {
     let tail = r#""note":"\u00e9é\ud83d\ude00\n\"\\"},"w":{"x":[true,null,-1.5e3],"dtype":"U8","shape":[12],"data_offsets":[0,12]}} "#;
     for padding in (8_060..8_180).chain([100_000]) {
         let header = format!(r#"{{"__metadata__":{{"pad":"{}",{tail}"#, "p".repeat(padding));
-        let loaded = io::load(scratch.write("x", &safetensors(&header, &[7; 12]))).unwrap();
+        let loaded = io::load(scratch.write("x", safetensors(&header, &[7; 12]))).unwrap();
         assert_eq!((loaded.metadata()["pad"].len(), &*loaded.metadata()["note"]), (padding, "éé😀\n\"\\"));
         assert_eq!(loaded.get::<u8>("w").unwrap().to_vec(), [7; 12]);
     }

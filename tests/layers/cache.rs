@@ -68,7 +68,7 @@ fn steps_write_in_place_and_change_no_other_tensor() {
 fn beams_can_be_reordered() {
     let (mut cache, keys) = (KvCache::<f32>::new(), Tensor::new([[[1.0]], [[2.0]]]));
     let _ = cache.append(&keys, &keys);
-    cache.reorder(&Tensor::new([1, 1]));
+    cache.reorder(&Tensor::<u8>::new([1, 1]));
     assert_eq!(cache.append(&keys, &keys).1.to_vec(), [2.0, 1.0, 2.0, 2.0]);
 }
 

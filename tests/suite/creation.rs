@@ -1,6 +1,23 @@
 use crate::support::{assert_panics, assert_says};
 use tensor_core::{ErrorKind, prelude::*, try_to_tensor};
 
+/// `num_traits::FromPrimitive` has methods of these names.
+#[test]
+fn our_bounds_leave_common_method_names_free() {
+    trait FromPrimitive {
+        fn from_f64(value: f64) -> Self;
+    }
+    impl FromPrimitive for f32 {
+        fn from_f64(value: f64) -> f32 {
+            value as f32
+        }
+    }
+    fn half<T: Float + FromPrimitive>() -> Tensor<T> {
+        Tensor::new(T::from_f64(0.5))
+    }
+    assert_eq!(half::<f32>().item(), 0.5);
+}
+
 /// A dependency that implements `PartialEq` for numbers, as `serde_json` does, would make this ambiguous.
 #[test]
 #[cfg(not(any(feature = "serde", feature = "hub")))]

@@ -104,6 +104,15 @@ fn decay_can_spare_biases() {
 }
 
 #[test]
+fn the_test_for_decay_may_capture_names() {
+    let mut pair = [(); 2].map(|()| Tensor::<f32>::ones([1]).with_grad());
+    ((&pair[0] + &pair[1]) * 0.0).backward();
+    let spared = String::from("0");
+    AdamW::new(0.5).weight_decay(0.5).decay_only(move |path, _| path != spared).step(&mut pair);
+    assert_eq!(pair.map(|x| x.item()), [1.0, 0.75]);
+}
+
+#[test]
 fn a_field_that_is_no_leaf_stops_the_whole_step() {
     let mut x = vec![Tensor::<f32>::ones([1]).with_grad(), Tensor::ones([1]).with_grad() * 2];
     (&x[0] * &x[1]).backward();

@@ -20,12 +20,12 @@ impl Scalar {
     pub fn to<T: Element>(self) -> T {
         match self {
             Scalar::Integer(value) => match (i64::try_from(value), u64::try_from(value)) {
-                (Ok(value), _) => T::from_i64(value),
-                (_, Ok(value)) => T::from_u64(value),
-                _ => T::from_f64(value as f64),
+                (Ok(value), _) => T::cast_from_i64(value),
+                (_, Ok(value)) => T::cast_from_u64(value),
+                _ => T::cast_from_f64(value as f64),
             },
-            Scalar::Float(value) => T::from_f64(value),
-            Scalar::Complex(re, im) => T::from_parts(re, im),
+            Scalar::Float(value) => T::cast_from_f64(value),
+            Scalar::Complex(re, im) => T::cast_from_parts(re, im),
         }
     }
 

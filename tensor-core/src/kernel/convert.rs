@@ -13,23 +13,25 @@ pub fn convert<From: Convert, To: Convert>(x: From) -> To {
 }
 
 /// A dtype's row and column of the cast matrix. It also seals `Element`.
+///
+/// Generic code sees these methods, so their names keep clear of those in `num_traits::FromPrimitive`.
 pub trait Convert: Copy {
     fn convert_to<To: Convert>(x: Self) -> To;
-    fn from_i32(x: i32) -> Self;
-    fn from_u32(x: u32) -> Self;
-    fn from_i64(x: i64) -> Self;
-    fn from_u64(x: u64) -> Self;
-    fn from_f32(x: f32) -> Self;
-    fn from_f64(x: f64) -> Self;
+    fn cast_from_i32(x: i32) -> Self;
+    fn cast_from_u32(x: u32) -> Self;
+    fn cast_from_i64(x: i64) -> Self;
+    fn cast_from_u64(x: u64) -> Self;
+    fn cast_from_f32(x: f32) -> Self;
+    fn cast_from_f64(x: f64) -> Self;
 
     /// From an integer of 16 bits or fewer, which f32 holds exactly.
     #[inline(always)]
-    fn from_short(x: i32) -> Self {
-        Self::from_i32(x)
+    fn cast_from_short(x: i32) -> Self {
+        Self::cast_from_i32(x)
     }
 
     #[inline(always)]
-    fn from_parts<Part: Convert>(re: Part, _im: Part) -> Self {
+    fn cast_from_parts<Part: Convert>(re: Part, _im: Part) -> Self {
         convert(re)
     }
 }
@@ -42,36 +44,36 @@ macro_rules! row {
         #[allow(clippy::unnecessary_cast)]
         impl Convert for $ty {
             #[inline(always)] fn convert_to<To: Convert>($x: Self) -> To { $to }
-            #[inline(always)] fn from_i32($x: i32) -> Self { $i32 }
-            #[inline(always)] fn from_u32($x: u32) -> Self { $u32 }
-            #[inline(always)] fn from_i64($x: i64) -> Self { $i64 }
-            #[inline(always)] fn from_u64($x: u64) -> Self { $u64 }
-            #[inline(always)] fn from_f32($x: f32) -> Self { $f32 }
-            #[inline(always)] fn from_f64($x: f64) -> Self { $f64 }
+            #[inline(always)] fn cast_from_i32($x: i32) -> Self { $i32 }
+            #[inline(always)] fn cast_from_u32($x: u32) -> Self { $u32 }
+            #[inline(always)] fn cast_from_i64($x: i64) -> Self { $i64 }
+            #[inline(always)] fn cast_from_u64($x: u64) -> Self { $u64 }
+            #[inline(always)] fn cast_from_f32($x: f32) -> Self { $f32 }
+            #[inline(always)] fn cast_from_f64($x: f64) -> Self { $f64 }
             $(#[inline(always)] $more)*
         }
     };
 }
 
-row!(bool, |x| To::from_short(x.into()), integers: x != 0, floats: x != 0.0,
-    fn from_parts<Part: Convert>(re: Part, im: Part) -> bool { convert::<_, bool>(re) | convert::<_, bool>(im) });
+row!(bool, |x| To::cast_from_short(x.into()), integers: x != 0, floats: x != 0.0,
+    fn cast_from_parts<Part: Convert>(re: Part, im: Part) -> bool { convert::<_, bool>(re) | convert::<_, bool>(im) });
 // An f32 outside i32 is a multiple of 256, so its low byte is 0 by either route, and i32 is the fast one.
-row!(u8, |x| To::from_short(x.into()), [x as u8, x as u8, x as u8, x as u8, x.to_i32() as u8, x.to_i64() as u8]);
-row!(u16, |x| To::from_short(x.into()), integers: x as u16, floats: x.to_i64() as u16);
-row!(u32, |x| To::from_u32(x), integers: x as u32, floats: x.to_i64() as u32);
-row!(u64, |x| To::from_u64(x), integers: x as u64, floats: x.to_u64());
-row!(i8, |x| To::from_short(x.into()), integers: x as i8, floats: x.to_i32() as i8);
-row!(i16, |x| To::from_short(x.into()), integers: x as i16, floats: x.to_i32() as i16);
-row!(i32, |x| To::from_i32(x), integers: x as i32, floats: x.to_i32());
-row!(i64, |x| To::from_i64(x), integers: x as i64, floats: x.to_i64());
-row!(f32, |x| To::from_f32(x), integers: x as f32, floats: x as f32);
-row!(f64, |x| To::from_f64(x), integers: x as f64, floats: x as f64);
-row!(f16, |x| To::from_f32(widen_f16(x)), integers: narrow_f16(odd(x)), floats: narrow_f16(odd(x)));
-row!(bf16, |x| To::from_f32(widen_bf16(x)), integers: narrow_bf16(odd(x)), floats: narrow_bf16(odd(x)));
-row!(Complex<f32>, |x| To::from_parts(x.re, x.im), integers: Complex::new(x as f32, 0.0), floats: Complex::new(x as f32, 0.0),
-    fn from_parts<Part: Convert>(re: Part, im: Part) -> Self { Complex::new(convert(re), convert(im)) });
-row!(Complex<f64>, |x| To::from_parts(x.re, x.im), integers: Complex::new(x as f64, 0.0), floats: Complex::new(x as f64, 0.0),
-    fn from_parts<Part: Convert>(re: Part, im: Part) -> Self { Complex::new(convert(re), convert(im)) });
+row!(u8, |x| To::cast_from_short(x.into()), [x as u8, x as u8, x as u8, x as u8, x.to_i32() as u8, x.to_i64() as u8]);
+row!(u16, |x| To::cast_from_short(x.into()), integers: x as u16, floats: x.to_i64() as u16);
+row!(u32, |x| To::cast_from_u32(x), integers: x as u32, floats: x.to_i64() as u32);
+row!(u64, |x| To::cast_from_u64(x), integers: x as u64, floats: x.to_u64());
+row!(i8, |x| To::cast_from_short(x.into()), integers: x as i8, floats: x.to_i32() as i8);
+row!(i16, |x| To::cast_from_short(x.into()), integers: x as i16, floats: x.to_i32() as i16);
+row!(i32, |x| To::cast_from_i32(x), integers: x as i32, floats: x.to_i32());
+row!(i64, |x| To::cast_from_i64(x), integers: x as i64, floats: x.to_i64());
+row!(f32, |x| To::cast_from_f32(x), integers: x as f32, floats: x as f32);
+row!(f64, |x| To::cast_from_f64(x), integers: x as f64, floats: x as f64);
+row!(f16, |x| To::cast_from_f32(widen_f16(x)), integers: narrow_f16(odd(x)), floats: narrow_f16(odd(x)));
+row!(bf16, |x| To::cast_from_f32(widen_bf16(x)), integers: narrow_bf16(odd(x)), floats: narrow_bf16(odd(x)));
+row!(Complex<f32>, |x| To::cast_from_parts(x.re, x.im), integers: Complex::new(x as f32, 0.0), floats: Complex::new(x as f32, 0.0),
+    fn cast_from_parts<Part: Convert>(re: Part, im: Part) -> Self { Complex::new(convert(re), convert(im)) });
+row!(Complex<f64>, |x| To::cast_from_parts(x.re, x.im), integers: Complex::new(x as f64, 0.0), floats: Complex::new(x as f64, 0.0),
+    fn cast_from_parts<Part: Convert>(re: Part, im: Part) -> Self { Complex::new(convert(re), convert(im)) });
 
 /// An f32 that was rounded to odd. Rounding it on to a half type gives what one rounding would have,
 /// because its last bit remembers whether anything was cut off.
@@ -81,12 +83,12 @@ pub struct Odd(f32);
 
 row!(
     Odd,
-    |x| To::from_f32(x.0),
+    |x| To::cast_from_f32(x.0),
     [
-        Odd::from_f64(x.into()),
-        Odd::from_f64(x.into()),
-        Odd::from_f64((if x.unsigned_abs() >> 53 == 0 { x } else { fold_low_bits(x as u64) as i64 }) as f64),
-        Odd::from_f64((if x >> 53 == 0 { x } else { fold_low_bits(x) }) as f64),
+        Odd::cast_from_f64(x.into()),
+        Odd::cast_from_f64(x.into()),
+        Odd::cast_from_f64((if x.unsigned_abs() >> 53 == 0 { x } else { fold_low_bits(x as u64) as i64 }) as f64),
+        Odd::cast_from_f64((if x >> 53 == 0 { x } else { fold_low_bits(x) }) as f64),
         Odd(x),
         {
             let near = x as f32;
@@ -95,7 +97,7 @@ row!(
             Odd(f32::from_bits(bits.wrapping_sub(above.into()) | u32::from(above | below)))
         }
     ],
-    fn from_short(x: i32) -> Odd {
+    fn cast_from_short(x: i32) -> Odd {
         Odd(x as f32)
     }
 );

@@ -63,7 +63,7 @@ impl<T: Element> Tensor<T> {
     pub fn try_eye(n: usize) -> Result<Tensor<T>> {
         let mut array = Array::zeros(kind::<T>(), &[n, n]).map_err(|error| error.within("eye"))?;
         let values = array.data_mut::<T>().expect("the array is new");
-        values.iter_mut().step_by(n + 1).for_each(|value| *value = T::from_i32(1));
+        values.iter_mut().step_by(n + 1).for_each(|value| *value = T::cast_from_i32(1));
         Ok(Raw::from(array).typed())
     }
 }
@@ -83,12 +83,12 @@ fn fill<T: Element>(sequence: Sequence, count: usize) -> Result<Array> {
     let values = out.iter_mut().zip(0i64..);
     match sequence {
         Sequence::Whole(start, step) => {
-            values.for_each(|(x, i)| *x = T::from_i64(start.wrapping_add(step.wrapping_mul(i))))
+            values.for_each(|(x, i)| *x = T::cast_from_i64(start.wrapping_add(step.wrapping_mul(i))))
         }
-        Sequence::Stepped(start, step) => values.for_each(|(x, i)| *x = T::from_f64(start + step * i as f64)),
+        Sequence::Stepped(start, step) => values.for_each(|(x, i)| *x = T::cast_from_f64(start + step * i as f64)),
         Sequence::Between(start, end) => {
             let ends = [end.fit::<T>()?, start.fit()?];
-            spaced([start, end], count, &mut |i, z| out[i] = T::from_parts(z.re, z.im));
+            spaced([start, end], count, &mut |i, z| out[i] = T::cast_from_parts(z.re, z.im));
             if count > 0 {
                 [out[count - 1], out[0]] = ends;
             }

@@ -15,6 +15,8 @@ use indexmap::IndexMap;
 use smallvec::SmallVec;
 use std::collections::HashSet;
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
 
 /// The settings that every rule starts with.
 pub const LEARNING_RATE: usize = 0;
@@ -78,11 +80,18 @@ impl Slot {
     }
 }
 
+/// Whether the parameter with a path and a shape is decayed.
+pub type DecayTest = dyn Fn(&str, &[usize]) -> bool + Send + Sync;
+
+// A step that panics changes nothing, so optimizers may cross `catch_unwind` whatever their test holds.
+impl RefUnwindSafe for Engine {}
+impl UnwindSafe for Engine {}
+
 #[derive(Clone)]
 pub struct Engine {
     pub rule: &'static Rule,
     pub settings: Vec<f64>,
-    pub decays: fn(&str, &[usize]) -> bool,
+    pub decays: Arc<DecayTest>,
     pub steps: usize,
     pub slots: IndexMap<String, Slot>,
     /// Whether the slots were loaded, and have not met a module yet.
@@ -92,7 +101,7 @@ pub struct Engine {
 impl Engine {
     pub fn new(rule: &'static Rule) -> Engine {
         let settings = rule.settings.iter().map(|&(_, _, default)| default).collect();
-        Engine { rule, settings, decays: |_, _| true, steps: 0, slots: IndexMap::new(), unproven: false }
+        Engine { rule, settings, decays: Arc::new(|_, _| true), steps: 0, slots: IndexMap::new(), unproven: false }
     }
 
     pub fn set(&mut self, setting: usize, value: f64) -> Result<()> {
@@ -303,8 +312,8 @@ macro_rules! optimizer {
             /// Decays only the parameters whose path and shape pass a test, such as `|_, shape| shape.len() > 1`.
             /// The state dict does not keep the test.
             #[must_use]
-            pub fn decay_only(mut self, test: fn(&str, &[usize]) -> bool) -> $name {
-                self.0.decays = test;
+            pub fn decay_only(mut self, test: impl Fn(&str, &[usize]) -> bool + Send + Sync + 'static) -> $name {
+                self.0.decays = std::sync::Arc::new(test);
                 self
             }
 

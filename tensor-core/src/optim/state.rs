@@ -42,7 +42,7 @@ pub fn load(old: &Engine, state: &TensorMap) -> Result<Engine> {
     let name = old.rule.name;
     check_version(name, state)?;
     let mut reader = Reader { state, read: HashSet::from([format!("{name}.version")]), problems: Vec::new() };
-    let mut new = Engine { decays: old.decays, unproven: true, ..Engine::new(old.rule) };
+    let mut new = Engine { decays: old.decays.clone(), unproven: true, ..Engine::new(old.rule) };
     new.steps = reader.count(format!("{name}.steps")) as usize;
     for (&(setting, range, _), value) in old.rule.settings.iter().zip(&mut new.settings) {
         *value = reader.number(format!("{name}.{setting}")).unwrap_or(*value);

@@ -3,7 +3,7 @@
 use super::Masks;
 use super::op::{Settings, attend};
 use crate::autograd::is_grad_enabled;
-use crate::dtype::Float;
+use crate::dtype::{Float, Integer};
 use crate::error::{OrPanic, Result, bail};
 use crate::jit;
 use crate::kernel::Array;
@@ -73,7 +73,7 @@ impl<T: Float> KvCache<T> {
     /// Keeps the sequences of the batch at `indices`, in that order, as a beam search does.
     #[doc(alias = "reorder_cache")]
     #[track_caller]
-    pub fn reorder(&mut self, indices: &Tensor<i64>) {
+    pub fn reorder<I: Integer>(&mut self, indices: &Tensor<I>) {
         if let Some([keys, values]) = &self.store.buffers
             && self.store.home.admits("KvCache", &[keys, values, &indices.raw])
         {

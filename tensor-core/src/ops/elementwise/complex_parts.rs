@@ -28,7 +28,7 @@ tensor_core_macros::define_builtin_ops! {
 
     #[primitive]
     #[grad(re = grad.real().cast(), im = grad.imag().cast())]
-    fn complex<T: Float>(re: T, im: T) -> T::Complex { <T::Complex>::from_parts(re, im) }
+    fn complex<T: Float>(re: T, im: T) -> T::Complex { <T::Complex>::cast_from_parts(re, im) }
 
     // The derived gradient would multiply `grad` by the magnitude first, which can overflow.
     #[grad(magnitude = grad.real().cast::<T>() * angle.cos() + grad.imag().cast::<T>() * angle.sin(),
