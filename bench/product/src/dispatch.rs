@@ -1,21 +1,42 @@
-//! Typed calls under plain names, for reading their machine code.
+//! Typed calls under plain names, for `dispatch.py` to follow through their machine code.
 
 use std::hint::black_box;
 use tensor_core::prelude::*;
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-fn add_f32(a: &Tensor<f32>, b: &Tensor<f32>) -> Tensor<f32> {
-    a + b
+define_ops! {
+    fn gated<T: Float>(x: T, y: T) -> T {
+        x * y.sigmoid()
+    }
 }
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-fn f32_to_u8(x: &Tensor<f32>) -> Tensor<u8> {
-    x.byte()
+macro_rules! calls {
+    ($($name:ident: |$x:ident| $call:expr;)*) => {
+        $(
+            #[unsafe(no_mangle)]
+            #[inline(never)]
+            fn $name($x: &Tensor<f32>) {
+                drop(black_box($call));
+            }
+        )*
+
+        fn main() {
+            // Run twice, since the first call picks the vector level.
+            let x = black_box(Tensor::ones([64, 64]));
+            for _ in 0..2 {
+                $($name(&x);)*
+            }
+        }
+    };
 }
 
-fn main() {
-    let x = black_box(Tensor::ones([64]));
-    black_box((add_f32(&x, &x), f32_to_u8(&x)));
+calls! {
+    typed_add: |x| x + x;
+    typed_scale: |x| x * 0.5;
+    typed_broadcast: |x| x + x.select(0, 0);
+    typed_exp: |x| x.exp();
+    typed_cast: |x| x.byte();
+    typed_fused: |x| gated(x, x);
+    typed_sum: |x| x.sum(..);
+    typed_matmul: |x| x.matmul(x);
+    untyped_cast: |x| AnyTensor::from(x).to_dtype(black_box(DType::UInt8));
 }

@@ -9,6 +9,7 @@ mod meter;
 #[path = "../../../examples/common/pretrained.rs"]
 mod pretrained;
 mod scaling;
+#[expect(dead_code, reason = "`sizes` is for the kernels")]
 #[path = "../../timing.rs"]
 mod timing;
 

@@ -1,10 +1,11 @@
 //! The same work at one size and at ten times that size.
 
 use crate::meter::Meter;
-use crate::timing::{data, sizes};
+use crate::timing::data;
 use tensor_core::prelude::*;
 
-/// Enough for the graph's nodes not to fit the processor's cache.
+/// Enough for one tensor, and for the graph's nodes, not to fit the processor's cache.
+const ELEMENTS: usize = 16 << 20;
 const OPS: usize = 100_000;
 
 define_ops! {
@@ -14,9 +15,8 @@ define_ops! {
 }
 
 pub fn run(meter: Meter) {
-    let (_, elements) = sizes().last().expect("there is a size");
     for factor in [1, 10] {
-        let n = elements * factor;
+        let n = ELEMENTS * factor;
         let (x, y) = (Tensor::from_vec(data(n), [n]), Tensor::from_vec(data(n), [n]));
         meter.report(&format!("elements: add x{factor}"), || &x + &y);
         meter.report(&format!("elements: cast to bf16 x{factor}"), || x.bfloat16());

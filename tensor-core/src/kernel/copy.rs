@@ -1,7 +1,7 @@
 //! Copies between any two layouts. The loops depend on an element's size alone.
 
 use super::level::{Isa, Vectorized, vectorize};
-use super::memory::{load, store};
+use super::matmul;
 use super::threads::{self, Shared};
 use crate::layout::{Layout, Plan};
 
@@ -35,18 +35,9 @@ pub(super) unsafe fn copy_tile<const N: usize>(from: Grid, to: Grid, rows: usize
         } else if to.column == 1 && from.column == 0 && columns >= 8 {
             vectorize(Fill::<N> { from, to, rows, columns });
         } else if (from.row == 1 && rows > 1) || columns < 4 {
-            let (mut done_rows, mut done_columns) = (0, 0);
-            if N == 4 && from.row == 1 && to.column == 1 {
-                (done_rows, done_columns) = (rows & !3, columns & !3);
-                for column in (0..done_columns).step_by(4) {
-                    for row in (0..done_rows).step_by(4) {
-                        transpose_4x4(at(from, row, column).cast(), from.column, at(to, row, column).cast(), to.row);
-                    }
-                }
-            }
-            for column in (if done_rows == rows { done_columns } else { 0 })..columns {
-                (if column < done_columns { done_rows } else { 0 }..rows).for_each(|row| copy(row, column));
-            }
+            let transposes = matches!(N, 4 | 8) && from.row == 1 && to.column == 1 && rows >= 4;
+            let done = if transposes { matmul::transpose(N, from, to, rows, columns) } else { 0 };
+            (done..columns).for_each(|column| (0..rows).for_each(|row| copy(row, column)));
         } else {
             (0..rows).for_each(|row| (0..columns).for_each(|column| copy(row, column)));
         }
@@ -75,31 +66,6 @@ impl<const N: usize> Vectorized for Fill<N> {
                 for column in 0..columns {
                     start.add(column).write(value);
                 }
-            }
-        }
-    }
-}
-
-/// # Safety
-/// Both pointers start four runs of four elements, `from_step` and `to_step` apart.
-#[inline(always)]
-unsafe fn transpose_4x4(from: *const f32, from_step: usize, to: *mut f32, to_step: usize) {
-    // SAFETY: the caller's. The elements are only moved, so any bits may pass as f32.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::x86_64::_MM_TRANSPOSE4_PS;
-            let [mut a, mut b, mut c, mut d] = [0usize, 1, 2, 3].map(|i| load(from.add(i.wrapping_mul(from_step))));
-            _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
-            for (i, run) in [a, b, c, d].into_iter().enumerate() {
-                store(to.add(i.wrapping_mul(to_step)), run);
-            }
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        {
-            let runs = [0, 1, 2, 3].map(|i| load::<[u32; 4]>(from.add(from_step.wrapping_mul(i))));
-            for i in 0..4 {
-                store(to.add(to_step.wrapping_mul(i)), runs.map(|run| run[i]));
             }
         }
     }

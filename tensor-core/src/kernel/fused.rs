@@ -64,7 +64,11 @@ impl Kernel {
         Kernel {
             info,
             forward: Loop::of::<Forward<F, Compute>>(widest),
-            forward_bf16: if all_bf16 && info.basic { Some(Loop::of::<Bf16Pairs<F, Compute>>(widest)) } else { None },
+            forward_bf16: if all_bf16 && info.basic {
+                Some(Loop::of::<Bf16Pairs<F, Compute>>(Level::Avx512))
+            } else {
+                None
+            },
             backward: if has_gradient && info.passes.count_ones() < info.inputs.len() as u32 {
                 Some([all, first])
             } else {

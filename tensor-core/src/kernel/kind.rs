@@ -4,6 +4,7 @@ use super::cast::direct;
 use super::copy::{CopyTile, copy_tile};
 use super::loops::Loop;
 use crate::dtype::{DType, Element, Scalar, Table, table};
+use crate::error::Result;
 
 /// One element of any dtype, from the first byte on.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -33,6 +34,8 @@ pub struct Kind {
     pub(super) staging: Option<(Loop, Loop)>,
     /// Casts a number to the dtype, and gives its bits and its exact value there.
     pub encode: fn(Scalar) -> (Bits, Scalar),
+    /// A number as a loop takes it beside the dtype. It must fit an integer, and is rounded first if it is compared.
+    pub encode_operand: fn(Scalar, bool) -> Result<Bits>,
 }
 
 static KINDS: Table<Kind> = table!(Element, |T| Kind {
@@ -46,11 +49,22 @@ static KINDS: Table<Kind> = table!(Element, |T| Kind {
         Some((direct::<T, f32>(), direct::<f32, T>()))
     },
     encode: encode::<T>,
+    encode_operand: encode_operand::<T>,
 });
 
+#[inline(never)]
 fn encode<T: Element>(number: Scalar) -> (Bits, Scalar) {
     let value = number.to::<T>();
     (Bits::of(value), value.to_scalar())
+}
+
+fn encode_operand<T: Element>(number: Scalar, compared: bool) -> Result<Bits> {
+    let number = if const { T::DTYPE.is_float() } && compared { encode::<T>(number).1 } else { number };
+    let (bits, cast) = encode::<T::Compute>(number);
+    if const { T::DTYPE.is_integer() } && cast != number {
+        number.check(T::DTYPE, cast)?;
+    }
+    Ok(bits)
 }
 
 /// The kind of `T`.

@@ -7,8 +7,8 @@ use crate::sort::sort_few;
 use smallvec::{SmallVec, smallvec};
 use std::ops::Range;
 
-/// Rows in a tile when an operand is transposed: a cache line of f32 from each of its columns.
-const TRANSPOSED_ROWS: usize = 16;
+/// The columns of a tile when an operand is transposed. Its 16 to 32 rows are a cache line or two from each.
+const TRANSPOSED_COLUMNS: usize = 256;
 
 /// A walk over several operands of one broadcast shape.
 pub struct Plan {
@@ -104,7 +104,8 @@ impl Plan {
     /// size of the largest.
     pub fn cut(&mut self, capacity: usize) -> (usize, usize) {
         let (columns, rows) = (self.sizes[0], self.sizes[1]);
-        let widest = if self.transposed { (capacity / rows.min(TRANSPOSED_ROWS)).max(1) } else { capacity };
+        let tall = (capacity / TRANSPOSED_COLUMNS).clamp(16, 32);
+        let widest = if self.transposed { (capacity / rows.min(tall)).max(1) } else { capacity };
         self.tile_columns = columns.min(widest);
         self.tile_rows = rows.min(capacity / self.tile_columns);
         let outer: usize = self.sizes[2..].iter().product();

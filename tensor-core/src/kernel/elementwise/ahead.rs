@@ -9,7 +9,7 @@ use crate::kernel::memory::{LINE, prefetch};
 /// How many bytes ahead of a loop its memory is asked for.
 pub const DISTANCE: usize = 2048;
 /// The bytes that are asked for at once: not many more lines than a core can wait for together.
-const BURST: usize = 1024;
+const BURST: usize = 1536;
 /// A piece is at least a few of the widest vectors, and whole pairs of cache lines of any dtype.
 const LEAST_PIECE: usize = 2 * LINE;
 
@@ -49,7 +49,7 @@ pub unsafe fn run(body: &Loop, pointers: &mut [*mut u8], ahead: &[Ahead], len: u
 #[inline(always)]
 unsafe fn in_pieces(body: &Loop, pointers: &mut [*mut u8], ahead: &[Ahead], len: usize) -> Flags {
     let bytes: usize = ahead.iter().map(|operand| operand.size).sum();
-    let piece = (BURST >> bytes.next_power_of_two().ilog2()).max(LEAST_PIECE);
+    let piece = 1usize << (BURST / bytes.max(1)).max(LEAST_PIECE).ilog2();
     let (mut flags, mut done) = (0, 0usize);
     while done < len {
         for &Ahead { upcoming, size, .. } in ahead {

@@ -13,7 +13,8 @@ use super::loops::{Flags, Loop};
 use super::{Array, Bits, Kind};
 use std::mem::MaybeUninit;
 
-/// The most elements in a tile: with no blocks or a transposed operand, and else.
+/// The most elements in a tile: with a transposed operand, with no blocks, and else.
+const TRANSPOSED_TILE: usize = 8192;
 const LARGE_TILE: usize = 4096;
 const SMALL_TILE: usize = 1024;
 /// The fewest elements that are worth another thread.
@@ -22,7 +23,7 @@ pub const GRAIN: usize = 8192;
 #[repr(align(64))]
 struct Aligned<const N: usize>(MaybeUninit<[u8; N]>);
 
-static ZEROS: Aligned<{ LARGE_TILE * size_of::<Bits>() }> = Aligned(MaybeUninit::zeroed());
+static ZEROS: Aligned<{ TRANSPOSED_TILE * size_of::<Bits>() }> = Aligned(MaybeUninit::zeroed());
 
 /// Where an operand's elements come from or go to.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! Walks operands of any layout, a tile at a time.
 
 use super::ahead::{self, Ahead};
-use super::{Aligned, GRAIN, LARGE_TILE, Operand, SMALL_TILE, Source};
+use super::{Aligned, GRAIN, LARGE_TILE, Operand, SMALL_TILE, Source, TRANSPOSED_TILE};
 use crate::kernel::copy::Grid;
 use crate::kernel::loops::{Flags, Loop};
 use crate::kernel::{Array, Kind, threads};
@@ -55,7 +55,11 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Operand]) -> Flags {
     let (count, bytes) = blocks.fold((0, 0), |(count, bytes), port| (count + 1, bytes + port.block_size()));
     // Each block starts on a cache line, and one more line keeps blocks from falling in the same cache set.
     let room = (SCRATCH_BYTES - 128 * count) / bytes.max(1);
-    let most = if count == 0 || plan.is_transposed() { LARGE_TILE } else { SMALL_TILE };
+    let most = match count {
+        _ if plan.is_transposed() => TRANSPOSED_TILE,
+        0 => LARGE_TILE,
+        _ => SMALL_TILE,
+    };
     let (tiles, largest) = plan.cut(most.min(1 << room.ilog2()));
     let streamed: usize = ports.iter().filter(|port| port.streams).map(|port| port.kind.size).sum();
     let fetch = !plan.is_transposed() && ahead::pays_for(streamed * result.numel());

@@ -8,7 +8,7 @@
 
 use super::vector::{Access, Lane, MAX_LANES, Vector, gather};
 use super::view::View;
-use crate::kernel::memory::prefetch;
+use crate::kernel::memory::{load, prefetch};
 
 /// How many bytes ahead to prefetch along a run that is read once.
 pub const STREAM_AHEAD: usize = 384;
@@ -266,27 +266,18 @@ pub unsafe fn pack<T: Copy + Default, V: Wide + Access<T>>(job: &Pack) {
     unsafe {
         if from.col != size && from.row == size && rows > 1 {
             let (mut panel, mut within) = (0, 0);
-            // The runs are short and far apart, so the processor would not fetch them by itself.
+            // The runs lie far apart, so the processor would not fetch the next ones by itself.
             let next = from.col.wrapping_mul(V::LANES as isize);
             for j in (0..cols).step_by(V::LANES) {
                 let count = V::LANES.min(cols - j);
                 for i in (0..rows).step_by(V::LANES) {
-                    let (mut block, height) = ([V::zero(); MAX_LANES], V::LANES.min(rows - i));
-                    let mut source = from.at::<T>(i, j);
-                    for lane in 0..V::LANES {
-                        if lane < count {
-                            prefetch(source.cast::<u8>().wrapping_offset(next));
-                            block[lane] = <V as Access<T>>::load_first(source, height);
-                        }
-                        source = source.wrapping_byte_offset(from.col);
-                    }
-                    V::transpose(&mut block);
-                    let mut target = to.at::<V::Lane>(i, panel).add(within);
-                    for lane in 0..V::LANES {
-                        if lane < height {
-                            <V as Access<V::Lane>>::store(block[lane], target);
-                        }
-                        target = target.wrapping_byte_offset(to.row);
+                    let (source, target) =
+                        (from.from(i, j), to.from(i, panel).shifted((within * size_of::<V::Lane>()) as isize));
+                    let height = V::LANES.min(rows - i);
+                    if !V::PORTABLE && count == V::LANES && height == V::LANES {
+                        turn::<T, V>(source, target, V::LANES, V::LANES, next);
+                    } else {
+                        turn::<T, V>(source, target, count, height, next);
                     }
                 }
                 (panel, within) = if within + V::LANES == width { (panel + 1, 0) } else { (panel, within + V::LANES) };
@@ -309,6 +300,31 @@ pub unsafe fn pack<T: Copy + Default, V: Wide + Access<T>>(job: &Pack) {
                 }
                 panel += 1;
             }
+        }
+    }
+}
+
+/// Transposes `count` runs of `height` elements into `height` whole vectors, and prefetches `next` bytes on from each.
+#[inline(always)]
+unsafe fn turn<T: Copy + Default, V: Wide + Access<T>>(from: View, to: View, count: usize, height: usize, next: isize) {
+    // Seen through, each of these would become a pointer for every lane, and those don't fit the registers.
+    let (mut source, mut target) = std::hint::black_box((from.start.cast::<T>(), to.start.cast::<V::Lane>()));
+    // SAFETY: the caller's.
+    unsafe {
+        let mut block = [V::zero(); MAX_LANES];
+        for lane in 0..V::LANES {
+            if lane < count {
+                prefetch(source.cast::<u8>().wrapping_offset(next));
+                block[lane] = <V as Access<T>>::load_first(source, height);
+            }
+            source = source.wrapping_byte_offset(from.col);
+        }
+        V::transpose(&mut block);
+        for lane in 0..V::LANES {
+            if lane < height {
+                <V as Access<V::Lane>>::store(block[lane], target);
+            }
+            target = target.wrapping_byte_offset(to.row);
         }
     }
 }
@@ -354,7 +370,7 @@ unsafe fn read<T: Copy + Default, V: Access<T>>(view: View, i: usize, j: usize, 
         if view.col == size {
             V::load_first(from, count)
         } else if view.col == 0 && count == V::LANES {
-            V::load([*from; MAX_LANES].as_ptr())
+            V::load([load::<T>(from); MAX_LANES].as_ptr())
         } else {
             V::load(gather(from, view.col / size, count).as_ptr())
         }

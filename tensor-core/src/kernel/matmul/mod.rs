@@ -19,6 +19,7 @@ mod view;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use super::copy::Grid;
 use super::level::Level;
 pub use arrays::{Factor, MULTIPLIERS, Multiplier};
 use block::Task;
@@ -116,6 +117,23 @@ impl<'a, T: Scalar> Product<'a, T> {
         // SAFETY: the caller's; the operands are borrowed slices of the type that the kernels are for.
         unsafe { compute(T::kernels(level), lens, operands, self.batch, (out.cast(), len), accumulate) }
     }
+}
+
+/// Copies a tile whose columns are runs to one whose rows are, with the loop that packs a transposed operand. That
+/// only moves bits, so it serves every dtype of `size` 4 or 8. It takes whole vectors, and returns how many columns
+/// that was.
+///
+/// # Safety
+/// As for `copy_tile`, and there are several rows.
+pub(super) unsafe fn transpose(size: usize, from: Grid, to: Grid, rows: usize, columns: usize) -> usize {
+    // Memory bounds this, and the widest vectors would each straddle two cache lines.
+    let level = Some(Level::current()).filter(|&level| level != Level::Avx512).unwrap_or(Level::Avx2);
+    let kernels = if size == 4 { f32::kernels(level) } else { f64::kernels(level) };
+    let cols = columns & !(kernels.lanes - 1);
+    let view = |Grid { start, row, column }| View { start, row: (row * size) as isize, col: (column * size) as isize };
+    // SAFETY: the caller's. With whole vectors in one panel, nothing is padded.
+    unsafe { (kernels.wide.pack)(&loops::Pack { rows, cols, width: cols, from: view(from), to: view(to) }) };
+    cols
 }
 
 /// A [`Matrix`] of any type.

@@ -3,6 +3,7 @@
 //! Every method is `unsafe` for the same reason: the CPU must have the type's instructions, and a
 //! pointer must be valid for the lanes that the method touches. No pointer need be vector-aligned.
 
+use crate::kernel::memory::{load, store};
 use half::{bf16, f16};
 use num_complex::Complex;
 use std::ops::{Add, Mul};
@@ -68,7 +69,7 @@ pub unsafe fn gather<T: Copy + Default>(from: *const T, step: isize, count: usiz
     let mut lanes = [T::default(); MAX_LANES];
     for (i, lane) in lanes[..count].iter_mut().enumerate() {
         // SAFETY: the caller's.
-        *lane = unsafe { *from.offset(i as isize * step) };
+        *lane = unsafe { load(from.offset(i as isize * step)) };
     }
     lanes
 }
@@ -157,12 +158,12 @@ impl<L: Lane, const N: usize> Access<L> for Portable<L, N> {
     #[inline(always)]
     unsafe fn load(from: *const L) -> Self {
         // SAFETY: the caller's.
-        Portable(unsafe { from.cast::<[L; N]>().read() })
+        Portable(unsafe { load(from) })
     }
     #[inline(always)]
     unsafe fn store(self, to: *mut L) {
         // SAFETY: the caller's.
-        unsafe { to.cast::<[L; N]>().write(self.0) }
+        unsafe { store(to, self.0) }
     }
 }
 

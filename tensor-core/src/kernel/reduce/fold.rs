@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::kernel::convert::convert;
 use crate::kernel::level::{Baseline, Isa, Vectorized, vectorize};
 use crate::kernel::threads::{self, Shared};
-use crate::kernel::{Array, Kind, kind};
+use crate::kernel::{Array, Bits, Kind, kind};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
@@ -21,6 +21,8 @@ const ROWS: usize = 64;
 const WIDTH: usize = 2048;
 /// The most half elements that are widened at a time.
 const STAGE: usize = 8192;
+/// The most partial results that are kept on the stack: allocating would take longer than a short sum.
+const FEW: usize = 64;
 /// From this length on, a run is worth aligning.
 const LONG: usize = 1024;
 /// The most bytes that may well be in the cores' own caches, where a prefetch only costs time.
@@ -32,6 +34,8 @@ const GRAIN: usize = 16384;
 pub struct Fold {
     run: unsafe fn(Block),
     result: &'static Kind,
+    /// The elements in a block along the last axis.
+    run_len: usize,
 }
 
 /// One reduction's loops. Each result's dtype is in the table too, for the next pass.
@@ -56,13 +60,22 @@ const fn extreme<J: Join<T::Compute>, T: Ordered>() -> Fold {
 
 impl Fold {
     const fn of<J: Join<A>, T: Element, A: Element>() -> Fold {
-        Fold { run: run::<J, T, A>, result: kind::<A>() }
+        // Only real floats are added in groups within a block.
+        Fold { run: run::<J, T, A>, result: kind::<A>(), run_len: if T::DTYPE.is_complex() { RUN / 8 } else { RUN } }
+    }
+
+    fn block_len(&self, split: Split) -> usize {
+        if split.inner == 1 { self.run_len } else { ROWS }
     }
 }
 
 /// Folds the sorted `axes` of an array that is not empty, into a result of `shape`. Half types give f32.
 pub fn fold(folds: &Folds, array: &Array, mut axes: &[usize], shape: &[usize]) -> Result<Array> {
-    let mut partial = if array.layout().is_contiguous() { None } else { Some(array.copied()?) };
+    // What the next pass reads, and the array that owns it, if that is neither the input nor the stack.
+    let mut _owner = if array.layout().is_contiguous() { None } else { Some(array.copied()?) };
+    let (mut from, mut kind) = (_owner.as_ref().unwrap_or(array).as_mut_ptr(), array.kind());
+    let mut stack = MaybeUninit::<[Bits; FEW]>::uninit();
+    let mut spare = Some(stack.as_mut_ptr().cast::<u8>());
     let (sizes, mut end, mut kept) = (array.shape(), array.shape().len(), 1);
     loop {
         // The last run of adjacent axes goes first. Axes of size 1 don't break a run.
@@ -77,12 +90,24 @@ pub fn fold(folds: &Folds, array: &Array, mut axes: &[usize], shape: &[usize]) -
         split.inner *= kept;
         (end, kept) = (start, split.inner);
         loop {
-            let from = partial.as_ref().unwrap_or(array);
-            let blocks = split.len.div_ceil(block_len(split, from.kind()));
-            if blocks == 1 && axes.is_empty() {
-                return pass(folds.at(from.dtype()), from, split, shape);
+            let fold = folds.at(kind.dtype);
+            let blocks = split.len.div_ceil(fold.block_len(split));
+            let count = split.outer * blocks * split.inner;
+            // SAFETY: each pass reads the input or all that the pass before wrote, and writes `count` elements.
+            unsafe {
+                if blocks == 1 && axes.is_empty() {
+                    let result = Array::uninit(fold.result, shape)?;
+                    assert_eq!(result.numel(), count);
+                    pass(fold, (from, kind), result.as_mut_ptr(), split);
+                    return Ok(result);
+                }
+                let (to, owner) = match spare.take_if(|_| count <= FEW) {
+                    Some(stack) => (stack, None),
+                    None => Array::uninit(fold.result, &[count]).map(|array| (array.as_mut_ptr(), Some(array)))?,
+                };
+                pass(fold, (from, kind), to, split);
+                (from, kind, _owner) = (to, fold.result, owner);
             }
-            partial = Some(pass(folds.at(from.dtype()), from, split, &[split.outer, blocks, split.inner])?);
             split.len = blocks;
             if blocks == 1 {
                 break;
@@ -91,25 +116,15 @@ pub fn fold(folds: &Folds, array: &Array, mut axes: &[usize], shape: &[usize]) -
     }
 }
 
-fn block_len(split: Split, kind: &Kind) -> usize {
-    match split.inner {
-        // Only real floats are added in groups within a block.
-        1 if kind.dtype.is_complex() => RUN / 8,
-        1 => RUN,
-        _ => ROWS,
-    }
-}
-
-/// Folds each block of the middle axis, into a result that holds `[outer, blocks, inner]` under `shape`.
-fn pass(fold: &Fold, from: &Array, split: Split, shape: &[usize]) -> Result<Array> {
-    let (Split { outer, len, inner }, kind, step) = (split, from.kind(), block_len(split, from.kind()));
+/// Folds each block of the middle axis.
+///
+/// # Safety
+/// `from` has the elements of `split`, of the kind that `fold` takes. `to` has room for `[outer, blocks, inner]`.
+unsafe fn pass(fold: &Fold, (from, kind): (*mut u8, &Kind), to: *mut u8, split: Split) {
+    let (Split { outer, len, inner }, step) = (split, fold.block_len(split));
     let (blocks, widest) = (len.div_ceil(step), if kind.staging.is_some() { STAGE / ROWS } else { WIDTH });
-    // SAFETY: the blocks below write every element.
-    let result = unsafe { Array::uninit(fold.result, shape) }?;
-    assert!(from.layout().is_contiguous() && from.numel() == outer * len * inner);
-    assert!(result.numel() == outer * blocks * inner);
-    let (source, target) = (Shared(from.as_mut_ptr()), Shared(result.as_mut_ptr()));
-    let fetch_ahead = from.numel() * kind.size > CACHED;
+    let (source, target, all) = (Shared(from), Shared(to), outer * len * inner);
+    let fetch_ahead = all * kind.size > CACHED;
     // The closures own what they use, so that another core fetches it in one go.
     let visit = move |plane: usize, planes: usize, block: usize, column: usize| {
         let block = Block {
@@ -121,11 +136,11 @@ fn pass(fold: &Fold, from: &Array, split: Split, shape: &[usize]) -> Result<Arra
             stride: inner,
             fetch_ahead,
         };
-        // SAFETY: the block lies within both arrays, by the checks above, and no other block has its results.
+        // SAFETY: the block lies within the caller's memory, and no other block has its results.
         unsafe { if kind.staging.is_some() { run_staged(fold, kind, block) } else { (fold.run)(block) } }
     };
     let is_whole = blocks == 1 && inner <= widest;
-    if is_whole && from.numel() <= STAGE {
+    if is_whole && all <= STAGE {
         visit(0, outer, 0, 0);
     } else if is_whole {
         let group = (STAGE / (len * inner)).max(1);
@@ -147,7 +162,6 @@ fn pass(fold: &Fold, from: &Array, split: Split, shape: &[usize]) -> Result<Arra
             }
         });
     }
-    Ok(result)
 }
 
 /// `planes` times `len` rows, `stride` apart. The first `width` elements of each plane's rows fold into

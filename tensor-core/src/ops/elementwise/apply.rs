@@ -174,11 +174,5 @@ pub(super) fn run(
 
 /// A plain number as input `i` of a kernel's loops.
 fn encode(kernel: &Kernel, i: usize, number: Scalar) -> Result<Bits> {
-    let kind = kernel.info.inputs[i];
-    let number = if kernel.info.compares && kind.dtype.is_float() { (kind.encode)(number).1 } else { number };
-    let (bits, cast) = (kind.compute().encode)(number);
-    if kind.dtype.is_integer() && cast != number {
-        number.check(kind.dtype, cast).map_err(|error| error.within(kernel.info.name))?;
-    }
-    Ok(bits)
+    (kernel.info.inputs[i].encode_operand)(number, kernel.info.compares).map_err(|error| error.within(kernel.info.name))
 }
