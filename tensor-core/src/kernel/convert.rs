@@ -68,8 +68,10 @@ row!(i32, |x| To::cast_from_i32(x), integers: x as i32, floats: x.to_i32());
 row!(i64, |x| To::cast_from_i64(x), integers: x as i64, floats: x.to_i64());
 row!(f32, |x| To::cast_from_f32(x), integers: x as f32, floats: x as f32);
 row!(f64, |x| To::cast_from_f64(x), integers: x as f64, floats: x as f64);
-row!(f16, |x| To::cast_from_f32(widen_f16(x)), integers: narrow_f16(odd(x)), floats: narrow_f16(odd(x)));
-row!(bf16, |x| To::cast_from_f32(widen_bf16(x)), integers: narrow_bf16(odd(x)), floats: narrow_bf16(odd(x)));
+row!(f16, |x| To::cast_from_f32(widen_f16(x)), integers: narrow_f16(odd(x)), floats: narrow_f16(odd(x)),
+    fn cast_from_short(x: i32) -> Self { narrow_f16(x as f32) });
+row!(bf16, |x| To::cast_from_f32(widen_bf16(x)), integers: narrow_bf16(odd(x)), floats: narrow_bf16(odd(x)),
+    fn cast_from_short(x: i32) -> Self { narrow_bf16(x as f32) });
 row!(Complex<f32>, |x| To::cast_from_parts(x.re, x.im), integers: Complex::new(x as f32, 0.0), floats: Complex::new(x as f32, 0.0),
     fn cast_from_parts<Part: Convert>(re: Part, im: Part) -> Self { Complex::new(convert(re), convert(im)) });
 row!(Complex<f64>, |x| To::cast_from_parts(x.re, x.im), integers: Complex::new(x as f64, 0.0), floats: Complex::new(x as f64, 0.0),
