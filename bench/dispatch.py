@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Shows from the machine code that a typed call reads no dtype. It needs gdb, on Linux.
+"""Shows from the machine code which calls read a dtype. It needs gdb, on Linux.
 
 A tensor's dtype is stored in one place: a byte in a static table of kinds. This sets a hardware watchpoint on f32's
 byte, runs each call in product/src/dispatch.rs, and prints the functions that read it. The untyped call must show up.
