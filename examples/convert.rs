@@ -59,7 +59,10 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
     }
     let reader = Reader::open(input)?;
     let Some(output) = output else { return list(&reader, out) };
-    let options = max_shard_size.into_iter().fold(SaveOptions::new().compress(compress), SaveOptions::max_shard_size);
+    let mut options = SaveOptions::new().compress(compress);
+    if let Some(size) = max_shard_size {
+        options = options.max_shard_size(size);
+    }
     convert(&reader, &output, to, &keep, &options, out)
 }
 

@@ -4,7 +4,7 @@ use crate::timing;
 use std::{fs, hint::black_box};
 use tensor_core::cpu::set_cache_limit;
 
-/// The library's default.
+/// The library's default cap. Once set it is strict, which changes nothing for work that stays below it.
 const CACHE_LIMIT: usize = 256 << 20;
 
 // SAFETY: this is glibc's signature, and the function only gives free pages back to the system.

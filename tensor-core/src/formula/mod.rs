@@ -43,8 +43,6 @@ pub struct Info {
     pub reads: &'static [u128],
     /// The mask of the inputs whose gradient is that of the result, unchanged.
     pub passes: u128,
-    /// Whether it is made of no other ops.
-    pub primitive: bool,
     /// Whether it is one instruction on two floats, whose NaN is an input's or else the processor's default one.
     pub basic: bool,
     /// Whether it is a primitive that refuses an integer zero divisor.

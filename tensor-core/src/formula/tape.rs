@@ -55,7 +55,6 @@ impl Step {
 
 /// A whole formula. Its results are in their compute dtypes, and may lack the shape of an input that
 /// they don't depend on. Some steps may lead to no result.
-#[derive(Default)]
 pub struct Recorded {
     pub steps: Vec<Step>,
     /// `None` for a gradient that is zero.
@@ -77,7 +76,6 @@ impl Recorded {
 }
 
 /// A formula that is being written down.
-#[derive(Default)]
 pub struct Tape(RefCell<Recorded>);
 
 impl Tape {

@@ -178,7 +178,7 @@ fn parse_comment(comment: &[u8]) -> Metadata {
     let mut metadata = Metadata::new();
     let parsed =
         json::parse(&mut text, "metadata", &mut |key, json| json.string().map(|value| _ = metadata.insert(key, value)));
-    parsed.map_or_else(|_| Metadata::new(), |()| metadata)
+    if parsed.is_ok() { metadata } else { Metadata::new() }
 }
 
 /// The path in the archive from which NumPy gets `name` back.

@@ -88,6 +88,7 @@ impl Job<'_> {
     /// op to the next. Then it takes what is left of the others'.
     fn help(&self, me: usize) {
         let &Job { work, tasks, threads, backwards, .. } = self;
+        // One task each is the case of the smallest jobs, which are spared the division.
         let (each, longer) = if tasks == threads { (1, 0) } else { (tasks / threads, tasks % threads) };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             // The caller is sure to have started its first task.

@@ -81,7 +81,7 @@ impl Slot {
 }
 
 /// Whether the parameter with a path and a shape is decayed.
-pub type DecayTest = dyn Fn(&str, &[usize]) -> bool + Send + Sync;
+type DecayTest = dyn Fn(&str, &[usize]) -> bool + Send + Sync;
 
 // A step that panics changes nothing, so optimizers may cross `catch_unwind` whatever their test holds.
 impl RefUnwindSafe for Engine {}

@@ -228,7 +228,7 @@ impl<'a> Emitter<'a> {
             mask | u128::from(is_grad && results.len() == 1) << i
         });
         let label = name.to_string();
-        let Flags { primitive, basic, partial, compares, .. } = op.flags;
+        let Flags { basic, partial, compares, .. } = op.flags;
         let list = quote!(#private::List);
         quote! {
             impl<#params> #private::Formula<(#args)> for #name {
@@ -240,7 +240,6 @@ impl<'a> Emitter<'a> {
                     results: &[#(#private::kind::<#result_types>()),*],
                     reads: &[#(#reads),*],
                     passes: #passes,
-                    primitive: #primitive,
                     basic: #basic,
                     partial: #partial,
                     compares: #compares,

@@ -53,9 +53,11 @@ pub struct Stated {
 pub struct Flags {
     /// The body is plain Rust on one element of each input, with the `Mode` as `mode`.
     pub primitive: bool,
-    /// The primitive refuses some values.
+    /// The primitive is one instruction on two floats.
     pub basic: bool,
+    /// A `const` method that each kernel passes through, and that may replace a loop.
     pub tuned: Option<Ident>,
+    /// The primitive refuses some values.
     pub partial: bool,
     /// The primitive is the identity on all but complex numbers.
     pub complex_only: bool,

@@ -125,10 +125,10 @@ pub unsafe fn run(body: &Loop, len: usize, operands: &[Operand]) -> Option<Flags
 unsafe fn visit<const FETCH: bool>(body: &Loop, ports: &[Port], (mut from, to): (usize, usize), tile: usize) -> Flags {
     let mut scratch = MaybeUninit::<Aligned<SCRATCH_BYTES>>::uninit();
     let (mut pointers, mut free) = ([std::ptr::null_mut(); MOST_OPERANDS], scratch.as_mut_ptr().cast::<u8>());
-    let (pointers, mut flags) = (&mut pointers, 0);
+    let mut flags = 0;
     // SAFETY: the caller's. Each pointer has `len` elements, and an input that is overwritten is copied first.
     unsafe {
-        for (port, block) in ports.iter().zip(&mut *pointers).filter(|(port, _)| port.route != Route::Direct) {
+        for (port, block) in ports.iter().zip(&mut pointers).filter(|(port, _)| port.route != Route::Direct) {
             *block = free;
             free = free.add((tile * usize::from(port.loop_size)).next_multiple_of(LINE) + LINE);
             if port.route == Route::Repeated {
@@ -138,7 +138,7 @@ unsafe fn visit<const FETCH: bool>(body: &Loop, ports: &[Port], (mut from, to): 
         }
         while from < to {
             let len = tile.min(to - from);
-            for (port, pointer) in ports.iter().zip(&mut *pointers) {
+            for (port, pointer) in ports.iter().zip(&mut pointers) {
                 match port.route {
                     Route::Direct => *pointer = port.at(from),
                     Route::Copied => pointer.copy_from_nonoverlapping(port.at(from), len * usize::from(port.step)),
@@ -146,8 +146,8 @@ unsafe fn visit<const FETCH: bool>(body: &Loop, ports: &[Port], (mut from, to): 
                     Route::Repeated | Route::Narrowed | Route::Discarded => {}
                 }
             }
-            flags |= if FETCH { run_ahead(body, ports, pointers, from, len) } else { body.run(pointers, len) };
-            for (port, &block) in ports.iter().zip(&*pointers).filter(|(port, _)| port.route == Route::Narrowed) {
+            flags |= if FETCH { run_ahead(body, ports, &pointers, from, len) } else { body.run(&pointers, len) };
+            for (port, &block) in ports.iter().zip(&pointers).filter(|(port, _)| port.route == Route::Narrowed) {
                 port.staging().1.run(&[block, port.at(from)], len);
             }
             from += len;

@@ -4,6 +4,7 @@ use super::ahead::{self, Ahead};
 use super::{Aligned, GRAIN, LARGE_TILE, Operand, SMALL_TILE, Source, TRANSPOSED_TILE};
 use crate::kernel::copy::Grid;
 use crate::kernel::loops::{Flags, Loop};
+use crate::kernel::memory::LINE;
 use crate::kernel::{Array, Kind, threads};
 use crate::layout::{Layout, Plan, Tile};
 use smallvec::{SmallVec, smallvec};
@@ -54,7 +55,7 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Operand]) -> Flags {
     let blocks = ports.iter().filter(|port| port.has_block());
     let (count, bytes) = blocks.fold((0, 0), |(count, bytes), port| (count + 1, bytes + port.block_size()));
     // Each block starts on a cache line, and one more line keeps blocks from falling in the same cache set.
-    let room = (SCRATCH_BYTES - 128 * count) / bytes.max(1);
+    let room = (SCRATCH_BYTES - 2 * LINE * count) / bytes.max(1);
     let most = match count {
         _ if plan.is_transposed() => TRANSPOSED_TILE,
         0 => LARGE_TILE,
@@ -94,6 +95,19 @@ impl Port {
         Port { start: operand.start(), kind, loop_size: operand.kind.size, route, conversion, dense, streams }
     }
 
+    /// What to prefetch while the loop is at the element `at` of `tile`.
+    #[inline(always)]
+    fn ahead(&self, at: usize, tile: &Tile) -> Ahead {
+        let size = if self.streams { self.kind.size } else { 0 };
+        // A block is filled before its tile's loop and emptied after it.
+        let distance = match self.route {
+            Route::Load => tile.rows * tile.columns * size,
+            Route::Store => 0,
+            _ => ahead::DISTANCE,
+        };
+        Ahead { loop_size: self.loop_size, upcoming: self.start.wrapping_add(at * size).wrapping_add(distance), size }
+    }
+
     fn has_block(&self) -> bool {
         !matches!(self.route, Route::Direct | Route::Zeros)
     }
@@ -128,7 +142,7 @@ impl<'a> Worker<'a> {
         let mut used = 0;
         let block = |port: &Port| {
             let start = scratch.wrapping_add(used);
-            used += if port.has_block() { (largest * port.block_size()).next_multiple_of(64) + 64 } else { 0 };
+            used += if port.has_block() { (largest * port.block_size()).next_multiple_of(LINE) + LINE } else { 0 };
             Block { start, holds: (0, 0, 0) }
         };
         let (blocks, pointers) = (ports.iter().map(block).collect(), smallvec![scratch; ports.len()]);
@@ -164,15 +178,7 @@ impl<'a> Worker<'a> {
             self.flags |= if fetch {
                 self.ahead.clear();
                 for (k, port) in ports.iter().enumerate() {
-                    let size = if port.streams { port.kind.size } else { 0 };
-                    let here = port.start.wrapping_add((tile.starts[k] + row * plan.row_stride(k)) * size);
-                    // A block is filled before its tile's loop and emptied after it.
-                    let distance = match port.route {
-                        Route::Load => tile.rows * tile.columns * size,
-                        Route::Store => 0,
-                        _ => ahead::DISTANCE,
-                    };
-                    self.ahead.push(Ahead { loop_size: port.loop_size, upcoming: here.wrapping_add(distance), size });
+                    self.ahead.push(port.ahead(tile.starts[k] + row * plan.row_stride(k), tile));
                 }
                 unsafe { ahead::run(self.body, pointers, &self.ahead, len) }
             } else {

@@ -16,7 +16,7 @@ const POWERS: [f32; 16] = [
 ];
 /// Adding this rounds to a multiple of 1/16, and leaves the sixteenths in the lowest bits.
 const ROUNDER: f32 = 1.5 * (1 << 19) as f32;
-/// `exp` rounds to zero below the first, and overflows below the second.
+/// From the first down `exp` rounds to zero, and from the second up it is infinite.
 const LIMITS: (f32, f32) = (-104.0, 89.0);
 
 /// `2^n e^r`, where `n` is a multiple of 1/16 and so `r` is small enough for three terms of its series.

@@ -127,7 +127,10 @@ impl<'a, T: Scalar> Product<'a, T> {
 /// As for `copy_tile`, and there are several rows.
 pub(super) unsafe fn transpose(size: usize, from: Grid, to: Grid, rows: usize, columns: usize) -> usize {
     // Memory bounds this, and the widest vectors would each straddle two cache lines.
-    let level = Some(Level::current()).filter(|&level| level != Level::Avx512).unwrap_or(Level::Avx2);
+    let level = match Level::current() {
+        Level::Avx512 => Level::Avx2,
+        level => level,
+    };
     let kernels = if size == 4 { f32::kernels(level) } else { f64::kernels(level) };
     let cols = columns & !(kernels.lanes - 1);
     let view = |Grid { start, row, column }| View { start, row: (row * size) as isize, col: (column * size) as isize };

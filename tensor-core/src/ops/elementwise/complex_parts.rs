@@ -64,8 +64,7 @@ impl<T: Element> Tensor<T> {
     where
         Complex<T>: Element,
     {
-        let z = apply(complex::kernel::<T>(), &mut [Argument::Borrowed(&self.raw), argument(im)]);
-        z.typed()
+        apply(complex::kernel::<T>(), &mut [Argument::Borrowed(&self.raw), argument(im)]).typed()
     }
 
     /// The complex number of this magnitude and that angle: `Tensor::polar(&magnitude, &angle)`.
@@ -74,7 +73,6 @@ impl<T: Element> Tensor<T> {
     where
         Complex<T>: Element,
     {
-        let z = apply(polar::kernel::<T>(), &mut [Argument::Borrowed(&self.raw), argument(angle)]);
-        z.typed()
+        apply(polar::kernel::<T>(), &mut [Argument::Borrowed(&self.raw), argument(angle)]).typed()
     }
 }

@@ -69,8 +69,11 @@ fn with_replacement(weights: &[f64], draws: &[f64], out: &mut [i64]) {
 fn without_replacement(weights: &[f64], draws: &[f64], out: &mut [i64]) {
     // In the order of `f64::total_cmp`. A weight of zero never arrives.
     let arrival = |(&weight, &draw): (&f64, &f64)| {
+        if weight == 0.0 {
+            return u64::MAX;
+        }
         let bits = (libm::log(-libm::log1p(-draw)) - libm::log(weight)).to_bits();
-        if weight > 0.0 { bits ^ ((bits as i64 >> 63) as u64 | 1 << 63) } else { u64::MAX }
+        bits ^ ((bits as i64 >> 63) as u64 | 1 << 63)
     };
     let first = crate::sort::least(weights.iter().zip(draws).map(arrival), out.len());
     out.iter_mut().zip(first).for_each(|(out, position)| *out = position as i64);
