@@ -14,7 +14,7 @@ import numpy as np
 Number = Any  # mpmath has no type annotations.
 Function = Callable[[Number], Number]
 
-OUTPUT = Path(__file__).parent.parent / "tensor-core/src/kernel/math/polynomials.rs"
+OUTPUT = Path(__file__).parent.parent / "tensor-core/src/dtype/math/polynomials.rs"
 GRID = 400
 # After this many coefficients, the rounding of the others is too small to be worth a new fit.
 REFITS = 5

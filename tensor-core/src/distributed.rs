@@ -16,9 +16,9 @@
 //! # Ok::<(), tensor_core::Error>(())
 //! ```
 
+use crate::backend::Array;
 use crate::dtype::{DType, Differentiable, Float};
 use crate::error::{Result, bail};
-use crate::kernel::Array;
 use crate::nn::{Module, visit};
 use crate::optim::wide;
 use crate::tensor::{Raw, Tensor};

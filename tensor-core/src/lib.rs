@@ -34,6 +34,7 @@
 extern crate self as tensor_core;
 
 pub mod autograd;
+mod backend;
 #[cfg(feature = "mpi")]
 pub mod distributed;
 mod dtype;
@@ -42,8 +43,8 @@ mod error;
 mod formula;
 mod interop;
 pub mod io;
+mod ir;
 pub mod jit;
-mod kernel;
 mod layout;
 pub mod nn;
 mod ops;
@@ -138,9 +139,9 @@ pub use tensor_core_macros::to_static;
 
 /// Threads, vector instructions and memory. The defaults suit most programs.
 pub mod cpu {
-    pub use crate::kernel::level::Level;
-    pub use crate::kernel::set_cache_limit;
-    pub use crate::kernel::threads::{num_threads, set_num_threads};
+    pub use crate::backend::cpu::cache::set_cache_limit;
+    pub use crate::backend::cpu::threads::{num_threads, set_num_threads};
+    pub use crate::dtype::level::Level;
 }
 
 /// What most programs use: `use tensor_core::prelude::*;`.

@@ -1,11 +1,11 @@
 //! What generated code names. None of it is public API.
 
-pub use crate::dtype::{Differentiable, Element, Float, Table};
+pub use crate::backend::{Kernel, kernel};
+pub use crate::dtype::{Differentiable, Element, Float, Table, kind};
 pub use crate::formula::{
     CastTo, Formula, Gate, Info, List, Mode, Value, accumulate, adjoint_of, constant, if_differentiable, integer,
-    kernel, or_zero, reads_through, retyped,
+    or_zero, reads_through, retyped,
 };
-pub use crate::kernel::{Kernel, kind};
 pub use crate::nn::fields::Field;
 pub use crate::nn::{Module, Visitor, VisitorMut};
 pub use crate::ops::elementwise::{apply, apply_all};
@@ -21,8 +21,8 @@ pub mod control {
 
 /// The ops that a formula calls as operators and methods.
 pub mod built_in_ops {
-    pub use crate::dtype::conversions::*;
     pub use crate::formula::detach;
+    pub use crate::ops::cast::conversions::*;
     pub use crate::ops::elementwise::in_formulas::*;
     pub use crate::ops::elementwise::*;
 }

@@ -9,4 +9,5 @@ mod display;
 mod dtypes;
 mod elementwise;
 mod large;
+mod soundness;
 mod support;

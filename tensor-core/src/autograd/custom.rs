@@ -1,11 +1,12 @@
 //! Functions whose backward pass the user writes.
 
+use super::GradInputs;
 use super::bundle::{Tensors, pack, unpack};
-use super::{Backward, Edge, GradInputs, Gradients, Op, no_grad};
+use crate::backend::Array;
+use crate::dtype::Kind;
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::{Array, Kind};
 use crate::layout::Dims;
-use crate::tensor::Raw;
+use crate::tensor::{Backward, Edge, Gradients, Op, Raw, no_grad};
 use std::panic::Location;
 use std::sync::Arc;
 

@@ -1,11 +1,9 @@
 //! Walks a graph from its youngest node to its oldest, without recursion.
 
-use super::graph::{Edge, Node, Saved};
-use super::no_grad;
-use super::op::{Backward, Gradients};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::sort::order_by;
-use crate::tensor::Raw;
+use crate::tensor::graph::{Node, Saved};
+use crate::tensor::{Backward, Edge, Gradients, Raw, no_grad};
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -83,13 +81,13 @@ fn derive(node: &Arc<Node>, gradients: &[Option<Raw>], needs: &[bool], free: boo
             }
         }
     }
+    let differentiate = |y: &Raw, inputs: &[&Raw]| super::grad::gradients("grad", y, None, inputs);
     // Typed ops in a derivative panic on failure. That becomes an error with the forward op's line.
-    catch_unwind(AssertUnwindSafe(|| derivative(&Backward { gradients, saved: &tensors, needs }))).unwrap_or_else(
-        |panic| {
+    catch_unwind(AssertUnwindSafe(|| derivative(&Backward { gradients, saved: &tensors, needs, differentiate })))
+        .unwrap_or_else(|panic| {
             let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
             Err(Error::new(ErrorKind::Autograd, message.unwrap_or("it panicked")))
-        },
-    )
+        })
 }
 
 /// Adds into the gradient of each leaf and retained tensor, and frees the saved tensors.

@@ -1,9 +1,9 @@
 //! Gradients as values, which can be differentiated again.
 
-use super::{Backward, Op, engine};
+use super::engine;
 use crate::dtype::{Differentiable, Float};
 use crate::error::{OrPanic, Result, bail};
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{Backward, Op, Raw, Tensor};
 use smallvec::smallvec;
 
 /// The gradient of the one-element tensor `y` with respect to `inputs`: a tensor, a tuple or a slice.
@@ -40,7 +40,7 @@ pub fn grad_with<T: Differentiable, I: GradInputs>(y: &Tensor<T>, gradient: &Ten
 }
 
 #[track_caller]
-fn gradients(op: &'static str, y: &Raw, gradient: Option<&Raw>, inputs: &[&Raw]) -> Result<Vec<Raw>> {
+pub(super) fn gradients(op: &'static str, y: &Raw, gradient: Option<&Raw>, inputs: &[&Raw]) -> Result<Vec<Raw>> {
     let (root, seed) = y.seeded(op, gradient)?;
     let edges: Result<Vec<_>> =
         inputs.iter().enumerate().map(|(i, input)| input.tracked(&format!("{op}: input {i}"))).collect();

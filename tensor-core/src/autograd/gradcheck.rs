@@ -4,12 +4,12 @@
 //! transposed Jacobian of those.
 
 use super::bundle::{Tensors, unpack};
-use super::{Edge, GradInputs, enable_grad, engine, no_grad};
+use super::{GradInputs, enable_grad, engine};
+use crate::backend::Array;
 use crate::dtype::DType;
 use crate::error::{Result, bail};
-use crate::kernel::Array;
 use crate::ops::position;
-use crate::tensor::Raw;
+use crate::tensor::{Edge, Raw, no_grad};
 use num_complex::Complex;
 
 /// Compares the gradients of `function` at `inputs` with central differences, for every pair of a result's and an
@@ -89,7 +89,7 @@ impl GradCheck {
         if let Some(half) = dtypes().find(|&dtype| dtype.compute() != dtype) {
             bail!(DType, "{half} is too coarse for finite differences; check the function in f64");
         }
-        let is_single = dtypes().any(|dtype| matches!(dtype, DType::Float32 | DType::Complex64));
+        let is_single = dtypes().any(|dtype| dtype.part() == DType::Float32);
         let (step, tolerance) = if is_single { (2e-3, (1e-2, 1e-3)) } else { (1e-6, (1e-3, 1e-5)) };
         let (step, (rtol, atol)) = (self.step.unwrap_or(step), self.tolerance.unwrap_or(tolerance));
         if !(self.order > 0 && step > 0.0 && step.is_finite() && rtol >= 0.0 && atol >= 0.0) {

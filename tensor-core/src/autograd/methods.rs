@@ -1,11 +1,10 @@
 //! The autograd methods of a tensor.
 
-use super::{Edge, engine};
+use super::engine;
+use crate::backend::Array;
 use crate::dtype::{Differentiable, Element, Float, Scalar};
 use crate::error::{OrPanic, Result, bail};
-use crate::jit;
-use crate::kernel::Array;
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{Edge, Raw, Tensor, trace};
 
 impl<T: Element> Tensor<T> {
     /// A new leaf that shares this tensor's data and collects a gradient.
@@ -176,7 +175,7 @@ impl Raw {
     pub(super) fn seeded(&self, op: &'static str, gradient: Option<&Raw>) -> Result<(&Edge, Raw)> {
         // Derivatives read sizes freely, so a program can't keep them.
         if self.trace.is_some() || gradient.is_some_and(|gradient| gradient.trace.is_some()) {
-            jit::refuse(op);
+            trace::refuse(op);
         }
         let seed = match gradient {
             Some(gradient) => self.check_gradient_shape(op, gradient).map(|()| gradient.clone())?,

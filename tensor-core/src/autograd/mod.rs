@@ -5,16 +5,11 @@ mod custom;
 mod engine;
 mod grad;
 mod gradcheck;
-mod graph;
-mod methods;
-mod mode;
-mod op;
 
+mod methods;
+
+pub use crate::tensor::{enable_grad, is_grad_enabled, no_grad};
 pub use bundle::Tensors;
 pub use custom::{custom, custom_differentiable};
 pub use grad::{GradInputs, grad, grad_with, try_grad};
 pub use gradcheck::{GradCheck, gradcheck, gradgradcheck};
-pub use mode::{enable_grad, is_grad_enabled, no_grad};
-
-pub(crate) use graph::Edge;
-pub(crate) use op::{Backward, Gradients, Op, Saver};

@@ -1,10 +1,10 @@
 //! The sealed dtype classes. The dtype table says who belongs to which.
 
+use super::arithmetic::{Arithmetic, Basics, Bits, Order, RealMath, Shift};
+use super::convert::Convert;
+use super::math::{Analytic, FloatMath};
 use super::{DType, ToScalar};
 use crate::Operand;
-use crate::kernel::convert::Convert;
-use crate::kernel::math::{Analytic, FloatMath};
-use crate::kernel::scalar::{Arithmetic, Basics, Bits, Order, RealMath, Shift};
 use std::fmt::{Debug, Display};
 use std::ops::{Add, Div, Mul, Neg, Sub};
 

@@ -1,14 +1,21 @@
-//! The dtype table, the classes and promotion.
+//! The dtype table, the classes, conversions and the maths of one element.
 
+pub mod arithmetic;
 mod classes;
+#[allow(unsafe_code, reason = "`to_int_unchecked` is the only truncation that vectorises")]
+pub mod convert;
+mod kind;
+pub mod level;
+pub mod math;
 mod names;
 mod scalar;
 mod table;
 
 pub use classes::{Bitwise, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Real};
+pub use kind::{Bits, Kind, kind};
 pub use scalar::{Scalar, ToScalar};
-pub(crate) use table::table;
-pub use table::{DType, conversions};
+pub use table::DType;
+pub(crate) use table::{conversions, table, with_own_types};
 
 use table::{COUNT, FACTS};
 
@@ -27,6 +34,32 @@ struct Facts {
     family: Family,
     size: usize,
     compute: DType,
+    part: DType,
+    sum: DType,
+    codes: Codes,
+    /// Of a real float.
+    precision: Option<Precision>,
+}
+
+/// What files and kernels call a dtype. `None` where a format lacks it.
+#[derive(Clone, Copy)]
+pub(crate) struct Codes {
+    /// Its type in a GPU kernel.
+    #[allow(dead_code, reason = "only the GPU features read it")]
+    pub device: &'static str,
+    pub safetensors: Option<&'static str>,
+    pub numpy: Option<&'static str>,
+    pub onnx: i64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Precision {
+    /// The bits of the significand, the implied one included.
+    pub digits: u32,
+    /// The greatest finite value.
+    pub max: f64,
+    /// PyTorch's `rtol` and `atol` in `assert_close`.
+    pub tolerance: (f64, f64),
 }
 
 impl DType {
@@ -67,6 +100,35 @@ impl DType {
     /// The dtype that arithmetic is done in: f32 for the half types, else the same.
     pub(crate) const fn compute(self) -> DType {
         self.facts().compute
+    }
+
+    /// Whether it computes in f32 without being f32.
+    pub(crate) const fn is_narrow(self) -> bool {
+        self as u8 != self.compute() as u8
+    }
+
+    /// The dtype of a real part: itself unless it is complex.
+    pub(crate) const fn part(self) -> DType {
+        self.facts().part
+    }
+
+    /// What it sums to.
+    pub(crate) const fn summed(self) -> DType {
+        self.facts().sum
+    }
+
+    pub(crate) const fn codes(self) -> Codes {
+        self.facts().codes
+    }
+
+    /// The dtype whose codes pass `test`.
+    pub(crate) fn with_code(test: impl Fn(Codes) -> bool) -> Option<DType> {
+        DType::ALL.iter().copied().find(|dtype| test(dtype.codes()))
+    }
+
+    /// Of a float, or of the parts of a complex number.
+    pub(crate) const fn precision(self) -> Option<Precision> {
+        self.part().facts().precision
     }
 }
 

@@ -41,8 +41,5 @@ impl FromStr for DType {
 /// A letter and a byte count, as in `f4` or `<i8`. A bare `i8` or `u8` was matched as Rust's before.
 fn numpy_code(code: &str) -> Option<DType> {
     let code = code.strip_prefix(['<', '=', '|']).unwrap_or(code);
-    DType::ALL.iter().copied().find(|dtype| {
-        let letter = ["b", "u", "i", "f", "c"][dtype.facts().family as usize];
-        *dtype != DType::BFloat16 && code == format!("{letter}{}", dtype.size())
-    })
+    DType::with_code(|codes| codes.numpy == Some(code))
 }

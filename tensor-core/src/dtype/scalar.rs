@@ -1,8 +1,8 @@
 //! Plain numbers, which have no dtype of their own.
 
+use super::convert::convert;
 use super::{DType, Element};
 use crate::error::{Result, bail};
-use half::{bf16, f16};
 use num_complex::Complex;
 use std::fmt;
 
@@ -116,5 +116,11 @@ macro_rules! to_scalar {
 to_scalar!(|x| Scalar::Integer(x.into()), for bool, u8, u16, u32, u64, i8, i16, i32, i64, i128);
 to_scalar!(|x| Scalar::Integer(x as i128), for usize, isize);
 to_scalar!(|x| i128::try_from(x).map_or(Scalar::Float(x as f64), Scalar::Integer), for u128);
-to_scalar!(|x| Scalar::Float(crate::kernel::convert::convert(x)), for f16, bf16, f32, f64);
-to_scalar!(|x| Scalar::Complex(x.re.into(), x.im.into()), for Complex<f32>, Complex<f64>);
+to_scalar!(|x| Scalar::Float(convert(x)), for f32, f64);
+super::with_own_types!(to_scalar!(|x| of_float_or_complex(x), for));
+
+#[inline(always)]
+fn of_float_or_complex<T: Element>(x: T) -> Scalar {
+    let z: Complex<f64> = convert(x);
+    if T::IS_COMPLEX { Scalar::Complex(z.re, z.im) } else { Scalar::Float(z.re) }
+}

@@ -9,19 +9,27 @@ mod tape;
 mod value;
 
 pub use structural::{CastTo, Gate, accumulate, detach};
-pub use tape::{Recorded, Step, Tape, record_backward, record_forward};
+pub use tape::{Action, Handle, Instruction, Recorded, Tape, record_backward, record_forward};
 pub use value::{Lanes, Mode, Notes, Value, adjoint_of, constant, if_differentiable, integer, or_zero, retyped};
 
-use crate::dtype::Element;
-use crate::kernel::{Kernel, Kind, formula_loops::Columns};
+use crate::dtype::{Element, Kind};
+
+/// What a loop found among its elements.
+pub type Flags = u32;
+
+/// An integer was divided by zero.
+pub const ZERO_DIVISOR: Flags = 1;
+
+/// An element needs the slow path that only the baseline has.
+pub const NEEDS_BASELINE: Flags = 2;
 
 /// In a mask of what a gradient reads, the bit of the first result. The inputs come before.
 pub const FIRST_RESULT: usize = 96;
 
 /// An op at the dtypes in the tuple `G`.
 pub trait Formula<G> {
-    type Inputs: Columns;
-    type Results: Columns;
+    type Inputs: List;
+    type Results: List;
     const INFO: &'static Info;
 
     fn apply<M: Mode>(mode: M, inputs: <Self::Inputs as List>::Values<M>) -> <Self::Results as List>::Values<M>;
@@ -51,12 +59,6 @@ pub struct Info {
     pub compares: bool,
 }
 
-/// The kernel of a user's op. It is compiled where it is used, for the dtypes that are used.
-#[inline]
-pub fn kernel<F: Formula<G>, G>() -> &'static Kernel {
-    const { &Kernel::of::<F, G, G>() }
-}
-
 /// What a caller's gradient reads on account of one call: `reads` is the callee's mask, and `args` and
 /// `results` say which of the caller's inputs those are computed from.
 pub const fn reads_through(reads: u128, args: &[u128], results: u128) -> u128 {
@@ -70,6 +72,7 @@ pub const fn reads_through(reads: u128, args: &[u128], results: u128) -> u128 {
 
 /// Dtypes in a nested list, `(A, (B, ()))`, so that an op can have any number of inputs.
 pub trait List {
+    const COUNT: usize;
     type Values<M: Mode>;
     /// `None` where no gradient flows.
     type Adjoints<M: Mode>;
@@ -86,6 +89,7 @@ pub trait List {
 }
 
 impl List for () {
+    const COUNT: usize = 0;
     type Values<M: Mode> = ();
     type Adjoints<M: Mode> = ();
 
@@ -104,6 +108,7 @@ impl List for () {
 }
 
 impl<T: Element, Rest: List> List for (T, Rest) {
+    const COUNT: usize = 1 + Rest::COUNT;
     type Values<M: Mode> = (Value<M, T>, Rest::Values<M>);
     type Adjoints<M: Mode> = (Option<Value<M, T>>, Rest::Adjoints<M>);
 

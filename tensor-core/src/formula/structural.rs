@@ -1,9 +1,8 @@
 //! The steps of a formula that are no maths, with the same `forward` and `backward` as an op.
 
 use super::value::{Mode, Value, number, or_zero};
+use crate::dtype::arithmetic::Basics;
 use crate::dtype::{Element, Scalar};
-use crate::kernel::scalar::Basics;
-use crate::ops::elementwise::{add, if_else};
 use std::marker::PhantomData;
 
 type Adjoint<M, T> = Option<Value<M, T>>;
@@ -12,9 +11,7 @@ type Adjoint<M, T> = Option<Value<M, T>>;
 #[inline(always)]
 pub fn accumulate<M: Mode, T: Element>(mode: M, a: Adjoint<M, T>, b: Adjoint<M, T>) -> Adjoint<M, T> {
     match (a, b) {
-        (Some(a), Some(b)) if M::SYMBOLIC => {
-            Some(Value::symbol(mode.call(add::kernel::<T::Compute>(), &[a.slot(), b.slot()])))
-        }
+        (Some(a), Some(b)) if M::SYMBOLIC => Some(Value::called(mode, "add", false, &[a.slot(), b.slot()])),
         (Some(a), Some(b)) => Some(Value::new(a.get().plus(b.get()))),
         (one, None) | (None, one) => one,
     }
@@ -67,7 +64,11 @@ impl Gate {
         (seed,): (Adjoint<M, T>,),
     ) -> (Adjoint<M, bool>, Adjoint<M, T>) {
         match seed {
-            Some(seed) => (None, Some(if_else::forward(mode, (taken, seed, or_zero(mode, None))).0)),
+            Some(seed) if M::SYMBOLIC => {
+                let args = [taken.slot(), seed.slot(), or_zero::<M, T>(mode, None).slot()];
+                (None, Some(Value::called(mode, "if_else", false, &args)))
+            }
+            Some(seed) => (None, Some(Value::new(if taken.get() { seed.get() } else { Default::default() }))),
             None => (None, None),
         }
     }

@@ -1,11 +1,11 @@
 //! The values in a formula, and the mode that computes them element by element.
 
+use super::Flags;
 use crate::Operand;
+use crate::dtype::convert::convert;
+use crate::dtype::level::{Isa, Level};
 use crate::dtype::{DType, Element, Number, Scalar, ToScalar};
-use crate::kernel::Kernel;
-use crate::kernel::convert::convert;
-use crate::kernel::level::{Isa, Level};
-use crate::kernel::loops::Flags;
+use crate::formula::Handle;
 use std::cell::Cell;
 use std::marker::PhantomData;
 
@@ -34,8 +34,9 @@ pub trait Mode: Copy {
         false
     }
 
-    fn whole(self, op: &'static Kernel, args: &[Self::Slot], result: usize) -> Self::Slot;
-    fn call(self, primitive: &'static Kernel, args: &[Self::Slot]) -> Self::Slot;
+    fn whole(self, op: Handle, args: &[Self::Slot], result: usize, dtype: DType) -> Self::Slot;
+    /// A `partial` primitive refuses a zero as its second argument.
+    fn call(self, primitive: &'static str, partial: bool, args: &[Self::Slot], dtype: DType) -> Self::Slot;
     fn number(self, value: Scalar, dtype: DType) -> Self::Slot;
     /// Rounds to `dtype`, and holds the result in that dtype's compute dtype.
     fn cast(self, value: Self::Slot, dtype: DType) -> Self::Slot;
@@ -97,8 +98,8 @@ impl<I: Isa> Mode for Lanes<'_, I> {
         x
     }
 
-    fn whole(self, _: &'static Kernel, _: &[()], _: usize) {}
-    fn call(self, _: &'static Kernel, _: &[()]) {}
+    fn whole(self, _: Handle, _: &[()], _: usize, _: DType) {}
+    fn call(self, _: &'static str, _: bool, _: &[()], _: DType) {}
     fn number(self, _: Scalar, _: DType) {}
     fn cast(self, (): (), _: DType) {}
     fn gate(self, (): (), (): ()) {}
@@ -126,6 +127,18 @@ impl<M: Mode, T: Element> Value<M, T> {
     #[inline(always)]
     pub fn symbol(slot: M::Slot) -> Self {
         Value { lane: T::Compute::default(), slot }
+    }
+
+    /// The result of a primitive, on a tape.
+    #[inline(always)]
+    pub fn called(mode: M, primitive: &'static str, partial: bool, args: &[M::Slot]) -> Self {
+        Value::symbol(mode.call(primitive, partial, args, T::Compute::DTYPE))
+    }
+
+    /// One result of an op that a tape keeps whole.
+    #[inline(always)]
+    pub fn whole(mode: M, op: Handle, args: &[M::Slot], result: usize) -> Self {
+        Value::symbol(mode.whole(op, args, result, T::Compute::DTYPE))
     }
 
     #[inline(always)]

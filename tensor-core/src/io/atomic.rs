@@ -1,12 +1,11 @@
 //! Replacing a file so that, whatever happens, its path holds either all of the old contents or all of the new.
 
+use crate::Result;
+use crate::io::fault::{Fault, shorten};
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-
-use super::fault::{Fault, shorten};
-use crate::Result;
 
 /// Replaces the file at `path` with what `write` writes. On any failure the old file stays, and the error names `path`.
 pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {

@@ -1,8 +1,8 @@
 //! What a header says about one tensor.
 
-use super::fault::{Outcome, Quoted, refuse};
-use super::limits::MAX_RANK;
 use crate::DType;
+use crate::io::fault::{Outcome, Quoted, refuse};
+use crate::io::limits::MAX_RANK;
 
 /// The name, dtype and shape of a tensor in a file, without its data.
 ///

@@ -4,14 +4,12 @@
 //! `serde_json` would add a twentieth to every user's build, and its `PartialEq` impls for numbers make
 //! `assert_eq!(x.to_vec(), [])` ambiguous in every crate that links it.
 
+use crate::ErrorKind;
+use crate::io::fault::{Fault, Outcome, Quoted, printable, refuse, shorten};
+use crate::io::limits::MAX_ENTRIES;
+use json_event_parser::{JsonEvent, LowLevelJsonParser, LowLevelJsonSerializer};
 use std::io::Read;
 use std::str::FromStr;
-
-use json_event_parser::{JsonEvent, LowLevelJsonParser, LowLevelJsonSerializer};
-
-use super::fault::{Fault, Outcome, Quoted, printable, refuse, shorten};
-use super::limits::MAX_ENTRIES;
-use crate::ErrorKind;
 
 /// The least that is read at a time.
 const CHUNK: usize = 8 << 10;

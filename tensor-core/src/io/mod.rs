@@ -15,19 +15,17 @@
 //! ```
 
 mod atomic;
+mod contents;
 mod entry;
 mod fault;
-mod format;
+mod formats;
 mod json;
 mod limits;
-mod npy;
-mod npy_header;
-mod npz;
 mod reader;
-mod safetensors;
-mod shards;
+mod sink;
 mod source;
 mod writer;
+mod zipped;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -1,50 +1,16 @@
 //! Reading a file one tensor at a time.
 
+use super::contents::{Contents, Located};
+use super::entry::Entry;
+use super::fault::{Fault, Outcome};
+use super::formats::format::Format;
+use super::formats::{npy, npz, safetensors, shards};
+use super::source::Source;
+use crate::tensor::map::no_such_tensor;
+use crate::{AnyTensor, Element, Error, ErrorKind, Result, Tensor, TensorMap};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
-
-use indexmap::IndexMap;
-
-use super::entry::Entry;
-use super::fault::{Fault, Outcome, Quoted, refuse};
-use super::format::Format;
-use super::limits::MAX_ENTRIES;
-use super::source::{Located, Source};
-use super::{Metadata, npy, npz, safetensors, shards};
-use crate::tensor::map::no_such_tensor;
-use crate::{AnyTensor, Element, Error, ErrorKind, Result, Tensor, TensorMap};
-
-/// What the headers of a file say.
-#[derive(Default)]
-pub(super) struct Contents {
-    pub(super) tensors: IndexMap<String, Located>,
-    pub(super) metadata: Metadata,
-}
-
-impl Contents {
-    pub(super) fn new(metadata: Metadata) -> Self {
-        Self { tensors: IndexMap::new(), metadata }
-    }
-
-    pub(super) fn check_count(tensors: usize) -> Outcome<()> {
-        if tensors > MAX_ENTRIES {
-            refuse!("it has more entries than the limit of {MAX_ENTRIES}");
-        }
-        Ok(())
-    }
-
-    pub(super) fn add(&mut self, tensor: Located) -> Outcome<()> {
-        Self::check_count(self.tensors.len() + 1)?;
-        if self.tensors.try_reserve(1).is_err() {
-            refuse!(Memory: "there is not enough memory to list its tensors");
-        }
-        match self.tensors.insert(tensor.entry.name.clone(), tensor) {
-            Some(twin) => refuse!("two tensors are named {}", Quoted(&twin.entry.name)),
-            None => Ok(()),
-        }
-    }
-}
 
 /// An open file whose tensors are read on demand.
 ///

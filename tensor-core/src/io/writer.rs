@@ -1,27 +1,19 @@
 //! Writing a file one tensor at a time.
 
+use super::atomic::AtomicFile;
+use super::contents::{Contents, Place};
+use super::entry::{Entry, Stored};
+use super::fault::{Outcome, Quoted, refuse};
+use super::formats::format::Format;
+use super::formats::{npy, npz, safetensors, shards};
+use super::reader::Reader;
+use super::sink::{Data, Sink};
+use super::{Metadata, swap_byte_order};
+use crate::{AnyTensor, Result, TensorMap};
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-
-use super::atomic::AtomicFile;
-use super::entry::{Entry, Stored};
-use super::fault::{Outcome, Quoted, refuse};
-use super::format::Format;
-use super::reader::{Contents, Reader};
-use super::source::Place;
-use super::{Metadata, npy, npz, safetensors, shards, swap_byte_order};
-use crate::{AnyTensor, Result, TensorMap};
-
-/// Writes one tensor's little-endian, row-major bytes.
-pub(super) type Data<'a> = &'a mut dyn FnMut(&mut dyn Write) -> Outcome<()>;
-
-/// A format's side of a [`Writer`]. It gets each entry once, in any order.
-pub(super) trait Sink: Send + Sync {
-    fn write(&mut self, index: usize, entry: &Entry, data: Data<'_>) -> Outcome<()>;
-    fn commit(self: Box<Self>) -> Outcome<()>;
-}
 
 /// Settings for saving. A format ignores those that are not its own.
 #[derive(Clone, Debug)]
@@ -257,7 +249,7 @@ impl fmt::Debug for Writer {
 }
 
 fn write_elements(tensor: &AnyTensor, out: &mut dyn Write) -> Outcome<()> {
-    let array = tensor.raw.read("save").contiguous()?;
+    let array = tensor.raw.read("save").host()?;
     let bytes = array.bytes().expect("a contiguous array has bytes");
     // In blocks, so that a checksum and the write find the data in the cache.
     for block in bytes.chunks(1 << 20) {

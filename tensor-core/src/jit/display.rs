@@ -1,9 +1,9 @@
 //! A program as a listing, with the source position of each op.
 
-use super::graph::{Block, Graph, Id, Node, printable};
-use super::op::Op;
 use super::program::Program;
-use crate::kernel::Array;
+use crate::backend::Array;
+use crate::ir::{Block, Id, Node, Primitive, printable};
+use crate::tensor::trace::Graph;
 use std::collections::HashMap;
 use std::fmt;
 
@@ -44,7 +44,7 @@ struct Listing<'a> {
 
 impl Listing<'_> {
     fn value(&self, id: Id) -> String {
-        self.scalars.get(&id).map_or_else(|| format!("%{id}"), |array| super::map::scalar_of(array).to_string())
+        self.scalars.get(&id).map_or_else(|| format!("%{id}"), |array| array.scalar(0).to_string())
     }
 
     fn values(&self, ids: &[Id]) -> Vec<String> {
@@ -62,11 +62,11 @@ impl Listing<'_> {
         let text = format!("{indent}{outputs} = {name}({})", arguments.join(", "));
         writeln!(f, "{text:ORIGIN_COLUMN$} at {}", node.origin)?;
         match &node.op {
-            Op::If { then, otherwise } => {
+            Primitive::If { then, otherwise } => {
                 self.block(f, "then", then, indent)?;
                 self.block(f, "else", otherwise, indent)
             }
-            Op::Loop { body } => self.block(
+            Primitive::Loop { body } => self.block(
                 f,
                 &format!("round({}), again while its first result holds", self.definitions(&body.inputs)),
                 body,

@@ -6,20 +6,17 @@
 
 pub(crate) mod control;
 mod display;
-mod graph;
-mod hooks;
+
 mod map;
 mod onnx;
 mod op;
 mod passes;
 mod program;
-mod recording;
+
 mod run;
-mod sizes;
+mod stored;
 mod text;
 mod trace;
 
-pub(crate) use hooks::{is_free, is_skipping, read_size, read_values, record, refuse, tolerates_value_errors};
 pub use program::Program;
-pub(crate) use recording::{Home, Traced};
 pub use trace::{Input, Inputs, Outputs, trace};

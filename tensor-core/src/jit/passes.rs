@@ -1,7 +1,7 @@
 //! Walks over a whole graph: dropping what is unused, checking, and finding each value's last use.
 
-use super::graph::{Block, Graph, Id, Type};
-use super::op::Op;
+use crate::ir::{Block, Id, Primitive, Type};
+use crate::tensor::trace::Graph;
 use std::collections::HashSet;
 
 impl Graph {
@@ -127,7 +127,7 @@ fn find_last_uses(block: &mut Block, live: &mut HashSet<Id>, constant: &[bool]) 
         let captured: Vec<Id> =
             node.blocks().into_iter().flat_map(Block::captured).filter(|&id| !constant[id]).collect();
         // A branch may use up an outer value, but the next round of a loop needs it again.
-        let repeats = matches!(node.op, Op::Loop { .. });
+        let repeats = matches!(node.op, Primitive::Loop { .. });
         for inner in node.blocks_mut() {
             let mut live = live.clone();
             live.extend(captured.iter().filter(|_| repeats));

@@ -1,11 +1,11 @@
 //! A traced function, ready to run or save.
 
-use super::graph::{Graph, printable};
 use super::onnx;
 use super::run::Machine;
-use super::text::stored;
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::tensor::{AnyTensor, Raw};
+use crate::ir::printable;
+use crate::tensor::trace::Graph;
+use crate::tensor::{AnyTensor, Raw, trace};
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
@@ -19,12 +19,10 @@ pub struct Program {
     pub(super) names: Names,
 }
 
-stored! {
-    #[derive(Clone)]
-    pub(super) struct Names {
-        pub inputs: Vec<String>,
-        pub outputs: Vec<String>,
-    }
+#[derive(Clone)]
+pub(super) struct Names {
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
 }
 
 impl Program {
@@ -74,7 +72,7 @@ impl Program {
         let mut arrays = Vec::new();
         for (i, (input, name)) in inputs.iter().zip(&self.names.inputs).enumerate() {
             let place = std::panic::Location::caller();
-            super::hooks::refuse_traced(&input.raw, place, "a `Program` can't run inside a trace; call its function");
+            trace::refuse_traced(&input.raw, place, "a `Program` can't run inside a trace; call its function");
             let (array, wanted) = (&input.raw.array, &types[main.inputs[i]]);
             if array.dtype() != wanted.dtype {
                 bail!(DType, "input {i} ({name:?}) has dtype {}, but the program takes {wanted}", array.dtype());

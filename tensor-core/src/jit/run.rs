@@ -1,10 +1,10 @@
 //! Runs a graph on our kernels.
 
-use super::graph::{Block, Id, Node};
-use super::op::{Op, UNNAMED};
+use super::op::UNNAMED;
+use crate::backend::Array;
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::kernel::Array;
+use crate::ir::{Block, Id, Node, Primitive};
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -55,10 +55,10 @@ impl Machine {
         };
         let mut inputs = self.get(&node.inputs).map_err(here)?;
         let outputs = match &node.op {
-            Op::If { then, otherwise } => {
+            Primitive::If { then, otherwise } => {
                 self.block(if holds(inputs.first()).map_err(here)? { then } else { otherwise }, vec![])?
             }
-            Op::Loop { body } => loop {
+            Primitive::Loop { body } => loop {
                 inputs = self.block(body, inputs)?;
                 let goes_on = holds(inputs.first()).map_err(here)?;
                 inputs.remove(0);

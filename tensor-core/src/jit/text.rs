@@ -140,31 +140,22 @@ impl<A: Text, B: Text> Text for (A, B) {
     }
 }
 
-/// Defines a struct that is written as its fields in order, on which saved files depend. Those after a
-/// semicolon are not written.
-macro_rules! stored {
-    ($(#[$meta:meta])* $vis:vis struct $name:ident {
-        $($(#[$field_meta:meta])* pub $field:ident: $type:ty),* $(,)?
-        $(; $($(#[$derived_meta:meta])* pub $derived:ident: $derived_type:ty),* $(,)?)?
-    }) => {
-        $(#[$meta])*
-        $vis struct $name {
-            $($(#[$field_meta])* pub $field: $type,)*
-            $($($(#[$derived_meta])* pub $derived: $derived_type,)*)?
-        }
-
+/// Writes a struct as its fields in the order listed, on which saved files depend. Those after a semicolon are not
+/// written.
+macro_rules! fields {
+    ($($name:ident { $($field:ident),* $(; $derived:ident)? })*) => {$(
         impl $crate::jit::text::Text for $name {
             fn write(&self, out: &mut String) {
                 $($crate::jit::text::Text::write(&self.$field, out);)*
             }
 
             fn read(words: &mut $crate::jit::text::Words) -> $crate::jit::text::Parsed<Self> {
-                Ok(Self { $($field: words.read()?,)* $($($derived: Default::default(),)*)? })
+                Ok(Self { $($field: words.read()?,)* $($derived: Default::default(),)? })
             }
         }
-    };
+    )*};
 }
-pub(super) use stored;
+pub(super) use fields;
 
 /// Writes an enum as its variant's name, then the fields in the order listed. Saved files depend on both.
 macro_rules! variants {

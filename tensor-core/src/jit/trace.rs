@@ -1,12 +1,12 @@
 //! Running a function on examples to record it.
 
-use super::graph::Type;
 use super::program::{Names, Program};
-use super::recording::{Place, Trace};
+use crate::backend::Array;
 use crate::dtype::Element;
 use crate::error::Result;
-use crate::kernel::Array;
+use crate::ir::Type;
 use crate::layout::{Axis, axis_index};
+use crate::tensor::trace::{Place, Trace};
 use crate::tensor::{AnyTensor, Tensor};
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
@@ -48,7 +48,7 @@ impl<T: Element> Input<T> {
 impl<T> std::fmt::Debug for Input<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Untyped { example, free, name } = &self.0;
-        let example = format_args!("{}", Type::of(example));
+        let example = format_args!("{}", Type::fixed(example.dtype(), example.shape()));
         f.debug_struct("Input").field("name", name).field("example", &example).field("free", free).finish()
     }
 }
@@ -180,7 +180,7 @@ fn record(inputs: Vec<Untyped>, function: Function, place: Place) -> Result<Prog
     let trace = &running.trace;
     let (mut names, mut ids, mut arguments) = (Vec::new(), Vec::new(), Vec::new());
     for (i, Untyped { example, free, name }) in inputs.into_iter().enumerate() {
-        let mut input = Type::of(&example);
+        let mut input = Type::fixed(example.dtype(), example.shape());
         for axis in free {
             input.shape[axis_index("free", axis, example.shape())
                 .map_err(|error| error.within(format_args!("input {i}")))?] = None;
@@ -204,6 +204,8 @@ fn record(inputs: Vec<Untyped>, function: Function, place: Place) -> Result<Prog
         trace.lock().fail(place, "the function returns no tensor");
     }
     let names = Names { inputs: names, outputs: (0..outputs.len()).map(|i| format!("output_{i}")).collect() };
-    let graph = trace.lock().finish(ids, outputs)?;
+    let mut graph = trace.lock().finish(ids, outputs)?;
+    graph.prune();
+    graph.find_last_uses();
     Program::new(Arc::new(graph), names)
 }

@@ -2,8 +2,7 @@
 
 use super::{Module, Visitor, VisitorMut};
 use crate::dtype::{DType, Element};
-use crate::jit;
-use crate::tensor::{AnyTensor, Tensor};
+use crate::tensor::{AnyTensor, Tensor, trace};
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::sync::{PoisonError, RwLock};
@@ -23,7 +22,7 @@ impl<T: Element> Buffer<T> {
     /// Replaces the values with those of `tensor`, untracked. A trace can't keep this, and fails.
     #[track_caller]
     pub fn set(&self, tensor: impl AsRef<Tensor<T>>) {
-        jit::refuse("Buffer::set");
+        trace::refuse("Buffer::set");
         let values = crate::tensor::Raw::from(tensor.as_ref().raw.array.clone()).typed();
         *self.0.write().unwrap_or_else(PoisonError::into_inner) = values;
     }
@@ -133,7 +132,8 @@ tuples! {
 macro_rules! settings {
     ($($ty:ty),*) => {$(impl Setting for $ty {})*};
 }
-settings!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64, half::f16, half::bf16);
+settings!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64);
+crate::dtype::with_own_types!(settings!());
 settings!(bool, char, String, &str, DType, ());
 settings!(super::Activation, super::Reduction, super::CrossEntropyLoss, super::MseLoss, super::BceWithLogitsLoss);
 impl<T: ?Sized> Setting for std::marker::PhantomData<T> {}

@@ -25,3 +25,9 @@ pub fn bound(fan_in: usize) -> f64 {
 pub fn xavier<T: Float>(shape @ [outputs, inputs]: [usize; 2]) -> Tensor<T> {
     uniform(shape, (6.0 / (outputs as f64 + inputs as f64).max(1.0)).sqrt())
 }
+
+/// A tracked leaf that holds one value.
+#[track_caller]
+pub fn constant<T: Float>(shape: impl Shape, value: i32) -> Tensor<T> {
+    Tensor::full(shape, value).with_grad()
+}

@@ -1,8 +1,9 @@
 //! Loads a state dict: all of it, or nothing.
 
-use super::visit::{self, Tied};
+use super::visit;
+use super::visit::Tied;
+use crate::backend::Array;
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::Array;
 use crate::tensor::{Raw, TensorMap};
 use std::collections::HashSet;
 

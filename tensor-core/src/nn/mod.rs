@@ -5,15 +5,13 @@
 mod attention;
 mod batch_norm;
 mod conv;
-mod cross_entropy;
+mod describe;
 mod dropout;
 mod embedding;
 pub(crate) mod fields;
-mod fused;
 pub(crate) mod init;
 mod linear;
 mod load;
-mod loss;
 mod module;
 mod norm;
 mod pool;
@@ -21,20 +19,22 @@ mod recurrent;
 mod transformer;
 pub(crate) mod visit;
 
-pub use attention::{
-    KvCache, Masks, MultiheadAttention, MultiheadAttentionBuilder, scaled_dot_product_attention,
-    scaled_dot_product_attention_with,
-};
-pub use batch_norm::{BatchNorm, BatchNormBuilder, batch_norm};
+pub use crate::ops::layers::attention::{scaled_dot_product_attention, scaled_dot_product_attention_with};
+pub use crate::ops::layers::batch_norm::batch_norm;
+pub use crate::ops::layers::cross_entropy::{CrossEntropyLoss, cross_entropy};
+pub use crate::ops::layers::dropout::dropout;
+pub use crate::ops::layers::loss::{BceWithLogitsLoss, MseLoss, Reduction, binary_cross_entropy_with_logits, mse_loss};
+pub use crate::ops::layers::masks::Masks;
+pub use crate::ops::layers::norm::{layer_norm, rms_norm};
+pub use attention::{KvCache, MultiheadAttention, MultiheadAttentionBuilder};
+pub use batch_norm::{BatchNorm, BatchNormBuilder};
 pub use conv::{Conv1d, Conv2d, ConvBuilder, ConvOptions, conv1d, conv2d};
-pub use cross_entropy::{CrossEntropyLoss, cross_entropy};
-pub use dropout::{Dropout, dropout};
+pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use fields::{Buffer, Training};
 pub use linear::Linear;
-pub use loss::{BceWithLogitsLoss, MseLoss, Reduction, binary_cross_entropy_with_logits, mse_loss};
 pub use module::Module;
-pub use norm::{LayerNorm, NormBuilder, RmsNorm, layer_norm, rms_norm};
+pub use norm::{LayerNorm, NormBuilder, RmsNorm};
 pub use pool::{AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d};
 pub use recurrent::{Gru, Lstm, RecurrentBuilder};
 pub use transformer::{
@@ -42,9 +42,6 @@ pub use transformer::{
     TransformerEncoderLayer,
 };
 pub use visit::{Visitor, VisitorMut};
-
-pub(crate) use crate::kernel::layers::{pool::Window, recurrent::Cell};
-pub(crate) use fused::Layer;
 
 /// Implements [`Module`](trait@Module) for a struct or an enum, from its fields.
 ///

@@ -1,9 +1,8 @@
 //! Collects the tensors of a module under their paths.
 
 use super::Module;
-use crate::autograd::Edge;
 use crate::error::{Result, bail};
-use crate::tensor::Raw;
+use crate::tensor::{Edge, Raw};
 use std::collections::{HashMap, HashSet};
 use std::fmt::{Display, Write};
 

@@ -1,14 +1,12 @@
 //! Casts between dtypes.
 
-use super::Primitive;
 use super::elementwise::{apply_raw, clamp, clamp_or_zero, complex, ge, if_else, imag};
-use crate::autograd::{Backward, Op};
-use crate::dtype::{DType, Element, Promote, Scalar};
+use crate::backend::cpu::cast::{CASTS, Cast};
+use crate::dtype::{DType, Element, Kind, Promote, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::cast::{CASTS, Cast};
-use crate::kernel::{Kind, kind};
+use crate::ir::Primitive;
 use crate::tensor::Argument::{Borrowed, Number, Owned};
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{AnyTensor, Backward, Op, Raw, Tensor};
 
 /// Casts both tensors to the dtype in PyTorch's `promote_types` table. Pairs that it refuses don't compile.
 #[doc(alias = "promote_types", alias = "result_type")]
@@ -101,12 +99,21 @@ impl Raw {
         if self.dtype() == to { Ok(self.clone()) } else { self.cast_by(CASTS.at(self.dtype()).at(to)) }
     }
 
+    /// Casts a half type to f32.
+    #[track_caller]
+    pub(crate) fn widened(&self) -> Result<Raw> {
+        self.cast(self.dtype().compute())
+    }
+
     #[track_caller]
     fn cast_by(&self, cast: &'static Cast) -> Result<Raw> {
-        Ok(Op::new("cast", &[self]).traced_as(|| Primitive::Cast).finish(cast.run(&self.array)?, |_| {
-            let reverse = CASTS.at(cast.to().dtype).at(self.dtype());
-            move |back: &Backward| back.each(|_| back.grad().cast_by(reverse))
-        }))
+        Ok(Op::new("cast", &[self]).traced_as(|| Primitive::Cast(cast.to().dtype)).finish(
+            cast.run(&self.array)?,
+            |_| {
+                let reverse = CASTS.at(cast.to().dtype).at(self.dtype());
+                move |back: &Backward| back.each(|_| back.grad().cast_by(reverse))
+            },
+        ))
     }
 
     #[track_caller]
@@ -124,7 +131,7 @@ impl Raw {
             return self.cast(to);
         }
         if to.is_complex() {
-            let part = part_of(to);
+            let part = to.part();
             let im = if from.is_complex() {
                 apply_raw(imag::kernels().at(from), &mut [Borrowed(self)])?
             } else {
@@ -133,8 +140,7 @@ impl Raw {
             let mut parts = [Owned(self.cast_saturating(part)?), Owned(im.cast_saturating(part)?)];
             return apply_raw(complex::kernels().at(part), &mut parts);
         }
-        if to.is_float() {
-            let most = largest_finite(to);
+        if let Some(most) = to.precision().map(|precision| precision.max) {
             let mut args = [Owned(self.cast(to)?), Number(Scalar::Float(-most)), Number(Scalar::Float(most))];
             return apply_raw(clamp::kernels().at(to), &mut args);
         }
@@ -145,7 +151,7 @@ impl Raw {
                 [Borrowed(self), Number(Scalar::Integer(low.max(least))), Number(Scalar::Integer(high.min(most)))];
             return apply_raw(clamp::kernels().at(from), &mut args)?.cast(to);
         }
-        let x = self.detached().cast(part_of(from).compute())?;
+        let x = self.detached().cast(from.part().compute())?;
         let mut args = [Borrowed(&x), Number(Scalar::Integer(low)), Number(Scalar::Integer(high))];
         let cast = apply_raw(clamp_or_zero::kernels().at(x.dtype()), &mut args)?.cast(to)?;
         if to.size() < x.dtype().size() {
@@ -157,19 +163,20 @@ impl Raw {
     }
 }
 
-fn part_of(dtype: DType) -> DType {
-    match dtype {
-        DType::Complex64 => DType::Float32,
-        DType::Complex128 => DType::Float64,
-        real => real,
+impl AnyTensor {
+    /// Casts to `T`, by the rules of [`Tensor::cast`].
+    #[track_caller]
+    pub fn cast<T: Element>(&self) -> Tensor<T> {
+        self.to_dtype(T::DTYPE).raw.typed()
+    }
+
+    /// Casts to a dtype that is chosen at run time, by the rules of [`Tensor::cast`].
+    #[doc(alias = "astype", alias = "to")]
+    #[must_use]
+    #[track_caller]
+    pub fn to_dtype(&self, dtype: DType) -> AnyTensor {
+        AnyTensor { raw: self.raw.cast(dtype).or_panic() }
     }
 }
 
-fn largest_finite(float: DType) -> f64 {
-    match float {
-        DType::Float16 => half::f16::MAX.into(),
-        DType::BFloat16 => half::bf16::MAX.into(),
-        DType::Float32 => f32::MAX.into(),
-        _ => f64::MAX,
-    }
-}
+crate::dtype::conversions!();

@@ -1,12 +1,11 @@
 //! Tensors from data and from one value.
 
-use super::Primitive;
-use crate::autograd::Op;
-use crate::dtype::{Element, Scalar, ToScalar};
+use crate::backend::Array;
+use crate::dtype::{Element, Kind, Scalar, ToScalar, kind};
 use crate::error::{OrPanic, Result};
-use crate::kernel::{Array, Kind, kind};
+use crate::ir::Primitive;
 use crate::layout::{Layout, Shape, sizes_of};
-use crate::tensor::{Data, Raw, Tensor, shape_of};
+use crate::tensor::{Data, Op, Raw, Tensor, shape_of};
 
 /// A tensor of dtype `T` from numbers of any type: `to_tensor::<bf16>([[1, 2], [3, 4]])`.
 ///
@@ -164,7 +163,9 @@ impl Raw {
     #[track_caller]
     pub(crate) fn full_like(&self, kind: &'static Kind, value: Scalar) -> Result<Raw> {
         let full = Raw::full(kind, self.shape(), value).map_err(|error| error.within("full_like"))?;
-        Ok(Op::new("full_like", &[self]).traced_as(|| Primitive::FullLike(value)).finish_untracked(full.array))
+        Ok(Op::new("full_like", &[self])
+            .traced_as(|| Primitive::FullLike(value, kind.dtype))
+            .finish_untracked(full.array))
     }
 
     /// Zeros that take no memory, for a gradient.

@@ -1,15 +1,12 @@
 //! Ops that read and write through a tensor of indices.
 
-use super::{Movement, Primitive};
-use crate::autograd::{Backward, Op};
-use crate::dtype::{DType, Element, Integer, Scalar};
+use crate::backend::Array;
+use crate::backend::cpu::index::{GATHER, Positions, SCATTER, SCATTER_ADD};
+use crate::dtype::{DType, Element, Integer, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
-use crate::jit;
-use crate::kernel::cast::CASTS;
-use crate::kernel::index::{GATHER, Positions, SCATTER, SCATTER_ADD};
-use crate::kernel::{Array, kind};
+use crate::ir::{Movement, Primitive};
 use crate::layout::{Axis, Cut, Cuts, Dims, Layout, axis_index};
-use crate::tensor::{Operand, Raw, Tensor, argument};
+use crate::tensor::{Backward, Op, Operand, Raw, Tensor, argument, trace};
 use std::borrow::Cow;
 
 impl<T: Element> Tensor<T> {
@@ -132,21 +129,16 @@ impl<T: Element> Tensor<T> {
     }
 }
 
-/// The same values as `dtype`, unrecorded.
-pub(super) fn converted(array: &Array, dtype: DType) -> Result<Array> {
-    if array.dtype() == dtype { Ok(array.clone()) } else { CASTS.at(array.dtype()).at(dtype).run(array) }
-}
-
 /// `index` as contiguous i64 positions along `axis` of `shape`. `None` if they are bad, and that is
 /// tolerated in an op on `inputs`.
 fn checked(index: &Array, axis: usize, shape: &[usize], inputs: &[&Raw]) -> Result<Option<Array>> {
-    let positions = converted(index, DType::Int64)?.contiguous()?;
+    let positions = index.cast(DType::Int64)?.contiguous()?;
     let (all, last) = (positions.data::<i64>(), shape[axis] as i64 - 1);
     // The sign bit gathers both bounds, in a loop that vectorises at every level.
     if all.iter().fold(0, |signs, &at| signs | at | last.wrapping_sub(at)) >= 0 {
         return Ok(Some(positions));
     }
-    if jit::tolerates_value_errors(inputs) {
+    if trace::tolerates_value_errors(inputs) {
         return Ok(None);
     }
     let bad = *all.iter().find(|&&at| at < 0 || at > last).expect("a sign bit was set");
@@ -209,16 +201,16 @@ fn scatter(inputs: [&Raw; 3], axis: usize, shape: &[usize], add: bool) -> Result
     let positions = if index.shape() == shape { Positions::Elements(at.data()) } else { Positions::Rows(at.data()) };
     let (kernel, working) = if add { (SCATTER_ADD.at(dtype), dtype.compute()) } else { (SCATTER.at(dtype), dtype) };
     let source = match source.shape() {
-        [] => converted(source, working)?.broadcast_to(shape)?,
-        _ => converted(&source.view(corner(source.layout(), shape)?), working)?,
+        [] => source.cast(working)?.broadcast_to(shape)?,
+        _ => source.view(corner(source.layout(), shape)?).cast(working)?,
     };
     let reached = with_size(shape, axis, size);
-    let mut target = converted(&base.view(corner(base.layout(), &reached)?), working)?;
+    let mut target = base.view(corner(base.layout(), &reached)?).cast(working)?;
     if !(target.layout().is_contiguous() && target.is_unshared()) {
         target = target.copied()?;
     }
     kernel(&mut target, size, positions, &around(&source, axis)?);
-    let target = converted(&target, dtype)?;
+    let target = target.cast(dtype)?;
     if *reached == *base.shape() {
         return Ok(target);
     }
@@ -374,7 +366,7 @@ impl Raw {
         let classes = match classes {
             0.. => classes,
             -1 if self.array.numel() > 0 => {
-                let values = converted(self.read(OP), DType::Int64)?;
+                let values = self.read(OP).cast(DType::Int64)?;
                 values.contiguous()?.data::<i64>().iter().fold(0, |most, &value| most.max(i128::from(value) + 1))
             }
             -1 => bail!(Value, "{OP}: can't infer the number of classes from the empty shape {:?}", self.shape()),

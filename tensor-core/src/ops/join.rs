@@ -3,14 +3,12 @@
 //! A cut is one node with many results, so its backward pass is a single join.
 
 use super::view::new_axis_index;
-use super::{Movement, Primitive, View};
-use crate::autograd::{Backward, Gradients, Op};
+use crate::backend::Array;
 use crate::dtype::Element;
 use crate::error::{OrPanic, Result, bail};
-use crate::jit;
-use crate::kernel::Array;
+use crate::ir::{Movement, Primitive, View};
 use crate::layout::{Axis, Cut, Dims, Layout, Shape, axis_index, sizes_of};
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{Backward, Gradients, Op, Raw, Tensor, trace};
 use smallvec::SmallVec;
 use std::borrow::Borrow;
 
@@ -146,7 +144,7 @@ impl Raw {
         let mut kept = Vec::new();
         for &part in parts {
             match part.shape() {
-                [0] if traced => jit::read_size(op, part, Some(0)),
+                [0] if traced => trace::read_size(op, part, Some(0)),
                 [0] => kept.push(part.reshape(empty)?),
                 _ => kept.push(part.clone()),
             }
@@ -177,7 +175,7 @@ impl Raw {
     #[track_caller]
     pub(crate) fn unstack(&self, axis: i128) -> Result<Vec<Raw>> {
         let axis = axis_index("unstack", axis, self.shape())?;
-        jit::read_size("unstack", self, Some(axis));
+        trace::read_size("unstack", self, Some(axis));
         let (count, layout) = (self.shape()[axis], self.array.layout());
         let mut parts = room_for("unstack", count, self.shape())?;
         if count == 0 {
@@ -254,7 +252,7 @@ impl Raw {
     #[track_caller]
     fn split_evenly(&self, op: &'static str, count: usize, size: usize, axis: usize) -> Result<Vec<Raw>> {
         // The number of results depends on the axis, so it can't be free.
-        jit::read_size(op, self, Some(axis));
+        trace::read_size(op, self, Some(axis));
         // The views take far more room than their sizes: find out first whether they fit.
         room_for::<Raw>(op, count, self.shape())?;
         let sizes: Dims = (0..count).map(|part| size.min(self.shape()[axis] - part * size)).collect();

@@ -1,13 +1,12 @@
 //! Ops whose size depends on which elements are true.
 
-use super::index::{converted, take};
-use super::{Movement, Primitive};
-use crate::autograd::{Backward, Op};
-use crate::dtype::{DType, Element, Mask};
+use super::index::take;
+use crate::backend::Array;
+use crate::dtype::{DType, Element, Mask, kind};
 use crate::error::{OrPanic, Result};
-use crate::kernel::{Array, kind};
+use crate::ir::{Movement, Primitive};
 use crate::layout::{self, Dims};
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{Backward, Op, Raw, Tensor};
 
 impl<T: Element> Tensor<T> {
     /// The elements where `mask` is true, in row-major order along one axis. The two broadcast together.
@@ -34,7 +33,7 @@ impl<T: Element> Tensor<T> {
 
 /// The row-major positions of the elements that are not zero.
 fn flat_positions(array: &Array) -> Result<Array> {
-    let mask = converted(array, DType::Bool)?.contiguous()?;
+    let mask = array.cast(DType::Bool)?.contiguous()?;
     let mask = mask.data::<bool>();
     let mut positions = Array::zeros(kind::<i64>(), &[mask.iter().filter(|&&kept| kept).count()])?;
     let (to, mut found) = (positions.data_mut::<i64>().expect("the array is new"), 0);

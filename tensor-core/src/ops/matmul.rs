@@ -1,24 +1,14 @@
 //! Matrix products.
 
-use super::Primitive;
 use super::elementwise::{apply_raw, conj};
-use crate::autograd::{Backward, Gradients, Op, Saver};
+use crate::backend::Array;
+use crate::backend::cpu::matmul::{Factor, MULTIPLIERS, Multiplier};
 use crate::dtype::{Element, Number};
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::Array;
-use crate::kernel::matmul::{Factor, MULTIPLIERS, Multiplier};
+use crate::ir::{Primitive, Product};
 use crate::layout::{self, Dims};
-use crate::tensor::{Argument, Raw, Tensor};
+use crate::tensor::{Argument, Backward, Gradients, Op, Raw, Saver, Tensor};
 use smallvec::smallvec;
-
-/// A product, as a trace keeps it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Product {
-    /// Of two inputs, by the rules of [`Tensor::matmul`], which are also those of ONNX.
-    Matmul,
-    /// `x · weightᵀ + bias`, of the inputs `x`, `weight` and, if there is a third, `bias`.
-    Linear,
-}
 
 /// A `Tensor<T>`, owned or borrowed, as the other factor of a product.
 #[diagnostic::on_unimplemented(

@@ -3,14 +3,13 @@
 use super::elementwise::{add, apply_raw, ge, if_else, le};
 use super::index::take;
 use super::view::distinct_axes;
-use super::{Movement, Primitive};
-use crate::autograd::{Backward, Op};
-use crate::dtype::{Element, Scalar, ToScalar};
+use crate::backend::Array;
+use crate::dtype::{Element, Scalar, ToScalar, kind};
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::{Array, kind};
+use crate::ir::{Movement, Primitive};
 use crate::layout::{Axis, Cut, Cuts, Dims, Shape, axis_index};
 use crate::tensor::Argument::{Borrowed, Number, Owned};
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{Backward, Op, Raw, Tensor};
 
 impl<T: Element> Tensor<T> {
     /// Reverses one axis, or each of a list.

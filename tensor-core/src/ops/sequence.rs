@@ -1,8 +1,8 @@
 //! Evenly spaced values, and the identity matrix.
 
-use crate::dtype::{DType, Element, Number, Real, Scalar, Table, ToScalar, table};
+use crate::backend::Array;
+use crate::dtype::{DType, Element, Kind, Number, Real, Scalar, Table, ToScalar, kind, table};
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::{Array, Kind, kind};
 use crate::tensor::{Raw, Tensor};
 use num_complex::Complex;
 

@@ -1,13 +1,12 @@
 //! Views of a part of a tensor, and writes to one.
 
 use super::view::distinct_axes;
-use super::{Movement, Primitive, View};
-use crate::autograd::{Backward, Op};
-use crate::dtype::{Element, Scalar};
+use crate::backend::Array;
+use crate::dtype::{Element, Kind, Scalar};
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::{Array, Kind};
+use crate::ir::{Movement, Primitive, View};
 use crate::layout::{Axis, Cut, Dims, Layout, Slices, axis_index, stretches_to};
-use crate::tensor::{Argument, Operand, Raw, Tensor, argument};
+use crate::tensor::{Argument, Backward, Op, Operand, Raw, Tensor, argument};
 use std::borrow::Cow;
 
 impl<T: Element> Tensor<T> {

@@ -1,13 +1,11 @@
 //! Views that keep every element: reshapes, transposes and broadcasts.
 
-use super::{Movement, Primitive, View};
-use crate::autograd::{Backward, Op};
-use crate::dtype::{Element, Scalar};
+use crate::backend::Array;
+use crate::dtype::{Element, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
-use crate::jit;
-use crate::kernel::{Array, kind};
+use crate::ir::{Movement, Primitive, View};
 use crate::layout::{Axis, Dims, Shape, axis_index, count, stretches_to};
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{Backward, Op, Raw, Tensor, trace};
 
 impl<T: Element> Tensor<T> {
     /// The same elements in the same order, under another shape. One size may be -1, and is inferred.
@@ -253,7 +251,7 @@ impl Raw {
     pub(crate) fn squeeze(&self, axis: i128) -> Result<Raw> {
         let axis = axis_index("squeeze", axis, self.shape())?;
         // The size decides the result's rank, which a program can't leave open.
-        jit::read_size("squeeze", self, Some(axis));
+        trace::read_size("squeeze", self, Some(axis));
         let mut shape = Dims::from_slice(self.shape());
         if shape.remove(axis) != 1 {
             return Ok(self.clone());

@@ -4,9 +4,8 @@
 //! Outside `no_grad` that op is recorded, and a tracked leaf refuses. Inside, the tensor keeps its place
 //! in the graph: a leaf keeps its identity and its gradient.
 
-use crate::autograd::{Edge, is_grad_enabled};
 use crate::error::{Result, bail};
-use crate::tensor::Raw;
+use crate::tensor::{Edge, Raw, is_grad_enabled};
 
 impl Raw {
     /// Returns the place in the graph that the write must keep.

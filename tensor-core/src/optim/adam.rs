@@ -1,8 +1,8 @@
 //! Adam and AdamW.
 
 use super::engine::{Engine, LEARNING_RATE, Range, Rule, Update, WEIGHT_DECAY, optimizer};
+use crate::backend::Kernel;
 use crate::dtype::{Float, Table};
-use crate::kernel::Kernel;
 use smallvec::smallvec;
 
 // `new1` and `new2` are `1 - beta1` and `1 - beta2`, taken in f64. The bias corrections are in `rate` and `eps`.

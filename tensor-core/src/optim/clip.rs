@@ -1,15 +1,16 @@
 //! Gradient clipping.
 
 use super::wide;
-use crate::autograd::Edge;
+use crate::backend::cpu::threads;
+use crate::backend::cpu::vectorize::{Vectorized, vectorize};
+use crate::backend::{Array, Kernel};
+use crate::dtype::level::Isa;
 use crate::dtype::{DType, Scalar, Table};
 use crate::error::{OrPanic, Result};
-use crate::kernel::level::{Isa, Vectorized, vectorize};
-use crate::kernel::{Array, Kernel, threads};
 use crate::nn::{Module, visit};
 use crate::ops::elementwise::{apply_raw, clamp, mul};
 use crate::tensor::Argument::{Number, Owned};
-use crate::tensor::Raw;
+use crate::tensor::{Edge, Raw};
 
 /// Scales all gradients by one factor, so that their joint Euclidean norm is at most `max_norm`. Returns
 /// the norm that they had.

@@ -1,16 +1,15 @@
 //! What all optimizers do around their update formula.
 
-use super::wide::{self, make_reusable};
-use crate::autograd::Edge;
-use crate::dtype::{Scalar, Table};
+use super::wide;
+use super::wide::make_reusable;
+use crate::backend::{Array, Kernel};
+use crate::dtype::{Scalar, Table, kind};
 use crate::error::{Result, bail};
-use crate::jit;
-use crate::kernel::{Array, Kernel, kind};
-use crate::nn::Module;
-use crate::nn::visit::{self, Tied};
+use crate::nn::visit::Tied;
+use crate::nn::{Module, visit};
 use crate::ops::elementwise::{apply_all, apply_raw, eq, if_else};
-use crate::tensor::Argument::{self, Borrowed, Number, Owned};
-use crate::tensor::Raw;
+use crate::tensor::Argument::{Borrowed, Number, Owned};
+use crate::tensor::{Argument, Edge, Raw, trace};
 use indexmap::IndexMap;
 use smallvec::SmallVec;
 use std::collections::HashSet;
@@ -115,7 +114,7 @@ impl Engine {
 
     #[track_caller]
     pub fn step(&mut self, module: &mut dyn Module) -> Result<()> {
-        jit::refuse("step");
+        trace::refuse("step");
         let groups = visit::tie("step", visit::tensors_mut(module))?;
         self.check(&groups)?;
         let mut settings = self.settings.clone();

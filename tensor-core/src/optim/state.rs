@@ -10,9 +10,9 @@
 //! All of it is tensors, so that it survives being merged into a larger checkpoint.
 
 use super::engine::{Engine, Slot};
+use crate::backend::Array;
 use crate::dtype::{DType, Element};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::kernel::Array;
 use crate::tensor::{AnyTensor, Tensor, TensorMap};
 use std::collections::HashSet;
 

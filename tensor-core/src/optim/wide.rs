@@ -1,24 +1,21 @@
 //! Any parameter or gradient as f32 or f64 numbers, and back.
 
-use crate::dtype::DType;
+use crate::backend::Array;
+use crate::dtype::Kind;
 use crate::error::Result;
-use crate::kernel::{Array, Kind};
 use crate::layout::Dims;
-use crate::tensor::Raw;
 
 /// The dtype and shape that [`widen`] gives.
 pub fn form(array: &Array) -> (&'static Kind, Dims) {
     let mut shape = Dims::from_slice(array.shape());
     shape.extend(array.dtype().is_complex().then_some(2));
-    let dtype =
-        if matches!(array.dtype(), DType::Float64 | DType::Complex128) { DType::Float64 } else { DType::Float32 };
-    (Kind::of(dtype), shape)
+    (Kind::of(array.dtype().part().compute()), shape)
 }
 
 /// A half type as f32, and a complex number as a last axis of two parts.
 pub fn widen(array: &Array) -> Result<Array> {
     let (kind, shape) = form(array);
-    if array.dtype().is_complex() { same_bytes(array, kind, &shape) } else { cast(array, kind.dtype) }
+    if array.dtype().is_complex() { same_bytes(array, kind, &shape) } else { array.cast(kind.dtype) }
 }
 
 /// Undoes [`widen`].
@@ -26,12 +23,8 @@ pub fn narrow(wide: &Array, kind: &'static Kind) -> Result<Array> {
     if kind.dtype.is_complex() {
         same_bytes(wide, kind, &wide.shape()[..wide.shape().len() - 1])
     } else {
-        cast(wide, kind.dtype)
+        wide.cast(kind.dtype)
     }
-}
-
-fn cast(array: &Array, dtype: DType) -> Result<Array> {
-    Ok(Raw::from(array.clone()).cast(dtype)?.array)
 }
 
 fn same_bytes(array: &Array, kind: &'static Kind, shape: &[usize]) -> Result<Array> {

@@ -1,10 +1,9 @@
 //! A tensor whose dtype is only known at run time.
 
-use super::{Raw, Tensor};
-use crate::dtype::{DType, Element};
-use crate::error::{OrPanic, Result, bail};
-use crate::jit;
-use crate::kernel::{Array, Kind};
+use super::{Raw, Tensor, trace};
+use crate::backend::Array;
+use crate::dtype::{DType, Element, Kind};
+use crate::error::{Result, bail};
 
 /// A tensor of any dtype, as files and saved programs hold them.
 ///
@@ -47,7 +46,7 @@ impl AnyTensor {
     /// The number of elements.
     #[track_caller]
     pub fn numel(&self) -> usize {
-        jit::read_size("numel", &self.raw, None);
+        trace::read_size("numel", &self.raw, None);
         self.raw.array.numel()
     }
 
@@ -57,20 +56,6 @@ impl AnyTensor {
             bail!(DType, "the dtype is {}, not {}; to convert it, use `cast`", self.dtype(), T::DTYPE);
         }
         Ok(self.raw.clone().typed())
-    }
-
-    /// Casts to `T`, by the rules of [`Tensor::cast`].
-    #[track_caller]
-    pub fn cast<T: Element>(&self) -> Tensor<T> {
-        self.to_dtype(T::DTYPE).raw.typed()
-    }
-
-    /// Casts to a dtype that is chosen at run time, by the rules of [`Tensor::cast`].
-    #[doc(alias = "astype", alias = "to")]
-    #[must_use]
-    #[track_caller]
-    pub fn to_dtype(&self, dtype: DType) -> AnyTensor {
-        AnyTensor { raw: self.raw.cast(dtype).or_panic() }
     }
 
     pub(crate) fn from_bytes_with(

@@ -1,9 +1,8 @@
 //! How tensors print: a line of shape, dtype and tracking, then the values, aligned.
 
-use super::{AnyTensor, Raw, Tensor};
-use crate::dtype::{Element, Scalar, Table, table};
-use crate::kernel::Array;
-use crate::{DType, jit};
+use super::{AnyTensor, Raw, Tensor, trace};
+use crate::DType;
+use crate::dtype::{Element, Scalar};
 use std::fmt::{self, Write};
 
 /// The most values that are shown in full.
@@ -11,12 +10,6 @@ const MOST: usize = 1000;
 /// How many are kept at each end of an axis that is shortened.
 const EDGE: usize = 3;
 const LINE: usize = 100;
-
-static ELEMENT: Table<fn(&Array, usize) -> Scalar> = table!(Element, |T| element::<T>);
-
-fn element<T: Element>(array: &Array, at: usize) -> Scalar {
-    array.data::<T>()[at].to_scalar()
-}
 
 macro_rules! printed {
     ($([$($generics:tt)*] $ty:ty),*) => {$(
@@ -37,7 +30,7 @@ macro_rules! printed {
 printed!([T: Element] Tensor<T>, [] AnyTensor);
 
 fn print(raw: &Raw, in_full: bool, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    jit::read_values("printing", raw);
+    trace::read_values("printing", raw);
     write!(f, "Tensor({:?}, {}", raw.shape(), raw.dtype())?;
     match &raw.origin {
         Some(edge) if edge.is_leaf() => f.write_str(", requires_grad")?,
@@ -54,7 +47,7 @@ fn print(raw: &Raw, in_full: bool, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         offsets =
             offsets.iter().flat_map(|base| positions.iter().flatten().map(move |at| base + at * stride)).collect();
     }
-    let values: Vec<_> = offsets.into_iter().map(|at| ELEMENT.at(raw.dtype())(&raw.array, at)).collect();
+    let values: Vec<_> = offsets.into_iter().map(|at| raw.array.scalar(at)).collect();
     let cells = cells(&values, raw.dtype(), f.precision());
     let width = cells.iter().map(String::len).max().unwrap_or(0);
     nest(f, &shown, 0, width, &mut cells.iter())

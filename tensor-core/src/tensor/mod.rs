@@ -1,23 +1,29 @@
-//! The tensor types, and what may stand beside a tensor in an op.
+//! The tensor types, what may stand beside one in an op, and the graphs that it belongs to.
 
 mod any;
 mod data;
 mod display;
+pub(crate) mod graph;
 pub(crate) mod map;
+mod mode;
+mod op;
 mod operand;
 mod raw;
+pub(crate) mod trace;
 
 pub use any::AnyTensor;
 pub use data::Data;
 pub(crate) use data::shape_of;
+pub(crate) use graph::Edge;
 pub use map::TensorMap;
+pub use mode::{enable_grad, is_grad_enabled, no_grad};
+pub(crate) use op::{Backward, Gradients, Op, Saver};
 pub use operand::{Argument, Operand, argument};
 pub use raw::Raw;
 
-use crate::dtype::{DType, Element};
+use crate::backend::Array;
+use crate::dtype::{DType, Element, kind};
 use crate::error::{OrPanic, Result, bail};
-use crate::jit;
-use crate::kernel::Array;
 use crate::layout::{Axis, axis_index};
 use std::marker::PhantomData;
 
@@ -60,7 +66,7 @@ impl Raw {
     /// Puts the dtype back in the type.
     #[inline(always)]
     pub(crate) fn typed<T: Element>(self) -> Tensor<T> {
-        debug_assert!(self.dtype() as u8 == T::DTYPE as u8);
+        assert!(std::ptr::eq(self.kind(), kind::<T>()), "a tensor can only be given its own dtype");
         Tensor { raw: self, dtype: PhantomData }
     }
 }
@@ -92,7 +98,7 @@ impl<T: Element> Tensor<T> {
     #[track_caller]
     pub fn size(&self, axis: impl Axis) -> usize {
         let axis = axis_index("size", axis.written(), self.raw.shape()).or_panic();
-        jit::read_size("size", &self.raw, Some(axis));
+        trace::read_size("size", &self.raw, Some(axis));
         self.raw.shape()[axis]
     }
 
@@ -106,7 +112,7 @@ impl<T: Element> Tensor<T> {
     #[doc(alias = "len")]
     #[track_caller]
     pub fn numel(&self) -> usize {
-        jit::read_size("numel", &self.raw, None);
+        trace::read_size("numel", &self.raw, None);
         self.raw.array.numel()
     }
 

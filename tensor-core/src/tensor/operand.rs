@@ -2,8 +2,6 @@
 
 use super::{Raw, Tensor};
 use crate::dtype::{Differentiable, Element, Number, Scalar, ToScalar};
-use half::{bf16, f16};
-use num_complex::Complex;
 
 /// An operand without its type.
 pub enum Argument<'a> {
@@ -91,4 +89,4 @@ macro_rules! numbers {
 }
 numbers!(beside Number: u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
 numbers!(beside Differentiable: f32, f64);
-numbers!(beside their own dtype: bool, f16, bf16, Complex<f32>, Complex<f64>);
+crate::dtype::with_own_types!(numbers!(beside their own dtype: bool,));

@@ -1,9 +1,9 @@
 //! A tensor without its type, so that what does not depend on the dtype is compiled once.
 
-use crate::autograd::Edge;
-use crate::dtype::DType;
-use crate::jit::{self, Traced};
-use crate::kernel::{Array, Kind};
+use super::trace::Traced;
+use super::{Edge, trace};
+use crate::backend::Array;
+use crate::dtype::{DType, Kind};
 
 /// Elements, and the graphs that they belong to.
 #[derive(Clone)]
@@ -49,7 +49,7 @@ impl Raw {
     #[inline]
     #[track_caller]
     pub(crate) fn read_shape(&self, op: &'static str) -> &[usize] {
-        jit::read_size(op, self, None);
+        trace::read_size(op, self, None);
         self.shape()
     }
 
@@ -57,7 +57,7 @@ impl Raw {
     #[inline]
     #[track_caller]
     pub(crate) fn read(&self, op: &'static str) -> &Array {
-        jit::read_values(op, self);
+        trace::read_values(op, self);
         &self.array
     }
 

@@ -28,16 +28,22 @@ fn dtype_enum(rows: &[Row]) -> TokenStream {
     let count = rows.len();
     let variants: Vec<_> = rows.iter().map(|row| &row.variant).collect();
     let docs = rows.iter().map(|Row { docs, .. }| quote!(#(#docs)*));
-    let facts = rows.iter().map(|Row { methods, spellings, family, bytes, compute, .. }| {
-        let names = methods.iter().map(ToString::to_string);
-        let family = format_ident!("{}", ["Bool", "Unsigned", "Signed", "Float", "Complex"][*family as usize]);
-        quote!(Facts {
-            names: &[#(#names,)* #(#spellings),*],
-            family: Family::#family,
-            size: #bytes,
-            compute: <#compute as Element>::DTYPE,
-        })
-    });
+    let facts =
+        rows.iter().map(|Row { methods, spellings, family, ty, bytes, compute, part, codes, precision, .. }| {
+            let precision = precision.as_ref().map_or(quote!(None), ToTokens::to_token_stream);
+            let names = methods.iter().map(ToString::to_string);
+            let family = format_ident!("{}", ["Bool", "Unsigned", "Signed", "Float", "Complex"][*family as usize]);
+            quote!(Facts {
+                names: &[#(#names,)* #(#spellings),*],
+                family: Family::#family,
+                size: #bytes,
+                compute: <#compute as Element>::DTYPE,
+                part: <#part as Element>::DTYPE,
+                sum: <<#ty as Element>::Sum as Element>::DTYPE,
+                codes: #codes,
+                precision: #precision,
+            })
+        });
     quote! {
         /// The run-time name of a dtype.
         ///
@@ -127,12 +133,26 @@ fn conversions(rows: &[Row]) -> TokenStream {
         }
     });
     let ops = pairs().map(|(method, Row { ty, .. })| quote!(pub type #method = crate::formula::CastTo<#ty>;));
+    let own =
+        rows.iter().filter(|row| row.family == Complex || row.family == Float && row.bytes < 4).map(|row| &row.ty);
     quote! {
-        impl<T: Element> crate::Tensor<T> { #(#methods)* }
+        /// Writes the conversion methods. They belong to a later layer than the table.
+        macro_rules! conversions {
+            () => {
+                impl<T: Element> crate::Tensor<T> { #(#methods)* }
 
-        /// The conversion methods, as the body of an op calls them.
-        #[allow(non_camel_case_types, missing_docs)]
-        pub mod conversions { #(#ops)* }
+                /// The conversion methods, as the body of an op calls them.
+                #[allow(non_camel_case_types, missing_docs)]
+                pub mod conversions { #(#ops)* }
+            };
+        }
+        pub(crate) use conversions;
+
+        /// Calls a macro with some tokens and then the dtypes that are not Rust's own numbers.
+        macro_rules! with_own_types {
+            ($call:ident!($($first:tt)*)) => { $call!($($first)* #(#own),*); };
+        }
+        pub(crate) use with_own_types;
     }
 }
 

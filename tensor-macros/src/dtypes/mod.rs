@@ -6,7 +6,7 @@ mod promote;
 use proc_macro2::TokenStream;
 use syn::parse::{Parse, ParseStream, Parser};
 use syn::punctuated::Punctuated;
-use syn::{Attribute, Ident, LitInt, LitStr, Token, Type, bracketed};
+use syn::{Attribute, Expr, Ident, LitInt, LitStr, Token, Type, bracketed};
 
 pub fn expand(input: TokenStream) -> syn::Result<TokenStream> {
     let rows: Vec<Row> = Punctuated::<Row, Token![;]>::parse_terminated.parse2(input)?.into_iter().collect();
@@ -22,7 +22,8 @@ enum Family {
     Complex,
 }
 
-/// `Variant: type, Family, bytes, [methods], ["spellings"]` and then, optionally, `compute = type` or `part = type`.
+/// `Variant: type, Family, bytes, [methods], ["spellings"]` , `codes = ..` and, where they apply,
+/// `compute = type`, `part = type` and `precision = ..`.
 struct Row {
     docs: Vec<Attribute>,
     variant: Ident,
@@ -34,6 +35,9 @@ struct Row {
     spellings: Vec<LitStr>,
     compute: Type,
     part: Type,
+    /// Expressions for the fields of `Facts` with these names.
+    codes: Option<Expr>,
+    precision: Option<Expr>,
 }
 
 impl Parse for Row {
@@ -53,19 +57,35 @@ impl Parse for Row {
         };
         let bytes = after_comma::<LitInt>(input)?.base10_parse()?;
         let (methods, spellings) = (list(input)?, list(input)?);
-        let mut row =
-            Row { docs, variant, family, bytes, methods, spellings, compute: ty.clone(), part: ty.clone(), ty };
+        let mut row = Row {
+            docs,
+            variant,
+            family,
+            bytes,
+            methods,
+            spellings,
+            compute: ty.clone(),
+            part: ty.clone(),
+            ty,
+            codes: None,
+            precision: None,
+        };
         while input.peek(Token![,]) {
             let key: Ident = after_comma(input)?;
             input.parse::<Token![=]>()?;
             match key.to_string().as_str() {
                 "compute" => row.compute = input.parse()?,
                 "part" => row.part = input.parse()?,
-                _ => return Err(syn::Error::new(key.span(), "expected `compute` or `part`")),
+                "codes" => row.codes = Some(input.parse()?),
+                "precision" => row.precision = Some(input.parse()?),
+                _ => return Err(syn::Error::new(key.span(), "expected `codes`, `compute`, `part` or `precision`")),
             }
         }
         if row.methods.is_empty() {
             return Err(syn::Error::new(row.variant.span(), "a dtype needs a conversion method, which names it"));
+        }
+        if row.codes.is_none() || row.precision.is_some() != (family == Family::Float) {
+            return Err(syn::Error::new(row.variant.span(), "a dtype needs `codes`, and a float a `precision` too"));
         }
         Ok(row)
     }

@@ -66,6 +66,15 @@ pub fn op(op: &Op, lowered: Option<&Lowered>) -> TokenStream {
     }
 }
 
+/// Lists the built-in ops of one table, so that a tape or a saved program can find them by name.
+pub fn registry(names: &[Ident]) -> TokenStream {
+    let labels = names.iter().map(Ident::to_string);
+    quote! {
+        #[allow(dead_code, reason = "a table of ops that no trace sees is in no registry")]
+        pub(crate) static OPS: crate::ops::elementwise::Registry = &[#((#labels, #names::kernels)),*];
+    }
+}
+
 struct Emitter<'a> {
     op: &'a Op,
     private: TokenStream,
@@ -114,12 +123,12 @@ impl<'a> Emitter<'a> {
         let (root, inputs, body) = (mode(0), self.input_names(), &op.body);
         let names = op.inputs.iter().map(|input| &input.name);
         let (first, dtype) = (&inputs[0], &op.generics[0].name);
+        let (label, partial) = (self.name.to_string(), op.flags.partial);
         let identity = op.flags.complex_only.then(|| quote!(if !#dtype::IS_COMPLEX { return (#first,); }));
         quote! {
             #identity
             if __M::SYMBOLIC {
-                let kernel = Self::kernel::<<#dtype as #private::Element>::Compute>();
-                (#private::Value::symbol(#root.call(kernel, &[#(#inputs.slot()),*])),)
+                (#private::Value::called(#root, #label, #partial, &[#(#inputs.slot()),*]),)
             } else {
                 #[allow(unused_variables)]
                 let (mode, #(#names),*) = (#root, #(#inputs.get()),*);
@@ -139,7 +148,7 @@ impl<'a> Emitter<'a> {
         let slots = quote!(&[#(#inputs.slot()),*]);
         quote! {
             if __M::SYMBOLIC && #root.keeps_ops_whole() {
-                return (#(#private::Value::symbol(#root.whole(#kernel, #slots, #results)),)*);
+                return (#(#private::Value::whole(#root, #kernel, #slots, #results),)*);
             }
         }
     }

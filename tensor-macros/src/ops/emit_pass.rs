@@ -1,6 +1,6 @@
 //! Writes a formula's statements forwards, and backwards for its gradient.
 
-use super::ir::{Callee, Formula, Statement, Value};
+use super::ir::{Callee, Formula, Statement, Variable};
 use proc_macro2::{Literal, Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::Ident;
@@ -27,7 +27,7 @@ pub fn mode(scope: usize) -> Ident {
     temporary("mode", scope, Span::call_site())
 }
 
-pub fn mention(value: &Value) -> Ident {
+pub fn mention(value: &Variable) -> Ident {
     temporary("value", value.id, value.span)
 }
 

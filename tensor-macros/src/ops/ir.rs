@@ -9,7 +9,7 @@ pub const MAX_RESULTS: usize = 32;
 
 /// A mention of a value, with the tokens that errors about it point to.
 #[derive(Clone, Copy)]
-pub struct Value {
+pub struct Variable {
     pub id: usize,
     pub span: Span,
 }
@@ -27,34 +27,34 @@ pub enum Callee {
 
 pub enum Statement {
     Integer {
-        to: Value,
+        to: Variable,
         value: i128,
     },
     /// A float or bool literal, or a path to a `const`.
     Constant {
-        to: Value,
+        to: Variable,
         value: TokenStream,
     },
     /// A literal or an input that is about to be compared, rounded to its dtype.
     Rounded {
-        to: Value,
-        from: Value,
+        to: Variable,
+        from: Variable,
     },
     /// `let x: T = ..`.
     Ascribe {
-        value: Value,
+        value: Variable,
         ty: Type,
     },
     /// Opens scope `id`, which counts only where `condition` holds.
     Branch {
         id: usize,
         parent: usize,
-        condition: Value,
+        condition: Variable,
     },
     Call {
-        to: Vec<Value>,
+        to: Vec<Variable>,
         callee: Callee,
-        args: Vec<Value>,
+        args: Vec<Variable>,
         scope: usize,
         span: Span,
     },
@@ -64,7 +64,7 @@ pub enum Statement {
 #[derive(Default)]
 pub struct Formula {
     pub statements: Vec<Statement>,
-    pub results: Vec<Value>,
+    pub results: Vec<Variable>,
     /// For each value, the mask of the inputs and results that it is computed from.
     pub sources: Vec<u128>,
 }

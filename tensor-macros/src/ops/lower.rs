@@ -1,6 +1,6 @@
 //! Flattens a body into statements. Both arms of an `if` run, and a select joins them.
 
-use super::ir::{Callee, Formula, Lowered, MAX_INPUTS, Statement, Value};
+use super::ir::{Callee, Formula, Lowered, MAX_INPUTS, Statement, Variable};
 use super::parse::Op;
 use super::{Errors, listed};
 use proc_macro2::Span;
@@ -30,7 +30,7 @@ pub fn op(op: &Op, errors: &mut Errors) -> Lowered {
 /// An arm of an `if` that is being lowered.
 struct Arm {
     scope: usize,
-    condition: Value,
+    condition: Variable,
     /// Values below this one come from outside the arm.
     first: usize,
     gated: HashMap<usize, usize>,
@@ -51,7 +51,7 @@ enum Precision {
 
 struct Lowering<'a> {
     formula: Formula,
-    names: Vec<(Ident, Vec<Value>)>,
+    names: Vec<(Ident, Vec<Variable>)>,
     arms: Vec<Arm>,
     scopes: usize,
     precisions: Vec<Precision>,
@@ -77,40 +77,40 @@ impl<'a> Lowering<'a> {
         this
     }
 
-    fn finish(mut self, results: Vec<Value>, count: usize, span: Span) -> Formula {
+    fn finish(mut self, results: Vec<Variable>, count: usize, span: Span) -> Formula {
         self.formula.results = self.exactly(results, count, span);
         self.formula
     }
 
-    fn fresh(&mut self, span: Span, sources: u128, precision: Precision) -> Value {
+    fn fresh(&mut self, span: Span, sources: u128, precision: Precision) -> Variable {
         self.formula.sources.push(sources);
         self.precisions.push(precision);
-        Value { id: self.precisions.len() - 1, span }
+        Variable { id: self.precisions.len() - 1, span }
     }
 
     /// Reports a mistake, and stands in for the values that were wanted so that lowering can go on.
-    fn refuse(&mut self, tokens: impl ToTokens, message: &str, count: usize) -> Vec<Value> {
+    fn refuse(&mut self, tokens: impl ToTokens, message: &str, count: usize) -> Vec<Variable> {
         self.errors.on(tokens, message);
-        vec![Value { id: 0, span: Span::call_site() }; count]
+        vec![Variable { id: 0, span: Span::call_site() }; count]
     }
 
-    fn exactly(&mut self, mut values: Vec<Value>, count: usize, span: Span) -> Vec<Value> {
+    fn exactly(&mut self, mut values: Vec<Variable>, count: usize, span: Span) -> Vec<Variable> {
         if values.len() != count {
             let words = |n| if n == 1 { "one value".to_owned() } else { format!("a tuple of {n} values") };
             let span = values.first().map_or(span, |first| first.span);
             self.errors.at(span, format!("expected {} here, found {}", words(count), words(values.len())));
-            values.resize(count, Value { id: 0, span });
+            values.resize(count, Variable { id: 0, span });
         }
         values
     }
 
-    fn value(&mut self, expr: &Expr) -> Value {
+    fn value(&mut self, expr: &Expr) -> Variable {
         let values = self.values(expr, 1);
         self.exactly(values, 1, expr.span())[0]
     }
 
     /// `count` says how many results a call has, which only its use can tell.
-    fn values(&mut self, expr: &Expr, count: usize) -> Vec<Value> {
+    fn values(&mut self, expr: &Expr, count: usize) -> Vec<Variable> {
         match expr {
             Expr::Paren(inner) => self.values(&inner.expr, count),
             Expr::Group(inner) => self.values(&inner.expr, count),
@@ -143,7 +143,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn block(&mut self, block: &Block, count: usize) -> Vec<Value> {
+    fn block(&mut self, block: &Block, count: usize) -> Vec<Variable> {
         let (outer, before) = (self.names.len(), self.errors.0.len());
         let mut results = None;
         for (i, statement) in block.stmts.iter().enumerate() {
@@ -166,7 +166,7 @@ impl<'a> Lowering<'a> {
             if self.errors.0.len() == before {
                 self.errors.at(span, "this block needs a value as its last expression");
             }
-            vec![Value { id: 0, span }; count]
+            vec![Variable { id: 0, span }; count]
         })
     }
 
@@ -180,7 +180,7 @@ impl<'a> Lowering<'a> {
         self.bind(&local.pat, values);
     }
 
-    fn bind(&mut self, pattern: &Pat, values: Vec<Value>) {
+    fn bind(&mut self, pattern: &Pat, values: Vec<Variable>) {
         match pattern {
             Pat::Wild(_) => {}
             Pat::Ident(name) if name.by_ref.is_none() && name.subpat.is_none() => {
@@ -203,7 +203,7 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn literal(&mut self, literal: &Lit, negative: bool) -> Vec<Value> {
+    fn literal(&mut self, literal: &Lit, negative: bool) -> Vec<Variable> {
         let (span, minus) = (literal.span(), negative.then(|| quote!(-)));
         let to = self.fresh(span, 0, Precision::Number);
         let (statement, suffix) = match literal {
@@ -227,11 +227,11 @@ impl<'a> Lowering<'a> {
         vec![to]
     }
 
-    fn path(&mut self, path: &syn::ExprPath, count: usize) -> Vec<Value> {
+    fn path(&mut self, path: &syn::ExprPath, count: usize) -> Vec<Variable> {
         let span = path.span();
         if let Some(name) = path.path.get_ident() {
             if let Some((_, values)) = self.names.iter().rev().find(|(known, _)| known == name) {
-                return values.clone().into_iter().map(|value| self.enter(Value { span, ..value })).collect();
+                return values.clone().into_iter().map(|value| self.enter(Variable { span, ..value })).collect();
             }
             if !name.to_string().starts_with(char::is_uppercase) {
                 let mut known: Vec<String> = Vec::new();
@@ -247,7 +247,7 @@ impl<'a> Lowering<'a> {
         vec![to]
     }
 
-    fn field(&mut self, field: &syn::ExprField) -> Vec<Value> {
+    fn field(&mut self, field: &syn::ExprField) -> Vec<Variable> {
         let values = self.values(&field.base, 1);
         match &field.member {
             Member::Unnamed(index) if values.len() > 1 && (index.index as usize) < values.len() => {
@@ -259,7 +259,7 @@ impl<'a> Lowering<'a> {
 
     /// Passes an outer value through a gate for each arm that it enters. The gate's gradient is a
     /// select, so a NaN from the arm that was not taken never gets out.
-    fn enter(&mut self, mut value: Value) -> Value {
+    fn enter(&mut self, mut value: Variable) -> Variable {
         for depth in 0..self.arms.len() {
             let Arm { condition, first, ref gated, .. } = self.arms[depth];
             let outside =
@@ -276,7 +276,7 @@ impl<'a> Lowering<'a> {
         value
     }
 
-    fn branch(&mut self, branch: &ExprIf, count: usize) -> Vec<Value> {
+    fn branch(&mut self, branch: &ExprIf, count: usize) -> Vec<Variable> {
         let span = branch.if_token.span;
         let taken = self.value(&branch.cond);
         self.formula.statements.push(Statement::Ascribe { value: taken, ty: parse_quote!(::core::primitive::bool) });
@@ -290,7 +290,7 @@ impl<'a> Lowering<'a> {
         then.into_iter().zip(otherwise).map(|(a, b)| self.builtin("if_else", span, vec![taken, a, b])).collect()
     }
 
-    fn arm<R>(&mut self, condition: Value, lower: impl FnOnce(&mut Self) -> R) -> R {
+    fn arm<R>(&mut self, condition: Variable, lower: impl FnOnce(&mut Self) -> R) -> R {
         self.scopes += 1;
         self.formula.statements.push(Statement::Branch { id: self.scopes, parent: self.scope(), condition });
         self.arms.push(Arm { scope: self.scopes, condition, first: self.precisions.len(), gated: HashMap::new() });
@@ -303,12 +303,12 @@ impl<'a> Lowering<'a> {
         self.arms.last().map_or(0, |arm| arm.scope)
     }
 
-    fn unary(&mut self, name: &str, span: Span, operand: &Expr) -> Vec<Value> {
+    fn unary(&mut self, name: &str, span: Span, operand: &Expr) -> Vec<Variable> {
         let operand = self.value(operand);
         vec![self.builtin(name, span, vec![operand])]
     }
 
-    fn binary(&mut self, binary: &syn::ExprBinary) -> Vec<Value> {
+    fn binary(&mut self, binary: &syn::ExprBinary) -> Vec<Variable> {
         let name = match binary.op {
             BinOp::Add(_) => "add",
             BinOp::Sub(_) => "sub",
@@ -342,7 +342,7 @@ impl<'a> Lowering<'a> {
         vec![self.builtin(name, span, vec![left, right])]
     }
 
-    fn method(&mut self, call: &ExprMethodCall) -> Vec<Value> {
+    fn method(&mut self, call: &ExprMethodCall) -> Vec<Variable> {
         let args: Vec<_> = [&*call.receiver].into_iter().chain(&call.args).map(|arg| self.value(arg)).collect();
         let (span, types) = (call.method.span(), dtypes(call.turbofish.as_ref()));
         if call.method == "cast" {
@@ -358,7 +358,7 @@ impl<'a> Lowering<'a> {
         vec![self.builtin(&call.method.to_string(), span, args)]
     }
 
-    fn function(&mut self, call: &ExprCall, count: usize) -> Vec<Value> {
+    fn function(&mut self, call: &ExprCall, count: usize) -> Vec<Variable> {
         let mut func = &*call.func;
         while let Expr::Group(group) = func {
             func = &group.expr;
@@ -375,9 +375,9 @@ impl<'a> Lowering<'a> {
         self.call(Callee::User(path, types), args, count, span)
     }
 
-    fn builtin(&mut self, name: &str, span: Span, mut args: Vec<Value>) -> Value {
+    fn builtin(&mut self, name: &str, span: Span, mut args: Vec<Variable>) -> Variable {
         // A number is rounded only beside what is rounded too: `x * x > 1e5` must work for f16.
-        let is_computed = |arg: &Value| self.precisions[arg.id] == Precision::Computed;
+        let is_computed = |arg: &Variable| self.precisions[arg.id] == Precision::Computed;
         if ["eq", "ne", "lt", "le", "gt", "ge"].contains(&name) && !args.iter().any(is_computed) {
             for arg in &mut args {
                 if self.precisions[arg.id] != Precision::Stored {
@@ -389,7 +389,7 @@ impl<'a> Lowering<'a> {
         self.call(Callee::Builtin(Ident::new(name.trim_start_matches("r#"), span)), args, 1, span)[0]
     }
 
-    fn call(&mut self, callee: Callee, args: Vec<Value>, count: usize, span: Span) -> Vec<Value> {
+    fn call(&mut self, callee: Callee, args: Vec<Variable>, count: usize, span: Span) -> Vec<Variable> {
         let sources = args.iter().fold(0, |mask, arg| mask | self.formula.sources[arg.id]);
         let precision = if matches!(callee, Callee::Cast(_)) { Precision::Stored } else { Precision::Computed };
         let to: Vec<_> = (0..count).map(|_| self.fresh(span, sources, precision)).collect();

@@ -25,7 +25,7 @@ pub enum Home {
 
 pub fn expand(input: TokenStream, home: Home) -> TokenStream {
     let mut errors = Errors::default();
-    let mut out = TokenStream::new();
+    let (mut out, mut names) = (TokenStream::new(), Vec::new());
     for item in parse::items(input, &mut errors) {
         let before = errors.0.len();
         let Some(op) = parse::op(item, home, &mut errors) else { continue };
@@ -33,6 +33,10 @@ pub fn expand(input: TokenStream, home: Home) -> TokenStream {
         let lowered = lower::op(&op, &mut errors);
         // A faulty op keeps its signature, so that its callers add no errors of their own.
         out.extend(emit::op(&op, (errors.0.len() == before).then_some(&lowered)));
+        names.push(op.sig.ident);
+    }
+    if home == Home::Builtin {
+        out.extend(emit::registry(&names));
     }
     out.extend(errors.0.into_iter().map(syn::Error::into_compile_error));
     out

@@ -15,7 +15,7 @@ impl Serialize for DataOf<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (tensor, dtype) = (self.0, self.0.dtype());
         if !serializer.is_human_readable() {
-            let array = tensor.raw.read("serialize").contiguous().map_err(ser::Error::custom)?;
+            let array = tensor.raw.read("serialize").host().map_err(ser::Error::custom)?;
             let bytes = array.bytes().expect("a contiguous array has bytes");
             if cfg!(target_endian = "little") {
                 return serializer.serialize_bytes(bytes);
@@ -57,18 +57,18 @@ impl<F: Serialize + Copy + Into<f64>> Serialize for Float<F> {
 /// Data whose dtype may not be known yet: fields can come in any order.
 pub(super) enum Data {
     Bytes(Vec<u8>),
-    Values(Vec<Value>),
+    Values(Vec<Datum>),
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Value {
+pub(super) enum Datum {
     Bool(bool),
     Integer(i128),
     Float(f64),
     Complex(f64, f64),
 }
 
-impl Value {
+impl Datum {
     fn real(self) -> Option<f64> {
         match self {
             Self::Integer(value) => Some(value as f64),
@@ -113,19 +113,19 @@ impl Data {
             }
         };
         match dtype {
-            DType::Bool => build(&values, Value::boolean, dtype, shape),
-            DType::UInt64 => build(&values, Value::integer::<u64>, dtype, shape),
-            _ if dtype.is_complex() => build(&values, Value::complex, dtype, shape),
-            _ if dtype.is_float() => build(&values, Value::real, dtype, shape),
-            _ => build(&values, Value::integer::<i64>, dtype, shape),
+            DType::Bool => build(&values, Datum::boolean, dtype, shape),
+            DType::UInt64 => build(&values, Datum::integer::<u64>, dtype, shape),
+            _ if dtype.is_complex() => build(&values, Datum::complex, dtype, shape),
+            _ if dtype.is_float() => build(&values, Datum::real, dtype, shape),
+            _ => build(&values, Datum::integer::<i64>, dtype, shape),
         }
     }
 }
 
 /// Goes through `Wide`, the widest type of the dtype's kind, and refuses a value that does not fit the dtype.
 fn build<Wide: Element + Survives>(
-    values: &[Value],
-    widen: fn(Value) -> Option<Wide>,
+    values: &[Datum],
+    widen: fn(Datum) -> Option<Wide>,
     dtype: DType,
     shape: &[usize],
 ) -> Result<AnyTensor, String> {
@@ -193,7 +193,7 @@ impl<'de> Visitor<'de> for DataVisitor {
     }
 }
 
-impl<'de> Deserialize<'de> for Value {
+impl<'de> Deserialize<'de> for Datum {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(ValueVisitor)
     }
@@ -202,42 +202,42 @@ impl<'de> Deserialize<'de> for Value {
 struct ValueVisitor;
 
 impl<'de> Visitor<'de> for ValueVisitor {
-    type Value = Value;
+    type Value = Datum;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a number, a bool, \"inf\", \"-inf\", \"NaN\" or a pair of a real and an imaginary part")
     }
 
-    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
-        Ok(Value::Bool(value))
+    fn visit_bool<E>(self, value: bool) -> Result<Datum, E> {
+        Ok(Datum::Bool(value))
     }
 
-    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
-        Ok(Value::Integer(value.into()))
+    fn visit_i64<E>(self, value: i64) -> Result<Datum, E> {
+        Ok(Datum::Integer(value.into()))
     }
 
-    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
-        Ok(Value::Integer(value.into()))
+    fn visit_u64<E>(self, value: u64) -> Result<Datum, E> {
+        Ok(Datum::Integer(value.into()))
     }
 
-    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
-        Ok(Value::Float(value))
+    fn visit_f64<E>(self, value: f64) -> Result<Datum, E> {
+        Ok(Datum::Float(value))
     }
 
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Value, E> {
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Datum, E> {
         match text {
-            "inf" => Ok(Value::Float(f64::INFINITY)),
-            "-inf" => Ok(Value::Float(f64::NEG_INFINITY)),
-            "NaN" => Ok(Value::Float(f64::NAN)),
+            "inf" => Ok(Datum::Float(f64::INFINITY)),
+            "-inf" => Ok(Datum::Float(f64::NEG_INFINITY)),
+            "NaN" => Ok(Datum::Float(f64::NAN)),
             _ => Err(E::invalid_value(de::Unexpected::Str(text), &self)),
         }
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut parts: A) -> Result<Value, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut parts: A) -> Result<Datum, A::Error> {
         let mut part = || {
-            let part = parts.next_element::<Value>()?.and_then(Value::real);
+            let part = parts.next_element::<Datum>()?.and_then(Datum::real);
             part.ok_or_else(|| <A::Error as de::Error>::invalid_value(de::Unexpected::Seq, &self))
         };
-        Ok(Value::Complex(part()?, part()?))
+        Ok(Datum::Complex(part()?, part()?))
     }
 }

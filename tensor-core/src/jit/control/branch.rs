@@ -3,10 +3,9 @@
 use super::carry::{Slot, State};
 use super::jump::{Jump, Needs};
 use super::{Body, Exit, Frame, Outcome, current};
-use crate::jit::graph::{Block, Id, Node, Type};
-use crate::jit::op::Op;
-use crate::jit::recording::{Place, Recording, Trace};
-use crate::kernel::Array;
+use crate::backend::Array;
+use crate::ir::{Block, Id, Node, Primitive, Type};
+use crate::tensor::trace::{Place, Recording, Trace};
 use crate::tensor::{Raw, Tensor};
 use std::panic::Location;
 
@@ -124,7 +123,7 @@ impl Fork {
         });
         let Join { sides: [first, second], outputs, .. } = join;
         let block = |nodes, outputs| Block { inputs: Vec::new(), nodes, outputs };
-        let op = Op::If { then: block(then.nodes, first), otherwise: block(otherwise.nodes, second) };
+        let op = Primitive::If { then: block(then.nodes, first), otherwise: block(otherwise.nodes, second) };
         trace.lock().add(Node::new("if", place, op, vec![condition], outputs));
         if needs == Needs::Selection {
             jump = jump.with_code(trace.at(place, || self.condition.if_else(then.jump.code(), otherwise.jump.code())));
@@ -166,6 +165,6 @@ impl Join<'_> {
 
 /// A constant for a value that is never read.
 pub(super) fn placeholder(recording: &mut Recording, like: &Type) -> Id {
-    let array = Array::zeros(crate::kernel::Kind::of(like.dtype), &vec![0; like.rank()]);
+    let array = Array::zeros(crate::dtype::Kind::of(like.dtype), &vec![0; like.rank()]);
     recording.constant(&array.expect("it has one element at most"))
 }

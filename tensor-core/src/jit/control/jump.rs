@@ -1,8 +1,8 @@
 //! Whether, and to where, a body jumped.
 
 use super::current;
-use crate::jit::recording::Place;
 use crate::tensor::Tensor;
+use crate::tensor::trace::Place;
 
 /// A code: 0 for none, 1 and 2 to continue and break the innermost loop, 3 and 4 for the loop around
 /// it, and so on.

@@ -13,7 +13,7 @@ pub use branch::{Condition, branch};
 pub use carry::{Codec, Late, State, result, reuse, variable};
 pub use repeat::{repeat, unroll};
 
-use super::recording::{Place, Trace};
+use crate::tensor::trace::{Place, Trace};
 use carry::Slot;
 use jump::Jump;
 

@@ -4,11 +4,10 @@ use super::branch::{choose, placeholder};
 use super::carry::{Slot, State};
 use super::jump::Jump;
 use super::{Body, Exit, Frame, Outcome, current};
-use crate::jit::graph::{Block, Id, Node, Type};
-use crate::jit::op::Op;
-use crate::jit::recording::{Place, Trace};
+use crate::backend::Array;
+use crate::ir::{Block, Id, Node, Primitive, Type};
 use crate::jit::run::Machine;
-use crate::kernel::Array;
+use crate::tensor::trace::{Place, Trace};
 use std::panic::Location;
 
 /// More rounds than this are surely an iterator that has no end.
@@ -138,7 +137,7 @@ impl Round {
                 (id, example)
             }));
         }
-        let node = Node::new("loop", place, Op::Loop { body }, inputs, outputs);
+        let node = Node::new("loop", place, Primitive::Loop { body }, inputs, outputs);
 
         // The code after the loop needs true examples. Where the example does not get to, it might never end.
         if recording.skipped().is_none() && recording.failure.is_none() {

@@ -33,7 +33,7 @@ pub(super) struct Builder {
 
 /// A value of the graph being built.
 #[derive(Clone, Copy)]
-pub(super) struct Value<'a> {
+pub(super) struct Symbol<'a> {
     pub builder: &'a Builder,
     id: usize,
     pub dtype: DType,
@@ -45,14 +45,14 @@ impl Builder {
     }
 
     #[inline(never)]
-    pub fn named(&self, name: String, dtype: DType) -> Value<'_> {
+    pub fn named(&self, name: String, dtype: DType) -> Symbol<'_> {
         let mut names = self.names.borrow_mut();
         names.push(name);
-        Value { builder: self, id: names.len() - 1, dtype }
+        Symbol { builder: self, id: names.len() - 1, dtype }
     }
 
     #[inline(never)]
-    pub fn fresh(&self, prefix: &str, dtype: DType) -> Value<'_> {
+    pub fn fresh(&self, prefix: &str, dtype: DType) -> Symbol<'_> {
         let mut name = format!("{prefix}{}", self.names.borrow().len());
         while self.reserved.contains(&name) {
             name.push('_');
@@ -61,34 +61,40 @@ impl Builder {
     }
 
     /// Stands for an optional input that is left out.
-    pub fn absent(&self) -> Value<'_> {
+    pub fn absent(&self) -> Symbol<'_> {
         self.named(String::new(), DType::Bool)
     }
 
     #[inline(never)]
-    pub fn emit(&self, op: &'static str, inputs: &[Value], outputs: &[Value], attributes: Attributes) {
-        let names = |values: &[Value]| values.iter().map(|value| value.name()).collect();
+    pub fn emit(&self, op: &'static str, inputs: &[Symbol], outputs: &[Symbol], attributes: Attributes) {
+        let names = |values: &[Symbol]| values.iter().map(|value| value.name()).collect();
         let origin = self.origin.borrow().clone();
         self.nodes.borrow_mut().push(Node { op, inputs: names(inputs), outputs: names(outputs), attributes, origin });
     }
 
     #[inline(never)]
-    pub fn node(&self, op: &'static str, inputs: &[Value], attributes: Attributes, dtypes: &[DType]) -> Vec<Value<'_>> {
+    pub fn node(
+        &self,
+        op: &'static str,
+        inputs: &[Symbol],
+        attributes: Attributes,
+        dtypes: &[DType],
+    ) -> Vec<Symbol<'_>> {
         let outputs: Vec<_> = dtypes.iter().map(|&dtype| self.fresh("t", dtype)).collect();
         self.emit(op, inputs, &outputs, attributes);
         outputs
     }
 
     #[inline(never)]
-    fn literal(&self, dtype: DType, shape: Vec<usize>, bytes: Vec<u8>) -> Value<'_> {
+    fn literal(&self, dtype: DType, shape: Vec<usize>, bytes: Vec<u8>) -> Symbol<'_> {
         let mut literals = self.literals.borrow_mut();
         let id = *literals.entry(Literal { dtype, shape, bytes }).or_insert_with(|| self.fresh("c", dtype).id);
-        Value { builder: self, id, dtype }
+        Symbol { builder: self, id, dtype }
     }
 
     /// A scalar. An integer keeps its low bits.
     #[inline(never)]
-    pub fn int(&self, dtype: DType, value: i128) -> Value<'_> {
+    pub fn int(&self, dtype: DType, value: i128) -> Symbol<'_> {
         match dtype {
             _ if dtype.is_float() => self.float(dtype, value as f64),
             DType::Bool => self.literal(dtype, vec![], vec![u8::from(value != 0)]),
@@ -97,37 +103,37 @@ impl Builder {
     }
 
     #[inline(never)]
-    pub fn float(&self, dtype: DType, value: f64) -> Value<'_> {
+    pub fn float(&self, dtype: DType, value: f64) -> Symbol<'_> {
         match dtype {
             DType::Float64 => self.literal(dtype, vec![], value.to_le_bytes().to_vec()),
             DType::Float32 => self.literal(dtype, vec![], (value as f32).to_le_bytes().to_vec()),
-            DType::Float16 | DType::BFloat16 => self.float(DType::Float32, value).convert(dtype),
+            _ if dtype.is_narrow() => self.float(DType::Float32, value).convert(dtype),
             _ => self.int(dtype, value as i128),
         }
     }
 
     /// An int64 scalar.
-    pub fn index(&self, value: i64) -> Value<'_> {
+    pub fn index(&self, value: i64) -> Symbol<'_> {
         self.int(DType::Int64, value.into())
     }
 
     /// An int64 vector.
     #[inline(never)]
-    pub fn ints(&self, values: &[i64]) -> Value<'_> {
+    pub fn ints(&self, values: &[i64]) -> Symbol<'_> {
         self.literal(DType::Int64, vec![values.len()], values.iter().flat_map(|value| value.to_le_bytes()).collect())
     }
 
-    pub fn axes(&self, axes: &[usize]) -> Value<'_> {
+    pub fn axes(&self, axes: &[usize]) -> Symbol<'_> {
         self.ints(&signed(axes))
     }
 
     /// A float64 vector.
-    pub fn doubles(&self, values: &[f64]) -> Value<'_> {
+    pub fn doubles(&self, values: &[f64]) -> Symbol<'_> {
         self.literal(DType::Float64, vec![values.len()], values.iter().flat_map(|value| value.to_le_bytes()).collect())
     }
 
     #[inline(never)]
-    pub fn concat<'a>(&'a self, parts: &[Value<'a>], axis: usize) -> Value<'a> {
+    pub fn concat<'a>(&'a self, parts: &[Symbol<'a>], axis: usize) -> Symbol<'a> {
         self.node("Concat", parts, vec![("axis", axis.into())], &[parts[0].dtype])[0]
     }
 
@@ -135,7 +141,7 @@ impl Builder {
     pub fn subgraph<'a>(
         &'a self,
         inputs: &[(DType, Option<Vec<Size>>)],
-        build: impl FnOnce(&[Value<'a>]) -> Vec<Value<'a>>,
+        build: impl FnOnce(&[Symbol<'a>]) -> Vec<Symbol<'a>>,
     ) -> Attribute {
         let (outer, origin) = (self.nodes.take(), self.origin.borrow().clone());
         self.deepest.set(self.deepest.get().max(self.depth.replace(self.depth.get() + 1) + 1));
@@ -154,10 +160,10 @@ impl Builder {
     /// returns beyond the state is stacked along a new first axis.
     pub fn repeat<'a>(
         &'a self,
-        count: Value<'a>,
-        state: &[Value<'a>],
-        step: impl FnOnce(Value<'a>, &[Value<'a>]) -> Vec<Value<'a>>,
-    ) -> Vec<Value<'a>> {
+        count: Symbol<'a>,
+        state: &[Symbol<'a>],
+        step: impl FnOnce(Symbol<'a>, &[Symbol<'a>]) -> Vec<Symbol<'a>>,
+    ) -> Vec<Symbol<'a>> {
         let mut inputs = vec![(DType::Int64, Some(vec![])), (DType::Bool, Some(vec![]))];
         inputs.extend(state.iter().map(|value| (value.dtype, None)));
         let mut dtypes = Vec::new();
@@ -178,31 +184,31 @@ impl Builder {
 }
 
 /// A value, or a number that takes the dtype of the value beside it.
-pub(super) trait Operand<'a>: Copy {
-    fn beside(self, other: Value<'a>) -> Value<'a>;
+pub(super) trait IntoSymbol<'a>: Copy {
+    fn beside(self, other: Symbol<'a>) -> Symbol<'a>;
 }
 
-impl<'a> Operand<'a> for Value<'a> {
-    fn beside(self, _: Value<'a>) -> Value<'a> {
+impl<'a> IntoSymbol<'a> for Symbol<'a> {
+    fn beside(self, _: Symbol<'a>) -> Symbol<'a> {
         self
     }
 }
 
-impl<'a> Operand<'a> for f64 {
-    fn beside(self, other: Value<'a>) -> Value<'a> {
+impl<'a> IntoSymbol<'a> for f64 {
+    fn beside(self, other: Symbol<'a>) -> Symbol<'a> {
         other.builder.float(other.dtype, self)
     }
 }
 
-impl<'a> Operand<'a> for i128 {
-    fn beside(self, other: Value<'a>) -> Value<'a> {
+impl<'a> IntoSymbol<'a> for i128 {
+    fn beside(self, other: Symbol<'a>) -> Symbol<'a> {
         other.builder.int(other.dtype, self)
     }
 }
 
 macro_rules! operators {
     ($($trait:ident $method:ident $op:literal),*) => {$(
-        impl<'a, Other: Operand<'a>> ops::$trait<Other> for Value<'a> {
+        impl<'a, Other: IntoSymbol<'a>> ops::$trait<Other> for Symbol<'a> {
             type Output = Self;
 
             fn $method(self, other: Other) -> Self {
@@ -214,7 +220,7 @@ macro_rules! operators {
 operators!(Add add "Add", Sub sub "Sub", Mul mul "Mul", Div div "Div", BitAnd bitand "And", BitOr bitor "Or");
 operators!(BitXor bitxor "Xor");
 
-impl ops::Not for Value<'_> {
+impl ops::Not for Symbol<'_> {
     type Output = Self;
 
     fn not(self) -> Self {
@@ -222,7 +228,7 @@ impl ops::Not for Value<'_> {
     }
 }
 
-impl ops::Neg for Value<'_> {
+impl ops::Neg for Symbol<'_> {
     type Output = Self;
 
     fn neg(self) -> Self {
@@ -230,7 +236,7 @@ impl ops::Neg for Value<'_> {
     }
 }
 
-impl<'a> Value<'a> {
+impl<'a> Symbol<'a> {
     #[inline(never)]
     pub fn name(self) -> String {
         self.builder.names.borrow()[self.id].clone()
@@ -242,7 +248,7 @@ impl<'a> Value<'a> {
     }
 
     /// A scalar of the same dtype.
-    pub fn like(self, number: impl Operand<'a>) -> Self {
+    pub fn like(self, number: impl IntoSymbol<'a>) -> Self {
         number.beside(self)
     }
 
@@ -261,7 +267,7 @@ impl<'a> Value<'a> {
         self.op(op, &[], vec![])
     }
 
-    pub fn binary(self, op: &'static str, other: impl Operand<'a>) -> Self {
+    pub fn binary(self, op: &'static str, other: impl IntoSymbol<'a>) -> Self {
         self.op(op, &[other.beside(self)], vec![])
     }
 
@@ -280,8 +286,7 @@ impl<'a> Value<'a> {
     #[inline(never)]
     pub fn widen(self) -> Self {
         self.convert(match self.dtype {
-            DType::Float16 | DType::BFloat16 | DType::Float32 => DType::Float32,
-            DType::Float64 => DType::Float64,
+            float if float.is_float() => float.compute(),
             DType::UInt32 | DType::UInt64 | DType::Int64 => DType::Int64,
             _ => DType::Int32,
         })
@@ -292,19 +297,19 @@ impl<'a> Value<'a> {
         compute(self.widen()).convert(self.dtype)
     }
 
-    pub fn compare(self, op: &'static str, other: impl Operand<'a>) -> Self {
+    pub fn compare(self, op: &'static str, other: impl IntoSymbol<'a>) -> Self {
         self.binary(op, other).typed(DType::Bool)
     }
 
-    pub fn eq(self, other: impl Operand<'a>) -> Self {
+    pub fn eq(self, other: impl IntoSymbol<'a>) -> Self {
         self.compare("Equal", other)
     }
 
-    pub fn lt(self, other: impl Operand<'a>) -> Self {
+    pub fn lt(self, other: impl IntoSymbol<'a>) -> Self {
         self.compare("Less", other)
     }
 
-    pub fn gt(self, other: impl Operand<'a>) -> Self {
+    pub fn gt(self, other: impl IntoSymbol<'a>) -> Self {
         self.compare("Greater", other)
     }
 
@@ -321,7 +326,7 @@ impl<'a> Value<'a> {
     }
 
     /// `other` where the condition holds. ONNX Runtime turns a -0 of `other` into 0.
-    pub fn unless(self, condition: Self, other: impl Operand<'a>) -> Self {
+    pub fn unless(self, condition: Self, other: impl IntoSymbol<'a>) -> Self {
         let other = other.beside(self).widen();
         self.widened(|own| condition.op("Where", &[other, own], vec![]).typed(own.dtype))
     }

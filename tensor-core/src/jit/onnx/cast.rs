@@ -1,16 +1,16 @@
 //! Our cast rules in ONNX, whose own `Cast` leaves floats out of range undefined and may round twice.
 
-use super::builder::{Value, bits, is_unsigned};
-use crate::DType::{self, BFloat16, Bool, Float16, Float32, Float64, Int32, Int64, UInt64};
+use super::builder::{Symbol, bits, is_unsigned};
+use crate::DType::{self, BFloat16, Bool, Float32, Float64, Int32, Int64, UInt64};
 
-pub(super) fn cast(x: Value, to: DType) -> Value {
+pub(super) fn cast(x: Symbol, to: DType) -> Symbol {
     match (x.dtype, to) {
         (from, _) if from == to => x,
-        (Float16 | BFloat16, _) => cast(x.convert(Float32), to),
-        (Float64, Float16 | BFloat16) => round_once(x, to),
+        (from, _) if from.is_narrow() => cast(x.convert(Float32), to),
+        (Float64, _) if to.is_narrow() => round_once(x, to),
         (Int64 | UInt64, BFloat16) => round_once(with_sticky_bit(x).convert(Float64), to),
         (from, BFloat16) if !from.is_float() && bits(from) == 32 => round_once(x.convert(Float64), to),
-        (_, Float16 | BFloat16) => x.convert(Float32).convert(to),
+        _ if to.is_narrow() => x.convert(Float32).convert(to),
         (from, _) if !from.is_float() || to.is_float() || to == Bool => x.convert(to),
         (_, UInt64) => {
             // The upper half of the range has the bits of the same number less 2^64.
@@ -23,24 +23,24 @@ pub(super) fn cast(x: Value, to: DType) -> Value {
 }
 
 /// NaN and whatever is out of range become `MIN`.
-fn truncate(x: Value, to: DType) -> Value {
+fn truncate(x: Symbol, to: DType) -> Symbol {
     let limit = 2f64.powi(bits(to) as i32 - 1);
     x.unless(!x.abs().lt(limit), -limit).convert(to)
 }
 
 /// Rounding to f32 first goes wrong only by landing on a tie of the half type. The next f32 towards
 /// `x` then rounds to the other neighbour, so the answer is the nearer of the two.
-fn round_once(x: Value, to: DType) -> Value {
+fn round_once(x: Symbol, to: DType) -> Symbol {
     let single = x.convert(Float32).convert(Float64);
     let one_ulp = (single.abs() * (0.75 * f64::from(f32::EPSILON))).binary("Max", f64::from(f32::from_bits(1)));
     let next = single + (x - single).unary("Sign") * one_ulp;
     let [first, second] = [single, next].map(|value| value.convert(Float32).convert(to).convert(Float32));
-    let distance = |candidate| (x - Value::convert(candidate, Float64)).abs();
+    let distance = |candidate| (x - Symbol::convert(candidate, Float64)).abs();
     first.unless(distance(second).lt(distance(first)), second).convert(to)
 }
 
 /// Folds the bits that an f64 would round away into one that it keeps.
-fn with_sticky_bit(x: Value) -> Value {
+fn with_sticky_bit(x: Symbol) -> Symbol {
     let low = x.binary("BitwiseAnd", 0xfff);
     let wide = x.convert(Float64).abs().gt(2f64.powi(52));
     x.unless(wide & low.gt(0), x - low + 0x800)

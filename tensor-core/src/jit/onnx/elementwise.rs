@@ -1,12 +1,12 @@
 //! The elementwise primitives. Half types never get here: formulas compute them in f32.
 
-use super::builder::{Value, bits, is_unsigned};
+use super::builder::{Symbol, bits, is_unsigned};
 use super::math;
 use crate::DType;
 use std::f64::consts::{LN_2, LN_10};
 
 /// `None` for a name that is not a primitive of these operands.
-pub(super) fn primitive<'a>(name: &str, operands: &[Value<'a>]) -> Option<Value<'a>> {
+pub(super) fn primitive<'a>(name: &str, operands: &[Symbol<'a>]) -> Option<Symbol<'a>> {
     match *operands {
         [x] if x.dtype.is_float() => float_function(name, x).or_else(|| unary(name, x)),
         [x] => unary(name, x),
@@ -18,7 +18,7 @@ pub(super) fn primitive<'a>(name: &str, operands: &[Value<'a>]) -> Option<Value<
     }
 }
 
-fn unary<'a>(name: &str, x: Value<'a>) -> Option<Value<'a>> {
+fn unary<'a>(name: &str, x: Symbol<'a>) -> Option<Symbol<'a>> {
     Some(match name {
         "neg" => -x,
         "abs" => x.abs(),
@@ -33,10 +33,10 @@ fn unary<'a>(name: &str, x: Value<'a>) -> Option<Value<'a>> {
     })
 }
 
-fn float_function<'a>(name: &str, x: Value<'a>) -> Option<Value<'a>> {
-    let single_or = |op, double: fn(Value) -> Value| if x.dtype == DType::Float64 { double(x) } else { x.unary(op) };
+fn float_function<'a>(name: &str, x: Symbol<'a>) -> Option<Symbol<'a>> {
+    let single_or = |op, double: fn(Symbol) -> Symbol| if x.dtype == DType::Float64 { double(x) } else { x.unary(op) };
     // In f64, so that the formula's own roundings don't show in an f32 result.
-    let composed = |formula: fn(Value) -> Value| formula(x.convert(DType::Float64)).convert(x.dtype);
+    let composed = |formula: fn(Symbol) -> Symbol| formula(x.convert(DType::Float64)).convert(x.dtype);
     Some(match name {
         "exp" => x.unary("Exp"),
         "log" => x.unary("Log"),
@@ -68,7 +68,7 @@ fn float_function<'a>(name: &str, x: Value<'a>) -> Option<Value<'a>> {
     })
 }
 
-fn binary<'a>(name: &str, a: Value<'a>, b: Value<'a>) -> Option<Value<'a>> {
+fn binary<'a>(name: &str, a: Symbol<'a>, b: Symbol<'a>) -> Option<Symbol<'a>> {
     Some(match name {
         "add" => a + b,
         "sub" => a - b,
@@ -83,7 +83,7 @@ fn binary<'a>(name: &str, a: Value<'a>, b: Value<'a>) -> Option<Value<'a>> {
     })
 }
 
-fn logic<'a>(name: &str, a: Value<'a>, b: Value<'a>) -> Option<Value<'a>> {
+fn logic<'a>(name: &str, a: Symbol<'a>, b: Symbol<'a>) -> Option<Symbol<'a>> {
     Some(match name {
         "bitwise_and" | "minimum" => a & b,
         "bitwise_or" | "maximum" => a | b,
@@ -94,11 +94,11 @@ fn logic<'a>(name: &str, a: Value<'a>, b: Value<'a>) -> Option<Value<'a>> {
 }
 
 /// Whether a remainder of truncating division has the wrong sign.
-fn opposes<'a>(rest: Value<'a>, divisor: Value<'a>) -> Value<'a> {
+fn opposes<'a>(rest: Symbol<'a>, divisor: Symbol<'a>) -> Symbol<'a> {
     !rest.eq(0) & (rest.lt(0) ^ divisor.lt(0))
 }
 
-fn float_binary<'a>(name: &str, a: Value<'a>, b: Value<'a>) -> Option<Value<'a>> {
+fn float_binary<'a>(name: &str, a: Symbol<'a>, b: Symbol<'a>) -> Option<Symbol<'a>> {
     let fmod = || a.op("Mod", &[b], vec![("fmod", 1.into())]);
     Some(match name {
         "div" => a / b,
@@ -122,7 +122,7 @@ fn float_binary<'a>(name: &str, a: Value<'a>, b: Value<'a>) -> Option<Value<'a>>
     })
 }
 
-fn integer_binary<'a>(name: &str, a: Value<'a>, b: Value<'a>) -> Option<Value<'a>> {
+fn integer_binary<'a>(name: &str, a: Symbol<'a>, b: Symbol<'a>) -> Option<Symbol<'a>> {
     let unsigned = is_unsigned(a.dtype);
     Some(match name {
         "maximum" => a.unless(a.lt(b), b),
@@ -151,7 +151,7 @@ fn integer_binary<'a>(name: &str, a: Value<'a>, b: Value<'a>) -> Option<Value<'a
 }
 
 /// A logical shift, which gives 0 for a count that is negative or too large.
-fn shift<'a>(a: Value<'a>, count: Value<'a>, direction: &'static str) -> Value<'a> {
+fn shift<'a>(a: Symbol<'a>, count: Symbol<'a>, direction: &'static str) -> Symbol<'a> {
     let count = count.convert(DType::UInt64);
     let outside = count.gt(bits(a.dtype) - 1);
     let bits =
@@ -160,7 +160,7 @@ fn shift<'a>(a: Value<'a>, count: Value<'a>, direction: &'static str) -> Value<'
 }
 
 /// Squares and multiplies, as ONNX Runtime's `Pow` goes through f64 and does not wrap.
-fn integer_power<'a>(base: Value<'a>, exponent: Value<'a>) -> Value<'a> {
+fn integer_power<'a>(base: Symbol<'a>, exponent: Symbol<'a>) -> Symbol<'a> {
     let builder = base.builder;
     let start = [base.like(1), base, exponent.convert(DType::UInt64)];
     let power = builder.repeat(builder.index(bits(base.dtype) as i64), &start, |_, state| {

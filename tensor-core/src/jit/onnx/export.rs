@@ -1,14 +1,13 @@
 //! Lowers a whole program: its blocks, its control flow and its formulas.
 
-use super::builder::{Builder, Literal, Value};
+use super::builder::{Builder, Literal, Symbol};
 use super::cast::cast;
-use super::proto::{self, MAX_DEPTH, Size};
-use super::{elementwise, lower};
+use super::proto::{MAX_DEPTH, Size};
+use super::{elementwise, lower, proto};
 use crate::dtype::{DType, Scalar};
 use crate::error::{Result, bail};
-use crate::jit::graph::{Block, Id, Node, Type};
-use crate::jit::map::{Formula, Step};
-use crate::jit::op::Op;
+use crate::formula::{Action, Instruction};
+use crate::ir::{Block, Id, Map, Node, Primitive, Type};
 use crate::jit::program::Program;
 
 pub(super) struct Lowered {
@@ -55,19 +54,19 @@ pub(super) fn lower(program: &Program) -> Result<Lowered> {
 struct Export<'a> {
     builder: &'a Builder,
     types: &'a [Type],
-    values: Vec<Option<Value<'a>>>,
+    values: Vec<Option<Symbol<'a>>>,
 }
 
 impl<'a> Export<'a> {
-    fn get(&self, ids: &[Id]) -> Vec<Value<'a>> {
+    fn get(&self, ids: &[Id]) -> Vec<Symbol<'a>> {
         ids.iter().map(|&id| self.values[id].expect("a value is defined before its uses")).collect()
     }
 
-    fn set(&mut self, ids: &[Id], values: &[Value<'a>]) {
+    fn set(&mut self, ids: &[Id], values: &[Symbol<'a>]) {
         ids.iter().zip(values).for_each(|(&id, value)| self.values[id] = Some(*value));
     }
 
-    fn block(&mut self, block: &Block, inputs: &[Value<'a>]) -> Result<Vec<Value<'a>>> {
+    fn block(&mut self, block: &Block, inputs: &[Symbol<'a>]) -> Result<Vec<Symbol<'a>>> {
         self.set(&block.inputs, inputs);
         for node in &block.nodes {
             self.builder.origin.replace(node.label());
@@ -96,7 +95,7 @@ impl<'a> Export<'a> {
         outcome.map(|()| graph)
     }
 
-    fn node(&mut self, node: &Node) -> Result<Vec<Value<'a>>> {
+    fn node(&mut self, node: &Node) -> Result<Vec<Symbol<'a>>> {
         let (builder, inputs) = (self.builder, self.get(&node.inputs));
         let [from, to] =
             [&node.inputs, &node.outputs].map(|ids| ids.iter().map(|&id| &self.types[id]).collect::<Vec<_>>());
@@ -105,42 +104,43 @@ impl<'a> Export<'a> {
             bail!(Trace, "{}: ONNX has no complex arithmetic", node.label());
         }
         Ok(match &node.op {
-            Op::If { then, otherwise } => {
+            Primitive::If { then, otherwise } => {
                 let branches =
                     vec![("then_branch", self.subgraph(then, &[])?), ("else_branch", self.subgraph(otherwise, &[])?)];
                 builder.node("If", &inputs, branches, &dtypes)
             }
-            Op::Loop { body } => {
+            Primitive::Loop { body } => {
                 let body = self.subgraph(body, &[DType::Int64, DType::Bool])?;
                 let inputs = [&[builder.absent(), builder.int(DType::Bool, 1)], &inputs[..]].concat();
                 builder.node("Loop", &inputs, vec![("body", body)], &dtypes)
             }
-            Op::Map(map) => formula(&map.formula, &inputs, &from, to[0]).map_err(|error| error.within(node.label()))?,
+            Primitive::Map(map) => formula(map, &inputs, &from, to[0]).map_err(|error| error.within(node.label()))?,
             op => lower::lower(op, &inputs, &from, &to),
         })
     }
 }
 
-pub(super) fn scalar(builder: &Builder, value: Scalar, dtype: DType) -> Value<'_> {
-    match (crate::kernel::Kind::of(dtype).encode)(value).1 {
+pub(super) fn scalar(builder: &Builder, value: Scalar, dtype: DType) -> Symbol<'_> {
+    match (crate::dtype::Kind::of(dtype).encode)(value).1 {
         Scalar::Integer(value) => builder.int(dtype, value),
         value => builder.float(dtype, value.parts().0),
     }
 }
 
-fn formula<'a>(formula: &Formula, inputs: &[Value<'a>], types: &[&Type], to: &Type) -> Result<Vec<Value<'a>>> {
+fn formula<'a>(map: &Map, inputs: &[Symbol<'a>], types: &[&Type], to: &Type) -> Result<Vec<Symbol<'a>>> {
     // Each value, with the mask of the inputs whose shapes it has been broadcast to.
-    let mut values: Vec<(Value, u128)> = Vec::new();
-    for step in &formula.steps {
-        values.push(match step {
-            Step::Constant { dtype, .. } | Step::Convert { to: dtype, .. } if dtype.is_complex() => {
+    let mut values: Vec<(Symbol, u128)> = Vec::new();
+    for &Instruction { action, args: ref steps, dtype } in &map.formula.instructions {
+        values.push(match action {
+            _ if dtype.is_complex() => {
                 bail!(Trace, "ONNX has no complex arithmetic")
             }
-            Step::Input { index } => (inputs[*index].convert(inputs[*index].dtype.compute()), 1 << index),
-            Step::Constant { value, dtype } => (scalar(inputs[0].builder, *value, *dtype), 0),
-            Step::Convert { step, to } => (cast(values[*step].0, *to), values[*step].1),
-            Step::Call { primitive, steps } => {
-                let (name, operands) = (primitive.0.info.name, steps.iter().map(|&step| values[step].0));
+            Action::Input(index) => (inputs[index].convert(inputs[index].dtype.compute()), 1 << index),
+            Action::Constant(value) => (scalar(inputs[0].builder, value, dtype), 0),
+            Action::Cast => (cast(values[steps[0]].0, dtype), values[steps[0]].1),
+            Action::Gate | Action::Whole(..) => unreachable!("the formula is plain"),
+            Action::Call(name) => {
+                let operands = steps.iter().map(|&step| values[step].0);
                 let Some(value) = elementwise::primitive(name, &operands.collect::<Vec<_>>()) else {
                     bail!(Trace, "ONNX can't express `{name}`")
                 };
@@ -148,10 +148,10 @@ fn formula<'a>(formula: &Formula, inputs: &[Value<'a>], types: &[&Type], to: &Ty
             }
         });
     }
-    let result = |&(step, dtype): &(usize, DType)| {
+    let result = |(&step, &dtype): (&usize, &DType)| {
         let (value, mask) = values[step];
         let missing = (0..inputs.len()).filter(|&i| mask >> i & 1 == 0 && types[i].rank() > 0);
         cast(missing.fold(value, |value, i| value.expand(inputs[i].shape())).emptied(&to.shape), dtype)
     };
-    Ok(formula.results.iter().map(result).collect())
+    Ok(map.formula.results.iter().flatten().zip(&map.results).map(result).collect())
 }

@@ -1,41 +1,40 @@
 //! From one op of ours to ONNX nodes, for the ops that are neither elementwise nor control flow.
 
-use super::builder::Value;
+use super::builder::Symbol;
 use super::cast::cast;
 use super::export::scalar;
 use super::proto::Attribute;
 use super::{movement, recurrent, reduce, windows};
 use crate::DType;
-use crate::jit::graph::Type;
-use crate::jit::op::Op;
-use crate::nn::{Cell, Layer, Window};
-use crate::ops::{Product, Reduction};
+use crate::ir::{Cell, Layer, Primitive, Product, Reduction, Type, Window};
 
 /// `from` are the types of the inputs, and `to` those of the results.
-pub(super) fn lower<'a>(op: &Op, inputs: &[Value<'a>], from: &[&Type], to: &[&Type]) -> Vec<Value<'a>> {
+pub(super) fn lower<'a>(op: &Primitive, inputs: &[Symbol<'a>], from: &[&Type], to: &[&Type]) -> Vec<Symbol<'a>> {
     let x = inputs[0];
     match op {
-        Op::Cast(dtype) => vec![cast(x, *dtype)],
-        Op::FullLike(value, dtype) => vec![scalar(x.builder, *value, *dtype).expand(x.shape())],
-        Op::View(view) => movement::view(view, inputs, from[0], to),
-        Op::Movement(op) => vec![movement::movement(op, inputs, from)],
+        Primitive::Cast(dtype) => vec![cast(x, *dtype)],
+        Primitive::FullLike(value, dtype) => vec![scalar(x.builder, *value, *dtype).expand(x.shape())],
+        Primitive::View(view) => movement::view(view, inputs, from[0], to),
+        Primitive::Movement(op) => vec![movement::movement(op, inputs, from)],
         // ONNX's `TopK` must find at least one.
-        Op::Reduction(Reduction::Argsort { axis, .. }) if to[0].shape[*axis] == Some(0) => {
+        Primitive::Reduction(Reduction::Argsort { axis, .. }) if to[0].shape[*axis] == Some(0) => {
             vec![x.builder.index(0).expand(x.shape()).emptied(&to[0].shape)]
         }
-        Op::Reduction(op) => vec![reduce::reduction(op, x, from[0].rank()).convert(to[0].dtype)],
-        Op::Product(Product::Matmul) => vec![x.widened(|x| x.binary("MatMul", inputs[1].widen()))],
-        Op::Product(Product::Linear) => vec![x.widened(|x| {
+        Primitive::Reduction(op) => vec![reduce::reduction(op, x, from[0].rank()).convert(to[0].dtype)],
+        Primitive::Product(Product::Matmul) => vec![x.widened(|x| x.binary("MatMul", inputs[1].widen()))],
+        Primitive::Product(Product::Linear) => vec![x.widened(|x| {
             let product = x.binary("MatMul", inputs[1].widen().permute(&[1, 0]));
             inputs.get(2).map_or(product, |bias| product + bias.widen())
         })],
-        Op::Layer(layer) => of_layer(layer, inputs, to),
-        Op::Map(_) | Op::If { .. } | Op::Loop { .. } => unreachable!("the export lowers these itself"),
+        Primitive::Layer(layer) => of_layer(layer, inputs, to),
+        Primitive::Map(_) | Primitive::If { .. } | Primitive::Loop { .. } => {
+            unreachable!("the export lowers these itself")
+        }
     }
 }
 
 /// Layers get f32 or f64 only.
-fn of_layer<'a>(layer: &Layer, inputs: &[Value<'a>], to: &[&Type]) -> Vec<Value<'a>> {
+fn of_layer<'a>(layer: &Layer, inputs: &[Symbol<'a>], to: &[&Type]) -> Vec<Symbol<'a>> {
     match *layer {
         Layer::LayerNorm { axes, eps } => vec![layer_norm(inputs, to[0].rank() - axes..to[0].rank(), eps)],
         Layer::Conv { stride, padding, dilation, groups } => {
@@ -50,7 +49,7 @@ fn of_layer<'a>(layer: &Layer, inputs: &[Value<'a>], to: &[&Type]) -> Vec<Value<
     }
 }
 
-fn layer_norm<'a>(inputs: &[Value<'a>], axes: std::ops::Range<usize>, eps: f64) -> Value<'a> {
+fn layer_norm<'a>(inputs: &[Symbol<'a>], axes: std::ops::Range<usize>, eps: f64) -> Symbol<'a> {
     let x = inputs[0];
     // ONNX's own op keeps `eps` as an f32.
     if x.dtype == DType::Float32 && !axes.is_empty() {
@@ -59,7 +58,7 @@ fn layer_norm<'a>(inputs: &[Value<'a>], axes: std::ops::Range<usize>, eps: f64) 
     }
     let axes: Vec<_> = axes.collect();
     let count = movement::count(x, axes.iter().copied()).squeeze(&[0]).convert(x.dtype);
-    let mean = |x: Value<'a>| x.reduce("ReduceSum", &axes, true) / count;
+    let mean = |x: Symbol<'a>| x.reduce("ReduceSum", &axes, true) / count;
     let centred = x - mean(x);
     centred / (mean(centred * centred) + eps).unary("Sqrt") * inputs[1] + inputs[2]
 }

@@ -18,11 +18,13 @@ mod reduce;
 mod windows;
 mod wire;
 
-use super::graph::{Graph, Id, Type};
 use super::program::{Names, Program};
 use super::text::{Text, Words, unknown_op};
+use crate::backend::Array;
+use crate::dtype::Kind;
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::kernel::{Array, Kind};
+use crate::ir::{Id, Type};
+use crate::tensor::trace::Graph;
 use proto::{Initializer, Model};
 use std::io::Read;
 use std::path::Path;
@@ -60,7 +62,7 @@ pub(super) fn encode(program: &Program) -> Result<[Vec<u8>; 3]> {
     let mut outcome = Ok(());
     lowered.graph.write(&mut graph, |graph| {
         outcome = constants.iter().zip(&lowered.weights).try_for_each(|((_, array), (_, name))| {
-            let array = array.contiguous()?;
+            let array = array.host()?;
             let bytes = array.bytes().expect("it is contiguous");
             Initializer { name, dtype: array.dtype(), shape: array.shape().into(), bytes }.write(graph);
             Ok(())
@@ -129,7 +131,7 @@ pub(super) fn decode(file: &[u8]) -> Result<Program> {
             bytes.copy_from_slice(weight.bytes);
             Ok(())
         })?;
-        if graph.types.get(id) != Some(&Type::of(&array)) {
+        if graph.types.get(id) != Some(&Type::fixed(array.dtype(), array.shape())) {
             return Err(damaged(format!("{name:?} is not of the type that the program declares")));
         }
         graph.constants.push((id, array));

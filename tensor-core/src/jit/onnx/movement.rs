@@ -1,11 +1,10 @@
 //! Views, and the ops that only move elements.
 
-use super::builder::Value;
+use super::builder::Symbol;
 use super::cast::cast;
 use crate::DType;
-use crate::jit::graph::Type;
+use crate::ir::{Movement, Type, View};
 use crate::layout::Cut;
-use crate::ops::{Movement, View};
 
 /// No axis is long enough for the difference to show, and sums with a size can't overflow.
 fn clamped(position: i128) -> i64 {
@@ -13,19 +12,19 @@ fn clamped(position: i128) -> i64 {
 }
 
 /// The product of some sizes, as an int64 vector of one element.
-pub(super) fn count<'a>(x: Value<'a>, axes: impl IntoIterator<Item = usize>) -> Value<'a> {
+pub(super) fn count<'a>(x: Symbol<'a>, axes: impl IntoIterator<Item = usize>) -> Symbol<'a> {
     axes.into_iter().map(|axis| x.sizes(axis..axis + 1)).reduce(|a, b| a * b).unwrap_or_else(|| x.builder.ints(&[1]))
 }
 
 /// Sizes are spelled out because -1 can't be inferred for an empty tensor.
-fn replace_axes<'a>(x: Value<'a>, rank: usize, axes: std::ops::Range<usize>, sizes: &[Value<'a>]) -> Value<'a> {
+fn replace_axes<'a>(x: Symbol<'a>, rank: usize, axes: std::ops::Range<usize>, sizes: &[Symbol<'a>]) -> Symbol<'a> {
     let (before, after) =
         ((axes.start > 0).then(|| x.sizes(0..axes.start)), (axes.end < rank).then(|| x.sizes(axes.end..rank)));
     x.reshape(x.builder.concat(&before.into_iter().chain(sizes.iter().copied()).chain(after).collect::<Vec<_>>(), 0))
 }
 
 /// Moves `axes` to the end, as one.
-pub(super) fn rows<'a>(x: Value<'a>, rank: usize, axes: &[usize]) -> Value<'a> {
+pub(super) fn rows<'a>(x: Symbol<'a>, rank: usize, axes: &[usize]) -> Symbol<'a> {
     let order: Vec<_> = (0..rank).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
     let moved = x.permute(&order);
     if axes.len() == 1 {
@@ -35,11 +34,11 @@ pub(super) fn rows<'a>(x: Value<'a>, rank: usize, axes: &[usize]) -> Value<'a> {
     }
 }
 
-fn flat(x: Value) -> Value {
+fn flat(x: Symbol) -> Symbol {
     x.reshape(x.builder.ints(&[-1]))
 }
 
-fn cut<'a>(x: Value<'a>, cuts: &[Cut]) -> Value<'a> {
+fn cut<'a>(x: Symbol<'a>, cuts: &[Cut]) -> Symbol<'a> {
     cuts.iter().enumerate().rfold(x, |x, (axis, cut)| match *cut {
         Cut::At(index) => x.take(axis, x.builder.index(clamped(index))),
         Cut::Range { start: 0, end: None, step: 1 } => x,
@@ -47,7 +46,7 @@ fn cut<'a>(x: Value<'a>, cuts: &[Cut]) -> Value<'a> {
     })
 }
 
-pub(super) fn view<'a>(view: &View, inputs: &[Value<'a>], from: &Type, to: &[&Type]) -> Vec<Value<'a>> {
+pub(super) fn view<'a>(view: &View, inputs: &[Symbol<'a>], from: &Type, to: &[&Type]) -> Vec<Symbol<'a>> {
     let (x, builder, rank) = (inputs[0], inputs[0].builder, from.rank());
     let ints = |sizes: &[i128]| builder.ints(&sizes.iter().copied().map(clamped).collect::<Vec<_>>());
     vec![match *view {
@@ -93,12 +92,12 @@ pub(super) fn view<'a>(view: &View, inputs: &[Value<'a>], from: &Type, to: &[&Ty
     }]
 }
 
-fn scatter<'a>(x: Value<'a>, axis: usize, index: Value<'a>, source: Value<'a>, add: bool) -> Value<'a> {
+fn scatter<'a>(x: Symbol<'a>, axis: usize, index: Symbol<'a>, source: Symbol<'a>, add: bool) -> Symbol<'a> {
     let attributes = vec![("axis", axis.into()), ("reduction", if add { "add" } else { "none" }.into())];
     x.widened(|x| x.op("ScatterElements", &[index, source.widen()], attributes))
 }
 
-pub(super) fn movement<'a>(movement: &Movement, inputs: &[Value<'a>], from: &[&Type]) -> Value<'a> {
+pub(super) fn movement<'a>(movement: &Movement, inputs: &[Symbol<'a>], from: &[&Type]) -> Symbol<'a> {
     let (x, builder, rank) = (inputs[0], inputs[0].builder, from[0].rank());
     let index = || inputs[1].convert(DType::Int64);
     match *movement {

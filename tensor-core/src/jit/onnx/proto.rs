@@ -62,26 +62,8 @@ pub(super) enum Size {
     Unknown,
 }
 
-const CODES: [(DType, i64); 15] = [
-    (DType::Float32, 1),
-    (DType::UInt8, 2),
-    (DType::Int8, 3),
-    (DType::UInt16, 4),
-    (DType::Int16, 5),
-    (DType::Int32, 6),
-    (DType::Int64, 7),
-    (DType::Bool, 9),
-    (DType::Float16, 10),
-    (DType::Float64, 11),
-    (DType::UInt32, 12),
-    (DType::UInt64, 13),
-    (DType::Complex64, 14),
-    (DType::Complex128, 15),
-    (DType::BFloat16, 16),
-];
-
 fn code(dtype: DType) -> i64 {
-    CODES.iter().find(|(known, _)| *known == dtype).map_or(0, |(_, code)| *code)
+    dtype.codes().onnx
 }
 
 impl Graph {
@@ -186,8 +168,8 @@ impl<'a> Initializer<'a> {
             }
             Ok(())
         })?;
-        let known = CODES.iter().find(|(_, code)| *code == dtype);
-        let &(dtype, _) = known.ok_or_else(|| format!("the weight {name:?} has the unknown data type {dtype}"))?;
+        let known = DType::with_code(|codes| codes.onnx == dtype);
+        let dtype = known.ok_or_else(|| format!("the weight {name:?} has the unknown data type {dtype}"))?;
         if shape.iter().try_fold(dtype.size(), |len, &size| len.checked_mul(size)) != Some(bytes.len()) {
             return Err(format!("the weight {name:?} has {} bytes, which is not {dtype} {shape:?}", bytes.len()));
         }

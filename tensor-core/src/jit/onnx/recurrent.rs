@@ -1,6 +1,6 @@
 //! One direction of one LSTM or GRU layer. ONNX Runtime has them for f32; otherwise they are a `Loop`.
 
-use super::builder::Value;
+use super::builder::Symbol;
 use crate::DType;
 
 /// The inputs are `x`, two weights, perhaps two biases, perhaps the initial states, and perhaps the lengths.
@@ -13,18 +13,18 @@ pub(super) struct Options {
 
 /// The layer's inputs, with time as the first axis.
 struct Layer<'a> {
-    x: Value<'a>,
+    x: Symbol<'a>,
     /// Of the input and of the hidden state, with the gates in PyTorch's order.
-    weights: [Value<'a>; 2],
-    biases: Option<[Value<'a>; 2]>,
+    weights: [Symbol<'a>; 2],
+    biases: Option<[Symbol<'a>; 2]>,
     /// The hidden state, and an LSTM's cell.
-    initial: Vec<Value<'a>>,
-    lengths: Option<Value<'a>>,
+    initial: Vec<Symbol<'a>>,
+    lengths: Option<Symbol<'a>>,
     reverse: bool,
 }
 
 /// Returns the outputs, the last hidden state, and an LSTM's last cell.
-pub(super) fn lower<'a>(options: &Options, inputs: &[Value<'a>], width: Option<usize>) -> Vec<Value<'a>> {
+pub(super) fn lower<'a>(options: &Options, inputs: &[Symbol<'a>], width: Option<usize>) -> Vec<Symbol<'a>> {
     let (builder, states) = (inputs[0].builder, 1 + usize::from(options.lstm));
     let (biases, rest) = inputs[3..].split_at(if options.bias { 2 } else { 0 });
     let (initial, lengths) = rest.split_at(if options.initial { states } else { 0 });
@@ -46,20 +46,20 @@ pub(super) fn lower<'a>(options: &Options, inputs: &[Value<'a>], width: Option<u
 }
 
 impl<'a> Layer<'a> {
-    fn native(&self, width: usize) -> Vec<Value<'a>> {
+    fn native(&self, width: usize) -> Vec<Symbol<'a>> {
         let builder = self.x.builder;
         let (op, gates) = if self.initial.len() == 2 { ("LSTM", &[0, 3, 1, 2][..]) } else { ("GRU", &[1, 0, 2][..]) };
         let rows = builder.axes(&gates.iter().flat_map(|gate| gate * width..(gate + 1) * width).collect::<Vec<_>>());
-        let reorder = |parameter: Value<'a>| parameter.take(0, rows).unsqueeze(&[0]);
+        let reorder = |parameter: Symbol<'a>| parameter.take(0, rows).unsqueeze(&[0]);
 
         // An empty batch or sequence kills ONNX Runtime's process, so it gets one row or step, which is dropped again.
         let (steps, batch) = (self.x.sizes(0..1), self.x.sizes(1..2));
-        let padded = |x: Value<'a>, axis, size: Value<'a>| {
+        let padded = |x: Symbol<'a>, axis, size: Symbol<'a>| {
             let extra = builder.concat(&[builder.ints(&[0]), size.eq(0).convert(DType::Int64)], 0);
             x.op("Pad", &[extra, x.like(0), builder.axes(&[axis])], vec![])
         };
         let trimmed =
-            |x: Value<'a>, axis, size| x.op("Slice", &[builder.ints(&[0]), size, builder.axes(&[axis])], vec![]);
+            |x: Symbol<'a>, axis, size| x.op("Slice", &[builder.ints(&[0]), size, builder.axes(&[axis])], vec![]);
 
         let mut inputs =
             vec![padded(padded(self.x, 0, steps), 1, batch), reorder(self.weights[0]), reorder(self.weights[1])];
@@ -82,14 +82,15 @@ impl<'a> Layer<'a> {
         [trimmed(trimmed(results[0].squeeze(&[1]), 0, steps), 1, batch)].into_iter().chain(last).collect()
     }
 
-    fn stepwise(&self) -> Vec<Value<'a>> {
+    fn stepwise(&self) -> Vec<Symbol<'a>> {
         let (builder, steps, width) = (self.x.builder, self.x.size(0), self.weights[1].sizes(1..2));
-        let project = |x: Value<'a>, i: usize| {
+        let project = |x: Symbol<'a>, i: usize| {
             let product = x.binary("MatMul", self.weights[i].permute(&[1, 0]));
             self.biases.map_or(product, |biases| product + biases[i])
         };
-        let gate = |all: Value<'a>, i: i128| all.op("Slice", &[width * i, width * (i + 1), builder.axes(&[1])], vec![]);
-        let sigmoid = |x: Value<'a>| x.like(1) / ((-x).unary("Exp") + 1);
+        let gate =
+            |all: Symbol<'a>, i: i128| all.op("Slice", &[width * i, width * (i + 1), builder.axes(&[1])], vec![]);
+        let sigmoid = |x: Symbol<'a>| x.like(1) / ((-x).unary("Exp") + 1);
         let projected = project(self.x, 0);
         let mut results = builder.repeat(steps, &self.initial, |step, state| {
             let time = if self.reverse { steps - 1 - step } else { step };

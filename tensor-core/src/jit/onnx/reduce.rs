@@ -1,12 +1,12 @@
 //! Reductions, scans and sorting. ONNX Runtime's own ignore NaN, and take integers through f64.
 
-use super::builder::Value;
+use super::builder::Symbol;
 use super::movement::{count, rows};
 use crate::DType::{self, Float64, Int32, Int64, UInt64};
-use crate::ops::{Reducer, Reduction};
+use crate::ir::{Reducer, Reduction};
 
 /// The result may still be widened.
-pub(super) fn reduction<'a>(reduction: &Reduction, x: Value<'a>, rank: usize) -> Value<'a> {
+pub(super) fn reduction<'a>(reduction: &Reduction, x: Symbol<'a>, rank: usize) -> Symbol<'a> {
     // Scans run in f64, as ours do.
     let widest = || x.widen().convert(if x.dtype.is_float() { Float64 } else { Int64 });
     match *reduction {
@@ -26,7 +26,7 @@ pub(super) fn reduction<'a>(reduction: &Reduction, x: Value<'a>, rank: usize) ->
         Reduction::Cumprod { axis, reverse } => {
             let mut order: Vec<_> = (0..rank).collect();
             order.swap(0, axis);
-            let turned = |x: Value<'a>| if reverse { x.slice(0, -1, i64::MIN, -1) } else { x };
+            let turned = |x: Symbol<'a>| if reverse { x.slice(0, -1, i64::MIN, -1) } else { x };
             let factors = turned(widest().permute(&order));
             let ones = factors.like(1).expand(factors.sizes(1..rank));
             let products =
@@ -38,24 +38,24 @@ pub(super) fn reduction<'a>(reduction: &Reduction, x: Value<'a>, rank: usize) ->
 }
 
 /// Widened, in the same order. It is its own inverse, up to the dtype.
-fn ordered(x: Value, dtype: DType) -> Value {
+fn ordered(x: Symbol, dtype: DType) -> Symbol {
     if dtype == UInt64 { x.widen().binary("BitwiseXor", i128::from(i64::MIN)) } else { x.widen() }
 }
 
-fn any<'a>(mask: Value<'a>, axes: &[usize], keep: bool) -> Value<'a> {
+fn any<'a>(mask: Symbol<'a>, axes: &[usize], keep: bool) -> Symbol<'a> {
     mask.convert(Int64).reduce("ReduceSum", axes, keep).gt(0)
 }
 
-pub(super) fn extreme<'a>(x: Value<'a>, op: &'static str, axes: &[usize], keep: bool) -> Value<'a> {
+pub(super) fn extreme<'a>(x: Symbol<'a>, op: &'static str, axes: &[usize], keep: bool) -> Symbol<'a> {
     let keys = ordered(x, x.dtype);
     let found = ordered(keys.reduce(op, axes, keep), x.dtype);
     if x.dtype.is_float() { found.unless(any(keys.is_nan(), axes, keep), f64::NAN) } else { found }
 }
 
-fn reduce<'a>(reducer: Reducer, x: Value<'a>, rank: usize, axes: &[usize], keep: bool) -> Value<'a> {
+fn reduce<'a>(reducer: Reducer, x: Symbol<'a>, rank: usize, axes: &[usize], keep: bool) -> Symbol<'a> {
     let (builder, last) = (x.builder, rank - axes.len());
-    let sum = |x: Value<'a>, keep| x.reduce("ReduceSum", axes, keep);
-    let of_rows = |x: Value<'a>, each: &dyn Fn(Value<'a>) -> Value<'a>| {
+    let sum = |x: Symbol<'a>, keep| x.reduce("ReduceSum", axes, keep);
+    let of_rows = |x: Symbol<'a>, each: &dyn Fn(Symbol<'a>) -> Symbol<'a>| {
         each(rows(x, rank, axes)).unsqueeze(if keep { axes } else { &[] })
     };
     match reducer {
@@ -79,7 +79,7 @@ fn reduce<'a>(reducer: Reducer, x: Value<'a>, rank: usize, axes: &[usize], keep:
         Reducer::Min => extreme(x, "ReduceMin", axes, keep),
         Reducer::ArgMax | Reducer::ArgMin => of_rows(ordered(x, x.dtype), &|rows| {
             let first =
-                |x: Value<'a>, op| x.op(op, &[], vec![("axis", last.into()), ("keepdims", 0.into())]).typed(Int64);
+                |x: Symbol<'a>, op| x.op(op, &[], vec![("axis", last.into()), ("keepdims", 0.into())]).typed(Int64);
             let found = first(rows, if reducer == Reducer::ArgMax { "ArgMax" } else { "ArgMin" });
             if !x.dtype.is_float() {
                 return found;
@@ -98,7 +98,7 @@ fn reduce<'a>(reducer: Reducer, x: Value<'a>, rank: usize, axes: &[usize], keep:
     }
 }
 
-fn argsort(x: Value<'_>, axis: usize, descending: bool, count: Option<usize>) -> Value<'_> {
+fn argsort(x: Symbol<'_>, axis: usize, descending: bool, count: Option<usize>) -> Symbol<'_> {
     let (builder, all) = (x.builder, x.sizes(axis..axis + 1));
     let count = count.map_or(all, |count| builder.axes(&[count]));
     // `TopK` is stable.

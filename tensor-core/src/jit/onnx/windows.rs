@@ -1,9 +1,9 @@
 //! Convolution and pooling. ONNX Runtime has them for f32; otherwise the windows are gathered.
 
-use super::builder::{Attributes, Value, signed};
+use super::builder::{Attributes, Symbol, signed};
 use super::proto::Attribute;
 use crate::DType;
-use crate::nn::Window;
+use crate::ir::Window;
 
 impl Window {
     fn attributes(&self) -> Attributes {
@@ -14,13 +14,13 @@ impl Window {
     }
 
     /// Runtimes differ on whether `ceil` keeps a last window that starts in the padding.
-    fn is_native(&self, x: Value) -> bool {
+    fn is_native(&self, x: Symbol) -> bool {
         x.dtype == DType::Float32 && !self.ceil && self.padding.iter().zip(&self.kernel).all(|(pad, size)| pad < size)
     }
 
     /// `[N, C, H, W]` as `[N, C, rows, kernel rows, columns, kernel columns]`. The padding holds
     /// `fills[0]`, and what `ceil` adds beyond it `fills[1]`.
-    fn gather<'a>(&self, x: Value<'a>, kernel: [Value<'a>; 2], fills: [f64; 2]) -> Value<'a> {
+    fn gather<'a>(&self, x: Symbol<'a>, kernel: [Symbol<'a>; 2], fills: [f64; 2]) -> Symbol<'a> {
         let builder = x.builder;
         let sizes = [x.size(2), x.size(3)];
         // Both axes come first, or the padding of one would cover what `ceil` adds to the other.
@@ -40,13 +40,13 @@ impl Window {
         })
     }
 
-    fn own_kernel<'a>(&self, x: Value<'a>) -> [Value<'a>; 2] {
+    fn own_kernel<'a>(&self, x: Symbol<'a>) -> [Symbol<'a>; 2] {
         [0, 1].map(|i| x.builder.index(self.kernel[i] as i64))
     }
 }
 
 /// The window's kernel sizes are zeros, which stand for the weight's.
-pub(super) fn conv<'a>(inputs: &[Value<'a>], window: &Window, groups: usize) -> Value<'a> {
+pub(super) fn conv<'a>(inputs: &[Symbol<'a>], window: &Window, groups: usize) -> Symbol<'a> {
     let (x, weight, builder) = (inputs[0], inputs[1], inputs[0].builder);
     if x.dtype == DType::Float32 {
         let mut attributes = window.attributes();
@@ -63,18 +63,18 @@ pub(super) fn conv<'a>(inputs: &[Value<'a>], window: &Window, groups: usize) -> 
     inputs.get(2).map_or(y, |bias| y + bias.unsqueeze(&[1, 2]))
 }
 
-pub(super) fn max_pool<'a>(x: Value<'a>, window: &Window) -> Value<'a> {
+pub(super) fn max_pool<'a>(x: Symbol<'a>, window: &Window) -> Symbol<'a> {
     if !window.is_native(x) {
         let windows = window.gather(x, window.own_kernel(x), [f64::NEG_INFINITY; 2]);
         return super::reduce::extreme(windows, "ReduceMax", &[3, 5], false);
     }
     // ONNX Runtime skips NaN and turns -inf finite, so those are pooled as ranks of their own.
-    let pool = |x: Value<'a>| x.op("MaxPool", &[], window.attributes());
+    let pool = |x: Symbol<'a>| x.op("MaxPool", &[], window.attributes());
     let rank = pool(x.gt(f64::NEG_INFINITY).convert(x.dtype).unless(x.is_nan(), 2));
     pool(x).unless(rank.lt(1), f64::NEG_INFINITY).unless(rank.gt(1), f64::NAN)
 }
 
-pub(super) fn average_pool<'a>(x: Value<'a>, window: &Window, count_padding: bool) -> Value<'a> {
+pub(super) fn average_pool<'a>(x: Symbol<'a>, window: &Window, count_padding: bool) -> Symbol<'a> {
     if window.is_native(x) {
         let mut attributes = window.attributes();
         attributes.push(("count_include_pad", count_padding.into()));

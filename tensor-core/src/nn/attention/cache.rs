@@ -1,15 +1,12 @@
 //! The keys and values of the positions that have been decoded so far.
 
-use super::Masks;
-use super::op::{Settings, attend};
-use crate::autograd::is_grad_enabled;
+use crate::backend::Array;
 use crate::dtype::{Float, Integer};
 use crate::error::{OrPanic, Result, bail};
-use crate::jit;
-use crate::kernel::Array;
 use crate::layout::Dims;
-use crate::nn::fused::widened;
-use crate::tensor::{Raw, Tensor};
+use crate::ops::layers::attention::{Settings, attend};
+use crate::ops::layers::masks::Masks;
+use crate::tensor::{Raw, Tensor, is_grad_enabled, trace};
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -36,7 +33,7 @@ pub(super) struct Store {
     /// The keys and the values, each with room for `len` positions or more along its last axis but one.
     buffers: Option<[Raw; 2]>,
     len: usize,
-    home: jit::Home,
+    home: trace::Home,
     /// For a decoder: the source and the weights that were last seen, and the keys and values made from them.
     pub source: Option<(Vec<Array>, [Raw; 2])>,
 }
@@ -123,7 +120,7 @@ impl Store {
     #[track_caller]
     fn read_len(&self, op: &'static str) -> usize {
         for buffer in self.buffers.iter().flatten() {
-            jit::read_size(op, buffer, Some(buffer.rank() - 2));
+            trace::read_size(op, buffer, Some(buffer.rank() - 2));
         }
         self.len
     }
@@ -133,7 +130,7 @@ impl Store {
         // A failed trace runs to its end on a copy, which spares this cache.
         let mut copy = (!self.home.admits("KvCache", &[key, value])).then(|| self.clone());
         let store = copy.as_mut().unwrap_or(self);
-        let [keys, values] = store.stage([&widened(key)?, &widened(value)?])?;
+        let [keys, values] = store.stage([&key.widened()?, &value.widened()?])?;
         let result = attend([query, &keys, &values], masks, Settings { dropout, scale: None, past: store.len })?;
         store.len = positions(&keys);
         Ok(result)

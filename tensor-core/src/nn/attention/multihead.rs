@@ -1,15 +1,16 @@
 //! Multi-head attention.
 
+use super::KvCache;
 use super::cache::Store;
-use super::op::{Settings, attend};
-use super::{KvCache, Masks};
-use crate::autograd::is_grad_enabled;
+use crate::backend::Array;
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::Array;
-use crate::nn::fused::{constant, debug_as_shapes, widened};
+use crate::nn::describe::debug_as_shapes;
+use crate::nn::init::constant;
 use crate::nn::{Dropout, Linear, Module, init};
-use crate::tensor::{Raw, Tensor};
+use crate::ops::layers::attention::{Settings, attend};
+use crate::ops::layers::masks::Masks;
+use crate::tensor::{Raw, Tensor, is_grad_enabled};
 use std::marker::PhantomData;
 
 const OP: &str = "MultiheadAttention";
@@ -187,7 +188,7 @@ impl Untyped<'_> {
             return self.join(attend([&self.project(&[x])?[0], keys, values], masks, self.settings())?);
         }
         let heads = self.project(&[x, source, source])?;
-        let (keys, values) = (widened(&heads[1])?, widened(&heads[2])?);
+        let (keys, values) = (heads[1].widened()?, heads[2].widened()?);
         cache.source = Some((read.iter().map(|x| x.array.clone()).collect(), [keys.clone(), values.clone()]));
         self.join(attend([&heads[0], &keys, &values], masks, self.settings())?)
     }

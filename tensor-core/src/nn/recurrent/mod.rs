@@ -1,14 +1,12 @@
 //! LSTM and GRU layers.
 
-mod op;
 mod stack;
 
-pub(super) use op::Recurrent;
-
-use super::fused::debug_as_shapes;
-use super::{Cell, Dropout, Module, init};
+use super::describe::debug_as_shapes;
+use super::{Dropout, Module, init};
 use crate::dtype::{Float, Integer};
 use crate::error::OrPanic;
+use crate::ir::Cell;
 use crate::tensor::{Raw, Tensor};
 use stack::{Settings, Stack};
 use std::marker::PhantomData;

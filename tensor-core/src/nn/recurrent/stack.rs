@@ -1,10 +1,11 @@
 //! Stacked recurrent layers in one or two directions, whatever their cell and dtype.
 
-use super::op::{Recurrent, name, states};
 use crate::dtype::Float;
 use crate::error::{Result, bail};
-use crate::nn::fused::{composed, typed, widened};
-use crate::nn::{Cell, Dropout, Module, Visitor, VisitorMut};
+use crate::ir::Cell;
+use crate::nn::{Dropout, Module, Visitor, VisitorMut};
+use crate::ops::layers::recurrent::{Recurrent, name, states};
+use crate::ops::layers::{composed, typed};
 use crate::tensor::{AnyTensor, Raw};
 
 #[derive(Clone, Copy, Debug)]
@@ -86,10 +87,10 @@ impl Stack {
         let settings @ Settings { cell, layers, directions, bias, .. } = self.settings;
         settings.check(input, state)?;
         let single = input.rank() == 2;
-        let mut x = if single { widened(input)?.unsqueeze(0)? } else { widened(input)? };
+        let mut x = if single { input.widened()?.unsqueeze(0)? } else { input.widened()? };
         let mut initial = Vec::new();
         for state in state {
-            initial.push(if single { widened(state)?.unsqueeze(1)? } else { widened(state)? });
+            initial.push(if single { state.widened()?.unsqueeze(1)? } else { state.widened()? });
         }
         let lengths = match lengths {
             Some(lengths) if lengths.rank() == 0 => Some(lengths.unsqueeze(0)?),
@@ -105,7 +106,7 @@ impl Stack {
             for pass in layer * directions..(layer + 1) * directions {
                 let mut inputs = vec![x.clone()];
                 for parameter in &self.parameters[pass * settings.group()..][..settings.group()] {
-                    inputs.push(widened(&parameter.raw)?);
+                    inputs.push(parameter.raw.widened()?);
                 }
                 for state in &initial {
                     inputs.push(state.select(0, pass as i128)?);

@@ -2,7 +2,7 @@
 
 use super::Activation;
 use crate::dtype::Float;
-use crate::nn::fused::debug_as_shapes;
+use crate::nn::describe::debug_as_shapes;
 use crate::nn::{Dropout, KvCache, LayerNorm, Linear, Masks, Module, MultiheadAttention};
 use crate::ops::elementwise::{gelu, gelu_tanh, relu, silu};
 use crate::tensor::Tensor;
@@ -136,7 +136,7 @@ impl<T: Float> TransformerDecoderLayer<T> {
         masks: &Masks,
         cache: &mut KvCache<T>,
     ) -> Tensor<T> {
-        let ([of_target, of_source], mut step) = (masks.split(), Step { before: Some(cache.len()), cache });
+        let ([of_target, of_source], mut step) = (masks.split(), Sublayers { before: Some(cache.len()), cache });
         let x = self.norm1.self_attend(&self.self_attn, target, &of_target, Some(step.cache));
         let read = self.multihead_attn.forward_remembered(&self.norm2.enter(&x), memory, &of_source, step.cache);
         step.before = None;
@@ -145,12 +145,12 @@ impl<T: Float> TransformerDecoderLayer<T> {
 }
 
 /// Takes a step back out of the cache if a wrong memory stops it halfway.
-struct Step<'a, T: Float> {
+struct Sublayers<'a, T: Float> {
     cache: &'a mut KvCache<T>,
     before: Option<usize>,
 }
 
-impl<T: Float> Drop for Step<'_, T> {
+impl<T: Float> Drop for Sublayers<'_, T> {
     fn drop(&mut self) {
         if let Some(before) = self.before {
             self.cache.truncate(before);

@@ -6,7 +6,7 @@ mod layers;
 pub use builder::{Activation, TransformerBuilder};
 pub use layers::{TransformerDecoderLayer, TransformerEncoderLayer};
 
-use super::fused::debug_as_shapes;
+use super::describe::debug_as_shapes;
 use super::{KvCache, LayerNorm, Masks, Module};
 use crate::dtype::Float;
 use crate::tensor::Tensor;

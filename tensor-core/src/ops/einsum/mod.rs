@@ -2,11 +2,12 @@
 
 mod equation;
 
+use super::TensorOperand;
 use super::elementwise::{apply_raw, mul};
 use super::matmul::HoldsRaw;
-use super::{Reducer, Reduction, TensorOperand};
 use crate::dtype::{Element, Number};
 use crate::error::{OrPanic, Result, bail};
+use crate::ir::{Reducer, Reduction};
 use crate::tensor::{Argument, Raw, Tensor};
 use equation::{Equation, Label};
 
@@ -135,7 +136,7 @@ fn contract(mut left: Labelled, mut right: Labelled, needed: &[Label]) -> Result
         }
         let differ = left.size(label) != right.size(label);
         // Only a running program knows a free size, and a sum apart from the product would round a half type twice.
-        let free = [&left, &right].iter().any(|side| crate::jit::is_free(&side.raw, side.axis(label)));
+        let free = [&left, &right].iter().any(|side| crate::tensor::trace::is_free(&side.raw, side.axis(label)));
         if free || (differ && left.raw.dtype().compute() != left.raw.dtype()) {
             broadcast([&mut left, &mut right], label)?;
         } else if differ {

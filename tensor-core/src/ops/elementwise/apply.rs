@@ -2,16 +2,13 @@
 
 use super::add;
 use super::gradient::Derivative;
-use crate::autograd::{Op, is_grad_enabled};
-use crate::dtype::Scalar;
+use crate::backend::{Array, Input, Kernel};
+use crate::dtype::{Bits, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::formula::FIRST_RESULT;
-use crate::jit;
-use crate::kernel::fused::Input;
-use crate::kernel::{Array, Bits, Kernel};
+use crate::ir::Primitive;
 use crate::layout::{self, Dims};
-use crate::ops::Primitive;
-use crate::tensor::{Argument, Raw};
+use crate::tensor::{Argument, Op, Raw, is_grad_enabled, trace};
 use smallvec::SmallVec;
 
 type Results = SmallVec<[Raw; 1]>;
@@ -137,7 +134,7 @@ pub(super) fn run(
     }
     let (mut arrays, zero_divisor) =
         kernel.forward(&shape, &mut inputs, any_layout).map_err(|error| error.within(name))?;
-    if zero_divisor && !(traced && jit::is_skipping()) {
+    if zero_divisor && !(traced && trace::is_skipping()) {
         bail!(Value, "{name}: integer division by zero");
     }
     arrays.reverse();
@@ -158,7 +155,7 @@ pub(super) fn run(
     }
     let mut tensors = SmallVec::<[&Raw; 4]>::new();
     args.iter().filter_map(Argument::raw).for_each(|raw| tensors.push(raw));
-    Op::new(name, &tensors).traced_as(|| Primitive::Elementwise(kernel)).finish_all(results, |save| {
+    Op::new(name, &tensors).traced_as(|| Primitive::Map(kernel.traced())).finish_all(results, |save| {
         for (i, arg) in args.iter().enumerate() {
             if let Some(raw) = arg.raw() {
                 derivative.link(i, (reads >> i & 1 == 1).then(|| save.tensor(raw)));

@@ -1,11 +1,11 @@
 //! Arithmetic and rounding. Integers wrap.
 
 use super::apply_raw;
+use crate::dtype::arithmetic::{Arithmetic, Basics, RealMath, Rounding};
+use crate::dtype::math::Analytic;
 use crate::dtype::{DType, Differentiable, Element, Float, Number, Real, Scalar};
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::loops::ZERO_DIVISOR;
-use crate::kernel::math::Analytic;
-use crate::kernel::scalar::{Arithmetic, Basics, RealMath, Rounding};
+use crate::formula::ZERO_DIVISOR;
 use crate::tensor::{Argument, Operand, Raw, Tensor, argument};
 
 tensor_core_macros::define_builtin_ops! {

@@ -1,7 +1,7 @@
 //! Comparisons, and the ops that choose by them.
 
+use crate::dtype::arithmetic::{Basics, Order};
 use crate::dtype::{Element, Float, Ordered};
-use crate::kernel::scalar::{Basics, Order};
 
 tensor_core_macros::define_builtin_ops! {
     /// Where `a == b`. NaN equals nothing.

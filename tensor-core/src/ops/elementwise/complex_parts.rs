@@ -1,9 +1,9 @@
 //! Into and out of complex numbers. Gradients follow PyTorch's conjugate convention.
 
 use super::apply;
+use crate::dtype::arithmetic::Arithmetic;
+use crate::dtype::convert::Convert;
 use crate::dtype::{Differentiable, Element, Float, Number};
-use crate::kernel::convert::Convert;
-use crate::kernel::scalar::Arithmetic;
 use crate::tensor::{Argument, Operand, Tensor, argument};
 use num_complex::Complex;
 

@@ -1,15 +1,14 @@
 //! The backward pass of an elementwise op: its fused loop, or its formula replayed on whole tensors.
 
 use super::apply::run;
-use super::{apply_raw, if_else};
-use crate::autograd::{Backward, Gradients};
+use super::{apply_raw, built_in, if_else};
+use crate::backend::{Array, Input, Kernel};
+use crate::dtype::{Bits, DType, Kind};
 use crate::error::Result;
-use crate::formula::{Recorded, Step};
-use crate::kernel::fused::Input;
-use crate::kernel::{Array, Bits, Kernel, Kind};
+use crate::formula::{Action, Instruction, Recorded};
 use crate::layout::{Dims, same_shape};
-use crate::tensor::Argument::{self, Borrowed, Owned};
-use crate::tensor::Raw;
+use crate::tensor::Argument::{Borrowed, Owned};
+use crate::tensor::{Argument, Backward, Gradients, Raw};
 use smallvec::SmallVec;
 
 /// What an applied op remembers.
@@ -102,13 +101,8 @@ impl Derivative {
 
     fn replayed(&self, back: &Backward, wanted: u128) -> Result<Gradients> {
         let info = self.kernel.info;
-        let given: SmallVec<[bool; 8]> = (0..info.results.len()).map(|j| back.grad_of(j).is_some()).collect();
-        let mut formula = self.kernel.gradient_formula(&given);
-        formula
-            .results
-            .iter_mut()
-            .enumerate()
-            .for_each(|(i, result)| *result = result.filter(|_| wanted >> i & 1 == 1));
+        let given = (0..info.results.len()).fold(0, |mask, j| mask | u32::from(back.grad_of(j).is_some()) << j);
+        let formula = self.kernel.gradient_formula(wanted, given, true);
         let argument = |index: usize| {
             let raw = match self.values.get(index) {
                 Some(Kept::Number(bits)) => return Ok(Array::full(info.inputs[index].compute(), &[], *bits)?.into()),
@@ -116,7 +110,7 @@ impl Derivative {
                 Some(Kept::Dropped) => unreachable!("what a wanted gradient reads is saved"),
                 None => back.grad_of(index - self.values.len()).expect("the formula reads only given gradients"),
             };
-            raw.cast(raw.dtype().compute())
+            raw.widened()
         };
         let finish = |(part, kind): (Option<Raw>, &&Kind)| {
             let stretch = |part: Raw| if *part.shape() == *self.shape { Ok(part) } else { part.expand(&self.shape) };
@@ -127,36 +121,36 @@ impl Derivative {
 }
 
 /// Runs a formula with recorded ops, freeing each value after its last use.
-fn replay(formula: &Recorded, argument: &dyn Fn(usize) -> Result<Raw>) -> Result<Gradients> {
+pub fn replay(formula: &Recorded, argument: &dyn Fn(usize) -> Result<Raw>) -> Result<Gradients> {
     let last_uses = formula.last_uses();
-    let mut values: Vec<Option<Raw>> = vec![None; formula.steps.len()];
-    for (i, step) in formula.steps.iter().enumerate().filter(|(i, _)| last_uses[*i].is_some()) {
-        let value = |at: usize| values[at].as_ref().expect("a value lives until its last use");
-        let result = match *step {
-            Step::Input(index) => argument(index)?,
-            Step::Constant(number, dtype) => {
-                Array::full(Kind::of(dtype), &[], (Kind::of(dtype).encode)(number).0)?.into()
+    let mut values: Vec<Option<Raw>> = vec![None; last_uses.len()];
+    for (i, instruction) in formula.instructions.iter().enumerate().filter(|(i, _)| last_uses[*i].is_some()) {
+        let &Instruction { action, ref args, dtype } = instruction;
+        let value = |arg: usize| values[args[arg]].as_ref().expect("a value lives until its last use");
+        let all = || (0..args.len()).map(value);
+        let result = match action {
+            Action::Input(index) => argument(index)?,
+            Action::Constant(number) => Array::full(Kind::of(dtype), &[], (Kind::of(dtype).encode)(number).0)?.into(),
+            Action::Cast => value(0).cast(dtype)?,
+            Action::Call(name) => {
+                let kernel = built_in(name, &all().map(Raw::dtype).collect::<SmallVec<[DType; 3]>>());
+                let kernel = kernel.expect("a tape names primitives at their own dtypes");
+                apply_raw(kernel, &mut all().map(Borrowed).collect::<SmallVec<[Argument; 3]>>())?
             }
-            Step::Cast(from, dtype) => value(from).cast(dtype)?,
-            Step::Call(kernel, ref args) => apply_raw(
-                kernel,
-                &mut args.iter().map(|&arg| Borrowed(value(arg))).collect::<SmallVec<[Argument; 3]>>(),
-            )?,
-            Step::Whole(kernel, ref args, result) => {
-                let cast = |(&arg, kind): (&usize, &&Kind)| value(arg).cast(kind.dtype).map(Owned);
-                let mut args = args.iter().zip(kernel.info.inputs).map(cast).collect::<Result<Vec<_>>>()?;
-                let mut results = SmallVec::new();
-                run(kernel, &mut args, false, &mut results)?;
-                results[result].cast(results[result].dtype().compute())?
+            Action::Whole(kernel, result) => {
+                let (kernel, mut results) = (Kernel::behind(kernel), SmallVec::new());
+                let args = all().zip(kernel.info.inputs).map(|(arg, kind)| arg.cast(kind.dtype).map(Owned));
+                run(kernel, &mut args.collect::<Result<Vec<_>>>()?, false, &mut results)?;
+                results[result].widened()?
             }
-            Step::Gate { value: x, .. } if value(x).origin.is_none() => value(x).clone(),
-            Step::Gate { condition, value: x } => {
-                let mut args = [Borrowed(value(condition)), Borrowed(value(x)), Owned(value(x).detached())];
-                apply_raw(if_else::kernels().at(value(x).dtype()), &mut args)?
+            Action::Gate if value(1).origin.is_none() => value(1).clone(),
+            Action::Gate => {
+                let mut args = [Borrowed(value(0)), Borrowed(value(1)), Owned(value(1).detached())];
+                apply_raw(if_else::kernels().at(dtype), &mut args)?
             }
         };
         values[i] = Some(result);
-        step.args().into_iter().filter(|&arg| last_uses[arg] == Some(i)).for_each(|arg| values[arg] = None);
+        args.iter().filter(|&&arg| last_uses[arg] == Some(i)).for_each(|&arg| values[arg] = None);
     }
     Ok(formula.results.iter().map(|result| values[(*result)?].clone()).collect())
 }

@@ -1,9 +1,9 @@
 //! Masks, logic and bits.
 
 use super::{apply, apply_raw};
+use crate::dtype::arithmetic::Shift;
 use crate::dtype::{Bitwise, Element, Integer, Mask};
 use crate::error::OrPanic;
-use crate::kernel::scalar::Shift;
 use crate::tensor::{Argument, Operand, Tensor, argument};
 
 tensor_core_macros::define_builtin_ops! {

@@ -24,5 +24,34 @@ pub use apply::{apply, apply_all, apply_raw};
 pub use arithmetic::*;
 pub use compare::*;
 pub use complex_parts::*;
+pub use gradient::replay;
 pub use logic::*;
 pub use transcendental::*;
+
+use super::layers::{batch_norm, cross_entropy, dropout, loss, recurrent};
+use crate::backend::Kernel;
+use crate::dtype::{DType, Table};
+
+/// The ops of one table, by name. `define_builtin_ops!` writes one as `OPS`.
+pub type Registry = &'static [(&'static str, fn() -> &'static Table<Kernel>)];
+
+static TABLES: [&Registry; 11] = [
+    &activation::OPS,
+    &arithmetic::OPS,
+    &compare::OPS,
+    &complex_parts::OPS,
+    &logic::OPS,
+    &transcendental::OPS,
+    &batch_norm::OPS,
+    &cross_entropy::OPS,
+    &dropout::OPS,
+    &loss::OPS,
+    &recurrent::OPS,
+];
+
+/// The kernel of the built-in op `name` for inputs of these dtypes.
+pub fn built_in(name: &str, inputs: &[DType]) -> Option<&'static Kernel> {
+    let (_, table) = TABLES.iter().flat_map(|ops| **ops).find(|(known, _)| *known == name)?;
+    let takes = |kernel: &&Kernel| kernel.info.inputs.iter().map(|kind| &kind.dtype).eq(inputs);
+    inputs.iter().filter_map(|&dtype| table().get(dtype)).find(takes)
+}

@@ -1,8 +1,8 @@
 //! Roots, exponentials, logarithms and trigonometry. `docs/accuracy.md` has their error bounds.
 
+use crate::dtype::math::{Analytic, FloatMath};
 use crate::dtype::{Differentiable, Float};
-use crate::kernel::loops::NEEDS_BASELINE;
-use crate::kernel::math::{Analytic, FloatMath};
+use crate::formula::NEEDS_BASELINE;
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
 
 const MINUS_ONE: f64 = -1.0;

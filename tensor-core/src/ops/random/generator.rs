@@ -1,14 +1,14 @@
 //! The source of random numbers, and which one a thread uses.
 
-use crate::dtype::Element;
+use crate::backend::Array;
+use crate::backend::cpu::random::{Distribution, Philox};
+use crate::dtype::{Element, kind};
 use crate::error::{Result, bail};
-use crate::jit;
-use crate::kernel::random::{Distribution, Philox};
-use crate::kernel::{Array, kind};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, trace};
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 const STATE_VERSION: u64 = 1;
 
@@ -108,7 +108,7 @@ pub(crate) fn draw<D: Distribution<Value: Element>>(
     distribution: D,
     shape: &[usize],
 ) -> Result<Array> {
-    jit::refuse(op);
+    trace::refuse(op);
     let mut array = Array::zeros(kind::<D::Value>(), shape).map_err(|error| error.within(op))?;
     let mut philox = CURRENT.get();
     philox.fill(distribution, array.data_mut().expect("the array is new"));

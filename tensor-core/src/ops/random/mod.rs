@@ -7,9 +7,9 @@ pub(crate) use generator::draw;
 pub use generator::{Generator, manual_seed};
 
 use super::elementwise::{apply_raw, complex, mul};
+use crate::backend::cpu::random::{Integers, Normal32, Normal64, Uniform32, Uniform64};
 use crate::dtype::{DType, Differentiable, Element, Float, Real, Scalar, ToScalar};
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::random::{Integers, Normal32, Normal64, Uniform32, Uniform64};
 use crate::layout::{Shape, sizes_of};
 use crate::tensor::Argument::{Number, Owned};
 use crate::tensor::{Raw, Tensor};
@@ -154,12 +154,7 @@ impl<T: Element> Tensor<T> {
 
 /// The binary digits of a float dtype, or of the parts of a complex one.
 fn digits(dtype: DType) -> u32 {
-    match dtype {
-        DType::Float16 => half::f16::MANTISSA_DIGITS,
-        DType::BFloat16 => half::bf16::MANTISSA_DIGITS,
-        DType::Float32 | DType::Complex64 => f32::MANTISSA_DIGITS,
-        _ => f64::MANTISSA_DIGITS,
-    }
+    dtype.precision().expect("it is a float or complex").digits
 }
 
 #[track_caller]

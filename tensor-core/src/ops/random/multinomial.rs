@@ -1,10 +1,10 @@
 //! Positions drawn in proportion to weights.
 
 use super::draw;
-use crate::dtype::{DType, Scalar};
+use crate::backend::Array;
+use crate::backend::cpu::random::Uniform64;
+use crate::dtype::{DType, Scalar, kind};
 use crate::error::{Result, bail};
-use crate::kernel::random::Uniform64;
-use crate::kernel::{Array, kind};
 use crate::layout::Dims;
 use crate::tensor::Raw;
 

@@ -1,9 +1,9 @@
 //! Comparisons of whole tensors, for tests.
 
 use super::compose::op;
-use crate::dtype::{DType, Element, Scalar, Table, ToScalar, table};
+use crate::backend::Array;
+use crate::dtype::{DType, Element, Scalar};
 use crate::error::{OrPanic, Result};
-use crate::kernel::Array;
 use crate::layout;
 use crate::ops::{position, to_tensor};
 use crate::tensor::{Data, Raw, Tensor};
@@ -109,8 +109,6 @@ struct Mismatch {
     values: (Scalar, Scalar),
 }
 
-static READERS: Table<fn(&Array, usize) -> Scalar> = table!(Element, |T| |array, at| array.data::<T>()[at].to_scalar());
-
 impl Tolerance {
     /// Sets the relative tolerance.
     #[track_caller]
@@ -157,13 +155,7 @@ impl Tolerance {
     }
 
     fn limits(self, dtype: DType) -> (f64, f64) {
-        let (rtol, atol) = match dtype {
-            DType::Float16 => (1e-3, 1e-5),
-            DType::BFloat16 => (1.6e-2, 1e-5),
-            DType::Float32 | DType::Complex64 => (1.3e-6, 1e-5),
-            DType::Float64 | DType::Complex128 => (1e-7, 1e-7),
-            _ => (0.0, 0.0),
-        };
+        let (rtol, atol) = dtype.precision().map_or((0.0, 0.0), |precision| precision.tolerance);
         (self.rtol.unwrap_or(rtol), self.atol.unwrap_or(atol))
     }
 
@@ -172,10 +164,10 @@ impl Tolerance {
             layout::broadcast([actual.shape(), expected.shape()].into_iter()).map_err(|e| e.within("allclose"))?;
         let (actual, expected) =
             (actual.broadcast_to(&shape)?.contiguous()?, expected.broadcast_to(&shape)?.contiguous()?);
-        let (read, (rtol, atol)) = (READERS.at(actual.dtype()), self.limits(actual.dtype()));
+        let (rtol, atol) = self.limits(actual.dtype());
         let mut found: Option<Mismatch> = None;
         for at in 0..actual.numel() {
-            let (a, b) = (read(&actual, at), read(&expected, at));
+            let (a, b) = (actual.scalar(at), expected.scalar(at));
             if a == b || (self.equal_nan && is_nan(a) && is_nan(b)) {
                 continue;
             }

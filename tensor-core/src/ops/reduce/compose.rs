@@ -1,9 +1,8 @@
 //! Elementwise ops on untyped tensors, for the formulas of this family.
 
-use crate::dtype::{DType, Scalar};
+use crate::backend::Array;
+use crate::dtype::Scalar;
 use crate::error::Result;
-use crate::kernel::Array;
-use crate::kernel::cast::CASTS;
 use crate::ops::elementwise::{apply_raw, if_else};
 use crate::tensor::{Argument, Raw};
 
@@ -51,28 +50,12 @@ pub fn conjugate(x: Raw) -> Result<Raw> {
     if x.dtype().is_complex() { op!(conj, x) } else { Ok(x) }
 }
 
-/// A half type as f32, so that a formula rounds once.
-#[track_caller]
-pub fn widened(x: &Raw) -> Result<Raw> {
-    x.cast(x.dtype().compute())
-}
-
 /// The values alone, for ops that neither autograd nor a trace should see.
 pub fn bare(x: &Raw) -> Raw {
     x.array.clone().into()
 }
 
-#[inline]
-pub fn converted(array: Array, to: DType) -> Result<Array> {
-    if array.dtype() == to { Ok(array) } else { CASTS.at(array.dtype()).at(to).run(&array) }
-}
-
 /// Contiguous and in its compute dtype, as most kernels take it.
 pub fn dense(array: &Array) -> Result<Array> {
-    converted(array.clone(), array.dtype().compute())?.contiguous()
-}
-
-/// What a dtype sums to.
-pub fn summed(dtype: DType) -> DType {
-    if dtype.is_differentiable() || dtype == DType::UInt64 { dtype } else { DType::Int64 }
+    array.cast(array.dtype().compute())?.contiguous()
 }

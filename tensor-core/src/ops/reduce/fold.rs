@@ -1,15 +1,14 @@
 //! The primitive reductions and their gradients.
 
-use super::compose::{bare, conjugate, converted, dense, masked, op, summed, widened};
-use super::{Along, Reducer, Reduction, scan};
-use crate::autograd::{Backward, Op};
-use crate::dtype::{DType, Scalar};
+use super::compose::{bare, conjugate, dense, masked, op};
+use super::{Along, scan};
+use crate::backend::Array;
+use crate::backend::cpu::reduce::{Folds, MAXIMA, MINIMA, POSITIONS, PRODUCTS, SUMS, Split, fold};
+use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Result, bail};
-use crate::kernel::reduce::{Folds, MAXIMA, MINIMA, POSITIONS, PRODUCTS, SUMS, Split, fold};
-use crate::kernel::{Array, Kind};
+use crate::ir::{Primitive, Reducer, Reduction};
 use crate::layout::Dims;
-use crate::ops::Primitive;
-use crate::tensor::Raw;
+use crate::tensor::{Backward, Op, Raw};
 
 impl Raw {
     /// Undoes a broadcast from `shape`, for a gradient.
@@ -43,20 +42,20 @@ pub fn reduce(reducer: Reducer, x: &Raw, along: &Along) -> Result<Raw> {
 fn compute(reducer: Reducer, x: &Array, along: &Along) -> Result<Array> {
     let dtype = x.dtype();
     match reducer {
-        Reducer::Sum => converted(folded(&SUMS, x, along, 0)?, summed(dtype)),
-        Reducer::Prod => converted(folded(&PRODUCTS, x, along, 1)?, summed(dtype)),
+        Reducer::Sum => folded(&SUMS, x, along, 0)?.into_cast(dtype.summed()),
+        Reducer::Prod => folded(&PRODUCTS, x, along, 1)?.into_cast(dtype.summed()),
         Reducer::Mean => {
             let sum = Raw::from(folded(&SUMS, x, along, 0)?);
-            converted(op!(div, sum, along.count(x.shape()) as f64)?.array, dtype)
+            op!(div, sum, along.count(x.shape()) as f64)?.array.cast(dtype)
         }
-        Reducer::Max => converted(extreme(&MAXIMA, x, along, dtype.compute())?, dtype),
-        Reducer::Min => converted(extreme(&MINIMA, x, along, dtype.compute())?, dtype),
+        Reducer::Max => extreme(&MAXIMA, x, along, dtype.compute())?.cast(dtype),
+        Reducer::Min => extreme(&MINIMA, x, along, dtype.compute())?.cast(dtype),
         Reducer::ArgMax => position(&MAXIMA, x, along),
         Reducer::ArgMin => position(&MINIMA, x, along),
         Reducer::All | Reducer::Any if x.numel() == 0 => filled(dtype, x, along, (reducer == Reducer::All).into()),
         Reducer::All => extreme(&MINIMA, x, along, dtype),
         Reducer::Any => extreme(&MAXIMA, x, along, dtype),
-        Reducer::LogSumExp => converted(log_sum_exp(&dense(x)?.into(), along)?.array, dtype),
+        Reducer::LogSumExp => log_sum_exp(&dense(x)?.into(), along)?.array.cast(dtype),
     }
 }
 
@@ -67,7 +66,7 @@ fn filled(dtype: DType, x: &Array, along: &Along, value: i128) -> Result<Array> 
 /// A sum or a product, which is `empty` over no elements. Half types give f32.
 fn folded(folds: &Folds, x: &Array, along: &Along, empty: i128) -> Result<Array> {
     if x.numel() == 0 {
-        return filled(summed(x.dtype()).compute(), x, along, empty);
+        return filled(x.dtype().summed().compute(), x, along, empty);
     }
     fold(folds, x, &along.axes, &along.reduced(x.shape()))
 }
@@ -103,11 +102,7 @@ fn log_sum_exp(x: &Raw, along: &Along) -> Result<Raw> {
     if x.array.numel() == 0 {
         return op!(log, reduce(Reducer::Sum, x, along)?);
     }
-    let real = match x.dtype() {
-        DType::Complex64 => x.cast(DType::Float32)?,
-        DType::Complex128 => x.cast(DType::Float64)?,
-        _ => x.clone(),
-    };
+    let real = x.cast(x.dtype().part())?;
     let peak = reduce(Reducer::Max, &real, &along.kept())?;
     // Taking an infinity from itself would give NaN.
     let infinite = op!(is_inf, &peak)?;
@@ -126,12 +121,12 @@ fn gradient(reducer: Reducer, back: &Backward, along: &Along, shape: &[usize]) -
         Reducer::Mean => return op!(div, grad, along.count(shape) as f64)?.expand(shape),
         _ => {}
     }
-    let (x, result, wide) = (back.saved(0), aligned(back.saved(1))?, widened(&grad)?);
+    let (x, result, wide) = (back.saved(0), aligned(back.saved(1))?, grad.widened()?);
     let part = match reducer {
-        Reducer::Prod => op!(mul, conjugate(product_of_others(&widened(x)?, along)?)?, wide),
+        Reducer::Prod => op!(mul, conjugate(product_of_others(&x.widened()?, along)?)?, wide),
         Reducer::LogSumExp => {
             // A half result is too coarse to go into an exponent.
-            let x = widened(x)?;
+            let x = x.widened()?;
             let result = if result.dtype() == x.dtype() { result } else { reduce(reducer, &x, along)? };
             op!(mul, conjugate(op!(exp, op!(sub, x, result)?)?)?, wide)
         }

@@ -1,9 +1,10 @@
 //! The methods of the primitive reductions.
 
+use super::Along;
 use super::fold::reduce;
-use super::{Along, Reducer};
 use crate::dtype::{Differentiable, Element, Ordered};
 use crate::error::OrPanic;
+use crate::ir::Reducer;
 use crate::layout::Axes;
 use crate::tensor::Tensor;
 

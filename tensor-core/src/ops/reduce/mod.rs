@@ -11,74 +11,10 @@ mod statistics;
 
 pub use close::{Expected, Tolerance};
 
-use crate::dtype::DType;
 use crate::error::{Result, bail};
+use crate::ir::Reduction;
 use crate::layout::{Axes, Dims, axis_index};
 use crate::tensor::Raw;
-
-/// An op along axes, as a trace keeps it. Each has one input and one result.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Reduction {
-    /// The axes are sorted. With none, each element is reduced alone.
-    Reduce {
-        reducer: Reducer,
-        axes: Vec<usize>,
-        keep: bool,
-    },
-    Softmax {
-        axis: usize,
-        log: bool,
-    },
-    /// The input has the result's dtype, as for `Cumprod`.
-    Cumsum {
-        axis: usize,
-        reverse: bool,
-    },
-    Cumprod {
-        axis: usize,
-        reverse: bool,
-    },
-    /// The i64 positions of the first `count` elements, or of all, in a stable sort where NaN is greatest.
-    Argsort {
-        axis: usize,
-        descending: bool,
-        count: Option<usize>,
-    },
-}
-
-/// What a reduction computes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reducer {
-    /// Integers and bool give i64, and u64 itself, as for `Prod`.
-    Sum,
-    Prod,
-    Mean,
-    Max,
-    Min,
-    /// The first position of the extreme, or of a NaN, counted through all the reduced axes in row-major order.
-    ArgMax,
-    ArgMin,
-    /// The input is bool, as for `Any`.
-    All,
-    Any,
-    LogSumExp,
-}
-
-impl Reducer {
-    /// The method's name.
-    pub(crate) fn name(self) -> &'static str {
-        ["sum", "prod", "mean", "max", "min", "argmax", "argmin", "all", "any", "logsumexp"][self as usize]
-    }
-
-    fn takes(self, dtype: DType) -> bool {
-        match self {
-            Reducer::Sum | Reducer::Prod => true,
-            Reducer::Mean | Reducer::LogSumExp => dtype.is_differentiable(),
-            Reducer::Max | Reducer::Min | Reducer::ArgMax | Reducer::ArgMin => !dtype.is_complex(),
-            Reducer::All | Reducer::Any => dtype == DType::Bool,
-        }
-    }
-}
 
 impl Reduction {
     /// Runs the op on any tensor: a wrong axis or dtype is an error.

@@ -1,16 +1,14 @@
 //! Running sums and products.
 
-use super::Reduction;
-use super::compose::{conjugate, converted, dense, op, summed, widened};
+use super::compose::{conjugate, dense, op};
 use super::fold::has_zero;
-use crate::autograd::{Backward, Op};
+use crate::backend::Array;
+use crate::backend::cpu::reduce::{CUMPRODS, CUMSUMS, RECURRENCES};
 use crate::dtype::{Element, Scalar};
 use crate::error::{OrPanic, Result};
-use crate::kernel::Array;
-use crate::kernel::reduce::{CUMPRODS, CUMSUMS, RECURRENCES};
+use crate::ir::{Primitive, Reduction};
 use crate::layout::{Axis, Dims, axis_index};
-use crate::ops::Primitive;
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{Backward, Op, Raw, Tensor};
 use smallvec::smallvec;
 
 impl<T: Element> Tensor<T> {
@@ -29,8 +27,8 @@ impl<T: Element> Tensor<T> {
 
 #[track_caller]
 pub fn cumsum(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
-    let (axis, x) = (axis_index("cumsum", axis, x.shape())?, x.cast(summed(x.dtype()))?);
-    let result = converted(CUMSUMS.at(x.dtype())(&dense(&x.array)?, axis, reverse)?, x.dtype())?;
+    let (axis, x) = (axis_index("cumsum", axis, x.shape())?, x.cast(x.dtype().summed())?);
+    let result = CUMSUMS.at(x.dtype())(&dense(&x.array)?, axis, reverse)?.cast(x.dtype())?;
     let primitive = || Primitive::Reduction(Reduction::Cumsum { axis, reverse });
     Ok(Op::new("cumsum", &[&x])
         .traced_as(primitive)
@@ -39,8 +37,8 @@ pub fn cumsum(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
 
 #[track_caller]
 pub fn cumprod(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
-    let (axis, x) = (axis_index("cumprod", axis, x.shape())?, x.cast(summed(x.dtype()))?);
-    let result = converted(CUMPRODS.at(x.dtype())(&dense(&x.array)?, axis, reverse)?, x.dtype())?;
+    let (axis, x) = (axis_index("cumprod", axis, x.shape())?, x.cast(x.dtype().summed())?);
+    let result = CUMPRODS.at(x.dtype())(&dense(&x.array)?, axis, reverse)?.cast(x.dtype())?;
     let primitive = || Primitive::Reduction(Reduction::Cumprod { axis, reverse });
     Ok(Op::new("cumprod", &[&x]).traced_as(primitive).finish(result, |save| {
         save.tensor(&x);
@@ -50,7 +48,7 @@ pub fn cumprod(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
 }
 
 fn cumprod_gradient(back: &Backward, axis: usize, reverse: bool) -> Result<Raw> {
-    let (x, y, grad) = (widened(back.saved(0))?, back.saved(1), widened(back.grad())?);
+    let (x, y, grad) = (back.saved(0).widened()?, back.saved(1), back.grad().widened()?);
     // A half result may have underflowed where the gradient does not.
     let y = if y.dtype() == x.dtype() { y.clone() } else { cumprod(&x, axis as i128, reverse)? };
     let (x, y) = (conjugate(x)?, conjugate(y)?);

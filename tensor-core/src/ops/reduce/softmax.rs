@@ -1,16 +1,15 @@
 //! Softmax and its logarithm.
 
-use super::compose::{bare, converted, dense, op, widened};
+use super::Along;
+use super::compose::{bare, dense, op};
 use super::fold::reduce;
-use super::{Along, Reducer, Reduction};
-use crate::autograd::{Backward, Op};
+use crate::backend::Array;
+use crate::backend::cpu::reduce::{SOFTMAXES, SoftmaxRows, Split};
 use crate::dtype::{Element, Float};
 use crate::error::{OrPanic, Result};
-use crate::kernel::Array;
-use crate::kernel::reduce::{SOFTMAXES, SoftmaxRows, Split};
+use crate::ir::{Primitive, Reducer, Reduction};
 use crate::layout::{Axis, axis_index};
-use crate::ops::Primitive;
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{Backward, Op, Raw, Tensor};
 
 impl<T: Element> Tensor<T> {
     /// `exp(x)`, scaled to sum to 1 along `axis`, without overflow.
@@ -56,14 +55,14 @@ fn fused(values: &Raw, gradient: Option<&Raw>, axis: usize, log: bool) -> Result
     }
     let gradient = gradient.map(|gradient| dense(&gradient.array)).transpose()?;
     let rows = SoftmaxRows { values: &dense(&values.array)?, gradient: gradient.as_ref(), len, log };
-    converted(SOFTMAXES.at(values.dtype())(rows)?, values.dtype()).map(Some)
+    SOFTMAXES.at(values.dtype())(rows)?.cast(values.dtype()).map(Some)
 }
 
 fn forward(x: &Raw, axis: usize, log: bool) -> Result<Array> {
     if let Some(result) = fused(x, None, axis, log)? {
         return Ok(result);
     }
-    let (wide, along) = (widened(&bare(x))?, Along::one(axis));
+    let (wide, along) = (bare(x).widened()?, Along::one(axis));
     let peak = reduce(Reducer::Max, &wide, &along)?;
     let shifted = op!(sub, wide, peak)?;
     let result = if log {
@@ -74,7 +73,7 @@ fn forward(x: &Raw, axis: usize, log: bool) -> Result<Array> {
         let sum = reduce(Reducer::Sum, &powers, &along)?;
         op!(div, powers, sum)?
     };
-    converted(result.array, x.dtype())
+    result.array.cast(x.dtype())
 }
 
 fn gradient(back: &Backward, axis: usize, log: bool) -> Result<Raw> {
@@ -84,7 +83,7 @@ fn gradient(back: &Backward, axis: usize, log: bool) -> Result<Raw> {
     {
         return Ok(gradient.into());
     }
-    let (y, g, along) = (widened(result)?, widened(grad)?, Along::one(axis));
+    let (y, g, along) = (result.widened()?, grad.widened()?, Along::one(axis));
     let gradient = if log {
         op!(sub, &g, op!(mul, op!(exp, y)?, reduce(Reducer::Sum, &g, &along)?)?)?
     } else {

@@ -1,13 +1,11 @@
 //! Sorting. The values are gathered by their positions, and get their gradient from that.
 
-use super::Reduction;
-use crate::autograd::Op;
+use crate::backend::cpu::reduce;
 use crate::dtype::{Element, Ordered};
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::reduce;
+use crate::ir::{Primitive, Reduction};
 use crate::layout::{Axis, Dims, axis_index};
-use crate::ops::Primitive;
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{Op, Raw, Tensor};
 
 impl<T: Element> Tensor<T> {
     /// The elements in ascending order along `axis`, and the positions that they came from.

@@ -1,11 +1,11 @@
 //! Variances and norms, composed of other ops.
 
-use super::compose::{masked, op, widened};
+use super::Along;
+use super::compose::{masked, op};
 use super::fold::reduce;
-use super::{Along, Reducer};
-use crate::dtype::{Differentiable, Element, Scalar, ToScalar};
+use crate::dtype::{Differentiable, Element, Scalar, ToScalar, kind};
 use crate::error::{OrPanic, Result, bail};
-use crate::kernel::kind;
+use crate::ir::Reducer;
 use crate::layout::Axes;
 use crate::tensor::{Raw, Tensor};
 
@@ -97,7 +97,7 @@ fn real(op: &str, number: Scalar) -> Result<f64> {
 
 #[track_caller]
 fn variance(x: &Raw, along: &Along, correction: f64) -> Result<Raw> {
-    let (x, kept) = (widened(x)?, along.kept());
+    let (x, kept) = (x.widened()?, along.kept());
     // The second mean is what rounding took from the first. It makes the variance of equal values exactly 0.
     let near = op!(sub, &x, reduce(Reducer::Mean, &x.detached(), &kept)?)?;
     let rest = reduce(Reducer::Mean, &near, &kept)?;
@@ -124,7 +124,7 @@ fn norm(x: &Raw, along: &Along, p: f64) -> Result<Raw> {
     if (p < 0.0 || p.is_infinite()) && along.count(x.shape()) == 0 {
         bail!(Shape, "norm: p = {p} needs elements, but axes {:?} of shape {:?} have none", along.axes, x.shape());
     }
-    let x = widened(x)?;
+    let x = x.widened()?;
     if p == 2.0 {
         return root(reduce(Reducer::Sum, &squared_magnitude(x)?, along)?, p);
     }

@@ -1,0 +1,356 @@
+//! A strided view of shared memory: the safe face of this layer.
+
+use super::buffer::Buffer;
+use super::cpu::cast::CASTS;
+use super::cpu::copy;
+use crate::dtype::{Bits, DType, Element, Kind, Scalar, Table, ToScalar, kind, table};
+use crate::error::{Result, bail};
+use crate::layout::{self, Layout};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+/// Elements of one dtype, with no gradient and no trace.
+///
+/// Invariants:
+/// 1. The layout lies within the buffer, which is aligned for the dtype.
+/// 2. The whole buffer holds valid elements of the dtype.
+/// 3. The buffer is written only through an array that is its sole owner.
+#[derive(Clone)]
+pub struct Array {
+    buffer: ManuallyDrop<Arc<Buffer>>,
+    /// Shared, so that an array is cheap to move and a result can take its input's.
+    layout: ManuallyDrop<Arc<Layout>>,
+    kind: &'static Kind,
+}
+
+/// One call, so that this is not compiled again wherever a tensor is dropped, nor left unoptimised in a debug build.
+impl Drop for Array {
+    #[inline(never)]
+    fn drop(&mut self) {
+        // SAFETY: the fields are not used again.
+        unsafe {
+            ManuallyDrop::drop(&mut self.buffer);
+            ManuallyDrop::drop(&mut self.layout);
+        }
+    }
+}
+
+impl Array {
+    #[inline]
+    fn new(buffer: Arc<Buffer>, layout: Arc<Layout>, kind: &'static Kind) -> Array {
+        Array { buffer: ManuallyDrop::new(buffer), layout: ManuallyDrop::new(layout), kind }
+    }
+
+    /// # Safety
+    /// The caller writes every element, through [`as_mut_ptr`](Self::as_mut_ptr), before any is read.
+    #[inline]
+    pub unsafe fn uninit(kind: &'static Kind, shape: &[usize]) -> Result<Array> {
+        Array::allocate(kind, Layout::contiguous(shape)?.into(), false)
+    }
+
+    /// Like [`uninit`](Self::uninit), and faster if one of `others` has the same layout.
+    ///
+    /// # Safety
+    /// As for `uninit`.
+    #[inline]
+    pub unsafe fn uninit_like<'a>(
+        kind: &'static Kind,
+        shape: &[usize],
+        mut others: impl Iterator<Item = &'a Array>,
+    ) -> Result<Array> {
+        let same = |Array { layout, .. }: &&Array| {
+            layout.is_contiguous() && layout.offset() == 0 && layout::same_shape(layout.shape(), shape)
+        };
+        match others.find(same) {
+            Some(other) => Array::allocate(kind, Arc::clone(&other.layout), false),
+            // SAFETY: the caller's.
+            None => unsafe { Array::uninit(kind, shape) },
+        }
+    }
+
+    pub fn zeros(kind: &'static Kind, shape: &[usize]) -> Result<Array> {
+        Array::allocate(kind, Layout::contiguous(shape)?.into(), true)
+    }
+
+    fn allocate(kind: &'static Kind, layout: Arc<Layout>, zeroed: bool) -> Result<Array> {
+        match Buffer::new(layout.numel(), kind.size, kind.align, zeroed) {
+            Ok(buffer) => Ok(Array::new(Arc::new(buffer), layout, kind)),
+            Err(error) => Err(error.within(format_args!("shape {:?}", layout.shape()))),
+        }
+    }
+
+    /// `value` must be an element of `kind`.
+    pub fn full(kind: &'static Kind, shape: &[usize], value: Bits) -> Result<Array> {
+        if value == Bits::default() {
+            return Array::zeros(kind, shape);
+        }
+        // SAFETY: the copy writes all of the new array, from one element that lies apart from it.
+        unsafe {
+            let array = Array::uninit(kind, shape)?;
+            if array.numel() == 1 {
+                array.as_mut_ptr().copy_from_nonoverlapping(value.as_ptr(), kind.size);
+            } else {
+                copy::copy(kind, (value.as_ptr(), &Layout::contiguous(&[])?), (array.as_mut_ptr(), &array.layout));
+            }
+            Ok(array)
+        }
+    }
+
+    pub fn from_vec<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Array> {
+        let layout = Layout::contiguous(shape)?;
+        if layout.numel() != values.len() {
+            bail!(Shape, "shape {shape:?} has {} elements, but {} values were given", layout.numel(), values.len());
+        }
+        Ok(Array::new(Arc::new(Buffer::from_vec(values)), Arc::new(layout), kind::<T>()))
+    }
+
+    /// Lets `fill` write the elements as native-endian bytes. A bool is true unless its byte is 0.
+    pub fn from_bytes_with(
+        kind: &'static Kind,
+        shape: &[usize],
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Array> {
+        let array = Array::zeros(kind, shape)?;
+        // SAFETY: the buffer is new and zeroed. Any bytes are valid elements, once bools are set right.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(array.buffer.start(), array.buffer.len()) };
+        fill(bytes)?;
+        if kind.dtype == DType::Bool {
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        Ok(array)
+    }
+
+    #[inline]
+    pub fn kind(&self) -> &'static Kind {
+        self.kind
+    }
+
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.kind.dtype
+    }
+
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    #[inline]
+    pub fn numel(&self) -> usize {
+        self.layout.numel()
+    }
+
+    /// Another view of the same buffer.
+    pub fn view(&self, layout: Layout) -> Array {
+        self.check_bounds(&layout);
+        Array::new(Arc::clone(&self.buffer), Arc::new(layout), self.kind)
+    }
+
+    fn check_bounds(&self, layout: &Layout) {
+        assert!(layout.end().saturating_mul(self.kind.size) <= self.buffer.len(), "a view must lie within its buffer");
+    }
+
+    pub fn broadcast_to(&self, shape: &[usize]) -> Result<Array> {
+        Ok(self.view(self.layout.broadcast_to(shape)?))
+    }
+
+    /// A view if strides allow it, else a copy. `shape` must have as many elements.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Array> {
+        assert_eq!(layout::count(shape)?, self.numel());
+        match self.layout.reshape(shape)? {
+            Some(layout) => Ok(self.view(layout)),
+            None => Ok(self.copied()?.view(Layout::contiguous(shape)?)),
+        }
+    }
+
+    /// The same bits as another dtype of the same size, other than bool.
+    pub fn reinterpret(&self, kind: &'static Kind) -> Result<Array> {
+        assert!(kind.size == self.kind.size && kind.dtype != DType::Bool);
+        // A bool's buffer must not come to hold other bytes, but a write needs sole ownership (invariant 3).
+        if self.buffer.start().addr().is_multiple_of(kind.align) {
+            return Ok(Array::new(Arc::clone(&self.buffer), Arc::clone(&self.layout), kind));
+        }
+        self.copied_as(kind)
+    }
+
+    /// The first element.
+    #[inline]
+    pub fn as_ptr(&self) -> *const u8 {
+        self.as_mut_ptr()
+    }
+
+    /// The first element. Only the buffer's sole owner may write through it.
+    #[inline]
+    pub fn as_mut_ptr(&self) -> *mut u8 {
+        self.buffer.start().wrapping_add(self.layout.offset() * self.kind.size)
+    }
+
+    /// The buffer from the first element to the last, to be indexed by the layout's strides.
+    #[inline]
+    pub fn data<T: Element>(&self) -> &[T] {
+        // SAFETY: invariants 1 and 2 make the elements valid, and 3 keeps them still while `self` is borrowed.
+        unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.span(kind::<T>())) }
+    }
+
+    /// Like [`data`](Self::data), for any dtype of `N` bytes.
+    #[inline]
+    pub fn cells<const N: usize>(&self) -> &[[u8; N]] {
+        assert_eq!(N, self.kind.size);
+        // SAFETY: as in `data`; no dtype has padding.
+        unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.span(self.kind)) }
+    }
+
+    /// Like [`data`](Self::data), if nothing else shares the buffer.
+    #[inline]
+    pub fn data_mut<T: Element>(&mut self) -> Option<&mut [T]> {
+        Arc::get_mut(&mut self.buffer)?;
+        // SAFETY: as in `data`, and this array is the sole owner.
+        Some(unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr().cast(), self.span(kind::<T>())) })
+    }
+
+    #[inline]
+    fn span(&self, kind: &Kind) -> usize {
+        assert!(std::ptr::eq(kind, self.kind), "an array is read as its own dtype");
+        if self.layout.is_contiguous() { self.numel() } else { self.layout.end() - self.layout.offset() }
+    }
+
+    /// The elements in order, if they are contiguous.
+    #[inline]
+    pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
+        self.layout.is_contiguous().then(|| self.data())
+    }
+
+    /// The elements in order as native-endian bytes, if they are contiguous.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: as in `data`; no dtype has padding.
+        self.layout
+            .is_contiguous()
+            .then(|| unsafe { std::slice::from_raw_parts(self.as_ptr(), self.numel() * self.kind.size) })
+    }
+
+    /// The elements in order. The buffer itself, if it is unshared and starts with them.
+    pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>> {
+        if !(self.layout.is_contiguous() && self.layout.offset() == 0 && self.is_unshared()) {
+            self = self.copied()?;
+        }
+        let len = self.span(kind::<T>());
+        let buffer = Arc::clone(&self.buffer);
+        drop(self);
+        let buffer = Arc::into_inner(buffer).expect("it is unshared");
+        // SAFETY: the buffer starts with the `len` elements.
+        Ok(unsafe {
+            buffer
+                .into_vec(len)
+                .unwrap_or_else(|buffer| std::slice::from_raw_parts(buffer.start().cast(), len).to_vec())
+        })
+    }
+
+    #[inline]
+    pub fn is_unshared(&mut self) -> bool {
+        Arc::strong_count(&self.buffer) == 1 && Arc::get_mut(&mut self.buffer).is_some()
+    }
+
+    /// Whether the elements can be changed where they are.
+    #[inline]
+    pub fn is_writable(&mut self) -> bool {
+        self.is_unshared() && self.layout.is_disjoint()
+    }
+
+    /// Whether the elements are contiguous and are all that the buffer holds.
+    #[inline]
+    pub fn fills_buffer(&self) -> bool {
+        self.layout.is_contiguous() && self.numel() * self.kind.size == self.buffer.len()
+    }
+
+    /// Equal for arrays that share memory.
+    pub fn buffer_id(&self) -> usize {
+        Arc::as_ptr(&self.buffer).addr()
+    }
+
+    /// This array if it is contiguous, else a copy that is.
+    pub fn contiguous(&self) -> Result<Array> {
+        if self.layout.is_contiguous() { Ok(self.clone()) } else { self.copied() }
+    }
+
+    /// This array if it has the dtype, else a cast of it.
+    pub fn cast(&self, to: DType) -> Result<Array> {
+        if self.dtype() == to { Ok(self.clone()) } else { CASTS.at(self.dtype()).at(to).run(self) }
+    }
+
+    /// [`cast`](Self::cast), for a path so short that a clone would show.
+    #[inline]
+    pub fn into_cast(self, to: DType) -> Result<Array> {
+        if self.dtype() == to { Ok(self) } else { self.cast(to) }
+    }
+
+    /// The element `at` places into [`data`](Self::data).
+    pub fn scalar(&self, at: usize) -> Scalar {
+        static READERS: Table<fn(&Array, usize) -> Scalar> =
+            table!(Element, |T| |array, at| array.data::<T>()[at].to_scalar());
+        READERS.at(self.dtype())(self, at)
+    }
+
+    /// The elements in order, where the host can read them.
+    pub fn host(&self) -> Result<Array> {
+        self.contiguous()
+    }
+
+    /// A contiguous copy.
+    pub fn copied(&self) -> Result<Array> {
+        self.copied_as(self.kind)
+    }
+
+    fn copied_as(&self, kind: &'static Kind) -> Result<Array> {
+        // SAFETY: the copy writes all of the new array, whose shape and element size are the same.
+        unsafe {
+            let copy = Array::uninit(kind, self.shape())?;
+            copy::copy(kind, (self.as_ptr(), &self.layout), (copy.as_mut_ptr(), &copy.layout));
+            Ok(copy)
+        }
+    }
+
+    /// Copies first if the elements can't be changed where they are.
+    pub fn make_writable(&mut self) -> Result<()> {
+        if !self.is_writable() {
+            *self = self.copied()?;
+        }
+        Ok(())
+    }
+
+    /// Writes `from`, broadcast, to `region`: a view of this array's buffer, which must be unshared.
+    pub fn write(&mut self, region: &Layout, from: &Array) {
+        assert!(self.is_unshared(), "only an unshared buffer is written");
+        // SAFETY: this array is the sole owner, so `from` lies elsewhere.
+        unsafe { self.write_unshared(region, from) }
+    }
+
+    /// # Safety
+    /// Nothing else reads or writes this array's buffer.
+    unsafe fn write_unshared(&self, region: &Layout, from: &Array) {
+        self.check_bounds(region);
+        assert!(std::ptr::eq(self.kind, from.kind) && region.is_disjoint());
+        assert!(layout::stretches_to(from.shape(), region.shape()));
+        let to = self.buffer.start().wrapping_add(region.offset() * self.kind.size);
+        // SAFETY: the checks above and the caller's word are the contract of `copy`.
+        unsafe { copy::copy(self.kind, (from.as_ptr(), &from.layout), (to, region)) }
+    }
+
+    /// Joins `parts` along `axis` into an array of `shape`. They must fill it exactly.
+    pub fn concatenate(kind: &'static Kind, shape: &[usize], axis: usize, parts: &[&Array]) -> Result<Array> {
+        assert_eq!(parts.iter().map(|part| part.shape()[axis] as u128).sum::<u128>(), shape[axis] as u128);
+        // SAFETY: the array is new, and the parts' regions tile it, as just checked.
+        unsafe {
+            let (joined, mut start) = (Array::uninit(kind, shape)?, 0);
+            for part in parts {
+                joined.write_unshared(&joined.layout.slice(axis, start, part.shape()[axis], 1), part);
+                start += part.shape()[axis];
+            }
+            Ok(joined)
+        }
+    }
+}

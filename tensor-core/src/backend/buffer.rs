@@ -1,0 +1,78 @@
+//! Owned memory.
+
+use super::cpu::cache;
+use super::cpu::cache::{Block, CACHED_FROM, allocate};
+use crate::error::{Result, bail};
+use std::alloc::Layout;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+/// The memory of one or more arrays.
+pub struct Buffer {
+    block: ManuallyDrop<Block>,
+    /// The bytes that hold elements. The block may be larger.
+    len: usize,
+    /// Whether the block came from the cache, and goes back there. Any large block is counted as in use.
+    cached: bool,
+}
+
+impl Buffer {
+    /// Room for `count` elements. Its contents are undefined unless it is `zeroed`.
+    #[inline]
+    pub fn new(count: usize, size: usize, align: usize, zeroed: bool) -> Result<Buffer> {
+        let layout = count.checked_mul(size).and_then(|bytes| Layout::from_size_align(bytes, align).ok());
+        let cached = layout.is_some_and(|layout| layout.size() >= CACHED_FROM);
+        match layout.and_then(|layout| if cached { cache::obtain(layout, zeroed) } else { allocate(layout, zeroed) }) {
+            Some(block) => Ok(Buffer { block: ManuallyDrop::new(block), len: count * size, cached }),
+            None => bail!(Memory, "can't allocate {} bytes for {count} elements", count as u128 * size as u128),
+        }
+    }
+
+    pub fn from_vec<T: Copy>(values: Vec<T>) -> Buffer {
+        let mut values = ManuallyDrop::new(values);
+        let layout = Layout::array::<T>(values.capacity()).expect("a Vec has a valid layout");
+        let start = NonNull::new(values.as_mut_ptr().cast()).expect("a Vec is not null");
+        if layout.size() >= CACHED_FROM {
+            cache::adopt(layout.size());
+        }
+        Buffer { block: ManuallyDrop::new(Block { start, layout }), len: size_of_val(&values[..]), cached: false }
+    }
+
+    /// Gives the buffer back if the allocator would not take it as a `Vec<T>`.
+    ///
+    /// # Safety
+    /// It starts with `len` valid elements of `T`.
+    pub unsafe fn into_vec<T: Copy>(self, len: usize) -> Result<Vec<T>, Buffer> {
+        let layout = self.block.layout;
+        if layout.align() != align_of::<T>() || !layout.size().is_multiple_of(size_of::<T>()) {
+            return Err(self);
+        }
+        let this = ManuallyDrop::new(self);
+        if layout.size() >= CACHED_FROM {
+            cache::release(layout.size(), None);
+        }
+        // SAFETY: the block has the layout of a `Vec<T>` of this capacity, and nothing else will free it.
+        Ok(unsafe { Vec::from_raw_parts(this.start().cast(), len, layout.size() / size_of::<T>()) })
+    }
+
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.block.start.as_ptr()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let block = unsafe { ManuallyDrop::take(&mut self.block) };
+        let size = block.layout.size();
+        if size >= CACHED_FROM {
+            cache::release(size, self.cached.then_some(block));
+        }
+    }
+}

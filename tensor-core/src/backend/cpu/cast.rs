@@ -1,0 +1,110 @@
+//! The cast matrix as vector loops.
+
+use super::elementwise;
+use super::elementwise::{Column, Source};
+use super::loops::{Body, Loop};
+use crate::backend::Array;
+use crate::dtype::convert::{Convert, Odd, convert};
+use crate::dtype::level::{Isa, Level};
+use crate::dtype::{DType, Element, Kind, Table, kind, table};
+use crate::error::Result;
+use crate::formula::Flags;
+use std::marker::PhantomData;
+
+/// One cell of the matrix.
+pub struct Cast {
+    body: Loop,
+    /// Whether the loop takes f32 from a half source, and gives f32 to a half target, block by block.
+    staged: (bool, bool),
+    from: &'static Kind,
+    to: &'static Kind,
+}
+
+/// `CASTS[from][to]`.
+pub static CASTS: Table<Table<Cast>> = table!(Element, |From| table!(Element, |To| Cast::new::<From, To>()));
+
+impl Cast {
+    /// The compiler does not find the instructions for f16, so only f32 has loops to and from it. The other dtypes
+    /// reach it through f32.
+    const fn new<From: Element, To: Element>() -> Cast {
+        let (body, staged) = match (From::DTYPE, To::DTYPE) {
+            (DType::Float32, _) | (_, DType::Float32) => (direct::<From, To>(), (false, false)),
+            (DType::Float16, _) | (DType::BFloat16, DType::Float16) => (direct::<f32, To>(), (true, false)),
+            (_, DType::Float16) => (Loop::of::<Each<From, Odd>>(Level::Avx512), (false, true)),
+            _ => (direct::<From, To>(), (false, false)),
+        };
+        Cast { body, staged, from: kind::<From>(), to: kind::<To>() }
+    }
+
+    pub fn to(&self) -> &'static Kind {
+        self.to
+    }
+
+    /// `from` must have this cell's source dtype.
+    pub fn run(&self, from: &Array) -> Result<Array> {
+        assert!(std::ptr::eq(from.kind(), self.from), "a cast is given its own source dtype");
+        let in_loop = |kind: &'static Kind, staged| if staged { kind.compute() } else { kind };
+        // SAFETY: the cell's loop reads one operand and writes all of the other, of these kinds.
+        unsafe {
+            let to = Array::uninit_like(self.to, from.shape(), [from].into_iter())?;
+            let input = Column { source: Source::Input(from), kind: in_loop(from.kind(), self.staged.0) };
+            let result = Column { source: Source::Result(&to), kind: in_loop(self.to, self.staged.1) };
+            elementwise::run(&self.body, &to, &[input, result]);
+            Ok(to)
+        }
+    }
+}
+
+/// The loop from one dtype straight to another.
+pub(super) const fn direct<From: Element, To: Element>() -> Loop {
+    // Memory bounds the casts among integers and bool, and AVX2 has all that they need.
+    match (From::DTYPE, To::DTYPE) {
+        (DType::Float16, DType::Float32) => Loop::of::<super::f16::Widen>(Level::Avx512),
+        (DType::Float32, DType::Float16) => Loop::of::<super::f16::Narrow>(Level::Avx512),
+        (from, to) if !from.is_differentiable() && to.is_integer() && from.size() >= to.size() => match from.size() {
+            1 => low_bits::<u8>(to),
+            2 => low_bits::<u16>(to),
+            4 => low_bits::<u32>(to),
+            _ => low_bits::<u64>(to),
+        },
+        (from, to) if !from.is_differentiable() && to.is_integer() => low_bits::<From>(to),
+        (from, to) if !from.is_differentiable() && !to.is_differentiable() => Loop::of::<Each<From, To>>(Level::Avx2),
+        _ => Loop::of::<Each<From, To>>(Level::Avx512),
+    }
+}
+
+/// From bool or an integer to an integer. Only a narrower source's sign matters, so most pairs share a loop.
+const fn low_bits<From: Convert>(to: DType) -> Loop {
+    match to.size() {
+        1 => Loop::of::<Each<From, u8>>(Level::Avx2),
+        2 => Loop::of::<Each<From, u16>>(Level::Avx2),
+        4 => Loop::of::<Each<From, u32>>(Level::Avx2),
+        _ => Loop::of::<Each<From, u64>>(Level::Avx2),
+    }
+}
+
+/// Casts element by element, which the compiler vectorises.
+pub(super) struct Each<From, To>(PhantomData<(From, To)>);
+
+impl<From: Convert, To: Convert> Body for Each<From, To> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
+        // SAFETY: there are two operands of `len` elements, a source and a target.
+        unsafe {
+            let (from, to) = (operands.read().cast::<From>(), operands.add(1).read().cast::<To>());
+            let mut i = 0;
+            while i < len {
+                to.add(i).write(convert(from.add(i).read()));
+                i = i.wrapping_add(1);
+            }
+        }
+        0
+    }
+}
+
+/// The loops that widen a half type to f32, and narrow it again.
+#[inline(always)]
+pub(super) fn staging(kind: &Kind) -> &'static (Loop, Loop) {
+    static STAGING: Table<(Loop, Loop)> = table!(Element, |T| (direct::<T, f32>(), direct::<f32, T>()));
+    STAGING.at(kind.dtype)
+}

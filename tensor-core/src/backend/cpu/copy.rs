@@ -1,0 +1,115 @@
+//! Copies between any two layouts. The loops depend on an element's size alone.
+
+use super::threads::Shared;
+use super::vectorize::{Vectorized, vectorize};
+use super::{matmul, threads};
+use crate::dtype::Kind;
+use crate::dtype::level::Isa;
+use crate::layout::{Layout, Plan};
+
+/// Bytes in a tile, and the least that is worth another thread.
+const TILE_BYTES: usize = 16 << 10;
+const GRAIN_BYTES: usize = 64 << 10;
+
+/// A tile's first element, and the steps to the next row and column, in elements.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub start: *mut u8,
+    pub row: usize,
+    pub column: usize,
+}
+
+/// `(from, to, rows, columns)`.
+type CopyTile = unsafe fn(Grid, Grid, usize, usize);
+
+/// [`copy_tile`] for elements of `size` bytes.
+#[inline(always)]
+pub fn tile_copier(size: usize) -> CopyTile {
+    static BY_SIZE: [CopyTile; 5] = [copy_tile::<1>, copy_tile::<2>, copy_tile::<4>, copy_tile::<8>, copy_tile::<16>];
+    BY_SIZE[size.trailing_zeros() as usize]
+}
+
+/// # Safety
+/// Both grids hold `rows` by `columns` elements of `N` bytes, and `to` overlaps neither itself nor `from`.
+pub unsafe fn copy_tile<const N: usize>(from: Grid, to: Grid, rows: usize, columns: usize) {
+    let at = |grid: Grid, row: usize, column: usize| {
+        let steps = row.wrapping_mul(grid.row).wrapping_add(column.wrapping_mul(grid.column));
+        grid.start.cast::<[u8; N]>().wrapping_add(steps)
+    };
+    // SAFETY: every position is inside the tile, which the caller vouches for.
+    unsafe {
+        let copy = |row, column| at(to, row, column).write(at(from, row, column).read());
+        if to.column == 1 && from.column == 1 && columns * N >= 32 {
+            (0..rows).for_each(|row| at(to, row, 0).copy_from_nonoverlapping(at(from, row, 0), columns));
+        } else if to.column == 1 && from.column == 0 && columns >= 8 {
+            vectorize(Fill::<N> { from, to, rows, columns });
+        } else if (from.row == 1 && rows > 1) || columns < 4 {
+            let transposes = matches!(N, 4 | 8) && from.row == 1 && to.column == 1 && rows >= 4;
+            let done = if transposes { matmul::transpose(N, from, to, rows, columns) } else { 0 };
+            (done..columns).for_each(|column| (0..rows).for_each(|row| copy(row, column)));
+        } else {
+            (0..rows).for_each(|row| (0..columns).for_each(|column| copy(row, column)));
+        }
+    }
+}
+
+/// Repeats the first element of each row. Only `copy_tile` makes one, under its own contract.
+struct Fill<const N: usize> {
+    from: Grid,
+    to: Grid,
+    rows: usize,
+    columns: usize,
+}
+
+impl<const N: usize> Vectorized for Fill<N> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<I: Isa>(self) {
+        let Fill { from, to, rows, columns } = self;
+        for row in 0..rows {
+            // SAFETY: the contract of `copy_tile`.
+            unsafe {
+                let value = from.start.cast::<[u8; N]>().add(row.wrapping_mul(from.row)).read();
+                let start = to.start.cast::<[u8; N]>().add(row.wrapping_mul(to.row));
+                for column in 0..columns {
+                    start.add(column).write(value);
+                }
+            }
+        }
+    }
+}
+
+/// Copies the elements at `from` to those at `to`. Each pointer is its layout's first element.
+///
+/// # Safety
+/// Both layouts lie within their buffers, `from` broadcasts to the shape of `to`, and `to` overlaps
+/// neither itself nor `from`.
+pub unsafe fn copy(kind: &Kind, from: (*const u8, &Layout), to: (*mut u8, &Layout)) {
+    if to.1.numel() == 0 {
+        return;
+    }
+    let size = kind.size;
+    if to.1.is_contiguous()
+        && from.1.is_contiguous()
+        && from.1.numel() == to.1.numel()
+        && to.1.numel() * size < 2 * GRAIN_BYTES
+    {
+        // SAFETY: the caller's.
+        return unsafe { to.0.copy_from_nonoverlapping(from.0, to.1.numel() * size) };
+    }
+    let mut plan = Plan::new(&[Some(from.1), Some(to.1)], to.1);
+    let (tiles, largest) = plan.cut(TILE_BYTES / size);
+    let bases = [Shared(from.0.cast_mut()), Shared(to.0)];
+    threads::for_ranges(tiles, GRAIN_BYTES.div_ceil(largest * size), &|tiles| {
+        plan.walk(tiles, &mut |tile| {
+            let grid = |k: usize| Grid {
+                start: bases[k].get().wrapping_add(tile.starts[k] * size),
+                row: plan.row_stride(k),
+                column: plan.column_stride(k),
+            };
+            // SAFETY: the plan's tiles cover each element of the caller's layouts once.
+            unsafe { tile_copier(kind.size)(grid(0), grid(1), tile.rows, tile.columns) }
+        });
+    });
+}

@@ -1,0 +1,176 @@
+//! The loops around a formula: one forward, one backward.
+
+use super::loops::Body;
+use super::memory::{load, store};
+use crate::backend::Compilable;
+use crate::dtype::Element;
+use crate::dtype::level::Isa;
+use crate::formula::{Flags, Lanes, List, Mode, Notes, Value};
+use std::marker::PhantomData;
+
+/// Dtypes in a nested list, `(A, (B, ()))`, as the operands of a loop.
+pub trait Columns: List {
+    type Pointers: Copy;
+
+    /// # Safety
+    /// There are `COUNT` pointers at `operands`.
+    unsafe fn pointers(operands: *const *mut u8) -> Self::Pointers;
+    /// # Safety
+    /// Each pointer has a valid element `i` of its compute dtype.
+    unsafe fn load<M: Mode>(from: Self::Pointers, i: usize) -> Self::Values<M>;
+    /// # Safety
+    /// Each pointer has room for an element `i` of its compute dtype.
+    unsafe fn store<M: Mode>(to: Self::Pointers, i: usize, values: Self::Values<M>);
+    /// # Safety
+    /// As for `store`, of the first value alone.
+    unsafe fn store_first<M: Mode>(to: *mut u8, i: usize, values: Self::Values<M>);
+}
+
+impl Columns for () {
+    type Pointers = ();
+
+    #[inline(always)]
+    unsafe fn pointers(_: *const *mut u8) {}
+    #[inline(always)]
+    unsafe fn load<M: Mode>((): (), _: usize) {}
+    #[inline(always)]
+    unsafe fn store<M: Mode>((): (), _: usize, (): ()) {}
+    #[inline(always)]
+    unsafe fn store_first<M: Mode>(_: *mut u8, _: usize, (): ()) {}
+}
+
+impl<T: Element, Rest: Columns> Columns for (T, Rest) {
+    type Pointers = (*mut T::Compute, Rest::Pointers);
+
+    #[inline(always)]
+    unsafe fn pointers(operands: *const *mut u8) -> Self::Pointers {
+        // SAFETY: the caller's.
+        unsafe { (operands.read().cast(), Rest::pointers(operands.add(1))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load<M: Mode>((first, rest): Self::Pointers, i: usize) -> Self::Values<M> {
+        // SAFETY: the caller's.
+        unsafe { (Value::new(first.add(i).read()), Rest::load::<M>(rest, i)) }
+    }
+
+    #[inline(always)]
+    unsafe fn store<M: Mode>((first, rest): Self::Pointers, i: usize, values: Self::Values<M>) {
+        // SAFETY: the caller's.
+        unsafe {
+            first.add(i).write(values.0.get());
+            Rest::store::<M>(rest, i, values.1);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first<M: Mode>(to: *mut u8, i: usize, values: Self::Values<M>) {
+        // SAFETY: the caller's.
+        unsafe { to.cast::<T::Compute>().add(i).write(values.0.get()) }
+    }
+}
+
+/// Its operands are the inputs, then the results, of their compute dtypes.
+pub struct Forward<F, G>(PhantomData<(F, G)>);
+
+impl<F: Compilable<G>, G> Body for Forward<F, G> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
+        let notes = Notes::default();
+        let mode = Lanes::<I>::new(&notes);
+        // SAFETY: the operands are as described above, with `len` elements each.
+        unsafe {
+            let (inputs, results) =
+                (F::Inputs::pointers(operands), F::Results::pointers(operands.add(F::Inputs::COUNT)));
+            let mut i = 0;
+            while i < len {
+                F::Results::store(results, i, F::apply(mode, F::Inputs::load(inputs, i)));
+                i = i.wrapping_add(1);
+            }
+        }
+        notes.finish()
+    }
+}
+
+/// A [basic](crate::formula::Info::basic) op on bf16, whose passes through f32 blocks would take most of its time.
+/// Its operands are two inputs and a result, and `G` is f32.
+///
+/// A 32-bit word holds two elements. Shifts and masks widen and narrow both, with no shuffles.
+pub struct Bf16Pairs<F, G>(PhantomData<(F, G)>);
+
+impl<F: Compilable<G>, G> Bf16Pairs<F, G> {
+    /// Takes and gives bf16 in the upper half of a word. The result's lower half is rubbish.
+    #[inline(always)]
+    unsafe fn upper<I: Isa>(mode: Lanes<I>, a: u32, b: u32) -> u32 {
+        let mut values = [a, b, 0];
+        let at = values.as_mut_ptr();
+        // SAFETY: the formula takes two f32 and gives one, which the words have room for.
+        unsafe {
+            let pointers = [at.cast(), at.add(1).cast(), at.add(2).cast()];
+            let results = F::apply(mode, F::Inputs::load(F::Inputs::pointers(pointers.as_ptr()), 0));
+            F::Results::store(F::Results::pointers(pointers.as_ptr().add(2)), 0, results);
+        }
+        // A NaN is an input's or the default one. Its lower half is zero, so rounding leaves it a NaN.
+        values[2].wrapping_add(0x7fff).wrapping_add(values[2] >> 16 & 1)
+    }
+}
+
+impl<F: Compilable<G>, G> Body for Bf16Pairs<F, G> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
+        // Seeing the mask, the compiler would join the halves with a slow shuffle.
+        let mask = std::hint::black_box(0xffff_0000u32);
+        let notes = Notes::default();
+        let mode = Lanes::<I>::new(&notes);
+        // SAFETY: the operands are as described above, with `len` elements each.
+        unsafe {
+            let [a, b, to] = operands.cast::<[*mut u32; 3]>().read();
+            let mut i = 0;
+            while i < len / 2 {
+                let (a, b): (u32, u32) = (load(a.add(i)), load(b.add(i)));
+                let (upper, lower) = (Self::upper(mode, a & mask, b & mask), Self::upper(mode, a << 16, b << 16));
+                store(to.add(i), upper & mask | lower >> 16);
+                i = i.wrapping_add(1);
+            }
+            if len % 2 == 1 {
+                let last = |of: *mut u32| u32::from(of.add(i).cast::<u16>().read()) << 16;
+                to.add(i).cast::<u16>().write((Self::upper(mode, last(a), last(b)) >> 16) as u16);
+            }
+        }
+        notes.finish()
+    }
+}
+
+/// Its operands are the inputs, the results, the results' gradients, and the gradients of the inputs
+/// or of the `FIRST` input alone.
+pub struct Backward<F, G, const FIRST: bool>(PhantomData<(F, G)>);
+
+impl<F: Compilable<G>, G, const FIRST: bool> Body for Backward<F, G, FIRST> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
+        let notes = Notes::default();
+        let mode = Lanes::<I>::new(&notes);
+        // SAFETY: the operands are as described above, with `len` elements each.
+        unsafe {
+            let after_inputs = operands.add(F::Inputs::COUNT);
+            let after_results = after_inputs.add(F::Results::COUNT);
+            let targets = after_results.add(F::Results::COUNT);
+            let (inputs, results) = (F::Inputs::pointers(operands), F::Results::pointers(after_inputs));
+            let (seeds, first) = (F::Results::pointers(after_results), targets.read());
+            let all = if FIRST { inputs } else { F::Inputs::pointers(targets) };
+            let mut i = 0;
+            while i < len {
+                let seeds = F::Results::seeds(F::Results::load(seeds, i));
+                let gradients = F::reverse(mode, F::Inputs::load(inputs, i), F::Results::load(results, i), seeds);
+                let gradients = F::Inputs::or_zeros(mode, gradients);
+                if FIRST {
+                    F::Inputs::store_first(first, i, gradients);
+                } else {
+                    F::Inputs::store(all, i, gradients);
+                }
+                i = i.wrapping_add(1);
+            }
+        }
+        notes.finish()
+    }
+}

@@ -1,0 +1,190 @@
+//! Reads and writes through a tensor of positions.
+//!
+//! Every operand is seen as `[outer, axis, inner]`. A scatter gives each target element to one thread,
+//! which meets its sources in the order of the index, so no result depends on the thread count.
+
+use super::threads;
+use crate::backend::Array;
+use crate::dtype::arithmetic::Basics;
+use crate::dtype::{Element, Table, table};
+use crate::error::Result;
+use crate::layout::Layout;
+use std::mem::MaybeUninit;
+
+/// The least bytes of whole rows, and the least single elements, that are worth another thread.
+const GRAIN_BYTES: usize = 64 << 10;
+const GRAIN_ELEMENTS: usize = 8 << 10;
+/// Rows this long are worth a pass over the whole index by each thread of a scatter.
+const LONG_ROW: usize = 16;
+
+/// Positions along the middle axis, in row-major order. One that is out of range panics.
+#[derive(Clone, Copy)]
+pub enum Positions<'a> {
+    /// `[len]`: the same for every outer and inner position.
+    Rows(&'a [i64]),
+    /// `[outer, len, inner]`.
+    Elements(&'a [i64]),
+}
+
+impl Positions<'_> {
+    /// How many elements are worth another thread.
+    fn grain<T>(self, inner: usize) -> usize {
+        match self {
+            Positions::Rows(_) if inner >= LONG_ROW => GRAIN_BYTES / size_of::<T>(),
+            _ => GRAIN_ELEMENTS,
+        }
+    }
+}
+
+/// `(source, positions, len, shape)`: the `[outer, len, inner]` elements at the positions, under `shape`.
+/// Neither the source, which has three axes, nor the result is empty.
+type Gather = fn(&Array, Positions, usize, &[usize]) -> Result<Array>;
+
+/// `(target, size, positions, source)`. The target is contiguous and unshared, and has `size` positions along
+/// the axis. The source is `[outer, len, inner]`. Neither is empty.
+type Scatter = fn(&mut Array, usize, Positions, &Array);
+
+pub static GATHER: Table<Gather> = table!(Element, |T| gather::<{ size_of::<T>() }>);
+/// The last write to a position wins.
+pub static SCATTER: Table<Scatter> = table!(Element, |T| replace::<{ size_of::<T>() }>);
+/// Its operands have the dtype that arithmetic is done in.
+pub static SCATTER_ADD: Table<Scatter> = table!(Element, |T| add::<<T as Element>::Compute>);
+
+fn three(dims: &[usize]) -> [usize; 3] {
+    dims.try_into().expect("the operand has three axes")
+}
+
+/// Moving an element takes only its size, `N`.
+fn gather<const N: usize>(source: &Array, positions: Positions, len: usize, shape: &[usize]) -> Result<Array> {
+    let ([outer, _, inner], [slab_step, row_step, step]) = (three(source.shape()), three(source.layout().strides()));
+    let from = source.cells::<N>();
+    // SAFETY: the parts cover the array, and the loop below writes all of each: the slices that it zips with
+    // `to` are as long. If a position panics, the array is dropped unread.
+    let result = unsafe { Array::uninit(source.kind(), shape) }?;
+    assert!(result.numel() > 0 && result.numel() == outer * len * inner);
+    // SAFETY: the array is new and contiguous, and `cells` has checked that its elements have `N` bytes.
+    let all =
+        unsafe { std::slice::from_raw_parts_mut(result.as_mut_ptr().cast::<MaybeUninit<[u8; N]>>(), result.numel()) };
+    threads::for_parts(all, inner, positions.grain::<[u8; N]>(inner), &|mut row, mut rest| {
+        while !rest.is_empty() {
+            let (slab, first) = (&from[row / len * slab_step..], row % len);
+            let rows = (len - first).min(rest.len() / inner);
+            let to = rest.split_off_mut(..rows * inner).expect("the rows are there");
+            match positions {
+                Positions::Rows(at) | Positions::Elements(at) if inner == 1 => {
+                    let first = if matches!(positions, Positions::Rows(_)) { first } else { row };
+                    for (to, &at) in to.iter_mut().zip(&at[first..][..rows]) {
+                        to.write(slab[at as usize * row_step]);
+                    }
+                }
+                Positions::Rows(at) => {
+                    for (to, &at) in to.chunks_exact_mut(inner).zip(&at[first..][..rows]) {
+                        let from = &slab[at as usize * row_step..];
+                        if step == 1 {
+                            to.write_copy_of_slice(&from[..inner]);
+                        } else {
+                            to.iter_mut().enumerate().for_each(|(i, to)| _ = to.write(from[i * step]));
+                        }
+                    }
+                }
+                Positions::Elements(at) => {
+                    let at = &at[row * inner..][..rows * inner];
+                    for (to, at) in to.chunks_exact_mut(inner).zip(at.chunks_exact(inner)) {
+                        for (i, (to, &at)) in to.iter_mut().zip(at).enumerate() {
+                            to.write(slab[at as usize * row_step + i * step]);
+                        }
+                    }
+                }
+            }
+            row += rows;
+        }
+    });
+    Ok(result)
+}
+
+/// How a source element meets the target's.
+trait Combine<T> {
+    fn combine(to: &mut T, from: T);
+}
+
+struct Replace;
+struct Add;
+
+impl<T> Combine<T> for Replace {
+    #[inline(always)]
+    fn combine(to: &mut T, from: T) {
+        *to = from;
+    }
+}
+
+impl<T: Basics> Combine<T> for Add {
+    #[inline(always)]
+    fn combine(to: &mut T, from: T) {
+        *to = to.plus(from);
+    }
+}
+
+fn replace<const N: usize>(target: &mut Array, size: usize, positions: Positions, source: &Array) {
+    assert!(target.dtype() == source.dtype() && target.layout().is_contiguous());
+    assert!(target.is_unshared(), "the target is unshared");
+    let from = source.cells::<N>();
+    // SAFETY: the target is ours alone, and is given only elements of its own dtype, which have `N` bytes.
+    let all = unsafe { std::slice::from_raw_parts_mut(target.as_mut_ptr().cast(), target.numel()) };
+    scatter::<[u8; N], Replace>(all, size, positions, from, source.layout());
+}
+
+fn add<T: Element + Basics>(target: &mut Array, size: usize, positions: Positions, source: &Array) {
+    let all = target.data_mut::<T>().expect("the target is unshared");
+    scatter::<T, Add>(all, size, positions, source.data(), source.layout());
+}
+
+fn scatter<T: Copy + Send + Sync, C: Combine<T>>(
+    all: &mut [T],
+    size: usize,
+    positions: Positions,
+    from: &[T],
+    source: &Layout,
+) {
+    let ([_, len, inner], [slab_step, row_step, step]) = (three(source.shape()), three(source.strides()));
+    // The work is in the source's elements, but it is the target that is shared out.
+    let grain = positions.grain::<T>(inner).saturating_mul(size).div_ceil(len).min(all.len());
+    match positions {
+        Positions::Rows(at) if inner > 1 => {
+            let unit = if inner >= LONG_ROW { 1 } else { size };
+            threads::for_parts(all, unit * inner, grain, &|first, part| {
+                let (first, rows) = (first * unit, part.len() / inner);
+                for slab in first / size..(first + rows).div_ceil(size) {
+                    for (j, &at) in at.iter().enumerate() {
+                        let row = (slab * size + at as usize).wrapping_sub(first);
+                        if row < rows {
+                            let (to, from) =
+                                (&mut part[row * inner..][..inner], &from[slab * slab_step + j * row_step..]);
+                            match step {
+                                0 => to.iter_mut().for_each(|to| C::combine(to, from[0])),
+                                1 => to.iter_mut().zip(from).for_each(|(to, &from)| C::combine(to, from)),
+                                _ => to.iter_mut().enumerate().for_each(|(i, to)| C::combine(to, from[i * step])),
+                            }
+                        }
+                    }
+                }
+            });
+        }
+        Positions::Rows(at) | Positions::Elements(at) => {
+            let per_slab = if matches!(positions, Positions::Rows(_)) { 0 } else { len * inner };
+            threads::for_parts(all, size * inner, grain, &|first, part| {
+                for (to, slab) in part.chunks_exact_mut(size * inner).zip(first..) {
+                    let (at, from) = (&at[slab * per_slab..][..len * inner], &from[slab * slab_step..]);
+                    if inner == 1 {
+                        at.iter().enumerate().for_each(|(j, &at)| C::combine(&mut to[at as usize], from[j * row_step]));
+                        continue;
+                    }
+                    for (j, at) in at.chunks_exact(inner).enumerate() {
+                        for (i, &at) in at.iter().enumerate() {
+                            C::combine(&mut to[at as usize * inner + i], from[j * row_step + i * step]);
+                        }
+                    }
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The fused loops of normalisation, attention, convolution, pooling and recurrent layers.
+//!
+//! They compute in f32 or f64: the layers cast half types on the way in and out. They trust the shapes that
+//! the layers have checked for their results, and slice bounds for their safety.
+
+pub mod attention;
+pub mod batch_norm;
+pub mod conv;
+pub mod norm;
+mod panels;
+pub mod pool;
+pub mod recurrent;
+mod rows;
+
+use super::matmul;
+use super::threads::Shared;
+use crate::backend::Array;
+use crate::dtype::arithmetic::{Basics, Order};
+use crate::dtype::math::Analytic;
+use crate::dtype::{Float, kind};
+use crate::error::{OrPanic, Result};
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ops::{Deref, DerefMut, Range};
+
+/// The least number of elements that is worth handing to a thread.
+const GRAIN: usize = 8 << 10;
+
+/// f32 or f64.
+pub trait Lane: Float + Analytic + Basics + Order + matmul::Scalar + Into<f64> {
+    const ZERO: Self;
+    const LOWEST: Self;
+
+    fn of(value: f64) -> Self;
+    /// Itself if `mask` is -1, and zero if it is 0. The compiler can't turn this into a branch.
+    fn masked(self, mask: i32) -> Self;
+}
+
+macro_rules! lanes {
+    ($($ty:ty: $bits:ty),*) => {$(
+        impl Lane for $ty {
+            const ZERO: $ty = 0.0;
+            const LOWEST: $ty = <$ty>::NEG_INFINITY;
+
+            #[inline(always)]
+            fn of(value: f64) -> $ty {
+                value as $ty
+            }
+
+            #[inline(always)]
+            fn masked(self, mask: i32) -> $ty {
+                <$ty>::from_bits(self.to_bits() & mask as $bits)
+            }
+        }
+    )*};
+}
+lanes!(f32: u32, f64: u64);
+
+/// Defines a function whose body is compiled once per vector level.
+macro_rules! vectorized {
+    ($(#[$docs:meta])* fn $name:ident<$a:lifetime, $F:ident, $I:ident>($($arg:ident: $ty:ty),* $(,)?) $body:block) => {
+        $(#[$docs])*
+        fn $name<$a, $F: Lane>($($arg: $ty),*) {
+            struct Work<$a, $F> { $($arg: $ty),* }
+
+            impl<$a, $F: Lane> $crate::backend::cpu::vectorize::Vectorized for Work<$a, $F> {
+                type Output = ();
+
+                #[inline(always)]
+                fn run<$I: $crate::dtype::level::Isa>(self) {
+                    let Work { $($arg),* } = self;
+                    $body
+                }
+            }
+            $crate::backend::cpu::vectorize::vectorize(Work { $($arg),* })
+        }
+    };
+}
+use vectorized;
+
+/// A new array whose parts several threads fill.
+struct Fresh<F> {
+    array: Array,
+    start: Shared<F>,
+}
+
+impl<F: Lane> Fresh<F> {
+    fn new(shape: &[usize]) -> Result<Fresh<F>> {
+        // SAFETY: the array is reached only through `finish`, whose caller has written all of it.
+        let array = unsafe { Array::uninit(kind::<F>(), shape)? };
+        Ok(Fresh { start: Shared(array.as_mut_ptr().cast()), array })
+    }
+
+    /// # Safety
+    /// No other part that overlaps this one is in use.
+    #[allow(clippy::mut_from_ref)]
+    #[inline(always)]
+    unsafe fn part(&self, start: usize, len: usize) -> &mut [MaybeUninit<F>] {
+        assert!(start <= self.array.numel() && len <= self.array.numel() - start);
+        // SAFETY: the part is inside the array, and the caller keeps it to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.start.get().add(start).cast(), len) }
+    }
+
+    /// # Safety
+    /// Every element has been written.
+    unsafe fn finish(self) -> Array {
+        self.array
+    }
+}
+
+/// Sets all of `part` to zero.
+#[inline(always)]
+fn zeroed<F: Lane>(part: &mut [MaybeUninit<F>]) -> &mut [F] {
+    part.fill(MaybeUninit::new(F::ZERO));
+    // SAFETY: it has just been filled.
+    unsafe { part.assume_init_mut() }
+}
+
+/// Adds up `parts` in order, each of as many elements as `shape` has and `stride` after the one before.
+fn total<F: Lane>(parts: &[F], stride: usize, shape: &[usize]) -> Result<Array> {
+    let mut sum = Array::zeros(kind::<F>(), shape)?;
+    for part in parts.chunks(stride.max(1)) {
+        rows::add(sum.data_mut().expect("the array is new"), part);
+    }
+    Ok(sum)
+}
+
+/// Zeroed working memory that starts on a cache line, and comes from the cache of large blocks.
+struct Scratch<F> {
+    array: Array,
+    range: Range<usize>,
+    lane: PhantomData<F>,
+}
+
+impl<F: Lane> Scratch<F> {
+    const LINE: usize = 64 / size_of::<F>();
+
+    fn new(len: usize) -> Scratch<F> {
+        let array = Array::zeros(kind::<F>(), &[len.saturating_add(Self::LINE)]).or_panic();
+        let start = array.as_ptr().addr().wrapping_neg() % 64 / size_of::<F>();
+        Scratch { array, range: start..start + len, lane: PhantomData }
+    }
+}
+
+impl<F: Lane> Deref for Scratch<F> {
+    type Target = [F];
+
+    fn deref(&self) -> &[F] {
+        &self.array.data()[self.range.clone()]
+    }
+}
+
+impl<F: Lane> DerefMut for Scratch<F> {
+    fn deref_mut(&mut self) -> &mut [F] {
+        &mut self.array.data_mut().expect("the array is never shared")[self.range.clone()]
+    }
+}

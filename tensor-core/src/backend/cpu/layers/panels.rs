@@ -1,0 +1,68 @@
+//! A matrix that many small products share, laid out once as the product's loops read it.
+
+use super::{Lane, Scratch, rows, vectorized};
+use crate::backend::cpu::matmul::{BatchAxis, Matrix, Product};
+use crate::dtype::level::Level;
+
+/// With fewer products than this, laying the matrix out costs more than it saves.
+const LEAST_USES: usize = 4;
+
+/// The right side of the products, in panels of a few columns. The last panel is filled up with zeros.
+pub struct Panels<'a, F> {
+    matrix: Matrix<'a, F>,
+    packed: Option<Scratch<F>>,
+    depth: usize,
+    width: usize,
+    count: usize,
+}
+
+impl<'a, F: Lane> Panels<'a, F> {
+    /// `matrix` has no negative stride and no empty axis.
+    pub fn new(matrix: Matrix<'a, F>, [depth, columns]: [usize; 2], uses: usize) -> Self {
+        let width = if Level::current() == Level::Avx512 { 256 } else { 128 } / size_of::<F>();
+        if uses < LEAST_USES || columns < width {
+            return Panels { matrix, packed: None, depth, width: columns, count: 1 };
+        }
+        let (count, down, across) = (columns.div_ceil(width), matrix.row_stride as usize, matrix.col_stride as usize);
+        let mut packed = Scratch::new(count * depth * width);
+        for (panel, rows) in packed.chunks_exact_mut(depth * width).enumerate() {
+            let (first, len) = (panel * width, width.min(columns - panel * width));
+            for (i, row) in rows.chunks_exact_mut(width).enumerate() {
+                let from = &matrix.data[matrix.offset + i * down + first * across..];
+                if across == 1 {
+                    row[..len].copy_from_slice(&from[..len]);
+                } else {
+                    row[..len].iter_mut().enumerate().for_each(|(j, to)| *to = from[j * across]);
+                }
+            }
+        }
+        Panels { matrix, packed: Some(packed), depth, width, count }
+    }
+
+    /// Room for a product with this many rows.
+    pub fn room(&self, rows: usize) -> Scratch<F> {
+        Scratch::new(self.count * rows * self.width)
+    }
+
+    /// Multiplies the rows of `left` by the matrix. The product is in panels too.
+    pub fn multiply(&self, left: &[F], product: &mut [F]) {
+        let Panels { depth, width, count, .. } = *self;
+        let right = self.packed.as_ref().map_or(self.matrix, |packed| Matrix::rows(packed, width));
+        let batch = [BatchAxis { len: count, b: (depth * width) as isize, ..BatchAxis::default() }];
+        let first = Product::new([left.len() / depth, depth, width], Matrix::rows(left, depth), right);
+        Product { batch: &batch, ..first }.write(product);
+    }
+
+    /// Adds one row of a product to `to`.
+    pub fn add_row(&self, product: &[F], row: usize, to: &mut [F]) {
+        add_pieces(&product[row * self.width..], self.width, product.len() / self.count, to);
+    }
+}
+
+vectorized! {
+    fn add_pieces<'a, F, I>(from: &'a [F], width: usize, stride: usize, to: &'a mut [F]) {
+        for (to, from) in to.chunks_mut(width).zip(from.chunks(stride)) {
+            rows::add(to, from);
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Loops along a row, to be inlined into code that is compiled per vector level.
+
+use super::Lane;
+use crate::backend::cpu::reduce::lanes::{Greatest, Join, Sum, fold_lanes};
+
+/// Elements that are summed in their own type before the sum moves to an f64.
+const BLOCK: usize = 1024;
+
+/// Joins `term` of each column of `rows` in `start..end`, which is not empty.
+#[inline(always)]
+fn fold<J: Join<F>, F: Lane, const N: usize>(
+    mut rows: [&[F]; N],
+    (start, end): (usize, usize),
+    term: impl Fn([F; N]) -> F,
+) -> F {
+    for row in &mut rows {
+        *row = &row[start..end];
+    }
+    fold_lanes::<J, F, false>(
+        end - start,
+        #[inline(always)]
+        |i| {
+            let mut column = [F::ZERO; N];
+            for row in 0..N {
+                // SAFETY: the fold asks only for columns below the rows' length.
+                column[row] = unsafe { rows[row].as_ptr().add(i).read() };
+            }
+            term(column)
+        },
+    )
+}
+
+/// The sum of `term` over the columns of `rows`.
+#[inline(always)]
+pub fn sum<F: Lane, const N: usize>(rows: [&[F]; N], term: impl Fn([F; N]) -> F + Copy) -> f64 {
+    let (len, mut start, mut total) = (rows[0].len(), 0, 0.0);
+    while start < len {
+        total += fold::<Sum, F, N>(rows, (start, len.min(start + BLOCK)), term).into();
+        start += BLOCK;
+    }
+    total
+}
+
+/// The greatest element that is not NaN.
+#[inline(always)]
+pub fn greatest<F: Lane>(row: &[F]) -> F {
+    if row.is_empty() { F::LOWEST } else { fold::<Greatest, F, 1>([row], (0, row.len()), |[x]| x) }
+}
+
+/// `to += from`.
+#[inline(always)]
+pub fn add<F: Lane>(to: &mut [F], from: &[F]) {
+    for (to, &from) in to.iter_mut().zip(from) {
+        *to = *to + from;
+    }
+}

@@ -1,0 +1,70 @@
+//! Products of whole arrays.
+
+use super::{BatchAxis, Kernels, Scalar, Span, compute};
+use crate::backend::Array;
+use crate::dtype::level::Level;
+use crate::dtype::{DType, Table, table};
+use crate::error::Result;
+use smallvec::SmallVec;
+
+/// The matrix product of one dtype.
+pub struct Multiplier {
+    dtype: DType,
+    kernels: fn(Level) -> &'static Kernels,
+}
+
+pub static MULTIPLIERS: Table<Multiplier> =
+    table!(Number, |T| Multiplier { dtype: <T as crate::Element>::DTYPE, kernels: <T as Scalar>::kernels });
+
+/// An array as a batch of matrices. Its last two axes are the rows and the columns, or the reverse.
+#[derive(Clone, Copy)]
+pub struct Factor<'a> {
+    pub array: &'a Array,
+    /// Whether the last axis runs down the rows. An array with one axis is then a column, and else a row.
+    pub transposed: bool,
+}
+
+impl Factor<'_> {
+    /// The stride of the axis `back` places before the last, or 0 where that axis is broadcast.
+    fn stride(&self, back: usize) -> isize {
+        let layout = self.array.layout();
+        let axis = layout.shape().len().checked_sub(back + 1).filter(|&axis| layout.shape()[axis] != 1);
+        axis.map_or(0, |axis| layout.strides()[axis] as isize)
+    }
+
+    fn operand(&self) -> Span {
+        let layout = self.array.layout();
+        let len = if layout.is_contiguous() { layout.numel() } else { layout.end() - layout.offset() };
+        let strides = if self.transposed { [self.stride(0), self.stride(1)] } else { [self.stride(1), self.stride(0)] };
+        Span { data: self.array.as_mut_ptr(), len, offset: 0, strides }
+    }
+}
+
+impl Multiplier {
+    /// `a · b + bias` over `batch`, to which the factors broadcast, as a new array of `shape`.
+    ///
+    /// `lens` is `[m, k, n]`, `bias` is a row, and `shape` has as many elements as `[batch.., m, n]`.
+    pub fn multiply(
+        &self,
+        [a, b]: [Factor; 2],
+        bias: Option<&Array>,
+        batch: &[usize],
+        lens: [usize; 3],
+        shape: &[usize],
+    ) -> Result<Array> {
+        assert!([a.array, b.array].into_iter().chain(bias).all(|array| array.dtype() == self.dtype));
+        let axis = |(index, &len): (usize, &usize)| {
+            let back = batch.len() + 1 - index;
+            BatchAxis { len, a: a.stride(back), b: b.stride(back), bias: 0 }
+        };
+        let batch: SmallVec<[BatchAxis; 4]> = batch.iter().enumerate().map(axis).collect();
+        let operands = (a.operand(), b.operand(), bias.map(|array| Factor { array, transposed: false }.operand()));
+        // SAFETY: the current level is one that the CPU has. The operands span live arrays of the kernels'
+        // dtype, and `compute` checks the lengths and then writes all of the new array.
+        unsafe {
+            let out = Array::uninit(a.array.kind(), shape)?;
+            compute((self.kernels)(Level::current()), lens, operands, &batch, (out.as_mut_ptr(), out.numel()), false);
+            Ok(out)
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Vector loops, threads and matmul.
+
+pub mod cache;
+pub mod cast;
+pub(super) mod copy;
+pub(super) mod elementwise;
+#[cfg(target_arch = "x86_64")]
+pub mod exp_run;
+mod f16;
+pub mod formula_loops;
+pub mod index;
+pub mod layers;
+pub mod loops;
+pub mod matmul;
+mod memory;
+pub mod random;
+pub mod reduce;
+pub mod threads;
+pub mod vectorize;

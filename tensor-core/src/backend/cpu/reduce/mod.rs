@@ -1,0 +1,39 @@
+//! Loops along an axis: folds, softmax, scans and sorting.
+//!
+//! They all take contiguous arrays, and cut them at places that depend on the shape alone. So their
+//! results don't depend on the thread count or on the strides that the data first had.
+
+mod fold;
+pub mod lanes;
+mod order;
+mod scan;
+mod softmax;
+
+pub use fold::{Folds, MAXIMA, MINIMA, PRODUCTS, SUMS, fold};
+pub use order::{POSITIONS, argsort};
+pub use scan::{CUMPRODS, CUMSUMS, RECURRENCES};
+pub use softmax::{SOFTMAXES, SoftmaxRows};
+
+use std::ops::Range;
+
+/// A contiguous array as three axes, of which the middle one is worked along.
+#[derive(Clone, Copy)]
+pub struct Split {
+    pub outer: usize,
+    pub len: usize,
+    pub inner: usize,
+}
+
+impl Split {
+    /// Merges `axes`, and the axes on each side of them.
+    #[inline]
+    pub fn new(shape: &[usize], axes: Range<usize>) -> Split {
+        let count = |sizes: &[usize]| sizes.iter().product();
+        Split { outer: count(&shape[..axes.start]), inner: count(&shape[axes.end..]), len: count(&shape[axes]) }
+    }
+
+    #[inline]
+    pub fn at(shape: &[usize], axis: usize) -> Split {
+        Split::new(shape, axis..axis + 1)
+    }
+}

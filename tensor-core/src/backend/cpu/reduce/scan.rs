@@ -1,0 +1,89 @@
+//! Running sums and products, and the linear recurrence that their gradients need.
+
+use super::Split;
+use crate::backend::Array;
+use crate::backend::cpu::threads;
+use crate::dtype::arithmetic::{Arithmetic, Basics};
+use crate::dtype::convert::convert;
+use crate::dtype::{Element, Table, kind, table};
+use crate::error::Result;
+use num_complex::Complex;
+
+/// The fewest elements that are worth another thread.
+const GRAIN: usize = 8192;
+
+/// Runs along an axis of a contiguous array, from its end if asked. It takes the compute dtype of the
+/// dtype that its entry sums to.
+type Scan = fn(&Array, usize, bool) -> Result<Array>;
+
+pub static CUMSUMS: Table<Scan> = table!(Element, |T| cumsum::<Summed<T>>);
+pub static CUMPRODS: Table<Scan> = table!(Element, |T| cumprod::<Summed<T>>);
+
+/// `y[i] = a[i] * y[i - 1] + b[i]`, where the first `y` is the first `b`.
+type Recurrence = fn(&Array, &Array, usize, bool) -> Result<Array>;
+
+pub static RECURRENCES: Table<Recurrence> = table!(Differentiable, |T| recurrence::<Summed<T>>);
+
+type Summed<T> = <<T as Element>::Sum as Element>::Compute;
+
+/// A running total can't be added pairwise, so it is kept in double precision.
+trait Running: Element {
+    type Wide: Element + Arithmetic;
+}
+
+macro_rules! running {
+    ($($ty:ty => $wide:ty),*) => {$(impl Running for $ty { type Wide = $wide; })*};
+}
+running!(i64 => i64, u64 => u64, f32 => f64, f64 => f64, Complex<f32> => Complex<f64>, Complex<f64> => Complex<f64>);
+
+fn cumsum<T: Running>(x: &Array, axis: usize, reverse: bool) -> Result<Array> {
+    // A sum starts from 0, which turns a first -0 into 0.
+    scan::<T>([x, x], axis, reverse, |x| x.plus(Default::default()), |total, x, _| total.plus(x))
+}
+
+fn cumprod<T: Running>(x: &Array, axis: usize, reverse: bool) -> Result<Array> {
+    scan::<T>([x, x], axis, reverse, |x| x, |total, x, _| total.times(x))
+}
+
+fn recurrence<T: Running>(a: &Array, b: &Array, axis: usize, reverse: bool) -> Result<Array> {
+    scan::<T>([a, b], axis, reverse, |b| b, |total, a, b| total.times(a).plus(b))
+}
+
+/// The totals start as `open` of the second input's first elements.
+fn scan<T: Running>(
+    inputs: [&Array; 2],
+    axis: usize,
+    reverse: bool,
+    open: impl Fn(T::Wide) -> T::Wide + Sync,
+    step: impl Fn(T::Wide, T::Wide, T::Wide) -> T::Wide + Sync,
+) -> Result<Array> {
+    let mut result = Array::zeros(kind::<T>(), inputs[0].shape())?;
+    let Split { len, inner, .. } = Split::at(result.shape(), axis);
+    let [a, b] = inputs.map(|input| input.as_slice::<T>().expect("it is contiguous"));
+    let (plane, place) = (len * inner, |i: usize| if reverse { len - 1 - i } else { i });
+    threads::for_parts(result.data_mut::<T>().expect("the array is new"), plane, GRAIN, &|first, part| {
+        let mut totals = vec![T::Wide::default(); inner];
+        let inputs = a[first * plane..].chunks(plane).zip(b[first * plane..].chunks(plane));
+        for (to, (a, b)) in part.chunks_mut(plane).zip(inputs) {
+            let start = place(0) * inner;
+            for ((to, total), &b) in to[start..].iter_mut().zip(&mut totals).zip(&b[start..]) {
+                *total = open(convert(b));
+                *to = convert(*total);
+            }
+            if let [mut total] = totals[..] {
+                for at in (1..len).map(place) {
+                    total = step(total, convert(a[at]), convert(b[at]));
+                    to[at] = convert(total);
+                }
+                continue;
+            }
+            for at in (1..len).map(|i| place(i) * inner) {
+                for ((to, total), (&a, &b)) in to[at..].iter_mut().zip(&mut totals).zip(a[at..].iter().zip(&b[at..])) {
+                    *total = step(*total, convert(a), convert(b));
+                    *to = convert(*total);
+                }
+            }
+        }
+    });
+    Ok(result)
+}

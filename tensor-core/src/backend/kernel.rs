@@ -1,0 +1,310 @@
+//! An elementwise op's fused loops, with their types erased, and how they run on arrays.
+
+use super::Array;
+use super::cpu::elementwise;
+use super::cpu::elementwise::{Column, Source};
+use super::cpu::formula_loops::{Backward, Bf16Pairs, Columns, Forward};
+use super::cpu::loops::Loop;
+use crate::dtype::level::Level;
+use crate::dtype::{Bits, DType, Element, Kind};
+use crate::error::Result;
+use crate::formula::{Formula, Handle, Info, Recorded, Tape, ZERO_DIVISOR, record_backward, record_forward};
+use crate::ir::Map;
+use crate::layout::{same_shape, stretches_to};
+use smallvec::SmallVec;
+
+/// One elementwise op at one dtype, with its types erased.
+pub struct Kernel {
+    pub(crate) info: &'static Info,
+    forward: Loop,
+    /// For bf16 arithmetic, a loop that converts as it goes.
+    forward_bf16: Option<Loop>,
+    /// The gradients of all inputs, and of the first alone: the others are often plain numbers.
+    backward: Option<[Loop; 2]>,
+    pub(crate) record_forward: fn(&Tape),
+    pub(crate) record_backward: Option<fn(&Tape, u32)>,
+}
+
+/// An input of a [`Kernel`].
+pub enum Input<'a> {
+    Borrowed(&'a Array),
+    /// A result may take over its buffer, so the caller must not read its elements afterwards.
+    Owned(&'a mut Array),
+    /// In the compute dtype.
+    Number(Bits),
+    /// In a backward pass, what the wanted gradients don't read.
+    Absent,
+}
+
+/// The kernel of a user's op. It is compiled where it is used, for the dtypes that are used.
+#[inline]
+pub fn kernel<F: Compilable<G>, G>() -> &'static Kernel {
+    const { &Kernel::of::<F, G, G>() }
+}
+
+/// A formula whose dtypes can be the operands of a loop, as those of every formula can.
+pub trait Compilable<G>: Formula<G, Inputs: Columns, Results: Columns> {}
+impl<F: Formula<G, Inputs: Columns, Results: Columns>, G> Compilable<G> for F {}
+
+pub type Arrays = SmallVec<[Array; 1]>;
+
+impl Kernel {
+    /// The kernel of `F` at the dtypes `G`, with the loops that it has at `Compute`: the same dtypes,
+    /// or f32 for a half type.
+    pub const fn of<F: Formula<G> + Compilable<Compute>, G, Compute>() -> Kernel {
+        let info = <F as Formula<G>>::INFO;
+        let (mut complex, mut all_bf16, mut differentiable, mut i) = (false, true, [false; 2], 0);
+        while i < info.inputs.len() + info.results.len() {
+            let is_result = i >= info.inputs.len();
+            let dtype = if is_result { info.results[i - info.inputs.len()].dtype } else { info.inputs[i].dtype };
+            complex |= dtype.is_complex();
+            all_bf16 &= matches!(dtype, DType::BFloat16);
+            differentiable[is_result as usize] |= dtype.is_differentiable();
+            i += 1;
+        }
+        // Complex functions are calls, and memory bounds the basic ops and those on integers.
+        let widest = match differentiable {
+            _ if complex => Level::Baseline,
+            [false, false] => Level::Avx2,
+            _ if info.basic => Level::Avx2,
+            _ => Level::Avx512,
+        };
+        assert!(!info.basic || info.inputs.len() == 2 && info.results.len() == 1);
+        let has_gradient = differentiable[0] && differentiable[1];
+        let all = Loop::of::<Backward<F, Compute, false>>(widest);
+        let first = if info.inputs.len() > 1 { Loop::of::<Backward<F, Compute, true>>(widest) } else { all };
+        Kernel {
+            info,
+            forward: Loop::of::<Forward<F, Compute>>(widest),
+            forward_bf16: if all_bf16 && info.basic {
+                Some(Loop::of::<Bf16Pairs<F, Compute>>(Level::Avx512))
+            } else {
+                None
+            },
+            backward: if has_gradient && info.passes.count_ones() < info.inputs.len() as u32 {
+                Some([all, first])
+            } else {
+                None
+            },
+            record_forward: record_forward::<F, Compute>,
+            record_backward: if has_gradient { Some(record_backward::<F, Compute>) } else { None },
+        }
+    }
+
+    /// For the kernel of `exp`: where it computes in f32, its forward loop is the one that is written by hand.
+    pub(crate) const fn with_exp_run(self) -> Kernel {
+        #[cfg(target_arch = "x86_64")]
+        if let ([input], [result]) = (self.info.inputs, self.info.results)
+            && matches!((input.dtype.compute(), result.dtype.compute()), (DType::Float32, DType::Float32))
+        {
+            return Kernel { forward: self.forward.with_avx512::<super::cpu::exp_run::ExpRun>(), ..self };
+        }
+        self
+    }
+
+    /// Runs the op on inputs that broadcast to `shape`. Also says whether it divided an integer by zero.
+    ///
+    /// A result takes the buffer of an owned input if that is unshared and, unless `any_layout`, plain.
+    pub(crate) fn forward(&self, shape: &[usize], inputs: &mut [Input], any_layout: bool) -> Result<(Arrays, bool)> {
+        let Info { inputs: input_kinds, results: result_kinds, .. } = self.info;
+        assert_eq!(inputs.len(), input_kinds.len());
+        let (mut results, mut overwritten) = (Arrays::new(), 0u128);
+        'results: for kind in *result_kinds {
+            for (i, input) in inputs.iter_mut().enumerate() {
+                // The clone makes the array shared, so no second result takes it.
+                if let Input::Owned(array) = input
+                    && std::ptr::eq(array.kind(), *kind)
+                    && same_shape(array.shape(), shape)
+                    && (any_layout || array.fills_buffer())
+                    && array.is_writable()
+                {
+                    results.push(array.clone());
+                    overwritten |= 1 << i;
+                    continue 'results;
+                }
+            }
+            // SAFETY: the loop below writes every element.
+            results.push(unsafe { Array::uninit_like(kind, shape, inputs.iter().filter_map(Input::array)) }?);
+        }
+        let mut operands = SmallVec::<[Column; 8]>::new();
+        for (i, (input, kind)) in inputs.iter().zip(*input_kinds).enumerate() {
+            operands.push(input.operand(kind, shape, overwritten >> i & 1 == 1));
+        }
+        for result in &results {
+            operands.push(Column { source: Source::Result(result), kind: result.kind().compute() });
+        }
+        // A plain number is an f32, which only the general loop takes.
+        let direct = self.forward_bf16.as_ref().filter(|_| inputs.iter().all(|input| input.array().is_some()));
+        if direct.is_some() {
+            operands.iter_mut().for_each(|operand| operand.kind = result_kinds[0]);
+        }
+        // SAFETY: `Forward` takes the inputs and then the results, and `operand` checked the inputs.
+        let flags = unsafe { elementwise::run(direct.unwrap_or(&self.forward), &results[0], &operands) };
+        drop(operands);
+        Ok((results, flags & ZERO_DIVISOR != 0))
+    }
+
+    /// The one result of the op on a few dense elements of one shape, or `None` if it is not that simple.
+    /// Most small ops are, and the bookkeeping of [`forward`](Self::forward) would take most of their time.
+    #[inline(always)]
+    pub(crate) fn forward_dense<'a>(&self, inputs: impl ExactSizeIterator<Item = Option<&'a Array>>) -> Option<Array> {
+        let (Info { inputs: kinds, results: [kind], .. }, count) = (self.info, inputs.len()) else {
+            return None;
+        };
+        let (mut pointers, mut first) = ([std::ptr::null_mut(); 4], None);
+        if count != kinds.len() || count >= pointers.len() || kind.is_narrow {
+            return None;
+        }
+        for ((pointer, input), &kind) in pointers.iter_mut().zip(inputs).zip(*kinds) {
+            // A wrong dtype is left for `forward` to refuse.
+            let input = input.filter(|input| {
+                input.layout().is_contiguous() && std::ptr::eq(input.kind(), kind) && !kind.is_narrow
+            })?;
+            let first: &Array = first.get_or_insert(input);
+            if !same_shape(input.shape(), first.shape()) || input.numel() > elementwise::GRAIN {
+                return None;
+            }
+            *pointer = input.as_mut_ptr();
+        }
+        // SAFETY: `Forward` takes the inputs and then the result, all dense and as long, and writes every element.
+        unsafe {
+            let result = Array::uninit_like(kind, first?.shape(), first.into_iter()).ok()?;
+            pointers[count] = result.as_mut_ptr();
+            (self.forward.run(&pointers, result.numel()) & ZERO_DIVISOR == 0).then_some(result)
+        }
+    }
+
+    /// The gradients of the inputs in the mask `wanted`, each of `shape`. `values` holds the inputs,
+    /// the results and the results' gradients.
+    pub(crate) fn backward(
+        &self,
+        shape: &[usize],
+        values: &[Input],
+        wanted: u128,
+    ) -> Result<SmallVec<[Option<Array>; 2]>> {
+        let Info { inputs, results, .. } = self.info;
+        assert_eq!(values.len(), inputs.len() + 2 * results.len());
+        // The loop for the first input alone does not touch the other gradients.
+        let first_only = wanted == 1;
+        let mut gradients = SmallVec::<[Option<Array>; 2]>::new();
+        for (i, kind) in inputs[..if first_only { 1 } else { inputs.len() }].iter().enumerate() {
+            // SAFETY: the loop below writes every element.
+            let allocate = || unsafe { Array::uninit_like(kind, shape, values.iter().filter_map(Input::array)) };
+            gradients.push(if wanted >> i & 1 == 1 { Some(allocate()?) } else { None });
+        }
+        let mut operands = SmallVec::<[Column; 8]>::new();
+        for (i, value) in values.iter().enumerate() {
+            let kind = inputs.get(i).unwrap_or_else(|| &results[(i - inputs.len()) % results.len()]);
+            operands.push(value.operand(kind, shape, false));
+        }
+        for (gradient, kind) in gradients.iter().zip(*inputs) {
+            operands.push(Column {
+                source: gradient.as_ref().map_or(Source::Discard, Source::Result),
+                kind: kind.compute(),
+            });
+        }
+        let body = &self.backward.as_ref().expect("only ops with a gradient are recorded")[usize::from(first_only)];
+        if let Some(gradient) = gradients.iter().flatten().next() {
+            // SAFETY: `Backward` takes these operands in this order, and `operand` checked the inputs.
+            unsafe { elementwise::run(body, gradient, &operands) };
+        }
+        drop(operands);
+        Ok(gradients)
+    }
+}
+
+/// For loops that apply an op of one float dtype to short runs, where planning a walk would cost too much.
+impl Kernel {
+    pub(crate) fn forward_runs<T: Element, const N: usize, const M: usize>(
+        &self,
+        inputs: [&[T]; N],
+        results: [&mut [T]; M],
+    ) {
+        assert!(self.info.inputs.len() == N && self.info.results.len() == M);
+        self.run_on(&self.forward, &[&inputs], results);
+    }
+
+    /// The gradient of the op must not read its results.
+    pub(crate) fn backward_runs<T: Element, const N: usize, const M: usize>(
+        &self,
+        inputs: [&[T]; N],
+        seeds: [&[T]; M],
+        gradients: [&mut [T]; N],
+    ) {
+        assert!(self.info.inputs.len() == N && self.info.results.len() == M);
+        debug_assert!(self.info.reads.iter().all(|reads| reads >> crate::formula::FIRST_RESULT == 0));
+        self.run_on(&self.backward.as_ref().expect("the op has a gradient")[0], &[&inputs, &seeds, &seeds], gradients);
+    }
+
+    #[inline]
+    fn run_on<T: Element, const M: usize>(&self, body: &Loop, read: &[&[&[T]]], mut written: [&mut [T]; M]) {
+        let (len, read) = (written[0].len(), read.iter().copied().flatten());
+        assert!(self.info.inputs.iter().chain(self.info.results).all(|kind| kind.compute().dtype == T::DTYPE));
+        assert!(read.clone().all(|run| run.len() == len) && written.iter().all(|run| run.len() == len));
+        let mut operands: SmallVec<[*mut u8; 16]> = read.map(|run| run.as_ptr().cast_mut().cast()).collect();
+        operands.extend(written.iter_mut().map(|run| run.as_mut_ptr().cast()));
+        // SAFETY: both callers list the loop's operands, whose dtypes and lengths were just checked, and the
+        // runs that are written are borrowed mutably.
+        unsafe { body.run(&operands, len) };
+    }
+}
+
+impl Input<'_> {
+    #[inline]
+    pub fn array(&self) -> Option<&Array> {
+        match self {
+            Input::Borrowed(array) => Some(array),
+            Input::Owned(array) => Some(array),
+            Input::Number(_) | Input::Absent => None,
+        }
+    }
+
+    #[inline(always)]
+    fn operand(&self, kind: &'static Kind, shape: &[usize], overwritten: bool) -> Column<'_> {
+        let source = match (self, self.array()) {
+            (_, Some(array)) => {
+                assert!(std::ptr::eq(array.kind(), kind), "an op is given its own dtypes");
+                assert!(same_shape(array.shape(), shape) || stretches_to(array.shape(), shape));
+                if overwritten { Source::Overwritten(array) } else { Source::Input(array) }
+            }
+            (Input::Number(bits), _) => Source::Number(bits),
+            _ => Source::Zeros,
+        };
+        Column { source, kind: kind.compute() }
+    }
+}
+
+impl Kernel {
+    /// The kernel that a tape or a program points to.
+    pub(crate) fn behind(handle: Handle) -> &'static Kernel {
+        (handle as &dyn std::any::Any).downcast_ref().expect("a handle is a kernel")
+    }
+
+    /// What a trace keeps of the op.
+    pub(crate) fn traced(&'static self) -> Map {
+        let dtypes = |kinds: &[&Kind]| kinds.iter().map(|kind| kind.dtype).collect();
+        let Info { name, inputs, results, .. } = *self.info;
+        let (inputs, results) = (dtypes(inputs), dtypes(results));
+        Map { name: name.into(), inputs, results, formula: self.formula().plain(), kernel: Some(self) }
+    }
+
+    /// The op's results from its inputs.
+    pub(crate) fn formula(&self) -> Recorded {
+        let tape = Tape::new(self.info.inputs.iter(), false);
+        (self.record_forward)(&tape);
+        tape.finish()
+    }
+
+    /// The gradients of the inputs in the mask `wanted`, from the inputs, the results and the gradients of the results
+    /// in the mask `given`. If they will be differentiated `again`, ops with a stated gradient stay whole.
+    pub(crate) fn gradient_formula(&self, wanted: u128, given: u32, again: bool) -> Recorded {
+        let Info { inputs, results, .. } = *self.info;
+        let tape = Tape::new(inputs.iter().chain(results).chain(results), again);
+        (self.record_backward.expect("only ops with a gradient are recorded"))(&tape, given);
+        let mut formula = tape.finish();
+        for (i, result) in formula.results.iter_mut().enumerate() {
+            *result = result.filter(|_| wanted >> i & 1 == 1);
+        }
+        formula
+    }
+}

@@ -1,0 +1,66 @@
+//! The primitives that a trace keeps and a program runs, with their shape rules.
+
+mod graph;
+mod layer;
+mod movement;
+mod reduction;
+mod sizes;
+
+pub use graph::{Block, Id, Node, Origin, Type, printable};
+pub use layer::{Cell, Layer, Window};
+pub use movement::{Movement, View};
+pub use reduction::{Reducer, Reduction};
+
+use crate::dtype::{DType, Scalar};
+use crate::formula::{Handle, Recorded};
+
+/// An op of a program.
+#[derive(Clone)]
+pub enum Primitive {
+    Map(Map),
+    Cast(DType),
+    FullLike(Scalar, DType),
+    View(View),
+    Movement(Movement),
+    Reduction(Reduction),
+    Product(Product),
+    Layer(Layer),
+    /// Of a bool with no axes. The branches have no inputs.
+    If {
+        then: Block,
+        otherwise: Block,
+    },
+    /// Of the first values of what it carries. The body, which runs at least once, takes those values, and
+    /// gives whether to run again and then their next values.
+    Loop {
+        body: Block,
+    },
+}
+
+impl Primitive {
+    /// Whether the size of its result's first axis depends on values.
+    pub fn selects_by_value(&self) -> bool {
+        matches!(self, Primitive::Movement(Movement::MaskedSelect | Movement::Nonzero))
+    }
+}
+
+/// An elementwise op. A plain number is an input with no axes, in the compute dtype.
+#[derive(Clone)]
+pub struct Map {
+    pub name: String,
+    pub inputs: Vec<DType>,
+    pub results: Vec<DType>,
+    /// It is [plain](Recorded::plain).
+    pub formula: Recorded,
+    /// Its loops for the CPU, which a user's op lacks once it has been through a file.
+    pub kernel: Option<Handle>,
+}
+
+/// A product, as a trace keeps it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Product {
+    /// Of two inputs, by the rules of `Tensor::matmul`, which are also those of ONNX.
+    Matmul,
+    /// `x · weightᵀ + bias`, of the inputs `x`, `weight` and, if there is a third, `bias`.
+    Linear,
+}

@@ -1,0 +1,127 @@
+//! Which sizes of an op's results may differ from the example's.
+//!
+//! A size may be called fixed if it is the same in every run in which the op succeeds.
+
+use super::{Layer, Movement, Primitive, Product, Reduction, Type, View};
+use crate::layout::Cut;
+
+/// For each axis, whether it is free.
+type Free = Vec<bool>;
+
+fn free(value: &Type) -> Free {
+    value.shape.iter().map(Option::is_none).collect()
+}
+
+/// `free` with `axes` replaced by `new`.
+fn spliced(mut free: Free, axes: std::ops::Range<usize>, new: impl IntoIterator<Item = bool>) -> Free {
+    free.splice(axes, new);
+    free
+}
+
+/// A fixed size other than 1 settles an axis: a free one beside it can only match it or stretch.
+fn broadcast(shapes: &[&[Option<usize>]]) -> Free {
+    let rank = shapes.iter().map(|shape| shape.len()).max().unwrap_or(0);
+    let sizes = |back: usize| shapes.iter().filter_map(move |shape| shape.iter().rev().nth(back));
+    let is_free = |back| sizes(back).any(Option::is_none) && sizes(back).flatten().all(|&size| size == 1);
+    (0..rank).rev().map(is_free).collect()
+}
+
+impl Primitive {
+    /// Of the result with this index.
+    pub fn free_axes(&self, inputs: &[&Type], result: usize) -> Free {
+        match self {
+            Primitive::Map(_) => broadcast(&inputs.iter().map(|input| &input.shape[..]).collect::<Vec<_>>()),
+            Primitive::Cast(_) | Primitive::FullLike(..) => free(inputs[0]),
+            Primitive::View(view) => of_view(view, inputs),
+            Primitive::Movement(movement) => of_movement(movement, inputs),
+            Primitive::Reduction(reduction) => of_reduction(reduction, free(inputs[0])),
+            Primitive::Product(product) => of_product(product, inputs[0], inputs[1]),
+            Primitive::Layer(layer) => of_layer(layer, inputs, result),
+            Primitive::If { .. } | Primitive::Loop { .. } => {
+                unreachable!("control flow gives its results their types itself")
+            }
+        }
+    }
+}
+
+fn of_view(view: &View, inputs: &[&Type]) -> Free {
+    let x = free(inputs[0]);
+    let inferred = |sizes: &[i128], from: bool| sizes.iter().map(|&size| size == -1 && from).collect::<Free>();
+    match *view {
+        View::Reshape(ref sizes) => inferred(sizes, x.contains(&true)),
+        View::ReshapeAs | View::ExpandAs => free(inputs[1]),
+        View::Expand(ref sizes) => {
+            sizes.iter().enumerate().map(|(axis, &size)| size == -1 && x[axis + x.len() - sizes.len()]).collect()
+        }
+        View::Permute(ref order) => order.iter().map(|&axis| x[axis]).collect(),
+        View::Squeeze(axis) | View::Unstack(axis) => spliced(x, axis..axis + 1, []),
+        View::Unsqueeze(axis) => spliced(x, axis..axis, [false]),
+        View::Flatten { start, end } => spliced(x.clone(), start..end + 1, [x[start..=end].contains(&true)]),
+        View::Unflatten { axis, ref sizes } => spliced(x.clone(), axis..axis + 1, inferred(sizes, x[axis])),
+        View::Contiguous => x,
+        View::Slice(ref cuts) => {
+            (0..x.len()).filter(|&axis| !matches!(cuts.get(axis), Some(Cut::At(_)))).map(|axis| x[axis]).collect()
+        }
+        View::Narrow { axis, .. } | View::Split { axis, .. } => spliced(x, axis..axis + 1, [false]),
+        View::Diagonal { a, b, .. } => {
+            (0..x.len()).filter(|&axis| axis != a && axis != b).map(|axis| x[axis]).chain([x[a] || x[b]]).collect()
+        }
+    }
+}
+
+fn of_movement(movement: &Movement, inputs: &[&Type]) -> Free {
+    let x = free(inputs[0]);
+    let free_in_all = || (0..x.len()).map(|axis| inputs.iter().all(|input| input.shape[axis].is_none())).collect();
+    match *movement {
+        Movement::Cat(axis) => {
+            spliced(free_in_all(), axis..axis + 1, [inputs.iter().any(|input| input.shape[axis].is_none())])
+        }
+        Movement::Stack(axis) => spliced(free_in_all(), axis..axis, [false]),
+        Movement::Flip(_) | Movement::Pad(_) | Movement::Scatter { .. } => x,
+        Movement::IndexAdd(_) | Movement::SliceAssign(_) => x,
+        Movement::Take(axis) => spliced(x, axis..axis + 1, free(inputs[1])),
+        Movement::Gather(_) => free(inputs[1]),
+        Movement::MaskedSelect => vec![true],
+        Movement::Nonzero => vec![true, false],
+        Movement::Size(_) => vec![],
+        Movement::Positions(axis) => vec![x[axis]],
+    }
+}
+
+fn of_reduction(reduction: &Reduction, x: Free) -> Free {
+    match *reduction {
+        Reduction::Reduce { ref axes, keep, .. } => (0..x.len())
+            .filter_map(|axis| if axes.contains(&axis) { keep.then_some(false) } else { Some(x[axis]) })
+            .collect(),
+        Reduction::Argsort { axis, count: Some(_), .. } => spliced(x, axis..axis + 1, [false]),
+        Reduction::Argsort { .. }
+        | Reduction::Softmax { .. }
+        | Reduction::Cumsum { .. }
+        | Reduction::Cumprod { .. } => x,
+    }
+}
+
+fn of_product(product: &Product, a: &Type, b: &Type) -> Free {
+    match product {
+        Product::Linear => spliced(free(a), a.rank() - 1..a.rank(), [b.shape[0].is_none()]),
+        Product::Matmul => {
+            let mut result = broadcast(&[a, b].map(|factor| &factor.shape[..factor.rank().saturating_sub(2)]));
+            result.extend((a.rank() > 1).then(|| a.shape[a.rank() - 2].is_none()));
+            result.extend((b.rank() > 1).then(|| b.shape[b.rank() - 1].is_none()));
+            result
+        }
+    }
+}
+
+fn of_layer(layer: &Layer, inputs: &[&Type], result: usize) -> Free {
+    let x = free(inputs[0]);
+    match layer {
+        Layer::LayerNorm { .. } | Layer::MaxPool(_) | Layer::AvgPool { .. } => x,
+        Layer::Conv { .. } => {
+            let weight = free(inputs[1]);
+            vec![x[0], weight[0], x[2] || weight[2], x[3] || weight[3]]
+        }
+        Layer::Recurrent { .. } if result == 0 => vec![x[0], x[1], free(inputs[2])[1]],
+        Layer::Recurrent { .. } => vec![x[0], free(inputs[2])[1]],
+    }
+}

@@ -1,0 +1,131 @@
+//! How each part of a program is written to a file.
+
+use super::program::Names;
+use super::text::{Parsed, Text, Words, fields, unknown_op, variants};
+use crate::backend::Kernel;
+use crate::dtype::{DType, Scalar};
+use crate::formula::{Action, Instruction, Recorded};
+use crate::ir::{
+    Block, Cell, Layer, Map, Movement, Node, Origin, Primitive, Product, Reducer, Reduction, Type, View, Window,
+};
+use crate::layout::Cut;
+use crate::ops::elementwise::built_in;
+use crate::tensor::trace::Graph;
+
+fields! {
+    Graph { types, main; constants }
+    Type { dtype, shape }
+    Block { inputs, nodes, outputs }
+    Node { name, origin, op, inputs, outputs; last_uses }
+    Origin { file, line, column }
+    Names { inputs, outputs }
+    SavedMap { name, inputs, steps, results }
+}
+
+variants! {
+    Primitive {
+        Map(map), Cast(to), FullLike(value, dtype), View(view), Movement(movement), Reduction(reduction),
+        Product(product), Layer(layer), If { then, otherwise }, Loop { body },
+    }
+    View {
+        Reshape(sizes), ReshapeAs, Expand(sizes), ExpandAs, Permute(order), Squeeze(axis), Unsqueeze(axis),
+        Flatten { start, end }, Unflatten { axis, sizes }, Contiguous, Slice(cuts), Narrow { axis, start, len },
+        Diagonal { offset, a, b }, Split { axis, sizes }, Unstack(axis),
+    }
+    Cut { At(index), Range { start, end, step } }
+    Movement {
+        Cat(axis), Stack(axis), Flip(axes), Pad(pads), Take(axis), Gather(axis), Scatter { axis, add }, IndexAdd(axis),
+        SliceAssign(cuts), MaskedSelect, Nonzero, Size(axis), Positions(axis),
+    }
+    Reduction {
+        Reduce { reducer, axes, keep }, Softmax { axis, log }, Cumsum { axis, reverse }, Cumprod { axis, reverse },
+        Argsort { axis, descending, count },
+    }
+    Reducer { Sum, Prod, Mean, Max, Min, ArgMax, ArgMin, All, Any, LogSumExp }
+    Product { Matmul, Linear }
+    Layer {
+        LayerNorm { axes, eps }, Conv { stride, padding, dilation, groups }, MaxPool(window),
+        AvgPool { window, count_padding }, Recurrent { cell, reverse, bias, initial, lengths },
+    }
+    Cell { Lstm, Gru }
+    SavedStep { Input { index }, Constant { value, dtype }, Convert { step, to }, Call { primitive, steps } }
+}
+
+impl Text for Window {
+    fn write(&self, out: &mut String) {
+        let Window { kernel, stride, padding, dilation, ceil } = *self;
+        ((kernel, stride), ((padding, dilation), ceil)).write(out);
+    }
+
+    fn read(words: &mut Words) -> Parsed<Self> {
+        let ((kernel, stride), ((padding, dilation), ceil)) = words.read()?;
+        Ok(Window { kernel, stride, padding, dilation, ceil })
+    }
+}
+
+/// A [`Map`] as a file has it.
+struct SavedMap {
+    name: String,
+    inputs: Vec<DType>,
+    steps: Vec<SavedStep>,
+    results: Vec<(usize, DType)>,
+}
+
+/// A primitive is saved as its name and the dtypes of its inputs.
+enum SavedStep {
+    Input { index: usize },
+    Constant { value: Scalar, dtype: DType },
+    Convert { step: usize, to: DType },
+    Call { primitive: (String, Vec<DType>), steps: Vec<usize> },
+}
+
+impl Text for Map {
+    fn write(&self, out: &mut String) {
+        let all = &self.formula.instructions;
+        let step = |&Instruction { action, ref args, dtype }: &Instruction| match action {
+            Action::Input(index) => SavedStep::Input { index },
+            Action::Constant(value) => SavedStep::Constant { value, dtype },
+            Action::Cast => SavedStep::Convert { step: args[0], to: dtype },
+            Action::Call(name) => SavedStep::Call {
+                primitive: (name.into(), args.iter().map(|&arg| all[arg].dtype).collect()),
+                steps: args.to_vec(),
+            },
+            Action::Gate | Action::Whole(..) => unreachable!("the formula is plain"),
+        };
+        let results = self.formula.results.iter().flatten().copied().zip(self.results.iter().copied()).collect();
+        let (name, inputs) = (self.name.clone(), self.inputs.clone());
+        SavedMap { name, inputs, steps: all.iter().map(step).collect(), results }.write(out);
+    }
+
+    fn read(words: &mut Words) -> Parsed<Self> {
+        let SavedMap { name, inputs, steps, results } = words.read()?;
+        let damaged = || format!("the formula of {name:?} is put together wrongly");
+        let mut instructions = Vec::<Instruction>::new();
+        for step in steps {
+            let dtype_of = |step: &usize| instructions.get(*step).map(|earlier| earlier.dtype);
+            let (action, args, dtype) = match step {
+                SavedStep::Input { index } => {
+                    (Action::Input(index), vec![], inputs.get(index).ok_or_else(damaged)?.compute())
+                }
+                SavedStep::Constant { value, dtype } => (Action::Constant(value), vec![], dtype),
+                SavedStep::Convert { step, to } if step < instructions.len() => (Action::Cast, vec![step], to),
+                SavedStep::Call { primitive: (name, dtypes), steps }
+                    if steps.iter().map(dtype_of).eq(dtypes.iter().copied().map(Some)) =>
+                {
+                    let info = built_in(&name, &dtypes).ok_or_else(|| unknown_op(&name))?.info;
+                    (Action::Call(info.name), steps, info.results[0].dtype)
+                }
+                SavedStep::Convert { .. } | SavedStep::Call { .. } => return Err(damaged()),
+            };
+            instructions.push(Instruction { action, args: args.into(), dtype });
+        }
+        if results.is_empty() || results.iter().any(|&(step, _)| step >= instructions.len()) {
+            return Err(damaged());
+        }
+        let (steps, results) = results.into_iter().map(|(step, dtype)| (Some(step), dtype)).unzip();
+        let map = Map { name, inputs, results, formula: Recorded { instructions, results: steps }, kernel: None };
+        // A user's op may have the name of one of ours.
+        let ours = built_in(&map.name, &map.inputs).map(Kernel::traced);
+        Ok(ours.filter(|ours| ours.to_text() == map.to_text()).unwrap_or(map))
+    }
+}

@@ -1,0 +1,174 @@
+//! Scaled dot-product attention.
+
+use super::dropout::dropout;
+use super::masks::Masks;
+use super::{composed, fused_gradients, recorded_gradients, typed};
+use crate::backend::Array;
+use crate::backend::cpu::layers::attention::{Attention, KERNELS};
+use crate::dtype::Float;
+use crate::error::{OrPanic, Result, bail};
+use crate::layout::{self, Dims, Keep};
+use crate::tensor::{Backward, Op, Raw, Tensor, is_grad_enabled, trace};
+
+const OP: &str = "scaled_dot_product_attention";
+
+/// `softmax(query · keyᵀ / sqrt(depth)) · value`, over the keys that `masks` leaves to each query.
+///
+/// Takes `[.., queries, depth]`, `[.., keys, depth]` and `[.., keys, width]`, and gives `[.., queries, width]`.
+/// The leading axes are usually `[batch, heads]`, and broadcast. Strided heads are read in place, and the
+/// weights are never held in memory whole.
+///
+/// # Panics
+/// If the shapes don't go together.
+#[doc(alias = "sdpa", alias = "attention")]
+#[track_caller]
+pub fn scaled_dot_product_attention<T: Float>(
+    query: &Tensor<T>,
+    key: &Tensor<T>,
+    value: &Tensor<T>,
+    masks: &Masks,
+) -> Tensor<T> {
+    scaled_dot_product_attention_with(query, key, value, masks, 0.0, None)
+}
+
+/// [`scaled_dot_product_attention`] that drops each weight with probability `dropout`, and takes a `scale` in
+/// place of `1 / sqrt(depth)`.
+#[track_caller]
+pub fn scaled_dot_product_attention_with<T: Float>(
+    query: &Tensor<T>,
+    key: &Tensor<T>,
+    value: &Tensor<T>,
+    masks: &Masks,
+    dropout: f64,
+    scale: Option<f64>,
+) -> Tensor<T> {
+    attend([&query.raw, &key.raw, &value.raw], masks, Settings { dropout, scale, past: 0 }).or_panic().typed()
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    pub dropout: f64,
+    pub scale: Option<f64>,
+    /// The keys that come before the first query's own.
+    pub past: usize,
+}
+
+/// What turns scores into weights.
+#[derive(Clone)]
+struct Weighting {
+    scale: f64,
+    causal: Option<usize>,
+    bias: Option<Raw>,
+    keep: Option<Raw>,
+}
+
+/// The shape of the scores.
+fn check([query, key, value]: [&[usize]; 3]) -> Result<Dims> {
+    let fault = match (query.split_last_chunk(), key.split_last_chunk(), value.split_last_chunk()) {
+        (Some((q, &[queries, depth])), Some((k, &[keys, key_depth])), Some((v, &[values, _]))) => {
+            match layout::broadcast([q, k, v].into_iter()) {
+                _ if depth != key_depth => "the query and the key differ in their last axis",
+                _ if keys != values => "there must be a value for each key",
+                Ok(leading) => return Ok(leading.into_iter().chain([queries, keys]).collect()),
+                Err(_) => "their leading axes don't broadcast",
+            }
+        }
+        _ => "each needs two axes or more",
+    };
+    bail!(Shape, "{OP}: the query is {query:?}, the key {key:?} and the value {value:?}, but {fault}")
+}
+
+#[track_caller]
+pub(crate) fn attend([query, key, value]: [&Raw; 3], masks: &Masks, settings: Settings) -> Result<Raw> {
+    let scores = check([query, key, value].map(Raw::shape))?;
+    let last = query.rank() - 1;
+    if settings.scale.is_none() {
+        trace::read_size(OP, query, Some(last));
+    }
+    let scale = settings.scale.unwrap_or_else(|| (query.shape()[last].max(1) as f64).sqrt().recip());
+    let mut inputs = [query.widened()?, key.widened()?, value.widened()?];
+    let weighting = composed!(inputs[0], weighting(&scores, masks, scale, settings))?;
+
+    let traced = inputs.iter().chain(&weighting.bias).any(|input| input.trace.is_some());
+    let learned = is_grad_enabled() && weighting.bias.as_ref().is_some_and(|bias| bias.origin.is_some());
+    if traced || learned || inputs.iter().any(|input| input.array.numel() == 0) {
+        return composed!(inputs[0], recorded(inputs.each_ref(), &weighting)).cast(query.dtype());
+    }
+    let leading = &scores[..scores.len() - 2];
+    for input in &mut inputs {
+        let (own, matrix) = input.shape().split_at(input.rank() - 2);
+        if own != leading {
+            *input = input.expand(&[leading, matrix].concat())?;
+        }
+    }
+    fused(inputs.each_ref(), weighting, scores)?.cast(query.dtype())
+}
+
+#[track_caller]
+fn weighting<F: Float>(scores: &[usize], masks: &Masks, scale: f64, settings: Settings) -> Result<Weighting> {
+    let (causal, bias, mut keep) = (masks.causal.then_some(settings.past), masks.additive::<F>(scores)?, None);
+    if settings.dropout != 0.0 {
+        keep = Some(dropout(&Tensor::<F>::ones(()).expand(scores), settings.dropout, true).raw);
+    }
+    Ok(Weighting { scale, causal, bias, keep })
+}
+
+impl Weighting {
+    /// Calls `work` with what the kernel takes.
+    fn lend<R>(&self, inputs: [&Raw; 3], scores: &[usize], work: impl FnOnce(&Attention) -> Result<R>) -> Result<R> {
+        let in_rows = |term: &Raw| -> Result<Array> {
+            let mut shape = Dims::from_slice(term.shape());
+            shape.pop();
+            shape.push(scores[scores.len() - 1]);
+            term.array.broadcast_to(&shape)?.contiguous()?.broadcast_to(scores)
+        };
+        let [bias, keep] = [&self.bias, &self.keep].map(|term| term.as_ref().map(in_rows).transpose());
+        let ([query, key, value], &Weighting { scale, causal, .. }) = (inputs.map(|input| &input.array), self);
+        work(&Attention { query, key, value, bias: bias?.as_ref(), keep: keep?.as_ref(), scale, causal })
+    }
+}
+
+#[track_caller]
+fn fused(inputs: [&Raw; 3], weighting: Weighting, scores: Dims) -> Result<Raw> {
+    let kernels = KERNELS.at(inputs[0].dtype());
+    let result = weighting.lend(inputs, &scores, kernels.forward)?;
+    Ok(Op::new(OP, &inputs).finish(result, |save| {
+        for input in inputs {
+            save.tensor(input);
+        }
+        let Weighting { scale, causal, bias, keep } = weighting;
+        let terms = [bias, keep].map(|term| term.map(|term| save.tensor(&term)));
+        move |back: &Backward| {
+            let [bias, keep] = terms.map(|term| term.map(|term| back.saved(term).clone()));
+            let weighting = Weighting { scale, causal, bias, keep };
+            if back.is_recording() {
+                let again = |x: &[Raw]| Ok(vec![composed!(x[0], recorded([&x[0], &x[1], &x[2]], &weighting))]);
+                return recorded_gradients(back, 3, &again);
+            }
+            let inputs = [0, 1, 2].map(|i| back.saved(i));
+            let gradients = weighting.lend(inputs, &scores, |job| (kernels.backward)(job, &back.grad().array))?;
+            fused_gradients("the gradient of attention", gradients)
+        }
+    }))
+}
+
+#[track_caller]
+fn recorded<F: Float>(inputs: [&Raw; 3], weighting: &Weighting) -> Raw {
+    let [query, key, value] = inputs.map(typed::<F>);
+    let mut scores = query.matmul(key.transpose(-2, -1)) * weighting.scale;
+    if let Some(past) = weighting.causal {
+        let later = key.arange_along(-2).gt(query.arange_along(-2).unsqueeze(-1) + past);
+        scores = scores.masked_fill(&later, f64::NEG_INFINITY);
+    }
+    let mut weights = if let Some(bias) = &weighting.bias {
+        let scores = scores + typed::<F>(bias);
+        let blind = scores.eq(f64::NEG_INFINITY).all(Keep(-1));
+        scores.masked_fill(&blind, 0).softmax(-1).masked_fill(&blind, 0)
+    } else {
+        scores.softmax(-1)
+    };
+    if let Some(keep) = &weighting.keep {
+        weights *= typed::<F>(keep);
+    }
+    weights.matmul(&value).raw
+}

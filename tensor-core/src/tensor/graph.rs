@@ -1,0 +1,139 @@
+//! The nodes that tracked tensors point to.
+
+use super::{Backward, Gradients, Raw};
+use crate::backend::Array;
+use crate::error::Result;
+use smallvec::SmallVec;
+use std::panic::{Location, RefUnwindSafe, UnwindSafe};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// One result of a node.
+#[derive(Clone)]
+pub struct Edge {
+    pub(crate) node: Arc<Node>,
+    pub(crate) result: usize,
+}
+
+pub(crate) type Derivative = Box<dyn Fn(&Backward) -> Result<Gradients> + Send + Sync>;
+pub(crate) type Edges = SmallVec<[Option<Edge>; 2]>;
+
+/// A leaf, or an op that was applied.
+pub(crate) struct Node {
+    pub name: &'static str,
+    pub at: &'static Location<'static>,
+    /// Grows with time, so that a node is younger than its inputs.
+    pub age: u64,
+    /// `None` where an input is not tracked.
+    pub inputs: Edges,
+    pub results: usize,
+    /// `None` for a leaf.
+    pub derivative: Option<Derivative>,
+    state: Mutex<State>,
+}
+
+// A panic can't leave a node half changed, so tensors may cross `catch_unwind`.
+impl RefUnwindSafe for Node {}
+impl UnwindSafe for Node {}
+
+pub(crate) struct State {
+    /// `None` once a backward pass has freed them.
+    pub saved: Option<SmallVec<[Saved; 2]>>,
+    /// The results that keep their gradient, and what they have: a leaf's only one, and the retained.
+    pub kept: Vec<(usize, Option<Array>)>,
+}
+
+pub(crate) struct Saved {
+    pub raw: Raw,
+    /// Set for the node's own result, which is held untracked: it must not keep its node alive.
+    pub result: Option<usize>,
+}
+
+impl Node {
+    pub fn new(
+        name: &'static str,
+        at: &'static Location<'static>,
+        inputs: Edges,
+        results: usize,
+        derivative: Option<Derivative>,
+        saved: SmallVec<[Saved; 2]>,
+    ) -> Arc<Node> {
+        static CLOCK: AtomicU64 = AtomicU64::new(0);
+        let kept = if derivative.is_none() { vec![(0, None)] } else { Vec::new() };
+        let state = Mutex::new(State { saved: Some(saved), kept });
+        Arc::new(Node { name, at, age: CLOCK.fetch_add(1, Relaxed), inputs, results, derivative, state })
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Moves out everything that points to another node.
+    fn unlink(&mut self, into: &mut SmallVec<[Arc<Node>; 8]>) {
+        let saved = &mut self.state.get_mut().unwrap_or_else(PoisonError::into_inner).saved;
+        let saved = saved.iter_mut().flatten().map(|saved| &mut saved.raw.origin);
+        for edge in saved.chain(&mut self.inputs) {
+            if let Some(edge) = edge.take() {
+                into.push(edge.node);
+            }
+        }
+    }
+}
+
+/// With a loop, because recursion would overflow the stack on a long chain.
+impl Drop for Node {
+    fn drop(&mut self) {
+        let mut pending = SmallVec::new();
+        self.unlink(&mut pending);
+        while let Some(node) = pending.pop() {
+            if let Some(mut node) = Arc::into_inner(node) {
+                node.unlink(&mut pending);
+            }
+        }
+    }
+}
+
+impl State {
+    pub fn kept_mut(&mut self, result: usize) -> Option<&mut Option<Array>> {
+        self.kept.iter_mut().find(|(kept, _)| *kept == result).map(|(_, gradient)| gradient)
+    }
+}
+
+impl Edge {
+    #[track_caller]
+    pub(crate) fn leaf() -> Edge {
+        Edge { node: Node::new("with_grad", Location::caller(), Edges::new(), 1, None, SmallVec::new()), result: 0 }
+    }
+
+    pub(crate) fn is_leaf(&self) -> bool {
+        self.node.derivative.is_none()
+    }
+
+    /// Equal for a leaf and its clones, and never reused.
+    pub(crate) fn identity(&self) -> u64 {
+        self.node.age
+    }
+
+    /// The op that made the tensor, and where.
+    pub(crate) fn maker(&self) -> (&'static str, &'static Location<'static>) {
+        (self.node.name, self.node.at)
+    }
+
+    /// `None` if the tensor keeps no gradient, and `Some(None)` if it has none yet.
+    pub(crate) fn gradient(&self) -> Option<Option<Array>> {
+        self.node.state().kept_mut(self.result).cloned()
+    }
+
+    /// Makes the tensor keep a gradient, and swaps it for this one.
+    pub(crate) fn replace_gradient(&self, gradient: Option<Array>) -> Option<Array> {
+        let mut state = self.node.state();
+        match state.kept_mut(self.result) {
+            Some(kept) => std::mem::replace(kept, gradient),
+            None => {
+                state.kept.push((self.result, gradient));
+                None
+            }
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The one seam where an op is recorded, for autograd and for a trace.
+//!
+//! An op checks its arguments, computes its result as an `Array`, and ends like this:
+//!
+//! ```text
+//! Op::new("exp", &[x]).traced_as(|| Primitive::..).finish(array, |save| {
+//!     save.result(0);
+//!     |back: &Backward| back.each(|_| back.grad().mul(back.saved(0)))
+//! })
+//! ```
+//!
+//! The outer closure runs only if a gradient is tracked. The inner one is written with recorded ops, so
+//! that it can be differentiated in turn. It captures no tensors: they go through `save`, to be freed.
+
+use super::graph::{Derivative, Edges, Node, Saved};
+use super::{Edge, Raw, is_grad_enabled, trace};
+use crate::backend::Array;
+use crate::error::Result;
+use crate::ir::Primitive;
+use smallvec::SmallVec;
+use std::panic::Location;
+
+/// One per input, of its shape and dtype. `None` where it is not needed, or nothing flows.
+pub type Gradients = SmallVec<[Option<Raw>; 2]>;
+
+/// An op that is being applied.
+pub struct Op<'a> {
+    name: &'static str,
+    at: &'static Location<'static>,
+    inputs: &'a [&'a Raw],
+    traced: bool,
+    primitive: Option<Primitive>,
+}
+
+impl<'a> Op<'a> {
+    #[inline]
+    #[track_caller]
+    pub fn new(name: &'static str, inputs: &'a [&'a Raw]) -> Op<'a> {
+        let traced = inputs.iter().any(|input| input.trace.is_some());
+        Op { name, at: Location::caller(), inputs, traced, primitive: None }
+    }
+
+    /// Blames another line than the caller's.
+    pub(crate) fn at(self, at: &'static Location<'static>) -> Op<'a> {
+        Op { at, ..self }
+    }
+
+    /// What a trace keeps. An op that does not say fails the trace.
+    #[inline]
+    pub fn traced_as(self, primitive: impl FnOnce() -> Primitive) -> Op<'a> {
+        Op { primitive: self.traced.then(primitive), ..self }
+    }
+
+    /// Whether a backward pass may follow.
+    #[inline]
+    pub fn is_tracked(&self) -> bool {
+        self.inputs.iter().any(|input| input.origin.is_some()) && is_grad_enabled()
+    }
+
+    /// Ends an op with one result.
+    #[inline]
+    pub fn finish<D>(self, result: Array, derivative: impl FnOnce(&mut Saver) -> D) -> Raw
+    where
+        D: Fn(&Backward) -> Result<Gradients> + Send + Sync + 'static,
+    {
+        let mut results = [result.into()];
+        self.finish_all(&mut results, derivative);
+        let [result] = results;
+        result
+    }
+
+    /// Ends an op whose result has no gradient: an integer or bool, or one that depends on shapes alone.
+    pub fn finish_untracked(self, result: Array) -> Raw {
+        let mut results = [result.into()];
+        self.trace(&mut results);
+        let [result] = results;
+        result
+    }
+
+    /// Ends an op with any number of results. Those that are integers or bool stay untracked.
+    #[inline]
+    pub fn finish_all<D>(self, results: &mut [Raw], derivative: impl FnOnce(&mut Saver) -> D)
+    where
+        D: Fn(&Backward) -> Result<Gradients> + Send + Sync + 'static,
+    {
+        if self.is_tracked() && results.iter().any(|result| result.dtype().is_differentiable()) {
+            let mut saver = Saver { inputs: self.inputs, results, saved: SmallVec::new() };
+            let derivative = Box::new(derivative(&mut saver));
+            let saved = saver.saved;
+            self.track(results, derivative, saved);
+        }
+        self.trace(results);
+    }
+
+    fn track(&self, results: &mut [Raw], derivative: Derivative, saved: SmallVec<[Saved; 2]>) {
+        let mut inputs = Edges::new();
+        self.inputs.iter().for_each(|input| inputs.push(input.origin.clone()));
+        let node = Node::new(self.name, self.at, inputs, results.len(), Some(derivative), saved);
+        for (result, raw) in results.iter_mut().enumerate().filter(|(_, raw)| raw.dtype().is_differentiable()) {
+            raw.origin = Some(Edge { node: node.clone(), result });
+        }
+    }
+
+    #[inline]
+    fn trace(self, results: &mut [Raw]) {
+        if self.traced {
+            trace::record(self.name, self.primitive, self.inputs, results, self.at);
+        }
+    }
+}
+
+/// Keeps tensors for a backward pass. Each method returns the index for [`Backward::saved`], from 0 up.
+pub struct Saver<'a> {
+    inputs: &'a [&'a Raw],
+    results: &'a [Raw],
+    saved: SmallVec<[Saved; 2]>,
+}
+
+impl Saver<'_> {
+    /// Whether an input is tracked. What only the other inputs' gradients read need not be saved.
+    pub fn needs(&self, input: usize) -> bool {
+        self.inputs[input].origin.is_some()
+    }
+
+    /// Saves an input, or any other tensor that is not a result.
+    pub fn tensor(&mut self, raw: &Raw) -> usize {
+        self.push(Saved { raw: raw.clone(), result: None })
+    }
+
+    pub fn result(&mut self, index: usize) -> usize {
+        let raw = self.results[index].detached();
+        self.push(Saved { result: raw.dtype().is_differentiable().then_some(index), raw })
+    }
+
+    fn push(&mut self, saved: Saved) -> usize {
+        self.saved.push(saved);
+        self.saved.len() - 1
+    }
+}
+
+/// What an op's derivative is given.
+pub struct Backward<'a> {
+    pub(crate) gradients: &'a [Option<Raw>],
+    pub(crate) saved: &'a [Raw],
+    pub(crate) needs: &'a [bool],
+    /// `autograd::grad`, for a derivative that runs its op again with recorded ops.
+    pub(crate) differentiate: fn(&Raw, &[&Raw]) -> Result<Vec<Raw>>,
+}
+
+impl Backward<'_> {
+    /// The gradient of an op's only differentiable result, which is its first. It may have any strides.
+    pub fn grad(&self) -> &Raw {
+        self.grad_of(0).expect("a node runs only once a gradient has reached it")
+    }
+
+    /// The gradient of one result, unless nothing used that result.
+    pub fn grad_of(&self, result: usize) -> Option<&Raw> {
+        self.gradients[result].as_ref()
+    }
+
+    pub fn saved(&self, index: usize) -> &Raw {
+        &self.saved[index]
+    }
+
+    /// Whether an input's gradient is wanted.
+    pub fn needs(&self, input: usize) -> bool {
+        self.needs[input]
+    }
+
+    /// Whether the gradients must be differentiable. If not, a fused kernel may compute them.
+    pub fn is_recording(&self) -> bool {
+        is_grad_enabled()
+    }
+
+    /// Calls `gradient` for each input that needs one.
+    pub fn each(&self, mut gradient: impl FnMut(usize) -> Result<Raw>) -> Result<Gradients> {
+        let mut gradients = Gradients::new();
+        for (input, &needed) in self.needs.iter().enumerate() {
+            gradients.push(if needed { Some(gradient(input)?) } else { None });
+        }
+        Ok(gradients)
+    }
+}

@@ -1,0 +1,118 @@
+//! The order of the library's layers, and what else holds its tables together.
+
+use std::path::{Path, PathBuf};
+
+/// Each may use only those before it.
+const LAYERS: [&str; 17] = [
+    "error",
+    "sort",
+    "layout",
+    "dtype",
+    "formula",
+    "ir",
+    "backend",
+    "tensor",
+    "ops",
+    "autograd",
+    "io",
+    "nn",
+    "optim",
+    "jit",
+    "interop",
+    "distributed",
+    "private",
+];
+/// The files of `io`, likewise.
+const IO: [&str; 12] = [
+    "limits", "fault", "entry", "json", "atomic", "source", "zipped", "contents", "sink", "formats", "reader", "writer",
+];
+
+/// The layer of each name that the crate's root exports.
+fn home(name: &str) -> &str {
+    match name {
+        "Error" | "ErrorKind" | "Result" => "error",
+        "DType" | "Element" | "Complex" => "dtype",
+        "Tensor" | "AnyTensor" | "TensorMap" | "Operand" => "tensor",
+        "__private" => "private",
+        layer => layer,
+    }
+}
+
+fn source() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tensor-core/src")
+}
+
+/// The path from `src` and the code, without comments and unit tests, of each file.
+fn files(folder: &Path) -> Vec<(String, String)> {
+    let mut found = Vec::new();
+    for path in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        let name = path.strip_prefix(source()).unwrap().to_string_lossy().replace('\\', "/");
+        if path.is_dir() {
+            found.extend(files(&path));
+        } else if name.ends_with(".rs") && !name.contains("tests") && name != "lib.rs" {
+            let text = std::fs::read_to_string(path).unwrap();
+            let lines = text.lines().take_while(|line| *line != "mod tests {");
+            found.push((name, lines.filter(|line| !line.trim_start().starts_with("//")).collect()));
+        }
+    }
+    found
+}
+
+/// The first name of each path that follows `prefix`, inside braces too.
+fn names_after<'a>(code: &'a str, prefix: &str) -> Vec<&'a str> {
+    let word = |text: &'a str| text.trim_start().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
+    let mut names = Vec::new();
+    for rest in code.split(prefix).skip(1) {
+        let mut depth = 0;
+        for (at, c) in rest.char_indices().take_while(|_| rest.starts_with('{')) {
+            depth += i32::from(c == '{') - i32::from(c == '}');
+            match (depth, c) {
+                (0, _) => break,
+                (1, '{' | ',') => names.push(word(&rest[at + 1..])),
+                _ => {}
+            }
+        }
+        names.push(word(rest));
+    }
+    names.retain(|name| !name.is_empty());
+    names
+}
+
+fn place(order: &[&str], name: &str) -> Option<usize> {
+    order.iter().position(|known| *known == name)
+}
+
+#[test]
+fn imports_go_one_way() {
+    let mut upward = Vec::new();
+    for (file, code) in files(&source()) {
+        let parts: Vec<_> = file.trim_end_matches(".rs").trim_end_matches("/mod").split('/').collect();
+        let rank = |name| place(&LAYERS, home(name)).unwrap_or_else(|| panic!("{file}: `{name}` is in no layer"));
+        let used = ["crate::".into(), "super::".repeat(parts.len())].map(|root: String| names_after(&code, &root));
+        let later = used.concat().into_iter().filter(|name| rank(name) > rank(parts[0]));
+        upward.extend(later.map(|name| format!("{file} uses {name}")));
+
+        if let ["io", own, ..] = parts[..] {
+            let own = place(&IO, own).unwrap_or_else(|| panic!("{file} has no place in the order"));
+            let used =
+                ["crate::io::".into(), "super::".repeat(parts.len() - 1)].map(|root: String| names_after(&code, &root));
+            let later = used.concat().into_iter().filter(|name| place(&IO, name) > Some(own));
+            upward.extend(later.map(|name| format!("{file} uses {name}")));
+        }
+    }
+    upward.sort();
+    // The released bound `Element: Operand<Self>` is the one exception, and a formula's constants share it.
+    assert_eq!(upward, ["dtype/classes.rs uses Operand", "formula/value.rs uses Operand"]);
+}
+
+/// Otherwise its ops would be unfused in a loaded program.
+#[test]
+fn every_table_of_ops_is_in_the_registry() {
+    let registry = std::fs::read_to_string(source().join("ops/elementwise/mod.rs")).unwrap();
+    let tables = files(&source().join("ops")).into_iter().filter(|(_, code)| code.contains("define_builtin_ops! {"));
+    let names: Vec<_> = tables.map(|(file, _)| Path::new(&file).file_stem().unwrap().display().to_string()).collect();
+    assert!(names.len() > 5);
+    for name in names {
+        assert!(registry.contains(&format!("&{name}::OPS")), "the table in {name}.rs is not registered");
+    }
+}

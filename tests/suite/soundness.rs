@@ -1,0 +1,46 @@
+//! Safe code that gives a tensor another dtype than its own, through sealed or hidden items, panics.
+
+use tensor_core::__private::{apply, apply_all, argument, built_in_ops::add, tensor};
+use tensor_core::autograd::{GradInputs, Tensors};
+use tensor_core::prelude::*;
+
+fn bytes(len: usize) -> Tensor<u8> {
+    Tensor::ones([len])
+}
+
+#[test]
+#[should_panic(expected = "own dtype")]
+fn packing_as_another_dtype() {
+    fn retype<A: Tensors, B: Tensors>(from: A, like: B) -> B {
+        let mut raws = Vec::new();
+        A::unpack(from, &mut raws);
+        B::pack(&B::unpack(like, &mut Vec::new()), &mut raws.into_iter())
+    }
+    let _ = retype(bytes(4), Tensor::<f64>::zeros([4]));
+}
+
+#[test]
+#[should_panic(expected = "own dtype")]
+fn rebuilding_as_another_dtype() {
+    let narrow = Tensor::<f16>::ones([4]);
+    let _ = Tensor::<f64>::zeros([4]).rebuild(&mut narrow.raws().into_iter().cloned());
+}
+
+#[test]
+#[should_panic(expected = "own dtype")]
+fn a_kernel_on_a_few_elements_of_another_dtype() {
+    let x = bytes(4);
+    apply(add::kernel::<f64>(), &mut [argument::<u8>(&x), argument::<u8>(&x)]);
+}
+
+#[test]
+#[should_panic(expected = "own dtype")]
+fn a_kernel_on_many_elements_of_another_dtype() {
+    apply_all::<1>(add::kernel::<f64>(), &mut [argument::<u8>(bytes(1 << 20)), argument::<u8>(1)]);
+}
+
+#[test]
+#[should_panic(expected = "own dtype")]
+fn a_result_as_another_dtype() {
+    let _ = tensor::<f64>(apply(add::kernel::<u8>(), &mut [argument::<u8>(bytes(4)), argument::<u8>(1)]));
+}
