@@ -86,6 +86,8 @@ fn place(order: &[&str], name: &str) -> Option<usize> {
 fn imports_go_one_way() {
     let mut upward = Vec::new();
     for (file, code) in files(&source()) {
+        // What an exported macro names is resolved in its user's crate.
+        let code = code.replace("$crate::__private", "");
         let parts: Vec<_> = file.trim_end_matches(".rs").trim_end_matches("/mod").split('/').collect();
         let rank = |name| place(&LAYERS, home(name)).unwrap_or_else(|| panic!("{file}: `{name}` is in no layer"));
         let used = ["crate::".into(), "super::".repeat(parts.len())].map(|root: String| names_after(&code, &root));
@@ -114,5 +116,13 @@ fn every_table_of_ops_is_in_the_registry() {
     assert!(names.len() > 5);
     for name in names {
         assert!(registry.contains(&format!("&{name}::OPS")), "the table in {name}.rs is not registered");
+    }
+}
+
+#[test]
+fn only_the_seam_names_a_back_end() {
+    for (file, code) in files(&source()).into_iter().filter(|(file, _)| !file.starts_with("backend/")) {
+        let named = names_after(&code, "backend::");
+        assert!(!named.contains(&"cpu") && !named.contains(&"gpu"), "{file} reaches past the seam");
     }
 }

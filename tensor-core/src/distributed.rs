@@ -78,12 +78,13 @@ impl World {
         let groups = visit::tie("broadcast", visit::tensors_mut(module))?;
         self.agree("broadcast", groups.iter().map(|group| (group[0].0.as_str(), &group[0].1.array)))?;
         for group in groups {
-            let own = group[0].1.array.contiguous()?;
+            let own = group[0].1.array.host()?;
             let received = Array::from_bytes_with(own.kind(), own.shape(), |bytes| {
                 bytes.copy_from_slice(own.bytes().expect("it is contiguous"));
                 bytes.chunks_mut(MESSAGE).for_each(|message| self.all.process_at_rank(0).broadcast_into(message));
                 Ok(())
-            })?;
+            })?
+            .to(group[0].1.device())?;
             group.into_iter().for_each(|(_, field)| field.array = received.clone());
         }
         Ok(())
@@ -104,7 +105,7 @@ impl World {
         let (mut leaves, mut gradients) = (Vec::new(), Vec::new());
         for (((_, raw), gradient), _) in parameters.iter().zip(own).zip(reached).filter(|(_, reached)| *reached == 1) {
             leaves.extend(visit::leaf(raw));
-            gradients.push(gradient.map_or_else(|| Array::zeros(raw.kind(), raw.shape()), Ok)?);
+            gradients.push(gradient.map_or_else(|| Array::zeros_on(raw.device(), raw.kind(), raw.shape()), Ok)?);
         }
         self.average_arrays(&mut gradients)?;
         for (leaf, gradient) in leaves.into_iter().zip(gradients) {
@@ -137,7 +138,7 @@ impl World {
         // Divided first, so that the sum overflows only if the mean does.
         let (mut flat, ranks) = (Vec::<F>::new(), F::cast_from_i32(self.all.size()));
         for array in &chosen {
-            flat.extend(wide::widen(array)?.contiguous()?.data::<F>().iter().map(|&value| value / ranks));
+            flat.extend(wide::widen(&array.host()?)?.contiguous()?.data::<F>().iter().map(|&value| value / ranks));
         }
         let mut sums = vec![F::default(); flat.len()];
         for (own, sum) in flat.chunks(MESSAGE).zip(sums.chunks_mut(MESSAGE)) {
@@ -148,7 +149,7 @@ impl World {
         for array in &mut chosen {
             let shape = wide::form(array).1;
             let values = rest.split_off(..shape.iter().product()).expect("the sums are those of the arrays");
-            **array = wide::narrow(&Array::from_vec(values.to_vec(), &shape)?, array.kind())?;
+            **array = wide::narrow(&Array::from_vec(values.to_vec(), &shape)?, array.kind())?.to(array.device())?;
         }
         Ok(())
     }

@@ -39,6 +39,8 @@ pub enum ErrorKind {
     Format,
     /// A function can't be kept as a static program.
     Trace,
+    /// A device is missing or has failed, or tensors are on different ones.
+    Device,
 }
 
 impl Error {
@@ -56,6 +58,13 @@ impl Error {
     #[cold]
     pub(crate) fn within(mut self, context: impl fmt::Display) -> Error {
         self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+
+    /// Puts a remark after the message.
+    #[cold]
+    pub(crate) fn noting(mut self, remark: impl fmt::Display) -> Error {
+        self.0.message = format!("{}{remark}", self.0.message);
         self
     }
 

@@ -1,7 +1,7 @@
-//! Typed tensors and autograd for the CPU, with PyTorch's results.
+//! Typed tensors and autograd for the CPU and GPUs, with PyTorch's results.
 //!
 //! The dtype is part of a [`Tensor`]'s type, so a dtype mistake does not compile. An elementwise op is a
-//! formula in [`define_ops!`], which becomes a fused vector loop and its gradient.
+//! formula in [`define_ops!`], which becomes a fused vector loop, a GPU kernel, and their gradients.
 //!
 //! ```
 //! use tensor_core::prelude::*;
@@ -26,6 +26,7 @@
 //! | Build and train models | [`nn`], [`optim`] |
 //! | Read and write checkpoints | [`io`] |
 //! | Save a model as a static graph | [`jit`] |
+//! | Run on a GPU | [`Device`] |
 //! | Set threads and vector instructions | [`cpu`] |
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -57,6 +58,7 @@ mod tensor;
 pub mod __private;
 
 pub use autograd::no_grad;
+pub use backend::{Device, Stats};
 pub use dtype::{
     Bitwise, DType, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Real, ToScalar,
 };
@@ -154,7 +156,7 @@ pub mod prelude {
     pub use crate::optim::Optimizer;
     #[doc(no_inline)]
     pub use crate::{
-        AnyTensor, DType, Keep, Step, Tensor, TensorMap, define_ops, manual_seed, no_grad, promote, to_static,
+        AnyTensor, DType, Device, Keep, Step, Tensor, TensorMap, define_ops, manual_seed, no_grad, promote, to_static,
         to_tensor,
     };
     #[doc(no_inline)]

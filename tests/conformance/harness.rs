@@ -2,7 +2,7 @@
 
 use crate::fixture::{self, Case};
 use crate::row::Row;
-use crate::table;
+use crate::{device, table};
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, Once, PoisonError};
 use std::thread;
 use tensor_core::cpu::Level;
+use tensor_core::{DType, Device};
 
 /// `Err` says what is wrong.
 pub type Outcome = Result<(), String>;
@@ -37,7 +38,7 @@ pub fn check_each_at_every_level(check: impl Fn(&Row, &Case) -> Outcome + Sync) 
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let default = Level::current();
     let mut all = Vec::new();
-    for level in Level::available() {
+    for level in Level::available().into_iter().filter(|&level| device::chosen() == Device::Cpu || level == default) {
         level.force();
         all.extend(failures(&check).into_iter().map(|failure| format!("[{level}] {failure}")));
     }
@@ -55,10 +56,13 @@ fn failures(check: &(dyn Fn(&Row, &Case) -> Outcome + Sync)) -> Vec<String> {
     let chosen = |row: &&Row| only.as_ref().is_none_or(|ops| ops.split(',').any(|op| op == row.op()));
     let rows: Vec<&Row> = table::rows().filter(chosen).collect();
     assert!(!rows.is_empty(), "CONFORMANCE_OPS names no op");
+    let dtypes = std::env::var("CONFORMANCE_DTYPES").ok();
+    let dtypes: Option<Vec<DType>> = dtypes.map(|names| names.split(',').map(|name| name.parse().unwrap()).collect());
+    let wanted = |case: &&Case| dtypes.as_ref().is_none_or(|dtypes| dtypes.contains(&case.dtype));
     let (next, failures) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
     let work = || {
         while let Some(row) = rows.get(next.fetch_add(1, Ordering::Relaxed)) {
-            for case in CASES.get(row.name).into_iter().flatten() {
+            for case in CASES.get(row.name).into_iter().flatten().filter(wanted) {
                 let outcome = caught(|| check(row, case)).unwrap_or_else(|panic| Err(format!("panic: {panic}")));
                 failures.lock().unwrap().extend(outcome.err().map(|error| format!("{case}: {error}")));
             }
@@ -66,7 +70,7 @@ fn failures(check: &(dyn Fn(&Row, &Case) -> Outcome + Sync)) -> Vec<String> {
     };
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
-            scope.spawn(work);
+            scope.spawn(|| device::chosen().scope(work));
         }
     });
     let mut failures = failures.into_inner().unwrap();

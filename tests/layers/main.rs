@@ -2,6 +2,8 @@
 
 mod attention;
 mod cache;
+#[path = "../support/device.rs"]
+mod device;
 mod errors;
 mod images;
 mod norm;

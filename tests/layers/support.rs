@@ -15,14 +15,15 @@ macro_rules! at_every_dtype {
         fn $dtype() {
             #[allow(unused_imports)]
             use tensor_core::{bf16, f16};
-            super::$test::<$dtype>();
+            $crate::device::chosen().scope(super::$test::<$dtype>);
         }
     )*};
 }
 pub(crate) use at_every_dtype;
 
 pub fn fixture(name: &str) -> TensorMap {
-    io::load(format!("{}/tests/fixtures/layers/{name}.safetensors", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    let file = io::load(format!("{}/tests/fixtures/layers/{name}.safetensors", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    file.iter().map(|(key, tensor)| (key.to_string(), tensor.to(Device::current()))).collect()
 }
 
 /// The tensors under `prefix`, without it.

@@ -2,7 +2,7 @@
 
 use super::GradInputs;
 use super::bundle::{Tensors, pack, unpack};
-use crate::backend::Array;
+use crate::backend::{Array, Device};
 use crate::dtype::Kind;
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Dims;
@@ -101,7 +101,7 @@ struct Derivative {
     /// and the results. Either way, the node saves the inputs first.
     first_order: bool,
     inputs: Vec<Dims>,
-    results: Vec<(&'static Kind, Dims)>,
+    results: Vec<(Device, &'static Kind, Dims)>,
 }
 
 #[track_caller]
@@ -127,7 +127,10 @@ fn record(
         backward,
         first_order: saved.is_some(),
         inputs: inputs.iter().map(|input| Dims::from_slice(input.shape())).collect(),
-        results: results.iter().map(|result| (result.kind(), Dims::from_slice(result.shape()))).collect(),
+        results: results
+            .iter()
+            .map(|result| (result.device(), result.kind(), Dims::from_slice(result.shape())))
+            .collect(),
     };
     let nothing = Array::zeros(Kind::of(crate::DType::Bool), &[0])?;
     Op::new(name, &inputs.iter().collect::<Vec<_>>()).finish_all(&mut results, |save| {
@@ -147,8 +150,8 @@ fn record(
 
 impl Derivative {
     fn gradients(&self, back: &Backward) -> Result<Gradients> {
-        let grad = |(result, (kind, shape)): (usize, &(&'static Kind, Dims))| {
-            back.grad_of(result).cloned().map_or_else(|| Raw::zeros(kind, shape), Ok)
+        let grad = |(result, (device, kind, shape)): (usize, &(Device, &'static Kind, Dims))| {
+            back.grad_of(result).cloned().map_or_else(|| Raw::zeros(*device, kind, shape), Ok)
         };
         let mut grads = self.results.iter().enumerate().map(grad).collect::<Result<Vec<Raw>>>()?;
         let (inputs, own) = back.saved.split_at(self.inputs.len());

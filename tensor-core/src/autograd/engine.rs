@@ -49,9 +49,10 @@ impl Frontier {
         let blame = |error: Error| error.within(format_args!("backward of `{}` at {}", node.name, node.at));
         let mut parts = derive(&node, &gradients, &needs, free).map_err(blame)?;
         drop(gradients);
-        for ((edge, part), needed) in node.inputs.iter().zip(&mut parts).zip(&needs) {
+        for (input, ((edge, part), needed)) in node.inputs.iter().zip(&mut parts).zip(&needs).enumerate() {
             if let (Some(edge), Some(part), true) = (edge, part.take(), needed) {
-                self.add(edge, part).map_err(blame)?;
+                let device = node.devices.get(input).copied().unwrap_or_default();
+                part.to(device).and_then(|part| self.add(edge, part)).map_err(blame)?;
             }
         }
         Ok(())

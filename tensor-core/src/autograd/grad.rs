@@ -50,7 +50,7 @@ pub(super) fn gradients(op: &'static str, y: &Raw, gradient: Option<&Raw>, input
     };
     let mut gradients = Vec::new();
     for (gradient, input) in found.into_iter().zip(inputs) {
-        gradients.push(tied(op, gradient.map_or_else(|| input.zeros_like(), Ok)?, input)?);
+        gradients.push(tied(op, gradient.map_or_else(|| input.zeros_like(), Ok)?.to(input.device())?, input)?);
     }
     Ok(gradients)
 }

@@ -236,7 +236,7 @@ fn count_reals(array: &Array) -> usize {
 }
 
 fn reals(array: &Array) -> Result<Vec<f64>> {
-    let values = Raw::from(array.clone()).cast(DType::Complex128)?.array.into_vec::<Complex<f64>>()?;
+    let values = array.host()?.into_cast(DType::Complex128)?.into_vec::<Complex<f64>>()?;
     let parts = count_reals(array) / array.numel().max(1);
     Ok(values.into_iter().flat_map(|z| [z.re, z.im].into_iter().take(parts)).collect())
 }
@@ -251,7 +251,7 @@ fn from_reals(values: Vec<f64>, like: &Array) -> Result<Array> {
     } else {
         Array::from_vec(values, like.shape())?
     };
-    Ok(Raw::from(array).cast(like.dtype())?.array)
+    array.into_cast(like.dtype())?.to(like.device())
 }
 
 /// Names one of the real numbers in `arrays`.

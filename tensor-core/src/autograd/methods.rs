@@ -44,7 +44,8 @@ impl<T: Element> Tensor<T> {
     /// On the tracked result of an op, unless [`retain_grad`](Self::retain_grad) was called on it.
     #[track_caller]
     pub fn grad(&self) -> Option<Tensor<T>> {
-        Some(Raw::from(self.raw.kept_gradient("grad").or_panic()?).typed())
+        // A clone stays where it is when its module moves.
+        Some(Raw::from(self.raw.kept_gradient("grad").or_panic()?).to(self.device()).or_panic().typed())
     }
 
     /// Replaces the gradient; `None` clears it.
@@ -155,19 +156,21 @@ impl Raw {
     fn set_gradient(&self, op: &'static str, gradient: Option<&Raw>) -> Result<()> {
         self.kept_gradient(op)?;
         if let Some(gradient) = gradient {
-            self.check_gradient_shape(op, gradient)?;
-            self.tracked(op)?.replace_gradient(Some(gradient.read(op).clone()));
+            self.tracked(op)?.replace_gradient(Some(self.as_gradient(op, gradient)?.read(op).clone()));
         } else if let Some(edge) = &self.origin {
             edge.replace_gradient(None);
         }
         Ok(())
     }
 
-    fn check_gradient_shape(&self, op: &str, gradient: &Raw) -> Result<()> {
+    /// `gradient` on this tensor's device, if it can be its gradient.
+    #[track_caller]
+    fn as_gradient(&self, op: &str, gradient: &Raw) -> Result<Raw> {
         if gradient.shape() != self.shape() {
             bail!(Shape, "{op}: the gradient has shape {:?}, but the tensor has {:?}", gradient.shape(), self.shape());
         }
-        Ok(())
+        self.device().admit(&gradient.array).map_err(|error| error.within(op))?;
+        gradient.clone().to(self.device())
     }
 
     /// Where a backward pass starts, and with which gradient: the given one, or 1.
@@ -178,8 +181,8 @@ impl Raw {
             trace::refuse(op);
         }
         let seed = match gradient {
-            Some(gradient) => self.check_gradient_shape(op, gradient).map(|()| gradient.clone())?,
-            None if self.array.numel() == 1 => Raw::full(self.kind(), self.shape(), Scalar::Integer(1))?,
+            Some(gradient) => self.as_gradient(op, gradient)?,
+            None if self.array.numel() == 1 => Raw::full(self.device(), self.kind(), self.shape(), Scalar::Integer(1))?,
             None => bail!(
                 Shape,
                 "{op}: needs one element, but the shape is {:?}; reduce it first, as in `.sum(..)`, or \

@@ -1,19 +1,22 @@
 //! A strided view of shared memory: the safe face of this layer.
 
+use super::Device;
 use super::buffer::Buffer;
-use super::cpu::cast::CASTS;
+use super::cpu::cast::{CASTS, Cast};
 use super::cpu::copy;
+use super::gpu::{Gpu, Memory};
 use crate::dtype::{Bits, DType, Element, Kind, Scalar, Table, ToScalar, kind, table};
 use crate::error::{Result, bail};
 use crate::layout::{self, Layout};
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Elements of one dtype, with no gradient and no trace.
 ///
 /// Invariants:
 /// 1. The layout lies within the buffer, which is aligned for the dtype.
-/// 2. The whole buffer holds valid elements of the dtype.
+/// 2. The whole buffer holds valid elements of the dtype; on a GPU, once the queue has got there.
 /// 3. The buffer is written only through an array that is its sole owner.
 #[derive(Clone)]
 pub struct Array {
@@ -79,7 +82,40 @@ impl Array {
         }
     }
 
-    /// `value` must be an element of `kind`.
+    /// The caller queues a kernel that writes every element. Until then the host can't see them.
+    pub(super) fn on_gpu(gpu: &'static Gpu, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
+        let layout = Layout::contiguous(shape)?;
+        match gpu.allocate(layout.numel().saturating_mul(kind.size)) {
+            Ok(memory) => Ok(Array::in_memory(memory, kind, layout)),
+            Err(error) => Err(error.within(format_args!("shape {shape:?}"))),
+        }
+    }
+
+    /// `memory` has room for the contiguous layout.
+    pub(super) fn in_memory(memory: Memory, kind: &'static Kind, layout: Layout) -> Array {
+        Array::new(Arc::new(Buffer::remote(memory, layout.numel() * kind.size)), Arc::new(layout), kind)
+    }
+
+    /// # Safety
+    /// As for [`uninit`](Self::uninit).
+    unsafe fn uninit_on(gpu: Option<&'static Gpu>, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
+        // SAFETY: the caller's.
+        gpu.map_or_else(|| unsafe { Array::uninit(kind, shape) }, |gpu| Array::on_gpu(gpu, kind, shape))
+    }
+
+    pub fn zeros_on(device: Device, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
+        Array::full_on(device, kind, shape, Bits::default())
+    }
+
+    /// [`full`](Self::full), on any device.
+    #[inline]
+    pub fn full_on(device: Device, kind: &'static Kind, shape: &[usize], value: Bits) -> Result<Array> {
+        let Some(gpu) = device.open()? else { return Array::full(kind, shape, value) };
+        let array = Array::on_gpu(gpu, kind, shape)?;
+        gpu.fill(value, &array).map(|()| array)
+    }
+
+    /// On the CPU. `value` must be an element of `kind`.
     pub fn full(kind: &'static Kind, shape: &[usize], value: Bits) -> Result<Array> {
         if value == Bits::default() {
             return Array::zeros(kind, shape);
@@ -145,6 +181,21 @@ impl Array {
         self.layout.numel()
     }
 
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.gpu().map_or(Device::Cpu, |gpu| gpu.device)
+    }
+
+    #[inline]
+    pub(super) fn gpu(&self) -> Option<&'static Gpu> {
+        self.memory().map(|memory| memory.gpu)
+    }
+
+    #[inline]
+    pub(super) fn memory(&self) -> Option<&Memory> {
+        self.buffer.memory()
+    }
+
     /// Another view of the same buffer.
     pub fn view(&self, layout: Layout) -> Array {
         self.check_bounds(&layout);
@@ -168,11 +219,36 @@ impl Array {
         }
     }
 
+    /// As `[outer, axes, inner]`, which copies only if strides can't express it.
+    pub fn around(&self, axes: Range<usize>) -> Result<Array> {
+        let shape = self.shape();
+        self.reshape(
+            &[&shape[..axes.start], &shape[axes.clone()], &shape[axes.end..]].map(|sizes| sizes.iter().product()),
+        )
+    }
+
+    /// With its last two axes swapped.
+    pub(super) fn transposed(&self) -> Array {
+        let mut order: layout::Dims = (0..self.shape().len()).collect();
+        order.swap(self.shape().len() - 2, self.shape().len() - 1);
+        self.view(self.layout.permute(&order))
+    }
+
+    /// Complex numbers as their parts, or the reverse, under a shape of as many bytes.
+    pub fn regrouped(&self, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
+        let layout = Layout::contiguous(shape)?;
+        assert!(
+            kind.dtype.part() == self.dtype().part() && layout.numel() * kind.size == self.numel() * self.kind.size
+        );
+        let whole = if self.fills_buffer() { self.clone() } else { self.copied()? };
+        Ok(Array::new(Arc::clone(&whole.buffer), Arc::new(layout), kind))
+    }
+
     /// The same bits as another dtype of the same size, other than bool.
     pub fn reinterpret(&self, kind: &'static Kind) -> Result<Array> {
         assert!(kind.size == self.kind.size && kind.dtype != DType::Bool);
         // A bool's buffer must not come to hold other bytes, but a write needs sole ownership (invariant 3).
-        if self.buffer.start().addr().is_multiple_of(kind.align) {
+        if self.gpu().is_some() || self.buffer.start().addr().is_multiple_of(kind.align) {
             return Ok(Array::new(Arc::clone(&self.buffer), Arc::clone(&self.layout), kind));
         }
         self.copied_as(kind)
@@ -219,22 +295,24 @@ impl Array {
         if self.layout.is_contiguous() { self.numel() } else { self.layout.end() - self.layout.offset() }
     }
 
-    /// The elements in order, if they are contiguous.
+    /// The elements in order, if they are contiguous and on the CPU.
     #[inline]
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
-        self.layout.is_contiguous().then(|| self.data())
+        (self.layout.is_contiguous() && self.gpu().is_none()).then(|| self.data())
     }
 
-    /// The elements in order as native-endian bytes, if they are contiguous.
+    /// The elements in order as native-endian bytes, if they are contiguous and on the CPU.
     pub fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: as in `data`; no dtype has padding.
-        self.layout
-            .is_contiguous()
+        (self.layout.is_contiguous() && self.gpu().is_none())
             .then(|| unsafe { std::slice::from_raw_parts(self.as_ptr(), self.numel() * self.kind.size) })
     }
 
     /// The elements in order. The buffer itself, if it is unshared and starts with them.
     pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>> {
+        if self.gpu().is_some() {
+            self = self.host()?;
+        }
         if !(self.layout.is_contiguous() && self.layout.offset() == 0 && self.is_unshared()) {
             self = self.copied()?;
         }
@@ -279,7 +357,13 @@ impl Array {
 
     /// This array if it has the dtype, else a cast of it.
     pub fn cast(&self, to: DType) -> Result<Array> {
-        if self.dtype() == to { Ok(self.clone()) } else { CASTS.at(self.dtype()).at(to).run(self) }
+        if self.dtype() == to { Ok(self.clone()) } else { self.cast_by(CASTS.at(self.dtype()).at(to)) }
+    }
+
+    /// `cast` is a cell of this array's row of the matrix.
+    #[inline]
+    pub fn cast_by(&self, cast: &Cast) -> Result<Array> {
+        self.gpu().map_or_else(|| cast.run(self), |gpu| gpu.cast(self, cast.to().dtype))
     }
 
     /// [`cast`](Self::cast), for a path so short that a clone would show.
@@ -295,9 +379,9 @@ impl Array {
         READERS.at(self.dtype())(self, at)
     }
 
-    /// The elements in order, where the host can read them.
-    pub fn host(&self) -> Result<Array> {
-        self.contiguous()
+    /// Contiguous and in its compute dtype, as most of the CPU's kernels take it.
+    pub fn dense(&self) -> Result<Array> {
+        self.cast(self.dtype().compute())?.contiguous()
     }
 
     /// A contiguous copy.
@@ -308,8 +392,11 @@ impl Array {
     fn copied_as(&self, kind: &'static Kind) -> Result<Array> {
         // SAFETY: the copy writes all of the new array, whose shape and element size are the same.
         unsafe {
-            let copy = Array::uninit(kind, self.shape())?;
-            copy::copy(kind, (self.as_ptr(), &self.layout), (copy.as_mut_ptr(), &copy.layout));
+            let copy = Array::uninit_on(self.gpu(), kind, self.shape())?;
+            match self.gpu() {
+                None => copy::copy(kind, (self.as_ptr(), &self.layout), (copy.as_mut_ptr(), &copy.layout)),
+                Some(gpu) => gpu.copy(self, &copy)?,
+            }
             Ok(copy)
         }
     }
@@ -323,7 +410,7 @@ impl Array {
     }
 
     /// Writes `from`, broadcast, to `region`: a view of this array's buffer, which must be unshared.
-    pub fn write(&mut self, region: &Layout, from: &Array) {
+    pub fn write(&mut self, region: &Layout, from: &Array) -> Result<()> {
         assert!(self.is_unshared(), "only an unshared buffer is written");
         // SAFETY: this array is the sole owner, so `from` lies elsewhere.
         unsafe { self.write_unshared(region, from) }
@@ -331,23 +418,30 @@ impl Array {
 
     /// # Safety
     /// Nothing else reads or writes this array's buffer.
-    unsafe fn write_unshared(&self, region: &Layout, from: &Array) {
+    unsafe fn write_unshared(&self, region: &Layout, from: &Array) -> Result<()> {
         self.check_bounds(region);
         assert!(std::ptr::eq(self.kind, from.kind) && region.is_disjoint());
         assert!(layout::stretches_to(from.shape(), region.shape()));
+        self.device().admit(from)?;
+        if let Some(gpu) = self.gpu() {
+            let to = self.view(region.clone());
+            return from.bytes().map_or_else(|| gpu.copy(from, &to), |number| gpu.fill(Bits::from_bytes(number), &to));
+        }
         let to = self.buffer.start().wrapping_add(region.offset() * self.kind.size);
         // SAFETY: the checks above and the caller's word are the contract of `copy`.
-        unsafe { copy::copy(self.kind, (from.as_ptr(), &from.layout), (to, region)) }
+        unsafe { copy::copy(self.kind, (from.as_ptr(), &from.layout), (to, region)) };
+        Ok(())
     }
 
     /// Joins `parts` along `axis` into an array of `shape`. They must fill it exactly.
     pub fn concatenate(kind: &'static Kind, shape: &[usize], axis: usize, parts: &[&Array]) -> Result<Array> {
         assert_eq!(parts.iter().map(|part| part.shape()[axis] as u128).sum::<u128>(), shape[axis] as u128);
+        let gpu = parts.iter().find_map(|part| part.gpu());
         // SAFETY: the array is new, and the parts' regions tile it, as just checked.
         unsafe {
-            let (joined, mut start) = (Array::uninit(kind, shape)?, 0);
+            let (joined, mut start) = (Array::uninit_on(gpu, kind, shape)?, 0);
             for part in parts {
-                joined.write_unshared(&joined.layout.slice(axis, start, part.shape()[axis], 1), part);
+                joined.write_unshared(&joined.layout.slice(axis, start, part.shape()[axis], 1), part)?;
                 start += part.shape()[axis];
             }
             Ok(joined)

@@ -2,6 +2,7 @@
 
 use super::cpu::cache;
 use super::cpu::cache::{Block, CACHED_FROM, allocate};
+use super::gpu::Memory;
 use crate::error::{Result, bail};
 use std::alloc::Layout;
 use std::mem::ManuallyDrop;
@@ -14,6 +15,8 @@ pub struct Buffer {
     len: usize,
     /// Whether the block came from the cache, and goes back there. Any large block is counted as in use.
     cached: bool,
+    /// The elements, if they are on a GPU. The block is then empty.
+    remote: Option<Box<Memory>>,
 }
 
 impl Buffer {
@@ -23,7 +26,7 @@ impl Buffer {
         let layout = count.checked_mul(size).and_then(|bytes| Layout::from_size_align(bytes, align).ok());
         let cached = layout.is_some_and(|layout| layout.size() >= CACHED_FROM);
         match layout.and_then(|layout| if cached { cache::obtain(layout, zeroed) } else { allocate(layout, zeroed) }) {
-            Some(block) => Ok(Buffer { block: ManuallyDrop::new(block), len: count * size, cached }),
+            Some(block) => Ok(Buffer { block: ManuallyDrop::new(block), len: count * size, cached, remote: None }),
             None => bail!(Memory, "can't allocate {} bytes for {count} elements", count as u128 * size as u128),
         }
     }
@@ -35,7 +38,24 @@ impl Buffer {
         if layout.size() >= CACHED_FROM {
             cache::adopt(layout.size());
         }
-        Buffer { block: ManuallyDrop::new(Block { start, layout }), len: size_of_val(&values[..]), cached: false }
+        Buffer {
+            block: ManuallyDrop::new(Block { start, layout }),
+            len: size_of_val(&values[..]),
+            cached: false,
+            remote: None,
+        }
+    }
+
+    /// `len` bytes of a device's memory.
+    pub fn remote(memory: Memory, len: usize) -> Buffer {
+        let mut buffer = Buffer::from_vec(Vec::<u8>::new());
+        (buffer.len, buffer.remote) = (len, Some(Box::new(memory)));
+        buffer
+    }
+
+    #[inline]
+    pub fn memory(&self) -> Option<&Memory> {
+        self.remote.as_deref()
     }
 
     /// Gives the buffer back if the allocator would not take it as a `Vec<T>`.
@@ -57,6 +77,7 @@ impl Buffer {
 
     #[inline]
     pub fn start(&self) -> *mut u8 {
+        assert!(self.remote.is_none(), "the host can't reach a device's memory");
         self.block.start.as_ptr()
     }
 

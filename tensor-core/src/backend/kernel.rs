@@ -1,10 +1,13 @@
 //! An elementwise op's fused loops, with their types erased, and how they run on arrays.
 
 use super::Array;
+use super::Check;
 use super::cpu::elementwise;
 use super::cpu::elementwise::{Column, Source};
 use super::cpu::formula_loops::{Backward, Bf16Pairs, Columns, Forward};
 use super::cpu::loops::Loop;
+use super::device::common;
+use super::gpu::{self, Feed, Gpu};
 use crate::dtype::level::Level;
 use crate::dtype::{Bits, DType, Element, Kind};
 use crate::error::Result;
@@ -102,12 +105,20 @@ impl Kernel {
         self
     }
 
-    /// Runs the op on inputs that broadcast to `shape`. Also says whether it divided an integer by zero.
+    /// Runs the op on inputs that broadcast to `shape`. An integer zero divisor is an error, unless `lenient`.
     ///
     /// A result takes the buffer of an owned input if that is unshared and, unless `any_layout`, plain.
-    pub(crate) fn forward(&self, shape: &[usize], inputs: &mut [Input], any_layout: bool) -> Result<(Arrays, bool)> {
+    #[track_caller]
+    pub(crate) fn forward(
+        &'static self,
+        shape: &[usize],
+        inputs: &mut [Input],
+        any_layout: bool,
+        lenient: bool,
+    ) -> Result<Arrays> {
         let Info { inputs: input_kinds, results: result_kinds, .. } = self.info;
         assert_eq!(inputs.len(), input_kinds.len());
+        let gpu = common(inputs.iter().filter_map(Input::array))?;
         let (mut results, mut overwritten) = (Arrays::new(), 0u128);
         'results: for kind in *result_kinds {
             for (i, input) in inputs.iter_mut().enumerate() {
@@ -116,6 +127,7 @@ impl Kernel {
                     && std::ptr::eq(array.kind(), *kind)
                     && same_shape(array.shape(), shape)
                     && (any_layout || array.fills_buffer())
+                    && array.gpu().is_some() == gpu.is_some()
                     && array.is_writable()
                 {
                     results.push(array.clone());
@@ -123,8 +135,19 @@ impl Kernel {
                     continue 'results;
                 }
             }
-            // SAFETY: the loop below writes every element.
-            results.push(unsafe { Array::uninit_like(kind, shape, inputs.iter().filter_map(Input::array)) }?);
+            // SAFETY: the loop or the kernel below writes every element.
+            results.push(unsafe { allocate(gpu, kind, shape, inputs) }?);
+        }
+        if let Some(gpu) = gpu {
+            let site = if lenient { None } else { Some(Check::Divisor.of(self.info.name)) };
+            launch(
+                gpu,
+                gpu::Source::Forward(self),
+                inputs.iter().zip(input_kinds.iter().copied()),
+                results.iter(),
+                site,
+            )?;
+            return Ok(results);
         }
         let mut operands = SmallVec::<[Column; 8]>::new();
         for (i, (input, kind)) in inputs.iter().zip(*input_kinds).enumerate() {
@@ -141,7 +164,7 @@ impl Kernel {
         // SAFETY: `Forward` takes the inputs and then the results, and `operand` checked the inputs.
         let flags = unsafe { elementwise::run(direct.unwrap_or(&self.forward), &results[0], &operands) };
         drop(operands);
-        Ok((results, flags & ZERO_DIVISOR != 0))
+        if flags & ZERO_DIVISOR == 0 || lenient { Ok(results) } else { Err(Check::Divisor.error(0, 0)) }
     }
 
     /// The one result of the op on a few dense elements of one shape, or `None` if it is not that simple.
@@ -158,7 +181,10 @@ impl Kernel {
         for ((pointer, input), &kind) in pointers.iter_mut().zip(inputs).zip(*kinds) {
             // A wrong dtype is left for `forward` to refuse.
             let input = input.filter(|input| {
-                input.layout().is_contiguous() && std::ptr::eq(input.kind(), kind) && !kind.is_narrow
+                input.layout().is_contiguous()
+                    && std::ptr::eq(input.kind(), kind)
+                    && !kind.is_narrow
+                    && input.gpu().is_none()
             })?;
             let first: &Array = first.get_or_insert(input);
             if !same_shape(input.shape(), first.shape()) || input.numel() > elementwise::GRAIN {
@@ -177,7 +203,7 @@ impl Kernel {
     /// The gradients of the inputs in the mask `wanted`, each of `shape`. `values` holds the inputs,
     /// the results and the results' gradients.
     pub(crate) fn backward(
-        &self,
+        &'static self,
         shape: &[usize],
         values: &[Input],
         wanted: u128,
@@ -185,12 +211,20 @@ impl Kernel {
         let Info { inputs, results, .. } = self.info;
         assert_eq!(values.len(), inputs.len() + 2 * results.len());
         // The loop for the first input alone does not touch the other gradients.
-        let first_only = wanted == 1;
+        let (first_only, gpu) = (wanted == 1, common(values.iter().filter_map(Input::array))?);
         let mut gradients = SmallVec::<[Option<Array>; 2]>::new();
         for (i, kind) in inputs[..if first_only { 1 } else { inputs.len() }].iter().enumerate() {
-            // SAFETY: the loop below writes every element.
-            let allocate = || unsafe { Array::uninit_like(kind, shape, values.iter().filter_map(Input::array)) };
-            gradients.push(if wanted >> i & 1 == 1 { Some(allocate()?) } else { None });
+            // SAFETY: the loop or the kernel below writes every element.
+            gradients.push(if wanted >> i & 1 == 1 {
+                Some(unsafe { allocate(gpu, kind, shape, values) }?)
+            } else {
+                None
+            });
+        }
+        if let Some(gpu) = gpu {
+            let values = values.iter().zip(inputs.iter().chain(*results).chain(*results).copied());
+            launch(gpu, gpu::Source::Backward(self, wanted), values, gradients.iter().flatten(), None)?;
+            return Ok(gradients);
         }
         let mut operands = SmallVec::<[Column; 8]>::new();
         for (i, value) in values.iter().enumerate() {
@@ -211,6 +245,53 @@ impl Kernel {
         drop(operands);
         Ok(gradients)
     }
+}
+
+/// # Safety
+/// As for `Array::uninit`.
+#[inline(always)]
+unsafe fn allocate(gpu: Option<&'static Gpu>, kind: &'static Kind, shape: &[usize], like: &[Input]) -> Result<Array> {
+    match gpu {
+        // SAFETY: the caller's.
+        None => unsafe { Array::uninit_like(kind, shape, like.iter().filter_map(Input::array)) },
+        Some(gpu) => Array::on_gpu(gpu, kind, shape),
+    }
+}
+
+#[inline(never)]
+fn launch<'a>(
+    gpu: &'static Gpu,
+    source: gpu::Source,
+    inputs: impl Iterator<Item = (&'a Input<'a>, &'static Kind)>,
+    results: impl Iterator<Item = &'a Array>,
+    site: Option<super::Site>,
+) -> Result<()> {
+    let feed = |(input, kind): (&'a Input, &Kind)| match (input, input.array()) {
+        (_, Some(array)) => {
+            assert!(std::ptr::eq(array.kind(), kind), "an op is given its own dtypes");
+            Feed::of(array)
+        }
+        (Input::Number(bits), _) => Ok(Feed::Number(kind.dtype, *bits)),
+        _ => Ok(Feed::Number(kind.dtype, Bits::default())),
+    };
+    gpu.map(
+        source,
+        &inputs.map(feed).collect::<Result<SmallVec<[_; 8]>>>()?,
+        &results.collect::<SmallVec<[_; 4]>>(),
+        site,
+    )
+}
+
+/// Runs an op by its formula alone, as one kernel. `None` on the CPU, which has no compiler at hand.
+#[track_caller]
+pub fn run_formula(op: &'static str, map: &Map, shape: &[usize], inputs: &[Array]) -> Result<Option<Vec<Array>>> {
+    let Some(gpu) = common(inputs.iter())? else { return Ok(None) };
+    assert_eq!(map.formula.results.len(), map.results.len());
+    let results =
+        map.results.iter().map(|&dtype| Array::on_gpu(gpu, Kind::of(dtype), shape)).collect::<Result<Vec<_>>>()?;
+    let feeds = inputs.iter().map(Feed::of).collect::<Result<Vec<_>>>()?;
+    gpu.map(gpu::Source::Formula(&map.formula), &feeds, &Vec::from_iter(&results), Some(Check::Divisor.of(op)))?;
+    Ok(Some(results))
 }
 
 /// For loops that apply an op of one float dtype to short runs, where planning a walk would cost too much.

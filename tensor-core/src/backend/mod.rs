@@ -1,10 +1,28 @@
 //! Memory, and all that computes on it: the only layer that may use `unsafe`.
+//!
+//! The files here are the seam. They check what they are given, and hand it to `cpu` or to `gpu`.
 #![allow(unsafe_code)]
 
 mod array;
 mod buffer;
+mod check;
 pub mod cpu;
+mod device;
+mod gpu;
 mod kernel;
+pub mod layers;
+mod random;
+mod seam;
+mod transfer;
 
 pub use array::Array;
-pub use kernel::{Compilable, Input, Kernel, kernel};
+pub use check::{Check, QUEUED, Site, check, settle};
+pub use cpu::cast::{CASTS, Cast};
+pub use cpu::matmul::{Factor, MULTIPLIERS, Multiplier};
+pub use cpu::random::Philox;
+pub use device::{Device, Stats};
+pub use kernel::{Compilable, Input, Kernel, kernel, run_formula};
+pub use random::{Draw, Part};
+pub use seam::{
+    Fold, Index, Scan, argsort, fold, gather, iota, matmul, nonzero, positions, scan, scatter, sum_of_squares,
+};

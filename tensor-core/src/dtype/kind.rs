@@ -17,6 +17,18 @@ impl Bits {
         bits
     }
 
+    /// The element with these native-endian bytes.
+    pub fn from_bytes(bytes: &[u8]) -> Bits {
+        let mut bits = Bits::default();
+        bits.0[..bytes.len()].copy_from_slice(bytes);
+        bits
+    }
+
+    pub fn words(self) -> [u64; 2] {
+        let both = u128::from_le_bytes(self.0);
+        [both as u64, (both >> 64) as u64]
+    }
+
     pub fn as_ptr(&self) -> *const u8 {
         self.0.as_ptr()
     }

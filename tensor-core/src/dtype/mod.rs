@@ -45,7 +45,6 @@ struct Facts {
 #[derive(Clone, Copy)]
 pub(crate) struct Codes {
     /// Its type in a GPU kernel.
-    #[allow(dead_code, reason = "only the GPU features read it")]
     pub device: &'static str,
     pub safetensors: Option<&'static str>,
     pub numpy: Option<&'static str>,

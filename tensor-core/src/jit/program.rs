@@ -2,13 +2,15 @@
 
 use super::onnx;
 use super::run::Machine;
+use crate::backend::{Array, Device, settle};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::ir::printable;
+use crate::ir::{Id, printable};
 use crate::tensor::trace::Graph;
 use crate::tensor::{AnyTensor, Raw, trace};
-use std::collections::HashSet;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// A static graph with its weights, from [`trace`](super::trace) or from a file.
 ///
@@ -17,6 +19,8 @@ use std::sync::Arc;
 pub struct Program {
     pub(super) graph: Arc<Graph>,
     pub(super) names: Names,
+    /// The weights on each device that they had to be moved to.
+    placed: Arc<Mutex<HashMap<Device, Vec<(Id, Array)>>>>,
 }
 
 #[derive(Clone)]
@@ -40,7 +44,7 @@ impl Program {
         {
             bail!(Value, "each input and output needs a name of its own, and {name:?} is not one");
         }
-        Ok(Program { graph, names })
+        Ok(Program { graph, names, placed: Arc::default() })
     }
 
     /// Names the outputs, in order, in place of `output_0`, `output_1` and so on.
@@ -61,9 +65,12 @@ impl Program {
     /// Runs the program. Each input has the dtype and the shape of its example, but for its free axes.
     ///
     /// An op that fails is named with the line that made it. No gradients are recorded.
+    ///
+    /// It runs on the device of its inputs, and keeps a copy of its weights there. Integer inputs, and those with no
+    /// axes, may stay on the CPU.
     #[track_caller]
     pub fn run(&self, inputs: &[AnyTensor]) -> Result<Vec<AnyTensor>> {
-        let Graph { types, main, constants } = &*self.graph;
+        let Graph { types, main, .. } = &*self.graph;
         if inputs.len() != main.inputs.len() {
             let (count, names) = (main.inputs.len(), printable(&self.names.inputs.join(", ")));
             let plural = if count == 1 { "" } else { "s" };
@@ -82,8 +89,25 @@ impl Program {
             }
             arrays.push(array.clone());
         }
-        let outputs = Machine::new(types.len(), constants.iter().cloned()).block(main, arrays)?;
-        Ok(outputs.into_iter().map(|array| AnyTensor { raw: Raw::from(array) }).collect())
+        let device =
+            Device::of(arrays.iter().filter(|array| array.device() != Device::Cpu || !array.dtype().is_integer()))?;
+        // An error from before must not be blamed on the program's first op.
+        settle(device)?;
+        let outputs = Machine::new(device, types.len(), self.weights_on(device)?.into_iter()).block(main, arrays)?;
+        outputs.into_iter().map(|array| Ok(AnyTensor { raw: Raw::from(array).to(device)? })).collect()
+    }
+
+    fn weights_on(&self, device: Device) -> Result<Vec<(Id, Array)>> {
+        let (constants, stays) =
+            (&self.graph.constants, |array: &Array| array.shape().is_empty() || array.device() == device);
+        if constants.iter().all(|(_, array)| stays(array)) {
+            return Ok(constants.clone());
+        }
+        let place = |(id, array): &(Id, Array)| Ok((*id, if stays(array) { array.clone() } else { array.to(device)? }));
+        Ok(match self.placed.lock().unwrap_or_else(PoisonError::into_inner).entry(device) {
+            Entry::Occupied(weights) => weights.get().clone(),
+            Entry::Vacant(room) => room.insert(constants.iter().map(place).collect::<Result<_>>()?).clone(),
+        })
     }
 
     /// Writes an ONNX file. If that fails, a file that was at `path` stays whole.

@@ -1,42 +1,46 @@
 //! Runs a graph on our kernels.
 
 use super::op::UNNAMED;
-use crate::backend::Array;
+use crate::backend::{Array, Device, QUEUED, settle};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::ir::{Block, Id, Node, Primitive};
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-/// The values that are alive.
-pub(super) struct Machine(Vec<Option<Array>>);
+pub(super) struct Machine {
+    /// Those that are alive.
+    values: Vec<Option<Array>>,
+    /// Where an op runs if none of its inputs is on a GPU.
+    device: Device,
+}
 
 impl Machine {
-    pub fn new(len: usize, known: impl Iterator<Item = (Id, Array)>) -> Machine {
+    pub fn new(device: Device, len: usize, known: impl Iterator<Item = (Id, Array)>) -> Machine {
         let mut values = vec![None; len];
         known.for_each(|(id, array)| values[id] = Some(array));
-        Machine(values)
+        Machine { values, device }
     }
 
     pub fn take(&mut self, id: Id) -> Option<Array> {
-        self.0[id].take()
+        self.values[id].take()
     }
 
     fn get(&self, ids: &[Id]) -> Result<Vec<Array>> {
         let missing = || Error::new(ErrorKind::Format, "it uses a value that does not exist");
-        ids.iter().map(|&id| self.0[id].clone().ok_or_else(missing)).collect()
+        ids.iter().map(|&id| self.values[id].clone().ok_or_else(missing)).collect()
     }
 
     fn set(&mut self, ids: &[Id], arrays: Vec<Array>) -> Result<()> {
         if ids.len() != arrays.len() {
             bail!(Format, "{} values stand where {} belong", arrays.len(), ids.len());
         }
-        ids.iter().zip(arrays).for_each(|(&id, array)| self.0[id] = Some(array));
+        ids.iter().zip(arrays).for_each(|(&id, array)| self.values[id] = Some(array));
         Ok(())
     }
 
     fn free(&mut self, ids: impl IntoIterator<Item = Id>) {
-        ids.into_iter().for_each(|id| self.0[id] = None);
+        ids.into_iter().for_each(|id| self.values[id] = None);
     }
 
     pub fn block(&mut self, block: &Block, inputs: Vec<Array>) -> Result<Vec<Array>> {
@@ -47,11 +51,25 @@ impl Machine {
         outputs
     }
 
+    /// Brings an op's inputs to one device. The numbers of an elementwise op stay where they are.
+    fn gather(&self, op: &Primitive, inputs: &mut [Array]) -> Result<Device> {
+        let device = inputs.iter().map(Array::device).find(|&device| device != Device::Cpu).unwrap_or(self.device);
+        let is_number = |input: &Array| {
+            matches!(op, Primitive::Map(_)) && input.device() == Device::Cpu && input.shape().is_empty()
+        };
+        for input in inputs.iter_mut().filter(|input| input.device() != device && !is_number(input)) {
+            *input = input.to(device)?;
+        }
+        Ok(device)
+    }
+
     pub fn node(&mut self, node: &Node) -> Result<()> {
         let here = |error: Error| {
             let message = error.to_string();
             let cause = [&node.name, UNNAMED].iter().find_map(|name| message.strip_prefix(name)?.strip_prefix(": "));
-            Error::new(error.kind(), cause.unwrap_or(&message)).within(node.label())
+            // The node knows the user's line, and a late error only this file's.
+            let cause = cause.unwrap_or(&message).split(QUEUED).next().unwrap_or_default();
+            Error::new(error.kind(), cause).within(node.label())
         };
         let mut inputs = self.get(&node.inputs).map_err(here)?;
         let outputs = match &node.op {
@@ -69,9 +87,13 @@ impl Machine {
             op => {
                 // The op may then reuse the buffer of an input that nothing else needs.
                 self.free(node.last_uses.iter().copied());
+                let device = self.gather(op, &mut inputs).map_err(here)?;
                 // Ops return their errors. This is for a file whose ops were put together wrongly.
                 let outputs = catch_unwind(AssertUnwindSafe(|| op.run(inputs)));
-                outputs.unwrap_or_else(|panic| bail!(Format, "{}", panic_message(&*panic))).map_err(here)?
+                outputs
+                    .unwrap_or_else(|panic| bail!(Format, "{}", panic_message(&*panic)))
+                    .and_then(|outputs| settle(device).map(|()| outputs))
+                    .map_err(here)?
             }
         };
         self.set(&node.outputs, outputs).map_err(here)?;
@@ -82,7 +104,7 @@ impl Machine {
 
 fn holds(condition: Option<&Array>) -> Result<bool> {
     match condition {
-        Some(array) if array.dtype() == DType::Bool && array.numel() == 1 => Ok(array.data::<bool>()[0]),
+        Some(array) if array.dtype() == DType::Bool && array.numel() == 1 => Ok(array.host()?.data::<bool>()[0]),
         _ => bail!(Format, "its condition is not one bool"),
     }
 }

@@ -126,7 +126,7 @@ impl Layout {
 
     /// The stride of the axis `back` places before the last, or 0 where that axis would be broadcast.
     #[inline]
-    fn stride_from_end(&self, back: usize) -> usize {
+    pub fn stride_from_end(&self, back: usize) -> usize {
         let axis = self.shape.len().checked_sub(back + 1);
         axis.filter(|&axis| self.shape[axis] != 1).map_or(0, |axis| self.strides[axis])
     }

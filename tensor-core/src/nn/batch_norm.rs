@@ -3,6 +3,8 @@
 use super::describe::debug_as_shapes;
 use super::init::constant;
 use super::{Buffer, Module, Training};
+use crate::backend::Device;
+use crate::dtype::DType;
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result};
 use crate::ops::layers::batch_norm::{batch_norm, check, count, normalise, raw};
@@ -106,23 +108,23 @@ impl<T: Float> BatchNorm<T> {
             return batch_norm(x, Some((&means.get(), &variances.get())), weight, bias, self.eps);
         }
         let [result, mean, variance] = normalise(&x.raw, [weight, bias, None, None].map(raw), self.eps).or_panic();
-        let mut seen = 1;
-        if let Some(batches) = &self.num_batches_tracked {
-            seen = batches.get().item().wrapping_add(1);
-            batches.set(Tensor::new(seen));
-        }
+        let seen = self.num_batches_tracked.as_ref().map_or_else(|| Tensor::number(1), |batches| batches.get() + 1);
+        self.num_batches_tracked.iter().for_each(|batches| batches.set(&seen));
         if x.raw.array.numel() > 0 {
-            let (share, count) = (self.momentum.unwrap_or(1.0 / seen as f64), count(&x.raw) as f64);
+            // A GPU may lack f64.
+            let in_f64 = x.device() == Device::Cpu || T::DTYPE == DType::Float64;
+            let (blend, count) = (if in_f64 { blend::<f64> } else { blend::<f32> }, count(&x.raw) as f64);
             for (running, new, factor) in [(means, mean, 1.0), (variances, variance, count / (count - 1.0))] {
-                running.set(blend(&running.get().raw, &new, [1.0 - share, share * factor]).or_panic().typed::<T>());
+                running.set(blend([&running.get().raw, &new], factor, self.momentum, &seen).or_panic().typed::<T>());
             }
         }
         result.typed()
     }
 }
 
-#[track_caller]
-fn blend(old: &Raw, new: &Raw, shares: [f64; 2]) -> Result<Raw> {
-    let [wide_old, wide_new] = [old, new].map(|x| Raw::from(x.array.clone()).cast(crate::DType::Float64));
-    (wide_old?.typed::<f64>() * shares[0] + wide_new?.typed::<f64>() * shares[1]).raw.cast(old.dtype())
+/// Moves a running statistic toward `factor` times the batch's. With no momentum it is the mean of all that were `seen`.
+fn blend<F: Float>([old, new]: [&Raw; 2], factor: f64, momentum: Option<f64>, seen: &Tensor<i64>) -> Result<Raw> {
+    let [wide_old, wide_new] = [old, new].map(|x| x.array.cast(F::DTYPE).map(|wide| Raw::from(wide).typed::<F>()));
+    let share = momentum.map_or_else(|| seen.cast::<F>().reciprocal(), |share| Tensor::number(F::cast_from_f64(share)));
+    (wide_old? * (-&share + 1) + wide_new? * (share * factor)).raw.cast(old.dtype())
 }

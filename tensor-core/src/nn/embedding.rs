@@ -58,7 +58,9 @@ impl<T: Float> Embedding<T> {
     pub fn forward<I: Integer>(&self, ids: &Tensor<I>) -> Tensor<T> {
         let rows: Tensor<T> = self.weight.raw.take("embedding", 0, &ids.raw).or_panic().typed();
         match self.padding {
-            Some(padding) if rows.requires_grad() => ids.long().eq(padding).unsqueeze(-1).if_else(rows.detach(), rows),
+            Some(padding) if rows.requires_grad() => {
+                ids.long().eq(padding).to(rows.device()).unsqueeze(-1).if_else(rows.detach(), rows)
+            }
             _ => rows,
         }
     }

@@ -134,7 +134,7 @@ macro_rules! settings {
 }
 settings!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64);
 crate::dtype::with_own_types!(settings!());
-settings!(bool, char, String, &str, DType, ());
+settings!(bool, char, String, &str, DType, crate::backend::Device, ());
 settings!(super::Activation, super::Reduction, super::CrossEntropyLoss, super::MseLoss, super::BceWithLogitsLoss);
 impl<T: ?Sized> Setting for std::marker::PhantomData<T> {}
 impl<S: Setting> Setting for Option<S> {}

@@ -51,14 +51,14 @@ fn value_of(group: &Tied, state: &TensorMap, problems: &mut Vec<(ErrorKind, Stri
         if problems.len() > before {
             continue;
         }
-        let value = Raw::from(given.clone()).cast(to)?.array.contiguous()?;
+        let value = given.cast(to)?.contiguous()?;
         match &first {
             None => first = Some((path, value)),
-            Some((_, tied)) if tied.as_ptr() == value.as_ptr() || tied.bytes() == value.bytes() => {}
+            Some((_, tied)) if tied.has_same_bits(&value)? => {}
             Some((other, _)) => {
                 problems.push((ErrorKind::Value, format!("{path:?} differs from {other:?}, to which it is tied")))
             }
         }
     }
-    Ok(first.map(|(_, value)| value))
+    first.map(|(_, value)| value.to(group[0].1.device())).transpose()
 }

@@ -1,8 +1,10 @@
 //! The trait of whatever holds parameters.
 
 use super::visit::{self, Visitor, VisitorMut};
+use crate::backend::{Array, Device};
 use crate::error::{OrPanic, Result};
-use crate::tensor::{AnyTensor, Raw, TensorMap};
+use crate::tensor::{AnyTensor, Raw, TensorMap, enable_grad};
+use std::collections::HashMap;
 
 /// A model, or a part of one. [Derive](derive@super::Module) it.
 ///
@@ -47,7 +49,7 @@ pub trait Module {
         named("state_dict", visit::tensors(self), |raw| Some(raw.detached())).or_panic()
     }
 
-    /// Replaces every tensor's values, and keeps identities, ties and gradients.
+    /// Replaces every tensor's values, and keeps identities, ties, gradients and devices.
     ///
     /// Floats of another width are cast. Of tied fields one key is enough, and several must agree.
     ///
@@ -55,6 +57,24 @@ pub trait Module {
     /// One error lists every missing, extra and mismatched key, and the module is left as it was.
     fn load_state_dict(&mut self, state: &TensorMap) -> Result<()> {
         super::load::load(visit::tensors_mut(self), state)
+    }
+
+    /// Moves every tensor to `device`, in place, with its gradient. Leaves stay leaves, and ties stay.
+    ///
+    /// An optimizer's state follows at its next step.
+    ///
+    /// # Panics
+    /// If the device can't be used, or has no room.
+    #[doc(alias = "to", alias = "cuda", alias = "to_device")]
+    #[track_caller]
+    fn move_to(&mut self, device: Device) {
+        self.try_move_to(device).or_panic();
+    }
+
+    /// [`move_to`](Self::move_to), or an error that leaves the module as it was.
+    #[track_caller]
+    fn try_move_to(&mut self, device: Device) -> Result<()> {
+        moved(visit::tensors_mut(self), device).map_err(|error| error.within("move_to"))
     }
 
     /// The tracked leaves, each under its first path.
@@ -106,4 +126,28 @@ pub trait Module {
 fn named(op: &str, tensors: Vec<(String, Raw)>, pick: fn(Raw) -> Option<Raw>) -> Result<TensorMap> {
     visit::check_paths(op, &tensors)?;
     Ok(tensors.into_iter().filter_map(|(path, raw)| Some((path, AnyTensor { raw: pick(raw)? }))).collect())
+}
+
+#[track_caller]
+fn moved(fields: Vec<(String, &mut Raw)>, device: Device) -> Result<()> {
+    device.name()?;
+    // What shares its elements goes on sharing them.
+    let (mut copies, mut values, mut gradients) = (HashMap::<_, Array>::new(), Vec::new(), HashMap::new());
+    for (_, field) in &fields {
+        let (array, layout) = (&field.array, field.array.layout());
+        let view = (array.buffer_id(), array.dtype(), layout.offset(), layout.shape(), layout.strides());
+        let array = copies.get(&view).cloned().map_or_else(|| array.to(device), Ok)?;
+        copies.insert(view, array.clone());
+        values.push(match visit::leaf(field) {
+            None if field.origin.is_some() => enable_grad(|| Raw::clone(field).to(device))?,
+            _ => Raw { array, ..Raw::clone(field) },
+        });
+        if let Some(leaf) = visit::leaf(field).filter(|leaf| !gradients.contains_key(&leaf.identity())) {
+            let gradient = leaf.gradient().flatten().map(|gradient| gradient.to(device)).transpose()?;
+            gradients.insert(leaf.identity(), (leaf.clone(), gradient));
+        }
+    }
+    gradients.into_values().for_each(|(leaf, gradient)| _ = leaf.replace_gradient(gradient));
+    fields.into_iter().zip(values).for_each(|((_, field), value)| *field = value);
+    Ok(())
 }

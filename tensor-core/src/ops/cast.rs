@@ -1,7 +1,7 @@
 //! Casts between dtypes.
 
 use super::elementwise::{apply_raw, clamp, clamp_or_zero, complex, ge, if_else, imag};
-use crate::backend::cpu::cast::{CASTS, Cast};
+use crate::backend::{CASTS, Cast};
 use crate::dtype::{DType, Element, Kind, Promote, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::Primitive;
@@ -39,7 +39,7 @@ impl<T: Element> Tensor<T> {
     /// | `T`, `T` | the same tensor |
     ///
     /// A gradient crosses a cast between float or complex dtypes, and arrives in the source's dtype.
-    #[doc(alias = "astype", alias = "to", alias = "to_dtype", alias = "type_as")]
+    #[doc(alias = "astype", alias = "to_dtype", alias = "type_as")]
     #[track_caller]
     pub fn cast<U: Element>(&self) -> Tensor<U> {
         if const { T::DTYPE as u8 == U::DTYPE as u8 } {
@@ -54,7 +54,7 @@ impl<T: Element> Tensor<T> {
     /// part to lose. Anything fits bool.
     #[track_caller]
     pub fn cast_checked<U: Element>(&self) -> Result<Tensor<U>> {
-        let values = self.raw.read("cast_checked").contiguous()?;
+        let values = self.raw.read("cast_checked").host()?;
         for (flat, value) in values.data::<T>().iter().enumerate() {
             if let Err(error) = value.to_scalar().fit::<U>() {
                 return Err(error.within(format_args!("cast_checked: at index {:?}", position(flat, values.shape()))));
@@ -108,7 +108,7 @@ impl Raw {
     #[track_caller]
     fn cast_by(&self, cast: &'static Cast) -> Result<Raw> {
         Ok(Op::new("cast", &[self]).traced_as(|| Primitive::Cast(cast.to().dtype)).finish(
-            cast.run(&self.array)?,
+            self.array.cast_by(cast)?,
             |_| {
                 let reverse = CASTS.at(cast.to().dtype).at(self.dtype());
                 move |back: &Backward| back.each(|_| back.grad().cast_by(reverse))
@@ -171,7 +171,7 @@ impl AnyTensor {
     }
 
     /// Casts to a dtype that is chosen at run time, by the rules of [`Tensor::cast`].
-    #[doc(alias = "astype", alias = "to")]
+    #[doc(alias = "astype")]
     #[must_use]
     #[track_caller]
     pub fn to_dtype(&self, dtype: DType) -> AnyTensor {

@@ -1,7 +1,7 @@
 //! Tensors from data and from one value.
 
-use crate::backend::Array;
-use crate::dtype::{Element, Kind, Scalar, ToScalar, kind};
+use crate::backend::{Array, Device};
+use crate::dtype::{Bits, Element, Kind, Scalar, ToScalar, kind};
 use crate::error::{OrPanic, Result};
 use crate::ir::Primitive;
 use crate::layout::{Layout, Shape, sizes_of};
@@ -34,12 +34,17 @@ fn collect<T: Element, D: Data>(
         let mut array = Array::zeros(kind::<T>(), &shape_of(data)?)?;
         let mut rest = array.data_mut::<T>().expect("the array is new");
         D::for_each(data, &mut |run| copy(run, rest.split_off_mut(..run.len()).expect("the shape was checked")))?;
-        Ok(Raw::from(array).typed())
+        Ok(Raw::made(array)?.typed())
     };
     collect().map_err(|error: crate::Error| error.within(op))
 }
 
 impl<T: Element> Tensor<T> {
+    /// A value with no axes on the CPU, whatever the scope. It goes with tensors on any device.
+    pub(crate) fn number(value: T) -> Tensor<T> {
+        Raw::from(Array::full(kind::<T>(), &[], Bits::of(value)).or_panic()).typed()
+    }
+
     /// A tensor from a `T`, or from nested arrays, slices or `Vec`s of them.
     ///
     /// # Panics
@@ -57,7 +62,7 @@ impl<T: Element> Tensor<T> {
         })
     }
 
-    /// Takes over `values`, in row-major order, without a copy.
+    /// Takes over `values`, in row-major order, without a copy on the CPU.
     ///
     /// # Panics
     /// If `shape` has another number of elements.
@@ -69,7 +74,7 @@ impl<T: Element> Tensor<T> {
     /// [`from_vec`](Self::from_vec), or an error.
     pub fn try_from_vec(values: Vec<T>, shape: impl Shape) -> Result<Tensor<T>> {
         let array = Array::from_vec(values, &sizes_of("from_vec", &shape.written_sizes())?);
-        Ok(Raw::from(array.map_err(|error| error.within("from_vec"))?).typed())
+        Ok(array.and_then(Raw::made).map_err(|error| error.within("from_vec"))?.typed())
     }
 
     /// A tensor of zeros.
@@ -149,32 +154,43 @@ impl<T: Element> Tensor<T> {
 }
 
 fn full(op: &str, kind: &'static Kind, shape: &[i128], value: Scalar) -> Result<Raw> {
-    Raw::full(kind, &sizes_of(op, shape)?, value).map_err(|error| error.within(op))
+    Raw::full(Device::current(), kind, &sizes_of(op, shape)?, value).map_err(|error| error.within(op))
 }
 
 impl Raw {
+    /// What a constructor has made on the host, on the device of the thread's scope.
+    #[inline]
+    pub(crate) fn made(array: Array) -> Result<Raw> {
+        Raw::from(array).to(Device::current())
+    }
+
     /// Refuses a value that does not fit.
-    pub(crate) fn full(kind: &'static Kind, shape: &[usize], value: Scalar) -> Result<Raw> {
+    pub(crate) fn full(device: Device, kind: &'static Kind, shape: &[usize], value: Scalar) -> Result<Raw> {
         let (bits, cast) = (kind.encode)(value);
         value.check(kind.dtype, cast)?;
-        Ok(Array::full(kind, shape, bits)?.into())
+        Ok(Array::full_on(device, kind, shape, bits)?.into())
     }
 
     #[track_caller]
     pub(crate) fn full_like(&self, kind: &'static Kind, value: Scalar) -> Result<Raw> {
-        let full = Raw::full(kind, self.shape(), value).map_err(|error| error.within("full_like"))?;
+        let full = Raw::full(self.device(), kind, self.shape(), value).map_err(|error| error.within("full_like"))?;
         Ok(Op::new("full_like", &[self])
             .traced_as(|| Primitive::FullLike(value, kind.dtype))
             .finish_untracked(full.array))
     }
 
     /// Zeros that take no memory, for a gradient.
-    pub(crate) fn zeros(kind: &'static Kind, shape: &[usize]) -> Result<Raw> {
-        Ok(Array::zeros(kind, &[])?.view(Layout::contiguous(&[])?.broadcast_to(shape)?).into())
+    pub(crate) fn zeros(device: Device, kind: &'static Kind, shape: &[usize]) -> Result<Raw> {
+        Ok(Array::zeros_on(device, kind, &[])?.view(Layout::contiguous(&[])?.broadcast_to(shape)?).into())
     }
 
     /// [`zeros`](Self::zeros) of this shape and dtype.
     pub(crate) fn zeros_like(&self) -> Result<Raw> {
-        Raw::zeros(self.kind(), self.shape())
+        self.zeros_of(self.shape())
+    }
+
+    /// [`zeros`](Self::zeros) of this dtype, on this device.
+    pub(crate) fn zeros_of(&self, shape: &[usize]) -> Result<Raw> {
+        Raw::zeros(self.device(), self.kind(), shape)
     }
 }

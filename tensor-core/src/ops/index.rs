@@ -1,12 +1,11 @@
 //! Ops that read and write through a tensor of indices.
 
-use crate::backend::Array;
-use crate::backend::cpu::index::{GATHER, Positions, SCATTER, SCATTER_ADD};
+use crate::backend::{self, Array, Check, Device, Index, Site};
 use crate::dtype::{DType, Element, Integer, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive};
 use crate::layout::{Axis, Cut, Cuts, Dims, Layout, axis_index};
-use crate::tensor::{Backward, Op, Operand, Raw, Tensor, argument, trace};
+use crate::tensor::{Argument, Backward, Op, Operand, Raw, Tensor, argument, trace};
 use std::borrow::Cow;
 
 impl<T: Element> Tensor<T> {
@@ -17,13 +16,13 @@ impl<T: Element> Tensor<T> {
     #[doc(alias = "take", alias = "embedding")]
     #[track_caller]
     pub fn index_select<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>) -> Tensor<T> {
-        self.try_index_select(axis, index).or_panic()
+        self.raw.index_select(axis.written(), &index.raw).or_panic().typed()
     }
 
     /// [`index_select`](Self::index_select), or an error.
     #[track_caller]
     pub fn try_index_select<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>) -> Result<Tensor<T>> {
-        Ok(self.raw.index_select(axis.written(), &index.raw)?.typed())
+        Ok(self.raw.index_select(axis.written(), &index.raw)?.settled()?.typed())
     }
 
     /// Picks an element for each of `index`: along axis 1, `result[i][j] = self[i][index[i][j]]`.
@@ -33,13 +32,13 @@ impl<T: Element> Tensor<T> {
     #[doc(alias = "take_along_axis", alias = "take_along_dim")]
     #[track_caller]
     pub fn gather<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>) -> Tensor<T> {
-        self.try_gather(axis, index).or_panic()
+        self.raw.gather("gather", axis.written(), &index.raw).or_panic().typed()
     }
 
     /// [`gather`](Self::gather), or an error.
     #[track_caller]
     pub fn try_gather<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>) -> Result<Tensor<T>> {
-        Ok(self.raw.gather("gather", axis.written(), &index.raw)?.typed())
+        Ok(self.raw.gather("gather", axis.written(), &index.raw)?.settled()?.typed())
     }
 
     /// A copy with elements replaced: along axis 1, `result[i][index[i][j]] = source[i][j]`.
@@ -49,7 +48,7 @@ impl<T: Element> Tensor<T> {
     #[doc(alias = "put_along_axis")]
     #[track_caller]
     pub fn scatter<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>, source: impl Operand<T>) -> Tensor<T> {
-        self.try_scatter(axis, index, source).or_panic()
+        self.raw.scatter_from("scatter", axis.written(), &index.raw, argument(source), false).or_panic().typed()
     }
 
     /// [`scatter`](Self::scatter), or an error.
@@ -60,8 +59,7 @@ impl<T: Element> Tensor<T> {
         index: &Tensor<I>,
         source: impl Operand<T>,
     ) -> Result<Tensor<T>> {
-        let source = argument(source).into_raw("scatter", self.raw.kind())?;
-        Ok(self.raw.scatter("scatter", axis.written(), &index.raw, &source, false)?.typed())
+        Ok(self.raw.scatter_from("scatter", axis.written(), &index.raw, argument(source), false)?.settled()?.typed())
     }
 
     /// Like [`scatter`](Self::scatter), but adds. The sums follow the order of `index` whatever the thread count,
@@ -69,7 +67,7 @@ impl<T: Element> Tensor<T> {
     #[doc(alias = "scatter_reduce", alias = "bincount")]
     #[track_caller]
     pub fn scatter_add<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>, source: impl Operand<T>) -> Tensor<T> {
-        self.try_scatter_add(axis, index, source).or_panic()
+        self.raw.scatter_from("scatter_add", axis.written(), &index.raw, argument(source), true).or_panic().typed()
     }
 
     /// [`scatter_add`](Self::scatter_add), or an error.
@@ -80,8 +78,7 @@ impl<T: Element> Tensor<T> {
         index: &Tensor<I>,
         source: impl Operand<T>,
     ) -> Result<Tensor<T>> {
-        let source = argument(source).into_raw("scatter_add", self.raw.kind())?;
-        Ok(self.raw.scatter("scatter_add", axis.written(), &index.raw, &source, true)?.typed())
+        Ok(self.raw.scatter_from("scatter_add", axis.written(), &index.raw, argument(source), true)?.settled()?.typed())
     }
 
     /// A copy with position `j` of `source` added to position `index[j]` along an axis, summed as in
@@ -91,7 +88,8 @@ impl<T: Element> Tensor<T> {
     #[doc(alias = "segment_sum")]
     #[track_caller]
     pub fn index_add<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>, source: impl Operand<T>) -> Tensor<T> {
-        self.try_index_add(axis, index, source).or_panic()
+        let source = argument(source).into_raw("index_add", self.raw.kind()).or_panic();
+        self.raw.index_add(axis.written(), &index.raw, &source).or_panic().typed()
     }
 
     /// [`index_add`](Self::index_add), or an error.
@@ -103,7 +101,7 @@ impl<T: Element> Tensor<T> {
         source: impl Operand<T>,
     ) -> Result<Tensor<T>> {
         let source = argument(source).into_raw("index_add", self.raw.kind())?;
-        Ok(self.raw.index_add(axis.written(), &index.raw, &source)?.typed())
+        Ok(self.raw.index_add(axis.written(), &index.raw, &source)?.settled()?.typed())
     }
 
     /// Adds a last axis of size `classes`, which is 1 at each element's value and 0 elsewhere.
@@ -116,7 +114,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Integer,
     {
-        self.try_one_hot(classes).or_panic()
+        self.raw.one_hot(classes.written()).or_panic().typed()
     }
 
     /// [`one_hot`](Self::one_hot), or an error.
@@ -125,31 +123,31 @@ impl<T: Element> Tensor<T> {
     where
         T: Integer,
     {
-        Ok(self.raw.one_hot(classes.written())?.typed())
+        Ok(self.raw.one_hot(classes.written())?.settled()?.typed())
     }
 }
 
-/// `index` as contiguous i64 positions along `axis` of `shape`. `None` if they are bad, and that is
+/// Whether `values` pass a check, as far as is known before a GPU answers. If not, that is an error, unless it is
 /// tolerated in an op on `inputs`.
-fn checked(index: &Array, axis: usize, shape: &[usize], inputs: &[&Raw]) -> Result<Option<Array>> {
-    let positions = index.cast(DType::Int64)?.contiguous()?;
-    let (all, last) = (positions.data::<i64>(), shape[axis] as i64 - 1);
-    // The sign bit gathers both bounds, in a loop that vectorises at every level.
-    if all.iter().fold(0, |signs, &at| signs | at | last.wrapping_sub(at)) >= 0 {
-        return Ok(Some(positions));
+pub(super) fn passes(values: &Array, site: Site, inputs: &[&Raw]) -> Result<bool> {
+    if values.device() != Device::Cpu && trace::tolerates_value_errors(inputs) {
+        return Ok(true);
     }
-    if trace::tolerates_value_errors(inputs) {
-        return Ok(None);
+    match backend::check(values, site) {
+        Err(_) if trace::tolerates_value_errors(inputs) => Ok(false),
+        outcome => outcome.map(|()| true),
     }
-    let bad = *all.iter().find(|&&at| at < 0 || at > last).expect("a sign bit was set");
-    let bad = if index.dtype().is_signed() { i128::from(bad) } else { i128::from(bad as u64) };
-    bail!(Index, "index {bad} is out of range for axis {axis} of shape {shape:?}")
 }
 
-/// As `[outer, axis, inner]`, which copies only if strides can't express it.
-fn around(array: &Array, axis: usize) -> Result<Array> {
-    let shape = array.shape();
-    array.reshape(&[shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()])
+/// `index` as contiguous i64 positions along `axis` of `of`. `None` if they are bad, and that is tolerated.
+#[track_caller]
+fn checked(op: &'static str, index: &Array, axis: usize, of: &Array, inputs: &[&Raw]) -> Result<Option<Array>> {
+    if index.device() != Device::Cpu && index.device() != of.device() {
+        return Err(of.device().clash(index.device()));
+    }
+    let positions = index.cast(DType::Int64)?.contiguous()?;
+    let check = Check::Index { axis, shape: of.shape().into(), signed: index.dtype().is_signed() };
+    Ok(passes(&positions, check.of(op), inputs)?.then_some(positions))
 }
 
 /// The first positions of each axis, up to `shape`.
@@ -163,59 +161,61 @@ fn with_size(shape: &[usize], axis: usize, size: usize) -> Dims {
     shape
 }
 
-/// The positions of `axis` that `index` lists, with the axes of `index` in its place.
-pub(super) fn take(from: &Array, axis: usize, index: &Array) -> Result<Array> {
-    take_for(&[], from, axis, index)
+/// The positions of `axis` that `at` lists, with the axes of `at` in its place. They are i64, contiguous and in range.
+pub(super) fn take(from: &Array, axis: usize, at: &Array) -> Result<Array> {
+    taken(from, axis, at.shape(), Some(at))
 }
 
-fn take_for(inputs: &[&Raw], from: &Array, axis: usize, index: &Array) -> Result<Array> {
+/// Zeros where there are no positions.
+fn taken(from: &Array, axis: usize, index: &[usize], at: Option<&Array>) -> Result<Array> {
     let sizes = from.shape();
-    let shape: Dims = sizes[..axis].iter().chain(index.shape()).chain(&sizes[axis + 1..]).copied().collect();
-    match checked(index, axis, sizes, inputs)? {
+    let shape: Dims = sizes[..axis].iter().chain(index).chain(&sizes[axis + 1..]).copied().collect();
+    match at {
         Some(at) if !shape.contains(&0) => {
-            GATHER.at(from.dtype())(&around(from, axis)?, Positions::Rows(at.data()), at.numel(), &shape)
+            backend::gather(&from.around(axis..axis + 1)?, Index::Rows(at), at.numel(), &shape)
         }
-        _ => Array::zeros(from.kind(), &shape),
+        _ => Array::zeros_on(from.device(), from.kind(), &shape),
     }
 }
 
-fn gather(inputs: &[&Raw], from: &Array, axis: usize, index: &Array) -> Result<Array> {
+#[track_caller]
+fn gather(op: &'static str, inputs: [&Raw; 2], axis: usize) -> Result<Array> {
+    let [from, index] = inputs.map(|input| &input.array);
     let shape = index.shape();
-    match checked(index, axis, from.shape(), inputs)? {
+    match checked(op, index, axis, from, &inputs)? {
         Some(at) if at.numel() > 0 => {
             let reached = from.view(corner(from.layout(), &with_size(shape, axis, from.shape()[axis]))?);
-            GATHER.at(from.dtype())(&around(&reached, axis)?, Positions::Elements(at.data()), shape[axis], shape)
+            backend::gather(&reached.around(axis..axis + 1)?, Index::Elements(&at), shape[axis], shape)
         }
-        _ => Array::zeros(from.kind(), shape),
+        _ => Array::zeros_on(from.device(), from.kind(), shape),
     }
 }
 
 /// A copy of `base` that has met the first elements of `source`, up to `shape`. The index has that shape too,
 /// or else one position for each along `axis`.
-fn scatter(inputs: [&Raw; 3], axis: usize, shape: &[usize], add: bool) -> Result<Array> {
+#[track_caller]
+fn scatter(op: &'static str, inputs: [&Raw; 3], axis: usize, shape: &[usize], add: bool) -> Result<Array> {
     let [base, index, source] = inputs.map(|input| &input.array);
     let (dtype, size) = (base.dtype(), base.shape()[axis]);
-    let Some(at) = checked(index, axis, base.shape(), &inputs)?.filter(|_| !shape.contains(&0)) else {
+    base.device().admit(source)?;
+    let Some(at) = checked(op, index, axis, base, &inputs)?.filter(|_| !shape.contains(&0)) else {
         return Ok(base.clone());
     };
-    let positions = if index.shape() == shape { Positions::Elements(at.data()) } else { Positions::Rows(at.data()) };
-    let (kernel, working) = if add { (SCATTER_ADD.at(dtype), dtype.compute()) } else { (SCATTER.at(dtype), dtype) };
+    let positions = if index.shape() == shape { Index::Elements(&at) } else { Index::Rows(&at) };
+    let working = if add { dtype.compute() } else { dtype };
     let source = match source.shape() {
-        [] => source.cast(working)?.broadcast_to(shape)?,
+        [] => source.cast(working)?.to(base.device())?.broadcast_to(shape)?,
         _ => source.view(corner(source.layout(), shape)?).cast(working)?,
     };
     let reached = with_size(shape, axis, size);
     let mut target = base.view(corner(base.layout(), &reached)?).cast(working)?;
-    if !(target.layout().is_contiguous() && target.is_unshared()) {
-        target = target.copied()?;
-    }
-    kernel(&mut target, size, positions, &around(&source, axis)?);
+    backend::scatter(&mut target, size, positions, &source.around(axis..axis + 1)?, add)?;
     let target = target.cast(dtype)?;
     if *reached == *base.shape() {
         return Ok(target);
     }
     let mut whole = base.copied()?;
-    whole.write(&corner(whole.layout(), &reached)?, &target);
+    whole.write(&corner(whole.layout(), &reached)?, &target)?;
     Ok(whole)
 }
 
@@ -230,6 +230,16 @@ fn fits_anything(index: &Raw, others: &[&Raw]) -> bool {
 }
 
 impl Raw {
+    /// Waits for a GPU to say that the indices were in range.
+    fn settled(self) -> Result<Raw> {
+        backend::settle(self.device()).map(|()| self)
+    }
+
+    #[track_caller]
+    fn scatter_from(&self, op: &'static str, axis: i128, index: &Raw, source: Argument, add: bool) -> Result<Raw> {
+        self.scatter(op, axis, index, &*source.into_raw(op, self.kind())?, add)
+    }
+
     /// This index with exactly one axis.
     #[track_caller]
     fn as_list(&self, op: &str) -> Result<Cow<'_, Raw>> {
@@ -263,7 +273,9 @@ impl Raw {
     #[track_caller]
     pub(crate) fn take(&self, op: &'static str, axis: i128, index: &Raw) -> Result<Raw> {
         let axis = axis_index(op, axis, self.shape())?;
-        let result = take_for(&[self, index], &self.array, axis, &index.array).map_err(|error| error.within(op))?;
+        let at = checked(op, &index.array, axis, &self.array, &[self, index]);
+        let result =
+            at.and_then(|at| taken(&self.array, axis, index.shape(), at.as_ref())).map_err(|error| error.within(op))?;
         Ok(Op::new(op, &[self, index]).traced_as(|| Primitive::Movement(Movement::Take(axis))).finish(result, |save| {
             save.tensor(index);
             let from = Dims::from_slice(self.shape());
@@ -271,7 +283,7 @@ impl Raw {
                 let len = back.saved(0).array.numel();
                 let (index, grad) =
                     (back.saved(0).reshape(&[len])?, back.grad().reshape(&with_size(&from, axis, len))?);
-                back.each(|_| Raw::zeros(grad.kind(), &from)?.index_add(axis as i128, &index, &grad))
+                back.each(|_| grad.zeros_of(&from)?.index_add(axis as i128, &index, &grad))
             }
         }))
     }
@@ -279,7 +291,7 @@ impl Raw {
     #[track_caller]
     pub(crate) fn gather(&self, op: &'static str, axis: i128, index: &Raw) -> Result<Raw> {
         let axis = self.axis_for(op, axis, index)?;
-        let result = gather(&[self, index], &self.array, axis, &index.array).map_err(|error| error.within(op))?;
+        let result = gather(op, [self, index], axis).map_err(|error| error.within(op))?;
         Ok(Op::new(op, &[self, index]).traced_as(|| Primitive::Movement(Movement::Gather(axis))).finish(
             result,
             |save| {
@@ -287,9 +299,7 @@ impl Raw {
                 let from = Dims::from_slice(self.shape());
                 move |back: &Backward| {
                     let grad = back.grad();
-                    back.each(|_| {
-                        Raw::zeros(grad.kind(), &from)?.scatter("scatter_add", axis as i128, back.saved(0), grad, true)
-                    })
+                    back.each(|_| grad.zeros_of(&from)?.scatter("scatter_add", axis as i128, back.saved(0), grad, true))
                 }
             },
         ))
@@ -305,7 +315,7 @@ impl Raw {
                 "{op}: a source of shape {from:?} must have the axes of the index, {shape:?}, and be no smaller"
             );
         }
-        let result = scatter([self, index, source], axis, shape, add).map_err(|error| error.within(op))?;
+        let result = scatter(op, [self, index, source], axis, shape, add).map_err(|error| error.within(op))?;
         let primitive = || Primitive::Movement(Movement::Scatter { axis, add });
         Ok(Op::new(op, &[self, index, source]).traced_as(primitive).finish(result, |save| {
             save.tensor(index);
@@ -314,15 +324,15 @@ impl Raw {
                 let (grad, index, axis) = (back.grad(), back.saved(0), axis as i128);
                 back.each(|input| match input {
                     0 if add => Ok(grad.clone()),
-                    0 => grad.scatter(op, axis, index, &Raw::zeros(grad.kind(), &[])?, false),
-                    _ if index.array.numel() == 0 && *from != *index.shape() => Raw::zeros(grad.kind(), &from),
+                    0 => grad.scatter(op, axis, index, &Raw::zeros(Device::Cpu, grad.kind(), &[])?, false),
+                    _ if index.array.numel() == 0 && *from != *index.shape() => grad.zeros_of(&from),
                     _ if from.is_empty() || *from == *index.shape() => {
                         grad.gather("gather", axis, index)?.sum_to(&from)
                     }
                     _ => {
                         let up_to = |&size: &usize| Cut::Range { start: 0, end: Some(size as i128), step: 1 };
                         let (used, mut whole): (Cuts, _) =
-                            (index.shape().iter().map(up_to).collect(), Raw::zeros(grad.kind(), &from)?);
+                            (index.shape().iter().map(up_to).collect(), grad.zeros_of(&from)?);
                         whole.assign_slice(&used, &grad.gather("gather", axis, index)?)?;
                         Ok(whole)
                     }
@@ -343,7 +353,7 @@ impl Raw {
                 "{OP}: {len} indices along axis {axis} of shape {whole:?} need a source of shape {shape:?}, not {from:?}"
             );
         }
-        let result = scatter([self, &index, source], axis, &shape, true).map_err(|error| error.within(OP))?;
+        let result = scatter(OP, [self, &index, source], axis, &shape, true).map_err(|error| error.within(OP))?;
         let primitive = || Primitive::Movement(Movement::IndexAdd(axis));
         Ok(Op::new(OP, &[self, &index, source]).traced_as(primitive).finish(result, |save| {
             if save.needs(2) {
@@ -367,15 +377,15 @@ impl Raw {
             0.. => classes,
             -1 if self.array.numel() > 0 => {
                 let values = self.read(OP).cast(DType::Int64)?;
-                values.contiguous()?.data::<i64>().iter().fold(0, |most, &value| most.max(i128::from(value) + 1))
+                values.host()?.data::<i64>().iter().fold(0, |most, &value| most.max(i128::from(value) + 1))
             }
             -1 => bail!(Value, "{OP}: can't infer the number of classes from the empty shape {:?}", self.shape()),
             _ => bail!(Value, "{OP}: {classes} is not a number of classes"),
         };
         let index = self.unsqueeze(-1)?;
         let shape: Vec<_> = std::iter::repeat_n(-1, self.rank()).chain([classes]).collect();
-        let zeros = Raw::zeros(kind::<i64>(), &[])?.expand_as(&index)?.expand_written(OP, &shape)?;
-        let one = Raw::full(kind::<i64>(), &[], Scalar::Integer(1))?;
+        let zeros = Raw::zeros(self.device(), kind::<i64>(), &[])?.expand_as(&index)?.expand_written(OP, &shape)?;
+        let one = Raw::full(Device::Cpu, kind::<i64>(), &[], Scalar::Integer(1))?;
         zeros.scatter(OP, -1, &index, &one, false)
     }
 }

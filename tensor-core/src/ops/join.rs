@@ -3,7 +3,7 @@
 //! A cut is one node with many results, so its backward pass is a single join.
 
 use super::view::new_axis_index;
-use crate::backend::Array;
+use crate::backend::{Array, Device};
 use crate::dtype::Element;
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive, View};
@@ -164,7 +164,8 @@ impl Raw {
         }
         let mut shape = Dims::from_slice(first);
         shape.insert(axis, 1);
-        let arrays = parts.iter().map(|part| part.array.reshape(&shape)).collect::<Result<Vec<_>>>()?;
+        let device = Device::of(parts.iter().map(|part| &part.array)).map_err(|error| error.within("stack"))?;
+        let arrays = parts.iter().map(|part| part.array.to(device)?.reshape(&shape)).collect::<Result<Vec<_>>>()?;
         shape[axis] = parts.len();
         let joined = concatenate("stack", &shape, axis, &arrays)?;
         Ok(Op::new("stack", parts)
@@ -188,9 +189,9 @@ impl Raw {
             parts.push(Raw::from(self.array.view(part)));
         }
         Op::new("unstack", &[self]).traced_as(|| Primitive::View(View::Unstack(axis))).finish_all(&mut parts, |_| {
-            let (kind, shape) = (self.kind(), Dims::from_slice(first.shape()));
+            let (device, kind, shape) = (self.device(), self.kind(), Dims::from_slice(first.shape()));
             move |back: &Backward| {
-                let zeros = Raw::zeros(kind, &shape)?;
+                let zeros = Raw::zeros(device, kind, &shape)?;
                 let grads: Vec<_> = (0..count).map(|part| back.grad_of(part).unwrap_or(&zeros)).collect();
                 back.each(|_| Raw::stack(&grads, axis as i128))
             }
@@ -212,9 +213,10 @@ impl Raw {
         }
         let primitive = || Primitive::View(View::Split { axis, sizes: sizes.to_vec() });
         Op::new(op, &[self]).traced_as(primitive).finish_all(&mut parts, |_| {
-            let (kind, shape, sizes) = (self.kind(), Dims::from_slice(shape), Dims::from_slice(sizes));
+            let (device, kind, shape, sizes) =
+                (self.device(), self.kind(), Dims::from_slice(shape), Dims::from_slice(sizes));
             move |back: &Backward| {
-                let zeros = Raw::zeros(kind, &shape)?;
+                let zeros = Raw::zeros(device, kind, &shape)?;
                 let grad = |(part, &size): (usize, &usize)| match back.grad_of(part) {
                     Some(grad) => Ok(grad.clone()),
                     None => zeros.narrow(op, axis as i128, 0, size as i128),

@@ -1,8 +1,8 @@
 //! Ops whose size depends on which elements are true.
 
 use super::index::take;
-use crate::backend::Array;
-use crate::dtype::{DType, Element, Mask, kind};
+use crate::backend::{Array, Device, nonzero};
+use crate::dtype::{Element, Mask};
 use crate::error::{OrPanic, Result};
 use crate::ir::{Movement, Primitive};
 use crate::layout::{self, Dims};
@@ -31,45 +31,18 @@ impl<T: Element> Tensor<T> {
     }
 }
 
-/// The row-major positions of the elements that are not zero.
-fn flat_positions(array: &Array) -> Result<Array> {
-    let mask = array.cast(DType::Bool)?.contiguous()?;
-    let mask = mask.data::<bool>();
-    let mut positions = Array::zeros(kind::<i64>(), &[mask.iter().filter(|&&kept| kept).count()])?;
-    let (to, mut found) = (positions.data_mut::<i64>().expect("the array is new"), 0);
-    // Every position is written and only the kept ones stay, because a branch on a mask mispredicts.
-    for (&kept, position) in mask.iter().zip(0..) {
-        let Some(next) = to.get_mut(found) else { break };
-        *next = position;
-        found += usize::from(kept);
-    }
-    Ok(positions)
-}
-
-fn coordinates(array: &Array) -> Result<Array> {
-    let (flat, shape) = (flat_positions(array)?, array.shape());
-    if shape.len() == 1 {
-        return flat.reshape(&[flat.numel(), 1]);
-    }
-    let mut result = Array::zeros(kind::<i64>(), &[flat.numel(), shape.len()])?;
-    let rows = result.data_mut::<i64>().expect("the array is new").chunks_exact_mut(shape.len().max(1));
-    for (row, &(mut rest)) in rows.zip(flat.data::<i64>()) {
-        for (to, &size) in row.iter_mut().zip(shape).skip(1).rev() {
-            (*to, rest) = (rest % size as i64, rest / size as i64);
-        }
-        row[0] = rest;
-    }
-    Ok(result)
-}
-
 impl Raw {
     #[track_caller]
     pub(crate) fn masked_select(&self, mask: &Raw) -> Result<Raw> {
         let select = || -> Result<_> {
             let shape = layout::broadcast([self.shape(), mask.shape()].into_iter())?;
-            let (all, positions) =
-                (self.array.broadcast_to(&shape)?, flat_positions(&mask.array.broadcast_to(&shape)?)?);
-            Ok((take(&all.reshape(&[all.numel()])?, 0, &positions)?, positions, shape))
+            let flat = |array: &Array| array.broadcast_to(&shape)?.reshape(&[layout::count(&shape)?]);
+            // A mask on the CPU is an index, and goes with any device.
+            let device =
+                if mask.device() == Device::Cpu { self.device() } else { Device::of([&self.array, &mask.array])? };
+            let positions = nonzero(&flat(&mask.array)?)?;
+            let positions = positions.reshape(&[positions.numel()])?.to(device)?;
+            Ok((take(&flat(&self.array.to(device)?)?, 0, &positions)?, positions, shape))
         };
         let (result, positions, shape) = select().map_err(|error| error.within("masked_select"))?;
         let primitive = || Primitive::Movement(Movement::MaskedSelect);
@@ -77,7 +50,7 @@ impl Raw {
             save.tensor(&positions.into());
             let from = Dims::from_slice(self.shape());
             move |back: &Backward| {
-                let zeros = Raw::zeros(back.grad().kind(), &[layout::count(&shape)?])?;
+                let zeros = back.grad().zeros_of(&[layout::count(&shape)?])?;
                 back.each(|_| {
                     zeros.scatter("scatter", 0, back.saved(0), back.grad(), false)?.reshape(&shape)?.sum_to(&from)
                 })
@@ -87,7 +60,7 @@ impl Raw {
 
     #[track_caller]
     pub(crate) fn nonzero(&self) -> Result<Raw> {
-        let result = coordinates(&self.array).map_err(|error| error.within("nonzero"))?;
+        let result = nonzero(&self.array).map_err(|error| error.within("nonzero"))?;
         Ok(Op::new("nonzero", &[self]).traced_as(|| Primitive::Movement(Movement::Nonzero)).finish_untracked(result))
     }
 }

@@ -1,8 +1,7 @@
 //! Matrix products.
 
 use super::elementwise::{apply_raw, conj};
-use crate::backend::Array;
-use crate::backend::cpu::matmul::{Factor, MULTIPLIERS, Multiplier};
+use crate::backend::{self, Array, Factor, MULTIPLIERS, Multiplier};
 use crate::dtype::{Element, Number};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Primitive, Product};
@@ -224,7 +223,7 @@ impl Sizes {
             a
         };
         let b = Factor { array: b, transposed: b_rank == 1 || product == Product::Linear };
-        multiplier.multiply([Factor { array: a, transposed: false }, b], bias, batch, [m, k, n], &shape)
+        backend::matmul(multiplier, [Factor { array: a, transposed: false }, b], bias, batch, [m, k, n], &shape)
     }
 }
 

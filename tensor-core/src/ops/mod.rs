@@ -15,6 +15,7 @@ mod reduce;
 mod replay;
 mod sequence;
 mod slice;
+mod transfer;
 mod view;
 mod write;
 

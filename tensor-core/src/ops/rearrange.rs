@@ -3,8 +3,8 @@
 use super::elementwise::{add, apply_raw, ge, if_else, le};
 use super::index::take;
 use super::view::distinct_axes;
-use crate::backend::Array;
-use crate::dtype::{Element, Scalar, ToScalar, kind};
+use crate::backend::{Array, Device, iota};
+use crate::dtype::{Element, Scalar, ToScalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive};
 use crate::layout::{Axis, Cut, Cuts, Dims, Shape, axis_index};
@@ -92,9 +92,7 @@ fn flipped(array: &Array, axis: usize) -> Result<Array> {
     if array.numel() == 0 || size == 1 || array.layout().strides()[axis] == 0 {
         return Ok(array.clone());
     }
-    let mut index = Array::zeros(kind::<i64>(), &[size])?;
-    index.data_mut::<i64>().expect("the array is new").iter_mut().rev().zip(0..).for_each(|(to, at)| *to = at);
-    take(array, axis, &index)
+    take(array, axis, &iota(array.device(), size, size as i64 - 1, -1)?)
 }
 
 fn padded(array: &Array, pads: &[(i128, i128)], value: &Array) -> Result<Array> {
@@ -108,8 +106,8 @@ fn padded(array: &Array, pads: &[(i128, i128)], value: &Array) -> Result<Array> 
     }
     let crop: Cuts = pads.iter().map(|&(before, after)| inside(-before, -after)).collect();
     let middle: Cuts = pads.iter().map(|&(before, after)| inside(before, after)).collect();
-    let mut result = value.broadcast_to(&shape)?.copied()?;
-    result.write(&result.layout().cut("pad", &middle)?, &array.view(array.layout().cut("pad", &crop)?));
+    let mut result = value.to(array.device())?.broadcast_to(&shape)?.copied()?;
+    result.write(&result.layout().cut("pad", &middle)?, &array.view(array.layout().cut("pad", &crop)?))?;
     Ok(result)
 }
 
@@ -171,7 +169,9 @@ impl Raw {
         let primitive = || Primitive::Movement(Movement::Pad(pads.to_vec()));
         Ok(Op::new("pad", &[self, value]).traced_as(primitive).finish(result, |_| {
             let undo: Vec<_> = pads.iter().map(|&(before, after)| (-before, -after)).collect();
-            move |back: &Backward| back.each(|_| back.grad().pad(&undo, &Raw::zeros(back.grad().kind(), &[])?))
+            move |back: &Backward| {
+                back.each(|_| back.grad().pad(&undo, &Raw::zeros(Device::Cpu, back.grad().kind(), &[])?))
+            }
         }))
     }
 

@@ -1,6 +1,6 @@
 //! Evenly spaced values, and the identity matrix.
 
-use crate::backend::Array;
+use crate::backend::{Array, Device, iota};
 use crate::dtype::{DType, Element, Kind, Number, Real, Scalar, Table, ToScalar, kind, table};
 use crate::error::{OrPanic, Result, bail};
 use crate::tensor::{Raw, Tensor};
@@ -28,7 +28,7 @@ impl<T: Element> Tensor<T> {
         T: Real,
     {
         let array = arange(T::DTYPE, start.to_scalar(), end.to_scalar(), step.to_scalar());
-        Ok(Raw::from(array.map_err(|error| error.within("arange"))?).typed())
+        Ok(array.and_then(Raw::made).map_err(|error| error.within("arange"))?.typed())
     }
 
     /// `count` evenly spaced values from `start` to `end`, both included. An integer dtype truncates them.
@@ -49,7 +49,7 @@ impl<T: Element> Tensor<T> {
         T: Number,
     {
         let array = FILL.of::<T>()(Sequence::Between(start.to_scalar(), end.to_scalar()), count);
-        Ok(Raw::from(array.map_err(|error| error.within("linspace"))?).typed())
+        Ok(array.and_then(Raw::made).map_err(|error| error.within("linspace"))?.typed())
     }
 
     /// The identity matrix with `n` rows.
@@ -64,7 +64,7 @@ impl<T: Element> Tensor<T> {
         let mut array = Array::zeros(kind::<T>(), &[n, n]).map_err(|error| error.within("eye"))?;
         let values = array.data_mut::<T>().expect("the array is new");
         values.iter_mut().step_by(n + 1).for_each(|value| *value = T::cast_from_i32(1));
-        Ok(Raw::from(array).typed())
+        Ok(Raw::made(array).map_err(|error| error.within("eye"))?.typed())
     }
 }
 
@@ -150,5 +150,10 @@ fn arange(dtype: DType, start: Scalar, end: Scalar, step: Scalar) -> Result<Arra
     for value in [start, last].into_iter().filter(|_| count > 0) {
         value.check(dtype, (Kind::of(dtype).encode)(value).1)?;
     }
-    FILL.at(dtype)(sequence, count)
+    match (sequence, Device::current()) {
+        (Sequence::Whole(start, step), device) if device != Device::Cpu => {
+            iota(device, count, start, step)?.into_cast(dtype)
+        }
+        (sequence, _) => FILL.at(dtype)(sequence, count),
+    }
 }

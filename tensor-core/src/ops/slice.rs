@@ -1,7 +1,7 @@
 //! Views of a part of a tensor, and writes to one.
 
 use super::view::distinct_axes;
-use crate::backend::Array;
+use crate::backend::{Array, Device};
 use crate::dtype::{Element, Kind, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive, View};
@@ -97,7 +97,9 @@ impl<'a> Argument<'a> {
         Ok(match self {
             Argument::Borrowed(raw) => Cow::Borrowed(raw),
             Argument::Owned(raw) => Cow::Owned(raw),
-            Argument::Number(number) => Cow::Owned(Raw::full(kind, &[], number).map_err(|error| error.within(op))?),
+            Argument::Number(number) => {
+                Cow::Owned(Raw::full(Device::Cpu, kind, &[], number).map_err(|error| error.within(op))?)
+            }
         })
     }
 }
@@ -119,8 +121,8 @@ impl Window {
 
     /// The gradient of a view: `part` in this window, among zeros of `shape`.
     fn embed(&self, part: &Raw, shape: &[usize]) -> Result<Raw> {
-        let mut whole = Array::zeros(part.kind(), shape)?;
-        whole.write(&self.of(whole.layout())?, &part.array);
+        let mut whole = Array::zeros_on(part.device(), part.kind(), shape)?;
+        whole.write(&self.of(whole.layout())?, &part.array)?;
         Ok(Op::new("slice_backward", &[part]).finish(whole, |_| {
             let window = self.clone();
             move |back: &Backward| {
@@ -207,6 +209,7 @@ impl Raw {
             let (from, to, whole) = (source.shape(), part.shape(), self.shape());
             bail!(Shape, "{OP}: shape {from:?} can't broadcast to {to:?}, the slice of shape {whole:?}");
         }
+        self.device().admit(&source.array).map_err(|error| error.within(OP))?;
         // A trace may keep the old elements as a constant. A graph needs only their place in it.
         let before = match (&self.origin, &source.origin) {
             _ if self.trace.is_some() || source.trace.is_some() => Some(self.clone()),
@@ -218,7 +221,7 @@ impl Raw {
                 self.array = self.array.copied().map_err(|error| error.within(OP))?;
                 part = self.array.layout().cut(OP, cuts)?;
             }
-            self.array.write(&part, &source.array);
+            self.array.write(&part, &source.array).map_err(|error| error.within(OP))?;
         }
         let Some(before) = before else { return Ok(()) };
         let primitive = || Primitive::Movement(Movement::SliceAssign(cuts.to_vec()));
@@ -230,7 +233,7 @@ impl Raw {
                     if input == 1 {
                         return grad.slice(OP, &cuts)?.sum_to(&from);
                     }
-                    grad.assign_slice(&cuts, &Raw::full(grad.kind(), &[], Scalar::Integer(0))?)?;
+                    grad.assign_slice(&cuts, &Raw::full(Device::Cpu, grad.kind(), &[], Scalar::Integer(0))?)?;
                     Ok(grad)
                 })
             }

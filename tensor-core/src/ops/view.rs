@@ -1,6 +1,6 @@
 //! Views that keep every element: reshapes, transposes and broadcasts.
 
-use crate::backend::Array;
+use crate::backend::iota;
 use crate::dtype::{Element, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive, View};
@@ -344,7 +344,7 @@ impl Raw {
     #[track_caller]
     pub(crate) fn size_tensor(&self, axis: i128) -> Result<Raw> {
         let axis = axis_index("size_tensor", axis, self.shape())?;
-        let size = Raw::full(kind::<i64>(), &[], Scalar::Integer(self.shape()[axis] as i128))?.array;
+        let size = Raw::full(self.device(), kind::<i64>(), &[], Scalar::Integer(self.shape()[axis] as i128))?.array;
         Ok(Op::new("size_tensor", &[self])
             .traced_as(|| Primitive::Movement(Movement::Size(axis)))
             .finish_untracked(size))
@@ -353,14 +353,7 @@ impl Raw {
     #[track_caller]
     pub(crate) fn arange_along(&self, axis: i128) -> Result<Raw> {
         let axis = axis_index("arange_along", axis, self.shape())?;
-        let mut positions =
-            Array::zeros(kind::<i64>(), &[self.shape()[axis]]).map_err(|error| error.within("arange_along"))?;
-        positions
-            .data_mut::<i64>()
-            .expect("the array is new")
-            .iter_mut()
-            .zip(0..)
-            .for_each(|(to, position)| *to = position);
+        let positions = iota(self.device(), self.shape()[axis], 0, 1).map_err(|error| error.within("arange_along"))?;
         let primitive = || Primitive::Movement(Movement::Positions(axis));
         Ok(Op::new("arange_along", &[self]).traced_as(primitive).finish_untracked(positions))
     }

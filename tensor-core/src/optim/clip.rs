@@ -1,11 +1,8 @@
 //! Gradient clipping.
 
 use super::wide;
-use crate::backend::cpu::threads;
-use crate::backend::cpu::vectorize::{Vectorized, vectorize};
-use crate::backend::{Array, Kernel};
-use crate::dtype::level::Isa;
-use crate::dtype::{DType, Scalar, Table};
+use crate::backend::{Array, Kernel, sum_of_squares};
+use crate::dtype::{Scalar, Table};
 use crate::error::{OrPanic, Result};
 use crate::nn::{Module, visit};
 use crate::ops::elementwise::{apply_raw, clamp, mul};
@@ -13,7 +10,7 @@ use crate::tensor::Argument::{Number, Owned};
 use crate::tensor::{Edge, Raw};
 
 /// Scales all gradients by one factor, so that their joint Euclidean norm is at most `max_norm`. Returns
-/// the norm that they had.
+/// the norm that they had, so on a GPU it waits, once.
 ///
 /// As in PyTorch, a norm that is not finite spoils the gradients: check the result, and skip the step.
 ///
@@ -42,16 +39,8 @@ fn leaves(tensors: Vec<(String, Raw)>) -> Vec<Edge> {
 }
 
 fn by_norm(leaves: &[Edge], max_norm: f64) -> Result<f64> {
-    let mut total = 0.0;
-    for gradient in leaves.iter().filter_map(|leaf| leaf.gradient()?) {
-        let wide = wide::widen(&gradient)?.contiguous()?;
-        total += if wide.dtype() == DType::Float32 {
-            sum_of_squares(wide.data::<f32>())
-        } else {
-            sum_of_squares(wide.data::<f64>())
-        };
-    }
-    let norm = total.sqrt();
+    let gradients = leaves.iter().filter_map(|leaf| leaf.gradient()?);
+    let norm = sum_of_squares(gradients.map(|gradient| wide::widen(&gradient)))?.sqrt();
     let factor = max_norm / (norm + 1e-6);
     if factor < 1.0 || norm.is_nan() {
         change(leaves, mul::kernels(), &[factor])?;
@@ -78,34 +67,4 @@ fn change(leaves: &[Edge], kernels: &'static Table<Kernel>, numbers: &[f64]) -> 
         leaf.replace_gradient(Some(changed));
     }
     Ok(())
-}
-
-/// In f64, where the square of an f32 can't overflow, and in fixed blocks, so that threads change nothing.
-fn sum_of_squares<F: Copy + Into<f64> + Sync>(values: &[F]) -> f64 {
-    const BLOCK: usize = 1 << 15;
-    let mut sums = vec![0.0; values.len().div_ceil(BLOCK)];
-    threads::for_parts(&mut sums, 1, 1, &|first, sums| {
-        for (sum, block) in sums.iter_mut().zip(values[first * BLOCK..].chunks(BLOCK)) {
-            *sum = vectorize(Squares(block));
-        }
-    });
-    sums.iter().sum()
-}
-
-struct Squares<'a, F>(&'a [F]);
-
-impl<F: Copy + Into<f64>> Vectorized for Squares<'_, F> {
-    type Output = f64;
-
-    #[inline(always)]
-    fn run<I: Isa>(self) -> f64 {
-        let (whole, rest) = self.0.as_chunks::<32>();
-        let mut lanes = [0.0; 32];
-        for chunk in whole {
-            for (lane, &x) in lanes.iter_mut().zip(chunk) {
-                *lane += x.into() * x.into();
-            }
-        }
-        lanes.iter().sum::<f64>() + rest.iter().map(|&x| x.into() * x.into()).sum::<f64>()
-    }
 }

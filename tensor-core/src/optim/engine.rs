@@ -2,14 +2,14 @@
 
 use super::wide;
 use super::wide::make_reusable;
-use crate::backend::{Array, Kernel};
-use crate::dtype::{Scalar, Table, kind};
+use crate::backend::{Array, Input, Kernel};
+use crate::dtype::{Scalar, Table};
 use crate::error::{Result, bail};
 use crate::nn::visit::Tied;
 use crate::nn::{Module, visit};
-use crate::ops::elementwise::{apply_all, apply_raw, eq, if_else};
-use crate::tensor::Argument::{Borrowed, Number, Owned};
-use crate::tensor::{Argument, Edge, Raw, trace};
+use crate::ops::elementwise::{apply_raw, eq, if_else};
+use crate::tensor::Argument::{Borrowed, Owned};
+use crate::tensor::{Edge, Raw, trace};
 use indexmap::IndexMap;
 use smallvec::SmallVec;
 use std::collections::HashSet;
@@ -214,9 +214,13 @@ impl fmt::Debug for Engine {
 fn check_tie(group: &Tied) -> Result<()> {
     let (path, first) = (&group[0].0, &group[0].1.array);
     for (other, field) in &group[1..] {
-        let array = &field.array;
-        let shared = first.as_ptr() == array.as_ptr() && first.layout().strides() == array.layout().strides();
-        if first.shape() != array.shape() || !shared && first.contiguous()?.bytes() != array.contiguous()?.bytes() {
+        if first.device() != field.device() {
+            return Err(first
+                .device()
+                .clash(field.device())
+                .within(format_args!("step: {path:?} and {other:?} are tied")));
+        }
+        if !first.has_same_bits(&field.array)? {
             bail!(
                 Value,
                 "step: {path:?} and {other:?} are tied, but their values differ, since one was stepped, loaded or \
@@ -232,12 +236,15 @@ fn gradient_of(group: &Tied) -> Option<Array> {
     visit::leaf(group[0].1)?.gradient()?
 }
 
-/// Only refused memory fails this, and leaves `value` as it was.
+/// Only refused memory or a device fails this, and leaves `value` as it was.
 fn update(rule: &Rule, settings: &[f64], slot: &mut Slot, value: &mut Array, gradient: &Array) -> Result<()> {
     let (kind, shape) = wide::form(value);
-    let gradient = Raw::from(wide::widen(gradient)?);
+    let (device, gradient) = (value.device(), wide::widen(&gradient.to(value.device())?)?);
+    for array in slot.moments.iter_mut().chain(&mut slot.master).filter(|array| array.device() != device) {
+        *array = array.to(device)?;
+    }
     while slot.moments.len() < (rule.moments)(settings).len() {
-        slot.moments.push(Array::zeros(kind, &shape)?);
+        slot.moments.push(Array::zeros_on(device, kind, &shape)?);
     }
     let update = (rule.update)(settings, slot.steps + 1);
     if value.dtype().is_complex() {
@@ -270,22 +277,17 @@ fn master_of(slot: &Slot, value: &Array) -> Result<Array> {
     Ok(apply_raw(if_else::kernel::<f32>(), &mut choice)?.array)
 }
 
-fn run(update: &Update, value: &mut Array, moments: &mut Vec<Array>, gradient: &Raw) -> Result<()> {
-    make_reusable(value)?;
-    moments.iter_mut().try_for_each(make_reusable)?;
-    let (kernel, results) = (update.kernels.at(value.dtype()), 1 + moments.len());
-    let taken = std::mem::replace(value, Array::zeros(kind::<f32>(), &[0])?);
-    let mut args: SmallVec<[Argument; 12]> =
-        [taken].into_iter().chain(moments.drain(..)).map(|array| Owned(array.into())).collect();
-    args.push(Borrowed(gradient));
-    args.extend(update.numbers.iter().map(|&number| Number(Scalar::Float(number))));
-    match results {
-        1 => moments.extend(apply_all::<1>(kernel, &mut args).map(|raw| raw.array)),
-        2 => moments.extend(apply_all::<2>(kernel, &mut args).map(|raw| raw.array)),
-        _ => moments.extend(apply_all::<3>(kernel, &mut args).map(|raw| raw.array)),
+/// Updates the arrays where they are.
+fn run(update: &Update, value: &mut Array, moments: &mut [Array], gradient: &Array) -> Result<()> {
+    let (kernel, mut inputs) = (update.kernels.at(value.dtype()), SmallVec::<[Input; 12]>::new());
+    for array in [value].into_iter().chain(moments) {
+        make_reusable(array)?;
+        inputs.push(Input::Owned(array));
     }
-    *value = moments.remove(0);
-    Ok(())
+    inputs.push(Input::Borrowed(gradient));
+    inputs
+        .extend(update.numbers.iter().map(|&number| Input::Number((gradient.kind().encode)(Scalar::Float(number)).0)));
+    kernel.forward(gradient.shape(), &mut inputs, false, false).map(drop)
 }
 
 /// Gives a wrapper of an [`Engine`] the methods that all optimizers have.

@@ -20,15 +20,15 @@ const VERSION: i64 = 1;
 
 pub fn save(engine: &Engine) -> TensorMap {
     let (name, mut state) = (engine.rule.name, TensorMap::new());
-    state.insert(format!("{name}.version"), Tensor::new(VERSION));
-    state.insert(format!("{name}.steps"), Tensor::new(engine.steps as i64));
+    state.insert(format!("{name}.version"), Tensor::number(VERSION));
+    state.insert(format!("{name}.steps"), Tensor::number(engine.steps as i64));
     for ((setting, ..), &value) in engine.rule.settings.iter().zip(&engine.settings) {
-        state.insert(format!("{name}.{setting}"), Tensor::new(value));
+        state.insert(format!("{name}.{setting}"), Tensor::number(value));
     }
     let names = (engine.rule.moments)(&engine.settings);
     // A slot that lacks a moment, which a setting has just turned on, is as good as new.
     for (path, slot) in engine.slots.iter().filter(|(_, slot)| slot.moments.len() == names.len()) {
-        state.insert(format!("state.{path}.step"), Tensor::new(slot.steps as i64));
+        state.insert(format!("state.{path}.step"), Tensor::number(slot.steps as i64));
         for (part, array) in names.iter().zip(&slot.moments).chain(slot.master.iter().map(|master| (&"master", master)))
         {
             state.insert(format!("state.{path}.{part}"), AnyTensor { raw: array.clone().into() });
@@ -101,6 +101,7 @@ impl Reader<'_> {
             self.problems.push(format!("{key:?} is {} {:?}, not one {}", array.dtype(), array.shape(), T::DTYPE));
             return None;
         }
+        let array = array.host().map_err(|error| self.problems.push(format!("{key:?}: {error}"))).ok()?;
         Some(array.data()[0])
     }
 

@@ -15,27 +15,19 @@ pub fn form(array: &Array) -> (&'static Kind, Dims) {
 /// A half type as f32, and a complex number as a last axis of two parts.
 pub fn widen(array: &Array) -> Result<Array> {
     let (kind, shape) = form(array);
-    if array.dtype().is_complex() { same_bytes(array, kind, &shape) } else { array.cast(kind.dtype) }
+    if array.dtype().is_complex() { array.regrouped(kind, &shape) } else { array.cast(kind.dtype) }
 }
 
 /// Undoes [`widen`].
 pub fn narrow(wide: &Array, kind: &'static Kind) -> Result<Array> {
     if kind.dtype.is_complex() {
-        same_bytes(wide, kind, &wide.shape()[..wide.shape().len() - 1])
+        wide.regrouped(kind, &wide.shape()[..wide.shape().len() - 1])
     } else {
         wide.cast(kind.dtype)
     }
 }
 
-fn same_bytes(array: &Array, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
-    let array = array.contiguous()?;
-    Array::from_bytes_with(kind, shape, |bytes| {
-        bytes.copy_from_slice(array.bytes().expect("it is contiguous"));
-        Ok(())
-    })
-}
-
-/// Copies the array unless an op can reuse its buffer. An op on it then needs no memory, and can't fail.
+/// Copies the array unless an op can reuse its buffer. An op on it then needs no memory.
 pub fn make_reusable(array: &mut Array) -> Result<()> {
     if !(array.fills_buffer() && array.is_writable()) {
         *array = array.copied()?;

@@ -1,7 +1,7 @@
 //! A tensor whose dtype is only known at run time.
 
 use super::{Raw, Tensor, trace};
-use crate::backend::Array;
+use crate::backend::{Array, Device};
 use crate::dtype::{DType, Element, Kind};
 use crate::error::{Result, bail};
 
@@ -35,6 +35,11 @@ impl AnyTensor {
     /// The dtype.
     pub fn dtype(&self) -> DType {
         self.raw.dtype()
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> Device {
+        self.raw.device()
     }
 
     /// The size of each axis.

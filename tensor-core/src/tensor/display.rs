@@ -2,7 +2,9 @@
 
 use super::{AnyTensor, Raw, Tensor, trace};
 use crate::DType;
+use crate::backend::Device;
 use crate::dtype::{Element, Scalar};
+use crate::error::OrPanic;
 use std::fmt::{self, Write};
 
 /// The most values that are shown in full.
@@ -32,6 +34,11 @@ printed!([T: Element] Tensor<T>, [] AnyTensor);
 fn print(raw: &Raw, in_full: bool, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     trace::read_values("printing", raw);
     write!(f, "Tensor({:?}, {}", raw.shape(), raw.dtype())?;
+    if raw.device() != Device::Cpu {
+        write!(f, ", {}", raw.device())?;
+    }
+    // A formatter has no way to return what went wrong.
+    let array = raw.array.to(Device::Cpu).or_panic();
     match &raw.origin {
         Some(edge) if edge.is_leaf() => f.write_str(", requires_grad")?,
         Some(edge) => write!(f, ", requires_grad from `{}`", edge.maker().0)?,
@@ -43,11 +50,11 @@ fn print(raw: &Raw, in_full: bool, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     }
     let shown = shown_positions(raw.shape(), in_full);
     let mut offsets = vec![0];
-    for (positions, stride) in shown.iter().zip(raw.array.layout().strides()) {
+    for (positions, stride) in shown.iter().zip(array.layout().strides()) {
         offsets =
             offsets.iter().flat_map(|base| positions.iter().flatten().map(move |at| base + at * stride)).collect();
     }
-    let values: Vec<_> = offsets.into_iter().map(|at| raw.array.scalar(at)).collect();
+    let values: Vec<_> = offsets.into_iter().map(|at| array.scalar(at)).collect();
     let cells = cells(&values, raw.dtype(), f.precision());
     let width = cells.iter().map(String::len).max().unwrap_or(0);
     nest(f, &shown, 0, width, &mut cells.iter())

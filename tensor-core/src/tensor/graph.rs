@@ -1,7 +1,7 @@
 //! The nodes that tracked tensors point to.
 
 use super::{Backward, Gradients, Raw};
-use crate::backend::Array;
+use crate::backend::{Array, Device};
 use crate::error::Result;
 use smallvec::SmallVec;
 use std::panic::{Location, RefUnwindSafe, UnwindSafe};
@@ -27,6 +27,8 @@ pub(crate) struct Node {
     pub age: u64,
     /// `None` where an input is not tracked.
     pub inputs: Edges,
+    /// Where the inputs were, and so where their gradients go. Empty if all were on the CPU.
+    pub devices: Box<[Device]>,
     pub results: usize,
     /// `None` for a leaf.
     pub derivative: Option<Derivative>,
@@ -54,7 +56,7 @@ impl Node {
     pub fn new(
         name: &'static str,
         at: &'static Location<'static>,
-        inputs: Edges,
+        (inputs, devices): (Edges, Box<[Device]>),
         results: usize,
         derivative: Option<Derivative>,
         saved: SmallVec<[Saved; 2]>,
@@ -62,7 +64,7 @@ impl Node {
         static CLOCK: AtomicU64 = AtomicU64::new(0);
         let kept = if derivative.is_none() { vec![(0, None)] } else { Vec::new() };
         let state = Mutex::new(State { saved: Some(saved), kept });
-        Arc::new(Node { name, at, age: CLOCK.fetch_add(1, Relaxed), inputs, results, derivative, state })
+        Arc::new(Node { name, at, age: CLOCK.fetch_add(1, Relaxed), inputs, devices, results, derivative, state })
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -103,7 +105,10 @@ impl State {
 impl Edge {
     #[track_caller]
     pub(crate) fn leaf() -> Edge {
-        Edge { node: Node::new("with_grad", Location::caller(), Edges::new(), 1, None, SmallVec::new()), result: 0 }
+        Edge {
+            node: Node::new("with_grad", Location::caller(), Default::default(), 1, None, SmallVec::new()),
+            result: 0,
+        }
     }
 
     pub(crate) fn is_leaf(&self) -> bool {

@@ -21,7 +21,7 @@ pub(crate) use op::{Backward, Gradients, Op, Saver};
 pub use operand::{Argument, Operand, argument};
 pub use raw::Raw;
 
-use crate::backend::Array;
+use crate::backend::{Array, Device};
 use crate::dtype::{DType, Element, kind};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Axis, axis_index};
@@ -77,6 +77,12 @@ impl<T: Element> Tensor<T> {
         T::DTYPE
     }
 
+    /// Where the elements are.
+    #[doc(alias = "place", alias = "is_cuda")]
+    pub fn device(&self) -> Device {
+        self.raw.device()
+    }
+
     /// The size of each axis.
     #[track_caller]
     pub fn shape(&self) -> &[usize] {
@@ -121,7 +127,7 @@ impl<T: Element> Tensor<T> {
         self.raw.array.layout().is_contiguous()
     }
 
-    /// The elements in row-major order, if they are contiguous.
+    /// The elements in row-major order, if they are contiguous and on the CPU.
     #[track_caller]
     pub fn as_slice(&self) -> Option<&[T]> {
         self.raw.read("as_slice").as_slice()
@@ -134,7 +140,7 @@ impl<T: Element> Tensor<T> {
         self.raw.read("to_vec").clone().into_vec().or_panic()
     }
 
-    /// The elements in row-major order, without a copy if they are contiguous and unshared.
+    /// The elements in row-major order, without a copy if they are contiguous, unshared and on the CPU.
     #[track_caller]
     pub fn into_vec(self) -> Vec<T> {
         self.raw.read("into_vec");
@@ -150,7 +156,8 @@ impl<T: Element> Tensor<T> {
     /// [`item`](Self::item), or an error if there is not exactly one element.
     #[track_caller]
     pub fn try_item(&self) -> Result<T> {
-        Ok(only_element(self.raw.read("item"))?.data()[0])
+        let array = only_element(self.raw.read("item"))?;
+        Ok(if let Some(&[value]) = array.as_slice() { value } else { array.host()?.data()[0] })
     }
 }
 

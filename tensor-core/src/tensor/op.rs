@@ -14,7 +14,7 @@
 
 use super::graph::{Derivative, Edges, Node, Saved};
 use super::{Edge, Raw, is_grad_enabled, trace};
-use crate::backend::Array;
+use crate::backend::{Array, Device};
 use crate::error::Result;
 use crate::ir::Primitive;
 use smallvec::SmallVec;
@@ -95,7 +95,9 @@ impl<'a> Op<'a> {
     fn track(&self, results: &mut [Raw], derivative: Derivative, saved: SmallVec<[Saved; 2]>) {
         let mut inputs = Edges::new();
         self.inputs.iter().for_each(|input| inputs.push(input.origin.clone()));
-        let node = Node::new(self.name, self.at, inputs, results.len(), Some(derivative), saved);
+        let devices = || self.inputs.iter().map(|input| input.device());
+        let devices = if devices().all(|device| device == Device::Cpu) { Box::default() } else { devices().collect() };
+        let node = Node::new(self.name, self.at, (inputs, devices), results.len(), Some(derivative), saved);
         for (result, raw) in results.iter_mut().enumerate().filter(|(_, raw)| raw.dtype().is_differentiable()) {
             raw.origin = Some(Edge { node: node.clone(), result });
         }

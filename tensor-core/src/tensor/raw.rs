@@ -2,7 +2,7 @@
 
 use super::trace::Traced;
 use super::{Edge, trace};
-use crate::backend::Array;
+use crate::backend::{Array, Device};
 use crate::dtype::{DType, Kind};
 
 /// Elements, and the graphs that they belong to.
@@ -43,6 +43,11 @@ impl Raw {
     #[inline]
     pub(crate) fn dtype(&self) -> DType {
         self.array.dtype()
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> Device {
+        self.array.device()
     }
 
     /// The shape, for the user. This fails a trace if an axis is free.

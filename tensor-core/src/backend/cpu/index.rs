@@ -6,7 +6,7 @@
 use super::threads;
 use crate::backend::Array;
 use crate::dtype::arithmetic::Basics;
-use crate::dtype::{Element, Table, table};
+use crate::dtype::{Element, Table, kind, table};
 use crate::error::Result;
 use crate::layout::Layout;
 use std::mem::MaybeUninit;
@@ -187,4 +187,35 @@ fn scatter<T: Copy + Send + Sync, C: Combine<T>>(
             });
         }
     }
+}
+
+/// The row-major positions of the elements that are true.
+fn flat_positions(mask: &Array) -> Result<Array> {
+    let mask = mask.data::<bool>();
+    let mut positions = Array::zeros(kind::<i64>(), &[mask.iter().filter(|&&kept| kept).count()])?;
+    let (to, mut found) = (positions.data_mut::<i64>().expect("the array is new"), 0);
+    // Every position is written and only the kept ones stay, because a branch on a mask mispredicts.
+    for (&kept, position) in mask.iter().zip(0..) {
+        let Some(next) = to.get_mut(found) else { break };
+        *next = position;
+        found += usize::from(kept);
+    }
+    Ok(positions)
+}
+
+/// The coordinates of the true elements of a contiguous mask, as `[count, rank]`.
+pub fn coordinates(array: &Array) -> Result<Array> {
+    let (flat, shape) = (flat_positions(array)?, array.shape());
+    if shape.len() == 1 {
+        return flat.reshape(&[flat.numel(), 1]);
+    }
+    let mut result = Array::zeros(kind::<i64>(), &[flat.numel(), shape.len()])?;
+    let rows = result.data_mut::<i64>().expect("the array is new").chunks_exact_mut(shape.len().max(1));
+    for (row, &(mut rest)) in rows.zip(flat.data::<i64>()) {
+        for (to, &size) in row.iter_mut().zip(shape).skip(1).rev() {
+            (*to, rest) = (rest % size as i64, rest / size as i64);
+        }
+        row[0] = rest;
+    }
+    Ok(result)
 }

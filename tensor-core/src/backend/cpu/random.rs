@@ -47,12 +47,10 @@ impl Philox {
         [low(words[0]) | words[1] << 32, low(words[2]) | words[3] << 32]
     }
 
-    /// Fills `out` with draws, and moves past the blocks that they took.
-    pub fn fill<D: Distribution>(&mut self, distribution: D, out: &mut [D::Value]) {
-        let start = *self;
-        self.position = self.position.wrapping_add(out.len().div_ceil(D::PER_BLOCK) as u64);
+    /// Fills `out` with draws.
+    pub fn fill<D: Distribution>(self, distribution: D, out: &mut [D::Value]) {
         threads::for_parts(out, D::PER_BLOCK, GRAIN, &|first, out| {
-            let from = Philox { position: start.position.wrapping_add(first as u64), ..start };
+            let from = Philox { position: self.position.wrapping_add(first as u64), ..self };
             let mut blocks = [[0; 2]; BATCH];
             for (batch, out) in out.chunks_mut(BATCH * D::PER_BLOCK).enumerate() {
                 let blocks = &mut blocks[..out.len().div_ceil(D::PER_BLOCK)];

@@ -1,5 +1,6 @@
 //! A tensor's `data`: little-endian bytes in a binary format, a flat list of values in a human-readable one.
 
+use crate::backend::Device;
 use std::fmt;
 
 use num_complex::Complex;
@@ -37,7 +38,7 @@ impl Serialize for DataOf<'_> {
 }
 
 fn values<T: Element>(tensor: &AnyTensor) -> std::vec::IntoIter<T> {
-    tensor.cast::<T>().into_vec().into_iter()
+    tensor.to(Device::Cpu).cast::<T>().into_vec().into_iter()
 }
 
 fn parts<F>(value: Complex<F>) -> [Float<F>; 2] {
@@ -131,7 +132,8 @@ fn build<Wide: Element + Survives>(
 ) -> Result<AnyTensor, String> {
     let misfit = |at: usize| format!("element {at}, {:?}, does not fit {dtype}", values[at]);
     let wide = values.iter().enumerate().map(|(at, &value)| widen(value).ok_or_else(|| misfit(at)));
-    let wide = Tensor::try_from_vec(wide.collect::<Result<_, _>>()?, shape).map_err(|error| error.to_string())?;
+    let wide = wide.collect::<Result<_, _>>()?;
+    let wide = Device::Cpu.scope(|| Tensor::try_from_vec(wide, shape)).map_err(|error| error.to_string())?;
     let tensor = AnyTensor::from(wide.clone()).to_dtype(dtype);
     let mut pairs = wide.into_vec().into_iter().zip(self::values::<Wide>(&tensor));
     pairs.position(|(before, after)| !before.survives(after)).map_or(Ok(tensor), |at| Err(misfit(at)))

@@ -4,6 +4,7 @@ use super::carry::{Slot, State};
 use super::jump::{Jump, Needs};
 use super::{Body, Exit, Frame, Outcome, current};
 use crate::backend::Array;
+use crate::error::OrPanic;
 use crate::ir::{Block, Id, Node, Primitive, Type};
 use crate::tensor::trace::{Place, Recording, Trace};
 use crate::tensor::{Raw, Tensor};
@@ -17,7 +18,7 @@ impl Condition {
     #[track_caller]
     pub fn tensor(tensor: &Tensor<bool>) -> Condition {
         let scalar = match Trace::of(&tensor.raw) {
-            None => Tensor::new(tensor.item()),
+            None => Tensor::number(tensor.item()),
             Some(_) if tensor.raw.array.shape().is_empty() => tensor.clone(),
             Some(_) => tensor.reshape(()),
         };
@@ -27,7 +28,7 @@ impl Condition {
     /// A part of a condition that is no tensor.
     #[track_caller]
     pub fn plain(value: bool) -> Condition {
-        Condition(Tensor::new(value), Location::caller())
+        Condition(Tensor::number(value), Location::caller())
     }
 
     /// `!`
@@ -94,7 +95,7 @@ struct Side {
 
 impl Fork {
     pub fn open(condition: Tensor<bool>, place: Place) -> Fork {
-        let (trace, holds) = (current(), condition.raw.array.data::<bool>()[0]);
+        let (trace, holds) = (current(), condition.raw.array.host().or_panic().data::<bool>()[0]);
         trace.lock().open((!holds).then_some(place));
         Fork { trace, condition, holds, place }
     }

@@ -28,7 +28,7 @@ impl Jump {
     pub fn code(&self) -> Tensor<i64> {
         match &self.code {
             Some(code) if !self.is_known() => code.clone(),
-            _ => Tensor::new(i64::from(self.possible.trailing_zeros())),
+            _ => Tensor::number(i64::from(self.possible.trailing_zeros())),
         }
     }
 
@@ -84,7 +84,7 @@ impl Jump {
         if self.may_go_on() && self.may_end_loop() {
             current().at(place, || self.code().le(1))
         } else {
-            Tensor::new(self.may_go_on())
+            Tensor::number(self.may_go_on())
         }
     }
 

@@ -5,6 +5,7 @@ use super::carry::{Slot, State};
 use super::jump::Jump;
 use super::{Body, Exit, Frame, Outcome, current};
 use crate::backend::Array;
+use crate::backend::Device;
 use crate::ir::{Block, Id, Node, Primitive, Type};
 use crate::jit::run::Machine;
 use crate::tensor::trace::{Place, Trace};
@@ -142,7 +143,7 @@ impl Round {
         // The code after the loop needs true examples. Where the example does not get to, it might never end.
         if recording.skipped().is_none() && recording.failure.is_none() {
             let known = recording.constants.iter().cloned().chain(recording.examples.clone());
-            let mut machine = Machine::new(recording.types.len(), known);
+            let mut machine = Machine::new(Device::Cpu, recording.types.len(), known);
             // A failing op asks the trace whether to report its error.
             drop(recording);
             let outcome = machine.node(&node);

@@ -148,10 +148,16 @@ impl Store {
             );
         }
         self.read_len("KvCache");
-        let fits =
-            |old: &[Raw; 2]| old.iter().zip(new).all(|(old, new)| with_positions(old, 0) == with_positions(new, 0));
+        let fits = |old: &[Raw; 2]| {
+            old.iter()
+                .zip(new)
+                .all(|(old, new)| with_positions(old, 0) == with_positions(new, 0) && old.device() == new.device())
+        };
         match &self.buffers {
             Some(old) if fits(old) => {}
+            Some([keys, _]) if self.len > 0 && keys.device() != key.device() => {
+                return Err(keys.device().clash(key.device()).within("KvCache"));
+            }
             Some([keys, values]) if self.len > 0 => bail!(
                 Shape,
                 "KvCache: it holds keys {:?} and values {:?}, which {:?} and {:?} can't follow",
@@ -188,12 +194,12 @@ fn extend(buffer: &mut Raw, len: usize, new: &Raw) -> Result<Raw> {
     let room = positions(buffer);
     if total > room || !buffer.array.is_writable() {
         let room = if total > room { total.max(2 * room) } else { room }.max(LEAST_ROOM);
-        let mut larger = Array::zeros(new.kind(), &with_positions(new, room))?;
-        larger.write(&span(&larger, 0, len), &buffer.array.view(span(&buffer.array, 0, len)));
+        let mut larger = Array::zeros_on(new.device(), new.kind(), &with_positions(new, room))?;
+        larger.write(&span(&larger, 0, len), &buffer.array.view(span(&buffer.array, 0, len)))?;
         buffer.array = larger;
     }
     (buffer.origin, buffer.trace) = (None, None);
-    buffer.array.write(&span(&buffer.array, len, total - len), &new.array);
+    buffer.array.write(&span(&buffer.array, len, total - len), &new.array)?;
     Ok(buffer.array.view(span(&buffer.array, 0, total)).into())
 }
 

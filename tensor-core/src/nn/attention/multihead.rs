@@ -177,11 +177,7 @@ impl Untyped<'_> {
         }
         self.check([x, source, source])?;
         // The cache shares the memory that it compares, so nothing can have written to it since.
-        let same = |(a, b): (&Array, &&Raw)| {
-            a.as_ptr() == b.array.as_ptr()
-                && a.shape() == b.shape()
-                && a.layout().strides() == b.array.layout().strides()
-        };
+        let same = |(a, b): (&Array, &&Raw)| a.is_same_view(&b.array);
         if let Some((seen, [keys, values])) = &cache.source
             && seen.iter().zip(&read).all(same)
         {

@@ -66,9 +66,10 @@ pub(super) fn assign(op: &str, kernel: &'static Kernel, target: &mut Raw, other:
     if !layout::stretches_to(other.shape(), target.shape()) {
         bail!(Shape, "{op}: shape {:?} can't broadcast to {:?}, which a write keeps", other.shape(), target.shape());
     }
-    // What can fail is tried first, so that an error leaves the target as it was.
-    if let Argument::Number(number) = other {
-        encode(kernel, 1, number)?;
+    if !target.shape().is_empty()
+        && let Some(other) = other.raw()
+    {
+        target.device().admit(&other.array).map_err(|error| error.within(op))?;
     }
     let in_place = !(kernel.info.partial && target.dtype().is_integer()) && target.array.is_writable();
     let origin = target.begin_write(op)?;
@@ -78,17 +79,30 @@ pub(super) fn assign(op: &str, kernel: &'static Kernel, target: &mut Raw, other:
     } else {
         Argument::Borrowed(target)
     };
-    let result = run_one(kernel, &mut [first, other], true)?;
-    *target = result;
+    let mut args = [first, other];
+    let result = run_one(kernel, &mut args, true);
+    // An op that is done in place fails before it writes.
+    let [first, _] = args;
+    match (result, first) {
+        (Ok(result), _) => *target = result,
+        (Err(error), Argument::Owned(old)) => {
+            *target = old;
+            return Err(error);
+        }
+        (Err(error), _) => return Err(error),
+    }
     target.end_write(origin);
     Ok(())
 }
 
 impl Raw {
-    /// Adds two gradients of one shape.
+    /// Adds two gradients of one shape. If a leaf has moved between them, the sum is where the second is.
     pub(crate) fn accumulate(self, other: Raw) -> Result<Raw> {
         debug_assert_eq!(self.shape(), other.shape());
-        apply_raw(add::kernels().at(self.dtype()), &mut [Argument::Owned(self), Argument::Owned(other)])
+        apply_raw(
+            add::kernels().at(other.dtype()),
+            &mut [Argument::Owned(self.to(other.device())?), Argument::Owned(other)],
+        )
     }
 }
 
@@ -132,11 +146,8 @@ pub(super) fn run(
             Argument::Number(number) => Input::Number(encode(kernel, i, *number)?),
         });
     }
-    let (mut arrays, zero_divisor) =
-        kernel.forward(&shape, &mut inputs, any_layout).map_err(|error| error.within(name))?;
-    if zero_divisor && !(traced && trace::is_skipping()) {
-        bail!(Value, "{name}: integer division by zero");
-    }
+    let lenient = traced && trace::is_skipping();
+    let mut arrays = kernel.forward(&shape, &mut inputs, any_layout, lenient).map_err(|error| error.within(name))?;
     arrays.reverse();
     while let Some(array) = arrays.pop() {
         results.push(array.into());

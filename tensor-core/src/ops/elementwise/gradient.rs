@@ -2,7 +2,7 @@
 
 use super::apply::run;
 use super::{apply_raw, built_in, if_else};
-use crate::backend::{Array, Input, Kernel};
+use crate::backend::{Array, Device, Input, Kernel};
 use crate::dtype::{Bits, DType, Kind};
 use crate::error::Result;
 use crate::formula::{Action, Instruction, Recorded};
@@ -75,7 +75,7 @@ impl Derivative {
             match (part, shape) {
                 (Some(part), Some(shape)) => part.sum_to(shape),
                 (Some(part), None) => Ok(part),
-                (None, shape) => Raw::zeros(info.inputs[i], shape.unwrap_or(&self.shape)),
+                (None, shape) => Raw::zeros(Device::Cpu, info.inputs[i], shape.unwrap_or(&self.shape)),
             }
         })
     }

@@ -113,6 +113,6 @@ fn truth<T: Element>(operand: impl Operand<T>) -> Tensor<bool> {
     match argument(operand) {
         Argument::Borrowed(raw) => raw.clone().typed::<T>().bool(),
         Argument::Owned(raw) => raw.typed::<T>().bool(),
-        Argument::Number(number) => Tensor::new(number.to::<bool>()),
+        Argument::Number(number) => Tensor::number(number.to::<bool>()),
     }
 }

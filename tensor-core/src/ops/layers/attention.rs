@@ -2,15 +2,15 @@
 
 use super::dropout::dropout;
 use super::masks::Masks;
-use super::{composed, fused_gradients, recorded_gradients, typed};
-use crate::backend::Array;
-use crate::backend::cpu::layers::attention::{Attention, KERNELS};
+use super::{blocks, composed, fused_gradients, recorded_gradients, typed};
+use crate::backend::layers::{self, Attention};
+use crate::backend::{Array, Device};
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{self, Dims, Keep};
 use crate::tensor::{Backward, Op, Raw, Tensor, is_grad_enabled, trace};
 
-const OP: &str = "scaled_dot_product_attention";
+pub(super) const OP: &str = "scaled_dot_product_attention";
 
 /// `softmax(query · keyᵀ / sqrt(depth)) · value`, over the keys that `masks` leaves to each query.
 ///
@@ -55,11 +55,11 @@ pub(crate) struct Settings {
 
 /// What turns scores into weights.
 #[derive(Clone)]
-struct Weighting {
-    scale: f64,
-    causal: Option<usize>,
-    bias: Option<Raw>,
-    keep: Option<Raw>,
+pub(super) struct Weighting {
+    pub scale: f64,
+    pub causal: Option<usize>,
+    pub bias: Option<Raw>,
+    pub keep: Option<Raw>,
 }
 
 /// The shape of the scores.
@@ -87,11 +87,21 @@ pub(crate) fn attend([query, key, value]: [&Raw; 3], masks: &Masks, settings: Se
     }
     let scale = settings.scale.unwrap_or_else(|| (query.shape()[last].max(1) as f64).sqrt().recip());
     let mut inputs = [query.widened()?, key.widened()?, value.widened()?];
-    let weighting = composed!(inputs[0], weighting(&scores, masks, scale, settings))?;
+    let bias = composed!(inputs[0], additive(masks, &scores))?;
+    let mut weighting = Weighting { scale, causal: masks.causal.then_some(settings.past), bias, keep: None };
+    let all = || inputs.iter().chain(&weighting.bias);
+    let has_kernel = layers::attention(all().map(|input| &input.array)).map_err(|error| error.within(OP))?.is_some();
 
-    let traced = inputs.iter().chain(&weighting.bias).any(|input| input.trace.is_some());
+    let traced = all().any(|input| input.trace.is_some());
     let learned = is_grad_enabled() && weighting.bias.as_ref().is_some_and(|bias| bias.origin.is_some());
-    if traced || learned || inputs.iter().any(|input| input.array.numel() == 0) {
+    let plain = traced || learned || inputs.iter().any(|input| input.array.numel() == 0);
+    if !plain && !has_kernel && scores[scores.len() - 2] > blocks::QUERIES {
+        return blocks::attend(inputs.each_ref(), weighting, scores, settings.dropout)?.cast(query.dtype());
+    }
+    if settings.dropout != 0.0 {
+        weighting.keep = Some(composed!(inputs[0], kept(query.device(), &scores, settings.dropout))?);
+    }
+    if plain || !has_kernel {
         return composed!(inputs[0], recorded(inputs.each_ref(), &weighting)).cast(query.dtype());
     }
     let leading = &scores[..scores.len() - 2];
@@ -105,12 +115,13 @@ pub(crate) fn attend([query, key, value]: [&Raw; 3], masks: &Masks, settings: Se
 }
 
 #[track_caller]
-fn weighting<F: Float>(scores: &[usize], masks: &Masks, scale: f64, settings: Settings) -> Result<Weighting> {
-    let (causal, bias, mut keep) = (masks.causal.then_some(settings.past), masks.additive::<F>(scores)?, None);
-    if settings.dropout != 0.0 {
-        keep = Some(dropout(&Tensor::<F>::ones(()).expand(scores), settings.dropout, true).raw);
-    }
-    Ok(Weighting { scale, causal, bias, keep })
+fn additive<F: Float>(masks: &Masks, scores: &[usize]) -> Result<Option<Raw>> {
+    masks.additive::<F>(scores)
+}
+
+#[track_caller]
+fn kept<F: Float>(device: Device, scores: &[usize], p: f64) -> Result<Raw> {
+    Ok(dropout(&Tensor::number(F::cast_from_i32(1)).try_to(device)?.expand(scores), p, true).raw)
 }
 
 impl Weighting {
@@ -130,7 +141,7 @@ impl Weighting {
 
 #[track_caller]
 fn fused(inputs: [&Raw; 3], weighting: Weighting, scores: Dims) -> Result<Raw> {
-    let kernels = KERNELS.at(inputs[0].dtype());
+    let kernels = layers::attention([&inputs[0].array])?.expect("the device has the kernel");
     let result = weighting.lend(inputs, &scores, kernels.forward)?;
     Ok(Op::new(OP, &inputs).finish(result, |save| {
         for input in inputs {
@@ -153,7 +164,7 @@ fn fused(inputs: [&Raw; 3], weighting: Weighting, scores: Dims) -> Result<Raw> {
 }
 
 #[track_caller]
-fn recorded<F: Float>(inputs: [&Raw; 3], weighting: &Weighting) -> Raw {
+pub(super) fn recorded<F: Float>(inputs: [&Raw; 3], weighting: &Weighting) -> Raw {
     let [query, key, value] = inputs.map(typed::<F>);
     let mut scores = query.matmul(key.transpose(-2, -1)) * weighting.scale;
     if let Some(past) = weighting.causal {

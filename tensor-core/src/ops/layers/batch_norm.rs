@@ -1,7 +1,7 @@
 //! Batch normalisation.
 
 use super::{composed, fused_gradients, recorded_gradients, typed};
-use crate::backend::cpu::layers::batch_norm::KERNELS;
+use crate::backend::layers;
 use crate::dtype::{Float, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Keep;
@@ -75,9 +75,13 @@ pub fn normalise(x: &Raw, given: [Option<&Raw>; 4], eps: f64) -> Result<[Raw; 3]
         );
     }
     let traced = [Some(x), given[0], given[1]].into_iter().flatten().any(|input| input.trace.is_some());
-    let plain = traced || statistics.is_some() || x.array.numel() == 0 || count(x) < LEAST_RUN * x.shape()[0];
+    let arrays = [Some(x)].into_iter().chain(given).flatten().map(|input| &input.array);
+    let has_kernel = layers::batch_norm(arrays).map_err(|error| error.within("batch_norm"))?.is_some();
+    let plain =
+        !has_kernel || traced || statistics.is_some() || x.array.numel() == 0 || count(x) < LEAST_RUN * x.shape()[0];
     // One number broadcasts, and lets a trace leave the channels free.
-    let filled = |value| Raw::full(wide.kind(), &[if plain { 1 } else { channels }], Scalar::Integer(value));
+    let filled =
+        |value| Raw::full(wide.device(), wide.kind(), &[if plain { 1 } else { channels }], Scalar::Integer(value));
     let inputs = [&wide, &weight.map_or_else(|| filled(1), Ok)?, &bias.map_or_else(|| filled(0), Ok)?];
     let [result, mean, variance] =
         if plain { composed!(wide, recorded(inputs, statistics, eps)) } else { fused(inputs, eps)? };
@@ -86,7 +90,7 @@ pub fn normalise(x: &Raw, given: [Option<&Raw>; 4], eps: f64) -> Result<[Raw; 3]
 
 #[track_caller]
 fn fused(inputs: [&Raw; 3], eps: f64) -> Result<[Raw; 3]> {
-    let kernels = KERNELS.at(inputs[0].dtype());
+    let kernels = layers::batch_norm([&inputs[0].array])?.expect("the device has the kernel");
     let [result, mean, variance] = (kernels.forward)(eps, inputs.map(|input| &input.array))?.map(Raw::from);
     let result = Op::new("batch_norm", &inputs).finish(result.array, |save| {
         for tensor in inputs.into_iter().chain([&mean, &variance]) {

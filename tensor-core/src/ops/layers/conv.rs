@@ -1,7 +1,7 @@
 //! The convolution primitive. It and its two gradients are each other's derivatives, so it has every order.
 
 use super::{composed, typed};
-use crate::backend::cpu::layers::conv::{Geometry, KERNELS};
+use crate::backend::layers::{self, ConvGeometry as Geometry};
 use crate::dtype::Float;
 use crate::error::{Result, bail};
 use crate::ir::{Layer, Primitive};
@@ -91,9 +91,10 @@ impl Convolution {
 
 #[track_caller]
 fn output(op: &'static str, geometry: Geometry, x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
-    let result = (KERNELS.at(x.dtype()).forward)(&geometry, &x.array, &weight.array, bias.map(|bias| &bias.array))?;
-    let Geometry { stride, padding, dilation, groups, .. } = geometry;
     let inputs: Vec<&Raw> = [x, weight].into_iter().chain(bias).collect();
+    let kernels = layers::conv(inputs.iter().map(|input| &input.array)).map_err(|error| error.within(op))?;
+    let result = (kernels.forward)(&geometry, &x.array, &weight.array, bias.map(|bias| &bias.array))?;
+    let Geometry { stride, padding, dilation, groups, .. } = geometry;
     let primitive = || Primitive::Layer(Layer::Conv { stride, padding, dilation, groups });
     Ok(Op::new(op, &inputs).traced_as(primitive).finish(result, |save| {
         // Each gradient reads only the other input.
@@ -114,7 +115,7 @@ fn bias_gradient<F: Float>(grad: &Raw) -> Raw {
 }
 
 fn input_gradient(geometry: Geometry, weight: &Raw, grad: &Raw) -> Result<Raw> {
-    let result = (KERNELS.at(grad.dtype()).input_gradient)(&geometry, &weight.array, &grad.array)?;
+    let result = (layers::conv([&grad.array])?.input_gradient)(&geometry, &weight.array, &grad.array)?;
     Ok(Op::new("conv_input_gradient", &[weight, grad]).finish(result, |save| {
         let (weight, grad) = (save.tensor(weight), save.tensor(grad));
         move |back: &Backward| {
@@ -127,7 +128,7 @@ fn input_gradient(geometry: Geometry, weight: &Raw, grad: &Raw) -> Result<Raw> {
 }
 
 fn weight_gradient(geometry: Geometry, x: &Raw, grad: &Raw) -> Result<Raw> {
-    let result = (KERNELS.at(grad.dtype()).weight_gradient)(&geometry, &x.array, &grad.array)?;
+    let result = (layers::conv([&grad.array])?.weight_gradient)(&geometry, &x.array, &grad.array)?;
     Ok(Op::new("conv_weight_gradient", &[x, grad]).finish(result, |save| {
         let (x, grad) = (save.tensor(x), save.tensor(grad));
         move |back: &Backward| {

@@ -1,6 +1,7 @@
 //! Cross-entropy between logits and class labels.
 
 use super::loss::Reduction;
+use crate::backend::{Device, Index, scatter};
 use crate::dtype::{DType, Float, Integer};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Axis, Dims, Keep, axis_index};
@@ -101,7 +102,10 @@ impl CrossEntropyLoss {
     #[track_caller]
     fn untyped(&self, logits: &Raw, labels: &Raw) -> Result<Raw> {
         let axis = self.checked_axis(logits.shape(), labels.shape())?;
-        let labels = labels.cast(DType::Int64)?.typed::<i64>().unsqueeze(axis);
+        if labels.device() != Device::Cpu && labels.device() != logits.device() {
+            return Err(logits.device().clash(labels.device()).within(OP));
+        }
+        let labels = labels.clone().to(logits.device())?.cast(DType::Int64)?.typed::<i64>().unsqueeze(axis);
         let counts = labels.ne(self.ignore_index);
         let targets = Targets { labels: counts.if_else(labels, 0), counts, axis, smoothing: self.smoothing };
         let loss = match logits.dtype().compute() {
@@ -212,11 +216,10 @@ impl Targets {
                 .cast(logits.dtype());
         }
         let mut shares = softmax_share::run::<F>(back.saved(1).clone().typed(), scale, even).raw.array.contiguous()?;
-        let inner: usize = logits.shape()[self.axis + 1..].iter().product();
-        let values = shares.data_mut::<F>().expect("the array is new");
-        for (i, (label, amount)) in self.labels.to_vec().into_iter().zip(at_label.into_vec()).enumerate() {
-            let value = &mut values[(i / inner * classes + label as usize) * inner + i % inner];
-            *value = *value + amount;
+        if shares.numel() > 0 {
+            let (labels, amounts) =
+                (self.labels.raw.array.contiguous()?, at_label.raw.array.around(self.axis..self.axis + 1)?);
+            scatter(&mut shares, classes, Index::Elements(&labels), &amounts, true)?;
         }
         Raw::from(shares).cast(logits.dtype())
     }

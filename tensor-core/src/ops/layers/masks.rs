@@ -100,7 +100,7 @@ impl Masks {
         }
         let mut total = if let Some(bias) = &self.bias { Some(bias.cast(F::DTYPE)?.typed::<F>()) } else { None };
         for mask in [padding, self.hidden.clone()].into_iter().flatten() {
-            let seen = total.unwrap_or_else(|| Tensor::zeros(()));
+            let seen = total.unwrap_or_else(|| Tensor::number(F::default()));
             total = Some(mask.typed::<bool>().if_else(f64::NEG_INFINITY, seen));
         }
         Ok(total.map(|total| total.raw))

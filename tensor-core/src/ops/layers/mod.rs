@@ -4,6 +4,7 @@
 
 pub mod attention;
 pub mod batch_norm;
+mod blocks;
 pub mod conv;
 pub mod cross_entropy;
 pub mod dropout;
@@ -81,7 +82,7 @@ pub fn recorded_gradients(
 
 fn pull_back<F: Float>(back: &Backward, inputs: &[Raw], results: &[Raw]) -> Result<Gradients> {
     let wanted: Vec<Tensor<F>> = (0..inputs.len()).filter(|&i| back.needs(i)).map(|i| typed(&inputs[i])).collect();
-    let mut total = Tensor::<F>::zeros(());
+    let mut total = Tensor::number(F::default());
     for (i, result) in results.iter().enumerate() {
         if let Some(grad) = back.grad_of(i) {
             total += (typed::<F>(result) * typed::<F>(grad)).sum(..);
@@ -94,6 +95,19 @@ fn pull_back<F: Float>(back: &Backward, inputs: &[Raw], results: &[Raw]) -> Resu
     let wanted: Vec<&Raw> = wanted.iter().map(|input| &input.raw).collect();
     let mut found = (back.differentiate)(&total.raw, &wanted)?.into_iter();
     Ok((0..inputs.len()).map(|i| if back.needs(i) { found.next() } else { None }).collect())
+}
+
+/// Runs a layer with recorded ops, on a device that has no kernel for it. A trace keeps it as its primitive all the same.
+#[track_caller]
+pub fn composed_as(
+    op: &'static str,
+    layer: Layer,
+    inputs: &[&Raw],
+    compose: &dyn Fn(&[Raw]) -> Result<Vec<Raw>>,
+) -> Result<Vec<Raw>> {
+    let mut results = compose(&inputs.iter().map(|&input| Raw { trace: None, ..input.clone() }).collect::<Vec<_>>())?;
+    trace::record(op, Some(Primitive::Layer(layer)), inputs, &mut results, std::panic::Location::caller());
+    Ok(results)
 }
 
 /// The gradients that a fused kernel computed. A trace would take them for constants, so it fails.

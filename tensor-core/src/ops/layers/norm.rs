@@ -1,7 +1,7 @@
 //! Layer and RMS normalisation.
 
-use super::{composed, fused_gradients, recorded_gradients, typed};
-use crate::backend::cpu::layers::norm::{KERNELS, Rule};
+use super::{composed, composed_as, fused_gradients, recorded_gradients, typed};
+use crate::backend::layers::{self, Rule};
 use crate::dtype::{Float, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Layer, Primitive};
@@ -42,7 +42,7 @@ fn name(rule: Rule) -> &'static str {
 fn normalise(rule: Rule, x: &Raw, shape: &[i128], [weight, bias]: [Option<&Raw>; 2]) -> Result<Raw> {
     let (shape, wide) = (sizes_of(name(rule), shape)?, x.widened()?);
     check(rule, x, &shape, [weight, bias])?;
-    let filled = |value| Raw::full(wide.kind(), &shape, Scalar::Integer(value));
+    let filled = |value| Raw::full(wide.device(), wide.kind(), &shape, Scalar::Integer(value));
     let weight = if let Some(weight) = weight { weight.widened()? } else { filled(1)? };
     let bias = if let Some(bias) = bias { bias.widened()? } else { filled(0)? };
     let inputs = [&wide, &weight, &bias];
@@ -76,18 +76,20 @@ pub(crate) fn layer(axes: usize, eps: f64, inputs @ [x, weight, bias]: [&Raw; 3]
 
 #[track_caller]
 fn fused(rule: Rule, inputs: [&Raw; 3]) -> Result<Raw> {
-    let kernels = KERNELS.at(inputs[0].dtype());
+    let layer = Layer::LayerNorm { axes: inputs[1].rank(), eps: rule.eps };
+    let again = move |x: &[Raw]| Ok(vec![composed!(x[0], recorded(rule, [&x[0], &x[1], &x[2]]))]);
+    let Some(kernels) = layers::norm(inputs.map(|input| &input.array)).map_err(|error| error.within(name(rule)))?
+    else {
+        return Ok(composed_as(name(rule), layer, &inputs, &again)?.remove(0));
+    };
     let result = (kernels.forward)(rule, inputs.map(|input| &input.array))?;
-    let primitive = || Primitive::Layer(Layer::LayerNorm { axes: inputs[1].rank(), eps: rule.eps });
-    Ok(Op::new(name(rule), &inputs).traced_as(primitive).finish(result, |save| {
+    Ok(Op::new(name(rule), &inputs).traced_as(|| Primitive::Layer(layer)).finish(result, |save| {
         for input in inputs {
             save.tensor(input);
         }
         move |back: &Backward| {
             if back.is_recording() {
-                return recorded_gradients(back, 3, &|x| {
-                    Ok(vec![composed!(x[0], recorded(rule, [&x[0], &x[1], &x[2]]))])
-                });
+                return recorded_gradients(back, 3, &again);
             }
             let arrays = [back.saved(0), back.saved(1), back.grad()].map(|raw| &raw.array);
             fused_gradients("the gradient of a normalisation", (kernels.backward)(rule, arrays)?)

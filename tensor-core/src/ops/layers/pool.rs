@@ -1,6 +1,6 @@
 //! The pooling primitives. Each gradient is a linear map whose own is its transpose, so they have every order.
 
-use crate::backend::cpu::layers::pool::{Geometry, KERNELS, NOWHERE};
+use crate::backend::layers::{self, NOWHERE, PoolGeometry as Geometry};
 use crate::error::{Result, bail};
 use crate::ir::{Layer, Primitive, Window};
 use crate::tensor::{Backward, Op, Raw, trace};
@@ -52,7 +52,7 @@ fn geometry(op: &str, axes: usize, window: Window, x: &Raw) -> Result<Geometry> 
 #[track_caller]
 pub fn max(axes: usize, window: Window, x: &Raw) -> Result<Raw> {
     let geometry = geometry(MAX[axes - 1], axes, window, x)?;
-    let [maxima, places] = (KERNELS.at(x.dtype()).max)(&geometry, &x.array)?;
+    let [maxima, places] = (layers::pool(&x.array)?.max)(&geometry, &x.array)?;
     Ok(Op::new(MAX[axes - 1], &[x]).traced_as(|| Primitive::Layer(Layer::MaxPool(window))).finish(maxima, |save| {
         save.tensor(&places.into());
         move |back: &Backward| {
@@ -65,7 +65,7 @@ pub fn max(axes: usize, window: Window, x: &Raw) -> Result<Raw> {
 
 /// Moves values from the places of the maxima, or `back` to them.
 fn route(geometry: Geometry, values: &Raw, places: &Raw, back: bool) -> Result<Raw> {
-    let kernels = KERNELS.at(values.dtype());
+    let kernels = layers::pool(&values.array)?;
     let result = if back { kernels.scatter } else { kernels.gather }(&geometry, &values.array, &places.array)?;
     Ok(Op::new("max_pool_gradient", &[values]).finish(result, |save| {
         save.tensor(places);
@@ -80,7 +80,7 @@ pub fn average(axes: usize, window: Window, count_padding: bool, x: &Raw) -> Res
 
 #[track_caller]
 fn averaged(op: &'static str, geometry: Geometry, count_padding: bool, x: &Raw) -> Result<Raw> {
-    let result = (KERNELS.at(x.dtype()).average)(&geometry, &x.array, count_padding)?;
+    let result = (layers::pool(&x.array)?.average)(&geometry, &x.array, count_padding)?;
     let primitive = || Primitive::Layer(Layer::AvgPool { window: geometry.window, count_padding });
     Ok(Op::new(op, &[x])
         .traced_as(primitive)
@@ -88,7 +88,7 @@ fn averaged(op: &'static str, geometry: Geometry, count_padding: bool, x: &Raw) 
 }
 
 fn spread(op: &'static str, geometry: Geometry, count_padding: bool, grad: &Raw) -> Result<Raw> {
-    let result = (KERNELS.at(grad.dtype()).spread)(&geometry, &grad.array, count_padding)?;
+    let result = (layers::pool(&grad.array)?.spread)(&geometry, &grad.array, count_padding)?;
     Ok(Op::new("avg_pool_gradient", &[grad])
         .finish(result, |_| move |back: &Backward| back.each(|_| averaged(op, geometry, count_padding, back.grad()))))
 }

@@ -1,11 +1,12 @@
 //! The cells, and the primitive that runs one over whole sequences.
 
-use super::{composed, recorded_gradients, typed};
-use crate::backend::Array;
-use crate::backend::cpu::layers::recurrent::{KERNELS, Pass, Record};
+use super::{composed, composed_as, recorded_gradients, typed};
+use crate::backend::layers::{self, Pass, Record};
+use crate::backend::{Array, Check, Device};
 use crate::dtype::{DType, Float};
 use crate::error::{Result, bail};
 use crate::ir::{Cell, Layer, Primitive};
+use crate::ops::index::passes;
 use crate::tensor::{Backward, Gradients, Op, Raw, Tensor, trace};
 
 tensor_core_macros::define_builtin_ops! {
@@ -49,8 +50,8 @@ impl Recurrent {
         (start, start + if self.initial { states(self.cell) } else { 0 })
     }
 
-    /// The steps of each sequence.
-    fn check(self, inputs: &[&Raw]) -> Result<Vec<usize>> {
+    #[track_caller]
+    fn check(self, inputs: &[&Raw]) -> Result<()> {
         let (op, (start, end)) = (name(self.cell), self.places());
         if inputs.len() != end + usize::from(self.lengths) {
             bail!(Value, "{op}: these settings don't take {} inputs", inputs.len());
@@ -81,16 +82,24 @@ impl Recurrent {
                 );
             }
         }
-        let Some(lengths) = inputs.get(end) else { return Ok(vec![steps; batch]) };
+        let Some(lengths) = inputs.get(end) else { return Ok(()) };
         if lengths.dtype() != DType::Int64 {
             bail!(DType, "{op}: the lengths must be int64, not {}", lengths.dtype());
         }
-        let checked = |(i, length): (usize, i64)| match usize::try_from(length) {
-            Ok(length) if length <= steps => Ok(length),
-            _ if trace::tolerates_value_errors(inputs) => Ok(0),
-            _ => bail!(Value, "{op}: sequence {i} has length {length}, but the input has {steps} steps"),
-        };
-        lengths.array.clone().into_vec()?.into_iter().enumerate().map(checked).collect()
+        if lengths.device() != Device::Cpu && lengths.device() != inputs[0].device() {
+            return Err(inputs[0].device().clash(lengths.device()).within(op));
+        }
+        passes(&lengths.array.contiguous()?, Check::Length { steps }.of(op), inputs)
+            .map(drop)
+            .map_err(|error| error.within(op))
+    }
+
+    /// The steps of each sequence. One with a bad length that was tolerated has none.
+    fn steps(self, inputs: &[&Raw]) -> Result<Vec<usize>> {
+        let (batch, steps) = (inputs[0].shape()[0], inputs[0].shape()[1]);
+        let Some(lengths) = inputs.get(self.places().1) else { return Ok(vec![steps; batch]) };
+        let taken = |length: i64| usize::try_from(length).ok().filter(|&length| length <= steps).unwrap_or(0);
+        Ok(lengths.array.clone().into_vec()?.into_iter().map(taken).collect())
     }
 
     /// Calls `work` with what the kernel takes.
@@ -114,14 +123,21 @@ impl Recurrent {
 
     #[track_caller]
     pub fn apply(self, inputs: &[&Raw]) -> Result<Vec<Raw>> {
-        let steps = self.check(inputs)?;
-        let (Record { output, gates, carried }, state) =
-            self.lend(inputs, &steps, KERNELS.at(inputs[0].dtype()).forward)?;
+        self.check(inputs)?;
+        let (Recurrent { cell, reverse, bias, initial, lengths }, end) = (self, self.places().1);
+        let layer = Layer::Recurrent { cell, reverse, bias, initial, lengths };
+        let kernels = layers::recurrent(inputs[..end].iter().map(|input| &input.array));
+        let Some(kernels) = kernels.map_err(|error| error.within(name(cell)))? else {
+            return composed_as(name(cell), layer, inputs, &|inputs| {
+                let lengths = inputs.get(end).map(|lengths| lengths.clone().to(inputs[0].device())).transpose()?;
+                Ok(composed!(inputs[0], recorded(self, &inputs[..end], lengths.as_ref())))
+            });
+        };
+        let steps = self.steps(inputs)?;
+        let (Record { output, gates, carried }, state) = self.lend(inputs, &steps, kernels.forward)?;
         let mut results: Vec<Raw> =
             [output].into_iter().chain(state).take(1 + states(self.cell)).map(Raw::from).collect();
-        let Recurrent { cell, reverse, bias, initial, lengths } = self;
-        let primitive = || Primitive::Layer(Layer::Recurrent { cell, reverse, bias, initial, lengths });
-        Op::new(name(cell), inputs).traced_as(primitive).finish_all(&mut results, |save| {
+        Op::new(name(cell), inputs).traced_as(|| Primitive::Layer(layer)).finish_all(&mut results, |save| {
             for input in inputs {
                 save.tensor(input);
             }
@@ -146,7 +162,7 @@ impl Recurrent {
             *grad = back.grad_of(result).map(|grad| grad.array.contiguous()).transpose()?;
         }
         let (record, wanted) = (Record { output, gates, carried }, [0, 1, 2].map(|input| back.needs(input)));
-        let backward = KERNELS.at(inputs[0].dtype()).backward;
+        let backward = layers::recurrent([&inputs[0].array])?.expect("the device has the kernel").backward;
         let found = self
             .lend(&inputs, lengths, |pass, _| backward(pass, &record, grads.each_ref().map(Option::as_ref), wanted))?;
         let others = found.biases.into_iter().filter(|_| self.bias).chain(found.state).map(Some);
@@ -190,7 +206,7 @@ fn recorded<F: Float>(layer: Recurrent, inputs: &[Raw], lengths: Option<&Raw>) -
             let (x, h) = (from_input.chunk(3, 1), from_state.chunk(3, 1));
             vec![gru_cell::run(&x[0] + &h[0], &x[1] + &h[1], &x[2], &h[2], &state[0])]
         };
-        let ended = padded.as_ref().map_or_else(|| Tensor::new(false), |padded| padded.select(1, step));
+        let ended = padded.as_ref().map_or_else(|| Tensor::number(false), |padded| padded.select(1, step));
         outputs[step] = next[0].masked_fill(&ended, 0).unsqueeze(1);
         state = state.iter().zip(&next).map(|(old, next)| ended.if_else(old, next)).collect();
     }

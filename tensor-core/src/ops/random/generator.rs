@@ -1,8 +1,6 @@
 //! The source of random numbers, and which one a thread uses.
 
-use crate::backend::Array;
-use crate::backend::cpu::random::{Distribution, Philox};
-use crate::dtype::{Element, kind};
+use crate::backend::{Array, Device, Draw, Philox};
 use crate::error::{Result, bail};
 use crate::tensor::{Tensor, trace};
 use std::cell::Cell;
@@ -30,7 +28,8 @@ pub fn manual_seed(seed: u64) {
 
 /// A source of random numbers: Philox4x32-10, with the seed as its key.
 ///
-/// A seed gives the same numbers on every CPU and with any number of threads. They are not PyTorch's
+/// A seed gives the same numbers on every CPU and GPU and with any number of threads, but for the last bits of a
+/// GPU's normal numbers. They are not PyTorch's
 /// numbers, and not fit for secrets. Random ops, dropout and new layers draw from their thread's
 /// generator, which [`scope`](Self::scope) swaps for another.
 ///
@@ -82,7 +81,7 @@ impl Generator {
     /// All that the generator holds, as a tensor for a checkpoint.
     #[doc(alias = "get_state")]
     pub fn state(&self) -> Tensor<u64> {
-        Tensor::new([STATE_VERSION, self.0.key, self.0.stream, self.0.position])
+        Device::Cpu.scope(|| Tensor::new([STATE_VERSION, self.0.key, self.0.stream, self.0.position]))
     }
 
     /// The generator that gave this [`state`](Self::state), or an error if it is not one.
@@ -103,15 +102,14 @@ impl Generator {
 
 /// Draws from this thread's generator. An error leaves the generator where it was.
 #[track_caller]
-pub(crate) fn draw<D: Distribution<Value: Element>>(
-    op: &'static str,
-    distribution: D,
-    shape: &[usize],
-) -> Result<Array> {
+pub(crate) fn draw(op: &'static str, distribution: Draw, device: Device, shape: &[usize]) -> Result<Array> {
+    let array = distribution.whole(device, CURRENT.get(), shape).map_err(|error| error.within(op))?;
+    reserve(op, distribution, shape).map(|_| array)
+}
+
+/// Moves this thread's generator past a draw, and says where that starts.
+#[track_caller]
+pub(crate) fn reserve(op: &'static str, distribution: Draw, shape: &[usize]) -> Result<Philox> {
     trace::refuse(op);
-    let mut array = Array::zeros(kind::<D::Value>(), shape).map_err(|error| error.within(op))?;
-    let mut philox = CURRENT.get();
-    philox.fill(distribution, array.data_mut().expect("the array is new"));
-    CURRENT.set(philox);
-    Ok(array)
+    Ok(CURRENT.replace(distribution.after(CURRENT.get(), shape)?))
 }

@@ -3,11 +3,12 @@
 mod generator;
 mod multinomial;
 
-pub(crate) use generator::draw;
 pub use generator::{Generator, manual_seed};
+pub(crate) use generator::{draw, reserve};
 
-use super::elementwise::{apply_raw, complex, mul};
-use crate::backend::cpu::random::{Integers, Normal32, Normal64, Uniform32, Uniform64};
+use super::elementwise::{apply_raw, complex, lt, mul};
+use crate::backend::Draw::{Integers, Normal32, Normal64, Uniform32, Uniform64};
+use crate::backend::{Check, Device, check};
 use crate::dtype::{DType, Differentiable, Element, Float, Real, Scalar, ToScalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Shape, sizes_of};
@@ -31,7 +32,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Differentiable,
     {
-        Ok(uniform("rand", T::DTYPE, &sizes_of("rand", &shape.written_sizes())?)?.typed())
+        Ok(uniform("rand", T::DTYPE, Device::current(), &sizes_of("rand", &shape.written_sizes())?)?.typed())
     }
 
     /// [`rand`](Self::rand) of this shape and dtype, untracked.
@@ -40,7 +41,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Differentiable,
     {
-        uniform("rand_like", T::DTYPE, self.raw.shape()).or_panic().typed()
+        uniform("rand_like", T::DTYPE, self.device(), self.raw.shape()).or_panic().typed()
     }
 
     /// Normal, with mean 0 and variance 1. Each part of a complex number has half of that variance.
@@ -59,7 +60,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Differentiable,
     {
-        Ok(normal("randn", T::DTYPE, &sizes_of("randn", &shape.written_sizes())?)?.typed())
+        Ok(normal("randn", T::DTYPE, Device::current(), &sizes_of("randn", &shape.written_sizes())?)?.typed())
     }
 
     /// [`randn`](Self::randn) of this shape and dtype, untracked.
@@ -68,7 +69,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Differentiable,
     {
-        normal("randn_like", T::DTYPE, self.raw.shape()).or_panic().typed()
+        normal("randn_like", T::DTYPE, self.device(), self.raw.shape()).or_panic().typed()
     }
 
     /// Whole numbers, uniform in `low..high`.
@@ -158,23 +159,23 @@ fn digits(dtype: DType) -> u32 {
 }
 
 #[track_caller]
-fn uniform(op: &'static str, dtype: DType, shape: &[usize]) -> Result<Raw> {
+fn uniform(op: &'static str, dtype: DType, device: Device, shape: &[usize]) -> Result<Raw> {
     let bits = digits(dtype);
-    let part = Raw::from(if bits > 32 { draw(op, Uniform64, shape)? } else { draw(op, Uniform32 { bits }, shape)? });
+    let part = Raw::from(draw(op, if bits > 32 { Uniform64 } else { Uniform32 { bits } }, device, shape)?);
     if !dtype.is_complex() {
         return part.cast(dtype);
     }
-    let im = uniform(op, part.dtype(), shape)?;
+    let im = uniform(op, part.dtype(), device, shape)?;
     apply_raw(complex::kernels().at(im.dtype()), &mut [Owned(part), Owned(im)])
 }
 
 #[track_caller]
-fn normal(op: &'static str, dtype: DType, shape: &[usize]) -> Result<Raw> {
-    let part = Raw::from(if digits(dtype) > 32 { draw(op, Normal64, shape)? } else { draw(op, Normal32, shape)? });
+fn normal(op: &'static str, dtype: DType, device: Device, shape: &[usize]) -> Result<Raw> {
+    let part = Raw::from(draw(op, if digits(dtype) > 32 { Normal64 } else { Normal32 }, device, shape)?);
     if !dtype.is_complex() {
         return part.cast(dtype);
     }
-    let im = normal(op, part.dtype(), shape)?;
+    let im = normal(op, part.dtype(), device, shape)?;
     let z = apply_raw(complex::kernels().at(im.dtype()), &mut [Owned(part), Owned(im)])?;
     apply_raw(mul::kernels().at(dtype), &mut [Owned(z), Number(Scalar::Float(std::f64::consts::FRAC_1_SQRT_2))])
 }
@@ -197,13 +198,14 @@ fn integers(dtype: DType, low: Scalar, high: Scalar, shape: &[usize]) -> Result<
         bail!(Value, "randint: the range {low}..{high} is empty");
     }
     check_exact("randint", dtype, low, high - 1)?;
-    Raw::from(draw("randint", Integers { low: low as i64, span: high.abs_diff(low) }, shape)?).cast(dtype)
+    Raw::from(draw("randint", Integers { low: low as i64, span: high.abs_diff(low) }, Device::current(), shape)?)
+        .cast(dtype)
 }
 
 #[track_caller]
 fn permutation(dtype: DType, n: usize) -> Result<Raw> {
     check_exact("randperm", dtype, 0, n as i128 - 1)?;
-    let mut array = draw("randperm", Integers { low: 0, span: 1 << 64 }, &[n])?;
+    let mut array = draw("randperm", Integers { low: 0, span: 1 << 64 }, Device::Cpu, &[n])?;
     let values = array.data_mut::<i64>().expect("the array is new");
     // Fisher and Yates's shuffle from the inside out: each slot's random bits are read just before it is filled.
     for i in 0..n {
@@ -211,18 +213,18 @@ fn permutation(dtype: DType, n: usize) -> Result<Raw> {
         values[i] = values[j];
         values[j] = i as i64;
     }
-    Raw::from(array).cast(dtype)
+    Raw::made(array.into_cast(dtype)?)
 }
 
 #[track_caller]
 fn bernoulli(probabilities: &Raw) -> Result<Raw> {
-    let wide = Raw::from(probabilities.array.clone()).cast(DType::Float64)?.array.contiguous()?;
-    if let Some(&bad) = wide.data::<f64>().iter().find(|p| !(0.0..=1.0).contains(*p)) {
-        bail!(Value, "bernoulli: a probability must be from 0 to 1, but one is {}", Scalar::Float(bad));
-    }
-    let mut draws = draw("bernoulli", Uniform64, wide.shape())?;
-    for (draw, p) in draws.data_mut::<f64>().expect("the array is new").iter_mut().zip(wide.data::<f64>()) {
-        *draw = f64::from(*draw < *p);
-    }
-    Raw::from(draws).cast(probabilities.dtype())
+    const OP: &str = "bernoulli";
+    let wide = probabilities
+        .array
+        .cast(DType::Float64)
+        .and_then(|wide| wide.contiguous())
+        .map_err(|error| error.within(OP))?;
+    check(&wide, Check::Probability.of(OP)).map_err(|error| error.within(OP))?;
+    let draws = draw(OP, Uniform64, wide.device(), wide.shape())?;
+    apply_raw(lt::kernels().of::<f64>(), &mut [Owned(draws.into()), Owned(wide.into())])?.cast(probabilities.dtype())
 }

@@ -1,8 +1,7 @@
-//! Positions drawn in proportion to weights.
+//! Positions drawn in proportion to weights, on the host.
 
 use super::draw;
-use crate::backend::Array;
-use crate::backend::cpu::random::Uniform64;
+use crate::backend::{Array, Device, Draw};
 use crate::dtype::{DType, Scalar, kind};
 use crate::error::{Result, bail};
 use crate::layout::Dims;
@@ -13,7 +12,7 @@ pub(super) fn sample(weights: &Raw, count: usize, replacement: bool) -> Result<R
     let Some(&classes @ 1..) = weights.shape().last() else {
         bail!(Shape, "multinomial: needs weights along a last axis, but the shape is {:?}", weights.shape());
     };
-    let weights = Raw::from(weights.array.clone()).cast(DType::Float64)?.array.contiguous()?;
+    let (device, weights) = (weights.device(), weights.array.host()?.into_cast(DType::Float64)?);
     let rows = weights.data::<f64>().chunks(classes);
     for (index, row) in rows.clone().enumerate() {
         check_row(index, row, if replacement { 1 } else { count.max(1) })?;
@@ -22,13 +21,13 @@ pub(super) fn sample(weights: &Raw, count: usize, replacement: bool) -> Result<R
     shape[weights.shape().len() - 1] = count;
     let mut result = Array::zeros(kind::<i64>(), &shape).map_err(|error| error.within("multinomial"))?;
     let independent = replacement || count <= 1;
-    let draws = draw("multinomial", Uniform64, if independent { &shape } else { weights.shape() })?;
+    let draws = draw("multinomial", Draw::Uniform64, Device::Cpu, if independent { &shape } else { weights.shape() })?;
     let draws = draws.data::<f64>().chunks(if independent { count.max(1) } else { classes });
     let outs = result.data_mut::<i64>().expect("the array is new").chunks_mut(count.max(1));
     for ((row, draws), out) in rows.zip(draws).zip(outs) {
         if independent { with_replacement(row, draws, out) } else { without_replacement(row, draws, out) }
     }
-    Ok(result.into())
+    Raw::from(result).to(device)
 }
 
 fn check_row(index: usize, row: &[f64], needed: usize) -> Result<()> {

@@ -31,7 +31,7 @@ impl<T: Element> Tensor<T> {
 
 fn equal(a: &Array, b: &Array) -> Result<bool> {
     let same = || op!(eq, Raw::from(a.clone()), Raw::from(b.clone()));
-    Ok(a.shape() == b.shape() && !super::fold::has_zero(&same()?)?)
+    Ok(a.shape() == b.shape() && super::fold::is_all_true(&same()?)?)
 }
 
 /// Panics unless a tensor has the shape of the expected one and is close to it, naming the worst element.
@@ -162,8 +162,7 @@ impl Tolerance {
     fn compare(self, actual: &Array, expected: &Array) -> Result<Option<Mismatch>> {
         let shape =
             layout::broadcast([actual.shape(), expected.shape()].into_iter()).map_err(|e| e.within("allclose"))?;
-        let (actual, expected) =
-            (actual.broadcast_to(&shape)?.contiguous()?, expected.broadcast_to(&shape)?.contiguous()?);
+        let (actual, expected) = (actual.broadcast_to(&shape)?.host()?, expected.broadcast_to(&shape)?.host()?);
         let (rtol, atol) = self.limits(actual.dtype());
         let mut found: Option<Mismatch> = None;
         for at in 0..actual.numel() {

@@ -1,6 +1,5 @@
 //! Elementwise ops on untyped tensors, for the formulas of this family.
 
-use crate::backend::Array;
 use crate::dtype::Scalar;
 use crate::error::Result;
 use crate::ops::elementwise::{apply_raw, if_else};
@@ -53,9 +52,4 @@ pub fn conjugate(x: Raw) -> Result<Raw> {
 /// The values alone, for ops that neither autograd nor a trace should see.
 pub fn bare(x: &Raw) -> Raw {
     x.array.clone().into()
-}
-
-/// Contiguous and in its compute dtype, as most kernels take it.
-pub fn dense(array: &Array) -> Result<Array> {
-    array.cast(array.dtype().compute())?.contiguous()
 }

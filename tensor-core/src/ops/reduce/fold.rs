@@ -1,9 +1,8 @@
 //! The primitive reductions and their gradients.
 
-use super::compose::{bare, conjugate, dense, masked, op};
+use super::compose::{bare, conjugate, masked, op};
 use super::{Along, scan};
-use crate::backend::Array;
-use crate::backend::cpu::reduce::{Folds, MAXIMA, MINIMA, POSITIONS, PRODUCTS, SUMS, Split, fold};
+use crate::backend::{Array, Device, Fold, fold, positions};
 use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Result, bail};
 use crate::ir::{Primitive, Reducer, Reduction};
@@ -42,39 +41,39 @@ pub fn reduce(reducer: Reducer, x: &Raw, along: &Along) -> Result<Raw> {
 fn compute(reducer: Reducer, x: &Array, along: &Along) -> Result<Array> {
     let dtype = x.dtype();
     match reducer {
-        Reducer::Sum => folded(&SUMS, x, along, 0)?.into_cast(dtype.summed()),
-        Reducer::Prod => folded(&PRODUCTS, x, along, 1)?.into_cast(dtype.summed()),
+        Reducer::Sum => folded(Fold::Sum, x, along, 0)?.into_cast(dtype.summed()),
+        Reducer::Prod => folded(Fold::Product, x, along, 1)?.into_cast(dtype.summed()),
         Reducer::Mean => {
-            let sum = Raw::from(folded(&SUMS, x, along, 0)?);
+            let sum = Raw::from(folded(Fold::Sum, x, along, 0)?);
             op!(div, sum, along.count(x.shape()) as f64)?.array.cast(dtype)
         }
-        Reducer::Max => extreme(&MAXIMA, x, along, dtype.compute())?.cast(dtype),
-        Reducer::Min => extreme(&MINIMA, x, along, dtype.compute())?.cast(dtype),
-        Reducer::ArgMax => position(&MAXIMA, x, along),
-        Reducer::ArgMin => position(&MINIMA, x, along),
+        Reducer::Max => extreme(Fold::Max, x, along, dtype.compute())?.cast(dtype),
+        Reducer::Min => extreme(Fold::Min, x, along, dtype.compute())?.cast(dtype),
+        Reducer::ArgMax => position(Fold::Max, x, along),
+        Reducer::ArgMin => position(Fold::Min, x, along),
         Reducer::All | Reducer::Any if x.numel() == 0 => filled(dtype, x, along, (reducer == Reducer::All).into()),
-        Reducer::All => extreme(&MINIMA, x, along, dtype),
-        Reducer::Any => extreme(&MAXIMA, x, along, dtype),
-        Reducer::LogSumExp => log_sum_exp(&dense(x)?.into(), along)?.array.cast(dtype),
+        Reducer::All => extreme(Fold::Min, x, along, dtype),
+        Reducer::Any => extreme(Fold::Max, x, along, dtype),
+        Reducer::LogSumExp => log_sum_exp(&x.dense()?.into(), along)?.array.cast(dtype),
     }
 }
 
 fn filled(dtype: DType, x: &Array, along: &Along, value: i128) -> Result<Array> {
-    Ok(Raw::full(Kind::of(dtype), &along.reduced(x.shape()), Scalar::Integer(value))?.array)
+    Ok(Raw::full(x.device(), Kind::of(dtype), &along.reduced(x.shape()), Scalar::Integer(value))?.array)
 }
 
 /// A sum or a product, which is `empty` over no elements. Half types give f32.
-fn folded(folds: &Folds, x: &Array, along: &Along, empty: i128) -> Result<Array> {
+fn folded(how: Fold, x: &Array, along: &Along, empty: i128) -> Result<Array> {
     if x.numel() == 0 {
-        return filled(x.dtype().summed().compute(), x, along, empty);
+        return filled(how.result(x.dtype()), x, along, empty);
     }
-    fold(folds, x, &along.axes, &along.reduced(x.shape()))
+    fold(how, x, &along.axes, &along.reduced(x.shape()))
 }
 
 /// An empty result has the dtype `empty`.
-fn extreme(folds: &Folds, x: &Array, along: &Along, empty: DType) -> Result<Array> {
+fn extreme(how: Fold, x: &Array, along: &Along, empty: DType) -> Result<Array> {
     if x.numel() > 0 {
-        return fold(folds, x, &along.axes, &along.reduced(x.shape()));
+        return fold(how, x, &along.axes, &along.reduced(x.shape()));
     }
     match along.axes.iter().find(|&&axis| x.shape()[axis] == 0) {
         Some(axis) => bail!(Shape, "axis {axis} of shape {:?} is empty, so it has no extreme", x.shape()),
@@ -82,20 +81,19 @@ fn extreme(folds: &Folds, x: &Array, along: &Along, empty: DType) -> Result<Arra
     }
 }
 
-fn position(folds: &Folds, x: &Array, along: &Along) -> Result<Array> {
+fn position(how: Fold, x: &Array, along: &Along) -> Result<Array> {
     if x.numel() == 0 {
-        return extreme(folds, x, along, DType::Int64);
+        return extreme(how, x, along, DType::Int64);
     }
     let (rank, axes) = (x.shape().len(), &along.axes);
     let (values, run) = match (axes.first(), axes.last()) {
-        (Some(&first), Some(&last)) if last - first + 1 == axes.len() => (dense(x)?, first..last + 1),
+        (Some(&first), Some(&last)) if last - first + 1 == axes.len() => (x.clone(), first..last + 1),
         _ => {
             let order: Dims = (0..rank).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
-            (dense(&x.view(x.layout().permute(&order)))?, rank - axes.len()..rank)
+            (x.view(x.layout().permute(&order)), rank - axes.len()..rank)
         }
     };
-    let extremes = fold(folds, &values, &run.clone().collect::<Dims>(), &along.reduced(x.shape()))?;
-    POSITIONS.at(x.dtype())(&values, &extremes, Split::new(values.shape(), run).inner)
+    positions(how, &values, run, &along.reduced(x.shape()))
 }
 
 fn log_sum_exp(x: &Raw, along: &Along) -> Result<Raw> {
@@ -141,7 +139,7 @@ fn gradient(reducer: Reducer, back: &Backward, along: &Along, shape: &[usize]) -
 
 /// For each element, the product of the others that it is reduced with.
 fn product_of_others(x: &Raw, along: &Along) -> Result<Raw> {
-    if !has_zero(x)? {
+    if !may_have_zero(x)? {
         return op!(div, reduce(Reducer::Prod, x, along)?, x);
     }
     let (mut others, mut rest) = (x.full_like(x.kind(), Scalar::Integer(1))?, x.clone());
@@ -154,7 +152,12 @@ fn product_of_others(x: &Raw, along: &Along) -> Result<Raw> {
     Ok(others)
 }
 
-pub fn has_zero(x: &Raw) -> Result<bool> {
+/// On a GPU it says yes, since to find out would be to wait.
+pub fn may_have_zero(x: &Raw) -> Result<bool> {
+    Ok(x.device() != Device::Cpu || !is_all_true(x)?)
+}
+
+pub fn is_all_true(x: &Raw) -> Result<bool> {
     let everywhere = Along::new("all", &(..), x)?;
-    Ok(!reduce(Reducer::All, &bare(x).cast(DType::Bool)?, &everywhere)?.array.data::<bool>()[0])
+    Ok(reduce(Reducer::All, &bare(x).cast(DType::Bool)?, &everywhere)?.array.host()?.data::<bool>()[0])
 }

@@ -1,9 +1,8 @@
 //! Running sums and products.
 
-use super::compose::{conjugate, dense, op};
-use super::fold::has_zero;
-use crate::backend::Array;
-use crate::backend::cpu::reduce::{CUMPRODS, CUMSUMS, RECURRENCES};
+use super::compose::{conjugate, op};
+use super::fold::may_have_zero;
+use crate::backend::{Array, Scan, scan};
 use crate::dtype::{Element, Scalar};
 use crate::error::{OrPanic, Result};
 use crate::ir::{Primitive, Reduction};
@@ -28,7 +27,7 @@ impl<T: Element> Tensor<T> {
 #[track_caller]
 pub fn cumsum(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
     let (axis, x) = (axis_index("cumsum", axis, x.shape())?, x.cast(x.dtype().summed())?);
-    let result = CUMSUMS.at(x.dtype())(&dense(&x.array)?, axis, reverse)?.cast(x.dtype())?;
+    let result = scan(Scan::Sum, &x.array, None, axis, reverse)?.cast(x.dtype())?;
     let primitive = || Primitive::Reduction(Reduction::Cumsum { axis, reverse });
     Ok(Op::new("cumsum", &[&x])
         .traced_as(primitive)
@@ -38,7 +37,7 @@ pub fn cumsum(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
 #[track_caller]
 pub fn cumprod(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
     let (axis, x) = (axis_index("cumprod", axis, x.shape())?, x.cast(x.dtype().summed())?);
-    let result = CUMPRODS.at(x.dtype())(&dense(&x.array)?, axis, reverse)?.cast(x.dtype())?;
+    let result = scan(Scan::Product, &x.array, None, axis, reverse)?.cast(x.dtype())?;
     let primitive = || Primitive::Reduction(Reduction::Cumprod { axis, reverse });
     Ok(Op::new("cumprod", &[&x]).traced_as(primitive).finish(result, |save| {
         save.tensor(&x);
@@ -52,7 +51,7 @@ fn cumprod_gradient(back: &Backward, axis: usize, reverse: bool) -> Result<Raw> 
     // A half result may have underflowed where the gradient does not.
     let y = if y.dtype() == x.dtype() { y.clone() } else { cumprod(&x, axis as i128, reverse)? };
     let (x, y) = (conjugate(x)?, conjugate(y)?);
-    let gradient = if has_zero(&x)? {
+    let gradient = if may_have_zero(&x)? {
         let carried = recurrence(&shifted(&x, axis, !reverse, 0)?, &grad, axis, !reverse)?;
         op!(mul, carried, shifted(&y, axis, reverse, 1)?)?
     } else {
@@ -64,7 +63,7 @@ fn cumprod_gradient(back: &Backward, axis: usize, reverse: bool) -> Result<Raw> 
 /// `y[i] = a[i] * y[i - 1] + b[i]`, for a compute dtype. Its gradient is the same op in the other
 /// direction, which gives products their gradients of every order without a division.
 fn recurrence(a: &Raw, b: &Raw, axis: usize, reverse: bool) -> Result<Raw> {
-    let result = RECURRENCES.at(a.dtype())(&dense(&a.array)?, &dense(&b.array)?, axis, reverse)?;
+    let result = scan(Scan::Recurrence, &b.array, Some(&a.array), axis, reverse)?;
     Ok(Op::new("cumprod", &[a, b]).finish(result, |save| {
         save.tensor(a);
         save.result(0);
@@ -84,7 +83,7 @@ pub fn shifted(x: &Raw, axis: usize, reverse: bool, first: i128) -> Result<Raw> 
     }
     let mut shape = Dims::from_slice(x.shape());
     let len = std::mem::replace(&mut shape[axis], 1);
-    let gap = Raw::full(x.kind(), &shape, Scalar::Integer(first))?.array;
+    let gap = Raw::full(x.device(), x.kind(), &shape, Scalar::Integer(first))?.array;
     let rest = x.array.view(x.array.layout().slice(axis, reverse.into(), len - 1, 1));
     let result = Array::concatenate(x.kind(), x.shape(), axis, &if reverse { [&rest, &gap] } else { [&gap, &rest] })?;
     Ok(Op::new("cumprod", &[x])

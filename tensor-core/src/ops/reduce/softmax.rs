@@ -1,10 +1,10 @@
 //! Softmax and its logarithm.
 
 use super::Along;
-use super::compose::{bare, dense, op};
+use super::compose::{bare, op};
 use super::fold::reduce;
 use crate::backend::Array;
-use crate::backend::cpu::reduce::{SOFTMAXES, SoftmaxRows, Split};
+use crate::backend::layers::{self, SoftmaxRows};
 use crate::dtype::{Element, Float};
 use crate::error::{OrPanic, Result};
 use crate::ir::{Primitive, Reducer, Reduction};
@@ -45,17 +45,17 @@ pub fn softmax(x: &Raw, axis: i128, log: bool) -> Result<Raw> {
     }))
 }
 
-/// The fused loops, if the rows are adjacent elements.
+/// The fused loops, if the device has them and the rows are adjacent elements.
 fn fused(values: &Raw, gradient: Option<&Raw>, axis: usize, log: bool) -> Result<Option<Array>> {
-    let Split { len, inner, .. } = Split::at(values.shape(), axis);
     if values.array.numel() == 0 {
-        return Array::zeros(values.kind(), values.shape()).map(Some);
-    } else if inner != 1 {
-        return Ok(None);
+        return Array::zeros_on(values.device(), values.kind(), values.shape()).map(Some);
     }
-    let gradient = gradient.map(|gradient| dense(&gradient.array)).transpose()?;
-    let rows = SoftmaxRows { values: &dense(&values.array)?, gradient: gradient.as_ref(), len, log };
-    SOFTMAXES.at(values.dtype())(rows)?.cast(values.dtype()).map(Some)
+    let adjacent = values.shape()[axis + 1..].iter().all(|&size| size == 1);
+    let Some(run) = layers::softmax([&values.array])?.filter(|_| adjacent) else { return Ok(None) };
+    let gradient = gradient.map(|gradient| gradient.array.dense()).transpose()?;
+    let rows =
+        SoftmaxRows { values: &values.array.dense()?, gradient: gradient.as_ref(), len: values.shape()[axis], log };
+    run(rows)?.cast(values.dtype()).map(Some)
 }
 
 fn forward(x: &Raw, axis: usize, log: bool) -> Result<Array> {

@@ -1,10 +1,10 @@
 //! Sorting. The values are gathered by their positions, and get their gradient from that.
 
-use crate::backend::cpu::reduce;
+use crate::backend;
 use crate::dtype::{Element, Ordered};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Primitive, Reduction};
-use crate::layout::{Axis, Dims, axis_index};
+use crate::layout::{Axis, axis_index};
 use crate::tensor::{Op, Raw, Tensor};
 
 impl<T: Element> Tensor<T> {
@@ -57,11 +57,7 @@ pub fn argsort(op: &'static str, x: &Raw, axis: i128, descending: bool, count: O
     if let Some(count) = count.filter(|&count| count > len) {
         bail!(Shape, "{op}: can't take {count} elements from axis {axis} of shape {:?}", x.shape());
     }
-    let mut order: Dims = (0..x.rank()).collect();
-    order.swap(axis, x.rank() - 1);
-    let rows = x.array.view(x.array.layout().permute(&order)).contiguous()?;
-    let positions = reduce::argsort(&rows, count.unwrap_or(len), descending)?;
-    let positions = positions.view(positions.layout().permute(&order)).contiguous()?;
+    let positions = backend::argsort(&x.array, axis, count.unwrap_or(len), descending)?;
     let primitive = || Primitive::Reduction(Reduction::Argsort { axis, descending, count });
     Ok(Op::new(op, &[x]).traced_as(primitive).finish_untracked(positions))
 }

@@ -26,7 +26,8 @@ pub fn record(name: &'static str, primitive: Option<Primitive>, inputs: &[&Raw],
         // What a mask selects where the example does not get to means nothing, and `max` refuses an empty axis.
         if op.selects_by_value() && recording.skipped().is_some() && result.shape().first() == Some(&0) {
             let shape = [&[1], &result.shape()[1..]].concat();
-            result.array = Array::zeros(result.kind(), &shape).unwrap_or_else(|_| result.array.clone());
+            result.array =
+                Array::zeros_on(result.device(), result.kind(), &shape).unwrap_or_else(|_| result.array.clone());
         }
         debug_assert_eq!(free.len(), result.rank(), "{name}");
         let shape = result.shape().iter().zip(free).map(|(&size, free)| (!free).then_some(size)).collect();

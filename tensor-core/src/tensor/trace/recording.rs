@@ -223,6 +223,12 @@ impl Recording {
     }
 
     pub fn constant(&mut self, array: &Array) -> Id {
+        // A number is read by listings and by the export, and goes with any device from the CPU.
+        let number = array.shape().is_empty().then(|| array.host()).transpose().unwrap_or_else(|error| {
+            self.failure.get_or_insert(error);
+            None
+        });
+        let array = number.as_ref().unwrap_or(array);
         let layout = array.layout();
         let contents = match array.bytes() {
             Some(bytes) if array.shape().is_empty() => Contents::Scalar(bytes.into()),

@@ -8,11 +8,13 @@ pub mod lanes;
 mod order;
 mod scan;
 mod softmax;
+mod squares;
 
 pub use fold::{Folds, MAXIMA, MINIMA, PRODUCTS, SUMS, fold};
 pub use order::{POSITIONS, argsort};
 pub use scan::{CUMPRODS, CUMSUMS, RECURRENCES};
 pub use softmax::{SOFTMAXES, SoftmaxRows};
+pub use squares::sum_of_squares;
 
 use std::ops::Range;
 

@@ -1,0 +1,100 @@
+//! Errors in the data, with one message whether the CPU finds them at once or a device later.
+
+use super::gpu::faults;
+use super::{Array, Device};
+use crate::dtype::{DType, Scalar};
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Dims;
+use std::panic::Location;
+
+/// What an op needs of its data.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Check {
+    /// Positions along an axis, as i64. They were `signed`, or else cast from an unsigned dtype.
+    Index { axis: usize, shape: Dims, signed: bool },
+    /// Lengths of sequences, as i64.
+    Length { steps: usize },
+    /// As f64.
+    Probability,
+    /// Elementwise kernels check it themselves.
+    Divisor,
+}
+
+/// A check, and the op that makes it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Site {
+    op: &'static str,
+    at: &'static Location<'static>,
+    check: Check,
+}
+
+/// Starts the remark on a late error that says where its op was.
+pub const QUEUED: &str = " (queued on ";
+
+impl Check {
+    #[inline]
+    #[track_caller]
+    pub fn of(self, op: &'static str) -> Site {
+        Site { op, at: Location::caller(), check: self }
+    }
+
+    /// For a bad value with these bits at this position.
+    #[cold]
+    pub(super) fn error(&self, position: usize, bits: u64) -> Error {
+        let (kind, message) = match self {
+            Check::Index { axis, shape, signed } => {
+                let bad = if *signed { i128::from(bits as i64) } else { i128::from(bits) };
+                (ErrorKind::Index, format!("index {bad} is out of range for axis {axis} of shape {shape:?}"))
+            }
+            Check::Length { steps } => (
+                ErrorKind::Value,
+                format!("sequence {position} has length {}, but the input has {steps} steps", bits as i64),
+            ),
+            Check::Probability => {
+                let bad = Scalar::Float(f64::from_bits(bits));
+                (ErrorKind::Value, format!("a probability must be from 0 to 1, but one is {bad}"))
+            }
+            Check::Divisor => (ErrorKind::Value, "integer division by zero".into()),
+        };
+        Error::new(kind, message)
+    }
+}
+
+impl Site {
+    pub(super) fn late_error(&self, device: Device, position: usize, bits: u64) -> Error {
+        self.check.error(position, bits).within(self.op).noting(format_args!("{QUEUED}{device} at {})", self.at))
+    }
+}
+
+/// Checks contiguous values. On the CPU the error comes now, without the op's name. From a device it comes with this
+/// thread's next read.
+pub fn check(values: &Array, site: Site) -> Result<()> {
+    let (dtype, last) = match site.check {
+        Check::Index { axis, ref shape, .. } => (DType::Int64, shape[axis] as i64 - 1),
+        Check::Length { steps } => (DType::Int64, steps as i64),
+        Check::Probability => (DType::Float64, 1f64.to_bits() as i64),
+        Check::Divisor => unreachable!("it is no range"),
+    };
+    assert!(values.dtype() == dtype && values.layout().is_contiguous());
+    let bad = match values.gpu() {
+        Some(gpu) => return gpu.check(values, [0, last as u64], site),
+        None if dtype == DType::Float64 => values
+            .data::<f64>()
+            .iter()
+            .map(|&p| (!(0.0..=1.0).contains(&p), p.to_bits()))
+            .enumerate()
+            .find(|(_, p)| p.0),
+        // The sign bit gathers both bounds, in a loop that vectorises at every level.
+        None if values.data::<i64>().iter().fold(0, |signs, &at| signs | at | last.wrapping_sub(at)) >= 0 => None,
+        None => {
+            values.data::<i64>().iter().map(|&at| (at < 0 || at > last, at as u64)).enumerate().find(|(_, at)| at.0)
+        }
+    };
+    bad.map_or(Ok(()), |(position, (_, bits))| Err(site.check.error(position, bits)))
+}
+
+/// Waits for the answers of the checks that this thread has queued, if there are any.
+#[inline]
+pub fn settle(device: Device) -> Result<()> {
+    if device == Device::Cpu { Ok(()) } else { faults::settle_on(None) }
+}

@@ -1,0 +1,210 @@
+//! Finds or compiles a kernel, and queues it.
+//!
+//! Nothing checks that a call's arguments are those of its kernel's text. So this is private to the back end, whose
+//! functions derive them from arrays that the seam has checked.
+
+use super::disk::Entry;
+use super::driver::{Argument, GROUP, Handle};
+use super::{Gpu, Memory, faults, lock, text};
+use crate::backend::{Array, Site};
+use crate::dtype::DType;
+use crate::error::{Result, bail};
+use smallvec::SmallVec;
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// More work than this is done in a loop, so that no driver meets a launch of 2^31 threads.
+const MOST_GROUPS: usize = 1 << 22;
+
+const FILES: [&str; 5] = [
+    include_str!("kernels/index.c"),
+    include_str!("kernels/matmul.c"),
+    include_str!("kernels/random.c"),
+    include_str!("kernels/reduce.c"),
+    include_str!("kernels/windows.c"),
+];
+
+/// A kernel of `kernels/`, which is the top of its file and the part under `//# name`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Written {
+    pub name: &'static str,
+    /// `$T`, and `$A`.
+    pub dtypes: [DType; 2],
+    /// `$V`, which also defines `VARIANT_$V`, and `$J`, the name of a primitive.
+    pub variant: &'static str,
+    pub join: &'static str,
+}
+
+impl Written {
+    pub fn new(name: &'static str, dtype: DType) -> Written {
+        Written { name, dtypes: [dtype; 2], variant: "", join: "" }
+    }
+
+    fn text(self, has_f64: bool) -> String {
+        let in_file = |file: &'static str| {
+            let mut parts = file.split("//# ");
+            let (top, own) = (parts.next()?, parts.find(|part| part.lines().next() == Some(self.name))?);
+            Some(format!("#define VARIANT_$V\n{top}{}", &own[self.name.len()..]))
+        };
+        let text = FILES.into_iter().find_map(in_file).expect("the kernel is in a file");
+        let text = text.replace("$A", text::code(self.dtypes[1])).replace("$V", self.variant).replace("$J", self.join);
+        text::instantiate(&text, self.dtypes[0], has_f64)
+    }
+}
+
+/// Stands for a text, and is faster to make. A user's op may have several.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Key {
+    Written(Written),
+    Map(SmallVec<[u64; 16]>),
+}
+
+#[derive(Clone, Copy)]
+pub struct Compiled {
+    kernel: Handle,
+    /// Whether its last arguments are a report and a site.
+    pub checks: bool,
+}
+
+#[derive(Default)]
+pub struct Cache {
+    by_key: Mutex<HashMap<Key, Compiled>>,
+    /// Held while a kernel is compiled, which so happens once. Threads whose kernels are known go on meanwhile.
+    by_text: Mutex<HashMap<String, Handle>>,
+}
+
+impl Gpu {
+    pub(super) fn compiled(&self, key: Key, write: impl FnOnce() -> String) -> Result<Compiled> {
+        if let Some(&known) = lock(&self.kernels.by_key).get(&key) {
+            return Ok(known);
+        }
+        let own = write();
+        let Some(text) = text::link(&own, self.traits.has_f64) else {
+            bail!(
+                Device,
+                "{} ({}) has no float64; cast to float32 on the CPU, before the move",
+                self.device,
+                self.name()
+            );
+        };
+        let mut by_text = lock(&self.kernels.by_text);
+        let kernel = by_text.get(&text).copied().map_or_else(|| self.retrying(|| self.build(&text)), Ok)?;
+        by_text.insert(text, kernel);
+        let compiled = Compiled { kernel, checks: own.contains("CLAIMS(") };
+        lock(&self.kernels.by_key).insert(key, compiled);
+        Ok(compiled)
+    }
+
+    fn build(&self, text: &str) -> Result<Handle> {
+        let entry = Entry::new(&self.traits.compiler, text);
+        // SAFETY: the entry has checked that the same compiler made these bytes.
+        let stored = entry.as_ref().and_then(Entry::read).and_then(|binary| unsafe { self.driver.load(&binary) }.ok());
+        if let Some(kernel) = stored {
+            return Ok(kernel);
+        }
+        let (kernel, binary) = self.driver.compile(text, entry.is_some())?;
+        _ = entry.map(|entry| entry.write(&binary));
+        Ok(kernel)
+    }
+
+    pub(super) fn call<'a>(&'static self) -> Call<'a> {
+        Call { gpu: self, arguments: SmallVec::new(), written: SmallVec::new() }
+    }
+}
+
+/// The arguments of a launch.
+pub struct Call<'a> {
+    gpu: &'static Gpu,
+    arguments: SmallVec<[Argument; 32]>,
+    written: SmallVec<[&'a Memory; 4]>,
+}
+
+impl<'a> Call<'a> {
+    fn memory(&mut self, array: Option<&'a Array>) -> Option<&'a Memory> {
+        let memory = array.map(|array| self.gpu.memory_of(array));
+        self.arguments.push(Argument::Memory(memory.map_or(0, |memory| memory.handle)));
+        memory
+    }
+
+    /// A pointer to the memory of an array that is written.
+    pub fn out(&mut self, array: impl Into<Option<&'a Array>>) -> &mut Self {
+        let memory = self.memory(array.into());
+        self.written.extend(memory);
+        self
+    }
+
+    /// A pointer to the memory of an array that is read.
+    pub fn pointer(&mut self, array: Option<&'a Array>) -> &mut Self {
+        self.memory(array);
+        self
+    }
+
+    /// `IN`.
+    pub fn input(&mut self, array: impl Into<Option<&'a Array>>) -> &mut Self {
+        let array = array.into();
+        self.pointer(array).sizes([array.map_or(0, |array| array.layout().offset())])
+    }
+
+    /// `IN3`. Axes of size 1 are broadcast.
+    pub fn input3(&mut self, array: impl Into<Option<&'a Array>>) -> &mut Self {
+        let array = array.into();
+        self.input(array).sizes([2, 1, 0].map(|back| array.map_or(0, |array| array.layout().stride_from_end(back))))
+    }
+
+    pub fn words(&mut self, words: impl IntoIterator<Item = u64>) -> &mut Self {
+        self.arguments.extend(words.into_iter().map(Argument::Word));
+        self
+    }
+
+    pub fn sizes(&mut self, sizes: impl IntoIterator<Item = usize>) -> &mut Self {
+        self.words(sizes.into_iter().map(|size| size as u64))
+    }
+
+    /// Runs a kernel of `kernels/` that has work for this many threads.
+    pub fn run(&mut self, kernel: Written, threads: usize) -> Result<()> {
+        self.run_checking(kernel, threads, None)
+    }
+
+    pub fn run_checking(&mut self, kernel: Written, threads: usize, site: Option<Site>) -> Result<()> {
+        if threads == 0 {
+            return Ok(());
+        }
+        let compiled = self.gpu.compiled(Key::Written(kernel), || kernel.text(self.gpu.traits.has_f64))?;
+        self.launch(compiled, threads, site)
+    }
+
+    /// Without a `site`, errors in the data go unreported.
+    pub fn launch(&mut self, compiled: Compiled, threads: usize, site: Option<Site>) -> Result<()> {
+        let gpu = self.gpu;
+        let mut queue = |report: Handle, number: usize| {
+            if compiled.checks {
+                self.arguments.extend([Argument::Memory(report), Argument::Word(number as u64)]);
+            }
+            let groups = threads.div_ceil(GROUP).min(MOST_GROUPS);
+            // SAFETY: see the top of this file.
+            gpu.retrying(|| unsafe { gpu.driver.launch(compiled.kernel, groups, &self.arguments) })
+        };
+        match site.filter(|_| compiled.checks) {
+            Some(site) => faults::watched(gpu, site, |report, number| queue(report.handle, number))?,
+            None => queue(0, 0)?,
+        }
+        gpu.launched(&self.written);
+        Ok(())
+    }
+}
+
+impl Gpu {
+    /// The memory of an array that queued work is about to use.
+    pub(super) fn memory_of<'a>(&self, array: &'a Array) -> &'a Memory {
+        let memory = array.memory().filter(|memory| std::ptr::eq(memory.gpu, self));
+        let memory = memory.expect("a kernel is given arrays of its own device");
+        faults::adopt(memory);
+        memory
+    }
+
+    pub(super) fn launched(&self, written: &[&Memory]) {
+        self.launches.fetch_add(1, Relaxed);
+        written.iter().for_each(|memory| faults::stamp(memory));
+    }
+}

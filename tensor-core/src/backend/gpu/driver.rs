@@ -1,0 +1,98 @@
+//! What CUDA and OpenCL each provide. All work of a device goes into one queue, and is done in order.
+
+use crate::dtype::DType;
+use crate::error::Result;
+
+/// A driver's name for a block of memory, or for a loaded kernel. No memory is 0.
+pub type Handle = usize;
+
+/// The threads of a group, which `prelude.c` and the kernels know too.
+pub const GROUP: usize = 256;
+
+/// An argument of a kernel. Each has eight bytes.
+#[derive(Clone, Copy)]
+pub enum Argument {
+    Memory(Handle),
+    Word(u64),
+}
+
+pub struct Traits {
+    pub name: String,
+    /// Differs wherever a compiled kernel would.
+    pub compiler: String,
+    pub has_f64: bool,
+    /// Whether it is the host's own processor.
+    pub is_processor: bool,
+    /// In bytes: all of its memory, and the largest block.
+    pub memory: usize,
+    pub largest: usize,
+    /// The most arguments of a kernel.
+    pub arguments: usize,
+}
+
+/// `c = a · b`, or `c += a · b`, for a batch of row-major matrices `c` that follow each other.
+pub struct Gemm {
+    pub dtype: DType,
+    pub batch: usize,
+    /// `[m, k, n]`.
+    pub sizes: [usize; 3],
+    pub factors: [Matrices; 2],
+    pub result: Handle,
+    pub adds: bool,
+}
+
+/// Matrices of which one axis is dense, counted in elements.
+pub struct Matrices {
+    pub memory: Handle,
+    pub offset: usize,
+    /// Whether that axis runs down the columns.
+    pub by_columns: bool,
+    /// The strides of the other axis, and of the batch.
+    pub leading: usize,
+    pub apart: usize,
+}
+
+/// An error for want of memory has the kind `Memory`, and the call may be made again.
+pub trait Driver: Send + Sync {
+    fn allocate(&self, bytes: usize) -> Result<Handle>;
+
+    /// # Safety
+    /// No queued work uses the block, and it is not named again.
+    unsafe fn free(&self, memory: Handle);
+
+    /// Is done with `bytes` when it returns.
+    ///
+    /// # Safety
+    /// The block is live, and large enough.
+    unsafe fn upload(&self, memory: Handle, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for the queue.
+    ///
+    /// # Safety
+    /// The block is live and holds the range, and `to` has room for it.
+    unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize) -> Result<()>;
+
+    /// The kernel `run` of a text, and the bytes that [`load`](Self::load) takes, if they are wanted.
+    fn compile(&self, text: &str, wants_binary: bool) -> Result<(Handle, Vec<u8>)>;
+
+    /// # Safety
+    /// `compile` made the bytes, with the same `Traits::compiler`.
+    unsafe fn load(&self, binary: &[u8]) -> Result<Handle>;
+
+    /// # Safety
+    /// The kernel takes these arguments, and with them stays within live blocks.
+    unsafe fn launch(&self, kernel: Handle, groups: usize, arguments: &[Argument]) -> Result<()>;
+
+    fn synchronize(&self) -> Result<()>;
+
+    /// Whether a vendor's library multiplies matrices of this dtype.
+    fn has_gemm(&self, _: DType) -> bool {
+        false
+    }
+
+    /// # Safety
+    /// The driver [`has_gemm`](Self::has_gemm), the matrices lie within live blocks, and all sizes fit an i32.
+    unsafe fn gemm(&self, _: &Gemm) -> Result<()> {
+        unreachable!("it has no library")
+    }
+}

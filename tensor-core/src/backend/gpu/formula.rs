@@ -1,0 +1,224 @@
+//! Writes the kernel of a formula.
+
+use super::text::{self, code};
+use crate::backend::Kernel;
+use crate::dtype::{DType, Kind};
+use crate::formula::{Action, Instruction, Recorded};
+use smallvec::SmallVec;
+use std::borrow::Cow;
+use std::fmt::Write;
+
+/// What a map computes.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// Its input, in the result's dtype.
+    Cast,
+    /// The sum of two inputs.
+    Sum,
+    Forward(&'static Kernel),
+    /// The gradients in this mask, from the inputs, the results and the results' gradients.
+    Backward(&'static Kernel, u128),
+    Formula(&'a Recorded),
+}
+
+impl<'a> Source<'a> {
+    /// Appends words that tell it from any other.
+    pub(super) fn identify(self, key: &mut SmallVec<[u64; 16]>) {
+        let address = |kernel: &Kernel| std::ptr::from_ref(kernel).addr() as u64;
+        match self {
+            Source::Cast => key.push(0),
+            Source::Sum => key.push(1),
+            Source::Forward(kernel) => key.extend([2, address(kernel)]),
+            Source::Backward(kernel, wanted) => key.extend([3, address(kernel), wanted as u64, (wanted >> 64) as u64]),
+            Source::Formula(formula) => {
+                key.extend([4, formula.instructions.len() as u64]);
+                for Instruction { action, args, dtype } in &formula.instructions {
+                    match *action {
+                        Action::Input(input) => key.extend([0, input as u64]),
+                        Action::Constant(value) => key.extend([1].into_iter().chain(words(value, *dtype))),
+                        Action::Call(name) => key.extend([2, name.as_ptr().addr() as u64, name.len() as u64]),
+                        Action::Cast | Action::Gate | Action::Whole(..) => key.push(3),
+                    }
+                    key.extend(
+                        [*dtype as u64, args.len() as u64].into_iter().chain(args.iter().map(|&arg| arg as u64)),
+                    );
+                }
+                key.extend(formula.results.iter().map(|result| result.map_or(u64::MAX, |at| at as u64)));
+            }
+        }
+    }
+
+    /// A plain formula with one result for each array that is written.
+    fn formula(self, first: DType) -> Cow<'a, Recorded> {
+        let input = |i, dtype| Instruction { action: Action::Input(i), args: SmallVec::new(), dtype };
+        Cow::Owned(match self {
+            Source::Cast => Recorded { instructions: vec![input(0, first)], results: vec![Some(0)] },
+            Source::Sum => {
+                let dtype = first.compute();
+                let sum = Instruction { action: Action::Call("add"), args: [0, 1][..].into(), dtype };
+                Recorded { instructions: vec![input(0, dtype), input(1, dtype), sum], results: vec![Some(2)] }
+            }
+            Source::Forward(kernel) => kernel.formula().plain(),
+            Source::Backward(kernel, wanted) => {
+                let mut formula = kernel.gradient_formula(wanted, u32::MAX, false).plain();
+                let mut inputs = 0..;
+                formula.results.retain(|_| inputs.next().is_some_and(|i| wanted >> i & 1 == 1));
+                formula
+            }
+            Source::Formula(formula) => return Cow::Borrowed(formula),
+        })
+    }
+}
+
+fn words(value: crate::dtype::Scalar, dtype: DType) -> [u64; 2] {
+    (Kind::of(dtype).encode)(value).0.words()
+}
+
+/// How a kernel reads an input.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    /// By any strides, or as a number if its bit in `numbers` is set. So one kernel serves most small calls.
+    Either,
+    Number,
+    /// One element for all of a thread's lanes.
+    Repeated,
+    /// A thread's lanes with one wide load.
+    Run,
+}
+
+/// All that a map's text depends on, besides its source.
+pub struct Form {
+    pub inputs: SmallVec<[(DType, Access); 6]>,
+    pub results: SmallVec<[DType; 2]>,
+    pub rank: usize,
+    /// The elements along the innermost axis that one thread takes.
+    pub lanes: usize,
+}
+
+/// Appends a line.
+macro_rules! line {
+    ($text:expr, $($format:tt)*) => { _ = writeln!($text, $($format)*) };
+}
+
+impl Form {
+    /// The words of an input that may be a number, after its pointer: its offset and strides, or the number's two.
+    pub fn slots(&self) -> usize {
+        1 + self.rank
+    }
+
+    /// The kernel takes `count, numbers, sizes..`, and then for each input and result a pointer and its slots.
+    pub fn text(&self, source: Source, has_f64: bool) -> String {
+        let formula = source.formula(self.inputs[0].0);
+        let (mut text, checks) = self.element(&formula, !matches!(source, Source::Backward(..)), has_f64);
+        let all: Vec<DType> = self.inputs.iter().map(|input| input.0).chain(self.results.iter().copied()).collect();
+        let is_run = |k: usize| self.lanes > 1 && self.inputs.get(k).is_none_or(|input| input.1 == Access::Run);
+        for (k, dtype) in all.iter().enumerate().filter(|(k, _)| is_run(*k)) {
+            let (lanes, align) = (self.lanes, (self.lanes * dtype.size()).min(16));
+            line!(text, "typedef struct ALIGNED({align}) {{ {} lanes[{lanes}]; }} Run{k};", code(*dtype));
+        }
+        text += "KERNEL(u64 count, u64 numbers";
+        (0..self.rank).for_each(|axis| _ = write!(text, ", u64 size{axis}"));
+        for (k, dtype) in all.iter().enumerate() {
+            _ = write!(text, ",\n    GLOBAL {}* p{k}", code(*dtype));
+            (0..self.slots()).for_each(|slot| _ = write!(text, ", u64 w{k}_{slot}"));
+        }
+        line!(text, "{}) {{", if checks { ", GLOBAL u64* report, u64 site" } else { "" });
+        line!(text, "EACH(job, (count + {0} - 1) / {0}) {{\nu64 i0 = job * {0};\nb8 bad = 0;", self.lanes);
+        for axis in 1..self.rank {
+            let inner = axis - 1;
+            line!(text, "u64 i{axis} = i{inner} < size{inner} ? 0 : i{inner} / size{inner};");
+            line!(text, "i{inner} -= i{axis} * size{inner};");
+        }
+        for k in 0..all.len() {
+            let steps: String = (0..self.rank).map(|axis| format!(" + i{axis} * w{k}_{}", axis + 1)).collect();
+            line!(text, "u64 at{k} = w{k}_0{steps};");
+        }
+        let call = |place: &dyn Fn(usize) -> String| self.call(&formula, place);
+        if self.lanes == 1 {
+            text += &call(&|k| format!("p{k}[at{k}]"));
+        } else {
+            let (lanes, runs) = (self.lanes, (0..all.len()).filter(|&k| is_run(k)));
+            let place = |k, run: String| if is_run(k) { run } else { format!("p{k}[at{k}]") };
+            line!(text, "if (i0 + {lanes} <= size0) {{");
+            for k in runs.clone() {
+                let load = format!(" = *(GLOBAL Run{k}*)(p{k} + at{k})");
+                line!(text, "Run{k} run{k}{};", if k < self.inputs.len() { &load } else { "" });
+            }
+            line!(text, "#pragma unroll\nfor (int lane = 0; lane < {lanes}; lane++)");
+            text += &call(&|k| place(k, format!("run{k}.lanes[lane]")));
+            runs.filter(|&k| k >= self.inputs.len())
+                .for_each(|k| line!(text, "*(GLOBAL Run{k}*)(p{k} + at{k}) = run{k};"));
+            line!(text, "}} else for (u64 lane = 0; i0 + lane < size0; lane++)");
+            text += &call(&|k| place(k, format!("p{k}[at{k} + lane]")));
+        }
+        text + if checks { "if (bad && CLAIMS(report, site)) report[1] = 0;\n}\n}\n" } else { "}\n}\n" }
+    }
+
+    /// The inputs that the formula reads, each with the dtype that it takes.
+    fn read(formula: &Recorded) -> impl Iterator<Item = (usize, usize, DType)> {
+        formula.instructions.iter().enumerate().filter_map(|(i, instruction)| match instruction.action {
+            Action::Input(input) => Some((i, input, instruction.dtype)),
+            _ => None,
+        })
+    }
+
+    /// A block that computes one element, whose operands are at `place`.
+    fn call(&self, formula: &Recorded, place: &dyn Fn(usize) -> String) -> String {
+        let (mut text, mut arguments, first) = (String::from("{\n"), String::from("&bad"), self.inputs.len());
+        for (_, k, taken) in Form::read(formula) {
+            let ((dtype, access), taken) = (self.inputs[k], code(taken));
+            let number = format!("of_words_{taken}(w{k}_0, w{k}_1)");
+            let element = format!("cast_{}_{taken}({})", code(dtype), place(k));
+            _ = match access {
+                // A cast takes a narrow float as it is, and is given no number of one.
+                Access::Either if text::definition(&format!("of_words_{taken}"), true).is_some() => {
+                    write!(arguments, ", numbers >> {k} & 1 ? {number} : {element}")
+                }
+                Access::Number => write!(arguments, ", {number}"),
+                _ => write!(arguments, ", {element}"),
+            };
+        }
+        for (j, &dtype) in self.results.iter().enumerate() {
+            line!(text, "{} r{j};", code(dtype));
+            _ = write!(arguments, ", &r{j}");
+        }
+        line!(text, "element({arguments});");
+        (0..self.results.len()).for_each(|j| line!(text, "{} = r{j};", place(first + j)));
+        text + "}\n"
+    }
+
+    /// The formula as a function, and whether it may find its data bad.
+    fn element(&self, formula: &Recorded, refuses: bool, has_f64: bool) -> (String, bool) {
+        let (mut text, mut checks) = (String::from("FN void element(b8* bad"), false);
+        Form::read(formula).for_each(|(i, _, dtype)| _ = write!(text, ", {} v{i}", code(dtype)));
+        self.results.iter().enumerate().for_each(|(j, &dtype)| _ = write!(text, ", {}* r{j}", code(dtype)));
+        text += ") {\n";
+        let dtype_of = |at: usize| code(formula.instructions[at].dtype);
+        for (i, Instruction { action, args, dtype }) in formula.instructions.iter().enumerate() {
+            let list = args.iter().map(|arg| format!("v{arg}")).collect::<Vec<_>>().join(", ");
+            let value = match *action {
+                Action::Input(_) => continue,
+                Action::Constant(value) => {
+                    let [low, high] = words(value, *dtype);
+                    format!("of_words_{}({low:#x}u, {high:#x}u)", code(*dtype))
+                }
+                Action::Cast => format!("cast_{}_{}({list})", dtype_of(args[0]), code(*dtype)),
+                Action::Call(name) => {
+                    let function = format!("{name}_{}", dtype_of(args[args.len() - 1]));
+                    if refuses && text::definition(&format!("refuses_{function}"), has_f64).is_some() {
+                        line!(text, "*bad |= refuses_{function}({list});");
+                        checks = true;
+                    }
+                    format!("{function}({list})")
+                }
+                Action::Gate | Action::Whole(..) => unreachable!("the formula is plain"),
+            };
+            line!(text, "{} v{i} = {value};", code(*dtype));
+        }
+        for (j, (result, &dtype)) in formula.results.iter().zip(&self.results).enumerate() {
+            let (from, value) = result.map_or(("i32", "0".into()), |at| (dtype_of(at), format!("v{at}")));
+            line!(text, "*r{j} = cast_{from}_{}({value});", code(dtype));
+        }
+        (text + "}\n", checks)
+    }
+}

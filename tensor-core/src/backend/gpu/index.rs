@@ -1,0 +1,89 @@
+//! Positions: made, checked, and read or written through. And random numbers, which are a function of theirs.
+
+use super::Gpu;
+use super::call::Written;
+use super::map::cell;
+use super::reduce::three;
+use crate::backend::{Array, Draw, Part, Philox, Scan, Site};
+use crate::dtype::{DType, kind};
+use crate::error::Result;
+
+/// Up to this many positions, a scatter's thread takes a whole line. Past it, sorting them first pays.
+const SHORT_LINE: usize = 64;
+
+impl Gpu {
+    pub fn iota(&'static self, count: usize, start: i64, step: i64) -> Result<Array> {
+        let out = Array::on_gpu(self, kind::<i64>(), &[count])?;
+        self.call()
+            .out(&out)
+            .words([count as u64, start as u64, step as u64])
+            .run(Written::new("iota", DType::Int64), count)?;
+        Ok(out)
+    }
+
+    /// Reports the first of contiguous values of eight bytes that is not within the bounds, which are given as bits.
+    pub fn check(&'static self, values: &Array, bounds: [u64; 2], site: Site) -> Result<()> {
+        assert!(values.kind().size == 8 && values.layout().is_contiguous());
+        let (count, kernel) = (values.numel(), Written::new("check", values.dtype()));
+        self.call().input(values).sizes([count]).words(bounds).run_checking(kernel, count, Some(site))
+    }
+
+    /// `index` broadcasts to `[outer, len, inner]`, which is the result's shape.
+    pub fn gather(&'static self, from: &Array, index: &Array) -> Result<Array> {
+        let ([outer, size, inner], [_, len, _]) = (three(from), three(index));
+        let out = Array::on_gpu(self, from.kind(), &[outer, len, inner])?;
+        (self.call().out(&out).input3(from).input3(index).sizes([out.numel(), size, len, inner]))
+            .run(Written::new("gather", cell(from.kind()).dtype), out.numel())?;
+        Ok(out)
+    }
+
+    /// `target` fills its buffer as `[outer, size, inner]`, and `index` broadcasts to the shape of `source`.
+    pub fn scatter(&'static self, target: &Array, size: usize, index: &Array, source: &Array, add: bool) -> Result<()> {
+        let [outer, len, inner] = three(source);
+        let order = (len > SHORT_LINE).then(|| self.argsort(index, false)).transpose()?;
+        let order = order.map(|order| order.view(order.layout().permute(&[0, 2, 1])));
+        let count = outer * inner * if order.is_some() { len } else { 1 };
+        let (dtype, variant) = if add { (target.dtype(), "add") } else { (cell(target.kind()).dtype, "replace") };
+        (self.call().out(target).input3(source).input3(index).input3(order.as_ref()))
+            .sizes([count, size, len, inner, order.is_some().into()])
+            .run(Written { variant, ..Written::new("scatter", dtype) }, count)
+    }
+
+    /// The coordinates of the true elements, as `[count, rank]`. It waits for the count.
+    pub fn nonzero(&'static self, mask: &Array) -> Result<Array> {
+        let (all, shape) = (mask.numel(), mask.shape());
+        let seen = self.scan(Scan::Sum, &mask.cast(DType::Int64)?.reshape(&[1, all, 1])?, None, false)?;
+        let count = match all {
+            0 => 0,
+            _ => seen.view(seen.layout().slice(1, all - 1, 1, 1)).host()?.data::<i64>()[0] as usize,
+        };
+        let out = Array::on_gpu(self, kind::<i64>(), &[count, shape.len()])?;
+        for (axis, &size) in shape.iter().enumerate().filter(|_| count > 0) {
+            (self.call().out(&out).input(&seen).sizes([
+                all,
+                shape.len(),
+                axis,
+                size,
+                shape[axis + 1..].iter().product(),
+            ]))
+            .run(Written::new("coordinates", DType::Int64), all)?;
+        }
+        Ok(out)
+    }
+
+    pub fn draw(&'static self, draw: Draw, from: Philox, shape: &[usize], part: Part) -> Result<Array> {
+        let out = Array::on_gpu(self, draw.kind(), shape)?;
+        let (variant, settings) = match draw {
+            Draw::Uniform32 { bits } => ("uniform", [bits.into(), 0]),
+            Draw::Uniform64 => ("uniform", [0; 2]),
+            Draw::Normal32 | Draw::Normal64 => ("normal", [0; 2]),
+            Draw::AtLeast { threshold } => ("at_least", [threshold.into(), 0]),
+            Draw::Integers { low, span } => ("integers", [low as u64, span as u64]),
+        };
+        (self.call().out(&out).words([out.numel() as u64, from.key, from.stream, from.position]))
+            .sizes([draw.per_block(), part.start, part.kept, part.period])
+            .words(settings)
+            .run(Written { variant, ..Written::new("draw", out.dtype()) }, out.numel().div_ceil(4))?;
+        Ok(out)
+    }
+}

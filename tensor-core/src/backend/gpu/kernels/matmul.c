@@ -1,0 +1,68 @@
+// Matrix products over a batch of two axes. `$T` is read and written, and `$C` is summed.
+
+#define MATRICES(x) IN($T, x), u64 x##_outer, u64 x##_inner, u64 x##_row, u64 x##_column
+#define ELEMENT(x, r, c) cast_$T_$C(AT(x, which / inner * x##_outer + which % inner * x##_inner + (r) * x##_row + (c) * x##_column))
+#define PRODUCT GLOBAL $T* out, MATRICES(a), MATRICES(b), IN($T, bias), u64 biased, u64 batch, u64 inner, u64 m, u64 k, u64 n
+#define STORE(r, c, sum) out[(which * m + (r)) * n + (c)] = cast_$C_$T(biased ? add_$C(sum, cast_$T_$C(AT(bias, c))) : (sum))
+
+//# tiled
+// A group makes 64 by 64 results, a thread 4 by 4 of them, from 16 steps of `k` at a time.
+KERNEL(PRODUCT) {
+    SHARED $C left[16][65], right[16][65];
+    u64 down = (m + 63) / 64, across = (n + 63) / 64;
+    u32 x = THREAD % 16, y = THREAD / 16;
+    for (u64 tile = GROUP; tile < batch * down * across; tile += GROUPS) {
+        u64 which = tile / across / down, top = tile / across % down * 64, side = tile % across * 64;
+        $C zero = cast_i32_$C(0), sums[16], totals[16];
+        for (int i = 0; i < 16; i++) sums[i] = totals[i] = zero;
+        for (u64 first = 0; first < k; first += 16) {
+            for (u32 at = THREAD; at < 1024; at += 256) {
+                // Neighbouring threads read along whichever axis is dense.
+                u32 r = a_column == 1 ? at / 16 : at % 64, p = a_column == 1 ? at % 16 : at / 64;
+                left[p][r] = top + r < m && first + p < k ? ELEMENT(a, top + r, first + p) : zero;
+                u32 c = b_row == 1 ? at / 16 : at % 64, q = b_row == 1 ? at % 16 : at / 64;
+                right[q][c] = side + c < n && first + q < k ? ELEMENT(b, first + q, side + c) : zero;
+            }
+            SYNC();
+            for (int p = 0; p < 16; p++) {
+#pragma unroll
+                for (int i = 0; i < 16; i++) sums[i] = mul_add_$C(left[p][y + i / 4 * 16], right[p][x + i % 4 * 16], sums[i]);
+            }
+            // Sums of sums keep the error of a long product small.
+            if (first % 256 == 240) {
+                for (int i = 0; i < 16; i++) {
+                    totals[i] = add_$C(totals[i], sums[i]);
+                    sums[i] = zero;
+                }
+            }
+            SYNC();
+        }
+        for (int i = 0; i < 16; i++) {
+            u64 r = top + y + i / 4 * 16, c = side + x + i % 4 * 16;
+            if (r < m && c < n) STORE(r, c, add_$C(totals[i], sums[i]));
+        }
+    }
+}
+
+//# thin
+// For products that would leave a tile mostly empty: `lanes` threads share one result.
+KERNEL(PRODUCT, u64 lanes) {
+    SHARED $C all[256];
+    u32 per_group = 256 / (u32)lanes, lane = THREAD % (u32)lanes;
+    for (u64 first = GROUP * per_group; first < batch * m * n; first += GROUPS * per_group) {
+        u64 job = first + THREAD / (u32)lanes, which = job / n / m, r = job / n % m, c = job % n;
+        $C total = cast_i32_$C(0);
+        for (u64 start = lane; start < k && which < batch; start += 256 * lanes) {
+            $C sum = cast_i32_$C(0);
+            for (u64 p = start; p < LEAST(k, start + 256 * lanes); p += lanes) sum = mul_add_$C(ELEMENT(a, r, p), ELEMENT(b, p, c), sum);
+            total = add_$C(total, sum);
+        }
+        all[THREAD] = total;
+        SYNC();
+        for (u32 left = (u32)lanes / 2; left > 0; left /= 2) {
+            if (lane < left) all[THREAD] = add_$C(all[THREAD], all[THREAD + left]);
+            SYNC();
+        }
+        if (lane == 0 && which < batch) STORE(r, c, all[THREAD]);
+    }
+}

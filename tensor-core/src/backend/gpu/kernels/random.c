@@ -1,0 +1,65 @@
+// Philox4x32-10 and the distributions of `cpu/random.rs`.
+
+//# draw
+FN void philox(u32* words, u64 key, u64 stream, u64 position) {
+    u32 a = (u32)position, b = (u32)(position >> 32), c = (u32)stream, d = (u32)(stream >> 32);
+    u32 low = (u32)key, high = (u32)(key >> 32);
+    for (int pass = 0; pass < 10; pass++) {
+        u64 first = (u64)a * 0xD2511F53u, second = (u64)c * 0xCD9E8D57u;
+        a = (u32)(second >> 32) ^ b ^ low;
+        b = (u32)second;
+        c = (u32)(first >> 32) ^ d ^ high;
+        d = (u32)first;
+        low += 0x9E3779B9u;
+        high += 0xBB67AE85u;
+    }
+    words[0] = a;
+    words[1] = b;
+    words[2] = c;
+    words[3] = d;
+}
+#define WORD(k) ((k) & 2 ? ((k) & 1 ? words[3] : words[2]) : ((k) & 1 ? words[1] : words[0]))
+#define PAIR(k) ((u64)WORD(2 * (k) + 1) << 32 | WORD(2 * (k)))
+#define UNIT(bits) (($T)(i64)((bits) >> 11) / 9007199254740992.0f)
+
+#if defined(VARIANT_uniform)
+FN $T drawn(const u32* words, u32 lane, u64 digits, u64 unused) {
+    return sizeof($T) == 8 ? UNIT(PAIR(lane)) : ($T)(WORD(lane) >> (32 - digits)) * (1 / ($T)((u64)1 << digits));
+}
+#elif defined(VARIANT_at_least)
+FN $T drawn(const u32* words, u32 lane, u64 threshold, u64 unused) { return WORD(lane) >= threshold; }
+#elif defined(VARIANT_integers)
+FN u64 upper(u64 a, u64 b) {
+    u64 middle = (a >> 32) * (u32)b + ((u64)(u32)a * (u32)b >> 32), other = (u64)(u32)a * (b >> 32) + (u32)middle;
+    return (a >> 32) * (b >> 32) + (middle >> 32) + (other >> 32);
+}
+// A span of 0 stands for 2^64.
+FN $T drawn(const u32* words, u32 lane, u64 low, u64 span) {
+    u64 fine = upper(PAIR(0), span), coarse = PAIR(1);
+    return ($T)(low + (span == 0 ? coarse : upper(coarse, span) + (coarse * span + fine < fine)));
+}
+#else
+FN $T drawn(const u32* words, u32 lane, u64 first, u64 second) {
+    b8 wide = sizeof($T) == 8;
+    u32 quarter = wide ? words[2] : WORD(lane | 1);
+    $T above_zero = wide ? 1 - UNIT(PAIR(0)) : (($T)(i32)(WORD(lane & 2) >> 1) + 0.5f) / 2147483648.0f;
+    $T angle = ((wide ? UNIT(PAIR(1)) : ($T)(quarter >> 8) / 16777216.0f) - 0.5f) * half_pi_$T();
+    $T radius = sqrt_$T(-2 * log_$T(above_zero)) * (quarter & 1 ? -1 : 1), sine = sin_$T(angle), cosine = cos_$T(angle);
+    return radius * (quarter & 2 ? (lane & 1 ? cosine : -sine) : (lane & 1 ? sine : cosine));
+}
+#endif
+
+// The result is `kept` elements out of every `period` of the whole draw, from `start`.
+KERNEL(GLOBAL $T* out, u64 count, u64 key, u64 stream, u64 position, u64 per_block, u64 start, u64 kept, u64 period,
+       u64 first, u64 second) {
+    EACH(job, (count + 3) / 4) {
+        u32 words[4];
+        u64 held = ~(u64)0;
+        for (u64 i = 4 * job; i < LEAST(count, 4 * job + 4); i++) {
+            u64 at = start + i / kept * period + i % kept, block = at >> (per_block / 2);
+            if (block != held) philox(words, key, stream, position + block);
+            held = block;
+            out[i] = drawn(words, (u32)(at & (per_block - 1)), first, second);
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Runs a formula over strided arrays, which also gives casts, copies and fills.
+
+use super::call::Key;
+use super::formula::{Access, Form};
+use super::walk::Walk;
+use super::{Gpu, Source};
+use crate::backend::{Array, Site};
+use crate::dtype::{Bits, DType, Kind};
+use crate::error::{Result, bail};
+use crate::layout::{same_shape, stretches_to};
+use smallvec::SmallVec;
+
+/// From this many elements on, a kernel of its own with wide loads is worth compiling.
+const WIDE_FROM: usize = 4096;
+
+/// An input of a map.
+#[derive(Clone, Copy)]
+pub enum Feed<'a> {
+    Array(&'a Array),
+    /// Stands for an array of this dtype, and is in its compute dtype.
+    Number(DType, Bits),
+}
+
+impl<'a> Feed<'a> {
+    /// An array on the CPU, which has no axes, is a number.
+    pub fn of(array: &'a Array) -> Result<Feed<'a>> {
+        Ok(match array.gpu() {
+            Some(_) => Feed::Array(array),
+            None => Feed::Number(array.dtype(), Bits::from_bytes(array.dense()?.bytes().expect("it is contiguous"))),
+        })
+    }
+
+    fn array(&self) -> Option<&'a Array> {
+        if let Feed::Array(array) = self { Some(array) } else { None }
+    }
+
+    fn dtype(&self) -> DType {
+        match self {
+            Feed::Array(array) => array.dtype(),
+            Feed::Number(dtype, _) => *dtype,
+        }
+    }
+}
+
+/// What moves elements of this size unchanged. So one kernel serves several dtypes.
+pub(super) fn cell(kind: &Kind) -> &'static Kind {
+    let unsigned = |dtype: &DType| dtype.is_integer() && !dtype.is_signed() && dtype.size() == kind.size;
+    Kind::of(DType::ALL.iter().copied().find(unsigned).unwrap_or(kind.dtype))
+}
+
+impl Gpu {
+    /// Writes all of `results`, which have one shape and disjoint layouts. An input may share memory with a result only
+    /// if it has its layout. Without a `site`, a zero divisor goes unreported.
+    pub fn map(&'static self, source: Source, inputs: &[Feed], results: &[&Array], site: Option<Site>) -> Result<()> {
+        let (shape, count) = (results[0].shape(), results[0].numel());
+        assert!(results.iter().all(|result| same_shape(result.shape(), shape) && result.layout().is_disjoint()));
+        assert!(inputs.iter().filter_map(Feed::array).all(|input| stretches_to(input.shape(), shape)));
+        if count == 0 {
+            return Ok(());
+        }
+        let arrays = || inputs.iter().map(Feed::array).chain(results.iter().copied().map(Some));
+        let mut walk = Walk::new(shape, arrays().map(|array| array.map(Array::layout)), 0);
+
+        let largest = arrays().flatten().map(|array| array.kind().size).max().unwrap_or(1);
+        let (lanes, rank) = ((16 / largest).max(4), walk.sizes.len());
+        let is_run = |(array, strides): (Option<&Array>, &[usize])| {
+            let mut starts = strides[1..].iter().copied().chain(array.map(|array| array.layout().offset()));
+            strides[0] == 0 || strides[0] == 1 && starts.all(|start| start % lanes == 0)
+        };
+        let wide = count >= WIDE_FROM
+            && (rank == 1 || walk.sizes[0].is_multiple_of(lanes))
+            && arrays().zip(walk.strides.iter().map(|strides| &strides[..])).all(is_run);
+        let arguments = |rank: usize| 4 + rank + walk.strides.len() * (2 + rank);
+        if arguments(rank) > self.traits.arguments {
+            let (operands, most) = (walk.strides.len(), self.traits.arguments);
+            bail!(
+                Device,
+                "{operands} operands of {rank} axes need more than the {most} arguments that a kernel on {} takes",
+                self.device
+            );
+        }
+        let rounded = if wide { rank } else { rank.next_multiple_of(4) };
+        walk.pad(if arguments(rounded) > self.traits.arguments { rank } else { rounded });
+
+        let access = |k: usize, input: &Feed| match input {
+            _ if !wide && k < 64 => Access::Either,
+            Feed::Number(..) => Access::Number,
+            Feed::Array(_) if wide && walk.strides[k][0] == 1 => Access::Run,
+            Feed::Array(_) => Access::Repeated,
+        };
+        let form = Form {
+            inputs: inputs.iter().enumerate().map(|(k, input)| (input.dtype(), access(k, input))).collect(),
+            results: results.iter().map(|result| result.dtype()).collect(),
+            rank: walk.sizes.len(),
+            lanes: if wide { lanes } else { 1 },
+        };
+        let mut key = SmallVec::from_slice(&[form.rank, form.lanes, inputs.len(), results.len()].map(|n| n as u64));
+        key.extend(form.inputs.iter().map(|&(dtype, access)| (dtype as u64) << 8 | access as u64));
+        key.extend(form.results.iter().map(|&dtype| dtype as u64));
+        source.identify(&mut key);
+        let compiled = self.compiled(Key::Map(key), || form.text(source, self.traits.has_f64))?;
+
+        let numbers =
+            inputs.iter().take(64).rev().fold(0, |mask, input| mask << 1 | u64::from(input.array().is_none()));
+        let mut call = self.call();
+        call.words([count as u64, numbers]).sizes(walk.sizes.iter().copied());
+        for (input, strides) in inputs.iter().zip(&walk.strides) {
+            match input {
+                Feed::Array(array) => call.input(*array).sizes(strides.iter().copied()),
+                Feed::Number(_, bits) => {
+                    call.pointer(None).words(bits.words().into_iter().chain(std::iter::repeat(0)).take(form.slots()))
+                }
+            };
+        }
+        for (&result, strides) in results.iter().zip(&walk.strides[inputs.len()..]) {
+            call.out(result).sizes([result.layout().offset()]).sizes(strides.iter().copied());
+        }
+        call.launch(compiled, count.div_ceil(form.lanes), site)
+    }
+
+    pub fn cast(&'static self, from: &Array, to: DType) -> Result<Array> {
+        let result = Array::on_gpu(self, Kind::of(to), from.shape())?;
+        self.map(Source::Cast, &[Feed::Array(from)], &[&result], None).map(|()| result)
+    }
+
+    /// Writes `from`, broadcast, to `to`, which has its size of element and shares no memory with it.
+    pub fn copy(&'static self, from: &Array, to: &Array) -> Result<()> {
+        let cell = cell(to.kind());
+        self.map(Source::Cast, &[Feed::Array(&from.reinterpret(cell)?)], &[&to.reinterpret(cell)?], None)
+    }
+
+    /// Writes one element of its dtype all over `to`.
+    pub fn fill(&'static self, value: Bits, to: &Array) -> Result<()> {
+        let cell = cell(to.kind());
+        self.map(Source::Cast, &[Feed::Number(cell.dtype, value)], &[&to.reinterpret(cell)?], None)
+    }
+
+    /// Adds `other`, broadcast, to an array that nothing else holds.
+    pub fn add_to(&'static self, total: &Array, other: &Array) -> Result<()> {
+        self.map(Source::Sum, &[Feed::Array(total), Feed::Array(other)], &[total], None)
+    }
+}

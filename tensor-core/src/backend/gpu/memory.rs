@@ -1,0 +1,172 @@
+//! A device's memory. Freed blocks are kept for reuse, which is safe at once since the queue runs in order.
+
+use super::driver::Handle;
+use super::faults::{self, Pending};
+use super::{Gpu, lock};
+use crate::error::{ErrorKind, Result, bail};
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Kept blocks are given back once they are this much more than twice the most that was ever in use.
+const SLACK: usize = 256 << 20;
+
+#[derive(Default)]
+pub struct Pool {
+    /// Without it each block has its exact size and is freed at once, so that a checker sees stray accesses.
+    keeps: bool,
+    free: HashMap<usize, Vec<Handle>>,
+    /// In bytes: what the driver has given, what is kept of that, what tensors hold, and the most that they held.
+    reserved: usize,
+    kept: usize,
+    pub used: usize,
+    pub peak: usize,
+    /// The peak that no reset lowers.
+    most: usize,
+}
+
+impl Pool {
+    pub fn new(keeps: bool) -> Pool {
+        Pool { keeps, ..Pool::default() }
+    }
+}
+
+/// A block of a device's memory.
+pub struct Memory {
+    pub gpu: &'static Gpu,
+    pub(super) handle: Handle,
+    /// The bytes that count as in use, and those of the block.
+    counted: usize,
+    size: usize,
+    /// The checks that its contents depend on, and whose answers nobody has read.
+    pub(super) pending: Mutex<Pending>,
+}
+
+impl Gpu {
+    /// Its contents are undefined.
+    pub fn allocate(&'static self, bytes: usize) -> Result<Memory> {
+        self.block(bytes, bytes)
+    }
+
+    pub(super) fn block(&'static self, bytes: usize, counted: usize) -> Result<Memory> {
+        let (mut pool, largest) = (lock(&self.pool), self.traits.largest.min(self.traits.memory));
+        // Eight sizes to each doubling, so that a block fits again when a shape changes a little.
+        let step = if pool.keeps { (1 << bytes.max(1).ilog2() >> 3).max(512) } else { 1 };
+        let size = bytes.checked_next_multiple_of(step).filter(|&size| size <= largest).unwrap_or(bytes);
+        let handle = match pool.free.get_mut(&size).and_then(Vec::pop) {
+            _ if size == 0 => 0,
+            Some(handle) => {
+                pool.kept -= size;
+                handle
+            }
+            None => match self.reserve(&mut pool, size) {
+                Err(error) if error.kind() == ErrorKind::Memory => bail!(
+                    Memory,
+                    "can't allocate {bytes} bytes on {}, where tensors hold {} of {}: {error}",
+                    self.device,
+                    pool.used,
+                    self.traits.memory
+                ),
+                outcome => outcome?,
+            },
+        };
+        pool.used += counted;
+        (pool.peak, pool.most) = (pool.peak.max(pool.used), pool.most.max(pool.used));
+        Ok(Memory { gpu: self, handle, counted, size, pending: Mutex::default() })
+    }
+
+    /// Some drivers promise memory that they don't have, so the count is kept here too.
+    fn reserve(&self, pool: &mut Pool, size: usize) -> Result<Handle> {
+        if size > self.traits.largest {
+            bail!(Memory, "a block there has {} bytes at most", self.traits.largest);
+        }
+        if pool.kept > 2 * pool.most + SLACK {
+            self.release(pool)?;
+        }
+        let attempt = |pool: &Pool| match size > self.traits.memory - pool.reserved {
+            true => bail!(Memory, "out of memory"),
+            false => self.driver.allocate(size),
+        };
+        let handle = match attempt(pool) {
+            Err(error) if error.kind() == ErrorKind::Memory => self.release(pool).and_then(|()| attempt(pool)),
+            outcome => outcome,
+        }?;
+        pool.reserved += size;
+        Ok(handle)
+    }
+
+    fn release(&self, pool: &mut Pool) -> Result<()> {
+        self.driver.synchronize()?;
+        // SAFETY: the queue is done with the kept blocks, and nothing else names them.
+        pool.free.drain().flat_map(|(_, blocks)| blocks).for_each(|handle| unsafe { self.driver.free(handle) });
+        pool.reserved -= std::mem::take(&mut pool.kept);
+        Ok(())
+    }
+
+    /// Gives the kept blocks back to the driver.
+    pub fn empty_cache(&self) -> Result<()> {
+        self.release(&mut lock(&self.pool))
+    }
+
+    pub fn reset_peak(&self) {
+        let mut pool = lock(&self.pool);
+        pool.peak = pool.used;
+    }
+
+    /// Runs a call of the driver, and once more with the kept blocks freed if it finds no memory.
+    pub(super) fn retrying<R>(&self, mut call: impl FnMut() -> Result<R>) -> Result<R> {
+        match call() {
+            Err(error) if error.kind() == ErrorKind::Memory => self.empty_cache().and_then(|()| call()),
+            outcome => outcome,
+        }
+        .map_err(|error| error.within(self.device))
+    }
+}
+
+impl Memory {
+    /// Fills the start of a block that nothing else has seen.
+    pub fn upload(&mut self, bytes: &[u8]) -> Result<()> {
+        assert!(bytes.len() <= self.size);
+        // SAFETY: the block is live, and large enough.
+        self.gpu
+            .retrying(|| if bytes.is_empty() { Ok(()) } else { unsafe { self.gpu.driver.upload(self.handle, bytes) } })
+    }
+
+    /// Waits for the queue, and raises an error in the data that came before.
+    ///
+    /// # Safety
+    /// `to` has room for `len` bytes.
+    pub unsafe fn download(&self, offset: usize, to: *mut u8, len: usize) -> Result<()> {
+        faults::adopt(self);
+        faults::read_reports(None)?;
+        self.gpu.downloads.fetch_add(1, Relaxed);
+        // SAFETY: the caller's.
+        unsafe { self.read(offset, to, len) }
+    }
+
+    /// # Safety
+    /// As for [`download`](Self::download).
+    pub(super) unsafe fn read(&self, offset: usize, to: *mut u8, len: usize) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.size));
+        // SAFETY: the caller's, and the check above.
+        self.gpu.retrying(|| unsafe { self.gpu.driver.download(self.handle, offset, to, len) })
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if self.size == 0 {
+            return;
+        }
+        let mut pool = lock(&self.gpu.pool);
+        (pool.used, pool.kept) = (pool.used - self.counted, pool.kept + self.size);
+        pool.free.entry(self.size).or_default().push(self.handle);
+        if !pool.keeps {
+            // A device that has failed says so at its next use.
+            _ = self.gpu.release(&mut pool);
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The GPU back end: one generator of kernels, and two thin drivers that run them.
+#![cfg_attr(not(all(feature = "cuda", feature = "opencl")), allow(dead_code, reason = "only drivers use some of it"))]
+
+mod call;
+pub mod conv;
+#[cfg(feature = "cuda")]
+mod cublas;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod disk;
+mod driver;
+pub mod faults;
+mod formula;
+mod index;
+mod map;
+mod matmul;
+mod memory;
+#[cfg(feature = "opencl")]
+mod opencl;
+pub mod pool;
+mod reduce;
+mod text;
+mod walk;
+
+pub use formula::Source;
+pub use map::Feed;
+pub use memory::Memory;
+
+use super::{Device, Stats};
+use crate::dtype::DType;
+use crate::error::{Result, bail};
+use driver::{Driver, Traits};
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// An open device. It stays open until the process ends.
+pub struct Gpu {
+    pub device: Device,
+    driver: Box<dyn Driver>,
+    traits: Traits,
+    pool: Mutex<memory::Pool>,
+    kernels: call::Cache,
+    launches: AtomicUsize,
+    downloads: AtomicUsize,
+}
+
+// No panic leaves a device half changed, so tensors on it may cross `catch_unwind`.
+impl RefUnwindSafe for Gpu {}
+impl UnwindSafe for Gpu {}
+
+static OPENED: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// How many devices one driver has, and how to open one of them.
+type Family = (fn() -> Result<usize>, fn(usize) -> Result<(Box<dyn Driver>, Traits)>);
+
+fn family(device: Device) -> Result<Family> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(_) => Ok((cuda::count, cuda::open)),
+        #[cfg(feature = "opencl")]
+        Device::OpenCl(_) => Ok((opencl::count, opencl::open)),
+        _ => bail!(Device, "tensor-core was built without its feature `{}`; turn it on", device.parts().0),
+    }
+}
+
+/// The devices that can be opened.
+pub fn available() -> impl Iterator<Item = &'static Gpu> {
+    [Device::Cuda, Device::OpenCl].into_iter().flat_map(|device| {
+        let count = {
+            let _one_at_a_time = lock(&OPENED);
+            family(device(0)).and_then(|(count, _)| count()).unwrap_or(0)
+        };
+        (0..count).filter_map(move |index| Gpu::open(device(index)).ok())
+    })
+}
+
+/// A number in the environment.
+fn setting(name: &str) -> Result<Option<usize>> {
+    let Some(text) = std::env::var_os(name).filter(|text| !text.is_empty()) else { return Ok(None) };
+    match text.to_string_lossy().parse() {
+        Ok(number) => Ok(Some(number)),
+        Err(_) => bail!(Value, "{name} must be a whole number, but it is {text:?}"),
+    }
+}
+
+impl Gpu {
+    pub fn opened(device: Device) -> Option<&'static Gpu> {
+        lock(&OPENED).iter().copied().find(|gpu| gpu.device == device)
+    }
+
+    pub fn open(device: Device) -> Result<&'static Gpu> {
+        let mut opened = lock(&OPENED);
+        if let Some(gpu) = opened.iter().find(|gpu| gpu.device == device) {
+            return Ok(gpu);
+        }
+        let gpu = Gpu::new(device).map_err(|error| error.within(format_args!("can't use {device}")))?;
+        opened.push(Box::leak(Box::new(gpu)));
+        Ok(opened[opened.len() - 1])
+    }
+
+    fn new(device: Device) -> Result<Gpu> {
+        let ((count, open), (name, index)) = (family(device)?, device.parts());
+        match count()? {
+            0 => bail!(Device, "the driver finds no device"),
+            count if index >= count => bail!(Device, "there is no such device; the last is {name}:{}", count - 1),
+            _ => {}
+        }
+        let (driver, mut traits) = open(index)?;
+        traits.memory = traits.memory.min(setting("TENSOR_CORE_DEVICE_MEMORY")?.unwrap_or(usize::MAX));
+        traits.has_f64 &= setting("TENSOR_CORE_DEVICE_F64")? != Some(0);
+        let pool = Mutex::new(memory::Pool::new(setting("TENSOR_CORE_DEVICE_CACHE")? != Some(0)));
+        Ok(Gpu { device, driver, traits, pool, kernels: Default::default(), launches: 0.into(), downloads: 0.into() })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.traits.name
+    }
+
+    pub fn is_processor(&self) -> bool {
+        self.traits.is_processor
+    }
+
+    /// The dtype of the same family that has the most digits here.
+    pub fn widest(&self, dtype: DType) -> DType {
+        text::widest(dtype, self.traits.has_f64)
+    }
+
+    pub fn stats(&self) -> Stats {
+        let (pool, [launches, downloads]) =
+            (lock(&self.pool), [&self.launches, &self.downloads].map(|n| n.load(Relaxed)));
+        Stats { memory: pool.used, peak_memory: pool.peak, launches, downloads }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.driver.synchronize().map_err(|error| error.within(self.device))?;
+        faults::settle_on(Some(self))
+    }
+}

@@ -1,0 +1,189 @@
+//! The OpenCL driver.
+
+use super::driver::{Argument, Driver, GROUP, Handle, Traits};
+use super::lock;
+use crate::error::{Error, ErrorKind, Result, bail};
+use opencl3::command_queue::{self as queue, CommandQueue};
+use opencl3::context::Context;
+use opencl3::device::{self, CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, Device};
+use opencl3::error_codes::{self as codes, ClError};
+use opencl3::event::Event;
+use opencl3::kernel::{self, Kernel};
+use opencl3::memory::{self, CL_MEM_COPY_HOST_PTR, CL_MEM_READ_WRITE};
+use opencl3::platform::get_platforms;
+use opencl3::program::Program;
+use opencl3::types::{CL_BLOCKING, cl_event};
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::ptr::{null, null_mut, with_exposed_provenance_mut};
+use std::sync::{Arc, Mutex};
+
+/// An upload up to this size goes through a buffer of its own, and so does not wait for the queue.
+const STAGED: usize = 4 << 20;
+
+struct OpenCl {
+    context: Context,
+    queue: Arc<CommandQueue>,
+    options: &'static str,
+    is_processor: bool,
+    /// A kernel holds its arguments, so one thread at a time sets them and queues it.
+    launching: Mutex<()>,
+}
+
+/// A runtime on the host's processor compiles in threads of its own, which crash if the process ends under them.
+/// So a thread that has queued work there waits for it as it ends.
+struct Unfinished(Arc<CommandQueue>);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        _ = self.0.finish();
+    }
+}
+
+thread_local! {
+    static UNFINISHED: RefCell<Vec<Unfinished>> = const { RefCell::new(Vec::new()) };
+}
+
+fn failed(code: impl Into<ClError>) -> Error {
+    let error = code.into();
+    let no_memory = [codes::CL_MEM_OBJECT_ALLOCATION_FAILURE, codes::CL_OUT_OF_RESOURCES, codes::CL_OUT_OF_HOST_MEMORY];
+    let kind = if no_memory.contains(&error.0) { ErrorKind::Memory } else { ErrorKind::Device };
+    Error::new(kind, format!("OpenCL reports {error}"))
+}
+
+fn pointer(handle: Handle) -> *mut c_void {
+    with_exposed_provenance_mut(handle)
+}
+
+fn queued(event: Result<cl_event, i32>) -> Result<()> {
+    event.map(|event| drop(Event::new(event))).map_err(failed)
+}
+
+/// Those of all platforms, with the host's processor last.
+fn devices() -> Result<Vec<Device>> {
+    const DRIVER: &str = "install your GPU vendor's OpenCL driver, or PoCL (`pocl-opencl-icd`) to run on the processor";
+    let platforms = match get_platforms() {
+        Ok(platforms) => platforms,
+        Err(ClError(codes::DLOPEN_RUNTIME_LOAD_FAILED)) => {
+            bail!(Device, "the OpenCL library (libOpenCL) was not found; {DRIVER}")
+        }
+        Err(error) => bail!(Device, "OpenCL has no driver ({error}); {DRIVER}"),
+    };
+    let all = platforms.iter().flat_map(|platform| platform.get_devices(CL_DEVICE_TYPE_ALL).unwrap_or_default());
+    let (last, first): (Vec<_>, Vec<_>) = all.map(Device::new).partition(is_processor);
+    Ok([first, last].concat())
+}
+
+fn is_processor(device: &Device) -> bool {
+    device.dev_type().is_ok_and(|class| class & CL_DEVICE_TYPE_CPU != 0)
+}
+
+pub fn count() -> Result<usize> {
+    Ok(devices()?.len())
+}
+
+pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
+    let device = devices()?[index];
+    let describe = || -> Result<_, ClError> {
+        let exact = device.single_fp_config()? & device::CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0;
+        let options = if exact { "-w -cl-fp32-correctly-rounded-divide-sqrt" } else { "-w" };
+        let traits = Traits {
+            name: device.name()?,
+            compiler: format!("{} {} {} {options}", device.name()?, device.version()?, device.driver_version()?),
+            has_f64: device.extensions()?.contains("cl_khr_fp64"),
+            is_processor: is_processor(&device),
+            memory: device.global_mem_size()?.try_into().unwrap_or(usize::MAX),
+            largest: device.max_mem_alloc_size()?.try_into().unwrap_or(usize::MAX),
+            arguments: device.max_parameter_size()? / 8,
+        };
+        Ok((traits, options, device.max_work_group_size()?))
+    };
+    let (traits, options, threads) = describe().map_err(failed)?;
+    if threads < GROUP {
+        bail!(Device, "{} runs groups of {threads} threads, and {GROUP} are needed", traits.name);
+    }
+    let context = Context::from_device(&device).map_err(failed)?;
+    let queue = Arc::new(CommandQueue::create_default(&context, 0).map_err(failed)?);
+    Ok((
+        Box::new(OpenCl { context, queue, options, is_processor: traits.is_processor, launching: Mutex::new(()) }),
+        traits,
+    ))
+}
+
+/// The kernel is never released, and keeps its program alive.
+fn kernel_of(program: &Program) -> Result<Handle> {
+    Ok(std::mem::ManuallyDrop::new(Kernel::create(program, "run").map_err(failed)?).get().expose_provenance())
+}
+
+impl Driver for OpenCl {
+    fn allocate(&self, bytes: usize) -> Result<Handle> {
+        // SAFETY: the context is live, and no host memory is named.
+        let buffer = unsafe { memory::create_buffer(self.context.get(), CL_MEM_READ_WRITE, bytes, null_mut()) };
+        Ok(buffer.map_err(failed)?.expose_provenance())
+    }
+
+    unsafe fn free(&self, memory: Handle) {
+        // SAFETY: the caller's.
+        _ = unsafe { memory::release_mem_object(pointer(memory)) };
+    }
+
+    unsafe fn upload(&self, memory: Handle, bytes: &[u8]) -> Result<()> {
+        let (queue, to, from, len) = (self.queue.get(), pointer(memory), bytes.as_ptr().cast::<c_void>(), bytes.len());
+        // SAFETY: the caller's. Both ways read the bytes before they return, and a released buffer outlives its copy.
+        unsafe {
+            if len > STAGED {
+                return queued(queue::enqueue_write_buffer(queue, to, CL_BLOCKING, 0, len, from, 0, null()));
+            }
+            let stage = memory::create_buffer(self.context.get(), CL_MEM_COPY_HOST_PTR, len, from.cast_mut());
+            let stage = stage.map_err(failed)?;
+            let outcome = queued(queue::enqueue_copy_buffer(queue, stage, to, 0, 0, len, 0, null()));
+            _ = memory::release_mem_object(stage);
+            outcome
+        }
+    }
+
+    unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize) -> Result<()> {
+        let (queue, from) = (self.queue.get(), pointer(memory));
+        // SAFETY: the caller's, and the read is over when it returns.
+        queued(unsafe { queue::enqueue_read_buffer(queue, from, CL_BLOCKING, offset, len, to.cast(), 0, null()) })
+    }
+
+    fn compile(&self, text: &str, wants_binary: bool) -> Result<(Handle, Vec<u8>)> {
+        let program = Program::create_and_build_from_source(&self.context, text, self.options)
+            .map_err(|log| Error::new(ErrorKind::Device, format!("OpenCL can't compile a kernel: {log}")))?;
+        let binaries = if wants_binary { program.get_binaries().unwrap_or_default() } else { Vec::new() };
+        Ok((kernel_of(&program)?, binaries.into_iter().next().unwrap_or_default()))
+    }
+
+    unsafe fn load(&self, binary: &[u8]) -> Result<Handle> {
+        kernel_of(&Program::create_and_build_from_binary(&self.context, &[binary], self.options).map_err(failed)?)
+    }
+
+    unsafe fn launch(&self, kernel: Handle, groups: usize, arguments: &[Argument]) -> Result<()> {
+        if self.is_processor {
+            _ = UNFINISHED.try_with(|queues| {
+                if !queues.borrow().iter().any(|known| Arc::ptr_eq(&known.0, &self.queue)) {
+                    queues.borrow_mut().push(Unfinished(self.queue.clone()));
+                }
+            });
+        }
+        let (_alone, queue, kernel) = (lock(&self.launching), self.queue.get(), pointer(kernel));
+        // SAFETY: the caller's. Each argument is copied as it is set.
+        unsafe {
+            for (place, argument) in (0..).zip(arguments) {
+                let (size, value) = match argument {
+                    Argument::Memory(handle) => (size_of::<Handle>(), std::ptr::from_ref(handle).cast()),
+                    Argument::Word(word) => (size_of::<u64>(), std::ptr::from_ref(word).cast()),
+                };
+                kernel::set_kernel_arg(kernel, place, size, value).map_err(failed)?;
+            }
+            queued(queue::enqueue_nd_range_kernel(queue, kernel, 1, null(), &(groups * GROUP), &GROUP, 0, null()))?;
+        }
+        // Some drivers start nothing until they are told to.
+        self.queue.flush().map_err(failed)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.queue.finish().map_err(failed)
+    }
+}

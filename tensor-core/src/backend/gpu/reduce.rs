@@ -1,0 +1,107 @@
+//! Folds, scans and sorting, along the middle of three axes. The order of a sum depends on the shape alone.
+
+use super::Gpu;
+use super::call::Written;
+use super::driver::GROUP;
+use crate::backend::{Array, Fold, Scan};
+use crate::dtype::{DType, Kind, kind};
+use crate::error::Result;
+
+/// The most elements that one thread of a fold takes, and that one of a scan runs along.
+const FOLDED: usize = 32;
+const SCANNED: usize = 256;
+/// With this many lines, a scan has threads enough without cutting them.
+const MANY_LINES: usize = 1 << 14;
+/// The length of the runs that `sort_runs` makes.
+const RUN: usize = 16;
+
+pub(super) fn three(array: &Array) -> [usize; 3] {
+    array.shape().try_into().expect("the array has three axes")
+}
+
+impl Gpu {
+    /// Folds the sorted `axes` of an array that is not empty, into a result of `shape`.
+    pub fn fold(&'static self, fold: Fold, array: &Array, mut axes: &[usize], shape: &[usize]) -> Result<Array> {
+        let (join, to) = (fold.primitive(), fold.result(array.dtype()));
+        let (mut array, mut sizes) = (array.clone(), array.shape().to_vec());
+        while let Some(&last) = axes.last() {
+            let run = axes.iter().rev().zip((0..=last).rev()).take_while(|(a, b)| **a == *b).count();
+            array = self.folded(&array.reshape(&sizes)?.around(last + 1 - run..last + 1)?, [join; 2], to, None)?;
+            sizes.drain(last + 1 - run..=last);
+            axes = &axes[..axes.len() - run];
+        }
+        array.cast(to)?.reshape(shape)
+    }
+
+    /// The first position along the middle axis of each of `extremes`, which is contiguous.
+    pub fn positions(&'static self, array: &Array, extremes: &Array) -> Result<Array> {
+        self.folded(array, ["first", "minimum"], DType::Int64, Some(extremes))?.reshape(extremes.shape())
+    }
+
+    /// The sum of the squares of real numbers, with as many digits as the device has. The array is not empty.
+    pub fn sum_of_squares(&'static self, array: &Array) -> Result<Array> {
+        let line = array.reshape(&[1, array.numel(), 1])?;
+        self.folded(&line, ["squares", "add"], self.widest(array.dtype()), None)
+    }
+
+    /// To `[outer, 1, inner]`. A pass folds parts of the axis, and the next pass folds their results.
+    fn folded(&'static self, x: &Array, how: [&'static str; 2], to: DType, extremes: Option<&Array>) -> Result<Array> {
+        let ([outer, len, inner], [variant, join]) = (three(x), how);
+        let most = if inner == 1 { GROUP } else { GROUP / inner.next_power_of_two().min(32) };
+        let lanes = len.div_ceil(4).next_power_of_two().min(most);
+        let (span, parts) = (lanes * FOLDED, len.div_ceil(lanes * FOLDED));
+        let out = Array::on_gpu(self, Kind::of(to), &[outer, parts, inner])?;
+        (self.call().out(&out).input3(x).input(extremes).sizes([outer * inner, len, inner, parts, span, lanes]))
+            .run(Written { name: "fold", dtypes: [x.dtype(), to], variant, join }, out.numel() * lanes)?;
+        if parts == 1 { Ok(out) } else { self.folded(&out, [join; 2], to, None) }
+    }
+
+    /// Takes a compute dtype, and keeps the running totals with as many digits as the device has.
+    pub fn scan(&'static self, scan: Scan, x: &Array, links: Option<&Array>, reverse: bool) -> Result<Array> {
+        let ([outer, len, inner], wide) = (three(x), self.widest(x.dtype()));
+        let out = Array::on_gpu(self, x.kind(), x.shape())?;
+        let whole = scan == Scan::Recurrence || outer * inner >= MANY_LINES || out.numel() == 0;
+        let span = if whole { len.max(1) } else { SCANNED };
+        let (lines, parts) = (outer * inner, len.div_ceil(span));
+        let variant = match scan {
+            Scan::Sum => "add",
+            Scan::Product => "mul",
+            Scan::Recurrence => "recurrence",
+        };
+        let pass = |totals: Option<&Array>, before: Option<&Array>| {
+            let mut call = self.call();
+            call.out(&out).out(totals).input3(x).input3(links).input(before);
+            call.sizes([lines, len, inner, parts, span, reverse.into(), totals.is_some().into()]);
+            call.run(Written { name: "scan", dtypes: [x.dtype(), wide], variant, join: "" }, lines * parts)
+        };
+        let mut before = None;
+        if parts > 1 {
+            let totals = Array::on_gpu(self, Kind::of(wide), &[outer, parts, inner])?;
+            pass(Some(&totals), None)?;
+            before = Some(self.scan(scan, &totals, None, false)?);
+        }
+        pass(None, before.as_ref())?;
+        Ok(out)
+    }
+
+    /// The positions along the middle axis in sorted order, as `[outer, inner, len]`. It is a stable merge sort.
+    pub fn argsort(&'static self, x: &Array, descending: bool) -> Result<Array> {
+        let ([outer, len, inner], count) = (three(x), x.numel());
+        let pair = || -> Result<[Array; 2]> {
+            let shape = [outer, inner, len];
+            Ok([Array::on_gpu(self, kind::<u64>(), &shape)?, Array::on_gpu(self, kind::<i64>(), &shape)?])
+        };
+        let (mut sorted, mut run) = (pair()?, RUN);
+        (self.call().out(&sorted[0]).out(&sorted[1]).input3(x).sizes([count, len, inner]))
+            .words([if descending { u64::MAX } else { 0 }])
+            .run(Written::new("sort_runs", x.dtype()), count)?;
+        while run < len {
+            let next = pair()?;
+            (self.call().out(&next[0]).out(&next[1]).input(&sorted[0]).input(&sorted[1]).sizes([count, len, run]))
+                .run(Written::new("merge_runs", DType::Int64), count)?;
+            (sorted, run) = (next, 2 * run);
+        }
+        let [_, order] = sorted;
+        Ok(order)
+    }
+}

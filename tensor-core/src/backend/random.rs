@@ -1,0 +1,77 @@
+//! Random arrays, with the same bits on every device but for the last of normal numbers.
+
+use super::cpu::random::{AtLeast, Distribution, Integers, Normal32, Normal64, Philox, Uniform32, Uniform64};
+use super::{Array, Device};
+use crate::dtype::{Element, Kind, kind};
+use crate::error::Result;
+use crate::layout::count;
+
+/// A distribution of `cpu/random.rs`.
+#[derive(Clone, Copy)]
+pub enum Draw {
+    Uniform32 { bits: u32 },
+    Uniform64,
+    Normal32,
+    Normal64,
+    AtLeast { threshold: u32 },
+    Integers { low: i64, span: u128 },
+}
+
+/// `kept` elements out of every `period` of a draw, from `start`.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub start: usize,
+    pub kept: usize,
+    pub period: usize,
+}
+
+/// Calls a generic function with the distribution.
+macro_rules! with {
+    ($draw:expr, $function:ident($($argument:expr),*)) => {
+        match $draw {
+            Draw::Uniform32 { bits } => $function(Uniform32 { bits }, $($argument),*),
+            Draw::Uniform64 => $function(Uniform64, $($argument),*),
+            Draw::Normal32 => $function(Normal32, $($argument),*),
+            Draw::Normal64 => $function(Normal64, $($argument),*),
+            Draw::AtLeast { threshold } => $function(AtLeast { threshold }, $($argument),*),
+            Draw::Integers { low, span } => $function(Integers { low, span }, $($argument),*),
+        }
+    };
+}
+
+fn facts<D: Distribution<Value: Element>>(_: D) -> (&'static Kind, usize) {
+    (kind::<D::Value>(), D::PER_BLOCK)
+}
+
+fn fill<D: Distribution<Value: Element>>(distribution: D, from: Philox, array: &mut Array) {
+    from.fill(distribution, array.data_mut().expect("the array is new"));
+}
+
+impl Draw {
+    pub(super) fn kind(self) -> &'static Kind {
+        with!(self, facts()).0
+    }
+
+    pub(super) fn per_block(self) -> usize {
+        with!(self, facts()).1
+    }
+
+    /// Where a generator stands after a draw of this shape.
+    pub fn after(self, from: Philox, shape: &[usize]) -> Result<Philox> {
+        Ok(Philox { position: from.position.wrapping_add(count(shape)?.div_ceil(self.per_block()) as u64), ..from })
+    }
+
+    pub fn whole(self, device: Device, from: Philox, shape: &[usize]) -> Result<Array> {
+        if device != Device::Cpu {
+            return self.part(device, from, shape, Part { start: 0, kept: usize::MAX, period: 0 });
+        }
+        let mut array = Array::zeros(self.kind(), shape)?;
+        with!(self, fill(from, &mut array));
+        Ok(array)
+    }
+
+    /// Only a GPU draws in parts.
+    pub fn part(self, device: Device, from: Philox, shape: &[usize], part: Part) -> Result<Array> {
+        device.open()?.expect("it is a GPU").draw(self, from, shape, part)
+    }
+}

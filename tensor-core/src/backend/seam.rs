@@ -1,0 +1,209 @@
+//! The calls that are not elementwise. Each runs where its arrays are.
+
+use super::cpu::index::{GATHER, Positions, SCATTER, SCATTER_ADD};
+use super::cpu::reduce::{CUMPRODS, CUMSUMS, Folds, MAXIMA, MINIMA, POSITIONS, PRODUCTS, RECURRENCES, SUMS, Split};
+use super::device::common;
+use super::{Array, Device, Factor, Multiplier, cpu};
+use crate::dtype::{DType, kind};
+use crate::error::Result;
+use crate::layout::Dims;
+use std::ops::Range;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fold {
+    Sum,
+    Product,
+    Max,
+    Min,
+}
+
+impl Fold {
+    /// Half types give f32.
+    pub fn result(self, dtype: DType) -> DType {
+        if matches!(self, Fold::Sum | Fold::Product) { dtype.summed().compute() } else { dtype.compute() }
+    }
+
+    /// The primitive that joins two results.
+    pub(super) fn primitive(self) -> &'static str {
+        ["add", "mul", "maximum", "minimum"][self as usize]
+    }
+
+    #[inline]
+    fn loops(self) -> &'static Folds {
+        [&SUMS, &PRODUCTS, &MAXIMA, &MINIMA][self as usize]
+    }
+}
+
+/// Folds the sorted `axes` of an array that is not empty, into a result of `shape`.
+#[inline]
+pub fn fold(fold: Fold, x: &Array, axes: &[usize], shape: &[usize]) -> Result<Array> {
+    match x.gpu() {
+        None => cpu::reduce::fold(fold.loops(), x, axes, shape),
+        Some(gpu) => gpu.fold(fold, x, axes, shape),
+    }
+}
+
+/// The first position of the extreme over a run of axes, in an array that is not empty.
+pub fn positions(extreme: Fold, x: &Array, run: Range<usize>, shape: &[usize]) -> Result<Array> {
+    let values = if x.gpu().is_some() { x.clone() } else { x.dense()? };
+    let extremes = fold(extreme, &values, &run.clone().collect::<Dims>(), shape)?;
+    match x.gpu() {
+        None => POSITIONS.at(x.dtype())(&values, &extremes, Split::new(x.shape(), run).inner),
+        Some(gpu) => gpu.positions(&values.around(run)?, &extremes),
+    }
+}
+
+/// The sum of the squares of all elements of f32 or f64 arrays, where no square of an f32 overflows if the device has
+/// f64. It waits once for each GPU.
+pub fn sum_of_squares(arrays: impl Iterator<Item = Result<Array>>) -> Result<f64> {
+    let (mut total, mut queued) = (0.0, Vec::<Array>::new());
+    for array in arrays {
+        let array = array?;
+        match array.gpu() {
+            None => total += cpu::reduce::sum_of_squares(&array.contiguous()?),
+            Some(gpu) if array.numel() > 0 => {
+                let sum = gpu.sum_of_squares(&array)?;
+                match queued.iter().find(|earlier| earlier.device() == sum.device()) {
+                    Some(earlier) => gpu.add_to(earlier, &sum)?,
+                    None => queued.push(sum),
+                }
+            }
+            Some(_) => {}
+        }
+    }
+    queued.iter().try_fold(total, |total, sum| Ok(total + sum.host()?.scalar(0).parts().0))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scan {
+    Sum,
+    Product,
+    /// `y[i] = links[i] * y[i - 1] + x[i]`, where the first `y` is the first `x`.
+    Recurrence,
+}
+
+/// Takes a dtype that others sum to, and gives its compute dtype. Only a recurrence has `links`.
+pub fn scan(scan: Scan, x: &Array, links: Option<&Array>, axis: usize, reverse: bool) -> Result<Array> {
+    assert!(x.dtype() == x.dtype().summed() && links.is_some() == (scan == Scan::Recurrence));
+    assert!(links.is_none_or(|links| links.shape() == x.shape() && links.dtype() == x.dtype()));
+    let Some(gpu) = common([x].into_iter().chain(links))? else {
+        return match (scan, links) {
+            (_, Some(links)) => RECURRENCES.at(x.dtype())(&links.dense()?, &x.dense()?, axis, reverse),
+            (Scan::Sum, _) => CUMSUMS.at(x.dtype())(&x.dense()?, axis, reverse),
+            _ => CUMPRODS.at(x.dtype())(&x.dense()?, axis, reverse),
+        };
+    };
+    let lines = |x: &Array| x.cast(x.dtype().compute())?.around(axis..axis + 1);
+    gpu.scan(scan, &lines(x)?, links.map(lines).transpose()?.as_ref(), reverse)?.reshape(x.shape())
+}
+
+/// The positions of the first `count` elements along an axis in sorted order. Equal elements keep their order, and NaN
+/// is the greatest.
+pub fn argsort(x: &Array, axis: usize, count: usize, descending: bool) -> Result<Array> {
+    let (last, mut order): (_, Dims) = (x.shape().len() - 1, (0..x.shape().len()).collect());
+    order.swap(axis, last);
+    let rows = x.view(x.layout().permute(&order));
+    assert!(count <= x.shape()[axis]);
+    let positions = match x.gpu() {
+        None => cpu::reduce::argsort(&rows.contiguous()?, count, descending)?,
+        Some(gpu) => {
+            let all = gpu.argsort(&rows.around(last..last + 1)?, descending)?.reshape(rows.shape())?;
+            all.view(all.layout().slice(last, 0, count, 1))
+        }
+    };
+    positions.view(positions.layout().permute(&order)).contiguous()
+}
+
+/// `start`, `start + step` and so on, as i64.
+pub fn iota(device: Device, count: usize, start: i64, step: i64) -> Result<Array> {
+    if let Some(gpu) = device.open()? {
+        return gpu.iota(count, start, step);
+    }
+    let mut array = Array::zeros(kind::<i64>(), &[count])?;
+    let values = array.data_mut::<i64>().expect("the array is new");
+    values.iter_mut().zip(0i64..).for_each(|(to, i)| *to = start.wrapping_add(step.wrapping_mul(i)));
+    Ok(array)
+}
+
+/// Contiguous i64 positions along the middle of three axes, on the CPU or on the device that uses them. One that is out
+/// of range panics on the CPU, and on a GPU reads zero and writes nothing.
+#[derive(Clone, Copy)]
+pub enum Index<'a> {
+    /// `len` of them, the same for every outer and inner position.
+    Rows(&'a Array),
+    /// `[outer, len, inner]` of them.
+    Elements(&'a Array),
+}
+
+impl<'a> Index<'a> {
+    fn array(self) -> &'a Array {
+        let (Index::Rows(array) | Index::Elements(array)) = self;
+        assert!(array.dtype() == DType::Int64 && array.layout().is_contiguous());
+        array
+    }
+
+    fn on_cpu(self) -> Positions<'a> {
+        let positions = self.array().data();
+        if let Index::Rows(_) = self { Positions::Rows(positions) } else { Positions::Elements(positions) }
+    }
+
+    fn on(self, device: Device, shape @ [_, len, _]: [usize; 3]) -> Result<Array> {
+        self.array().to(device)?.reshape(&if let Index::Rows(_) = self { [1, len, 1] } else { shape })
+    }
+}
+
+/// The `[outer, len, inner]` elements of `from` at the positions, under `shape`, which is not empty.
+pub fn gather(from: &Array, index: Index, len: usize, shape: &[usize]) -> Result<Array> {
+    match (from.gpu(), from.shape()) {
+        (Some(gpu), &[outer, _, inner]) => {
+            gpu.gather(from, &index.on(gpu.device, [outer, len, inner])?)?.reshape(shape)
+        }
+        _ => GATHER.at(from.dtype())(from, index.on_cpu(), len, shape),
+    }
+}
+
+/// Puts the `[outer, len, inner]` elements of `source`, which is not empty, at the positions of a target that has
+/// `size` of them. They arrive in order. To `add`, the dtype is a compute dtype.
+pub fn scatter(target: &mut Array, size: usize, index: Index, source: &Array, add: bool) -> Result<()> {
+    let shape @ [outer, _, inner] = source.shape().try_into().expect("the source has three axes");
+    assert!(
+        target.dtype() == source.dtype() && target.numel() == outer * size * inner && !(add && source.kind().is_narrow)
+    );
+    if !(target.fills_buffer() && target.is_unshared()) {
+        *target = target.copied()?;
+    }
+    match common([&*target, source].into_iter())? {
+        None => if add { &SCATTER_ADD } else { &SCATTER }.at(source.dtype())(target, size, index.on_cpu(), source),
+        Some(gpu) => gpu.scatter(target, size, &index.on(gpu.device, shape)?, source, add)?,
+    }
+    Ok(())
+}
+
+/// The coordinates of the elements that are not zero, as `[count, rank]`.
+pub fn nonzero(x: &Array) -> Result<Array> {
+    let mask = x.cast(DType::Bool)?;
+    match x.gpu() {
+        None => cpu::index::coordinates(&mask.contiguous()?),
+        Some(gpu) => gpu.nonzero(&mask),
+    }
+}
+
+/// `a · b + bias` over `batch`, to which the factors broadcast, as a new array of `shape`. `lens` is `[m, k, n]`.
+#[inline]
+pub fn matmul(
+    multiplier: &Multiplier,
+    factors: [Factor; 2],
+    bias: Option<&Array>,
+    batch: &[usize],
+    lens: [usize; 3],
+    shape: &[usize],
+) -> Result<Array> {
+    let arrays = [factors[0].array, factors[1].array].into_iter().chain(bias);
+    let Some(gpu) = common(arrays.clone())? else { return multiplier.multiply(factors, bias, batch, lens, shape) };
+    assert!(arrays.clone().all(|array| array.dtype() == factors[0].array.dtype()));
+    let [a, b] = factors.map(|Factor { array, transposed }| {
+        let matrices = if let [len] = *array.shape() { array.reshape(&[1, len])? } else { array.clone() };
+        Ok(if transposed { matrices.transposed() } else { matrices })
+    });
+    gpu.matmul(&a?, &b?, bias, batch)?.reshape(shape)
+}

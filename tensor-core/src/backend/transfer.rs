@@ -1,0 +1,54 @@
+//! Moves arrays between devices.
+
+use super::{Array, Device};
+use crate::error::Result;
+use crate::layout::{Dims, Layout};
+
+impl Array {
+    /// This array if it is on `device`, else a copy there. Two GPUs meet through the host.
+    #[inline]
+    pub fn to(&self, device: Device) -> Result<Array> {
+        if self.device() == device { Ok(self.clone()) } else { self.moved(device) }
+    }
+
+    /// The elements in order, where the host can read them.
+    pub fn host(&self) -> Result<Array> {
+        self.to(Device::Cpu)?.contiguous()
+    }
+
+    /// What is broadcast travels once, and stays broadcast.
+    fn moved(&self, device: Device) -> Result<Array> {
+        let (target, layout) = (device.open()?, self.layout());
+        let once = |(&size, &stride): (&usize, &usize)| if stride == 0 { size.min(1) } else { size };
+        let shape: Dims = layout.shape().iter().zip(layout.strides()).map(once).collect();
+        let mut array = self.view(Layout::strided(shape, layout.strides().into(), layout.offset())?).contiguous()?;
+        if let Some(memory) = array.memory() {
+            let size = array.kind().size;
+            // SAFETY: the new array has the room, and is dropped unread unless all of it is written, with valid elements.
+            array = unsafe {
+                let host = Array::uninit(array.kind(), array.shape())?;
+                memory.download(array.layout().offset() * size, host.as_mut_ptr(), host.numel() * size)?;
+                host
+            };
+        }
+        if let Some(gpu) = target {
+            let bytes = array.bytes().expect("it is contiguous");
+            let mut memory = gpu.allocate(bytes.len())?;
+            memory.upload(bytes)?;
+            array = Array::in_memory(memory, array.kind(), Layout::contiguous(array.shape())?);
+        }
+        array.broadcast_to(self.shape())
+    }
+
+    /// Whether two arrays are the same elements of the same memory.
+    pub fn is_same_view(&self, other: &Array) -> bool {
+        let (a, b) = (self.layout(), other.layout());
+        self.buffer_id() == other.buffer_id()
+            && (a.offset(), a.shape(), a.strides()) == (b.offset(), b.shape(), b.strides())
+    }
+
+    /// Whether two arrays have the same shape and bits. It reads them only if they lie apart.
+    pub fn has_same_bits(&self, other: &Array) -> Result<bool> {
+        Ok(self.is_same_view(other) || self.shape() == other.shape() && self.host()?.bytes() == other.host()?.bytes())
+    }
+}
