@@ -2,6 +2,10 @@
 //!
 //! `cargo run --release --example deploy -- [FILE.onnx]`
 
+#[path = "common/device.rs"]
+mod device;
+
+use clap::Parser;
 use std::path::PathBuf;
 use tensor_core::{jit, nn, optim, prelude::*};
 
@@ -57,11 +61,25 @@ fn train(images: &Tensor<u8>, labels: &Tensor<i64>) -> Reader {
     model
 }
 
+/// Trains a model, saves it as ONNX, and checks the loaded program against it.
+#[derive(Parser)]
+#[command(name = "deploy")]
+struct Arguments {
+    /// Where to save it [default: digits.onnx in the folder for temporary files]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    on: device::Flag,
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let path = std::env::args_os().nth(1).map_or_else(|| std::env::temp_dir().join("digits.onnx"), PathBuf::from);
+    let Arguments { file, on } = Arguments::parse();
+    on.device.scope(|| run(file.unwrap_or_else(|| std::env::temp_dir().join("digits.onnx")), on.device))
+}
+
+fn run(path: PathBuf, device: Device) -> Result<(), Box<dyn std::error::Error>> {
     manual_seed(0);
     let data = tensor_core::io::load(DIGITS)?;
-    let (images, labels) = (data.get::<u8>("images")?, data["labels"].cast::<i64>());
+    let (images, labels) = (data.get::<u8>("images")?.to(device), data["labels"].cast::<i64>().to(device));
     let held_out = labels.arange_along(0).remainder(5).eq(0);
     let [test, training] = [held_out.clone(), !held_out].map(|mask| mask.nonzero().flatten(0, 1));
     let mut model = train(&images.index_select(0, &training), &labels.index_select(0, &training));

@@ -1,11 +1,16 @@
 //! The tutorial: trains a classifier of handwritten digits in mixed precision.
 //!
-//! `cargo run --release --example digits`
+//! `cargo run --release --example digits`, or on a GPU `cargo run --release --features cuda --example digits --
+//! --device cuda`
 
+#[path = "common/device.rs"]
+mod device;
+
+use clap::Parser;
 use tensor_core::prelude::*;
 
 define_ops! {
-    /// An op is a formula. This one becomes one vector loop forward and, derived from it, one backward.
+    /// An op is a formula. This one becomes one vector loop or GPU kernel forward and, derived from it, one backward.
     fn mish<T: Float>(x: T) -> T {
         x * x.softplus().tanh()
     }
@@ -23,9 +28,23 @@ fn predict(weights: &[Tensor<f32>; 4], pixels: &Tensor<u8>) -> Tensor<f32> {
     (mish(&(x.matmul(&w1) + b1)).matmul(&w2) + b2).float()
 }
 
+/// Trains a classifier of handwritten digits.
+#[derive(Parser)]
+#[command(name = "digits")]
+struct Arguments {
+    #[command(flatten)]
+    on: device::Flag,
+}
+
 fn main() -> tensor_core::Result<()> {
+    let device = Arguments::parse().on.device;
+    // New tensors and random numbers are made on the device of the scope. A file loads to the CPU.
+    device.scope(|| train(device))
+}
+
+fn train(device: Device) -> tensor_core::Result<()> {
     let data = tensor_core::io::load(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/data/digits.safetensors"))?;
-    let (images, labels) = (data.get::<u8>("images")?, data.get::<u8>("labels")?.long());
+    let (images, labels) = (data.get::<u8>("images")?.to(device), data.get::<u8>("labels")?.long().to(device));
 
     // Every fifth image is held out.
     let (test, train): (Vec<i64>, Vec<i64>) = (0..images.size(0) as i64).partition(|i| i % 5 == 0);
@@ -38,12 +57,12 @@ fn main() -> tensor_core::Result<()> {
     for epoch in 1..=EPOCHS {
         let batches = train.index_select(0, &Tensor::<i64>::randperm(train.numel())).split(BATCH, 0);
         let rate = 0.4 * (1.0 - (epoch - 1) as f32 / EPOCHS as f32);
-        let mut total = 0.0;
+        let mut total = Tensor::new(0.0);
         for batch in &batches {
             let scores = predict(&weights, &images.index_select(0, batch)).log_softmax(-1);
             let loss = -scores.gather(1, &labels.index_select(0, batch).unsqueeze(1)).mean(..);
             loss.backward();
-            total += loss.item();
+            total += loss.detach();
             for weight in &mut weights {
                 let step = weight.grad().expect("the loss depends on every weight") * rate;
                 no_grad(|| *weight -= step);
@@ -51,12 +70,12 @@ fn main() -> tensor_core::Result<()> {
             }
         }
         let bar = "#".repeat(epoch) + &".".repeat(EPOCHS - epoch);
-        println!("epoch {epoch:2} [{bar}] loss {:.4}", total / batches.len() as f32);
+        println!("epoch {epoch:2} [{bar}] loss {:.4}", total.item() / batches.len() as f32);
     }
 
     let (images, labels) = (images.index_select(0, &test), labels.index_select(0, &test));
     let guesses = no_grad(|| predict(&weights, &images)).argmax(-1);
-    draw(&images.narrow(0, 0, 5), &guesses.to_vec(), &labels.to_vec());
+    draw(&images.narrow(0, 0, 5).cpu(), &guesses.to_vec(), &labels.to_vec());
     println!("test accuracy: {:.1}%", guesses.eq(&labels).float().mean(..).item() * 100.0);
     Ok(())
 }

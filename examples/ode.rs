@@ -7,6 +7,10 @@
 //! cargo run --release --example ode
 //! ```
 
+#[path = "common/device.rs"]
+mod device;
+
+use clap::Parser;
 use std::f64::consts::PI;
 use tensor_core::autograd::grad;
 use tensor_core::nn::Linear;
@@ -53,7 +57,19 @@ fn times(count: usize) -> Tensor<f64> {
     Tensor::linspace(0.0, END, count).unsqueeze(1)
 }
 
+/// Solves a damped oscillator's equation with a small network.
+#[derive(Parser)]
+#[command(name = "ode")]
+struct Arguments {
+    #[command(flatten)]
+    on: device::Flag,
+}
+
 fn main() {
+    Arguments::parse().on.device.scope(solve);
+}
+
+fn solve() {
     tensor_core::manual_seed(0);
     let mut solution = Solution { layers: [Linear::new(1, WIDTH), Linear::new(WIDTH, WIDTH), Linear::new(WIDTH, 1)] };
     let mut optimizer = Adam::new(0.02);

@@ -6,6 +6,8 @@ mod checkpoint;
 #[path = "../common/cli.rs"]
 mod cli;
 mod corpus;
+#[path = "../common/device.rs"]
+mod device;
 mod model;
 #[path = "../common/number.rs"]
 mod number;
@@ -49,6 +51,8 @@ struct Arguments {
     /// 0 always takes the likeliest character; above 1 is wild
     #[arg(long, default_value_t = 0.8, value_parser = number::not_negative)]
     temperature: f64,
+    #[command(flatten)]
+    on: device::Flag,
     #[command(flatten, next_help_heading = "Settings, which a checkpoint keeps")]
     settings: Settings,
 }
@@ -166,7 +170,8 @@ impl Run {
 }
 
 fn main() -> std::process::ExitCode {
-    cli::exit(train(&Arguments::parse()))
+    let arguments = Arguments::parse();
+    cli::exit(arguments.on.device.scope(|| train(&arguments)))
 }
 
 fn train(arguments: &Arguments) -> Result<()> {

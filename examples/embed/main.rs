@@ -5,6 +5,8 @@
 mod bert;
 #[path = "../common/cli.rs"]
 mod cli;
+#[path = "../common/device.rs"]
+mod device;
 #[path = "../common/hub.rs"]
 mod hub;
 #[path = "../common/pretrained.rs"]
@@ -54,16 +56,18 @@ struct Arguments {
     /// Save the vectors, as "embeddings", to a .safetensors, .npy or .npz file
     #[arg(long)]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    on: device::Flag,
 }
 
 fn main() -> std::process::ExitCode {
     let arguments = Arguments::parse();
-    cli::exit(match arguments.dtype {
+    cli::exit(arguments.on.device.scope(|| match arguments.dtype {
         Precision::F16 => run::<f16>(&arguments),
         Precision::Bf16 => run::<bf16>(&arguments),
         Precision::F32 => run::<f32>(&arguments),
         Precision::F64 => run::<f64>(&arguments),
-    })
+    }))
 }
 
 fn run<T: Float>(arguments: &Arguments) -> Result<()> {
@@ -79,7 +83,7 @@ fn run<T: Float>(arguments: &Arguments) -> Result<()> {
 
     let start = Instant::now();
     let batches = sentences.chunks(arguments.batch.get()).map(|batch| embed(&model, &tokenizer, batch));
-    let vectors = Tensor::cat(&batches.collect::<Result<Vec<_>>>()?, 0);
+    let vectors = Tensor::cat(&batches.collect::<Result<Vec<_>>>()?, 0).cpu();
     eprintln!("embedded {} sentences in {:.0?}, in {}", sentences.len(), start.elapsed(), T::DTYPE);
 
     if let Some(path) = &arguments.output {

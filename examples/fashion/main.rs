@@ -5,6 +5,8 @@
 #[path = "../common/cli.rs"]
 mod cli;
 mod dataset;
+#[path = "../common/device.rs"]
+mod device;
 #[path = "../common/number.rs"]
 mod number;
 #[path = "../common/report.rs"]
@@ -38,6 +40,8 @@ struct Arguments {
     /// Save the weights after each epoch, to a .safetensors or .npz file
     #[arg(long)]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    on: device::Flag,
 }
 
 #[derive(Module)]
@@ -81,7 +85,8 @@ impl Net {
 }
 
 fn main() -> std::process::ExitCode {
-    cli::exit(run(&Arguments::parse()))
+    let arguments = Arguments::parse();
+    cli::exit(arguments.on.device.scope(|| run(&arguments)))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {

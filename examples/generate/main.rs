@@ -4,6 +4,8 @@
 
 #[path = "../common/cli.rs"]
 mod cli;
+#[path = "../common/device.rs"]
+mod device;
 mod gpt2;
 #[path = "../common/hub.rs"]
 mod hub;
@@ -51,16 +53,18 @@ struct Arguments {
     /// Print the new tokens' ids in place of the text
     #[arg(long)]
     ids: bool,
+    #[command(flatten)]
+    on: device::Flag,
 }
 
 fn main() -> std::process::ExitCode {
     let arguments = Arguments::parse();
-    cli::exit(match arguments.dtype {
+    cli::exit(arguments.on.device.scope(|| match arguments.dtype {
         Precision::F16 => run::<f16>(&arguments),
         Precision::Bf16 => run::<bf16>(&arguments),
         Precision::F32 => run::<f32>(&arguments),
         Precision::F64 => run::<f64>(&arguments),
-    })
+    }))
 }
 
 fn run<T: Float>(arguments: &Arguments) -> Result<()> {

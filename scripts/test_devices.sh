@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# Runs the tests of the GPU back end. `docs/devices.md` says what each stage proves.
+#
+#   scripts/test_devices.sh [STAGE..]   the stages pocl, stand-in and oclgrind, which need no GPU; all three by default
+#   scripts/test_devices.sh hardware    on TEST_DEVICE (default cuda), and then under compute-sanitizer for CUDA
+#
+# CONFORMANCE_DTYPES=f32,bf16,i64 shortens it. Without a GPU it needs Debian's pocl-opencl-icd, oclgrind and g++, and
+# NVRTC: `pip install nvidia-cuda-nvrtc` for the Python on the path, or NVRTC=/path/to/libnvrtc.so.13.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+work=${CARGO_TARGET_DIR:-$PWD/target}/devices
+mkdir -p "$work"
+
+declare -A binary
+while read -r path; do
+    name=${path##*/}
+    binary[${name%-*}]=$path
+done < <(cargo test --features cuda,opencl --no-run --message-format json-render-diagnostics \
+    --test devices --test conformance --test layers | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+
+# Runs them all, each under the command that is given, if one is.
+suites() {
+    # Some tests read a device's counters.
+    "$@" "${binary[devices]}" -q --test-threads=1
+    "$@" "${binary[layers]}" -q pytorch
+    "$@" "${binary[conformance]}" -q
+}
+
+pocl() {
+    # PoCL keeps its own cache, and compiles each kernel once more if it is asked for the binary.
+    export TEST_DEVICE=opencl OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd TENSOR_CORE_KERNEL_CACHE=
+    suites
+    [[ -v CONFORMANCE_DTYPES ]] || "${binary[devices]}" -q --ignored
+}
+
+stand-in() {
+    local nvrtc=${NVRTC:-$(python3 -c 'import nvidia; print(nvidia.__path__[0])')/cu13/lib/libnvrtc.so.13}
+    local folder=$work/stand-in-$(cat tests/cuda/* | cksum | cut -d' ' -f1)
+    mkdir -p "$folder/kernels"
+    cp tests/cuda/device.h "$folder"
+    g++ -std=c++17 -O2 -U_FORTIFY_SOURCE -Wall -Werror -shared -fPIC -DNVRTC="\"$nvrtc\"" -DFOLDER="\"$folder\"" \
+        tests/cuda/driver.cpp -Wl,-soname,libcuda.so -Wl,--no-as-needed "$nvrtc" -Wl,-rpath,"${nvrtc%/*}" -o "$folder/libcuda.so"
+    ln -sf libcuda.so "$folder/libnvrtc.so"
+    ln -sf libcuda.so "$folder/libcublas.so"
+    export TEST_DEVICE=cuda STAND_IN=$folder LD_LIBRARY_PATH=$folder:${nvrtc%/*} TENSOR_CORE_KERNEL_CACHE=$folder/cache
+    suites
+    # Exact blocks end at their guard pages.
+    STAND_IN_REVERSED=1 TENSOR_CORE_DEVICE_CACHE=0 suites
+}
+
+oclgrind() {
+    local log=$work/oclgrind.log
+    dpkg -L oclgrind | grep 'rt-icd.so$' >"$work/oclgrind.icd"
+    TEST_DEVICE=opencl OCL_ICD_VENDORS=$work/oclgrind.icd TENSOR_CORE_KERNEL_CACHE= TENSOR_CORE_DEVICE_CACHE=0 \
+        OCLGRIND_DATA_RACES=1 OCLGRIND_CHECK_API=1 OCLGRIND_LOG=$log "${binary[devices]}" -q --test-threads=1 kernels::
+    # Its findings leave the exit status at 0.
+    [[ ! -s $log ]] || { head -n 60 "$log"; false; }
+}
+
+hardware() {
+    export TEST_DEVICE=${TEST_DEVICE:-cuda}
+    suites
+    "${binary[devices]}" -q --ignored
+    [[ $TEST_DEVICE == cuda* ]] || return 0
+    export TENSOR_CORE_DEVICE_CACHE=0
+    suites compute-sanitizer --error-exitcode 1 --tool memcheck --report-api-errors no
+    for tool in racecheck initcheck synccheck; do
+        compute-sanitizer --error-exitcode 1 --tool $tool "${binary[devices]}" -q --test-threads=1 kernels::
+    done
+}
+
+(($#)) || set -- pocl stand-in oclgrind
+for stage; do
+    [[ $(type -t "$stage") == function && $stage != suites ]] || { echo "no such stage: $stage"; exit 2; }
+    printf '\n== %s (%d s)\n' "$stage" "$SECONDS"
+    ("$stage")
+done

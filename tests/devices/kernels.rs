@@ -1,0 +1,188 @@
+//! Each path of each kernel, at the least size that reaches it, since these also run under Oclgrind.
+
+use crate::support::{assert_close_on_both, assert_equal_on_both, gpu, message, whole, with_gradients};
+use tensor_core::{nn, prelude::*};
+
+#[test]
+fn maps_with_wide_loads_tails_and_broadcasts() {
+    fn check<T: Real>() {
+        assert_equal_on_both(|| {
+            let (x, row, column) = (whole::<T>(&[66, 64]), whole::<T>(&[64]), whole::<T>(&[66, 1]));
+            let flat = x.flatten(0, 1);
+            let mut in_place = x.contiguous() + 1;
+            in_place *= &row;
+            let (tail, unaligned) = (flat.slice(..4099) * 2, flat.slice(1..4100) * flat.slice(..4099));
+            vec![
+                &x * &row,
+                &x * &column,
+                x.t() * column.t(),
+                tail,
+                unaligned,
+                in_place,
+                x.slice((.., 8..)).contiguous(),
+            ]
+        });
+    }
+    check::<f32>();
+    check::<bf16>();
+    check::<i8>();
+}
+
+#[test]
+fn maps_over_many_axes() {
+    assert_equal_on_both(|| {
+        let x = whole::<i32>(&[2, 3, 2, 2, 3, 2, 2]);
+        vec![x.permute([6, 4, 2, 0, 5, 3, 1]) - whole::<i32>(&[3, 1, 2, 1, 2, 1])]
+    });
+}
+
+#[test]
+fn folds_in_one_pass_and_in_several() {
+    assert_equal_on_both(|| {
+        let (long, wide, cube) = (whole::<f32>(&[8200]), whole::<f32>(&[260, 33]), whole::<f32>(&[3, 5, 7]));
+        vec![
+            long.sum(..),
+            wide.sum(0),
+            wide.t().sum(0),
+            wide.max(1),
+            cube.sum([0, 2]),
+            cube.min(1),
+            (cube.abs() + 1).prod(0),
+        ]
+    });
+    assert_equal_on_both(|| {
+        let (mut long, wide) = (whole::<f32>(&[8200]), whole::<i16>(&[260, 3]));
+        let before = long.argmax(0);
+        long.slice_assign(8195.., f32::NAN);
+        vec![before, long.argmin(0), wide.argmax(0), wide.argmin(1), wide.argmax(..)]
+    });
+}
+
+#[test]
+fn scans_in_parts_and_backwards() {
+    assert_equal_on_both(|| {
+        let (x, signs) = (whole::<f32>(&[2, 520, 2]).with_grad(), whole::<f32>(&[300]).ge(0).if_else::<f32>(1.0, -1.0));
+        let short = whole::<f32>(&[3, 6]).with_grad();
+        [with_gradients(x.cumsum(1), &[&x]), with_gradients(short.cumprod(1), &[&short]), vec![signs.cumprod(0)]]
+            .concat()
+    });
+}
+
+#[test]
+fn sorts_are_stable() {
+    assert_equal_on_both(|| {
+        let x = whole::<f32>(&[2, 75, 2]).masked_fill(&whole::<i8>(&[75, 1]).eq(3), f32::NAN);
+        vec![x.sort(1).1, x.sort_descending(1).1, whole::<i64>(&[33]).topk(5, 0).1, whole::<u8>(&[17]).sort(0).1]
+    });
+}
+
+#[test]
+fn scatters_keep_the_order_of_the_index() {
+    // Random floats give other bits in any other order.
+    for len in [9, 70] {
+        assert_equal_on_both(|| {
+            let (base, source) = (Tensor::<f32>::rand([2, 5, 3]), Tensor::<f32>::rand([2, len, 3]));
+            let (each, rows) = (Tensor::<i64>::randint(0, 5, [2, len, 3]), Tensor::<i64>::randint(0, 5, [len]));
+            let reads = [base.gather(1, &each), base.index_select(1, &rows), base.flip([1])];
+            [
+                [
+                    base.scatter(1, &each, &source),
+                    base.scatter_add(1, &each, &source),
+                    base.index_add(1, &rows, &source),
+                ],
+                reads,
+            ]
+            .concat()
+        });
+    }
+}
+
+#[test]
+fn bad_data_touches_nothing_outside() {
+    let (x, bad) = gpu().scope(|| (Tensor::<f32>::ones([3]), Tensor::<i64>::new([1, 3, -1, i64::MAX, i64::MIN])));
+    let many = bad.repeat([14]);
+    assert!(message(|| x.gather(0, &bad).to_vec()).contains("index 3 "));
+    assert!(message(|| x.scatter(0, &bad, 2).to_vec()).contains("index 3 "));
+    assert!(message(|| x.index_add(0, &many, 2).to_vec()).contains("index 3 "));
+    assert!(message(|| bad.floor_divide(bad.zeros_like()).to_vec()).contains("by zero"));
+}
+
+#[test]
+fn selections_by_value() {
+    assert_equal_on_both(|| {
+        let x = whole::<i64>(&[3, 20, 5]);
+        vec![x.nonzero(), x.masked_select(&x.gt(1)), x.masked_select(&x.gt(9)), x.select(0, 0).t().nonzero()]
+    });
+}
+
+#[test]
+fn uniform_numbers_have_the_cpus_bits() {
+    assert_equal_on_both(|| {
+        let floats = [Tensor::<f32>::rand([37]).double(), Tensor::<bf16>::rand([5]).double(), Tensor::rand([11])];
+        let kept = nn::dropout(&Tensor::<f64>::ones([50]), 0.3, true);
+        [&floats[..], &[kept, floats[2].bernoulli(), floats[0].multinomial(4, false).double(), Tensor::randperm(9)]]
+            .concat()
+    });
+    assert_equal_on_both(|| {
+        vec![Tensor::<i64>::randint(-5, i64::MAX, [9]), Tensor::randint(i64::MIN, 1i128 << 63, [9])]
+    });
+    assert_close_on_both(1e-6, || vec![Tensor::<f32>::randn([41])]);
+    assert_close_on_both(1e-14, || vec![Tensor::<f64>::randn([41])]);
+}
+
+#[test]
+fn products_in_tiles_and_thin() {
+    fn check<T: Number>() {
+        assert_equal_on_both(|| {
+            let (a, b, heads) =
+                (whole::<T>(&[66, 18]), whole::<T>(&[18, 35]), whole::<T>(&[2, 4, 3, 5]).transpose(1, 2));
+            let (long, turned) = (whole::<T>(&[300]), whole::<T>(&[17, 20]));
+            let three = whole::<T>(&[2, 1, 2, 2, 3]).matmul(whole::<T>(&[3, 1, 3, 2]));
+            let none = whole::<T>(&[2, 0]).matmul(whole::<T>(&[0, 3]));
+            vec![
+                a.matmul(&b),
+                turned.t().matmul(&turned),
+                long.dot(&long),
+                heads.matmul(heads.transpose(2, 3)),
+                three,
+                none,
+            ]
+        });
+    }
+    check::<f32>();
+    check::<i64>();
+    assert_equal_on_both(|| {
+        let layer = nn::Linear::<bf16>::from_weights(whole(&[20, 270]), Some(whole(&[20])));
+        vec![layer.forward(&whole(&[2, 10, 270])), layer.forward(&whole(&[270]))]
+    });
+}
+
+#[test]
+fn windows() {
+    assert_equal_on_both(|| {
+        let x = whole::<f32>(&[2, 4, 7, 6]).with_grad();
+        let mut conv =
+            nn::Conv2d::<f32>::builder(4, 6, [3, 2]).stride([2, 1]).padding([1, 2]).dilation([1, 2]).groups(2).build();
+        conv.load_state_dict(&TensorMap::from([("weight", &whole::<f32>(&[6, 2, 3, 2])), ("bias", &whole(&[6]))]))
+            .unwrap();
+        let results = with_gradients(conv.forward(&x), &[&x]);
+        results.into_iter().chain(conv.gradients().iter().map(|(_, gradient)| gradient.cast())).collect()
+    });
+    assert_close_on_both(1e-12, || {
+        let x = whole::<f64>(&[1, 2, 7, 6]).with_grad();
+        let most = nn::MaxPool2d::new([3, 2]).stride([2, 1]).padding(1).dilation([1, 2]).ceil_mode(true).forward(&x);
+        let mean = nn::AvgPool2d::new(3).stride(2).padding(1).ceil_mode(true).count_include_pad(false).forward(&x);
+        let slope = tensor_core::autograd::grad(&(most.square().sum(..) + mean.square().sum(..)), &x);
+        [vec![most, mean], with_gradients(slope, &[&x])].concat()
+    });
+}
+
+#[test]
+fn clipping_sums_squares() {
+    assert_close_on_both(1e-6, || {
+        let leaves = [whole::<f32>(&[9000]).with_grad(), whole::<f32>(&[3]).with_grad()];
+        leaves.iter().for_each(|leaf| leaf.set_grad(Some(&(leaf.detach() * 1e25))));
+        let norm = tensor_core::optim::clip_grad_norm(&leaves, 2.0);
+        vec![Tensor::new(norm as f32), leaves[0].grad().unwrap(), leaves[1].grad().unwrap()]
+    });
+}

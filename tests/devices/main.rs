@@ -1,0 +1,15 @@
+//! The GPU back end, on the device that `TEST_DEVICE` names. `scripts/test_devices.sh` runs these, one at a time.
+//!
+//! The conformance table and the layers' recordings hold a device to PyTorch's results. These tests reach the sizes and
+//! the paths that those don't, and hold it to the CPU's, or to exact arithmetic.
+
+mod api;
+mod casts;
+mod faults;
+mod kernels;
+mod layers;
+mod limits;
+mod modules;
+mod programs;
+mod sharing;
+mod support;

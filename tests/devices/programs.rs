@@ -1,0 +1,82 @@
+//! Saved programs on a device.
+
+use crate::support::{assert_says, gpu};
+use tensor_core::{jit, nn, prelude::*};
+
+fn reloaded(program: &jit::Program) -> (jit::Program, Vec<u8>) {
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{}-device.onnx", std::process::id()));
+    program.save(&path).unwrap();
+    let both = (jit::Program::load(&path).unwrap(), std::fs::read(&path).unwrap());
+    std::fs::remove_file(path).unwrap();
+    both
+}
+
+#[derive(Module)]
+struct Model {
+    lstm: nn::Lstm<f32>,
+    norm: nn::LayerNorm<f32>,
+}
+
+impl Model {
+    #[to_static]
+    fn forward(&self, x: &Tensor<f32>) -> (Tensor<f32>, Tensor<i64>) {
+        let (mut y, mut rounds) = (self.norm.forward(&self.lstm.forward(x, None).0), Tensor::<i64>::new(0));
+        while y.abs().max(..).gt(0.1).item() {
+            y *= 0.5;
+            rounds += 1;
+        }
+        if x.sum(..).gt(9).item() {
+            y += y.arange_along(-1).float();
+        }
+        (y, rounds)
+    }
+}
+
+#[test]
+fn a_trace_keeps_no_device() {
+    manual_seed(0);
+    let (mut model, x) =
+        (Model { lstm: nn::Lstm::new(3, 4), norm: nn::LayerNorm::new(4) }, Tensor::<f32>::rand([2, 5, 3]));
+    let (wanted, rounds) = model.forward(&x);
+    let files = [Device::Cpu, gpu()].map(|traced_on| {
+        model.move_to(traced_on);
+        let example = x.narrow(1, 0, 2).to(traced_on);
+        let program = jit::trace(jit::Input::new(&example).free(1), |x| model.forward(x)).unwrap();
+        let (loaded, file) = reloaded(&program);
+        for (program, device) in
+            [&program, &loaded].into_iter().flat_map(|program| [(program, gpu()), (program, Device::Cpu)])
+        {
+            let outputs = program.run(&[x.to(device).into()]).unwrap();
+            assert!(outputs.iter().all(|output| output.device() == device));
+            assert_close!(outputs[0].cast::<f32>(), wanted);
+            assert_eq!(outputs[1].cast::<i64>().item(), rounds.item());
+        }
+        file
+    });
+    assert!(files[0] == files[1]);
+}
+
+#[test]
+fn a_loaded_users_op_is_one_launch() {
+    define_ops! {
+        fn scaled<T: Float>(x: T, by: T) -> (T, bool) { (x * by + x.floor(), x > by) }
+    }
+    let x = to_tensor::<bf16>([1.5, -2.25]);
+    let (program, _) = reloaded(&jit::trace(jit::Input::new(&x), |x| scaled(x, 0.1)).unwrap());
+    let (there, before) = (x.to(gpu()).into(), gpu().stats().launches);
+    let outputs = program.run(&[there]).unwrap();
+    assert_eq!(gpu().stats().launches - before, 1);
+    assert_eq!(outputs[0].cast::<bf16>().to_vec(), scaled(&x, 0.1).0.to_vec());
+    assert_eq!(outputs[1].cast::<bool>().to_vec(), [true, false]);
+}
+
+#[test]
+fn a_programs_error_is_the_cpus() {
+    let (x, index) = (Tensor::<f32>::ones([3]), Tensor::<i64>::new([1]));
+    let program =
+        jit::trace((jit::Input::new(&x), jit::Input::new(&index)), |x, index| x.gather(0, index) + 1).unwrap();
+    let error =
+        |x_on, index_on| program.run(&[x.to(x_on).into(), (index.to(index_on) + 5).into()]).unwrap_err().to_string();
+    assert_eq!([error(gpu(), gpu()), error(gpu(), Device::Cpu)], [0, 1].map(|_| error(Device::Cpu, Device::Cpu)));
+    assert_says(error(Device::Cpu, gpu()), &["cpu", &gpu().to_string()]);
+}

@@ -1,0 +1,70 @@
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
+use tensor_core::prelude::*;
+
+pub fn gpu() -> Device {
+    std::env::var("TEST_DEVICE").as_deref().unwrap_or("opencl").parse().unwrap()
+}
+
+pub fn message<R>(work: impl FnOnce() -> R) -> String {
+    *catch_unwind(AssertUnwindSafe(work)).err().expect("it should fail").downcast().unwrap()
+}
+
+#[track_caller]
+pub fn assert_says(message: impl ToString, words: &[&str]) {
+    let message = message.to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
+}
+
+/// Runs `work` with one seed on the CPU and on the device, and gives both lists of results on the CPU.
+#[track_caller]
+fn both<T: Element>(work: impl Fn() -> Vec<Tensor<T>>) -> impl Iterator<Item = (Tensor<T>, Tensor<T>)> {
+    let [there, here] = [gpu(), Device::Cpu].map(|device| {
+        manual_seed(5);
+        let results = device.scope(&work);
+        assert!(results.iter().all(|result| result.device() == device));
+        results.iter().map(|result| result.detach().cpu()).collect::<Vec<_>>()
+    });
+    assert!(there.len() == here.len() && !here.is_empty());
+    there.into_iter().zip(here)
+}
+
+#[track_caller]
+pub fn assert_equal_on_both<T: Element>(work: impl Fn() -> Vec<Tensor<T>>) {
+    for (i, (there, here)) in both(work).enumerate() {
+        assert!(there.equal(&here), "result {i} is {there}\nand on the CPU {here}");
+    }
+}
+
+#[track_caller]
+pub fn assert_close_on_both<T: Element>(tolerance: f64, work: impl Fn() -> Vec<Tensor<T>>) {
+    for (there, here) in both(work) {
+        assert_close!(there, here, rtol = tolerance, atol = tolerance);
+    }
+}
+
+/// Small whole numbers, whose sums and products are exact in any order.
+pub fn whole<T: Element>(shape: &[usize]) -> Tensor<T> {
+    Tensor::<i64>::randint(-3, 4, shape).cast()
+}
+
+/// A result, and its gradients for a random gradient of its own.
+pub fn with_gradients<T: Float>(result: Tensor<T>, leaves: &[&Tensor<T>]) -> Vec<Tensor<T>> {
+    result.backward_with(&whole(result.shape()));
+    [result].into_iter().chain(leaves.iter().map(|leaf| leaf.grad().unwrap())).collect()
+}
+
+/// True in a process of its own that has these variables. Elsewhere it runs the calling test in one, and gives false.
+pub fn is_apart(variables: &[(&str, &str)]) -> bool {
+    const MARK: &str = "TEST_APART";
+    let own = format!("{variables:?}");
+    if let Ok(mark) = std::env::var(MARK) {
+        return mark == own;
+    }
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap()]).env(MARK, own).envs(variables.iter().copied());
+    let output = command.output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && printed.contains("1 passed"), "with {variables:?}: {printed}");
+    false
+}
