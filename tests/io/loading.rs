@@ -53,6 +53,44 @@ fn npy_headers_from_other_writers_load() {
     }
 }
 
+/// The dtypes are those of `numpy.dtype(descr)` on 64-bit Linux.
+#[test]
+fn npy_dtypes_load_in_each_of_numpys_spellings() {
+    for (dtype, spellings) in [
+        (DType::Bool, "? |? bool"),
+        (DType::Int8, "b |b byte int8"),
+        (DType::UInt8, "B =B uint8"),
+        (DType::Int16, "h <h short"),
+        (DType::UInt16, "H uint16"),
+        (DType::Int32, "i <i intc"),
+        (DType::UInt32, "I <I"),
+        (DType::Int64, "q <q l p i8 int int64"),
+        (DType::UInt64, "Q <L u8 uint"),
+        (DType::Float16, "e <e half"),
+        (DType::Float32, "f <f f4 float32"),
+        (DType::Float64, "d <d float double"),
+        (DType::Complex64, "F <F complex64"),
+        (DType::Complex128, "D <D complex"),
+    ] {
+        for descr in spellings.split(' ') {
+            assert_eq!(load_bytes(npy(descr, "2,", &vec![0; 2 * dtype.size()]))["x"].dtype(), dtype, "{descr}");
+        }
+    }
+    assert_eq!(load_bytes(npy(">h", "", &[1, 2])).get::<i16>("x").unwrap().item(), 258);
+    for descr in ["<F4", "<U4", "I4", "g", "G", "c", "f32", "bfloat16"] {
+        assert_fails(io::load(Scratch::new().write("x.npy", npy(descr, "", &[0; 4]))), &[descr]);
+    }
+}
+
+#[test]
+fn numpys_codes_are_case_sensitive_as_dtype_names() {
+    for name in ["F4", "<U4", "U4", "<U8", "U1", "F8", "<F8", "I4", "C8", "C16", "B1", "np.F4"] {
+        assert_fails(name.parse::<DType>(), &[name, "not a dtype"]);
+    }
+    let parsed = ["f4", " <u4 ", "U8", "<u8", "F16", "b1", "NP.f8"].map(|name| name.parse::<DType>().unwrap());
+    assert_eq!(parsed.map(|dtype| dtype.to_string()).join(" "), "float32 uint32 uint8 uint64 float16 bool float64");
+}
+
 #[test]
 fn npz_files_hold_every_numpy_dtype() {
     for name in ["stored.npz", "deflated.npz", "swapped.npz"] {

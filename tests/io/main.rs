@@ -7,6 +7,7 @@ mod loading;
 mod map;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+mod races;
 mod saving;
 #[cfg(feature = "serde")]
 mod serde;

@@ -183,3 +183,40 @@ fn a_header_is_read_whole_wherever_its_reads_are_cut() {
         assert_eq!(loaded.get::<u8>("w").unwrap().to_vec(), [7; 12]);
     }
 }
+
+/// Reads as Java's `ZipInputStream` does: each entry by the header before it, never by the directory.
+#[test]
+fn a_npz_can_be_read_from_front_to_back() {
+    let scratch = Scratch::new();
+    let names = ["bool", "uint8", "int8"];
+    let tensors = TensorMap::from(names.map(|name| (name, sample(name.parse().unwrap()))));
+    for compress in [false, true] {
+        SaveOptions::new().compress(compress).save(scratch.path("x.npz"), &tensors).unwrap();
+        let file = fs::read(scratch.path("x.npz")).unwrap();
+        let mut rest = &file[..];
+        for name in names.map(|name| format!("{name}.npy")) {
+            let field = |at: usize, len| rest[at..at + len].iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte));
+            let numpys = fs::read(fixture(&name)).unwrap();
+            let mut crc = flate2::Crc::new();
+            crc.update(&numpys);
+            assert!(rest.starts_with(b"PK\x03\x04") && rest[30..].starts_with(name.as_bytes()));
+            assert_eq!(field(6, 2) & 8, 0, "no data descriptor");
+            assert_eq!((field(12, 2) >> 5 & 15, field(12, 2) & 31), (1, 1), "a month and a day");
+            assert_eq!((field(14, 4), field(22, 4)), (crc.sum() as usize, numpys.len()));
+            let (stored, next) = rest[30 + field(26, 2) + field(28, 2)..].split_at(field(18, 4));
+            let inflated = std::io::Read::bytes(std::io::BufReader::new(flate2::read::DeflateDecoder::new(stored)));
+            assert_eq!(if compress { inflated.map(Result::unwrap).collect() } else { stored.to_vec() }, numpys);
+            rest = next;
+        }
+        assert!(rest.starts_with(b"PK\x01\x02"));
+    }
+}
+
+#[test]
+fn a_npz_may_hold_more_arrays_than_a_plain_zip_can_count() {
+    let scratch = Scratch::new();
+    let tensors: TensorMap = (0..66_000u32).map(|at| (at.to_string(), Tensor::new(at))).collect();
+    io::save(scratch.path("x.npz"), &tensors).unwrap();
+    let reader = io::Reader::open(scratch.path("x.npz")).unwrap();
+    assert_eq!((reader.entries().len(), reader.get::<u32>("65999").unwrap().item()), (66_000, 65_999));
+}

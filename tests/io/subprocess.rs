@@ -11,6 +11,7 @@ use tensor_core::ErrorKind;
 use tensor_core::io::{self, Reader, SaveOptions};
 use tensor_core::prelude::*;
 
+use crate::races;
 use crate::support::*;
 
 const FORMATS: [&str; 4] = ["x.safetensors", "x.npz", "x.npy", "x.safetensors.index.json"];
@@ -22,9 +23,13 @@ fn child_path() -> Option<PathBuf> {
 
 /// The calling test as a child process, after the shell commands in `limits`.
 fn child(limits: &str, path: &Path) -> Command {
+    child_of(&std::thread::current(), limits, path)
+}
+
+fn child_of(test: &std::thread::Thread, limits: &str, path: &Path) -> Command {
     let mut command = Command::new("sh");
     command.args(["-ec", &format!("{limits}\nexec \"$@\""), "sh"]).arg(env::current_exe().unwrap());
-    command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]).env("IO_TEST_CHILD", path);
+    command.args(["--exact", "--nocapture", test.name().unwrap()]).env("IO_TEST_CHILD", path);
     command
 }
 
@@ -85,6 +90,34 @@ fn a_full_disk_leaves_the_old_file_whole_and_nothing_else() {
         assert_passes(child("trap '' XFSZ; ulimit -f 20", &scratch.path(name)));
         assert_same(&io::load(scratch.path(name)).unwrap(), &filled(1, 100_000));
         assert_eq!(scratch.names(), names);
+    }
+}
+
+#[test]
+fn processes_see_and_leave_one_whole_checkpoint() {
+    if let Some(path) = child_path() {
+        return races::save_and_load(&path, env::var("IO_TEST_SAVER").unwrap().parse().unwrap());
+    }
+    let test = std::thread::current();
+    for name in races::RACED {
+        races::race(name, |path, saver| {
+            assert_passes(child_of(&test, &format!("export IO_TEST_SAVER={saver}"), path));
+        });
+    }
+}
+
+#[test]
+fn a_checkpoint_may_have_more_shards_than_a_process_may_open() {
+    if let Some(path) = child_path() {
+        let count = env::var("IO_TEST_SHARDS").unwrap().parse().unwrap();
+        races::save_marked(&path, count, 7);
+        let tensors = io::load(&path).unwrap();
+        assert_eq!(tensors.len(), count);
+        return tensors.values().for_each(|tensor| assert_eq!(tensor.cast::<u8>().to_vec(), [7; 4]));
+    }
+    for (shards, files) in [(1100, 1024), (100, 32)] {
+        let limits = format!("ulimit -n {files}; export IO_TEST_SHARDS={shards}");
+        assert_passes(child(&limits, &Scratch::new().path(races::INDEX)));
     }
 }
 

@@ -30,7 +30,7 @@ impl FromStr for DType {
             "float_" => Some(DType::Float64),
             _ => DType::ALL.iter().copied().find(|dtype| dtype.facts().names.contains(&name)),
         };
-        let Some(dtype) = found.or_else(|| numpy_code(name)) else {
+        let Some(dtype) = found.or_else(|| numpy_code(&text.trim()[lower.len() - name.len()..])) else {
             let names: Vec<_> = DType::ALL.iter().map(DType::to_string).collect();
             bail!(DType, "{text:?} is not a dtype; the dtypes are {}", names.join(", "));
         };
@@ -39,6 +39,8 @@ impl FromStr for DType {
 }
 
 /// A letter and a byte count, as in `f4` or `<i8`. A bare `i8` or `u8` was matched as Rust's before.
+///
+/// Here case matters: `U4` is a string in NumPy, and `F4` a 4-bit float in safetensors.
 fn numpy_code(code: &str) -> Option<DType> {
     let code = code.strip_prefix(['<', '=', '|']).unwrap_or(code);
     DType::with_code(|codes| codes.numpy == Some(code))

@@ -21,7 +21,7 @@ const fn precision(digits: u32, max: f64, tolerance: (f64, f64)) -> Option<Preci
 
 tensor_core_macros::define_dtypes! {
     /// `bool`
-    Bool: core::primitive::bool, Bool, 1, [bool], ["bool_", "bool8", "b1", "?"],
+    Bool: core::primitive::bool, Bool, 1, [bool], ["bool_", "bool8", "?"],
         codes = codes("b8", "BOOL", "b1", 9);
     /// `u8`
     UInt8: u8, Unsigned, 1, [uint8, byte], ["u8", "ubyte"],

@@ -3,9 +3,9 @@
 use crate::Result;
 use crate::io::fault::{Fault, shorten};
 use std::fs::{self, File, OpenOptions, Permissions};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use tempfile::TempPath;
 
 /// Replaces the file at `path` with what `write` writes. On any failure the old file stays, and the error names `path`.
 pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
@@ -22,12 +22,12 @@ pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -
 
 /// A hidden file beside its target, which takes the target's place on `commit` and is removed if dropped before.
 pub(super) struct AtomicFile {
-    target: PathBuf,
-    temporary: PathBuf,
+    /// Before `temporary`, so that it is closed before it is removed.
     file: Option<File>,
+    temporary: TempPath,
+    pub(super) target: PathBuf,
     /// Those of the file being replaced.
     permissions: Option<Permissions>,
-    committed: bool,
 }
 
 impl AtomicFile {
@@ -38,12 +38,12 @@ impl AtomicFile {
 
     /// Replaces `target` itself, even if it is a link, with the permissions of `model` if that exists.
     pub(super) fn create_as(target: &Path, model: &Path) -> io::Result<Self> {
-        static COUNTER: AtomicU64 = AtomicU64::new(0);
-
         let permissions = permissions_to_keep(model)?;
         // The working directory may change before the commit.
         let target = std::path::absolute(target)?;
-        let name = target.file_name().ok_or_else(|| io::Error::other("the path has no file name"))?.to_string_lossy();
+        let (Some(folder), Some(name)) = (target.parent(), target.file_name()) else {
+            return Err(io::Error::other("the path has no file name"));
+        };
         let mut options = OpenOptions::new();
         options.write(true).create_new(true);
         // The new contents of a private file must not be readable on the way.
@@ -51,17 +51,16 @@ impl AtomicFile {
         if permissions.is_some() {
             std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         }
-        loop {
-            let (process, count) = (std::process::id(), COUNTER.fetch_add(1, Ordering::Relaxed));
-            let temporary = target.with_file_name(format!(".{}.{process}-{count}.tmp", shorten(&name, 100)));
-            match options.open(&temporary) {
-                Ok(file) => return Ok(Self { target, temporary, file: Some(file), permissions, committed: false }),
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    return Err(io::Error::new(error.kind(), "its folder does not exist"));
-                }
-                Err(error) => return Err(error),
+        let prefix = format!(".{}.", shorten(&name.to_string_lossy(), 100));
+        match tempfile::Builder::new().prefix(&prefix).suffix(".tmp").make_in(folder, |path| options.open(path)) {
+            Ok(made) => {
+                let (file, temporary) = made.into_parts();
+                Ok(Self { file: Some(file), temporary, target, permissions })
             }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(io::Error::new(error.kind(), "its folder does not exist"))
+            }
+            Err(error) => Err(error),
         }
     }
 
@@ -92,8 +91,7 @@ impl AtomicFile {
             let _ = self.file()?.set_permissions(permissions);
         }
         self.sync()?;
-        fs::rename(&self.temporary, &self.target)?;
-        self.committed = true;
+        self.temporary.persist(&self.target)?;
         // Makes the rename itself durable, where a folder can be opened and synced.
         if let Some(folder) = self.target.parent() {
             let _ = File::open(folder).and_then(|folder| folder.sync_all());
@@ -112,12 +110,9 @@ impl Write for AtomicFile {
     }
 }
 
-impl Drop for AtomicFile {
-    fn drop(&mut self) {
-        self.close();
-        if !self.committed {
-            let _ = fs::remove_file(&self.temporary);
-        }
+impl Seek for AtomicFile {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.file()?.seek(to)
     }
 }
 

@@ -4,13 +4,12 @@ use crate::io::Metadata;
 use crate::io::entry::Entry;
 use crate::io::fault::{Fault, Outcome, Quoted, refuse};
 use crate::io::limits::MAX_ENTRIES;
-use crate::io::source::{Source, swap_byte_order};
+use crate::io::source::{Handle, swap_byte_order};
 use crate::io::zipped::Member;
 use crate::tensor::AnyTensor;
 use indexmap::IndexMap;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::sync::Arc;
 
 /// What the headers of a file say.
 #[derive(Default)]
@@ -46,7 +45,7 @@ impl Contents {
 /// A tensor of an open file. Whoever makes one has checked that the file can hold it.
 pub(super) struct Located {
     pub(super) entry: Entry,
-    pub(super) source: Arc<Source>,
+    pub(super) source: Handle,
     pub(super) place: Place,
     pub(super) order: Order,
 }
@@ -66,12 +65,11 @@ pub(super) struct Order {
 
 impl Located {
     pub(super) fn read(&self) -> Outcome<AnyTensor> {
+        self.entry.readable_dtype()?;
+        let source = self.source.open()?;
         match &self.place {
-            Place::Plain(range) => self.decode(&mut self.source.range(range.clone())),
-            Place::Zipped(member, header) => {
-                self.entry.readable_dtype()?;
-                member.read(&self.source, *header, |data| self.decode(data))
-            }
+            Place::Plain(range) => self.decode(&mut source.range(range.clone())),
+            Place::Zipped(member, header) => member.read(&source, *header, |data| self.decode(data)),
         }
     }
 

@@ -35,6 +35,12 @@ impl Fault {
         Self { message: format!("{part} {}: {}", Quoted(name), self.message), ..self }
     }
 
+    /// Whether the process, or the system, may open no more files.
+    pub(super) fn lacks_descriptors(&self) -> bool {
+        // ENFILE and EMFILE, which have these numbers on every Unix.
+        cfg!(unix) && matches!(self.source.as_ref().and_then(io::Error::raw_os_error), Some(23 | 24))
+    }
+
     pub(super) fn loading(self, path: &Path) -> Error {
         self.into_error("load", path)
     }

@@ -11,3 +11,6 @@ pub(super) const MAX_NPY_HEADER_BYTES: u64 = 1 << 20;
 
 /// For the tensors of a checkpoint, and for its metadata keys. Each costs more in memory than in the file.
 pub(super) const MAX_ENTRIES: usize = 1_000_000;
+
+/// A checkpoint of more shards is read without keeping them open.
+pub(super) const MAX_OPEN_SHARDS: usize = 128;

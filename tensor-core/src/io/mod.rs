@@ -21,6 +21,7 @@ mod fault;
 mod formats;
 mod json;
 mod limits;
+mod lock;
 mod reader;
 mod sink;
 mod source;

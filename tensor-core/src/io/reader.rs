@@ -2,7 +2,7 @@
 
 use super::contents::{Contents, Located};
 use super::entry::Entry;
-use super::fault::{Fault, Outcome};
+use super::fault::{Fault, Outcome, refuse};
 use super::formats::format::Format;
 use super::formats::{npy, npz, safetensors, shards};
 use super::source::Source;
@@ -98,11 +98,18 @@ impl fmt::Debug for Reader {
 }
 
 fn read_headers(path: &Path) -> Outcome<Contents> {
-    let source = Source::open(path)?;
-    match Format::of_contents(&source)? {
-        Format::Safetensors => safetensors::open(&source),
-        Format::ShardIndex => shards::open(&source, path),
-        Format::Npy => npy::open(&source, &path.file_stem().unwrap_or_default().to_string_lossy()),
-        Format::Npz => npz::open(&source),
+    const ATTEMPTS: usize = 100;
+    for _ in 0..ATTEMPTS {
+        let source = Source::open(path)?;
+        return match Format::of_contents(&source)? {
+            Format::Safetensors => safetensors::open(&source),
+            Format::ShardIndex => match shards::open(&source, path)? {
+                Some(contents) => Ok(contents),
+                None => continue,
+            },
+            Format::Npy => npy::open(&source, &path.file_stem().unwrap_or_default().to_string_lossy()),
+            Format::Npz => npz::open(&source),
+        };
     }
+    refuse!(Io: "the checkpoint was replaced {ATTEMPTS} times while it was being opened")
 }

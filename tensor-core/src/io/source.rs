@@ -6,13 +6,62 @@ use rawzip::{FileReader, RangeReader};
 use std::fs::{self, File};
 use std::io::Read;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 /// A file that is read by position, so that threads can share it.
 pub(super) struct Source {
     pub(super) file: FileReader,
     pub(super) len: u64,
+    pub(super) stamp: Stamp,
+}
+
+/// What tells a file from another that has taken its path.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Stamp {
+    len: u64,
+    modified: Option<SystemTime>,
+    #[cfg(unix)]
+    inode: u64,
+}
+
+impl Stamp {
+    pub(super) fn of(file: &fs::Metadata) -> Self {
+        Self {
+            len: file.len(),
+            modified: file.modified().ok(),
+            #[cfg(unix)]
+            inode: std::os::unix::fs::MetadataExt::ino(file),
+        }
+    }
+
+    /// Whether `path` still leads to the file that was stamped.
+    pub(super) fn is_at(self, path: &Path) -> bool {
+        fs::metadata(path).is_ok_and(|found| Self::of(&found) == self)
+    }
+}
+
+/// The file that a tensor lies in.
+#[derive(Clone)]
+pub(super) enum Handle {
+    Open(Arc<Source>),
+    /// Opened for each read: a checkpoint may have more shards than a process may keep open.
+    Closed(Arc<(PathBuf, Stamp)>),
+}
+
+impl Handle {
+    pub(super) fn open(&self) -> Outcome<Arc<Source>> {
+        let (path, stamp) = match self {
+            Self::Open(source) => return Ok(source.clone()),
+            Self::Closed(closed) => &**closed,
+        };
+        match Source::open(path) {
+            Ok(source) if source.stamp == *stamp => Ok(source),
+            Err(fault) if stamp.is_at(path) => Err(fault),
+            _ => refuse!(Io: "its shard was replaced or removed after the checkpoint was opened; open it again"),
+        }
+    }
 }
 
 impl Source {
@@ -25,7 +74,8 @@ impl Source {
             refuse!(Io: "it is not a regular file");
         }
         let file = File::open(path)?;
-        Ok(Arc::new(Self { len: file.metadata()?.len(), file: file.into() }))
+        let stamp = Stamp::of(&file.metadata()?);
+        Ok(Arc::new(Self { len: stamp.len, stamp, file: file.into() }))
     }
 
     pub(super) fn range(&self, range: Range<u64>) -> impl Read + use<'_> {

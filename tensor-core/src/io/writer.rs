@@ -165,7 +165,7 @@ impl Writer {
         };
         self.check_declared(&tensor.entry)?;
         self.write_data(name, &mut |out| {
-            if io::copy(&mut tensor.source.range(range.clone()), out)? != *bytes {
+            if io::copy(&mut tensor.source.open()?.range(range.clone()), out)? != *bytes {
                 refuse!("the file that it is copied from is truncated");
             }
             Ok(())

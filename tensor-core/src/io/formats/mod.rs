@@ -6,3 +6,4 @@ pub mod npy_header;
 pub mod npz;
 pub mod safetensors;
 pub mod shards;
+mod zip_writer;

@@ -7,7 +7,7 @@ use crate::io::contents::{Contents, Located, Place};
 use crate::io::entry::Entry;
 use crate::io::fault::{Outcome, refuse};
 use crate::io::sink::{Data, Sink};
-use crate::io::source::Source;
+use crate::io::source::{Handle, Source};
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub(in crate::io) fn open(source: &Arc<Source>, stem: &str) -> Outcome<Contents>
         let start = at + header.len;
         at = start + data_len(&header, available)?;
         let Header { entry, order, .. } = header;
-        contents.add(Located { entry, source: source.clone(), place: Place::Plain(start..at), order })?;
+        contents.add(Located { entry, source: Handle::Open(source.clone()), place: Place::Plain(start..at), order })?;
     }
     Ok(contents)
 }

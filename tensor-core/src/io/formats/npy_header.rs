@@ -53,11 +53,30 @@ pub(in crate::io) fn read(file: &mut dyn Read, available: u64, name: &str) -> Ou
     }))
 }
 
+/// NumPy's other spellings of each code: C's types by one letter, and names. `l` has its size on 64-bit Unix.
+const SPELLINGS: [(&str, &str); 14] = [
+    ("b1", "? bool bool_"),
+    ("i1", "b int8 byte"),
+    ("u1", "B uint8 ubyte"),
+    ("i2", "h int16 short"),
+    ("u2", "H uint16 ushort"),
+    ("i4", "i int32 intc"),
+    ("u4", "I uint32 uintc"),
+    ("i8", "l q n p int64 int int_ intp long longlong"),
+    ("u8", "L Q N P uint64 uint uintp ulong ulonglong"),
+    ("f2", "e float16 half"),
+    ("f4", "f float32 single"),
+    ("f8", "d float64 float double"),
+    ("c8", "F complex64 csingle"),
+    ("c16", "D complex128 complex cdouble"),
+];
+
 /// What a `descr` such as `<f4` stores, and whether it is big-endian.
 fn interpret(descr: &str) -> (Stored, bool) {
     let code = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
     let big_endian = descr.starts_with('>') || (cfg!(target_endian = "big") && !descr.starts_with('<'));
-    let code = if code == "?" { "b1" } else { code };
+    let spelled = SPELLINGS.iter().find(|(_, others)| others.split(' ').any(|other| other == code));
+    let code = spelled.map_or(code, |(usual, _)| usual);
     if let Some(dtype) = DType::with_code(|codes| codes.numpy == Some(code)) {
         return (Stored::Known(dtype), big_endian);
     }

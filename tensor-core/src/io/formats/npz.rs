@@ -3,6 +3,7 @@
 
 use super::format::PICKLE;
 use super::safetensors::check_disjoint;
+use super::zip_writer::ZipWriter;
 use super::{npy, npy_header};
 use crate::ErrorKind;
 use crate::io::atomic::AtomicFile;
@@ -10,14 +11,12 @@ use crate::io::contents::{Contents, Located, Order, Place};
 use crate::io::entry::{Entry, Stored};
 use crate::io::fault::{Fault, Outcome, refuse};
 use crate::io::sink::{Data, Sink};
-use crate::io::source::Source;
+use crate::io::source::{Handle, Source};
 use crate::io::zipped::Member;
 use crate::io::{Metadata, json};
-use flate2::write::DeflateEncoder;
-use flate2::{Compression, CrcReader, CrcWriter};
-use rawzip::path::{EntryPath, ZipFilePath};
-use rawzip::{CompressionMethod, DataDescriptorOutput, ZipArchiveWriter, ZipLocator};
-use std::io::{self, BufWriter, Read, Write};
+use flate2::CrcReader;
+use rawzip::ZipLocator;
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -82,18 +81,12 @@ fn parse_comment(comment: &[u8]) -> Metadata {
 }
 
 /// The path in the archive from which NumPy gets `name` back.
-fn member_path(name: &str) -> Outcome<EntryPath<'static>> {
+fn member_path(name: &str) -> Outcome<String> {
     let path = format!("{name}.npy");
-    if path.len() <= usize::from(u16::MAX) && !path.contains('\0') && !path.starts_with("__MACOSX/") {
-        if path.is_ascii() {
-            return Ok(EntryPath::verbatim(path.into_bytes()));
-        }
-        // Only a normalised path gets the flag that marks it as UTF-8.
-        if ZipFilePath::from_str(&path).as_str() == path {
-            return Ok(EntryPath::conformant(path));
-        }
+    if path.len() > usize::from(u16::MAX) || path.contains('\0') || path.starts_with("__MACOSX/") {
+        refuse!(Value: "this name can't be a path in a zip archive; rename the tensor, or save as .safetensors");
     }
-    refuse!(Value: "this name can't be a path in a zip archive; rename the tensor, or save as .safetensors")
+    Ok(path)
 }
 
 fn locate(member: Member, source: &Arc<Source>, path: &str) -> Outcome<Located> {
@@ -117,11 +110,12 @@ fn locate(member: Member, source: &Arc<Source>, path: &str) -> Outcome<Located> 
             (Entry { name: name.to_owned(), stored, shape: Vec::new() }, Order::default(), 0)
         }
     };
-    Ok(Located { entry, source: source.clone(), place: Place::Zipped(member, header_len), order })
+    Ok(Located { entry, source: Handle::Open(source.clone()), place: Place::Zipped(member, header_len), order })
 }
 
 pub(in crate::io) struct Output {
-    archive: ZipArchiveWriter<BufWriter<AtomicFile>>,
+    archive: ZipWriter,
+    comment: String,
     compress: bool,
 }
 
@@ -135,36 +129,21 @@ impl Output {
         if comment.len() > usize::from(u16::MAX) {
             refuse!(Value: "the metadata takes {} bytes, and .npz holds 65535; save as .safetensors", comment.len());
         }
-        let mut archive = ZipArchiveWriter::new(BufWriter::new(AtomicFile::create(path)?));
-        archive.set_comment(comment);
-        Ok(Self { archive, compress })
+        Ok(Self { archive: ZipWriter::new(AtomicFile::create(path)?), comment, compress })
     }
 }
 
 impl Sink for Output {
     fn write(&mut self, _: usize, entry: &Entry, data: Data<'_>) -> Outcome<()> {
         let header = npy_header::encode(entry)?;
-        let mut write_npy = |out: &mut dyn Write| -> Outcome<u32> {
-            let mut out = CrcWriter::new(out);
+        let len = header.len() as u64 + entry.byte_len()?;
+        self.archive.add(&member_path(&entry.name)?, len, self.compress, &mut |out| {
             out.write_all(&header)?;
-            data(&mut out)?;
-            Ok(out.crc().sum())
-        };
-        let method = if self.compress { CompressionMethod::DEFLATE } else { CompressionMethod::STORE };
-        let (mut member, _) = self.archive.new_file(member_path(&entry.name)?).compression_method(method).start()?;
-        let crc = if self.compress {
-            let mut encoder = DeflateEncoder::new(&mut member, Compression::default());
-            let crc = write_npy(&mut encoder)?;
-            encoder.finish()?;
-            crc
-        } else {
-            write_npy(&mut member)?
-        };
-        member.finish(DataDescriptorOutput::new(crc, header.len() as u64 + entry.byte_len()?))?;
-        Ok(())
+            data(out)
+        })
     }
 
     fn commit(self: Box<Self>) -> Outcome<()> {
-        Ok(self.archive.finish()?.into_inner().map_err(io::IntoInnerError::into_error)?.commit()?)
+        Ok(self.archive.commit(&self.comment)?)
     }
 }

@@ -8,7 +8,7 @@ use crate::io::fault::{Outcome, Quoted, refuse, shorten};
 use crate::io::json::Json;
 use crate::io::limits::{MAX_JSON_BYTES, MAX_RANK};
 use crate::io::sink::{Data, Sink};
-use crate::io::source::Source;
+use crate::io::source::{Handle, Source};
 use crate::io::{Metadata, json};
 use crate::sort::order_by;
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -95,7 +95,7 @@ pub(in crate::io) fn open(source: &Arc<Source>) -> Outcome<Contents> {
     for (name, record) in records {
         let (entry, range) = record.check(&name, rest - length).map_err(|fault| fault.within("tensor", &name))?;
         let place = Place::Plain(data + range.start..data + range.end);
-        contents.add(Located { entry, source: source.clone(), place, order: Order::default() })?;
+        contents.add(Located { entry, source: Handle::Open(source.clone()), place, order: Order::default() })?;
         ranges.push((range, name));
     }
     let covered = check_disjoint(ranges)?;
@@ -191,7 +191,7 @@ pub(in crate::io) struct Output {
 
 impl Sink for Output {
     fn write(&mut self, index: usize, _: &Entry, data: Data<'_>) -> Outcome<()> {
-        self.file.file()?.seek(SeekFrom::Start(self.starts[index]))?;
+        self.file.seek(SeekFrom::Start(self.starts[index]))?;
         data(&mut self.file)
     }
 

@@ -6,16 +6,18 @@ use super::safetensors::Plan;
 use crate::io::atomic::AtomicFile;
 use crate::io::contents::Contents;
 use crate::io::entry::Entry;
-use crate::io::fault::{Outcome, Quoted, refuse};
-use crate::io::limits::MAX_JSON_BYTES;
+use crate::io::fault::{Fault, Outcome, Quoted, refuse, shorten};
+use crate::io::limits::{MAX_JSON_BYTES, MAX_OPEN_SHARDS};
+use crate::io::lock::Lock;
 use crate::io::sink::{Data, Sink};
-use crate::io::source::Source;
+use crate::io::source::{Handle, Source};
 use crate::io::{Metadata, json};
 use indexmap::IndexMap;
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::io::Write;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 fn check_index_length(length: u64) -> Outcome<()> {
     if length > MAX_JSON_BYTES {
@@ -50,23 +52,41 @@ fn relative_path(shard: &str) -> Outcome<PathBuf> {
     Ok(parts.collect())
 }
 
-fn open_shard(path: &Path) -> Outcome<Contents> {
+fn open_shard(path: &Path, keep_open: bool) -> Outcome<Contents> {
     let source = Source::open(path)?;
     if Format::of_contents(&source)? != Format::Safetensors {
         refuse!("it is not a safetensors file");
     }
-    safetensors::open(&source)
+    let mut contents = safetensors::open(&source)?;
+    if !keep_open {
+        let closed = Handle::Closed(Arc::new((std::path::absolute(path)?, source.stamp)));
+        contents.tensors.values_mut().for_each(|tensor| tensor.source = closed.clone());
+    }
+    Ok(contents)
 }
 
-pub(in crate::io) fn open(index: &Source, path: &Path) -> Outcome<Contents> {
+/// `None` if a save replaced the index meanwhile. No save touches a shard that the present index names, so otherwise
+/// the shards are all of one save.
+pub(in crate::io) fn open(index: &Source, path: &Path) -> Outcome<Option<Contents>> {
+    let weight_map = read_index(index)?;
+    let few = weight_map.iter().map(|(_, shard)| shard).collect::<HashSet<_>>().len() <= MAX_OPEN_SHARDS;
+    let mut contents = open_shards(&weight_map, path, few);
+    if contents.as_ref().is_err_and(Fault::lacks_descriptors) {
+        contents = open_shards(&weight_map, path, false);
+    }
+    if index.stamp.is_at(path) { contents.map(Some) } else { Ok(None) }
+}
+
+fn open_shards(weight_map: &[(String, String)], index: &Path, keep_open: bool) -> Outcome<Contents> {
     let mut shards = IndexMap::new();
     let mut contents = Contents::default();
     let mut found = 0;
-    for (name, shard) in read_index(index)? {
-        let unclaimed = match shards.entry(relative_path(&shard)?) {
+    for (name, shard) in weight_map {
+        let unclaimed = match shards.entry(relative_path(shard)?) {
             indexmap::map::Entry::Occupied(known) => known.into_mut(),
             indexmap::map::Entry::Vacant(new) => {
-                let opened = open_shard(&path.with_file_name(new.key())).map_err(|f| f.within("shard", &shard))?;
+                let opened = open_shard(&index.with_file_name(new.key()), keep_open);
+                let opened = opened.map_err(|fault| fault.within("shard", shard))?;
                 found += opened.tensors.len();
                 Contents::check_count(found)?;
                 for (key, value) in opened.metadata {
@@ -75,10 +95,10 @@ pub(in crate::io) fn open(index: &Source, path: &Path) -> Outcome<Contents> {
                 new.insert(opened.tensors.into_iter().collect::<BTreeMap<_, _>>())
             }
         };
-        match unclaimed.remove(&name) {
+        match unclaimed.remove(name) {
             Some(tensor) => contents.add(tensor)?,
-            None if contents.tensors.contains_key(&name) => refuse!("the index lists {} twice", Quoted(&name)),
-            None => refuse!("the index puts tensor {} in shard {}, which lacks it", Quoted(&name), Quoted(&shard)),
+            None if contents.tensors.contains_key(name) => refuse!("the index lists {} twice", Quoted(name)),
+            None => refuse!("the index puts tensor {} in shard {}, which lacks it", Quoted(name), Quoted(shard)),
         }
     }
     // As in transformers, a tensor that the index forgot is loaded all the same.
@@ -93,7 +113,8 @@ pub(in crate::io) fn open(index: &Source, path: &Path) -> Outcome<Contents> {
 /// Shards being written.
 ///
 /// Several files can't be replaced in one step, so a shard that the old index may name is not touched until a new
-/// index is in place. If the usual names are taken, the shards get spare ones first, and move afterwards.
+/// index is in place. If the usual names are taken, the shards get spare ones first, and move afterwards. Savers
+/// write at the same time, and take turns from choosing those names on.
 pub(in crate::io) struct Output {
     index: PathBuf,
     stem: String,
@@ -103,8 +124,6 @@ pub(in crate::io) struct Output {
     /// Tensor names as JSON strings.
     names: Vec<String>,
     total_size: u64,
-    /// Which spare names the shards are written under; 0 for the usual names.
-    spare: usize,
 }
 
 impl Output {
@@ -132,16 +151,12 @@ impl Output {
             firsts,
             names: entries.iter().map(|entry| json::string(&entry.name)).collect(),
             total_size,
-            spare: 0,
         };
-        while output.paths(output.spare).iter().any(|path| path.symlink_metadata().is_ok()) {
-            output.spare += 1;
-        }
-        for (shard, (path, usual)) in output.paths(output.spare).iter().zip(output.paths(0)).enumerate() {
+        for (shard, usual) in output.paths(0).iter().enumerate() {
             let end = output.firsts.get(shard + 1).copied().unwrap_or(entries.len());
             let plan = Plan::new(&entries[output.firsts[shard]..end], metadata)?;
-            let model = if usual.exists() { &usual } else { &output.index };
-            let mut shard = plan.begin(AtomicFile::create_as(path, model)?)?;
+            let model = if usual.exists() { usual } else { &output.index };
+            let mut shard = plan.begin(AtomicFile::create_as(usual, model)?)?;
             shard.file.close();
             output.shards.push(shard);
         }
@@ -152,6 +167,7 @@ impl Output {
         self.firsts.partition_point(|&first| first <= entry) - 1
     }
 
+    /// `spare` is 0 for the usual name.
     fn name(&self, shard: usize, spare: usize) -> String {
         let spare = if spare == 0 { String::new() } else { format!(".{spare}") };
         format!("{}-{:05}-of-{:05}{spare}.safetensors", self.stem, shard + 1, self.firsts.len())
@@ -186,25 +202,28 @@ impl Output {
     }
 
     /// Puts the shards and an index of them in place. Until the last step the old checkpoint is untouched.
-    fn publish(&mut self) -> Outcome<()> {
-        self.shards.iter_mut().try_for_each(|shard| shard.file.sync())?;
-        let index = self.stage_index(self.spare)?;
-        let published = self.shards.drain(..).try_for_each(|shard| shard.file.commit()).and_then(|()| index.commit());
+    fn publish(&mut self, spare: usize) -> Outcome<()> {
+        let (index, paths) = (self.stage_index(spare)?, self.paths(spare));
+        let commit = |(mut shard, path): (safetensors::Output, &PathBuf)| {
+            shard.file.target.clone_from(path);
+            shard.file.commit()
+        };
+        let published = self.shards.drain(..).zip(&paths).try_for_each(commit).and_then(|()| index.commit());
         if published.is_err() {
-            remove_all(self.paths(self.spare));
+            remove_all(paths);
         }
         Ok(published?)
     }
 
     /// Moves from the spare names to the usual ones. With hard links, the index is valid at every moment.
-    fn take_usual_names(&self) -> Outcome<()> {
+    fn take_usual_names(&self, spare: usize) -> Outcome<()> {
         let index = self.stage_index(0)?;
-        for (spare, usual) in self.paths(self.spare).iter().zip(self.paths(0)) {
+        for (spare, usual) in self.paths(spare).iter().zip(self.paths(0)) {
             let _ = fs::remove_file(&usual);
             fs::hard_link(spare, usual)?;
         }
         index.commit()?;
-        remove_all(self.paths(self.spare));
+        remove_all(self.paths(spare));
         Ok(())
     }
 }
@@ -218,13 +237,23 @@ impl Sink for Output {
     }
 
     fn commit(mut self: Box<Self>) -> Outcome<()> {
+        self.shards.iter_mut().try_for_each(|shard| shard.file.sync())?;
+        let _turn = Lock::acquire(self.index.with_file_name(format!(".{}.lock", shorten(&self.stem, 100))))?;
         let old_index = Source::open(&self.index).and_then(|index| read_index(&index)).unwrap_or_default();
         let old_shards = old_index.iter().map(|(_, shard)| shard).filter(|shard| self.is_shard_name(shard));
         let mut stale: HashSet<_> = old_shards.map(|shard| self.index.with_file_name(shard)).collect();
 
-        self.publish()?;
+        // A name that the old index has counts as taken even if its file is gone, or a loader would find ours there.
+        let is_taken = |path: &PathBuf| stale.contains(path) || path.symlink_metadata().is_ok();
+        let mut spare = 0;
+        while self.paths(spare).iter().any(is_taken) {
+            spare += 1;
+        }
+        self.publish(spare)?;
         // The save has succeeded. Where the move fails, as it does without hard links, the spare names stay.
-        let spare = if self.spare == 0 || self.take_usual_names().is_ok() { 0 } else { self.spare };
+        if spare > 0 && self.take_usual_names(spare).is_ok() {
+            spare = 0;
+        }
         for path in self.paths(spare) {
             stale.remove(&path);
         }
