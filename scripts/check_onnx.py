@@ -10,6 +10,7 @@ Each subfolder holds program.onnx and one .npz per case, with the inputs and out
 
 import argparse
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,18 @@ TOLERANCES: dict[int, float] = {
     TensorProto.FLOAT16: 2**-10,
     TensorProto.BFLOAT16: 2**-7,
 }
+
+# The most nodes that ONNX Runtime's optimiser may leave. PyTorch's export of ResNet-18 comes to 25.
+NODE_LIMITS: dict[str, int] = {"resnet18": 30}
+
+
+def optimised_ops(path: Path) -> list[str]:
+    """The ops that ONNX Runtime runs for a program, with its default settings."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath = f"{folder}/optimised.onnx"
+        onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
 
 
 def without_bfloat16_ends(model: onnx.ModelProto) -> dict[str, str]:
@@ -79,6 +92,8 @@ def failures(folder: Path, exact: bool) -> Iterator[str]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    if (limit := NODE_LIMITS.get(folder.name)) and len(ops := optimised_ops(folder / "program.onnx")) > limit:
+        yield f"it is optimised to {len(ops)} nodes, not {limit} or fewer: {' '.join(ops)}"
     cases = sorted(folder.glob("*.npz"))
     if not cases:
         yield "it has no cases"

@@ -139,6 +139,15 @@ fn bad_files_say_what_is_wrong() {
 }
 
 #[test]
+fn somebody_elses_file_is_named_as_that_whatever_its_ops() {
+    // A model whose graph has one node.
+    for file in [&b"\x08\x0a\x3a\x08\x0a\x06\x22\x04Relu"[..], b"\x08\x0a\x3a\x08\x0a\x06\x22\x04Gemm"] {
+        let message = load_bytes("foreign.onnx", file).unwrap_err().to_string();
+        assert!(message.contains("only whole files from `Program::save`") && !message.contains("version"), "{message}");
+    }
+}
+
+#[test]
 fn complex_arithmetic_runs_but_is_not_saved() {
     let input = jit::Input::new(&Tensor::<f32>::ones([2]));
     let (line, program) = (line!(), jit::trace(input, |x| (x.cfloat() * Complex::new(0f32, 2.0)).imag()).unwrap());

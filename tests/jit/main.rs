@@ -1,9 +1,11 @@
 //! Static mode: tracing, `#[to_static]`, and programs saved as ONNX.
 
 mod control;
+mod exports;
 mod files;
 mod harness;
 mod models;
 mod ops;
+mod random;
 mod refusals;
 mod rust_syntax;

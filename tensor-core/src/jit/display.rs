@@ -12,7 +12,7 @@ const ORIGIN_COLUMN: usize = 64;
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Graph { types, main, constants } = &*self.graph;
+        let Graph { types, main, constants, .. } = &*self.graph;
         let scalars = constants.iter().filter(|(_, array)| array.shape().is_empty());
         let listing = Listing { graph: &self.graph, scalars: scalars.map(|(id, array)| (*id, array)).collect() };
         writeln!(f, "program {{")?;

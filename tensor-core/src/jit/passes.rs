@@ -10,6 +10,7 @@ impl Graph {
         let mut used = vec![false; self.types.len()];
         prune(&mut self.main, &mut used);
         self.constants.retain(|(id, _)| used[*id]);
+        self.copies.retain_for(&self.constants);
 
         let mut numbering =
             Numbering { old: std::mem::take(&mut self.types), new: Vec::new(), ids: vec![None; used.len()] };

@@ -13,7 +13,7 @@ use crate::ops::elementwise::built_in;
 use crate::tensor::trace::Graph;
 
 fields! {
-    Graph { types, main; constants }
+    Graph { types, main; constants, copies }
     Type { dtype, shape }
     Block { inputs, nodes, outputs }
     Node { name, origin, op, inputs, outputs; last_uses }

@@ -33,6 +33,10 @@ impl<'a> Words<'a> {
         self.rest.next().ok_or_else(|| "the program ends too early".into())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rest.clone().next().is_none()
+    }
+
     pub fn read<T: Text>(&mut self) -> Parsed<T> {
         T::read(self)
     }
@@ -143,14 +147,14 @@ impl<A: Text, B: Text> Text for (A, B) {
 /// Writes a struct as its fields in the order listed, on which saved files depend. Those after a semicolon are not
 /// written.
 macro_rules! fields {
-    ($($name:ident { $($field:ident),* $(; $derived:ident)? })*) => {$(
+    ($($name:ident { $($field:ident),* $(; $($derived:ident),*)? })*) => {$(
         impl $crate::jit::text::Text for $name {
             fn write(&self, out: &mut String) {
                 $($crate::jit::text::Text::write(&self.$field, out);)*
             }
 
             fn read(words: &mut $crate::jit::text::Words) -> $crate::jit::text::Parsed<Self> {
-                Ok(Self { $($field: words.read()?,)* $($derived: Default::default(),)? })
+                Ok(Self { $($field: words.read()?,)* $($($derived: Default::default(),)*)? })
             }
         }
     )*};

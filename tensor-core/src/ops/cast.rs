@@ -6,7 +6,7 @@ use crate::dtype::{DType, Element, Kind, Promote, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::Primitive;
 use crate::tensor::Argument::{Borrowed, Number, Owned};
-use crate::tensor::{AnyTensor, Backward, Op, Raw, Tensor};
+use crate::tensor::{AnyTensor, Backward, Op, Raw, Tensor, trace};
 
 /// Casts both tensors to the dtype in PyTorch's `promote_types` table. Pairs that it refuses don't compile.
 #[doc(alias = "promote_types", alias = "result_type")]
@@ -107,13 +107,12 @@ impl Raw {
 
     #[track_caller]
     fn cast_by(&self, cast: &'static Cast) -> Result<Raw> {
-        Ok(Op::new("cast", &[self]).traced_as(|| Primitive::Cast(cast.to().dtype)).finish(
-            self.array.cast_by(cast)?,
-            |_| {
-                let reverse = CASTS.at(cast.to().dtype).at(self.dtype());
-                move |back: &Backward| back.each(|_| back.grad().cast_by(reverse))
-            },
-        ))
+        let result = self.array.cast_by(cast)?;
+        trace::note_copy(self, &result);
+        Ok(Op::new("cast", &[self]).traced_as(|| Primitive::Cast(cast.to().dtype)).finish(result, |_| {
+            let reverse = CASTS.at(cast.to().dtype).at(self.dtype());
+            move |back: &Backward| back.each(|_| back.grad().cast_by(reverse))
+        }))
     }
 
     #[track_caller]

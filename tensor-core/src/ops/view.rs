@@ -180,6 +180,7 @@ fn written(shape: &[usize]) -> Vec<i128> {
 #[track_caller]
 fn reshaped(op: &'static str, inputs: &[&Raw], shape: &[usize], view: impl FnOnce() -> View) -> Result<Raw> {
     let result = inputs[0].array.reshape(shape).map_err(|error| error.within(op))?;
+    trace::note_copy(inputs[0], &result);
     Ok(Op::new(op, inputs).traced_as(|| Primitive::View(view())).finish(result, |_| {
         let from = Dims::from_slice(inputs[0].shape());
         move |back: &Backward| back.each(|_| back.grad().reshape(&from))
@@ -336,6 +337,7 @@ impl Raw {
             return Ok(self.clone());
         }
         let result = self.array.contiguous().map_err(|error| error.within("contiguous"))?;
+        trace::note_copy(self, &result);
         Ok(Op::new("contiguous", &[self])
             .traced_as(|| Primitive::View(View::Contiguous))
             .finish(result, |_| |back: &Backward| back.each(|_| Ok(back.grad().clone()))))

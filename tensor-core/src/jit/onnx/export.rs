@@ -3,29 +3,44 @@
 use super::builder::{Builder, Literal, Symbol};
 use super::cast::cast;
 use super::proto::{MAX_DEPTH, Size};
-use super::{elementwise, lower, proto};
+use super::weights::Plan;
+use super::{elementwise, lower, native, proto, recipe, windows};
+use crate::backend::Array;
 use crate::dtype::{DType, Scalar};
 use crate::error::{Result, bail};
 use crate::formula::{Action, Instruction};
-use crate::ir::{Block, Id, Map, Node, Primitive, Type};
+use crate::ir::{Block, Id, Layer, Map, Node, Primitive, Type};
 use crate::jit::program::Program;
 
 pub(super) struct Lowered {
     pub graph: proto::Graph,
+    /// The names of the plan's weights.
+    pub weights: Vec<String>,
     /// The names of the program's constants, in their order.
-    pub weights: Vec<(Id, String)>,
+    pub constants: Vec<(Id, String)>,
     pub literals: Vec<(String, Literal)>,
 }
 
-pub(super) fn lower(program: &Program) -> Result<Lowered> {
+pub(super) fn lower(program: &Program, plan: &Plan) -> Result<Lowered> {
     let (graph, names) = (&program.graph, &program.names);
     let builder = Builder::new([&names.inputs[..], &names.outputs].concat());
-    let mut export = Export { builder: &builder, types: &graph.types, values: vec![None; graph.types.len()] };
-    let weights = graph
-        .constants
-        .iter()
-        .map(|(id, array)| (*id, export.values[*id].insert(builder.fresh("w", array.dtype())).name()))
-        .collect();
+    let count = graph.types.len();
+    let mut export = Export {
+        builder: &builder,
+        types: &graph.types,
+        values: vec![None; count],
+        constants: vec![None; count],
+        rectified: vec![false; count],
+    };
+    builder.origin.replace("weight".into());
+    let weights: Vec<_> = plan.weights.iter().map(|weight| builder.fresh("w", weight.dtype())).collect();
+    let mut constants = Vec::new();
+    for ((id, array), &(weight, ref stages)) in graph.constants.iter().zip(&plan.constants) {
+        let value = recipe::lower(weights[weight], plan.weights[weight].shape(), stages);
+        (export.values[*id], export.constants[*id]) = (Some(value), Some(array));
+        constants.push((*id, value.name()));
+    }
+    let weights = weights.iter().map(|weight| weight.name()).collect();
 
     let ends =
         [&graph.main.inputs, &graph.main.outputs].into_iter().flatten().zip(names.inputs.iter().chain(&names.outputs));
@@ -48,13 +63,21 @@ pub(super) fn lower(program: &Program) -> Result<Lowered> {
 
     let (nodes, literals) = builder.finish();
     let outputs = infos.split_off(inputs.len());
-    Ok(Lowered { graph: proto::Graph { name: "program".into(), nodes, inputs: infos, outputs }, weights, literals })
+    Ok(Lowered {
+        graph: proto::Graph { name: "program".into(), nodes, inputs: infos, outputs },
+        weights,
+        constants,
+        literals,
+    })
 }
 
 struct Export<'a> {
     builder: &'a Builder,
     types: &'a [Type],
     values: Vec<Option<Symbol<'a>>>,
+    constants: Vec<Option<&'a Array>>,
+    /// Whether a value is a result of `relu`.
+    rectified: Vec<bool>,
 }
 
 impl<'a> Export<'a> {
@@ -114,7 +137,17 @@ impl<'a> Export<'a> {
                 let inputs = [&[builder.absent(), builder.int(DType::Bool, 1)], &inputs[..]].concat();
                 builder.node("Loop", &inputs, vec![("body", body)], &dtypes)
             }
-            Primitive::Map(map) => formula(map, &inputs, &from, to[0]).map_err(|error| error.within(node.label()))?,
+            Primitive::Map(map) => {
+                self.rectified[node.outputs[0]] = native::is_built_in(map, "relu");
+                let constants: Vec<_> = node.inputs.iter().map(|&id| self.constants[id]).collect();
+                match native::lower(map, &inputs, &from, &constants) {
+                    Some(result) => vec![result],
+                    None => formula(map, &inputs, &from, to[0]).map_err(|error| error.within(node.label()))?,
+                }
+            }
+            Primitive::Layer(Layer::MaxPool(window)) if self.rectified[node.inputs[0]] => {
+                vec![windows::rectified_max_pool(inputs[0], window, from[0].shape[1])]
+            }
             op => lower::lower(op, &inputs, &from, &to),
         })
     }

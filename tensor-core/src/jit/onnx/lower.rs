@@ -6,7 +6,7 @@ use super::export::scalar;
 use super::proto::Attribute;
 use super::{movement, recurrent, reduce, windows};
 use crate::DType;
-use crate::ir::{Cell, Layer, Primitive, Product, Reduction, Type, Window};
+use crate::ir::{Cell, Layer, Primitive, Product, Reducer, Reduction, Type, Window};
 
 /// `from` are the types of the inputs, and `to` those of the results.
 pub(super) fn lower<'a>(op: &Primitive, inputs: &[Symbol<'a>], from: &[&Type], to: &[&Type]) -> Vec<Symbol<'a>> {
@@ -20,10 +20,18 @@ pub(super) fn lower<'a>(op: &Primitive, inputs: &[Symbol<'a>], from: &[&Type], t
         Primitive::Reduction(Reduction::Argsort { axis, .. }) if to[0].shape[*axis] == Some(0) => {
             vec![x.builder.index(0).expand(x.shape()).emptied(&to[0].shape)]
         }
+        // ONNX leaves the mean of nothing undefined.
+        Primitive::Reduction(Reduction::Reduce { reducer: Reducer::Mean, axes, keep })
+            if axes.iter().all(|&axis| from[0].shape[axis] > Some(0)) =>
+        {
+            vec![x.widen().reduce("ReduceMean", axes, *keep).convert(to[0].dtype)]
+        }
         Primitive::Reduction(op) => vec![reduce::reduction(op, x, from[0].rank()).convert(to[0].dtype)],
-        Primitive::Product(Product::Matmul) => vec![x.widened(|x| x.binary("MatMul", inputs[1].widen()))],
+        Primitive::Product(Product::Matmul) => {
+            vec![x.widened(|x| matmul(x, inputs[1].widen(), [from[0].rank(), from[1].rank()]))]
+        }
         Primitive::Product(Product::Linear) => vec![x.widened(|x| {
-            let product = x.binary("MatMul", inputs[1].widen().permute(&[1, 0]));
+            let product = matmul(x, inputs[1].widen().permute(&[1, 0]), [from[0].rank(), 2]);
             inputs.get(2).map_or(product, |bias| product + bias.widen())
         })],
         Primitive::Layer(layer) => of_layer(layer, inputs, to),
@@ -31,6 +39,14 @@ pub(super) fn lower<'a>(op: &Primitive, inputs: &[Symbol<'a>], from: &[&Type], t
             unreachable!("the export lowers these itself")
         }
     }
+}
+
+/// A vector goes in as a matrix: ONNX Runtime's optimiser gets it wrong beside a transposed operand.
+fn matmul<'a>(a: Symbol<'a>, b: Symbol<'a>, ranks: [usize; 2]) -> Symbol<'a> {
+    let (rank, [row, column]) = (ranks[0].max(ranks[1]).max(2), ranks.map(|rank| rank == 1));
+    let product =
+        a.unsqueeze(if row { &[0] } else { &[] }).binary("MatMul", b.unsqueeze(if column { &[1] } else { &[] }));
+    product.squeeze(&[row.then_some(rank - 2), column.then_some(rank - 1)].into_iter().flatten().collect::<Vec<_>>())
 }
 
 /// Layers get f32 or f64 only.

@@ -12,9 +12,12 @@ mod export;
 mod lower;
 mod math;
 mod movement;
+mod native;
 mod proto;
+mod recipe;
 mod recurrent;
 mod reduce;
+mod weights;
 mod windows;
 mod wire;
 
@@ -26,6 +29,8 @@ use crate::error::{Error, ErrorKind, Result, bail};
 use crate::ir::{Id, Type};
 use crate::tensor::trace::Graph;
 use proto::{Initializer, Model};
+use recipe::{Made, Recipe};
+use std::collections::HashMap;
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
@@ -39,12 +44,12 @@ const CHECKSUM_KEY: &str = "tensor_core.checksum";
 const MOST_BYTES: usize = i32::MAX as usize;
 
 /// Every op that any version of the lowering has written.
-const OPS: &str = "Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BitShift BitwiseAnd \
-    BitwiseNot BitwiseOr BitwiseXor Cast Ceil Compress Concat Conv Cos CumSum Div Equal Erf Exp Expand Floor GRU \
-    Gather GatherElements Greater GreaterOrEqual Identity If IsInf IsNaN LSTM LayerNormalization Less LessOrEqual \
-    Log LogSoftmax Loop MatMul Max MaxPool Min Mod Mul Neg NonZero Not Or Pad Pow Range ReduceMax ReduceMin \
-    ReduceProd ReduceSum Reshape Round ScatterElements Shape Sign Sin Slice Softmax Split Sqrt Squeeze Sub Tan \
-    Tanh TopK Transpose Unsqueeze Where Xor";
+const OPS: &str = "Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization \
+    BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Clip Compress Concat Conv Cos CumSum Div Equal Erf \
+    Exp Expand Floor GRU Gather GatherElements Gelu Greater GreaterOrEqual Identity If IsInf IsNaN LSTM \
+    LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax Loop MatMul Max MaxPool Min Mod Mul Neg NonZero Not \
+    Or Pad Pow Range ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterElements Shape \
+    Sign Sin Slice Softmax Split Sqrt Squeeze Sub Tan Tanh TopK Transpose Unsqueeze Where Xor";
 
 fn is_known(op: &str) -> bool {
     OPS.split(' ').any(|known| known == op)
@@ -52,16 +57,14 @@ fn is_known(op: &str) -> bool {
 
 /// The file, in pieces.
 pub(super) fn encode(program: &Program) -> Result<[Vec<u8>; 3]> {
-    let Graph { constants, .. } = &*program.graph;
-    let size = constants
-        .iter()
-        .fold(0usize, |sum, (_, array)| sum.saturating_add(array.numel().saturating_mul(array.dtype().size())));
+    let plan = weights::plan(&program.graph)?;
+    let size = plan.weights.iter().map(weights::size).fold(0, usize::saturating_add);
     check_size(size)?;
-    let lowered = export::lower(program)?;
+    let lowered = export::lower(program, &plan)?;
     let mut graph = wire::Writer(Vec::with_capacity(size));
     let mut outcome = Ok(());
     lowered.graph.write(&mut graph, |graph| {
-        outcome = constants.iter().zip(&lowered.weights).try_for_each(|((_, array), (_, name))| {
+        outcome = plan.weights.iter().zip(&lowered.weights).try_for_each(|(array, name)| {
             let array = array.host()?;
             let bytes = array.bytes().expect("it is contiguous");
             Initializer { name, dtype: array.dtype(), shape: array.shape().into(), bytes }.write(graph);
@@ -74,7 +77,15 @@ pub(super) fn encode(program: &Program) -> Result<[Vec<u8>; 3]> {
     });
     outcome?;
 
-    let text = [program.names.to_text(), program.graph.to_text(), lowered.weights.to_text()].concat();
+    // A constant that the graph computes has a name that no weight has, which a version without recipes refuses.
+    let mut recipes = Vec::new();
+    for ((_, name), (weight, stages)) in lowered.constants.iter().zip(plan.constants) {
+        if *name != lowered.weights[weight] {
+            recipes.push((name.clone(), Recipe { weight: lowered.weights[weight].clone(), stages }));
+        }
+    }
+    let text =
+        [program.names.to_text(), program.graph.to_text(), lowered.constants.to_text(), recipes.to_text()].concat();
     let checksum = checksum(&graph.0, &text);
     let [before, after] =
         Model::frame(graph.0.len(), &[(FORMAT_KEY, FORMAT), (PROGRAM_KEY, &text), (CHECKSUM_KEY, &checksum)]);
@@ -109,32 +120,44 @@ pub(super) fn decode(file: &[u8]) -> Result<Program> {
     if let Some(format) = format.filter(|&format| format != FORMAT) {
         bail!(Format, "it has format {format:?}, and this version of tensor-core reads format {FORMAT}");
     }
+    let (Some(_), Some(text), Some(stated)) = (format, text, stated) else {
+        bail!(
+            Format,
+            "only whole files from `Program::save` load here, and it is not one; other ONNX files need an ONNX runtime"
+        );
+    };
     if let Some(op) = model.find_op(is_known).map_err(damaged)? {
         bail!(Format, "{}", unknown_op(op));
     }
-    let (Some(_), Some(text), Some(stated)) = (format, text, stated) else {
-        bail!(Format, "it is not a whole file from `Program::save`; other ONNX files need an ONNX runtime");
-    };
-    let mut words = Words::new(text);
-    let (names, (mut graph, weights)) =
-        words.read::<(Names, (Graph, Vec<(Id, String)>))>().map_err(|cause| Error::new(ErrorKind::Format, cause))?;
+    let (mut words, unreadable) = (Words::new(text), |cause| Error::new(ErrorKind::Format, cause));
+    let (names, (mut graph, constants)) = words.read::<(Names, (Graph, Vec<(Id, String)>))>().map_err(unreadable)?;
+    let recipes: Vec<(String, Recipe)> =
+        if words.is_empty() { Vec::new() } else { words.read().map_err(unreadable)? };
     if checksum(model.graph, text) != stated {
         bail!(Format, "it is damaged, or was edited after it was saved: its checksum does not match");
     }
 
-    let mut initializers = model.initializers().map_err(damaged)?;
-    for (id, name) in weights {
-        let Some(weight) = initializers.remove(name.as_str()) else {
-            return Err(damaged(format!("{name:?} is missing")));
-        };
-        let array = Array::from_bytes_with(Kind::of(weight.dtype), &weight.shape, |bytes| {
+    let mut values = HashMap::new();
+    for (name, weight) in model.initializers().map_err(damaged)? {
+        let fill = |bytes: &mut [u8]| {
             bytes.copy_from_slice(weight.bytes);
             Ok(())
-        })?;
+        };
+        values.insert(name, Array::from_bytes_with(Kind::of(weight.dtype), &weight.shape, fill)?);
+    }
+    let (missing, mut made) = (|name: &str| damaged(format!("{name:?} is missing")), Made::new());
+    let mut derived = Vec::new();
+    for (name, recipe) in &recipes {
+        let weight = values.get(recipe.weight.as_str()).ok_or_else(|| missing(&recipe.weight))?;
+        derived.push((name.as_str(), recipe.make(weight, &mut made, &mut graph.copies)?));
+    }
+    values.extend(derived);
+    for (id, name) in constants {
+        let array = values.get(name.as_str()).ok_or_else(|| missing(&name))?;
         if graph.types.get(id) != Some(&Type::fixed(array.dtype(), array.shape())) {
             return Err(damaged(format!("{name:?} is not of the type that the program declares")));
         }
-        graph.constants.push((id, array));
+        graph.constants.push((id, array.clone()));
     }
     graph.check().map_err(damaged)?;
     graph.find_last_uses();

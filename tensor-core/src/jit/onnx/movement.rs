@@ -59,6 +59,9 @@ pub(super) fn view<'a>(view: &View, inputs: &[Symbol<'a>], from: &Type, to: &[&T
         View::Permute(ref order) => x.permute(order),
         View::Squeeze(axis) => x.squeeze(&[axis]),
         View::Unsqueeze(axis) => x.unsqueeze(&[axis]),
+        View::Flatten { .. } if to[0].shape.iter().filter(|&&size| size <= Some(0)).count() <= 1 => x.reshape(
+            builder.ints(&to[0].shape.iter().map(|size| size.map_or(-1, |size| size as i64)).collect::<Vec<_>>()),
+        ),
         View::Flatten { start, end } => replace_axes(x, rank, start..end + 1, &[count(x, start..=end)]),
         View::Unflatten { axis, ref sizes } => {
             let known: i128 = sizes.iter().filter(|&&size| size != -1).product();

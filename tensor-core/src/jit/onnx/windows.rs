@@ -74,6 +74,16 @@ pub(super) fn max_pool<'a>(x: Symbol<'a>, window: &Window) -> Symbol<'a> {
     pool(x).unless(rank.lt(1), f64::NEG_INFINITY).unless(rank.gt(1), f64::NAN)
 }
 
+/// [`max_pool`] of values that are never negative, in nodes that stay in the layout of the convolutions around them.
+pub(super) fn rectified_max_pool<'a>(x: Symbol<'a>, window: &Window, channels: Option<usize>) -> Symbol<'a> {
+    let Some(channels @ 1..) = channels.filter(|_| window.is_native(x) && window.dilation == [1; 2]) else {
+        return max_pool(x, window);
+    };
+    // The negated sum of a window is rectified to 0, unless it is NaN.
+    let negate = x.like(-1).expand(x.builder.axes(&[channels, 1, window.kernel[0], window.kernel[1]]));
+    x.op("MaxPool", &[], window.attributes()) + conv(&[x, negate], window, channels).unary("Relu")
+}
+
 pub(super) fn average_pool<'a>(x: Symbol<'a>, window: &Window, count_padding: bool) -> Symbol<'a> {
     if window.is_native(x) {
         let mut attributes = window.attributes();

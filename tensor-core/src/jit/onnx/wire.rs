@@ -1,4 +1,6 @@
 //! The protocol buffer wire format: as much of it as ONNX files use.
+//!
+//! `prost` would link `bytes`, whose `PartialOrd` impls make `name < "b".into()` ambiguous in every user's crate.
 
 /// Writes one message. Fields go in ascending order, as other writers would put them.
 #[derive(Default)]

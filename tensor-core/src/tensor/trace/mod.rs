@@ -3,7 +3,7 @@
 mod graph;
 mod recording;
 
-pub use graph::Graph;
+pub use graph::{Copies, Graph};
 pub use recording::{Home, Place, Recording, Trace, Traced};
 
 use super::Raw;
@@ -37,6 +37,24 @@ pub fn record(name: &'static str, primitive: Option<Primitive>, inputs: &[&Raw],
     }
     let node = Node::new(name, recording.place.unwrap_or(at), op, inputs, outputs);
     recording.add(node);
+}
+
+/// An op that may have copied gave the elements of `source`, perhaps in another dtype or shape.
+#[inline]
+pub fn note_copy(source: &Raw, result: &Array) {
+    if result.numel() >= Copies::LEAST {
+        note_large_copy(source, result);
+    }
+}
+
+fn note_large_copy(source: &Raw, result: &Array) {
+    if let Some(trace) = Trace::current()
+        && Trace::of(source).is_none()
+        && result.buffer_id() != source.array.buffer_id()
+        && result.fills_buffer()
+    {
+        trace.lock().copies.insert(&source.array, result);
+    }
 }
 
 /// The user read the size of one axis, or of all.

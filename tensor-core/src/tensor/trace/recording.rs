@@ -1,6 +1,6 @@
 //! The graph of a trace in progress.
 
-use super::Graph;
+use super::{Copies, Graph};
 use crate::backend::Array;
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind};
@@ -78,6 +78,7 @@ pub struct Recording {
     /// For each value, the serial number of the scope that defines it.
     homes: Vec<usize>,
     pub constants: Vec<(Id, Array)>,
+    pub copies: Copies,
     constant_ids: HashMap<(Contents, DType), Id>,
     /// The open blocks, outermost first. None is left when the trace is over.
     scopes: Vec<Scope>,
@@ -254,7 +255,7 @@ impl Recording {
             return Err(failure);
         }
         let main = Block { inputs, nodes: self.close(), outputs };
-        let Recording { types, constants, .. } = std::mem::take(self);
-        Ok(Graph { types, main, constants })
+        let Recording { types, constants, copies, .. } = std::mem::take(self);
+        Ok(Graph { types, main, constants, copies })
     }
 }
