@@ -46,6 +46,17 @@ fn a_vector_beside_a_transposed_matrix() {
 }
 
 #[test]
+fn other_patterns_that_the_optimiser_gets_wrong() {
+    let x = Tensor::<f32>::arange(1, 25, 1).reshape([1, 2, 3, 4]) / 8;
+    agree("optimiser", &[0], &[x], &|x| {
+        let (turned, double) = (x.transpose(2, 3), x * 2);
+        let pooled = nn::AvgPool2d::new(2).padding([1, 0]).forward(&turned.double());
+        let products = [x.sigmoid() * &double, Tensor::ones([1; 5]) / x * &double];
+        any![double, products[0], products[1], pooled, turned.int().sum(3), x.double().relu().clamp(-1, 2)]
+    });
+}
+
+#[test]
 fn a_weight_is_stored_once_at_its_own_size() {
     manual_seed(0);
     let (w, x) = (Tensor::<f32>::randn([192, 128]), Tensor::<f32>::randn([1]));
@@ -130,7 +141,7 @@ fn onnx_s_own_activations_keep_special_values() {
     let x = Tensor::new(special).repeat([32]).reshape([1, 16, 2, 11]);
     let file = exported("activations", &x, &|x| {
         let pooled = nn::MaxPool2d::new(2).stride(1).padding(1).forward(&x.relu());
-        any![x.half().relu(), x.leaky_relu(0.1), x.gelu(), x.gelu_tanh(), x.double().clamp(0, 6), pooled]
+        any![x.double().relu(), x.leaky_relu(0.1), x.gelu(), x.gelu_tanh(), x.half().clamp(0, 6), pooled]
     });
     assert_eq!(["Relu", "LeakyRelu", "Gelu", "Clip", "MaxPool"].map(|op| count(&file, op)), [3, 1, 2, 1, 1]);
     agree("rectified", &[0, 2], &[x.clone(), x.narrow(0, 0, 0)], &|x| any![nn::MaxPool2d::new(2).forward(&x.relu())]);

@@ -127,6 +127,12 @@ impl Builder {
         self.ints(&signed(axes))
     }
 
+    /// The sides for [`Symbol::pad`] that add one position before or after an axis.
+    pub fn one_side(&self, rank: usize, axis: usize, after: bool) -> Symbol<'_> {
+        let side = axis + if after { rank } else { 0 };
+        self.ints(&(0..2 * rank).map(|at| i64::from(at == side)).collect::<Vec<_>>())
+    }
+
     /// A float64 vector.
     pub fn doubles(&self, values: &[f64]) -> Symbol<'_> {
         self.literal(DType::Float64, vec![values.len()], values.iter().flat_map(|value| value.to_le_bytes()).collect())
@@ -379,6 +385,11 @@ impl<'a> Symbol<'a> {
 
     pub fn slice(self, axis: usize, start: i64, end: i64, step: i64) -> Self {
         self.op("Slice", &[start, end, axis as i64, step].map(|value| self.builder.ints(&[value])), vec![])
+    }
+
+    /// `sides` has what goes before each axis, then after each. ONNX Runtime's optimiser overlooks a list of axes.
+    pub fn pad(self, sides: Self, fill: impl IntoSymbol<'a>) -> Self {
+        self.op("Pad", &[sides, fill.beside(self)], vec![])
     }
 
     /// ONNX's `Gather`: the axis is replaced by the axes of `indices`.

@@ -142,7 +142,9 @@ impl<'a> Export<'a> {
                 let constants: Vec<_> = node.inputs.iter().map(|&id| self.constants[id]).collect();
                 match native::lower(map, &inputs, &from, &constants) {
                     Some(result) => vec![result],
-                    None => formula(map, &inputs, &from, to[0]).map_err(|error| error.within(node.label()))?,
+                    None => {
+                        formula(map, &inputs, &from, &constants, to[0]).map_err(|error| error.within(node.label()))?
+                    }
                 }
             }
             Primitive::Layer(Layer::MaxPool(window)) if self.rectified[node.inputs[0]] => {
@@ -160,7 +162,20 @@ pub(super) fn scalar(builder: &Builder, value: Scalar, dtype: DType) -> Symbol<'
     }
 }
 
-fn formula<'a>(map: &Map, inputs: &[Symbol<'a>], types: &[&Type], to: &Type) -> Result<Vec<Symbol<'a>>> {
+fn formula<'a>(
+    map: &Map,
+    inputs: &[Symbol<'a>],
+    types: &[&Type],
+    constants: &[Option<&Array>],
+    to: &Type,
+) -> Result<Vec<Symbol<'a>>> {
+    let is_one = |step: usize| match map.formula.instructions[step].action {
+        Action::Constant(value) => value.parts() == (1.0, 0.0),
+        Action::Input(index) => {
+            constants[index].is_some_and(|one| one.numel() == 1 && native::finite_values(one) == Some(vec![1.0]))
+        }
+        _ => false,
+    };
     // Each value, with the mask of the inputs whose shapes it has been broadcast to.
     let mut values: Vec<(Symbol, u128)> = Vec::new();
     for &Instruction { action, args: ref steps, dtype } in &map.formula.instructions {
@@ -172,6 +187,8 @@ fn formula<'a>(map: &Map, inputs: &[Symbol<'a>], types: &[&Type], to: &Type) -> 
             Action::Constant(value) => (scalar(inputs[0].builder, value, dtype), 0),
             Action::Cast => (cast(values[steps[0]].0, dtype), values[steps[0]].1),
             Action::Gate | Action::Whole(..) => unreachable!("the formula is plain"),
+            // ONNX Runtime's optimiser rewrites `1 / x * y`, and can leave a graph that does not load.
+            Action::Call("div") if is_one(steps[0]) => (values[steps[1]].0.unary("Reciprocal"), values[steps[1]].1),
             Action::Call(name) => {
                 let operands = steps.iter().map(|&step| values[step].0);
                 let Some(value) = elementwise::primitive(name, &operands.collect::<Vec<_>>()) else {

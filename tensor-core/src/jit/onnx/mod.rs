@@ -48,7 +48,7 @@ const OPS: &str = "Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Av
     BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Clip Compress Concat Conv Cos CumSum Div Equal Erf \
     Exp Expand Floor GRU Gather GatherElements Gelu Greater GreaterOrEqual Identity If IsInf IsNaN LSTM \
     LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax Loop MatMul Max MaxPool Min Mod Mul Neg NonZero Not \
-    Or Pad Pow Range ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterElements Shape \
+    Or Pad Pow Range Reciprocal ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Round ScatterElements Shape \
     Sign Sin Slice Softmax Split Sqrt Squeeze Sub Tan Tanh TopK Transpose Unsqueeze Where Xor";
 
 fn is_known(op: &str) -> bool {

@@ -118,8 +118,7 @@ pub(super) fn movement<'a>(movement: &Movement, inputs: &[Symbol<'a>], from: &[&
             };
             let sides = pads.iter().map(|pad| pad.0).chain(pads.iter().map(|pad| pad.1));
             let sides = builder.ints(&sides.map(|side| clamped(side).max(0)).collect::<Vec<_>>());
-            cut(x, &pads.iter().map(crop).collect::<Vec<_>>())
-                .widened(|x| x.op("Pad", &[sides, inputs[1].widen()], vec![]))
+            cut(x, &pads.iter().map(crop).collect::<Vec<_>>()).widened(|x| x.pad(sides, inputs[1].widen()))
         }
         Movement::Take(axis) => x.take(axis, index()),
         Movement::Gather(axis) => x.gather(axis, index()),

@@ -37,7 +37,8 @@ pub(super) fn lower<'a>(
             let slope = number(1)?;
             x().op("LeakyRelu", &[], vec![("alpha", Attribute::Float(slope as f32))])
         }
-        ("clamp", Float32 | Float64) if number(1)? <= number(2)? => {
+        // ONNX Runtime fails to load an f64 `Clip` that follows a `Relu`.
+        ("clamp", Float32) if number(1)? <= number(2)? => {
             x().op("Clip", &[inputs[1].widen(), inputs[2].widen()], vec![])
         }
         ("standardise", Float32) => batch_norm(inputs, types[0], constants)?,
@@ -46,7 +47,7 @@ pub(super) fn lower<'a>(
     Some(cast(result, map.results[0]))
 }
 
-fn finite_values(array: &Array) -> Option<Vec<f64>> {
+pub(super) fn finite_values(array: &Array) -> Option<Vec<f64>> {
     let values: Vec<f64> = array.cast(DType::Float64).and_then(|wide| wide.host()?.into_vec()).ok()?;
     values.iter().all(|value| value.is_finite()).then_some(values)
 }

@@ -54,20 +54,19 @@ impl<'a> Layer<'a> {
 
         // An empty batch or sequence kills ONNX Runtime's process, so it gets one row or step, which is dropped again.
         let (steps, batch) = (self.x.sizes(0..1), self.x.sizes(1..2));
-        let padded = |x: Symbol<'a>, axis, size: Symbol<'a>| {
-            let extra = builder.concat(&[builder.ints(&[0]), size.eq(0).convert(DType::Int64)], 0);
-            x.op("Pad", &[extra, x.like(0), builder.axes(&[axis])], vec![])
+        let padded = |x: Symbol<'a>, rank, axis, size: Symbol<'a>| {
+            x.pad(builder.one_side(rank, axis, true) * size.eq(0).convert(DType::Int64), 0)
         };
         let trimmed =
             |x: Symbol<'a>, axis, size| x.op("Slice", &[builder.ints(&[0]), size, builder.axes(&[axis])], vec![]);
 
         let mut inputs =
-            vec![padded(padded(self.x, 0, steps), 1, batch), reorder(self.weights[0]), reorder(self.weights[1])];
+            vec![padded(padded(self.x, 3, 0, steps), 3, 1, batch), reorder(self.weights[0]), reorder(self.weights[1])];
         inputs.push(self.biases.map_or_else(|| builder.absent(), |biases| builder.concat(&biases.map(reorder), 1)));
         inputs.push(
-            self.lengths.map_or_else(|| builder.absent(), |lengths| padded(lengths.convert(DType::Int32), 0, batch)),
+            self.lengths.map_or_else(|| builder.absent(), |lengths| padded(lengths.convert(DType::Int32), 1, 0, batch)),
         );
-        inputs.extend(self.initial.iter().map(|state| padded(*state, 0, batch).unsqueeze(&[0])));
+        inputs.extend(self.initial.iter().map(|state| padded(*state, 2, 0, batch).unsqueeze(&[0])));
         let mut attributes =
             vec![("hidden_size", width.into()), ("direction", if self.reverse { "reverse" } else { "forward" }.into())];
         attributes.extend((op == "GRU").then(|| ("linear_before_reset", 1.into())));
@@ -90,7 +89,7 @@ impl<'a> Layer<'a> {
         };
         let gate =
             |all: Symbol<'a>, i: i128| all.op("Slice", &[width * i, width * (i + 1), builder.axes(&[1])], vec![]);
-        let sigmoid = |x: Symbol<'a>| x.like(1) / ((-x).unary("Exp") + 1);
+        let sigmoid = |x: Symbol<'a>| ((-x).unary("Exp") + 1).unary("Reciprocal");
         let projected = project(self.x, 0);
         let mut results = builder.repeat(steps, &self.initial, |step, state| {
             let time = if self.reverse { steps - 1 - step } else { step };

@@ -64,7 +64,7 @@ fn reduce<'a>(reducer: Reducer, x: Symbol<'a>, rank: usize, axes: &[usize], keep
         // These can't reach 2^53.
         Reducer::Sum if x.dtype.size() <= 2 => sum(x.convert(Int64), keep),
         Reducer::Sum => of_rows(x.convert(Int64), &|rows| {
-            let padded = rows.op("Pad", &[builder.ints(&[1, 0]), rows.like(0), builder.axes(&[last])], vec![]);
+            let padded = rows.pad(builder.one_side(last + 1, last, false), 0);
             padded.binary("CumSum", builder.index(last as i64)).take(last, builder.index(-1))
         }),
         Reducer::Prod => of_rows(x.convert(Int64), &|rows| {

@@ -24,8 +24,7 @@ impl Window {
         let builder = x.builder;
         let sizes = [x.size(2), x.size(3)];
         // Both axes come first, or the padding of one would cover what `ceil` adds to the other.
-        let sides = builder.axes(&[self.padding; 2].concat());
-        let x = x.op("Pad", &[sides, x.like(fills[0]), builder.axes(&[2, 3])], vec![]);
+        let x = x.pad(builder.axes(&[[0; 2], self.padding].concat().repeat(2)), fills[0]);
         [1, 0].into_iter().fold(x, |x, i| {
             let [stride, padding, dilation] = [&self.stride, &self.padding, &self.dilation].map(|list| list[i] as i128);
             let (axis, extra) = (2 + i, if self.ceil { stride - 1 } else { 0 });
@@ -34,8 +33,8 @@ impl Window {
             if self.ceil {
                 count = count.binary("Min", (size + (padding + stride - 1)) / stride);
             }
-            let padded =
-                x.op("Pad", &[builder.ints(&[0, extra as i64]), x.like(fills[1]), builder.axes(&[axis])], vec![]);
+            // The columns come first, and add an axis.
+            let padded = x.pad(builder.one_side(5 - i, axis, true) * extra, fills[1]);
             padded.take(axis, (count.range() * stride).unsqueeze(&[1]) + kernel[i].range() * dilation)
         })
     }
