@@ -1,9 +1,11 @@
-//! Finds a model's files in a folder, or downloads them from Hugging Face.
+//! Finds a model's files in a folder, or downloads them into the cache that Hugging Face's own tools share.
 //!
-//! The `hf-hub` crate would bring an async runtime, and several times this library's build time, for three requests.
+//! `hf-hub` 1.0 takes three times as long to build as this library and can't resume, and 0.5 ignores the system's
+//! certificates.
 
 use crate::Result;
-use std::io::{self, BufWriter};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use std::io::{self, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,13 +44,55 @@ pub fn folder(model: &str) -> Result<PathBuf> {
         return Err(format!("{model:?} is neither a folder nor a name on Hugging Face, such as owner/model").into());
     }
     let home = || env::home_dir().map(|home| home.join(".cache"));
-    let cache = variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(home).ok_or("set XDG_CACHE_HOME to a folder")?;
-    let folder = cache.join("tensor-core/models").join(model);
+    let caches = variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(home);
+    // Where version 0.1.0 downloaded to.
+    if let Some(own) =
+        caches.as_ref().map(|caches| caches.join("tensor-core/models").join(model)).filter(|own| is_whole(own))
+    {
+        return Ok(own);
+    }
+    let hf_home = variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches?.join("huggingface")));
+    let cache = variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(hf_home?.join("hub")));
+    let repository = cache.ok_or("set HF_HOME to a folder")?.join(format!("models--{}", model.replace('/', "--")));
+    snapshot(model, &repository).map_err(|error| format!("{model} is not a folder, and {error}").into())
+}
+
+fn is_whole(folder: &Path) -> bool {
+    FILES.iter().all(|file| folder.join(file).is_file())
+}
+
+fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// All files are of one commit: the one that the cache has for the main branch, or else the latest.
+fn snapshot(model: &str, repository: &Path) -> Result<PathBuf> {
+    let (branch, snapshots) = (repository.join("refs/main"), repository.join("snapshots"));
+    let cached = fs::read_to_string(&branch).ok().filter(|commit| is_commit(commit));
+    if let Some(folder) = cached.as_ref().map(|commit| snapshots.join(commit)).filter(|folder| is_whole(folder)) {
+        return Ok(folder);
+    }
+    if variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase())) {
+        return Err(format!("HF_HUB_OFFLINE is set while {} lacks some of its files", repository.display()).into());
+    }
     let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+    let url =
+        |revision: &str, file: &str| format!("{}/{model}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'));
+    let failed = |url: &str, error| format!("downloading {url} failed: {error}");
+    let latest = || {
+        let url = url("main", FILES[0]);
+        latest_commit(&url).map_err(|error| failed(&url, error))
+    };
+    // A plain mirror tells no commit, and serves only the branch.
+    let commit = cached.map_or_else(latest, |commit| Ok(Some(commit)))?;
+    let revision = commit.as_deref().unwrap_or("main");
+    let folder = snapshots.join(revision);
     for file in FILES.iter().filter(|file| !folder.join(file).is_file()) {
-        let url = format!("{}/{model}/resolve/main/{file}", endpoint.trim_end_matches('/'));
-        download(&url, &folder, file)
-            .map_err(|error| format!("{model} is not a folder, and downloading {url} failed: {error}"))?;
+        let url = url(revision, file);
+        download(&url, &folder, file).map_err(|error| failed(&url, error))?;
+    }
+    if let Some(commit) = commit {
+        fs::create_dir_all(repository.join("refs")).and_then(|()| fs::write(&branch, commit))?;
     }
     Ok(folder)
 }
@@ -65,13 +109,15 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn download(url: &str, folder: &Path, file: &str) -> Result<()> {
+/// Asks for the bytes from `start` on.
+fn get(url: &str, start: u64, redirects: u32) -> Result<ureq::http::Response<ureq::Body>> {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but the alternative is minutes of C to build")]
     let cryptography = Arc::new(rustls::crypto::ring::default_provider());
     let tls =
         TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(cryptography);
     let config = ureq::Agent::config_builder()
         .tls_config(tls.build())
+        .max_redirects(redirects)
         .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
         .timeout_connect(Some(Duration::from_secs(30)))
         .timeout_per_read(Some(Duration::from_secs(300)));
@@ -79,23 +125,52 @@ fn download(url: &str, folder: &Path, file: &str) -> Result<()> {
     if let Some(token) = variable("HF_TOKEN") {
         request = request.header("Authorization", format!("Bearer {token}"));
     }
-    let body = match request.call() {
+    if start > 0 {
+        request = request.header("Range", format!("bytes={start}-"));
+    }
+    match request.call() {
         Err(ureq::Error::StatusCode(status @ (401 | 403 | 404))) => {
-            return Err(format!("status {status}; check the name, and set HF_TOKEN if the model is private").into());
+            Err(format!("status {status}; check the name, and set HF_TOKEN if the model is private").into())
         }
-        response => response?.into_body(),
-    };
-    let size = body.content_length().map_or(String::new(), |bytes| format!(" ({:.1} MB)", bytes as f64 / 1e6));
-    eprintln!("downloading {file}{size} to {}", folder.display());
+        response => Ok(response?),
+    }
+}
 
-    // Only a whole file gets its real name, so a broken download is tried again by the next run.
-    fs::create_dir_all(folder)?;
-    let partial = folder.join(format!("{file}.{}.part", std::process::id()));
-    let write = || -> io::Result<()> {
-        let mut writer = BufWriter::with_capacity(1 << 20, fs::File::create(&partial)?);
-        io::copy(&mut body.into_reader(), &mut writer)?;
-        writer.into_inner()?.sync_all()?;
-        fs::rename(&partial, folder.join(file))
+fn latest_commit(url: &str) -> Result<Option<String>> {
+    let commit = |redirects| -> Result<_> {
+        let response = get(url, 0, redirects)?;
+        let header = response.headers().get("X-Repo-Commit").and_then(|value| value.to_str().ok());
+        Ok(header.filter(|commit| is_commit(commit)).map(String::from))
     };
-    Ok(write().inspect_err(|_| drop(fs::remove_file(&partial)))?)
+    // The hub tells it with the redirect to the data, or for a renamed model only after one.
+    commit(0)?.map_or_else(|| commit(10), |commit| Ok(Some(commit)))
+}
+
+/// Only a whole file gets its real name, and the next run goes on where a broken download stopped.
+fn download(url: &str, folder: &Path, name: &str) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    let (partial, whole) = (folder.join(format!("{name}.incomplete")), folder.join(name));
+    let mut file = fs::File::options().write(true).create(true).truncate(false).open(&partial)?;
+    file.lock()?;
+    if whole.is_file() {
+        // Another process has downloaded it meanwhile.
+        _ = fs::remove_file(&partial);
+        return Ok(());
+    }
+    // From the last byte, so that there is something to ask for. A branch's file may have changed since.
+    let wanted = if folder.ends_with("main") { 0 } else { file.metadata()?.len().saturating_sub(1) };
+    let response = get(url, wanted, 10)?;
+    let start = if response.status() == 206 { wanted } else { 0 };
+    file.set_len(start)?;
+    file.seek(SeekFrom::Start(start))?;
+
+    let size = response.body().content_length().map(|rest| start + rest);
+    let shown = size.map_or(String::new(), |bytes| format!(" ({:.1} MB)", bytes as f64 / 1e6));
+    eprintln!("{} {name}{shown} to {}", if start > 0 { "resuming" } else { "downloading" }, folder.display());
+    let style = ProgressStyle::with_template("{bar:30} {decimal_bytes}/{decimal_total_bytes} {eta}")?;
+    let bar = size.map_or_else(ProgressBar::hidden, ProgressBar::new).with_style(style).with_position(start);
+    let mut body = bar.with_finish(ProgressFinish::AndClear).wrap_read(response.into_body().into_reader());
+    io::copy(&mut body, &mut file)?;
+    file.sync_all()?;
+    Ok(fs::rename(partial, whole)?)
 }

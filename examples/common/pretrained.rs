@@ -61,6 +61,8 @@ pub fn read_weights<T: Float>(path: &Path, prefix: &str, keep: impl Fn(&str) -> 
     for entry in reader.entries() {
         let name = entry.name().strip_prefix(prefix).unwrap_or(entry.name());
         if keep(name) {
+            // Checkpoints that were converted from TensorFlow have its names.
+            let name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias");
             weights.insert(name, reader.read(entry.name())?.cast::<T>());
         }
     }

@@ -1,46 +1,45 @@
 //! Shows training in the terminal: a progress bar, and a plot of the loss.
 
-use std::io::{IsTerminal, stderr};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::time::{Duration, Instant};
 
 /// A bar on standard error. In a log file it is a line every ten seconds.
 pub struct Progress {
-    first: usize,
-    last: usize,
-    start: Instant,
-    shown: Instant,
+    bar: ProgressBar,
+    logged: Instant,
 }
 
 impl Progress {
     /// For a run that has taken `first` steps and will stop after `last`.
     pub fn new(first: usize, last: usize) -> Progress {
-        Progress { first, last, start: Instant::now(), shown: Instant::now() }
+        let style = ProgressStyle::with_template("{bar:30} {msg}, {eta} left").expect("the template is valid");
+        let bar = ProgressBar::new(last as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+        bar.set_position(first as u64);
+        bar.reset_eta();
+        Progress { bar, logged: Instant::now() }
     }
 
     /// `losses` has one value for each step so far.
     pub fn update(&mut self, losses: &[f32]) {
-        const WIDTH: usize = 30;
-        let terminal = stderr().is_terminal();
-        if self.shown.elapsed() < Duration::from_millis(if terminal { 100 } else { 10_000 }) {
-            return;
+        let (step, last) = (losses.len(), self.bar.length().unwrap_or(0));
+        self.bar.set_position(step as u64);
+        self.bar.set_message(format!("step {step}/{last}, loss {:.3}", recent(losses)));
+        if self.bar.is_hidden() && self.logged.elapsed() >= Duration::from_secs(10) {
+            self.logged = Instant::now();
+            eprintln!("{}, {} s left", self.bar.message(), self.bar.eta().as_secs());
         }
-        self.shown = Instant::now();
-        let (step, last) = (losses.len(), self.last);
-        let left = self.seconds() * (last - step) as f64 / (step - self.first) as f64;
-        let (bar, loss) = ("#".repeat(WIDTH * step / last), recent(losses));
-        let line = format!("[{bar:.<WIDTH$}] step {step}/{last}, loss {loss:.3}, {left:.0} s left");
-        if terminal { eprint!("\r\x1b[K{line}") } else { eprintln!("{line}") }
     }
 
-    /// Takes the bar away, to print something else.
+    /// Takes the bar away until the next update, to print something else.
     pub fn clear(&self) {
-        if stderr().is_terminal() {
-            eprint!("\r\x1b[K");
-        }
+        let style = self.bar.style();
+        self.bar.set_style(ProgressStyle::with_template("").expect("the template is valid"));
+        self.bar.force_draw();
+        self.bar.set_style(style);
     }
 
     pub fn seconds(&self) -> f64 {
-        self.start.elapsed().as_secs_f64()
+        self.bar.elapsed().as_secs_f64()
     }
 }
 
