@@ -21,7 +21,8 @@ use wildmatch::WildMatch;
 
 /// Lists the tensors of a checkpoint, or converts it.
 ///
-/// Files are .safetensors, .safetensors.index.json (shards), .npy or .npz.
+/// It writes .safetensors, .safetensors.index.json (shards), .npy and .npz, and also reads the checkpoints of PyTorch
+/// and Paddle, and GGUF.
 #[derive(Parser)]
 #[command(name = "convert")]
 pub struct Arguments {

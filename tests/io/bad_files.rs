@@ -7,7 +7,7 @@ use tensor_core::{DType, ErrorKind, TensorMap, io};
 use crate::support::*;
 
 /// Reports every row whose file loads, or fails for another cause.
-fn check(rows: Vec<(Vec<u8>, &str)>) {
+pub fn check(rows: Vec<(Vec<u8>, &str)>) {
     let scratch = Scratch::new();
     let mut failures = Vec::new();
     for (row, (bytes, cause)) in rows.into_iter().enumerate() {
@@ -20,7 +20,7 @@ fn check(rows: Vec<(Vec<u8>, &str)>) {
     assert!(failures.is_empty(), "{failures:#?}");
 }
 
-fn bytes_of(name: &str) -> Vec<u8> {
+pub fn bytes_of(name: &str) -> Vec<u8> {
     fs::read(fixture(name)).unwrap()
 }
 
@@ -31,8 +31,7 @@ fn files_of_other_kinds_are_named() {
         (vec![1, 2, 3], "truncated"),
         (vec![0; 1000], "zeros"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 90868376\n".into(), "git lfs pull"),
-        (bytes_of("torch.pt"), "safetensors.torch.save_file"),
-        (bytes_of("torch_legacy.pt"), "safetensors.torch.save_file"),
+        ([&[b'x'; 257][..], b"ustar"].concat(), "tar archive"),
         (b"GGUF\x03\0\0\0\0\0\0\0".into(), "GGUF"),
         (b"<!DOCTYPE html><html>".into(), "web page"),
         (br#"{"hidden_size": 384}"#.into(), "not a shard index"),

@@ -95,3 +95,17 @@ fn a_mistake_in_the_arguments_changes_nothing() {
     assert_fails(run(&[&path], "--to f16"), &["required", "<OUTPUT>"]);
     assert_eq!(fs::read(&path).unwrap(), before);
 }
+
+#[test]
+fn converts_pickles_and_gguf_files() {
+    let scratch = Scratch::new();
+    let output = scratch.path("x.safetensors");
+    for name in ["torch/views.pt", "torch/nested_older.pt", "paddle/nested_2.pdopt", "gguf/quantized.gguf"] {
+        run(&[&fixture(name), &output], "--to f64").unwrap();
+        let mut expected = io::load(fixture(name)).unwrap();
+        for (_, tensor) in expected.iter_mut().filter(|(_, tensor)| tensor.dtype().is_float()) {
+            *tensor = tensor.to_dtype(DType::Float64);
+        }
+        assert_same(&io::load(&output).unwrap(), &expected);
+    }
+}

@@ -74,10 +74,16 @@ fn exercise(path: &Path, resave: Option<&Path>) -> bool {
             tensors.insert(entry.name(), tensor);
         }
     }
-    if let Some(copy) = resave.filter(|copy| io::save(copy, &tensors).is_ok()) {
+    // A whole load shares storages, which single reads don't.
+    let whole = io::load(path).map_err(check).ok();
+    assert_eq!(whole.is_some(), tensors.len() == reader.entries().len());
+    // A view with a stride of 0 can have any size.
+    let small = tensors.values().all(|tensor| tensor.numel() < 100_000);
+    if let Some(copy) = resave.filter(|copy| small && io::save(copy, whole.as_ref().unwrap_or(&tensors)).is_ok()) {
+        *tensors.metadata_mut() = whole.as_ref().map(|whole| whole.metadata().clone()).unwrap_or_default();
         assert_same(&io::load(copy).unwrap(), &tensors);
     }
-    tensors.len() == reader.entries().len()
+    whole.is_some()
 }
 
 #[test]
@@ -87,7 +93,7 @@ fn mutated_files_load_or_fail_cleanly() {
 
     let scratch = Scratch::new();
     let mut paths = Vec::new();
-    for folder in ["", "sharded", "written"] {
+    for folder in ["", "sharded", "written", "torch", "paddle", "gguf"] {
         paths.extend(fs::read_dir(fixture(folder)).unwrap().map(|entry| entry.unwrap().path()));
     }
     // zeros.npz unpacks to 4 MB, which would take most of the time.

@@ -3,10 +3,12 @@
 mod bad_files;
 mod convert;
 mod fuzz;
+mod gguf;
 mod loading;
 mod map;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+mod pickles;
 mod races;
 mod saving;
 #[cfg(feature = "serde")]

@@ -152,6 +152,28 @@ fn claims_cost_no_memory_and_real_excess_is_an_error() {
     assert_eq!(Reader::open(&path).unwrap().entry("x").unwrap().shape(), [1_000_000_000]);
 }
 
+#[test]
+fn a_small_pickle_costs_no_memory_whatever_it_unfolds_to() {
+    let Some(folder) = child_path() else {
+        return assert_passes(child("ulimit -d 65536", &Scratch::new().0));
+    };
+    // Each list holds the one before it twice.
+    let doubling = |leaf: &[u8]| [b"\x80\x02", leaf, &b"2\x86".repeat(60), b"."].concat();
+    let long = [&b"X\0\0\x10\0"[..], &vec![b'x'; 1 << 20]].concat();
+    for (start, zeros, kind, cause) in [
+        (doubling(b"N"), 0, ErrorKind::Format, "limit of 8000000"),
+        (doubling(&long), 0, ErrorKind::Format, "limit of 100000000"),
+        (b"\x80\x04\x8d\0\0\0\x40\0\0\0\0".to_vec(), 0, ErrorKind::Format, "truncated"),
+        (b"\x80\x04\x8d\0\0\0\x40\0\0\0\0".to_vec(), 1 << 30, ErrorKind::Format, "limit of 100000000"),
+        (b"\x80\x02Nr\xff\xff\xff\x7f.".to_vec(), 0, ErrorKind::Format, "memo key"),
+        ([&b"\x80\x02"[..], &vec![b'N'; 7_000_000]].concat(), 0, ErrorKind::Memory, "not enough memory"),
+    ] {
+        sparse(&folder.join("x"), &start, zeros);
+        let error = io::load(folder.join("x")).unwrap_err();
+        assert!(error.kind() == kind && error.to_string().contains(cause), "{error}");
+    }
+}
+
 fn peak_memory() -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();

@@ -1,14 +1,16 @@
 //! What the headers of a file say: which tensors it has, and where.
 
 use crate::io::Metadata;
+use crate::io::blocks::Scheme;
 use crate::io::entry::Entry;
-use crate::io::fault::{Fault, Outcome, Quoted, refuse};
+use crate::io::fault::{Outcome, Quoted, refuse};
 use crate::io::limits::MAX_ENTRIES;
-use crate::io::source::{Handle, swap_byte_order};
+use crate::io::source::{Handle, read_tensor};
+use crate::io::storage::{Loaded, View};
 use crate::io::zipped::Member;
 use crate::tensor::AnyTensor;
 use indexmap::IndexMap;
-use std::io::{self, Read};
+use std::io::Read;
 use std::ops::Range;
 
 /// What the headers of a file say.
@@ -54,6 +56,10 @@ pub(super) enum Place {
     Plain(Range<u64>),
     /// A `.npy` file in a zip archive, whose data follows a header of this many bytes.
     Zipped(Member, u64),
+    View(View),
+    Blocks(Range<u64>, &'static Scheme),
+    /// It can't be read, and its entry says why.
+    Nowhere,
 }
 
 /// How stored data differs from little-endian and row-major.
@@ -64,31 +70,29 @@ pub(super) struct Order {
 }
 
 impl Located {
-    pub(super) fn read(&self) -> Outcome<AnyTensor> {
-        self.entry.readable_dtype()?;
+    /// Tensors that are read with the same `loaded` share memory where they do in the file.
+    pub(super) fn read(&self, loaded: Option<&mut Loaded>) -> Outcome<AnyTensor> {
+        let dtype = self.entry.readable_dtype()?;
         let source = self.source.open()?;
         match &self.place {
             Place::Plain(range) => self.decode(&mut source.range(range.clone())),
             Place::Zipped(member, header) => member.read(&source, *header, |data| self.decode(data)),
+            Place::View(view) => view.read(&source, dtype, loaded),
+            Place::Blocks(range, scheme) => read_tensor(dtype, &self.entry.shape, false, &mut |bytes| {
+                scheme.dequantize(&mut source.range(range.clone()), bytes)
+            }),
+            Place::Nowhere => unreachable!("it has no dtype"),
         }
     }
 
-    /// Reads straight into the tensor's own buffer. Fortran order becomes a view, so nothing is held twice.
+    /// Fortran order becomes a view, so nothing is held twice.
     fn decode(&self, data: &mut dyn Read) -> Outcome<AnyTensor> {
         let dtype = self.entry.readable_dtype()?;
         let mut shape = self.entry.shape.clone();
         if self.order.fortran {
             shape.reverse();
         }
-        let mut filled: io::Result<()> = Ok(());
-        let tensor = AnyTensor::from_bytes_with(dtype, &shape, |bytes| {
-            filled = data.read_exact(bytes);
-            if self.order.big_endian != cfg!(target_endian = "big") {
-                swap_byte_order(bytes, dtype);
-            }
-            Ok(())
-        })?;
-        filled.map_err(Fault::from)?;
+        let tensor = read_tensor(dtype, &shape, self.order.big_endian, &mut |bytes| data.read_exact(bytes))?;
         if !self.order.fortran {
             return Ok(tensor);
         }

@@ -14,3 +14,15 @@ pub(super) const MAX_ENTRIES: usize = 1_000_000;
 
 /// A checkpoint of more shards is read without keeping them open.
 pub(super) const MAX_OPEN_SHARDS: usize = 128;
+
+/// For a pickle's dicts and lists, and for GGUF's arrays.
+pub(super) const MAX_NESTING: usize = 100;
+
+/// For a pickle, and for the items that its dicts and lists unfold to. A tensor takes about 35.
+pub(super) const MAX_PICKLE_OPCODES: usize = 8_000_000;
+
+/// For a pickle's strings, and for the keys and values that they unfold to. Arrays don't count.
+pub(super) const MAX_PICKLE_TEXT_BYTES: u64 = 100_000_000;
+
+/// The largest vocabularies take a tenth of this.
+pub(super) const MAX_GGUF_HEADER_BYTES: u64 = 100_000_000;

@@ -1,4 +1,4 @@
-//! Tensor files: safetensors (one file or shards), `.npy` and `.npz`.
+//! Tensor files: safetensors (one file or shards), `.npy` and `.npz`, and for reading PyTorch's, Paddle's and GGUF.
 //!
 //! [`load`] and [`save`] move a whole [`TensorMap`]. [`Reader`] and [`Writer`] move one tensor at a time, for
 //! checkpoints that don't fit in memory.
@@ -15,6 +15,7 @@
 //! ```
 
 mod atomic;
+mod blocks;
 mod contents;
 mod entry;
 mod fault;
@@ -25,6 +26,7 @@ mod lock;
 mod reader;
 mod sink;
 mod source;
+mod storage;
 mod writer;
 mod zipped;
 
@@ -43,8 +45,11 @@ type Metadata = BTreeMap<String, String>;
 
 /// Reads every tensor of a file, and its metadata.
 ///
-/// The format is recognised by content: safetensors, the `.safetensors.index.json` of a sharded checkpoint, `.npy`
-/// or `.npz`. The array in a `.npy` file is named after the file: `x.npy` gives `"x"`.
+/// The format is recognised by content: safetensors, the `.index.json` of a sharded checkpoint, `.npy`, `.npz`,
+/// GGUF, or what `torch.save` or `paddle.save` wrote. A lone tensor is named after the file: `x.npy` gives `"x"`.
+///
+/// A pickle is parsed and never run. Its nested dicts and lists give dotted keys, and its plain numbers and strings
+/// become metadata. GGUF's quantized tensors load as f32.
 ///
 /// A file that holds a dtype which this library lacks is an error; a [`Reader`] can still read its other tensors.
 pub fn load(path: impl AsRef<Path>) -> Result<TensorMap> {

@@ -2,10 +2,9 @@
 
 use super::contents::{Contents, Located};
 use super::entry::Entry;
-use super::fault::{Fault, Outcome, refuse};
-use super::formats::format::Format;
-use super::formats::{npy, npz, safetensors, shards};
-use super::source::Source;
+use super::fault::Fault;
+use super::formats;
+use super::storage::Loaded;
 use crate::tensor::map::no_such_tensor;
 use crate::{AnyTensor, Element, Error, ErrorKind, Result, Tensor, TensorMap};
 use std::collections::BTreeMap;
@@ -35,7 +34,7 @@ impl Reader {
     /// Opens a file, recognising its format by content.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Ok(Self { contents: read_headers(path).map_err(|fault| fault.loading(path))?, path: path.to_owned() })
+        Ok(Self { contents: formats::open(path).map_err(|fault| fault.loading(path))?, path: path.to_owned() })
     }
 
     /// The name, dtype and shape of every tensor, in the file's order.
@@ -55,7 +54,7 @@ impl Reader {
 
     /// Reads one tensor, whatever its dtype.
     pub fn read(&self, name: &str) -> Result<AnyTensor> {
-        self.find(name)?.read().map_err(|fault| self.blame(name, fault))
+        self.find(name)?.read(None).map_err(|fault| self.blame(name, fault))
     }
 
     /// Reads one tensor, whose dtype must be `T`.
@@ -72,9 +71,9 @@ impl Reader {
         for entry in self.entries() {
             entry.readable_dtype().map_err(|fault| self.blame(&entry.name, fault))?;
         }
-        let mut tensors = TensorMap::new();
-        for entry in self.entries() {
-            tensors.insert(entry.name(), self.read(entry.name())?);
+        let (mut tensors, mut loaded) = (TensorMap::new(), Loaded::new());
+        for (name, tensor) in &self.contents.tensors {
+            tensors.insert(name, tensor.read(Some(&mut loaded)).map_err(|fault| self.blame(name, fault))?);
         }
         *tensors.metadata_mut() = self.contents.metadata;
         Ok(tensors)
@@ -95,21 +94,4 @@ impl fmt::Debug for Reader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Reader").field("path", &self.path).field("tensors", &self.entries().len()).finish()
     }
-}
-
-fn read_headers(path: &Path) -> Outcome<Contents> {
-    const ATTEMPTS: usize = 100;
-    for _ in 0..ATTEMPTS {
-        let source = Source::open(path)?;
-        return match Format::of_contents(&source)? {
-            Format::Safetensors => safetensors::open(&source),
-            Format::ShardIndex => match shards::open(&source, path)? {
-                Some(contents) => Ok(contents),
-                None => continue,
-            },
-            Format::Npy => npy::open(&source, &path.file_stem().unwrap_or_default().to_string_lossy()),
-            Format::Npz => npz::open(&source),
-        };
-    }
-    refuse!(Io: "the checkpoint was replaced {ATTEMPTS} times while it was being opened")
 }

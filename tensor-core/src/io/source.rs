@@ -1,10 +1,10 @@
 //! An open file, and the way from a range of its bytes to a tensor.
 
-use crate::DType;
 use crate::io::fault::{Outcome, refuse};
+use crate::{AnyTensor, DType};
 use rawzip::{FileReader, RangeReader};
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -81,6 +81,24 @@ impl Source {
     pub(super) fn range(&self, range: Range<u64>) -> impl Read + use<'_> {
         RangeReader::new(&self.file, range)
     }
+}
+
+/// Lets `fill` read straight into a new tensor's own buffer.
+pub(super) fn read_tensor(
+    dtype: DType,
+    shape: &[usize],
+    big_endian: bool,
+    fill: &mut dyn FnMut(&mut [u8]) -> io::Result<()>,
+) -> Outcome<AnyTensor> {
+    let mut filled = Ok(());
+    let tensor = AnyTensor::from_bytes_with(dtype, shape, |bytes| {
+        filled = fill(bytes);
+        if big_endian != cfg!(target_endian = "big") {
+            swap_byte_order(bytes, dtype);
+        }
+        Ok(())
+    })?;
+    Ok(filled.map(|()| tensor)?)
 }
 
 pub(crate) fn swap_byte_order(bytes: &mut [u8], dtype: DType) {

@@ -32,7 +32,7 @@ impl Member {
         let deflated = match record.compression_method() {
             CompressionMethod::STORE => false,
             CompressionMethod::DEFLATE => true,
-            other => refuse!("its compression method is {other}, and .npz files are stored or deflated"),
+            other => refuse!("its compression method is {other}, and only stored and deflated entries load"),
         };
         let (stored, len) = (end - start, record.uncompressed_size_hint());
         if end > file_len {

@@ -72,7 +72,7 @@ const SPELLINGS: [(&str, &str); 14] = [
 ];
 
 /// What a `descr` such as `<f4` stores, and whether it is big-endian.
-fn interpret(descr: &str) -> (Stored, bool) {
+pub(in crate::io) fn interpret(descr: &str) -> (Stored, bool) {
     let code = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
     let big_endian = descr.starts_with('>') || (cfg!(target_endian = "big") && !descr.starts_with('<'));
     let spelled = SPELLINGS.iter().find(|(_, others)| others.split(' ').any(|other| other == code));

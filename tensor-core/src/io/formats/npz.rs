@@ -1,69 +1,25 @@
 //! NumPy's `.npz` format: a zip archive of `.npy` files. Our metadata goes in the archive's comment, which NumPy
 //! ignores.
 
-use super::format::PICKLE;
-use super::safetensors::check_disjoint;
+use super::archive::Archive;
 use super::zip_writer::ZipWriter;
 use super::{npy, npy_header};
-use crate::ErrorKind;
 use crate::io::atomic::AtomicFile;
 use crate::io::contents::{Contents, Located, Order, Place};
 use crate::io::entry::{Entry, Stored};
-use crate::io::fault::{Fault, Outcome, refuse};
+use crate::io::fault::{Outcome, refuse};
 use crate::io::sink::{Data, Sink};
 use crate::io::source::{Handle, Source};
 use crate::io::zipped::Member;
 use crate::io::{Metadata, json};
 use flate2::CrcReader;
-use rawzip::ZipLocator;
-use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
 /// Marks an archive comment as metadata.
 const COMMENT_PREFIX: &str = "metadata:";
 
-impl From<rawzip::Error> for Fault {
-    fn from(error: rawzip::Error) -> Self {
-        let message = format!("the zip archive is truncated or damaged: {error}");
-        match error.into_kind() {
-            rawzip::ErrorKind::IO(error) => error.into(),
-            _ => Self::new(ErrorKind::Format, message),
-        }
-    }
-}
-
-pub(in crate::io) fn open(source: &Arc<Source>) -> Outcome<Contents> {
-    let mut buffer = vec![0; rawzip::MAX_CENTRAL_DIRECTORY_RECORD_SIZE];
-    let archive =
-        ZipLocator::new().locate_in_reader(&source.file, &mut buffer, source.len).map_err(|(_, error)| error)?;
-
-    let mut members = Vec::new();
-    let mut count = 0;
-    let mut records = archive.entries(&mut buffer);
-    while let Some(record) = records.next_entry()? {
-        count += 1;
-        Contents::check_count(count)?;
-        let path = String::from_utf8_lossy(record.file_path().as_bytes()).into_owned();
-        if path == "data.pkl" || path.ends_with("/data.pkl") {
-            refuse!("{PICKLE}");
-        }
-        // Folders, and what macOS adds when it zips one.
-        if record.is_dir() || path.starts_with("__MACOSX/") {
-            continue;
-        }
-        let range = archive.get_entry(record.wayfinder())?.compressed_data_range();
-        members
-            .push((Member::new(&record, range, source.len).map_err(|fault| fault.within("zip entry", &path))?, path));
-    }
-    // Old writers let the 16-bit count wrap, so only a shortfall proves damage.
-    if (count as u64) < archive.entries_hint() {
-        refuse!("the zip archive is damaged: it claims {} entries and holds {count}", archive.entries_hint());
-    }
-    check_disjoint(members.iter().map(|(member, path)| (member.range.clone(), path.clone())).collect())?;
-
-    let mut comment = Vec::new();
-    archive.comment().read_to_end(&mut comment)?;
+pub(in crate::io) fn open(source: &Arc<Source>, Archive { members, comment }: Archive) -> Outcome<Contents> {
     let mut contents = Contents::new(parse_comment(&comment));
     for (member, path) in members {
         contents.add(locate(member, source, &path).map_err(|fault| fault.within("zip entry", &path))?)?;

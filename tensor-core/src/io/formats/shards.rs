@@ -1,6 +1,6 @@
-//! Sharded safetensors: a JSON index whose `weight_map` gives each tensor's file.
+//! Sharded checkpoints: a JSON index whose `weight_map` gives each tensor's file. We write safetensors shards.
 
-use super::format::{Format, INDEX_EXTENSION};
+use super::format::INDEX_EXTENSION;
 use super::safetensors;
 use super::safetensors::Plan;
 use crate::io::atomic::AtomicFile;
@@ -52,12 +52,12 @@ fn relative_path(shard: &str) -> Outcome<PathBuf> {
     Ok(parts.collect())
 }
 
-fn open_shard(path: &Path, keep_open: bool) -> Outcome<Contents> {
+/// What lists a file of any other format.
+type List = fn(&Arc<Source>, &Path) -> Outcome<Contents>;
+
+fn open_shard(path: &Path, list: List, keep_open: bool) -> Outcome<Contents> {
     let source = Source::open(path)?;
-    if Format::of_contents(&source)? != Format::Safetensors {
-        refuse!("it is not a safetensors file");
-    }
-    let mut contents = safetensors::open(&source)?;
+    let mut contents = list(&source, path)?;
     if !keep_open {
         let closed = Handle::Closed(Arc::new((std::path::absolute(path)?, source.stamp)));
         contents.tensors.values_mut().for_each(|tensor| tensor.source = closed.clone());
@@ -67,17 +67,17 @@ fn open_shard(path: &Path, keep_open: bool) -> Outcome<Contents> {
 
 /// `None` if a save replaced the index meanwhile. No save touches a shard that the present index names, so otherwise
 /// the shards are all of one save.
-pub(in crate::io) fn open(index: &Source, path: &Path) -> Outcome<Option<Contents>> {
+pub(in crate::io) fn open(index: &Source, path: &Path, list: List) -> Outcome<Option<Contents>> {
     let weight_map = read_index(index)?;
     let few = weight_map.iter().map(|(_, shard)| shard).collect::<HashSet<_>>().len() <= MAX_OPEN_SHARDS;
-    let mut contents = open_shards(&weight_map, path, few);
+    let mut contents = open_shards(&weight_map, path, list, few);
     if contents.as_ref().is_err_and(Fault::lacks_descriptors) {
-        contents = open_shards(&weight_map, path, false);
+        contents = open_shards(&weight_map, path, list, false);
     }
     if index.stamp.is_at(path) { contents.map(Some) } else { Ok(None) }
 }
 
-fn open_shards(weight_map: &[(String, String)], index: &Path, keep_open: bool) -> Outcome<Contents> {
+fn open_shards(weight_map: &[(String, String)], index: &Path, list: List, keep_open: bool) -> Outcome<Contents> {
     let mut shards = IndexMap::new();
     let mut contents = Contents::default();
     let mut found = 0;
@@ -85,7 +85,7 @@ fn open_shards(weight_map: &[(String, String)], index: &Path, keep_open: bool) -
         let unclaimed = match shards.entry(relative_path(shard)?) {
             indexmap::map::Entry::Occupied(known) => known.into_mut(),
             indexmap::map::Entry::Vacant(new) => {
-                let opened = open_shard(&index.with_file_name(new.key()), keep_open);
+                let opened = open_shard(&index.with_file_name(new.key()), list, keep_open);
                 let opened = opened.map_err(|fault| fault.within("shard", shard))?;
                 found += opened.tensors.len();
                 Contents::check_count(found)?;

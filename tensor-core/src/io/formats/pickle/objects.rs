@@ -1,0 +1,128 @@
+//! What a pickle describes, as inert data: a call is only a note of what would be called.
+
+use crate::io::fault::{Outcome, refuse};
+use std::ops::Range;
+
+/// The number of an object.
+pub type Id = u32;
+
+pub const LONGEST_NAME: usize = 1000;
+
+pub enum Object {
+    /// `None`, and whatever else has no parts that we read.
+    Nothing,
+    Bool(bool),
+    Int(i64),
+    /// An integer beyond 64 bits, as its digits in [`Pickle::text`].
+    Long(Range<u32>),
+    Float(f64),
+    /// Where it lies in the pickle and, unless it spells an array's bytes, in [`Pickle::text`].
+    Text {
+        place: Range<u64>,
+        held: Option<Range<u32>>,
+    },
+    Bytes(Range<u64>),
+    Tuple(Vec<Id>),
+    List(Vec<Id>),
+    /// Keys and values in turn.
+    Dict(Vec<Id>),
+    /// A class or a function, by two texts.
+    Global {
+        module: Id,
+        name: Id,
+    },
+    /// A subclass of list or dict has `items`, which are a list or a dict.
+    Call {
+        callee: Id,
+        arguments: Id,
+        state: Option<Id>,
+        items: Option<Id>,
+    },
+    /// A reference to something outside the pickle.
+    Persistent(Id),
+}
+
+#[derive(Default)]
+pub struct Pickle {
+    pub objects: Vec<Object>,
+    pub text: String,
+    pub root: Id,
+}
+
+/// A call of a class or a function that is given by name.
+pub struct Call<'a> {
+    pub module: &'a str,
+    pub name: &'a str,
+    pub arguments: &'a [Id],
+    pub state: Option<Id>,
+}
+
+impl Pickle {
+    pub fn get(&self, id: Id) -> &Object {
+        &self.objects[id as usize]
+    }
+
+    pub fn held(&self, range: &Range<u32>) -> &str {
+        &self.text[range.start as usize..range.end as usize]
+    }
+
+    pub fn str(&self, id: Id) -> Option<&str> {
+        let Object::Text { held, .. } = self.get(id) else { return None };
+        held.as_ref().map(|range| self.held(range))
+    }
+
+    /// A text that is short enough to be hashed or parsed wherever it is used.
+    pub fn name(&self, id: Id) -> Option<&str> {
+        self.str(id).filter(|text| text.len() <= LONGEST_NAME)
+    }
+
+    pub fn is_true(&self, id: Id) -> bool {
+        matches!(self.get(id), Object::Bool(true) | Object::Int(1))
+    }
+
+    pub fn size(&self, id: Id) -> Outcome<usize> {
+        match *self.get(id) {
+            Object::Int(size) if usize::try_from(size).is_ok() => Ok(size as usize),
+            Object::Int(size) => refuse!("the pickle is damaged: {size} stands where a size, stride or offset belongs"),
+            _ => refuse!("the pickle is damaged: a size, stride or offset is not a 64-bit integer"),
+        }
+    }
+
+    /// The items of a tuple or a list, and none of anything else.
+    pub fn items(&self, id: Id) -> &[Id] {
+        match self.get(id) {
+            Object::Tuple(items) | Object::List(items) => items,
+            _ => &[],
+        }
+    }
+
+    /// The pairs of a plain dict, and none of anything else.
+    pub fn pairs(&self, id: Id) -> &[[Id; 2]] {
+        if let Object::Dict(items) = self.get(id) { items.as_chunks().0 } else { &[] }
+    }
+
+    pub fn field(&self, dict: Id, key: &str) -> Option<Id> {
+        self.pairs(dict).iter().find(|[own, _]| self.str(*own) == Some(key)).map(|[_, value]| *value)
+    }
+
+    pub fn global(&self, id: Id) -> Option<(&str, &str)> {
+        let Object::Global { module, name } = *self.get(id) else { return None };
+        self.name(module).zip(self.name(name))
+    }
+
+    pub fn call(&self, id: Id) -> Option<Call<'_>> {
+        let Object::Call { callee, arguments, state, .. } = *self.get(id) else { return None };
+        self.global(callee).map(|(module, name)| Call { module, name, arguments: self.items(arguments), state })
+    }
+
+    /// A plain number or a string, as text.
+    pub fn plain(&self, id: Id) -> Option<std::borrow::Cow<'_, str>> {
+        Some(match self.get(id) {
+            Object::Bool(value) => value.to_string().into(),
+            Object::Int(value) => value.to_string().into(),
+            Object::Float(value) => format!("{value:?}").into(),
+            Object::Long(digits) => self.held(digits).into(),
+            _ => self.str(id)?.into(),
+        })
+    }
+}

@@ -1,0 +1,143 @@
+//! Bytes that several tensors of a file may be views of, as in PyTorch's checkpoints.
+
+use crate::io::fault::{Outcome, refuse};
+use crate::io::source::{Source, read_tensor};
+use crate::io::zipped::Member;
+use crate::layout::Layout;
+use crate::{AnyTensor, DType};
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Read};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+pub(super) struct Storage {
+    pub(super) data: Data,
+    /// In bytes.
+    pub(super) len: u64,
+    pub(super) big_endian: bool,
+}
+
+pub(super) enum Data {
+    /// From this byte of the file on.
+    Plain(u64),
+    /// With whether its checksum has been verified, which takes a pass over all of it.
+    Zipped(Member, AtomicBool),
+    /// One after another. A view of these takes them all.
+    Pieces(Vec<Piece>),
+}
+
+pub(super) struct Piece {
+    pub(super) range: Range<u64>,
+    /// Whether each byte is written as a character in UTF-8, as pickle's protocol 2 has it.
+    pub(super) as_text: bool,
+    pub(super) len: u64,
+}
+
+pub(super) struct View {
+    storage: Arc<Storage>,
+    layout: Layout,
+    /// Whether the real and the imaginary parts have the opposite sign of what is stored.
+    flipped: [bool; 2],
+}
+
+/// The storages that a load has read, so that views of one share memory as they did when saved.
+pub(super) type Loaded = HashMap<(*const Storage, DType, [bool; 2]), AnyTensor>;
+
+impl View {
+    /// The offset and the strides count elements.
+    pub(super) fn new(
+        storage: Arc<Storage>,
+        dtype: DType,
+        (offset, shape, strides): (usize, &[usize], &[usize]),
+        flipped: [bool; 2],
+    ) -> Outcome<View> {
+        if shape.len() != strides.len() {
+            refuse!("it has {} sizes and {} strides", shape.len(), strides.len());
+        }
+        let count = usize::try_from(storage.len / dtype.size() as u64).unwrap_or(usize::MAX).min(isize::MAX as usize);
+        // An axis of size 1 may have any stride, and one that is huge would overflow later.
+        let bounded = strides.iter().map(|&stride| stride.min(count)).collect();
+        let layout = Layout::strided(shape.into(), bounded, offset)?;
+        if layout.end() > count {
+            refuse!(
+                "shape {shape:?} with strides {strides:?} from offset {offset} lies outside its storage of {count} elements"
+            );
+        }
+        Ok(View { storage, layout, flipped })
+    }
+
+    /// Without `loaded`, only the part of the storage that the view covers is kept.
+    pub(super) fn read(&self, source: &Source, dtype: DType, loaded: Option<&mut Loaded>) -> Outcome<AnyTensor> {
+        let (layout, key) = (&self.layout, (Arc::as_ptr(&self.storage), dtype, self.flipped));
+        let (flat, offset) = match loaded {
+            Some(loaded) if Arc::strong_count(&self.storage) > 1 => {
+                if !loaded.contains_key(&key) {
+                    loaded.insert(key, self.elements(source, dtype, 0..self.storage.len as usize / dtype.size())?);
+                }
+                (loaded[&key].clone(), layout.offset())
+            }
+            _ => (self.elements(source, dtype, layout.offset()..layout.end())?, 0),
+        };
+        let layout = Layout::strided(layout.shape().into(), layout.strides().into(), offset)?;
+        Ok(AnyTensor { raw: flat.raw.array.view(layout).into() })
+    }
+
+    fn elements(&self, source: &Source, dtype: DType, span: Range<usize>) -> Outcome<AnyTensor> {
+        let Storage { data, len, big_endian } = &*self.storage;
+        let skipped = (span.start * dtype.size()) as u64;
+        let decode = |fill: &mut dyn FnMut(&mut [u8]) -> io::Result<()>| {
+            read_tensor(dtype, &[span.len()], *big_endian, &mut |bytes| fill(bytes).map(|()| self.flip(bytes, dtype)))
+        };
+        let plain = |start: u64| decode(&mut |bytes| source.range(start + skipped..start + len).read_exact(bytes));
+        match data {
+            Data::Plain(start) => plain(*start),
+            Data::Zipped(member, verified) if !member.deflated && verified.load(Ordering::Relaxed) => {
+                plain(member.range.start)
+            }
+            Data::Zipped(member, verified) => {
+                let tensor = member.read(source, skipped, |from| decode(&mut |bytes| from.read_exact(bytes)))?;
+                verified.store(true, Ordering::Relaxed);
+                Ok(tensor)
+            }
+            Data::Pieces(pieces) => decode(&mut |mut bytes| {
+                let mut next =
+                    |piece: &Piece| bytes.split_off_mut(..piece.len as usize).ok_or(io::ErrorKind::InvalidData);
+                pieces.iter().try_for_each(|piece| piece.fill(source, next(piece)?))
+            }),
+        }
+    }
+
+    /// Only floats and complex numbers are flipped.
+    fn flip(&self, bytes: &mut [u8], dtype: DType) {
+        let width = dtype.part().size();
+        let sign = if self.storage.big_endian { 0 } else { width - 1 };
+        for part in (0..dtype.size() / width).filter(|&part| self.flipped[part]) {
+            bytes.chunks_exact_mut(dtype.size()).for_each(|element| element[part * width + sign] ^= 0x80);
+        }
+    }
+}
+
+impl Piece {
+    fn fill(&self, source: &Source, bytes: &mut [u8]) -> io::Result<()> {
+        let mut from = source.range(self.range.clone());
+        if !self.as_text {
+            return from.read_exact(bytes);
+        }
+        let damaged = || io::Error::new(io::ErrorKind::InvalidData, "its text does not spell the array's bytes");
+        let (mut from, mut places, mut lead) = (BufReader::with_capacity(1 << 16, from), bytes.iter_mut(), 0);
+        while let text @ [_, ..] = from.fill_buf()? {
+            for &byte in text {
+                match (std::mem::take(&mut lead), byte) {
+                    (0, 0xc2 | 0xc3) => lead = byte,
+                    (0, ..0x80) => *places.next().ok_or_else(damaged)? = byte,
+                    (high @ 1.., 0x80..0xc0) => *places.next().ok_or_else(damaged)? = high << 6 | byte & 0x3f,
+                    _ => return Err(damaged()),
+                }
+            }
+            let len = text.len();
+            from.consume(len);
+        }
+        if lead == 0 && places.len() == 0 { Ok(()) } else { Err(damaged()) }
+    }
+}

@@ -1,0 +1,107 @@
+//! GGUF files and their dequantized values, both from the `gguf` Python package.
+
+use tensor_core::io::{self, Reader};
+use tensor_core::prelude::*;
+
+use crate::bad_files::{bytes_of, check};
+use crate::support::*;
+
+fn text(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+}
+
+fn header(tensors: u64, keys: u64, rest: &[u8]) -> Vec<u8> {
+    [b"GGUF\x03\0\0\0", &tensors.to_le_bytes()[..], &keys.to_le_bytes(), rest].concat()
+}
+
+/// Each tensor has its sizes in the file's order, its kind and its offset.
+fn gguf(tensors: &[(&str, &[u64], u32, u64)], data: &[u8]) -> Vec<u8> {
+    let mut file = header(tensors.len() as u64, 0, &[]);
+    for (name, sizes, kind, offset) in tensors {
+        file.extend([text(name), (sizes.len() as u32).to_le_bytes().into()].concat());
+        file.extend(sizes.iter().flat_map(|size| size.to_le_bytes()));
+        file.extend([&kind.to_le_bytes()[..], &offset.to_le_bytes()].concat());
+    }
+    file.resize(file.len().next_multiple_of(32), 0);
+    [&file, data].concat()
+}
+
+#[test]
+fn plain_tensors_and_metadata_load_from_versions_2_and_3() {
+    let names = "int8 int16 int32 int64 float16 float32 float64 bfloat16";
+    let mut expected: TensorMap = names.split(' ').map(|name| (name, sample(name.parse().unwrap()))).collect();
+    let metadata = [
+        ("general.architecture", "llama"),
+        ("general.alignment", "64"),
+        ("uint8", "255"),
+        ("uint16", "65535"),
+        ("uint32", "4294967295"),
+        ("uint64", "18446744073709551615"),
+        ("int8", "-128"),
+        ("int16", "-32768"),
+        ("int32", "-2147483648"),
+        ("int64", "-9223372036854775808"),
+        ("float32", "1e-5"),
+        ("float64", "0.1"),
+        ("bool", "true"),
+        ("words", r#"["a\"b","größe\n"]"#),
+        ("scores", r#"[0.5,"-inf"]"#),
+        ("nested", "[[1,2],[3]]"),
+    ];
+    expected.metadata_mut().extend(metadata.map(|(key, value)| (key.into(), value.into())));
+    for version in [2, 3] {
+        let mut file = bytes_of("gguf/plain.gguf");
+        file[4] = version;
+        assert_same(&io::load(Scratch::new().write("x", file)).unwrap(), &expected);
+    }
+}
+
+#[test]
+fn each_quantized_kind_has_the_bits_of_the_reference() {
+    let mut expected = io::load(fixture("gguf/dequantized.npz")).unwrap();
+    expected.metadata_mut().insert("general.architecture".into(), "llama".into());
+    assert_eq!(expected.len(), 10);
+    assert_same(&io::load(fixture("gguf/quantized.gguf")).unwrap(), &expected);
+}
+
+#[test]
+fn a_long_tensor_is_dequantized_to_its_end() {
+    // Q8_0 with a scale of 0.5.
+    let blocks: Vec<u8> = (0..1300).flat_map(|row| [&[0, 0x38][..], &[(row % 101) as u8; 32]].concat()).collect();
+    let loaded = io::load(Scratch::new().write("x", gguf(&[("w", &[32, 1300], 8, 0)], &blocks))).unwrap();
+    let expected: Vec<_> = (0..1300u16).flat_map(|row| [f32::from(row % 101) / 2.0; 32]).collect();
+    assert_eq!((loaded["w"].shape(), loaded.get::<f32>("w").unwrap().to_vec()), (&[1300, 32][..], expected));
+}
+
+#[test]
+fn another_kind_is_refused_by_name_and_the_rest_can_be_read() {
+    assert_fails(io::load(fixture("gguf/other.gguf")), &["\"other\"", "IQ4_NL", "Q4_0"]);
+    let reader = Reader::open(fixture("gguf/other.gguf")).unwrap();
+    let entry = reader.entry("other").unwrap();
+    assert_eq!((entry.dtype(), entry.dtype_name().as_str(), entry.shape()), (None, "IQ4_NL", &[1, 32][..]));
+    assert_eq!(describe(&reader.read("float32").unwrap()), describe(&sample(DType::Float32)));
+}
+
+#[test]
+fn bad_gguf_files() {
+    let key = |name, kind: u32, value: &[u8]| header(0, 1, &[&text(name)[..], &kind.to_le_bytes(), value].concat());
+    check(vec![
+        (b"GGUF\x01\0\0\0\0\0\0\0".into(), "version is 1"),
+        (b"GGUF\0\0\0\x03\0\0\0\0".into(), "big-endian"),
+        (header(u64::MAX, 0, &[]), "limit of 1000000"),
+        (header(1, 0, &[0xff; 8]), "truncated"),
+        (key("a", 13, &[]), "13 is not the type"),
+        (key("a", 9, &[0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0]), "truncated"),
+        (key("a", 9, &[9, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0].repeat(200)), "limit of 100"),
+        (key("general.alignment", 4, &[0; 4]), "power of two"),
+        (gguf(&[("w", &[2], 0, 0)], &[0; 7]), "truncated"),
+        (gguf(&[("w", &[2], 0, u64::MAX)], &[0; 8]), "truncated"),
+        (gguf(&[("w", &[32], 2, 0)], &[0; 17]), "truncated"),
+        (gguf(&[("w", &[16, 2], 2, 0)], &[0; 18]), "not whole blocks of 32"),
+        (gguf(&[("w", &[1 << 32, 1 << 32], 2, 0)], &[]), "overflows"),
+        (gguf(&[("w", &[1; 65], 0, 0)], &[0; 4]), "the limit is 64"),
+        (gguf(&[("w", &[1], 77, 0)], &[0; 4]), "GGUF kind 77"),
+        (gguf(&[("a", &[32], 2, 0), ("b", &[1], 0, 0)], &[0; 18]), "overlap"),
+        (gguf(&[("a", &[1], 0, 0), ("a", &[1], 0, 32)], &[0; 36]), "two tensors are named"),
+    ]);
+}
