@@ -6,6 +6,7 @@ mod cache;
 mod device;
 mod errors;
 mod images;
+mod masks;
 mod norm;
 mod recurrent;
 mod support;

@@ -321,11 +321,13 @@ impl Array {
         drop(self);
         let buffer = Arc::into_inner(buffer).expect("it is unshared");
         // SAFETY: the buffer starts with the `len` elements.
-        Ok(unsafe {
-            buffer
-                .into_vec(len)
-                .unwrap_or_else(|buffer| std::slice::from_raw_parts(buffer.start().cast(), len).to_vec())
-        })
+        unsafe {
+            buffer.into_vec(len).or_else(|buffer| {
+                let mut values = super::with_room(len)?;
+                values.extend_from_slice(std::slice::from_raw_parts(buffer.start().cast(), len));
+                Ok(values)
+            })
+        }
     }
 
     #[inline]

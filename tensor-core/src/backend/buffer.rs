@@ -3,7 +3,7 @@
 use super::cpu::cache;
 use super::cpu::cache::{Block, CACHED_FROM, allocate};
 use super::gpu::Memory;
-use crate::error::{Result, bail};
+use crate::error::{Error, ErrorKind, Result};
 use std::alloc::Layout;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
@@ -27,7 +27,7 @@ impl Buffer {
         let cached = layout.is_some_and(|layout| layout.size() >= CACHED_FROM);
         match layout.and_then(|layout| if cached { cache::obtain(layout, zeroed) } else { allocate(layout, zeroed) }) {
             Some(block) => Ok(Buffer { block: ManuallyDrop::new(block), len: count * size, cached, remote: None }),
-            None => bail!(Memory, "can't allocate {} bytes for {count} elements", count as u128 * size as u128),
+            None => Err(refused(count, size)),
         }
     }
 
@@ -96,4 +96,29 @@ impl Drop for Buffer {
             cache::release(size, self.cached.then_some(block));
         }
     }
+}
+
+/// An empty `Vec` with room for `len` items. Working memory that grows with the data comes from here, since a `Vec`
+/// that is refused memory ends the process.
+pub fn with_room<T>(len: usize) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    if items.try_reserve_exact(len).is_err() {
+        cache::clear();
+        if items.try_reserve_exact(len).is_err() {
+            return Err(refused(len, size_of::<T>()));
+        }
+    }
+    Ok(items)
+}
+
+/// `vec![value; len]`, or an error.
+pub fn filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>> {
+    let mut items = with_room(len)?;
+    items.resize(len, value);
+    Ok(items)
+}
+
+#[cold]
+fn refused(count: usize, size: usize) -> Error {
+    Error::new(ErrorKind::Memory, format!("can't allocate {} bytes for {count} elements", count as u128 * size as u128))
 }

@@ -16,10 +16,13 @@ mod seam;
 mod transfer;
 
 pub use array::Array;
+pub use buffer::{filled, with_room};
 pub use check::{Check, QUEUED, Site, check, settle};
 pub use cpu::cast::{CASTS, Cast};
 pub use cpu::matmul::{Factor, MULTIPLIERS, Multiplier};
 pub use cpu::random::Philox;
+#[cfg(feature = "mpi")]
+pub use cpu::threads::share_cores;
 pub use device::{Device, Stats};
 pub use kernel::{Compilable, Input, Kernel, kernel, run_formula};
 pub use random::{Draw, Part};

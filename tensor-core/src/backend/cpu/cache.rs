@@ -7,7 +7,7 @@ use std::alloc::{self, Layout};
 use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// The allocator reuses smaller blocks well by itself.
 pub const CACHED_FROM: usize = 32 << 10;
@@ -42,9 +42,11 @@ impl Drop for Block {
 }
 
 struct Cache {
-    /// Oldest first, each with the time that it was freed if the cache was then over its limit.
-    blocks: VecDeque<(Block, Option<Instant>)>,
+    /// Oldest first.
+    blocks: VecDeque<Block>,
     idle: usize,
+    /// The fewest idle bytes since the watcher last looked: nobody has needed these.
+    unused: usize,
     in_use: usize,
     peak: usize,
     /// What the user has set.
@@ -54,10 +56,38 @@ struct Cache {
 }
 
 static CACHE: Mutex<Cache> =
-    Mutex::new(Cache { blocks: VecDeque::new(), idle: 0, in_use: 0, peak: 0, limit: None, watched: false });
+    Mutex::new(Cache { blocks: VecDeque::new(), idle: 0, unused: 0, in_use: 0, peak: 0, limit: None, watched: false });
 
 fn cache() -> MutexGuard<'static, Cache> {
+    prepare_for_forks();
     CACHE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A `fork` copies one thread, so a lock that another holds would never be given up in the child. The thread that
+/// forks therefore takes the cache's lock first.
+#[inline]
+pub(super) fn prepare_for_forks() {
+    #[cfg(all(unix, not(miri)))]
+    {
+        use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+        static PREPARED: AtomicBool = AtomicBool::new(false);
+        thread_local!(static HELD: std::cell::Cell<Option<MutexGuard<'static, Cache>>> = const { std::cell::Cell::new(None) });
+        extern "C" fn before() {
+            let _ = HELD.try_with(|held| held.set(Some(cache())));
+        }
+        extern "C" fn in_parent() {
+            let _ = HELD.try_with(|held| drop(held.take()));
+        }
+        extern "C" fn in_child() {
+            let _ = HELD.try_with(|held| held.take().map(|mut cache| cache.watched = false));
+            super::threads::forget_workers();
+        }
+        if !PREPARED.load(Relaxed) && !PREPARED.swap(true, Relaxed) {
+            // SAFETY: the handlers are plain functions that don't unwind.
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        }
+    }
 }
 
 impl Cache {
@@ -65,19 +95,17 @@ impl Cache {
     fn take(&mut self, wanted: Layout) -> Option<Block> {
         let sizes = wanted.size()..=wanted.size().saturating_add(wanted.size() / 8);
         let fits = |block: &Block| block.layout.align() == wanted.align() && sizes.contains(&block.layout.size());
-        let (block, _) = self.blocks.remove(self.blocks.iter().rposition(|(block, _)| fits(block))?)?;
+        let block = self.blocks.remove(self.blocks.iter().rposition(fits)?)?;
         self.idle -= block.layout.size();
+        self.unused = self.unused.min(self.idle);
         Some(block)
-    }
-
-    fn free_oldest(&mut self) {
-        self.idle -= self.blocks.pop_front().map_or(0, |(block, _)| block.layout.size());
     }
 
     fn shrink_to(&mut self, bytes: usize) {
         while self.idle > bytes || self.blocks.len() > MOST_BLOCKS {
-            self.free_oldest();
+            self.idle -= self.blocks.pop_front().map_or(0, |block| block.layout.size());
         }
+        self.unused = self.unused.min(self.idle);
     }
 
     fn most_idle(&self) -> usize {
@@ -105,6 +133,12 @@ pub fn set_cache_limit(bytes: usize) {
     cache.shrink_to(bytes);
 }
 
+/// Frees all that is kept, before a request that was refused is tried again.
+#[cold]
+pub fn clear() {
+    cache().shrink_to(0);
+}
+
 /// A block that is counted as in use until it is [released](release).
 pub fn obtain(layout: Layout, zeroed: bool) -> Option<Block> {
     let reused = {
@@ -122,7 +156,7 @@ pub fn obtain(layout: Layout, zeroed: bool) -> Option<Block> {
         unsafe { block.start.write_bytes(0, layout.size()) };
     }
     let block = reused.or_else(|| allocate(layout, zeroed)).or_else(|| {
-        cache().shrink_to(0);
+        clear();
         allocate(layout, zeroed)
     })?;
     cache().count(block.layout.size());
@@ -142,27 +176,23 @@ pub fn release(bytes: usize, block: Option<Block>) {
     let Some(block) = block.filter(|_| bytes <= most) else { return cache.shrink_to(most) };
     cache.shrink_to(most - bytes);
     cache.idle += bytes;
-    let over = cache.is_over_default();
-    cache.blocks.push_back((block, over.then(Instant::now)));
-    if over && !cache.watched {
+    cache.blocks.push_back(block);
+    if cache.is_over_default() && !cache.watched {
+        cache.unused = cache.idle;
+        // If the system refuses a thread, the next release asks again.
         cache.watched = std::thread::Builder::new().name("tensor-core-cache".into()).spawn(watch).is_ok();
-        if !cache.watched {
-            cache.shrink_to(DEFAULT_LIMIT);
-        }
     }
 }
 
-/// Frees what has been over the default limit for a moment, until nothing is.
+/// Frees what is over the default limit and has gone unused for a moment, until nothing is over it.
 fn watch() {
     loop {
-        std::thread::sleep(BRIEFLY / 4);
+        std::thread::sleep(BRIEFLY);
         let mut cache = cache();
-        let is_stale = |(_, freed): &(Block, Option<Instant>)| freed.is_none_or(|at| at.elapsed() > BRIEFLY);
-        while cache.is_over_default() && cache.blocks.front().is_some_and(is_stale) {
-            cache.free_oldest();
-        }
-        if !cache.is_over_default() {
-            cache.watched = false;
+        let needed = (cache.idle - cache.unused).max(cache.limit.unwrap_or(DEFAULT_LIMIT));
+        cache.shrink_to(needed);
+        (cache.unused, cache.watched) = (cache.idle, cache.is_over_default());
+        if !cache.watched {
             return;
         }
     }

@@ -5,6 +5,7 @@
 //! work while it waits, so its thread-local state (grad mode, tracing, the generator) can't leak.
 //! One job runs at a time: a caller that finds the pool busy does its own work alone.
 
+use crate::error::{Error, Result};
 use std::any::Any;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -24,6 +25,8 @@ const GRAINS_PER_RANGE: usize = 4;
 const MOST_THREADS: usize = 1024;
 
 static COUNT: AtomicUsize = AtomicUsize::new(0);
+/// Whether the count comes from `set_num_threads`.
+static CHOSEN: AtomicBool = AtomicBool::new(false);
 static WORKERS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
 static CALLER: Caller = Caller { busy: AtomicBool::new(false), backwards: AtomicBool::new(false) };
 /// The caller's, then each worker's.
@@ -123,17 +126,46 @@ pub fn num_threads() -> usize {
 
 #[cold]
 fn default_count() -> usize {
-    let count = ["TENSOR_CORE_THREADS", "RAYON_NUM_THREADS", "OMP_NUM_THREADS"]
+    let count = from_environment().unwrap_or_else(cores).min(MOST_THREADS);
+    COUNT.store(count, Relaxed);
+    count
+}
+
+fn from_environment() -> Option<usize> {
+    ["TENSOR_CORE_THREADS", "RAYON_NUM_THREADS", "OMP_NUM_THREADS"]
         .iter()
         .find_map(|name| std::env::var(name).ok()?.trim().parse().ok().filter(|&count| count > 0))
-        .unwrap_or_else(|| thread::available_parallelism().map_or(1, usize::from));
-    set_num_threads(count);
-    COUNT.load(Relaxed)
+}
+
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Leaves this process one of `shares` of its cores, unless the user has chosen a number of threads.
+#[cfg(feature = "mpi")]
+pub fn share_cores(shares: usize) {
+    if !CHOSEN.load(Relaxed) && from_environment().is_none() {
+        COUNT.store((cores() / shares).clamp(1, MOST_THREADS), Relaxed);
+    }
 }
 
 /// Sets how many threads a large op uses, for the whole process, up to 1,024. Zero restores the default.
 pub fn set_num_threads(count: usize) {
+    CHOSEN.store(count > 0, Relaxed);
     COUNT.store(count.min(MOST_THREADS), Relaxed);
+}
+
+/// For the child of a `fork`, which has none of the workers and must start its own.
+#[cfg(all(unix, not(miri)))]
+pub(super) fn forget_workers() {
+    // Only a caller that has the pool takes this lock. If it is held, the pool stays busy, and callers work alone.
+    let Ok(mut workers) = WORKERS.try_lock() else { return };
+    for seat in &SEATS[1..=workers.len()] {
+        seat.state.store(IDLE, Relaxed);
+        seat.awake.store(false, Relaxed);
+    }
+    std::mem::forget(std::mem::take(&mut *workers));
+    CALLER.busy.store(false, Release);
 }
 
 /// Calls `work` once with each of `0..tasks`, in any order, on several threads if there are any to spare.
@@ -192,6 +224,48 @@ pub fn for_parts<T: Send>(items: &mut [T], unit: usize, grain: usize, work: &(dy
     });
 }
 
+/// The first error of a job's tasks.
+#[derive(Default)]
+struct Outcome(Mutex<Option<Error>>);
+
+impl Outcome {
+    fn note(&self, result: Result<()>) {
+        if let Err(error) = result {
+            self.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+        }
+    }
+
+    fn into_result(self) -> Result<()> {
+        self.0.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
+    }
+}
+
+/// [`for_each`], for work that can fail. The other tasks still run.
+pub fn try_each(tasks: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+    let outcome = Outcome::default();
+    for_each(tasks, &|task| outcome.note(work(task)));
+    outcome.into_result()
+}
+
+/// [`for_ranges`], for work that can fail.
+pub fn try_ranges(len: usize, grain: usize, work: &(dyn Fn(Range<usize>) -> Result<()> + Sync)) -> Result<()> {
+    let outcome = Outcome::default();
+    for_ranges(len, grain, &|range| outcome.note(work(range)));
+    outcome.into_result()
+}
+
+/// [`for_parts`], for work that can fail.
+pub fn try_parts<T: Send>(
+    items: &mut [T],
+    unit: usize,
+    grain: usize,
+    work: impl Fn(usize, &mut [T]) -> Result<()> + Sync,
+) -> Result<()> {
+    let outcome = Outcome::default();
+    for_parts(items, unit, grain, &|first, part| outcome.note(work(first, part)));
+    outcome.into_result()
+}
+
 /// A pointer that the tasks of one job share. They must keep their writes apart.
 pub struct Shared<T>(pub *mut T);
 
@@ -208,6 +282,7 @@ impl<T> Shared<T> {
 
 #[cold]
 fn wake(wanted: usize) {
+    super::cache::prepare_for_forks();
     let mut workers = WORKERS.lock().unwrap_or_else(PoisonError::into_inner);
     while workers.len() < wanted {
         let me = workers.len() + 1;

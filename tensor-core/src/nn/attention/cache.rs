@@ -82,7 +82,8 @@ impl<T: Float> KvCache<T> {
 
     /// Adds `[.., positions, depth]` keys and `[.., positions, width]` values, and gives views of all so far.
     ///
-    /// Drop the views before the next step, or it must copy the cache.
+    /// Drop the views before the next step, or it must copy the cache. For causal attention use
+    /// [`attend`](Self::attend): with these views, [`Masks::causal`] would count from the first key.
     ///
     /// # Panics
     /// If the other axes differ from those of the cached keys and values. The cache is then as it was.

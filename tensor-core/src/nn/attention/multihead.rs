@@ -161,7 +161,17 @@ impl Untyped<'_> {
     #[track_caller]
     fn forward(&self, inputs: [&Raw; 3], masks: &Masks, cache: Option<&mut Store>) -> Result<Raw> {
         self.check(inputs)?;
-        let heads = self.project(&inputs)?;
+        let [query, key, value] = inputs;
+        let trains = is_grad_enabled() && self.packed.or(self.apart[1]).is_some_and(|weight| weight.origin.is_some());
+        // In self-attention a padded position is a query too, which no mask hides.
+        let heads = if !trains || std::ptr::eq(query, key) || key.trace.is_some() {
+            self.project(&inputs)?
+        } else if std::ptr::eq(key, value) {
+            let source = masks.cleared(key)?;
+            self.project(&[query, &source, &source])?
+        } else {
+            self.project(&[query, &masks.cleared(key)?, &masks.cleared(value)?])?
+        };
         let heads = [&heads[0], &heads[1], &heads[2]];
         self.join(match cache {
             Some(cache) => cache.attend(heads, masks, self.dropout)?,

@@ -2,12 +2,13 @@
 
 use super::dropout::dropout;
 use super::masks::Masks;
-use super::{blocks, composed, fused_gradients, recorded_gradients, typed};
+use super::unfused::recorded;
+use super::{blocks, composed, fused_gradients, recorded_gradients};
 use crate::backend::layers::{self, Attention};
 use crate::backend::{Array, Device};
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
-use crate::layout::{self, Dims, Keep};
+use crate::layout::{self, Dims};
 use crate::tensor::{Backward, Op, Raw, Tensor, is_grad_enabled, trace};
 
 pub(super) const OP: &str = "scaled_dot_product_attention";
@@ -161,25 +162,4 @@ fn fused(inputs: [&Raw; 3], weighting: Weighting, scores: Dims) -> Result<Raw> {
             fused_gradients("the gradient of attention", gradients)
         }
     }))
-}
-
-#[track_caller]
-pub(super) fn recorded<F: Float>(inputs: [&Raw; 3], weighting: &Weighting) -> Raw {
-    let [query, key, value] = inputs.map(typed::<F>);
-    let mut scores = query.matmul(key.transpose(-2, -1)) * weighting.scale;
-    if let Some(past) = weighting.causal {
-        let later = key.arange_along(-2).gt(query.arange_along(-2).unsqueeze(-1) + past);
-        scores = scores.masked_fill(&later, f64::NEG_INFINITY);
-    }
-    let mut weights = if let Some(bias) = &weighting.bias {
-        let scores = scores + typed::<F>(bias);
-        let blind = scores.eq(f64::NEG_INFINITY).all(Keep(-1));
-        scores.masked_fill(&blind, 0).softmax(-1).masked_fill(&blind, 0)
-    } else {
-        scores.softmax(-1)
-    };
-    if let Some(keep) = &weighting.keep {
-        weights *= typed::<F>(keep);
-    }
-    weights.matmul(&value).raw
 }

@@ -2,7 +2,8 @@
 //!
 //! The weights exist only for the block at hand. The backward pass computes them again, and draws the same dropout.
 
-use super::attention::{OP, Weighting, recorded};
+use super::attention::{OP, Weighting};
+use super::unfused::recorded;
 use super::{composed, dropout, fused_gradients, recorded_gradients};
 use crate::backend::{Part, Philox};
 use crate::dtype::Scalar;

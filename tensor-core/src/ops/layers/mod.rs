@@ -13,6 +13,7 @@ pub mod masks;
 pub mod norm;
 pub mod pool;
 pub mod recurrent;
+mod unfused;
 
 use super::layers::conv::Convolution;
 use super::layers::recurrent::Recurrent;

@@ -2,7 +2,7 @@
 
 use super::{composed, composed_as, recorded_gradients, typed};
 use crate::backend::layers::{self, Pass, Record};
-use crate::backend::{Array, Check, Device};
+use crate::backend::{Array, Check, Device, filled};
 use crate::dtype::{DType, Float};
 use crate::error::{Result, bail};
 use crate::ir::{Cell, Layer, Primitive};
@@ -97,9 +97,11 @@ impl Recurrent {
     /// The steps of each sequence. One with a bad length that was tolerated has none.
     fn steps(self, inputs: &[&Raw]) -> Result<Vec<usize>> {
         let (batch, steps) = (inputs[0].shape()[0], inputs[0].shape()[1]);
-        let Some(lengths) = inputs.get(self.places().1) else { return Ok(vec![steps; batch]) };
+        let Some(lengths) = inputs.get(self.places().1) else { return filled(steps, batch) };
         let taken = |length: i64| usize::try_from(length).ok().filter(|&length| length <= steps).unwrap_or(0);
-        Ok(lengths.array.clone().into_vec()?.into_iter().map(taken).collect())
+        let mut all = filled(0, batch)?;
+        all.iter_mut().zip(lengths.array.host()?.data()).for_each(|(to, &length)| *to = taken(length));
+        Ok(all)
     }
 
     /// Calls `work` with what the kernel takes.

@@ -36,7 +36,7 @@ macro_rules! op {
         $crate::ops::elementwise::apply_raw($crate::ops::elementwise::$name::kernels().at(dtype), &mut terms)
     }};
 }
-pub(super) use op;
+pub(in crate::ops) use op;
 
 /// `value` where `mask` is true, and `x` elsewhere.
 #[track_caller]

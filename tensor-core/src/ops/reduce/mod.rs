@@ -1,7 +1,7 @@
 //! Ops along axes: reductions, softmax, scans and sorting.
 
 mod close;
-mod compose;
+pub(super) mod compose;
 mod fold;
 mod methods;
 mod scan;

@@ -2,11 +2,14 @@
 //!
 //! Heads are read where they lie, and the weights exist only for the block at hand: the backward pass
 //! computes them again.
+//!
+//! A hidden key has a weight of zero, which does not stop a NaN or an infinity in a matrix product. So where a result
+//! is not finite, it is computed again carefully, without the hidden pairs.
 
 use super::{Fresh, Lane, rows, vectorized};
-use crate::backend::Array;
 use crate::backend::cpu::matmul::{Matrix, Product};
 use crate::backend::cpu::threads;
+use crate::backend::{Array, filled, with_room};
 use crate::dtype::math::Analytic;
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
@@ -125,14 +128,14 @@ impl Attention<'_> {
     }
 
     /// The softmax of a block's scores, in the start of `room`.
-    fn weights<'r, F: Lane>(&self, block: Block, room: &'r mut [F]) -> &'r mut [F] {
+    fn weights<'r, F: Lane>(&self, block: Block, room: &'r mut [F]) -> Result<&'r mut [F]> {
         let Block { head, first, rows, keys } = block;
         let (query, key) = (matrix(self.query, head, first), matrix(self.key, head, 0));
         let weights = &mut room[..rows * keys];
-        Product::new([rows, matrix_size(self.query)[1], keys], query, key.transposed()).write(weights);
+        Product::new([rows, matrix_size(self.query)[1], keys], query, key.transposed()).write(weights)?;
         let seen = self.causal.map_or(keys, |past| past + first + 1);
         softmax(weights, [keys, seen], F::of(self.scale), self.bias.map(|bias| matrix(bias, head, first)));
-        weights
+        Ok(weights)
     }
 
     fn drop_out<F: Lane>(&self, block: Block, weights: &mut [F]) {
@@ -140,6 +143,81 @@ impl Attention<'_> {
             multiply(weights, block.keys, matrix(keep, block.head, block.first));
         }
     }
+
+    /// Whether these results may have met a hidden pair that is not finite.
+    fn doubts<F: Lane>(&self, results: &[F]) -> bool {
+        (self.causal.is_some() || self.bias.is_some()) && !rows::is_finite(results)
+    }
+
+    /// Tells whether query `i` of a block sees key `j`.
+    fn sight<F: Lane>(&self, block: Block) -> impl Fn(usize, usize) -> bool {
+        let bias = self.bias.map(|bias| matrix::<F>(bias, block.head, block.first));
+        move |i, j| {
+            self.causal.is_none_or(|past| j <= past + block.first + i)
+                && bias.as_ref().is_none_or(|bias| row(bias, i, block.keys)[j] != F::LOWEST)
+        }
+    }
+
+    /// Sets the hidden pairs of a block to zero.
+    fn clear_hidden<F: Lane>(&self, block: Block, pairs: &mut [F]) {
+        let sees = self.sight::<F>(block);
+        for (i, row) in pairs.chunks_exact_mut(block.keys).enumerate() {
+            row.iter_mut().enumerate().filter(|(j, _)| !sees(i, *j)).for_each(|(_, pair)| *pair = F::ZERO);
+        }
+    }
+
+    /// Multiplies the pairs of a block by a row for each key, into a row of `out` for each query. `To::Keys` goes the
+    /// other way, and adds. If `careful`, the rows that are not finite go only where they are seen.
+    fn mix<F: Lane>(
+        &self,
+        block: Block,
+        pairs: &[F],
+        by: Matrix<F>,
+        to: To,
+        out: &mut [F],
+        careful: bool,
+    ) -> Result<()> {
+        let (left, mut sizes) = (Matrix::rows(pairs, block.keys), [block.rows, block.keys]);
+        let left = if to == To::Keys { left.transposed() } else { left };
+        sizes.rotate_left(usize::from(to == To::Keys));
+        let ([results, terms], width) = (sizes, out.len() / sizes[0]);
+        let multiply = |by: Matrix<F>, out: &mut [F]| {
+            let product = Product::new([results, terms, width], left, by);
+            if to == To::Keys { product.add_to(out) } else { product.write(out) }
+        };
+        if !careful {
+            return multiply(by, out);
+        }
+        let at =
+            |term: usize, c: usize| by.data[by.offset + term * by.row_stride as usize + c * by.col_stride as usize];
+        let (mut clean, mut spoilt) = (filled(F::ZERO, terms * width)?, with_room(terms)?);
+        for (term, row) in clean.chunks_exact_mut(width).enumerate() {
+            row.iter_mut().enumerate().for_each(|(c, to)| *to = at(term, c));
+            if self.doubts(row) {
+                row.fill(F::ZERO);
+                spoilt.push(term);
+            }
+        }
+        multiply(Matrix::rows(&clean, width), out)?;
+        let sees = self.sight::<F>(block);
+        for (result, out) in out.chunks_exact_mut(width).enumerate() {
+            for &term in &spoilt {
+                let (i, j) = if to == To::Keys { (term, result) } else { (result, term) };
+                if sees(i, j) {
+                    out.iter_mut()
+                        .enumerate()
+                        .for_each(|(c, out)| *out = *out + pairs[i * block.keys + j] * at(term, c));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum To {
+    Queries,
+    Keys,
 }
 
 fn forward<F: Lane>(job: &Attention) -> Result<Array> {
@@ -147,18 +225,22 @@ fn forward<F: Lane>(job: &Attention) -> Result<Array> {
     let (heads, blocks, most) = (job.query.numel() / (queries * depth), queries.div_ceil(BLOCK), queries.min(BLOCK));
     let out = Heads::<F>::new(job.query, width)?;
     // Reading the keys and values costs as much as a few more queries.
-    threads::for_ranges(heads * blocks, GRAIN.div_ceil((most + 4) * keys * (depth + width)), &|tasks| {
-        let (mut room, mut mixed) = (vec![F::ZERO; most * keys], vec![F::ZERO; most * width]);
+    threads::try_ranges(heads * blocks, GRAIN.div_ceil((most + 4) * keys * (depth + width)), &|tasks| {
+        let (mut room, mut mixed) = (filled(F::ZERO, most * keys)?, filled(F::ZERO, most * width)?);
         for task in tasks {
             let block = job.block(task / blocks, task % blocks * BLOCK);
-            let (weights, mixed) = (job.weights(block, &mut room), &mut mixed[..block.rows * width]);
+            let (weights, mixed) = (job.weights(block, &mut room)?, &mut mixed[..block.rows * width]);
             job.drop_out(block, weights);
-            let (weights, value) = (Matrix::rows(weights, block.keys), matrix(job.value, block.head, 0));
-            Product::new([block.rows, block.keys, width], weights, value).write(mixed);
+            let value = matrix(job.value, block.head, 0);
+            job.mix(block, weights, value, To::Queries, mixed, false)?;
+            if job.doubts(mixed) {
+                job.mix(block, weights, value, To::Queries, mixed, true)?;
+            }
             // SAFETY: each task has its own block.
             unsafe { out.write(block.head, block.first, mixed) };
         }
-    });
+        Ok(())
+    })?;
     // SAFETY: the blocks cover the queries of every head.
     Ok(unsafe { out.finish() })
 }
@@ -167,36 +249,53 @@ fn backward<F: Lane>(job: &Attention, grad: &Array) -> Result<[Array; 3]> {
     let ([queries, depth], [keys, width]) = (matrix_size(job.query), matrix_size(job.value));
     let (heads, most) = (job.query.numel() / (queries * depth), queries.min(BLOCK));
     let results = [Heads::<F>::new(job.query, depth)?, Heads::new(job.key, depth)?, Heads::new(job.value, width)?];
-    threads::for_ranges(heads, GRAIN.div_ceil(2 * queries * keys * (depth + width)), &|heads| {
-        let [mut room, mut dscores, mut dquery, mut dkey, mut dvalue] =
-            [most * keys, most * keys, most * depth, keys * depth, keys * width].map(|len| vec![F::ZERO; len]);
-        for head in heads {
+    threads::try_ranges(heads, GRAIN.div_ceil(2 * queries * keys * (depth + width)), &|heads| {
+        let [room, dscores, dquery, dkey, dvalue] =
+            [most * keys, most * keys, most * depth, keys * depth, keys * width].map(|len| filled(F::ZERO, len));
+        let [mut room, mut dscores, mut dquery, mut dkey, mut dvalue] = [room?, dscores?, dquery?, dkey?, dvalue?];
+        // Tells whether the results are in doubt.
+        let mut differentiate = |head: usize, careful: bool| -> Result<bool> {
             dkey.fill(F::ZERO);
             dvalue.fill(F::ZERO);
-            let (key, value) = (matrix(job.key, head, 0), matrix(job.value, head, 0));
+            let (key, value, mut doubted) = (matrix(job.key, head, 0), matrix(job.value, head, 0), false);
             for first in (0..queries).step_by(BLOCK) {
                 let block @ Block { rows, keys, .. } = job.block(head, first);
                 let (query, grad) = (matrix(job.query, head, first), matrix(grad, head, first));
-                let (weights, dscores) = (job.weights(block, &mut room), &mut dscores[..rows * keys]);
-                Product::new([rows, width, keys], grad, value.transposed()).write(dscores);
+                let (weights, dscores) = (job.weights(block, &mut room)?, &mut dscores[..rows * keys]);
+                Product::new([rows, width, keys], grad, value.transposed()).write(dscores)?;
+                if careful {
+                    job.clear_hidden(block, weights);
+                    job.clear_hidden(block, dscores);
+                }
                 job.drop_out(block, dscores);
                 softmax_gradient(dscores, weights, keys, F::of(job.scale));
                 job.drop_out(block, weights);
+                if careful {
+                    job.clear_hidden(block, dscores);
+                }
 
-                let (weights, dscores) = (Matrix::rows(weights, keys), Matrix::rows(dscores, keys));
-                Product::new([keys, rows, width], weights.transposed(), grad).add_to(&mut dvalue[..keys * width]);
-                Product::new([keys, rows, depth], dscores.transposed(), query).add_to(&mut dkey[..keys * depth]);
-                Product::new([rows, keys, depth], dscores, key).write(&mut dquery[..rows * depth]);
+                let dquery = &mut dquery[..rows * depth];
+                job.mix(block, weights, grad, To::Keys, &mut dvalue[..keys * width], careful)?;
+                job.mix(block, dscores, query, To::Keys, &mut dkey[..keys * depth], careful)?;
+                job.mix(block, dscores, key, To::Queries, dquery, careful)?;
+                doubted |= job.doubts(dquery);
                 // SAFETY: each head is in one range.
-                unsafe { results[0].write(head, first, &dquery[..rows * depth]) };
+                unsafe { results[0].write(head, first, dquery) };
             }
             // SAFETY: as above.
             unsafe {
                 results[1].write(head, 0, &dkey);
                 results[2].write(head, 0, &dvalue);
             }
+            Ok(doubted || job.doubts(&dkey) || job.doubts(&dvalue))
+        };
+        for head in heads {
+            if differentiate(head, false)? {
+                differentiate(head, true)?;
+            }
         }
-    });
+        Ok(())
+    })?;
     // SAFETY: every row of every head was written above.
     Ok(results.map(|result| unsafe { result.finish() }))
 }
@@ -213,7 +312,9 @@ vectorized! {
                 *score = if (j as u32) < seen { *score * scale } else { F::LOWEST };
             }
             if let Some(bias) = &bias {
-                rows::add(scores, row(bias, i, keys));
+                for (score, &bias) in scores.iter_mut().zip(row(bias, i, keys)) {
+                    *score = if (bias == F::LOWEST) | (*score == F::LOWEST) { F::LOWEST } else { *score + bias };
+                }
             }
         }
         for scores in scores.chunks_exact_mut(keys) {

@@ -145,13 +145,13 @@ struct Unfolder<'a, F> {
 }
 
 impl<'a, F: Lane> Unfolder<'a, F> {
-    fn new(geometry: &'a Geometry) -> Self {
+    fn new(geometry: &'a Geometry) -> Result<Self> {
         let (rows, channels) = (geometry.band_rows(), geometry.input[1]);
         let room =
             |sizes: [usize; 3]| Scratch::new(sizes.into_iter().fold(1, usize::saturating_mul).saturating_add(CHUNK));
         let [height, pitch] = geometry.reach(rows);
-        let unfolded = room([geometry.depth() * geometry.groups, rows, geometry.output[3]]);
-        Unfolder { geometry, padded: room([channels, height, pitch]), unfolded }
+        let unfolded = room([geometry.depth() * geometry.groups, rows, geometry.output[3]])?;
+        Ok(Unfolder { geometry, padded: room([channels, height, pitch])?, unfolded })
     }
 
     /// A row for each weight of each group's filters, and a column for each position of the band.
@@ -175,9 +175,9 @@ fn forward<F: Lane>(geometry: &Geometry, x: &Array, weight: &Array, bias: Option
     let ([samples, channels, _, width], positions) = (geometry.output, geometry.positions());
     let (filters, depth, bands) = (geometry.filters(), geometry.depth(), geometry.bands());
     let out = Fresh::<F>::new(&geometry.output)?;
-    threads::for_ranges(if channels == 0 { 0 } else { samples * bands }, geometry.grain(), &|indices| {
-        let mut unfolder = Unfolder::<F>::new(geometry);
-        let mut staged = Scratch::<F>::new(if bands > 1 { channels * geometry.band_rows() * width } else { 0 });
+    threads::try_ranges(if channels == 0 { 0 } else { samples * bands }, geometry.grain(), &|indices| {
+        let mut unfolder = Unfolder::<F>::new(geometry)?;
+        let mut staged = Scratch::<F>::new(if bands > 1 { channels * geometry.band_rows() * width } else { 0 })?;
         for band in indices.map(|index| geometry.band(index)) {
             let (unfolded, columns) = (unfolder.unfold(&x, band), band.rows * width);
             let product = Product {
@@ -188,16 +188,17 @@ fn forward<F: Lane>(geometry: &Geometry, x: &Array, weight: &Array, bias: Option
             let start = band.sample * channels * positions + band.first * width;
             if bands == 1 {
                 // SAFETY: each band is in one range.
-                product.init(unsafe { out.part(start, channels * positions) });
+                product.init(unsafe { out.part(start, channels * positions) })?;
                 continue;
             }
-            product.write(&mut staged[..channels * columns]);
+            product.write(&mut staged[..channels * columns])?;
             for (channel, run) in staged.chunks(columns).take(channels).enumerate() {
                 // SAFETY: as above.
                 unsafe { out.part(start + channel * positions, columns) }.write_copy_of_slice(run);
             }
         }
-    });
+        Ok(())
+    })?;
     // SAFETY: the bands cover the output.
     Ok(unsafe { out.finish() })
 }
@@ -206,8 +207,8 @@ fn input_gradient<F: Lane>(geometry: &Geometry, weight: &Array, grad: &Array) ->
     let (weight, grad) = (weight.contiguous()?, grad.contiguous()?);
     let (filters, depth, bands) = (geometry.filters(), geometry.depth(), geometry.bands());
     let (dx, len) = (Fresh::<F>::new(&geometry.input)?, geometry.input[1..].iter().product::<usize>());
-    threads::for_ranges(geometry.input[0], geometry.grain().div_ceil(bands), &|samples| {
-        let Unfolder { mut padded, mut unfolded, .. } = Unfolder::<F>::new(geometry);
+    threads::try_ranges(geometry.input[0], geometry.grain().div_ceil(bands), &|samples| {
+        let Unfolder { mut padded, mut unfolded, .. } = Unfolder::<F>::new(geometry)?;
         for sample in samples {
             // SAFETY: each sample is in one range.
             let dx = zeroed(unsafe { dx.part(sample * len, len) });
@@ -217,12 +218,13 @@ fn input_gradient<F: Lane>(geometry: &Geometry, weight: &Array, grad: &Array) ->
                     batch: &geometry.each_group(filters * depth, filters * geometry.positions()),
                     ..Product::new([depth, filters, columns], weight.transposed(), geometry.band_of(&grad, band))
                 };
-                product.write(&mut unfolded[..geometry.groups * depth * columns]);
+                product.write(&mut unfolded[..geometry.groups * depth * columns])?;
                 padded.fill(F::ZERO);
                 fold(geometry, band, &unfolded, &mut padded, dx);
             }
         }
-    });
+        Ok(())
+    })?;
     // SAFETY: every sample was zeroed first.
     Ok(unsafe { dx.finish() })
 }
@@ -234,18 +236,19 @@ fn weight_gradient<F: Lane>(geometry: &Geometry, x: &Array, grad: &Array) -> Res
     // As in any matrix product, the order of the sum depends on the shapes and the thread count alone.
     let parts = if len == 0 { 0 } else { threads::num_threads().min(bands.div_ceil(geometry.grain())) };
     let sums = Fresh::<F>::new(&[parts, len])?;
-    threads::for_each(parts, &|part| {
+    threads::try_each(parts, &|part| {
         // SAFETY: each part has its own sum.
-        let (sum, mut unfolder) = (zeroed(unsafe { sums.part(part * len, len) }), Unfolder::<F>::new(geometry));
+        let (sum, mut unfolder) = (zeroed(unsafe { sums.part(part * len, len) }), Unfolder::<F>::new(geometry)?);
         for band in (bands * part / parts..bands * (part + 1) / parts).map(|index| geometry.band(index)) {
             let (unfolded, columns) = (unfolder.unfold(&x, band), band.rows * geometry.output[3]);
             let product = Product {
                 batch: &geometry.each_group(filters * geometry.positions(), depth * unfolded.row_stride as usize),
                 ..Product::new([filters, columns, depth], geometry.band_of(&grad, band), unfolded.transposed())
             };
-            product.add_to(sum);
+            product.add_to(sum)?;
         }
-    });
+        Ok(())
+    })?;
     // SAFETY: every sum was zeroed first.
     total(unsafe { sums.finish() }.data::<F>(), len, &geometry.weight)
 }

@@ -18,7 +18,7 @@ use crate::backend::Array;
 use crate::dtype::arithmetic::{Basics, Order};
 use crate::dtype::math::Analytic;
 use crate::dtype::{Float, kind};
-use crate::error::{OrPanic, Result};
+use crate::error::Result;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut, Range};
@@ -135,10 +135,10 @@ struct Scratch<F> {
 impl<F: Lane> Scratch<F> {
     const LINE: usize = 64 / size_of::<F>();
 
-    fn new(len: usize) -> Scratch<F> {
-        let array = Array::zeros(kind::<F>(), &[len.saturating_add(Self::LINE)]).or_panic();
+    fn new(len: usize) -> Result<Scratch<F>> {
+        let array = Array::zeros(kind::<F>(), &[len.saturating_add(Self::LINE)])?;
         let start = array.as_ptr().addr().wrapping_neg() % 64 / size_of::<F>();
-        Scratch { array, range: start..start + len, lane: PhantomData }
+        Ok(Scratch { array, range: start..start + len, lane: PhantomData })
     }
 }
 

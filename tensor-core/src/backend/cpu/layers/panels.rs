@@ -3,6 +3,7 @@
 use super::{Lane, Scratch, rows, vectorized};
 use crate::backend::cpu::matmul::{BatchAxis, Matrix, Product};
 use crate::dtype::level::Level;
+use crate::error::Result;
 
 /// With fewer products than this, laying the matrix out costs more than it saves.
 const LEAST_USES: usize = 4;
@@ -18,13 +19,13 @@ pub struct Panels<'a, F> {
 
 impl<'a, F: Lane> Panels<'a, F> {
     /// `matrix` has no negative stride and no empty axis.
-    pub fn new(matrix: Matrix<'a, F>, [depth, columns]: [usize; 2], uses: usize) -> Self {
+    pub fn new(matrix: Matrix<'a, F>, [depth, columns]: [usize; 2], uses: usize) -> Result<Self> {
         let width = if Level::current() == Level::Avx512 { 256 } else { 128 } / size_of::<F>();
         if uses < LEAST_USES || columns < width {
-            return Panels { matrix, packed: None, depth, width: columns, count: 1 };
+            return Ok(Panels { matrix, packed: None, depth, width: columns, count: 1 });
         }
         let (count, down, across) = (columns.div_ceil(width), matrix.row_stride as usize, matrix.col_stride as usize);
-        let mut packed = Scratch::new(count * depth * width);
+        let mut packed = Scratch::new(count * depth * width)?;
         for (panel, rows) in packed.chunks_exact_mut(depth * width).enumerate() {
             let (first, len) = (panel * width, width.min(columns - panel * width));
             for (i, row) in rows.chunks_exact_mut(width).enumerate() {
@@ -36,21 +37,21 @@ impl<'a, F: Lane> Panels<'a, F> {
                 }
             }
         }
-        Panels { matrix, packed: Some(packed), depth, width, count }
+        Ok(Panels { matrix, packed: Some(packed), depth, width, count })
     }
 
     /// Room for a product with this many rows.
-    pub fn room(&self, rows: usize) -> Scratch<F> {
+    pub fn room(&self, rows: usize) -> Result<Scratch<F>> {
         Scratch::new(self.count * rows * self.width)
     }
 
     /// Multiplies the rows of `left` by the matrix. The product is in panels too.
-    pub fn multiply(&self, left: &[F], product: &mut [F]) {
+    pub fn multiply(&self, left: &[F], product: &mut [F]) -> Result<()> {
         let Panels { depth, width, count, .. } = *self;
         let right = self.packed.as_ref().map_or(self.matrix, |packed| Matrix::rows(packed, width));
         let batch = [BatchAxis { len: count, b: (depth * width) as isize, ..BatchAxis::default() }];
         let first = Product::new([left.len() / depth, depth, width], Matrix::rows(left, depth), right);
-        Product { batch: &batch, ..first }.write(product);
+        Product { batch: &batch, ..first }.write(product)
     }
 
     /// Adds one row of a product to `to`.

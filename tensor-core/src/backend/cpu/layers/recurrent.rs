@@ -8,7 +8,7 @@ use super::{Fresh, Lane, Scratch, rows, zeroed};
 use crate::backend::cpu::matmul::{Matrix, Product};
 use crate::backend::cpu::memory::{LINE, prefetch};
 use crate::backend::cpu::threads;
-use crate::backend::{Array, Kernel};
+use crate::backend::{Array, Kernel, filled};
 use crate::dtype::{Element, Table, kind, table};
 use crate::error::Result;
 use crate::ir::Cell;
@@ -82,11 +82,11 @@ impl Pass<'_> {
     }
 
     /// Covers the batch with disjoint ranges that are not empty.
-    fn share_out(&self, work: &(dyn Fn(Range<usize>) + Sync)) {
+    fn share_out(&self, work: &(dyn Fn(Range<usize>) -> Result<()> + Sync)) -> Result<()> {
         let [batch, steps, _, hidden, wide] = self.sizes();
         let worth = (batch * steps).saturating_mul(hidden * wide) / GRAIN;
         let parts = threads::num_threads().min(batch / LEAST_ROWS).min(worth).max(1).min(batch);
-        threads::for_each(parts, &|part| work(batch * part / parts..batch * (part + 1) / parts));
+        threads::try_each(parts, &|part| work(batch * part / parts..batch * (part + 1) / parts))
     }
 }
 
@@ -150,14 +150,17 @@ fn pieces_mut<F, const N: usize>(row: &mut [F]) -> [&mut [F]; N] {
 
 fn forward<F: Lane>(pass: &Pass, biases: Option<[&Array; 2]>) -> Result<(Record, [Array; 2])> {
     let [batch, steps, features, hidden, wide] = pass.sizes();
-    let [mut input_bias, hidden_bias] =
-        [0, 1].map(|i| biases.map_or_else(|| vec![F::ZERO; wide], |biases| biases[i].data().to_vec()));
+    let (mut input_bias, mut hidden_bias) = (filled(F::ZERO, wide)?, filled(F::ZERO, wide)?);
+    if let Some([of_input, of_hidden]) = biases {
+        input_bias.copy_from_slice(of_input.data());
+        hidden_bias.copy_from_slice(of_hidden.data());
+    }
     if pass.cell == Cell::Lstm {
         rows::add(&mut input_bias, &hidden_bias);
     }
     let [input_weight, hidden_weight] =
         [(0, features), (1, hidden)].map(|(i, width)| Matrix::rows(pass.weights[i].data::<F>(), width).transposed());
-    let panels = Panels::new(hidden_weight, [hidden, wide], steps);
+    let panels = Panels::new(hidden_weight, [hidden, wide], steps)?;
     let (per_step, per_sequence) =
         (|width| Fresh::<F>::new(&[batch, steps, width]), || Fresh::<F>::new(&[batch, hidden]));
     let results = [per_step(hidden)?, per_step(wide)?, per_step(hidden)?, per_sequence()?, per_sequence()?];
@@ -172,12 +175,12 @@ fn forward<F: Lane>(pass: &Pass, biases: Option<[&Array; 2]>) -> Result<(Record,
         };
         let input = Matrix::rows(&pass.input.data()[first * features..], features);
         let projection = Product::new([count * steps, features, wide], input, input_weight);
-        let gates = Product { bias: Some(Matrix::rows(&input_bias, 0)), ..projection }.init(gates);
+        let gates = Product { bias: Some(Matrix::rows(&input_bias, 0)), ..projection }.init(gates)?;
 
-        let (product, share) = (&mut *panels.room(count), &mut vec![F::ZERO; wide][..]);
-        let before = &mut vec![F::ZERO; hidden][..];
+        let (product, share) = (&mut *panels.room(count)?, &mut filled(F::ZERO, wide)?[..]);
+        let before = &mut filled(F::ZERO, hidden)?[..];
         for step in pass.steps(&sequences) {
-            panels.multiply(h, product);
+            panels.multiply(h, product)?;
             for i in (0..count).filter(|i| step < pass.lengths[sequences.start + i]) {
                 let at = i * steps + step;
                 fetch_row(gates, at + steps, wide);
@@ -201,7 +204,8 @@ fn forward<F: Lane>(pass: &Pass, biases: Option<[&Array; 2]>) -> Result<(Record,
                 row_mut(output, at, hidden).write_copy_of_slice(h);
             }
         }
-    });
+        Ok(())
+    })?;
     // SAFETY: the ranges cover the batch. Each set its padding to zero, and its steps wrote the other rows.
     let [output, gates, carried, h, c] = results.map(|result| unsafe { result.finish() });
     Ok((Record { output, gates, carried }, [h, c]))
@@ -210,7 +214,7 @@ fn forward<F: Lane>(pass: &Pass, biases: Option<[&Array; 2]>) -> Result<(Record,
 fn backward<F: Lane>(pass: &Pass, record: &Record, grads: [Option<&Array>; 3], wanted: [bool; 3]) -> Result<Gradients> {
     let [batch, steps, features, hidden, wide] = pass.sizes();
     let lstm = pass.cell == Cell::Lstm;
-    let panels = Panels::new(Matrix::rows(pass.weights[1].data::<F>(), hidden), [wide, hidden], steps);
+    let panels = Panels::new(Matrix::rows(pass.weights[1].data::<F>(), hidden), [wide, hidden], steps)?;
     let (per_step, per_sequence) =
         (|width| Fresh::<F>::new(&[batch, steps, width]), || Fresh::<F>::new(&[batch, hidden]));
     // A GRU's two products have different gradients, for its candidate.
@@ -226,8 +230,8 @@ fn backward<F: Lane>(pass: &Pass, record: &Record, grads: [Option<&Array>; 3], w
         };
         let [output, gates, carried] = [&record.output, &record.gates, &record.carried].map(Array::data::<F>);
         // The step's gradients are gathered here: rows that lie a sequence apart would compete for cache sets.
-        let (dstep, product) = (&mut *Scratch::<F>::new(count * wide), &mut *panels.room(count));
-        let (passed, dcandidate) = (&mut vec![F::ZERO; hidden][..], &mut vec![F::ZERO; hidden][..]);
+        let (dstep, product) = (&mut *Scratch::<F>::new(count * wide)?, &mut *panels.room(count)?);
+        let (passed, dcandidate) = (&mut filled(F::ZERO, hidden)?[..], &mut filled(F::ZERO, hidden)?[..]);
         for step in pass.steps(&sequences).rev() {
             let active = || (0..count).filter(|i| step < pass.lengths[sequences.start + i]);
             for i in active() {
@@ -268,10 +272,11 @@ fn backward<F: Lane>(pass: &Pass, record: &Record, grads: [Option<&Array>; 3], w
                     dh.copy_from_slice(passed);
                 }
             }
-            panels.multiply(dstep, product);
+            panels.multiply(dstep, product)?;
             active().for_each(|i| panels.add_row(product, i, row_mut(dh, i, hidden)));
         }
-    });
+        Ok(())
+    })?;
     // SAFETY: the ranges cover the batch. Each set its padding to zero, and its steps wrote the other rows.
     let [dgates, dshares, previous, dh, dc] = results.map(|result| unsafe { result.finish() });
 
@@ -299,7 +304,7 @@ fn multiply<F: Lane>(shape: &[usize], product: Product<F>) -> Result<Array> {
     let out = Fresh::<F>::new(shape)?;
     // SAFETY: the one part is the whole array, and the product fills it.
     unsafe {
-        product.init(out.part(0, out.array.numel()));
+        product.init(out.part(0, out.array.numel()))?;
         Ok(out.finish())
     }
 }

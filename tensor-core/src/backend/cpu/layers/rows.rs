@@ -1,6 +1,6 @@
 //! Loops along a row, to be inlined into code that is compiled per vector level.
 
-use super::Lane;
+use super::{Lane, vectorized};
 use crate::backend::cpu::reduce::lanes::{Greatest, Join, Sum, fold_lanes};
 
 /// Elements that are summed in their own type before the sum moves to an f64.
@@ -53,4 +53,15 @@ pub fn add<F: Lane>(to: &mut [F], from: &[F]) {
     for (to, &from) in to.iter_mut().zip(from) {
         *to = *to + from;
     }
+}
+
+pub fn is_finite<F: Lane>(row: &[F]) -> bool {
+    vectorized! {
+        fn check<'a, F, I>(row: &'a [F], finite: &'a mut bool) {
+            *finite = row.iter().fold(true, |finite, &x| finite & (x * F::ZERO == F::ZERO));
+        }
+    }
+    let mut finite = true;
+    check(row, &mut finite);
+    finite
 }

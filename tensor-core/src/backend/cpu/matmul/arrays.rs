@@ -63,7 +63,7 @@ impl Multiplier {
         // dtype, and `compute` checks the lengths and then writes all of the new array.
         unsafe {
             let out = Array::uninit(a.array.kind(), shape)?;
-            compute((self.kernels)(Level::current()), lens, operands, &batch, (out.as_mut_ptr(), out.numel()), false);
+            compute((self.kernels)(Level::current()), lens, operands, &batch, (out.as_mut_ptr(), out.numel()), false)?;
             Ok(out)
         }
     }

@@ -3,6 +3,8 @@
 use super::loops::{Finish, Pack, STREAM_AHEAD, Stream, Tiles};
 use super::table::{Format, Kernels};
 use super::view::View;
+use crate::backend::with_room;
+use crate::error::Result;
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
@@ -83,7 +85,7 @@ impl Task {
         (Path::Tiles, swapped < direct)
     }
 
-    pub unsafe fn stream(&self, path: Path, scratch: &mut Scratch) {
+    pub unsafe fn stream(&self, path: Path, scratch: &mut Scratch) -> Result<()> {
         let &Task { m, n, k, kernels, .. } = self;
         let (lanes, size) = (kernels.lanes, kernels.wide.size);
         // What is read again and again, `a` for dot products and the sums otherwise, stays in the first cache.
@@ -91,7 +93,7 @@ impl Task {
         let (most_depth, most_cols) = if path == Path::Dots { (resident.max(1024), 1024) } else { (1024, resident) };
         let (depth, cols) = (even_step(k, most_depth, lanes), even_step(n, most_cols, lanes));
         // An odd number of vectors keeps the rows from competing for the same cache sets.
-        let (a, c) = (scratch.a.rows(m, depth | lanes, size), scratch.c.rows(m, cols | lanes, size));
+        let (a, c) = (scratch.a.rows(m, depth | lanes, size)?, scratch.c.rows(m, cols | lanes, size)?);
         // SAFETY: the invariant of `Task`; the blocks lie within it, and fit the buffers just reserved.
         unsafe {
             for (j, cols) in steps(n, cols) {
@@ -109,13 +111,14 @@ impl Task {
                     let job = Stream { rows: m, cols, depth: part, a, b: self.b.from(p, j), c };
                     if path == Path::Axpys { (kernels.axpys)(&job) } else { dots(kernels, &job) }
                 }
-                self.deliver(c, (0, m), (j, cols), &mut scratch.turned);
+                self.deliver(c, (0, m), (j, cols), &mut scratch.turned)?;
             }
         }
+        Ok(())
     }
 
     /// Adds the addends to wide `sums` and rounds them into the block of `out` with these starts and lengths.
-    pub unsafe fn deliver(&self, sums: View, (i, rows): Span, (j, cols): Span, turned: &mut Buffer) {
+    pub unsafe fn deliver(&self, sums: View, (i, rows): Span, (j, cols): Span, turned: &mut Buffer) -> Result<()> {
         let Kernels { wide, lanes, .. } = self.kernels;
         let addends = self.addends.map(|view| view.map(|view| view.from(i, j)));
         let mut job = Finish { rows, cols, sums, addends, to: self.out.from(i, j) };
@@ -124,15 +127,17 @@ impl Task {
             if self.out.col != self.format.size as isize {
                 let (width, from) = (round_up(rows, *lanes), sums.transposed());
                 if width == rows && self.format.size == wide.size && addends.iter().all(Option::is_none) {
-                    return (wide.pack)(&Pack { rows: cols, cols: rows, width, from, to: job.to.transposed() });
+                    (wide.pack)(&Pack { rows: cols, cols: rows, width, from, to: job.to.transposed() });
+                    return Ok(());
                 }
-                let sums = turned.rows(cols, width, wide.size);
+                let sums = turned.rows(cols, width, wide.size)?;
                 (wide.pack)(&Pack { rows: cols, cols: rows, width, from, to: sums });
                 let addends = addends.map(|view| view.map(View::transposed));
                 job = Finish { rows: cols, cols: rows, sums, addends, to: job.to.transposed() };
             }
             (self.format.finish)(&job);
         }
+        Ok(())
     }
 }
 
@@ -156,7 +161,7 @@ pub struct Blocking {
 
 impl Blocking {
     /// The buffers stay valid until `scratch` is used for something else.
-    pub fn new(task: &Task, scratch: &mut Scratch) -> Blocking {
+    pub fn new(task: &Task, scratch: &mut Scratch) -> Result<Blocking> {
         let &Task { m, n, k, kernels, ref a, ref b, ref addends, .. } = task;
         let (lanes, size) = (kernels.lanes, kernels.wide.size);
         let (width, native) = (lanes * kernels.tile_vectors, kernels.stored.size == size);
@@ -180,32 +185,42 @@ impl Blocking {
         let close = b.row.unsigned_abs() <= 2 * width * size && (aligned || m <= 64) || m <= 64 && compact(b.row);
         let b_in_place = native && adjacent(b) && (slabs || close || m <= 2 * kernels.tile_rows);
         let panel = (depth * width * size) as isize;
-        Blocking {
+        Ok(Blocking {
             depth,
             cols,
             rows,
-            strip: (!a_in_place).then(|| scratch.a.rows(STRIP, round_up(depth, lanes) | lanes, size)),
-            packed: View { col: panel, ..View::rows(scratch.b.reserve(depth * cols * size), width, size) },
+            strip: (!a_in_place).then(|| scratch.a.rows(STRIP, round_up(depth, lanes) | lanes, size)).transpose()?,
+            packed: View { col: panel, ..View::rows(scratch.b.reserve(depth * cols * size)?, width, size) },
             b_in_place,
             slabs,
-            stage: staged.then(|| scratch.c.rows(if depth < k { rows } else { STRIP }, cols | lanes, size)),
-        }
+            stage: staged
+                .then(|| scratch.c.rows(if depth < k { rows } else { STRIP }, cols | lanes, size))
+                .transpose()?,
+        })
     }
 
     /// Computes a product of the shape and layout that this was made for.
-    pub unsafe fn run(&self, task: &Task, turned: &mut Buffer) {
+    pub unsafe fn run(&self, task: &Task, turned: &mut Buffer) -> Result<()> {
         for (j, cols) in steps(task.n, self.cols) {
             for (i, rows) in steps(task.m, self.rows) {
                 for (p, depth) in steps(task.k, self.depth) {
                     // SAFETY: the invariant of `Task`; the block lies within it.
-                    unsafe { self.block(task, (i, rows), (j, cols), (p, depth), turned) };
+                    unsafe { self.block(task, (i, rows), (j, cols), (p, depth), turned) }?;
                 }
             }
         }
+        Ok(())
     }
 
     #[inline(always)]
-    unsafe fn block(&self, task: &Task, (first, rows): Span, (j, cols): Span, (p, depth): Span, turned: &mut Buffer) {
+    unsafe fn block(
+        &self,
+        task: &Task,
+        (first, rows): Span,
+        (j, cols): Span,
+        (p, depth): Span,
+        turned: &mut Buffer,
+    ) -> Result<()> {
         let kernels = task.kernels;
         let width = kernels.lanes * kernels.tile_vectors;
         let (panels, rest) = (cols >> width.trailing_zeros(), cols & (width - 1));
@@ -265,10 +280,11 @@ impl Blocking {
                     cover(kernels, &Tiles { rows, cols: rest, depth, panels: 1, a, b: last, ahead, c, addend });
                 }
                 if self.stage.is_some() && p + depth == task.k {
-                    task.deliver(c, (i, rows), (j, cols), turned);
+                    task.deliver(c, (i, rows), (j, cols), turned)?;
                 }
             }
         }
+        Ok(())
     }
 }
 
@@ -323,8 +339,13 @@ fn block_shape([m, k, n]: [usize; 3], width: usize, size: usize) -> (usize, usiz
 fn block_bytes() -> usize {
     #[cfg(target_arch = "x86_64")]
     {
-        static BYTES: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-        *BYTES.get_or_init(|| (super::x86::l2_bytes() / 2).clamp(128 << 10, 1 << 20))
+        use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+        // No `OnceLock`: the child of a `fork` could wait on one for ever.
+        static BYTES: AtomicUsize = AtomicUsize::new(0);
+        if BYTES.load(Relaxed) == 0 {
+            BYTES.store((super::x86::l2_bytes() / 2).clamp(128 << 10, 1 << 20), Relaxed);
+        }
+        BYTES.load(Relaxed)
     }
     #[cfg(not(target_arch = "x86_64"))]
     (256 << 10)
@@ -363,18 +384,18 @@ pub struct Buffer(Vec<CacheLine>);
 impl Buffer {
     /// Room for `bytes`. What the buffer held is lost.
     #[inline]
-    pub fn reserve(&mut self, bytes: usize) -> *mut u8 {
+    pub fn reserve(&mut self, bytes: usize) -> Result<*mut u8> {
         let lines = bytes.div_ceil(size_of::<CacheLine>());
         if self.0.capacity() < lines {
-            self.0 = Vec::with_capacity(lines.next_power_of_two());
+            self.0 = with_room(lines.next_power_of_two())?;
         }
-        self.0.as_mut_ptr().cast()
+        Ok(self.0.as_mut_ptr().cast())
     }
 
     /// Room for `rows` rows of `len` elements of `size` bytes.
     #[inline]
-    pub fn rows(&mut self, rows: usize, len: usize, size: usize) -> View {
-        View::rows(self.reserve(rows * len * size), len, size)
+    pub fn rows(&mut self, rows: usize, len: usize, size: usize) -> Result<View> {
+        Ok(View::rows(self.reserve(rows * len * size)?, len, size))
     }
 }
 
@@ -389,10 +410,11 @@ pub struct Scratch {
 
 impl Scratch {
     /// Lends this thread's memory to `work`. A thread that is shutting down gets fresh memory.
-    pub fn with(work: impl FnOnce(&mut Scratch)) {
+    pub fn with(work: impl FnOnce(&mut Scratch) -> Result<()>) -> Result<()> {
         thread_local!(static KEPT: Cell<Option<Box<Scratch>>> = const { Cell::new(None) });
         let mut scratch = KEPT.try_with(Cell::take).ok().flatten().unwrap_or_default();
-        work(&mut scratch);
+        let outcome = work(&mut scratch);
         let _ = KEPT.try_with(|kept| kept.set(Some(scratch)));
+        outcome
     }
 }

@@ -21,6 +21,7 @@ mod x86;
 
 use super::copy::Grid;
 use crate::dtype::level::Level;
+use crate::error::Result;
 pub use arrays::{Factor, MULTIPLIERS, Multiplier};
 use block::Task;
 use smallvec::SmallVec;
@@ -67,7 +68,8 @@ pub struct BatchAxis {
 
 /// `a · b + bias` for each index of `batch`. The result is contiguous, of shape `[batch.., m, n]`.
 ///
-/// Its methods panic if an operand reaches outside its slice or the output has the wrong length.
+/// Its methods panic if an operand reaches outside its slice or the output has the wrong length. They fail
+/// if working memory is refused.
 #[derive(Clone, Copy)]
 pub struct Product<'a, T> {
     pub m: usize,
@@ -89,29 +91,29 @@ impl<'a, T: Scalar> Product<'a, T> {
     }
 
     /// Fills `out` with the result, and returns it as initialised.
-    pub fn init<'o>(&self, out: &'o mut [MaybeUninit<T>]) -> &'o mut [T] {
+    pub fn init<'o>(&self, out: &'o mut [MaybeUninit<T>]) -> Result<&'o mut [T]> {
         // SAFETY: `out` is borrowed mutably and not read, and `compute` writes all of it.
         unsafe {
-            self.compute(Level::current(), out.as_mut_ptr().cast(), out.len(), false);
-            out.assume_init_mut()
+            self.compute(Level::current(), out.as_mut_ptr().cast(), out.len(), false)?;
+            Ok(out.assume_init_mut())
         }
     }
 
     /// Overwrites `out` with the result.
-    pub fn write(&self, out: &mut [T]) {
+    pub fn write(&self, out: &mut [T]) -> Result<()> {
         // SAFETY: `out` is borrowed mutably.
         unsafe { self.compute(Level::current(), out.as_mut_ptr(), out.len(), false) }
     }
 
     /// Adds the result to `out`, rounding once.
-    pub fn add_to(&self, out: &mut [T]) {
+    pub fn add_to(&self, out: &mut [T]) -> Result<()> {
         // SAFETY: `out` is borrowed mutably, and initialised.
         unsafe { self.compute(Level::current(), out.as_mut_ptr(), out.len(), true) }
     }
 
     /// # Safety
     /// The CPU has `level`. `out` is valid for writing `len` elements, and for reading if `accumulate`.
-    unsafe fn compute(&self, level: Level, out: *mut T, len: usize, accumulate: bool) {
+    unsafe fn compute(&self, level: Level, out: *mut T, len: usize, accumulate: bool) -> Result<()> {
         let operands = (self.a.erase(), self.b.erase(), self.bias.as_ref().map(Matrix::erase));
         let lens = [self.m, self.k, self.n];
         // SAFETY: the caller's; the operands are borrowed slices of the type that the kernels are for.
@@ -173,12 +175,12 @@ unsafe fn compute(
     batch: &[BatchAxis],
     (out, len): (*mut u8, usize),
     accumulate: bool,
-) {
+) -> Result<()> {
     let lens = || batch.iter().map(|axis| axis.len).chain([m, n]);
     let wanted = if lens().any(|len| len == 0) { Some(0) } else { lens().try_fold(1, usize::checked_mul) };
     assert_eq!(Some(len), wanted, "the output of a matrix product has the wrong length");
     if len == 0 {
-        return;
+        return Ok(());
     }
     let size = kernels.stored.size;
     let strides = |stride: fn(&BatchAxis) -> isize| batch.iter().map(move |axis| (axis.len, stride(axis)));

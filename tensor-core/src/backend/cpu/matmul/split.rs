@@ -6,6 +6,7 @@ use super::block::{Blocking, Buffer, Path, Scratch, Task};
 use super::loops::Finish;
 use super::view::View;
 use crate::backend::cpu::threads;
+use crate::error::Result;
 use std::ops::Range;
 
 /// The least work that is worth handing to a thread, in vector multiplications.
@@ -27,7 +28,7 @@ pub struct Axis {
 ///
 /// # Safety
 /// The invariant of [`Task`] holds for every product, their outputs are disjoint, and no axis is empty.
-pub unsafe fn run(first: &Task, batch: &mut [Axis]) {
+pub unsafe fn run(first: &Task, batch: &mut [Axis]) -> Result<()> {
     let (path, swap) = first.choose();
     let count: usize = batch.iter().map(|axis| axis.len).product();
     let swapped;
@@ -50,7 +51,7 @@ pub unsafe fn run(first: &Task, batch: &mut [Axis]) {
         return whole(0..count);
     }
     if count.is_multiple_of(threads) || count >= 4 * threads {
-        return threads::for_ranges(count, GRAIN.div_ceil(work), &whole);
+        return threads::try_ranges(count, GRAIN.div_ceil(work), &whole);
     }
 
     let parts = (1..=threads).find(|parts| (parts * count).is_multiple_of(threads)).unwrap_or(threads);
@@ -62,10 +63,10 @@ pub unsafe fn run(first: &Task, batch: &mut [Axis]) {
     // The parts of a cut `k` leave their sums unrounded, to be added up in order afterwards.
     let mut partial = Buffer::default();
     let layers = if grid[2] > 1 { count * grid[2] } else { 0 };
-    let partial = partial.rows(layers * m, n, kernels.wide.size);
+    let partial = partial.rows(layers * m, n, kernels.wide.size)?;
     let layer = |index: usize, part: usize| partial.from((index * grid[2] + part) * m, 0);
 
-    threads::for_each(count * parts, &|part| {
+    threads::try_each(count * parts, &|part| {
         let (index, part) = (part / parts, part % parts);
         let place = [part / grid[2] / grid[1], part / grid[2] % grid[1], part % grid[2]];
         let [(i, m), (j, n), (p, k)] = [0, 1, 2].map(|d| share([m, n, k][d], units[d], grid[d], place[d]));
@@ -76,8 +77,8 @@ pub unsafe fn run(first: &Task, batch: &mut [Axis]) {
         let (a, b, out) = (task.a.from(i, p), task.b.from(p, j), task.out.from(i, j));
         let addends = task.addends.map(|view| view.map(|view| view.from(i, j)));
         // SAFETY: the caller's; the parts are not empty, lie within their product and write apart.
-        unsafe { run_here(&Task { m, n, k, a, b, out, addends, ..task }, &[], 0..1, path) };
-    });
+        unsafe { run_here(&Task { m, n, k, a, b, out, addends, ..task }, &[], 0..1, path) }
+    })?;
 
     for index in 0..layers / grid[2] {
         let total = layer(index, 0);
@@ -86,15 +87,16 @@ pub unsafe fn run(first: &Task, batch: &mut [Axis]) {
             for sums in (1..grid[2]).map(|part| layer(index, part)) {
                 (kernels.wide.finish)(&Finish { rows: m, cols: n, sums, addends: [Some(total), None], to: total });
             }
-            product(index).deliver(total, (0, m), (0, n), &mut Buffer::default());
+            product(index).deliver(total, (0, m), (0, n), &mut Buffer::default())?;
         }
     }
+    Ok(())
 }
 
 /// Computes a range of the batch on this thread.
-unsafe fn run_here(first: &Task, batch: &[Axis], range: Range<usize>, path: Path) {
+unsafe fn run_here(first: &Task, batch: &[Axis], range: Range<usize>, path: Path) -> Result<()> {
     Scratch::with(|scratch| {
-        let blocking = (path == Path::Tiles).then(|| Blocking::new(first, scratch));
+        let blocking = (path == Path::Tiles).then(|| Blocking::new(first, scratch)).transpose()?;
         for index in range {
             let task = if index == 0 { first } else { &nth(first, batch, index) };
             match &blocking {
@@ -102,9 +104,10 @@ unsafe fn run_here(first: &Task, batch: &[Axis], range: Range<usize>, path: Path
                 Some(blocking) => unsafe { blocking.run(task, &mut scratch.turned) },
                 // SAFETY: the caller's.
                 None => unsafe { task.stream(path, scratch) },
-            }
+            }?;
         }
-    });
+        Ok(())
+    })
 }
 
 /// The product at `index`, counted with the last axis fastest.

@@ -118,7 +118,7 @@ struct Case {
 fn compute<T: Scalar>(product: &Product<T>, level: Level, out: &mut [T], accumulate: bool) {
     assert!(Level::available().contains(&level));
     // SAFETY: the CPU has the level, and `out` is borrowed mutably.
-    unsafe { product.compute(level, out.as_mut_ptr(), out.len(), accumulate) }
+    unsafe { product.compute(level, out.as_mut_ptr(), out.len(), accumulate) }.unwrap()
 }
 
 fn check<T: Sample>(random: &mut Random, case: Case) {
@@ -307,12 +307,12 @@ fn every_half_value_survives_a_product_with_one() {
 #[should_panic(expected = "reaches outside its memory")]
 fn an_operand_that_is_too_short_is_refused() {
     let data = [1.0f32; 5];
-    Product::new([2, 3, 1], Matrix::rows(&data, 3), Matrix::rows(&data, 1)).write(&mut [0.0; 2]);
+    Product::new([2, 3, 1], Matrix::rows(&data, 3), Matrix::rows(&data, 1)).write(&mut [0.0; 2]).unwrap();
 }
 
 #[test]
 #[should_panic(expected = "wrong length")]
 fn an_output_of_the_wrong_length_is_refused() {
     let data = [1.0f32; 6];
-    Product::new([2, 3, 2], Matrix::rows(&data, 3), Matrix::rows(&data, 2)).add_to(&mut [0.0; 3]);
+    Product::new([2, 3, 2], Matrix::rows(&data, 3), Matrix::rows(&data, 2)).add_to(&mut [0.0; 3]).unwrap();
 }

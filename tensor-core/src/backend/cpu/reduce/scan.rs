@@ -1,8 +1,8 @@
 //! Running sums and products, and the linear recurrence that their gradients need.
 
 use super::Split;
-use crate::backend::Array;
 use crate::backend::cpu::threads;
+use crate::backend::{Array, filled};
 use crate::dtype::arithmetic::{Arithmetic, Basics};
 use crate::dtype::convert::convert;
 use crate::dtype::{Element, Table, kind, table};
@@ -61,8 +61,8 @@ fn scan<T: Running>(
     let Split { len, inner, .. } = Split::at(result.shape(), axis);
     let [a, b] = inputs.map(|input| input.as_slice::<T>().expect("it is contiguous"));
     let (plane, place) = (len * inner, |i: usize| if reverse { len - 1 - i } else { i });
-    threads::for_parts(result.data_mut::<T>().expect("the array is new"), plane, GRAIN, &|first, part| {
-        let mut totals = vec![T::Wide::default(); inner];
+    threads::try_parts(result.data_mut::<T>().expect("the array is new"), plane, GRAIN, |first, part| {
+        let mut totals = filled(T::Wide::default(), inner)?;
         let inputs = a[first * plane..].chunks(plane).zip(b[first * plane..].chunks(plane));
         for (to, (a, b)) in part.chunks_mut(plane).zip(inputs) {
             let start = place(0) * inner;
@@ -84,6 +84,7 @@ fn scan<T: Running>(
                 }
             }
         }
-    });
+        Ok(())
+    })?;
     Ok(result)
 }
