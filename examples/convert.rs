@@ -30,7 +30,7 @@ pub struct Arguments {
     input: PathBuf,
     /// The one to write, which may be the input itself. Without it, the input is listed
     output: Option<PathBuf>,
-    /// Cast the float tensors to f16, bf16, f32 or f64
+    /// Cast the float tensors to f8e4m3, f8e5m2, f16, bf16, f32 or f64
     #[arg(long, value_name = "DTYPE", requires = "output")]
     to: Option<DType>,
     /// Leave alone the tensors whose names contain PATTERN or, if it has * or ?, match it as a whole. May be repeated
@@ -56,7 +56,7 @@ fn main() -> ExitCode {
 pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
     let Arguments { input, output, to, keep, max_shard_size, compress } = arguments;
     if let Some(dtype) = to.filter(|dtype| !dtype.is_float()) {
-        return Err(format!("--to takes f16, bf16, f32 or f64, not {dtype}").into());
+        return Err(format!("--to takes f8e4m3, f8e5m2, f16, bf16, f32 or f64, not {dtype}").into());
     }
     let reader = Reader::open(input)?;
     let Some(output) = output else { return list(&reader, out) };
@@ -159,6 +159,8 @@ fn blocks(tensor: &AnyTensor) -> Box<dyn Iterator<Item = AnyTensor>> {
         Box::new((0..len).step_by(BLOCK).map(move |start| flat.narrow(0, start, BLOCK.min(len - start)).into()))
     }
     match tensor.dtype() {
+        DType::Float8E4M3 => split::<f8e4m3>(tensor),
+        DType::Float8E5M2 => split::<f8e5m2>(tensor),
         DType::Float16 => split::<f16>(tensor),
         DType::BFloat16 => split::<bf16>(tensor),
         DType::Float32 => split::<f32>(tensor),
@@ -182,20 +184,24 @@ struct Losses {
     /// The tensor with that error, and the value before and after.
     worst: Option<(String, f64, f64)>,
     flushed_to_zero: u64,
-    /// How many values became infinite, for each tensor in which some did.
+    /// How many values were too large, for each tensor in which some were.
     overflows: Vec<(String, u64)>,
+    /// Whether they became 448 rather than infinite.
+    saturates: bool,
 }
 
 impl Losses {
     fn record(&mut self, name: &str, before: &AnyTensor, after: &AnyTensor) {
         let mut overflows = 0;
+        self.saturates = after.dtype() == DType::Float8E4M3;
         let wide = [before, after].map(AnyTensor::cast::<f64>);
         let [before, after] = wide.each_ref().map(|block| block.as_slice().expect("a block is contiguous"));
         for (&before, &after) in before.iter().zip(after) {
             self.flushed_to_zero += u64::from(after == 0.0 && before != 0.0);
             // NaN, and so never the worst, where the value was not finite to begin with.
             let error = (after - before).abs();
-            if error == f64::INFINITY {
+            // Up to 464, 448 is the nearest value anyway.
+            if error == f64::INFINITY || self.saturates && before.abs() > 464.0 {
                 overflows += 1;
             } else if error > self.worst_error {
                 (self.worst_error, self.worst) = (error, Some((name.to_owned(), before, after)));
@@ -224,8 +230,9 @@ impl fmt::Display for Losses {
         if self.flushed_to_zero > 0 {
             writeln!(f, "underflow: {} became zero", counted(self.flushed_to_zero, "value"))?;
         }
+        let became = if self.saturates { "±448" } else { "infinite" };
         for (name, count) in &self.overflows {
-            writeln!(f, "overflow: {} in {name:?} became infinite; --keep leaves it alone", counted(*count, "value"))?;
+            writeln!(f, "overflow: {} in {name:?} became {became}; --keep leaves it alone", counted(*count, "value"))?;
         }
         if self.overflows.is_empty() { writeln!(f, "overflow: none") } else { Ok(()) }
     }

@@ -113,7 +113,7 @@ def check_casts(convert: Path, checkpoint: Path, folder: Path) -> None:
     source = load_torch(checkpoint)
     metadata = read_metadata(checkpoint)
     output = folder / "cast.safetensors"
-    for dtype in (torch.bfloat16, torch.float16, torch.float64):
+    for dtype in (torch.bfloat16, torch.float16, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2):
         run(convert, checkpoint, output, "--to", str(dtype))
         cast = load_torch(output)
         assert sorted(cast) == sorted(source)

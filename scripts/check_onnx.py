@@ -28,7 +28,10 @@ TOLERANCES: dict[int, float] = {
     TensorProto.FLOAT: 1e-5,
     TensorProto.FLOAT16: 2**-10,
     TensorProto.BFLOAT16: 2**-7,
+    TensorProto.FLOAT8E4M3FN: 0.0,
+    TensorProto.FLOAT8E5M2: 0.0,
 }
+NOT_IN_NUMPY = (TensorProto.BFLOAT16, TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2)
 
 # The most nodes that ONNX Runtime's optimiser may leave. PyTorch's export of ResNet-18 comes to 25.
 NODE_LIMITS: dict[str, int] = {"resnet18": 30}
@@ -43,19 +46,19 @@ def optimised_ops(path: Path) -> list[str]:
         return [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
 
 
-def without_bfloat16_ends(model: onnx.ModelProto) -> dict[str, str]:
-    """Make bfloat16 inputs and outputs float32, as the cases are. Returns the new names by the old."""
+def with_numpy_ends(model: onnx.ModelProto) -> dict[str, str]:
+    """Make bfloat16 and float8 inputs and outputs float32, as the cases are. Returns the new names by the old."""
     graph = model.graph
     names = {value.name: value.name for value in [*graph.input, *graph.output]}
     for is_input, values in [(True, graph.input), (False, graph.output)]:
         for value in values:
-            if value.type.tensor_type.elem_type != TensorProto.BFLOAT16:
+            if (dtype := value.type.tensor_type.elem_type) not in NOT_IN_NUMPY:
                 continue
             inner, outer = value.name, f"{value.name}:float32"
             if is_input:
                 graph.node.insert(
                     0,
-                    helper.make_node("Cast", [outer], [inner], to=TensorProto.BFLOAT16),
+                    helper.make_node("Cast", [outer], [inner], to=dtype, saturate=int(dtype != TensorProto.FLOAT8E5M2)),
                 )
             else:
                 graph.node.append(helper.make_node("Cast", [inner], [outer], to=TensorProto.FLOAT))
@@ -88,7 +91,7 @@ def failures(folder: Path, exact: bool) -> Iterator[str]:
     onnx.checker.check_model(model, full_check=True)
     inputs = [value.name for value in model.graph.input]
     outputs = {value.name: value.type.tensor_type.elem_type for value in model.graph.output}
-    names = without_bfloat16_ends(model)
+    names = with_numpy_ends(model)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])

@@ -37,6 +37,7 @@ def record_torch(out: Path) -> None:
     dtypes = {name: torch.from_numpy(array) for name, array in samples().items()}
     dtypes["bfloat16"] = dtypes["float32"].bfloat16()
     save_both("dtypes", dtypes)
+    save_both("float8", {name: dtypes["float32"].to(getattr(torch, name)) for name in ("float8_e4m3fn", "float8_e5m2")})
 
     grid = torch.arange(12.0).reshape(3, 4)
     noted = torch.nn.Parameter(grid[2])

@@ -60,7 +60,7 @@ pub mod __private;
 pub use autograd::no_grad;
 pub use backend::{Device, Stats};
 pub use dtype::{
-    Bitwise, DType, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Real, ToScalar,
+    Bitwise, DType, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Real, ToScalar, f8e4m3, f8e5m2,
 };
 pub use error::{Error, ErrorKind, Result};
 #[doc(no_inline)]
@@ -160,5 +160,5 @@ pub mod prelude {
         to_tensor,
     };
     #[doc(no_inline)]
-    pub use crate::{Complex, Differentiable, Element, Float, Integer, Number, Real, bf16, f16};
+    pub use crate::{Complex, Differentiable, Element, Float, Integer, Number, Real, bf16, f8e4m3, f8e5m2, f16};
 }

@@ -6,7 +6,7 @@ use tensor_core::prelude::*;
 /// Powers of two, the ties of each precision beside them, their neighbours, and random bits.
 fn patterns() -> Tensor<u64> {
     let near = |bits: u64| [bits.wrapping_sub(1), bits, bits.wrapping_add(1)];
-    let ties = (0..64).flat_map(|top| [0, 8, 11, 24, 53].map(|digits| 1u64 << top | 1u64 << top >> digits));
+    let ties = (0..64).flat_map(|top| [0, 3, 4, 8, 11, 24, 53].map(|digits| 1u64 << top | 1u64 << top >> digits));
     let listed: Vec<u64> = ties.flat_map(near).flat_map(|bits| [bits, bits.wrapping_neg()]).collect();
     Tensor::cat(&[Tensor::new(listed), Tensor::randint(0, 1u128 << 64, [500])], 0)
 }
@@ -19,6 +19,8 @@ fn samples(dtype: DType) -> AnyTensor {
     let floats = Tensor::cat(&[doubles.float(), bits.uint32().bitcast()], 0);
     let halves = Tensor::<i32>::arange(0, 1 << 16, 1).uint16();
     match dtype {
+        DType::Float8E4M3 => halves.byte().bitcast::<f8e4m3>().into(),
+        DType::Float8E5M2 => halves.byte().bitcast::<f8e5m2>().into(),
         DType::Float16 => halves.bitcast::<f16>().into(),
         DType::BFloat16 => halves.bitcast::<bf16>().into(),
         DType::Float32 => floats.into(),
@@ -41,7 +43,7 @@ fn bits(x: &AnyTensor) -> Vec<u64> {
 }
 
 #[test]
-fn all_225_have_the_cpus_bits() {
+fn all_289_have_the_cpus_bits() {
     manual_seed(0);
     for &from in DType::ALL {
         let here = samples(from);
@@ -52,4 +54,23 @@ fn all_225_have_the_cpus_bits() {
             assert_eq!((got.len(), wrong.map(|at| (at, got[at], wanted[at]))), (wanted.len(), None), "{from} to {to}");
         }
     }
+}
+
+/// Every tie of either float8 is an f16, and so are its neighbours.
+#[test]
+fn float8_rounds_moves_and_sums_as_on_the_cpu() {
+    fn check<T: tensor_core::Ordered<Sum = f32>>() {
+        let here = samples(DType::Float16).cast::<T>();
+        assert_eq!(bits(&samples(DType::Float16).to(gpu()).cast::<T>().into()), bits(&here.into()));
+        crate::support::assert_equal_on_both(|| {
+            let x = crate::support::whole::<f32>(&[5, 70]).with_grad();
+            let (codes, rows) = (x.cast::<T>(), Tensor::new([4, 0, 4]));
+            let added = codes.index_add(0, &rows, &codes.index_select(0, &rows));
+            let all = [added.float(), codes.sum(0), codes.max(1).float(), codes.sort(1).0.float()];
+            (all[0].sum(..) + all[1].sum(..)).backward();
+            all.into_iter().chain(x.grad()).collect()
+        });
+    }
+    check::<f8e4m3>();
+    check::<f8e5m2>();
 }

@@ -70,10 +70,10 @@ fn a_tensor_of_several_blocks_keeps_its_order() {
 #[test]
 fn lists_a_file_when_given_no_output() {
     let scratch = Scratch::new();
-    let records = [record(r"\u001b[2J", "U8", "2", [0, 2]), record("w", "F8_E5M2", "1,1", [2, 3])];
+    let records = [record(r"\u001b[2J", "U8", "2", [0, 2]), record("w", "F8_E8M0", "1,1", [2, 3])];
     let listing = run(&[&scratch.write("x", safetensors_of(&records, &[0; 3]))], "").unwrap();
     let lines: Vec<_> = listing.lines().collect();
-    assert_eq!(lines[..2], [r"\u{1b}[2J  uint8       [2]", "w          F8_E5M2     [1, 1]  (dtype not supported)"]);
+    assert_eq!(lines[..2], [r"\u{1b}[2J  uint8       [2]", "w          F8_E8M0     [1, 1]  (dtype not supported)"]);
 }
 
 #[test]
@@ -108,4 +108,16 @@ fn converts_pickles_and_gguf_files() {
         }
         assert_same(&io::load(&output).unwrap(), &expected);
     }
+}
+
+#[test]
+fn casts_to_float8_and_back_and_reports_what_saturates() {
+    let scratch = Scratch::new();
+    let path = scratch.path("x.safetensors");
+    io::save(&path, &[("w", Tensor::<f32>::new([1.3, 460.0, -1e6, 0.0009]))].into()).unwrap();
+    let report = run(&[&path, &path], "--to float8_e4m3fn").unwrap();
+    assert!(report.contains("1 value became zero") && report.contains("1 value in \"w\" became ±448"), "{report}");
+    assert!(run(&[&path, &path], "--to f8e5m2").unwrap().ends_with("overflow: none\n"));
+    run(&[&path, &path], "--to f32").unwrap();
+    assert_eq!(io::load(&path).unwrap().get::<f32>("w").unwrap().to_vec(), [1.25, 448.0, -448.0, 0.0]);
 }

@@ -155,12 +155,14 @@ fn a_header_length_may_spell_another_formats_magic() {
 
 #[test]
 fn an_unknown_dtype_leaves_the_other_tensors_readable() {
-    for (file, bad, spelling, good, dtype) in [
-        ("float8.safetensors", "codes", "F8_E4M3", "float32", DType::Float32),
-        ("mixed.npz", "labels", "<U3", "größe/x", DType::Int32),
+    let scratch = Scratch::new();
+    for (path, bad, spelling, good, dtype) in [
+        (with_unknown_dtype(&scratch), "codes", "F8_E8M0", "float32", DType::Float32),
+        (fixture("mixed.npz"), "labels", "<U3", "größe/x", DType::Int32),
     ] {
-        assert_fails(io::load(fixture(file)), &[file, bad, spelling]);
-        let reader = Reader::open(fixture(file)).unwrap();
+        let file = path.file_name().unwrap().to_str().unwrap();
+        assert_fails(io::load(&path), &[file, bad, spelling]);
+        let reader = Reader::open(&path).unwrap();
         let entry = reader.entry(bad).unwrap();
         assert_eq!((entry.dtype(), entry.dtype_name().as_str()), (None, spelling));
         assert_fails(reader.read(bad), &[file, bad, spelling]);
@@ -182,4 +184,15 @@ fn files_written_by_the_first_release_still_load() {
         assert_same(&load(name), &with_metadata(samples_without(DType::BFloat16)));
     }
     assert_same(&load("written/float32.npy"), &[("float32", sample(DType::Float32))].into());
+}
+
+#[test]
+fn float8_loads_as_pytorch_saves_it_and_is_saved_as_safetensors() {
+    assert_eq!(load("float8.safetensors").get::<f8e4m3>("codes").unwrap().float().to_vec(), [1.0, -2.0, 0.5]);
+    let (scratch, expected) = (Scratch::new(), TensorMap::from(FLOAT8.map(|dtype| (dtype.to_string(), sample(dtype)))));
+    assert_same(&load("torch/float8.pt"), &expected);
+    assert_same(&load("torch/float8_older.pt"), &expected);
+    io::save(scratch.path("x.safetensors"), &expected).unwrap();
+    assert_same(&io::load(scratch.path("x.safetensors")).unwrap(), &expected);
+    assert_fails(io::save(scratch.path("x.npz"), &expected), &["float8_e4m3fn", ".safetensors", "float32"]);
 }

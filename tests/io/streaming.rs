@@ -99,13 +99,14 @@ fn impossible_entries_are_refused() {
 #[test]
 fn a_dtype_that_we_lack_is_copied_between_safetensors_files() {
     let scratch = Scratch::new();
-    let reader = Reader::open(fixture("float8.safetensors")).unwrap();
+    let original = with_unknown_dtype(&scratch);
+    let reader = Reader::open(&original).unwrap();
     let create = |name| Writer::create(scratch.path(name), reader.entries().cloned(), reader.metadata());
     let mut writer = create("x.safetensors").unwrap();
     for entry in reader.entries() {
         writer.copy_from(&reader, entry.name()).unwrap();
     }
     writer.finish().unwrap();
-    assert_eq!(fs::read(scratch.path("x.safetensors")).unwrap(), fs::read(fixture("float8.safetensors")).unwrap());
-    assert_fails(create("x.npz"), &["\"codes\"", "F8_E4M3", ".safetensors"]);
+    assert_eq!(fs::read(scratch.path("x.safetensors")).unwrap(), fs::read(original).unwrap());
+    assert_fails(create("x.npz"), &["\"codes\"", "F8_E8M0", ".safetensors"]);
 }

@@ -27,9 +27,20 @@ pub fn sample(dtype: DType) -> AnyTensor {
     wide.to_dtype(dtype)
 }
 
-/// A sample of every dtype but one, each named after its dtype.
+pub const FLOAT8: [DType; 2] = [DType::Float8E4M3, DType::Float8E5M2];
+
+/// A sample of every dtype but one and float8, each named after its dtype.
 pub fn samples_without(missing: DType) -> TensorMap {
-    DType::ALL.iter().filter(|&&dtype| dtype != missing).map(|&dtype| (dtype.to_string(), sample(dtype))).collect()
+    let dtypes = DType::ALL.iter().filter(|&dtype| *dtype != missing && !FLOAT8.contains(dtype));
+    dtypes.map(|&dtype| (dtype.to_string(), sample(dtype))).collect()
+}
+
+/// A safetensors file whose tensor `codes` has a dtype that the library lacks.
+pub fn with_unknown_dtype(scratch: &Scratch) -> PathBuf {
+    let mut bytes = fs::read(fixture("float8.safetensors")).unwrap();
+    let at = bytes.windows(7).position(|window| window == b"F8_E4M3").unwrap();
+    bytes[at..at + 7].copy_from_slice(b"F8_E8M0");
+    scratch.write("unknown.safetensors", bytes)
 }
 
 /// Text that differs whenever dtype, shape or a value does, the sign of zero included.

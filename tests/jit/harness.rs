@@ -53,8 +53,8 @@ impl Saved {
             let mut case = TensorMap::new();
             let names = self.traced.input_names().chain(self.traced.output_names());
             for (name, tensor) in names.zip(inputs.iter().chain(eager)) {
-                // NumPy has no bfloat16.
-                let dtype = if tensor.dtype() == DType::BFloat16 { DType::Float32 } else { tensor.dtype() };
+                let numpy_lacks = matches!(tensor.dtype(), DType::BFloat16 | DType::Float8E4M3 | DType::Float8E5M2);
+                let dtype = if numpy_lacks { DType::Float32 } else { tensor.dtype() };
                 case.insert(name, tensor.to_dtype(dtype));
             }
             tensor_core::io::save(folder.join(format!("{}.npz", self.cases)), &case).unwrap();
@@ -70,7 +70,7 @@ fn same(got: &AnyTensor, wanted: &AnyTensor) -> bool {
         _ if (got.dtype(), got.shape()) != (wanted.dtype(), wanted.shape()) => return false,
         DType::Float64 => 1e-13,
         DType::Float32 => 2e-6,
-        DType::Float16 | DType::BFloat16 => 0.0,
+        dtype if dtype.is_float() => 0.0,
         _ => return got.cast::<i64>().to_vec() == wanted.cast::<i64>().to_vec(),
     };
     let close = |(a, b): (f64, f64)| {

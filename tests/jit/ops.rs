@@ -48,6 +48,35 @@ fn casts_follow_our_rules() {
 }
 
 #[test]
+fn float8_casts_follow_our_rules() {
+    fn check<T: Element>() {
+        // Every tie of either float8 has four bits after the point at most.
+        let ties = Tensor::<i32>::arange(0, 1 << 16, 1 << 6).uint16().bitcast::<f16>().double();
+        let near = Tensor::cat(&[1.0, 1.0 + 1e-12, 1.0 - 1e-12, 1.0 + 1e-7, 1.0 - 1e-7].map(|scale| &ties * scale), 0);
+        let cases = [near.cast::<T>(), edge_floats().cast(), edge_integers().cast()];
+        agree(&format!("cast-float8-{}", T::DTYPE), &[0], &cases, &|x| {
+            any![x.float8_e4m3fn(), x.float8_e5m2(), x.double(), x.int(), x.half(), x.bool()]
+        });
+    }
+    for_dtypes!(check: bool, u8, i32, u64, f16, bf16, f32, f64, f8e4m3, f8e5m2);
+}
+
+#[test]
+fn float8_moves_compares_and_sums() {
+    fn check<T: tensor_core::Ordered>() {
+        let weight = Tensor::<f32>::arange(-40, 40, 1).reshape([2, 40]).cast::<T>();
+        agree(&format!("moved-{}", T::DTYPE), &[0], &[to_tensor::<T>([[1.5, -2.0], [0.25, 384.0]])], &|x| {
+            let (joined, rows) = (Tensor::cat(&[x.flip([0]), weight.t()], 0), x.argmax(1));
+            let mut all = any![joined, joined.sum(0), joined.sort(0).0, x.max(1), x.ones_like(), x.maximum(x.min(0))];
+            all.extend(any![x.index_add(1, &Tensor::new([0, 0]), x), weight.index_select(0, &rows), x.cumsum(0)]);
+            all.extend(any![x.float().matmul(weight.float()), x.unsqueeze(0).expand([2, -1, -1]), x.lt(x.max(0))]);
+            all
+        });
+    }
+    for_dtypes!(check: f8e4m3, f8e5m2);
+}
+
+#[test]
 fn a_chain_of_casts_keeps_each_step() {
     type Chain = fn(&Tensor<f64>) -> Vec<AnyTensor>;
     let chains: [Chain; 6] = [

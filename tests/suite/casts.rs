@@ -24,10 +24,15 @@ enum Format {
     Float(u32, u32),
 }
 
+/// It spends its top exponent on numbers, all but the last code, which is NaN.
+const E4M3: (u32, u32) = (4, 3);
+
 /// The format of a dtype, or of each part of a complex one.
 fn format(dtype: DType) -> Format {
     match dtype {
         DType::Bool => Format::Bool,
+        DType::Float8E4M3 => Format::Float(4, 3),
+        DType::Float8E5M2 => Format::Float(5, 2),
         DType::Float16 => Format::Float(5, 10),
         DType::BFloat16 => Format::Float(8, 7),
         DType::Float32 | DType::Complex64 => Format::Float(8, 23),
@@ -44,7 +49,7 @@ fn decode(bits: u64, format: Format) -> Exact {
         Format::Float(e, f) => {
             let (negative, field, fraction) =
                 (bits >> (e + f) == 1, (bits >> f) & ((1 << e) - 1), bits & ((1 << f) - 1));
-            if field == (1 << e) - 1 {
+            if field == (1 << e) - 1 && ((e, f) != E4M3 || fraction == 7) {
                 return if fraction == 0 { Exact::Infinite { negative } } else { Exact::NaN };
             }
             let mantissa = (fraction | u64::from(field > 0) << f).into();
@@ -66,7 +71,7 @@ fn truncate(value: Exact) -> Option<i128> {
 
 /// Rounds to nearest, ties to even. All NaNs get one pattern.
 fn round(value: Exact, e: u32, f: u32) -> u64 {
-    let infinity = ((1u64 << e) - 1) << f;
+    let infinity = if (e, f) == E4M3 { 0x7e } else { ((1u64 << e) - 1) << f };
     let (negative, magnitude) = match value {
         Exact::NaN => (false, infinity | 1),
         Exact::Infinite { negative } => (negative, infinity),
@@ -142,7 +147,8 @@ fn fits(value: [Exact; 2], from: DType, to: DType) -> bool {
             keeps_imaginary && truncate(value[0]).is_some_and(|whole| (low..=high).contains(&whole))
         }
         Format::Float(..) => {
-            keeps_imaginary && value.map(is_finite) == exact(expected_cast(value, from, to), to).map(is_finite)
+            let cast = exact(expected_cast(value, from, to), to);
+            keeps_imaginary && (0..2).all(|part| is_finite(cast[part]) || !is_finite(value[part]))
         }
     }
 }
@@ -165,6 +171,8 @@ macro_rules! stored {
 stored!(u8 as u8, u16 as u16, u32 as u32, u64 as u64, i8 as u8, i16 as u16, i32 as u32, i64 as u64);
 stored! {
     bool: |p| p[0] & 1 == 1, |x| [x.into(), 0];
+    f8e4m3: |p| f8e4m3::from_bits(p[0] as u8), |x| [x.to_bits().into(), 0];
+    f8e5m2: |p| f8e5m2::from_bits(p[0] as u8), |x| [x.to_bits().into(), 0];
     f16: |p| f16::from_bits(p[0] as u16), |x| [x.to_bits().into(), 0];
     bf16: |p| bf16::from_bits(p[0] as u16), |x| [x.to_bits().into(), 0];
     f32: |p| f32::from_bits(p[0] as u32), |x| [x.to_bits().into(), 0];
@@ -181,8 +189,9 @@ fn samples(dtype: DType) -> Vec<Parts> {
         [-1074, -150, -149, -134, -126, -25, -24, -14, -1, 0, 7, 8, 11, 15, 16, 24, 31, 32, 53, 62, 63, 64, 127, 128];
     for power in powers.into_iter().filter(|power| dtype.is_differentiable() || (0..=64).contains(power)) {
         for negative in [false, true] {
-            let ties =
-                [8, 11, 24, 53].into_iter().flat_map(|bits| [1 << (64 - bits), 3 << (64 - bits), -1 << (63 - bits)]);
+            let ties = [3, 4, 8, 11, 24, 53]
+                .into_iter()
+                .flat_map(|bits| [1 << (64 - bits), 3 << (64 - bits), -1 << (63 - bits)]);
             let near =
                 |offset: i128| Exact::Finite { negative, mantissa: ((1 << 64) + offset) as u128, exponent: power - 64 };
             values.extend(ties.chain([0]).map(near));
@@ -238,7 +247,7 @@ fn check_pair<From: Stored, To: Stored>(x: &Tensor<From>, thorough: bool) {
 /// Calls `check::<first, T>(args)` for each dtype `T`.
 macro_rules! every_dtype {
     ($check:ident $first:tt $args:tt) => {
-        every_dtype!(@each $check $first $args, bool, u8, u16, u32, u64, i8, i16, i32, i64, f16, bf16, f32, f64, Complex<f32>, Complex<f64>)
+        every_dtype!(@each $check $first $args, bool, u8, u16, u32, u64, i8, i16, i32, i64, f16, bf16, f32, f64, Complex<f32>, Complex<f64>, f8e4m3, f8e5m2)
     };
     (@each $check:ident $first:tt $args:tt, $($ty:ty),*) => { $(every_dtype!(@one $check $first $args $ty);)* };
     (@one $check:ident [$($first:ty)?] $args:tt $ty:ty) => { $check::<$($first,)? $ty> $args };
@@ -250,7 +259,7 @@ fn check_row<From: Stored>(stored: Vec<Parts>, thorough: bool) {
 }
 
 #[test]
-fn all_225_pairs_agree_with_exact_arithmetic() {
+fn all_289_pairs_agree_with_exact_arithmetic() {
     fn row<From: Stored>() {
         check_row::<From>(samples(From::DTYPE), true);
     }
@@ -265,14 +274,25 @@ fn every_half_value_casts_exactly() {
 }
 
 #[test]
-fn every_tie_between_half_values_rounds_once() {
+fn every_float8_value_casts_exactly() {
+    let all = || (0..=0xff).map(|bits| [bits, 0]).collect();
+    check_row::<f8e4m3>(all(), true);
+    check_row::<f8e5m2>(all(), true);
+}
+
+#[test]
+fn every_tie_between_narrow_values_rounds_once() {
     fn check<Half: Stored>() {
-        let values = (0..0x7fffu64).map(|bits| decode(bits, format(Half::DTYPE))).filter_map(|value| match value {
-            Exact::Finite { mantissa, exponent, .. } => {
-                Some(Exact::Finite { negative: mantissa % 3 == 0, mantissa: 2 * mantissa + 1, exponent: exponent - 1 })
-            }
-            _ => None,
-        });
+        let values = (0..(1u64 << (8 * size_of::<Half>() - 1)) - 1)
+            .map(|bits| decode(bits, format(Half::DTYPE)))
+            .filter_map(|value| match value {
+                Exact::Finite { mantissa, exponent, .. } => Some(Exact::Finite {
+                    negative: mantissa % 3 == 0,
+                    mantissa: 2 * mantissa + 1,
+                    exponent: exponent - 1,
+                }),
+                _ => None,
+            });
         let around = |e, f| values.clone().map(move |tie| round(tie, e, f)).flat_map(|bits| [bits - 1, bits, bits + 1]);
         check_pair::<f32, Half>(
             &Tensor::new(around(8, 23).map(|bits| f32::from_bits(bits as u32)).collect::<Vec<_>>()),
@@ -282,6 +302,8 @@ fn every_tie_between_half_values_rounds_once() {
     }
     check::<f16>();
     check::<bf16>();
+    check::<f8e4m3>();
+    check::<f8e5m2>();
 }
 
 #[test]

@@ -3,7 +3,7 @@ use tensor_core::prelude::*;
 
 #[test]
 fn spellings() {
-    let rows: [(DType, &[&str]); 15] = [
+    let rows: [(DType, &[&str]); 17] = [
         (DType::Bool, &["bool", "BOOL", "torch.bool", "np.bool_", "|b1"]),
         (DType::UInt8, &["uint8", "U8", "byte", "paddle.uint8", "|u1"]),
         (DType::UInt16, &["uint16", "U16", "<u2"]),
@@ -19,6 +19,8 @@ fn spellings() {
         (DType::Float64, &["float64", "double", "F64", "f8"]),
         (DType::Complex64, &["complex64", "cfloat", "C64", "Complex<f32>", "c8"]),
         (DType::Complex128, &["complex128", "cdouble", "Complex<f64>", "<c16"]),
+        (DType::Float8E4M3, &["float8_e4m3fn", "torch.float8_e4m3fn", "F8_E4M3", "f8e4m3", "DType::Float8E4M3"]),
+        (DType::Float8E5M2, &["float8_e5m2", "paddle.float8_e5m2", "F8_E5M2", "f8e5m2"]),
     ];
     assert_eq!(rows.map(|row| row.0), DType::ALL);
     for (dtype, names) in rows {

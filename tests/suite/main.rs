@@ -8,6 +8,7 @@ mod define_ops;
 mod display;
 mod dtypes;
 mod elementwise;
+mod float8;
 mod large;
 mod soundness;
 mod support;

@@ -8,22 +8,22 @@ use crate::Operand;
 use std::fmt::{Debug, Display};
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-/// Any of the 15 dtypes.
+/// Any of the 17 dtypes.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a dtype",
-    note = "the dtypes are bool, u8 to u64, i8 to i64, f16, bf16, f32, f64, Complex<f32> and Complex<f64>"
+    note = "the dtypes are bool, u8 to u64, i8 to i64, f8e4m3, f8e5m2, f16, bf16, f32, f64, Complex<f32> and Complex<f64>"
 )]
 pub trait Element:
     Copy + Debug + Display + Default + PartialEq + Send + Sync + 'static + Operand<Self> + ToScalar + Convert
 {
     /// The dtype's run-time name.
     const DTYPE: DType;
-    /// What it sums to: i64 for bool and the integers, except u64, and else itself.
+    /// What it sums to: i64 for bool and the integers, except u64; f32 for float8; and else itself.
     type Sum: Number;
 
     #[doc(hidden)]
     const IS_COMPLEX: bool = Self::DTYPE.is_complex();
-    /// What arithmetic is done in: f32 for the half types, else itself.
+    /// What arithmetic is done in: f32 for the half types and float8, else itself.
     #[doc(hidden)]
     type Compute: Element<Compute = Self::Compute> + Basics;
     /// Equal for dtypes of one size.
@@ -36,7 +36,7 @@ pub trait Element:
     type AsDifferentiable: Differentiable;
 }
 
-/// Every dtype but bool.
+/// Every dtype but bool and float8.
 #[diagnostic::on_unimplemented(
     message = "this op needs a number dtype, but the dtype is `{Self}`",
     note = "cast first, as in `.long()` or `.float()`; masks combine with `&`, `|`, `^` and `!`"
@@ -60,7 +60,7 @@ pub trait Ordered: Element<Compute: Order> + PartialOrd {}
 )]
 pub trait Bitwise: Ordered + Element<Compute: Bits> {}
 
-/// The integers and the floats.
+/// The integers and the [`Float`]s.
 #[diagnostic::on_unimplemented(
     message = "this op needs an integer or float dtype, but the dtype is `{Self}`",
     note = "cast first, as in `.float()`; of complex numbers take `.abs()` or `.real()`"
@@ -74,7 +74,7 @@ pub trait Real: Number<Part = Self> + Ordered + Element<Compute: RealMath> {}
 )]
 pub trait Integer: Real + Bitwise + Element<Compute: Shift> + Ord {}
 
-/// The dtypes that can have gradients: floats and complex numbers.
+/// The dtypes that can be leaves: the [`Float`]s and complex numbers.
 #[diagnostic::on_unimplemented(
     message = "this op needs a float or complex dtype, but the dtype is `{Self}`",
     note = "cast first, as in `.float()`; to divide integers, use `floor_divide`"

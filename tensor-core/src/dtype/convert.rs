@@ -3,6 +3,7 @@
 //! A source widens exactly to one of a few carriers, and a target says how it is made from each. That
 //! gives the whole matrix from one row per dtype, with one rounding per cast.
 
+use super::{f8e4m3, f8e5m2};
 use half::{bf16, f16};
 use num_complex::Complex;
 
@@ -72,12 +73,14 @@ row!(f16, |x| To::cast_from_f32(widen_f16(x)), integers: narrow_f16(odd(x)), flo
     fn cast_from_short(x: i32) -> Self { narrow_f16(x as f32) });
 row!(bf16, |x| To::cast_from_f32(widen_bf16(x)), integers: narrow_bf16(odd(x)), floats: narrow_bf16(odd(x)),
     fn cast_from_short(x: i32) -> Self { narrow_bf16(x as f32) });
+row!(f8e4m3, |x| To::cast_from_f32(widen_f8e4m3(x)), integers: narrow_f8e4m3(odd(x)), floats: narrow_f8e4m3(odd(x)));
+row!(f8e5m2, |x| To::cast_from_f32(widen_f8e5m2(x)), integers: narrow_f8e5m2(odd(x)), floats: narrow_f8e5m2(odd(x)));
 row!(Complex<f32>, |x| To::cast_from_parts(x.re, x.im), integers: Complex::new(x as f32, 0.0), floats: Complex::new(x as f32, 0.0),
     fn cast_from_parts<Part: Convert>(re: Part, im: Part) -> Self { Complex::new(convert(re), convert(im)) });
 row!(Complex<f64>, |x| To::cast_from_parts(x.re, x.im), integers: Complex::new(x as f64, 0.0), floats: Complex::new(x as f64, 0.0),
     fn cast_from_parts<Part: Convert>(re: Part, im: Part) -> Self { Complex::new(convert(re), convert(im)) });
 
-/// An f32 that was rounded to odd. Rounding it on to a half type gives what one rounding would have,
+/// An f32 that was rounded to odd. Rounding it on to a narrower float gives what one rounding would have,
 /// because its last bit remembers whether anything was cut off.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -180,4 +183,40 @@ fn narrow_f16(x: f32) -> f16 {
     let normal = magnitude.wrapping_sub(REBIAS).wrapping_add(0xfff).wrapping_add((magnitude >> 13) & 1) >> 13;
     let finite = if x.abs() < 1.0 / 16_384.0 { subnormal } else { normal.min(0x7c00) };
     f16::from_bits((((x.to_bits() >> 16) & 0x8000) | if x.is_nan() { 0x7e00 } else { finite }) as u16)
+}
+
+#[inline(always)]
+fn widen_f8e4m3(x: f8e4m3) -> f32 {
+    let bits = u32::from(x.to_bits());
+    let magnitude = bits & 0x7f;
+    let subnormal = (magnitude as i32 as f32 * (1.0 / 512.0)).to_bits();
+    let normal = if magnitude == 0x7f { f32::NAN.to_bits() } else { (magnitude << 20).wrapping_add((127 - 7) << 23) };
+    f32::from_bits(((bits & 0x80) << 24) | if magnitude < 8 { subnormal } else { normal })
+}
+
+#[inline(always)]
+fn widen_f8e5m2(x: f8e5m2) -> f32 {
+    widen_f16(f16::from_bits(u16::from(x.to_bits()) << 8))
+}
+
+#[inline(always)]
+fn narrow_f8e4m3(x: f32) -> f8e4m3 {
+    f8e4m3::from_bits(narrow_to_byte::<3, 7, 0x7e>(x))
+}
+
+#[inline(always)]
+fn narrow_f8e5m2(x: f32) -> f8e5m2 {
+    f8e5m2::from_bits(narrow_to_byte::<2, 15, 0x7c>(x))
+}
+
+/// As [`narrow_f16`], to `FRACTION` bits and an exponent with this `BIAS`. What is too large gets the code `TOP`.
+#[inline(always)]
+fn narrow_to_byte<const FRACTION: u32, const BIAS: u32, const TOP: u32>(x: f32) -> u8 {
+    let (magnitude, cut) = (x.abs().to_bits(), const { 23 - FRACTION });
+    let beside = const { (128 - BIAS + 23 - FRACTION) << 23 };
+    let subnormal = (x.abs() + f32::from_bits(beside)).to_bits().wrapping_sub(beside);
+    let nearly_half = const { (1u32 << (22 - FRACTION)) - 1 }.wrapping_add(magnitude.wrapping_shr(cut) & 1);
+    let normal = magnitude.wrapping_sub(const { (127 - BIAS) << 23 }).wrapping_add(nearly_half).wrapping_shr(cut);
+    let finite = if magnitude < const { (128 - BIAS) << 23 } { subnormal } else { normal.min(TOP) };
+    (((x.to_bits() >> 24) & 0x80) | if x.is_nan() { 0x7f } else { finite }) as u8
 }

@@ -4,6 +4,7 @@ pub mod arithmetic;
 mod classes;
 #[allow(unsafe_code, reason = "`to_int_unchecked` is the only truncation that vectorises")]
 pub mod convert;
+mod float8;
 mod kind;
 pub mod level;
 pub mod math;
@@ -12,6 +13,7 @@ mod scalar;
 mod table;
 
 pub use classes::{Bitwise, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Real};
+pub use float8::{f8e4m3, f8e5m2};
 pub use kind::{Bits, Kind, kind};
 pub use scalar::{Scalar, ToScalar};
 pub use table::DType;
@@ -24,6 +26,8 @@ enum Family {
     Bool,
     Unsigned,
     Signed,
+    /// Floats that only store.
+    Float8,
     Float,
     Complex,
 }
@@ -71,9 +75,14 @@ impl DType {
         self.facts().size
     }
 
-    /// Whether this is one of the four real floats.
+    /// Whether this is a real float, float8 included.
     pub const fn is_float(self) -> bool {
-        matches!(self.facts().family, Family::Float)
+        matches!(self.facts().family, Family::Float8 | Family::Float)
+    }
+
+    /// Whether it is a float that has no arithmetic.
+    pub(crate) const fn is_float8(self) -> bool {
+        matches!(self.facts().family, Family::Float8)
     }
 
     /// Whether this is complex.
@@ -96,7 +105,7 @@ impl DType {
         self.is_float() || self.is_complex()
     }
 
-    /// The dtype that arithmetic is done in: f32 for the half types, else the same.
+    /// The dtype that arithmetic is done in: f32 for the half types and float8, else the same.
     pub(crate) const fn compute(self) -> DType {
         self.facts().compute
     }

@@ -65,4 +65,12 @@ tensor_core_macros::define_dtypes! {
     /// `Complex<f64>`
     Complex128: ::num_complex::Complex<f64>, Complex, 16, [complex128, cdouble], ["c128", "complex<f64>"], part = f64,
         codes = codes("c128", "", "c16", 15);
+    /// [`f8e4m3`](crate::f8e4m3)
+    Float8E4M3: crate::dtype::f8e4m3, Float8, 1, [float8_e4m3fn],
+        ["f8e4m3", "f8_e4m3", "fp8_e4m3fn", "float8e4m3", "float8e4m3fn"], compute = f32,
+        codes = codes("f8e4m3", "F8_E4M3", "", 17), precision = precision(4, 448.0, (0.0, 0.0));
+    /// [`f8e5m2`](crate::f8e5m2)
+    Float8E5M2: crate::dtype::f8e5m2, Float8, 1, [float8_e5m2],
+        ["f8e5m2", "f8_e5m2", "fp8_e5m2", "float8e5m2"], compute = f32,
+        codes = codes("f8e5m2", "F8_E5M2", "", 19), precision = precision(3, 57344.0, (0.0, 0.0));
 }

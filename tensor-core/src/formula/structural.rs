@@ -37,6 +37,8 @@ impl<To: Element> CastTo<To> {
     ) -> (Adjoint<M, T>,) {
         match seed {
             Some(seed) if const { T::DTYPE.is_differentiable() } => {
+                // Float8 is no dtype to compute in, so a gradient that crosses it is rounded, as in eager code.
+                let seed = if const { To::DTYPE.is_float8() } { seed.rounded(mode) } else { seed };
                 (Some(CastTo::<T::Compute>::forward(mode, (seed,)).0.retyped()),)
             }
             _ => (None,),

@@ -17,7 +17,7 @@ pub struct Entry {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Stored {
     Known(DType),
-    /// A safetensors dtype that we lack, such as `F8_E4M3`. Its bytes can still be copied.
+    /// A safetensors dtype that we lack, such as `F8_E8M0`. Its bytes can still be copied.
     Opaque {
         dtype: Box<str>,
         bytes: u64,

@@ -156,7 +156,7 @@ impl Writer {
 
     /// Writes the tensor of this name from another file, unchanged.
     ///
-    /// Between safetensors files this also carries a dtype that the library lacks, such as float8: declare it with a
+    /// Between safetensors files this also carries a dtype that the library lacks, such as `F8_E8M0`: declare it with a
     /// clone of the reader's [`Entry`].
     pub fn copy_from(&mut self, reader: &Reader, name: &str) -> Result<()> {
         let tensor = reader.find(name)?;

@@ -34,7 +34,7 @@ impl<T: Element> Tensor<T> {
     /// | float, i32 or i64 | truncate; NaN or out of range gives `MIN` |
     /// | float, i8 or i16 | the low bits of the i32 result |
     /// | float, unsigned | the low bits of the i64 result; u64 also holds 2^63 to 2^64 exactly |
-    /// | anything, float | round once, to nearest even |
+    /// | anything, float | round once, to nearest even; `f8e4m3` saturates at ±448 |
     /// | complex, real | as the real part |
     /// | `T`, `T` | the same tensor |
     ///

@@ -1,7 +1,7 @@
 //! Tensors and plain numbers as the operands of an op.
 
 use super::{Raw, Tensor};
-use crate::dtype::{Differentiable, Element, Number, Scalar, ToScalar};
+use crate::dtype::{Differentiable, Element, Number, Scalar, ToScalar, f8e4m3, f8e5m2};
 
 /// An operand without its type.
 pub enum Argument<'a> {
@@ -73,7 +73,14 @@ tensors! {
 }
 
 macro_rules! numbers {
-    (beside $class:ident: $($ty:ty),*) => {$(numbers!(@one $ty, [T: $class] T);)*};
+    (beside $class:ident: $($ty:ty),*) => {$(
+        numbers!(@one $ty, [T: $class] T);
+        // Float8 has no arithmetic, but is compared with numbers and filled with them.
+        #[diagnostic::do_not_recommend]
+        impl Operand<f8e4m3> for $ty {}
+        #[diagnostic::do_not_recommend]
+        impl Operand<f8e5m2> for $ty {}
+    )*};
     (beside their own dtype: $($ty:ty),*) => {$(numbers!(@one $ty, [] $ty);)*};
     (@one $ty:ty, [$($generics:tt)*] $dtype:ty) => {
         impl IntoArgument for $ty {

@@ -1,16 +1,16 @@
 //! What the dtype table yields.
 
-use super::Family::{Bool, Complex, Float, Signed, Unsigned};
+use super::Family::{Bool, Complex, Float, Float8, Signed, Unsigned};
 use super::{Family, Row, promote::promote};
 use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote};
 
 /// Each class, with the families in it.
 const CLASSES: [(&str, &[Family]); 9] = [
-    ("Element", &[Bool, Unsigned, Signed, Float, Complex]),
+    ("Element", &[Bool, Unsigned, Signed, Float8, Float, Complex]),
     ("Number", &[Unsigned, Signed, Float, Complex]),
     ("Differentiable", &[Float, Complex]),
-    ("Ordered", &[Bool, Unsigned, Signed, Float]),
+    ("Ordered", &[Bool, Unsigned, Signed, Float8, Float]),
     ("Bitwise", &[Bool, Unsigned, Signed]),
     ("Real", &[Unsigned, Signed, Float]),
     ("Integer", &[Unsigned, Signed]),
@@ -32,7 +32,7 @@ fn dtype_enum(rows: &[Row]) -> TokenStream {
         rows.iter().map(|Row { methods, spellings, family, ty, bytes, compute, part, codes, precision, .. }| {
             let precision = precision.as_ref().map_or(quote!(None), ToTokens::to_token_stream);
             let names = methods.iter().map(ToString::to_string);
-            let family = format_ident!("{}", ["Bool", "Unsigned", "Signed", "Float", "Complex"][*family as usize]);
+            let family = format_ident!("{}", format!("{family:?}"));
             quote!(Facts {
                 names: &[#(#names,)* #(#spellings),*],
                 family: Family::#family,
@@ -66,7 +66,8 @@ fn dtype_enum(rows: &[Row]) -> TokenStream {
 fn classes(row: &Row) -> TokenStream {
     let Row { variant, ty, family, bytes, compute, part, .. } = row;
     let own_or = |own: bool, other: TokenStream| if own { ty.to_token_stream() } else { other };
-    let sum = own_or(*family >= Float || (*family, *bytes) == (Unsigned, 8), quote!(i64));
+    let wider = if *family == Float8 { compute.to_token_stream() } else { quote!(i64) };
+    let sum = own_or(*family >= Float || (*family, *bytes) == (Unsigned, 8), wider);
     let (as_float, as_differentiable) = (own_or(*family == Float, quote!(f32)), own_or(*family >= Float, quote!(f32)));
     let impls = CLASSES.iter().filter(|(_, families)| families.contains(family)).map(|&(class, _)| {
         let items = match class {
@@ -134,7 +135,7 @@ fn conversions(rows: &[Row]) -> TokenStream {
     });
     let ops = pairs().map(|(method, Row { ty, .. })| quote!(pub type #method = crate::formula::CastTo<#ty>;));
     let own =
-        rows.iter().filter(|row| row.family == Complex || row.family == Float && row.bytes < 4).map(|row| &row.ty);
+        rows.iter().filter(|row| row.family == Complex || row.family >= Float8 && row.bytes < 4).map(|row| &row.ty);
     quote! {
         /// Writes the conversion methods. They belong to a later layer than the table.
         macro_rules! conversions {

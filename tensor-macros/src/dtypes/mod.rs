@@ -13,11 +13,12 @@ pub fn expand(input: TokenStream) -> syn::Result<TokenStream> {
     Ok(emit::table(&rows))
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Family {
     Bool,
     Unsigned,
     Signed,
+    Float8,
     Float,
     Complex,
 }
@@ -51,9 +52,15 @@ impl Parse for Row {
             "Bool" => Family::Bool,
             "Unsigned" => Family::Unsigned,
             "Signed" => Family::Signed,
+            "Float8" => Family::Float8,
             "Float" => Family::Float,
             "Complex" => Family::Complex,
-            _ => return Err(syn::Error::new(family.span(), "expected Bool, Unsigned, Signed, Float or Complex")),
+            _ => {
+                return Err(syn::Error::new(
+                    family.span(),
+                    "expected Bool, Unsigned, Signed, Float8, Float or Complex",
+                ));
+            }
         };
         let bytes = after_comma::<LitInt>(input)?.base10_parse()?;
         let (methods, spellings) = (list(input)?, list(input)?);
@@ -84,7 +91,7 @@ impl Parse for Row {
         if row.methods.is_empty() {
             return Err(syn::Error::new(row.variant.span(), "a dtype needs a conversion method, which names it"));
         }
-        if row.codes.is_none() || row.precision.is_some() != (family == Family::Float) {
+        if row.codes.is_none() || row.precision.is_some() != matches!(family, Family::Float8 | Family::Float) {
             return Err(syn::Error::new(row.variant.span(), "a dtype needs `codes`, and a float a `precision` too"));
         }
         Ok(row)

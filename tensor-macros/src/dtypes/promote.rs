@@ -4,6 +4,9 @@ use super::{Family, Row};
 
 /// The dtype that `a` and `b` promote to, or `None` where PyTorch refuses the pair.
 pub fn promote<'a>(rows: &'a [Row], a: &'a Row, b: &'a Row) -> Option<&'a Row> {
+    if a.family == Family::Float8 || b.family == Family::Float8 {
+        return None;
+    }
     if a.variant == b.variant {
         return Some(a);
     }

@@ -14,7 +14,7 @@ use std::marker::PhantomData;
 /// One cell of the matrix.
 pub struct Cast {
     body: Loop,
-    /// Whether the loop takes f32 from a half source, and gives f32 to a half target, block by block.
+    /// Whether the loop takes f32 from a narrow source, and gives f32 to a narrow target, block by block.
     staged: (bool, bool),
     from: &'static Kind,
     to: &'static Kind,
@@ -24,13 +24,16 @@ pub struct Cast {
 pub static CASTS: Table<Table<Cast>> = table!(Element, |From| table!(Element, |To| Cast::new::<From, To>()));
 
 impl Cast {
-    /// The compiler does not find the instructions for f16, so only f32 has loops to and from it. The other dtypes
-    /// reach it through f32.
+    /// The compiler does not find the instructions for f16, and float8 would take long to compile, so only f32 has
+    /// loops to and from these. The other dtypes reach them through f32.
     const fn new<From: Element, To: Element>() -> Cast {
+        const fn is_staged(dtype: DType) -> bool {
+            dtype.is_narrow() && !matches!(dtype, DType::BFloat16)
+        }
         let (body, staged) = match (From::DTYPE, To::DTYPE) {
             (DType::Float32, _) | (_, DType::Float32) => (direct::<From, To>(), (false, false)),
-            (DType::Float16, _) | (DType::BFloat16, DType::Float16) => (direct::<f32, To>(), (true, false)),
-            (_, DType::Float16) => (Loop::of::<Each<From, Odd>>(Level::Avx512), (false, true)),
+            (from, to) if is_staged(from) || from.is_narrow() && is_staged(to) => (direct::<f32, To>(), (true, false)),
+            (_, to) if is_staged(to) => (Loop::of::<Each<From, Odd>>(Level::Avx512), (false, true)),
             _ => (direct::<From, To>(), (false, false)),
         };
         Cast { body, staged, from: kind::<From>(), to: kind::<To>() }
@@ -102,7 +105,7 @@ impl<From: Convert, To: Convert> Body for Each<From, To> {
     }
 }
 
-/// The loops that widen a half type to f32, and narrow it again.
+/// The loops that widen a narrow float to f32, and narrow it again.
 #[inline(always)]
 pub(super) fn staging(kind: &Kind) -> &'static (Loop, Loop) {
     static STAGING: Table<(Loop, Loop)> = table!(Element, |T| (direct::<T, f32>(), direct::<f32, T>()));

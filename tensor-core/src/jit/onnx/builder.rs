@@ -283,7 +283,9 @@ impl<'a> Symbol<'a> {
         if dtype == self.dtype {
             return self;
         }
-        let cast = self.op("Cast", &[], vec![("to", Attribute::DType(dtype))]).typed(dtype);
+        let mut attributes = vec![("to", Attribute::DType(dtype))];
+        attributes.extend((dtype == DType::Float8E5M2).then(|| ("saturate", 0.into())));
+        let cast = self.op("Cast", &[], attributes).typed(dtype);
         // ONNX Runtime merges a cast into the next one even if it changes values. A reshape keeps them apart.
         if holds_all(dtype, self.dtype) { cast } else { cast.reshape(self.shape()) }
     }
@@ -296,6 +298,11 @@ impl<'a> Symbol<'a> {
             DType::UInt32 | DType::UInt64 | DType::Int64 => DType::Int64,
             _ => DType::Int32,
         })
+    }
+
+    /// Float8, which few ops take, as f32. Any other dtype as it is.
+    pub fn movable(self) -> Self {
+        if self.dtype.is_float8() { self.widen() } else { self }
     }
 
     /// Applies `compute` to the widened values, and returns to the dtype.

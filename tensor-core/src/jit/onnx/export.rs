@@ -150,7 +150,11 @@ impl<'a> Export<'a> {
             Primitive::Layer(Layer::MaxPool(window)) if self.rectified[node.inputs[0]] => {
                 vec![windows::rectified_max_pool(inputs[0], window, from[0].shape[1])]
             }
-            op => lower::lower(op, &inputs, &from, &to),
+            op => {
+                let inputs: Vec<_> = inputs.iter().map(|input| input.movable()).collect();
+                let results = lower::lower(op, &inputs, &from, &to).into_iter().zip(dtypes);
+                results.map(|(result, dtype)| if dtype.is_float8() { result.convert(dtype) } else { result }).collect()
+            }
         })
     }
 }

@@ -13,7 +13,7 @@ pub(super) fn lower<'a>(op: &Primitive, inputs: &[Symbol<'a>], from: &[&Type], t
     let x = inputs[0];
     match op {
         Primitive::Cast(dtype) => vec![cast(x, *dtype)],
-        Primitive::FullLike(value, dtype) => vec![scalar(x.builder, *value, *dtype).expand(x.shape())],
+        Primitive::FullLike(value, dtype) => vec![scalar(x.builder, *value, *dtype).movable().expand(x.shape())],
         Primitive::View(view) => movement::view(view, inputs, from[0], to),
         Primitive::Movement(op) => vec![movement::movement(op, inputs, from)],
         // ONNX's `TopK` must find at least one.

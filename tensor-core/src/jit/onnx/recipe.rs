@@ -59,7 +59,9 @@ impl Recipe {
 
 /// The nodes that make a constant of `weight`, which has this shape.
 pub(super) fn lower<'a>(weight: Symbol<'a>, shape: &[usize], stages: &[Stage]) -> Symbol<'a> {
-    let step = |(x, shape), stage| (Stage::lower(stage, cast(x, stage.dtype), shape), &stage.shape[..]);
+    let step = |(x, shape), stage| {
+        (Stage::lower(stage, cast(x, stage.dtype).movable(), shape).convert(stage.dtype), &stage.shape[..])
+    };
     stages.iter().fold((weight, shape), step).0
 }
 

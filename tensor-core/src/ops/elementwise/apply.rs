@@ -99,6 +99,9 @@ impl Raw {
     /// Adds two gradients of one shape. If a leaf has moved between them, the sum is where the second is.
     pub(crate) fn accumulate(self, other: Raw) -> Result<Raw> {
         debug_assert_eq!(self.shape(), other.shape());
+        if other.dtype().is_float8() {
+            return self.widened()?.accumulate(other.widened()?)?.cast(other.dtype());
+        }
         apply_raw(
             add::kernels().at(other.dtype()),
             &mut [Argument::Owned(self.to(other.device())?), Argument::Owned(other)],

@@ -46,7 +46,7 @@ fn equal(a: &Array, b: &Array) -> Result<bool> {
 /// | bf16 | 1.6e-2 | 1e-5 |
 /// | f32, `Complex<f32>` | 1.3e-6 | 1e-5 |
 /// | f64, `Complex<f64>` | 1e-7 | 1e-7 |
-/// | integers, bool | 0 | 0 |
+/// | float8, integers, bool | 0 | 0 |
 ///
 /// ```
 /// use tensor_core::prelude::*;

@@ -19,6 +19,7 @@ impl Raw {
         let added = self.rank() - shape.len();
         let axes = (0..self.rank()).filter(|&axis| axis < added || shape[axis - added] != self.shape()[axis]).collect();
         let sum = reduce(Reducer::Sum, self, &Along { axes, keep: added == 0 })?;
+        let sum = if self.dtype().is_float8() { sum.cast(self.dtype())? } else { sum };
         if sum.shape() == shape { Ok(sum) } else { sum.reshape(shape) }
     }
 }
@@ -33,8 +34,8 @@ pub fn reduce(reducer: Reducer, x: &Raw, along: &Along) -> Result<Raw> {
             save.tensor(x);
             save.result(0);
         }
-        let (along, shape) = (along.kept(), Dims::from_slice(x.shape()));
-        move |back: &Backward| back.each(|_| gradient(reducer, back, &along, &shape))
+        let (along, shape, dtype) = (along.kept(), Dims::from_slice(x.shape()), x.dtype());
+        move |back: &Backward| back.each(|_| gradient(reducer, back, &along, &shape, dtype))
     }))
 }
 
@@ -109,13 +110,13 @@ fn log_sum_exp(x: &Raw, along: &Along) -> Result<Raw> {
     op!(add, op!(log, sum)?, peak)?.reshape(&along.reduced(x.shape()))
 }
 
-/// `along` keeps its axes, and `shape` is the input's.
-fn gradient(reducer: Reducer, back: &Backward, along: &Along, shape: &[usize]) -> Result<Raw> {
+/// `along` keeps its axes, and `shape` and `dtype` are the input's.
+fn gradient(reducer: Reducer, back: &Backward, along: &Along, shape: &[usize], dtype: DType) -> Result<Raw> {
     let kept = along.reduced(shape);
     let aligned = |raw: &Raw| if raw.shape() == &kept[..] { Ok(raw.clone()) } else { raw.reshape(&kept) };
     let grad = aligned(back.grad())?;
     match reducer {
-        Reducer::Sum => return grad.expand(shape),
+        Reducer::Sum => return grad.cast(dtype)?.expand(shape),
         Reducer::Mean => return op!(div, grad, along.count(shape) as f64)?.expand(shape),
         _ => {}
     }
@@ -134,7 +135,7 @@ fn gradient(reducer: Reducer, back: &Backward, along: &Along, shape: &[usize]) -
             op!(mul, chosen, share)
         }
     };
-    part?.cast(grad.dtype())
+    part?.cast(dtype)
 }
 
 /// For each element, the product of the others that it is reduced with.

@@ -19,6 +19,20 @@ FN f16 narrow_f16(f32 x) {
     u32 normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
     return (BITS_f32(x) >> 16 & 0x8000) | (x != x ? 0x7e00 : size < 113u << 23 ? subnormal : LEAST(normal, 0x7c00));
 }
+FN f32 widen_f8e5m2(f8e5m2 x) { return widen_f16((f16)(x << 8)); }
+FN f32 widen_f8e4m3(f8e4m3 x) {
+    u32 size = x & 0x7f, subnormal = BITS_f32((f32)size * (1.0f / 512.0f));
+    return OF_BITS_f32((u32)(x & 0x80) << 24 | (size < 8 ? subnormal : size == 0x7f ? 0x7fc00000 : (size << 20) + (120u << 23)));
+}
+// Likewise, to `fraction` bits and an exponent with this `bias`. What is too large gets the code `top`.
+FN u8 narrow_to_byte(f32 x, u32 fraction, u32 bias, u32 top) {
+    u32 size = BITS_f32(x) & 0x7fffffff, cut = 23 - fraction, beside = (128 - bias + cut) << 23;
+    u32 subnormal = BITS_f32(OF_BITS_f32(size) + OF_BITS_f32(beside)) - beside;
+    u32 normal = (size - ((127 - bias) << 23) + (1u << (cut - 1)) - 1 + (size >> cut & 1)) >> cut;
+    return (BITS_f32(x) >> 24 & 0x80) | (x != x ? 0x7f : size < (128 - bias) << 23 ? subnormal : LEAST(normal, top));
+}
+FN f8e4m3 narrow_f8e4m3(f32 x) { return narrow_to_byte(x, 3, 7, 0x7e); }
+FN f8e5m2 narrow_f8e5m2(f32 x) { return narrow_to_byte(x, 2, 15, 0x7c); }
 
 // Rounding to odd first makes a second rounding, to a narrow float, give what one would have.
 FN f32 to_odd(f32 nearest, u32 above, u32 below) { return OF_BITS_f32((BITS_f32(nearest) - above) | above | below); }
