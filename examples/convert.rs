@@ -80,7 +80,8 @@ fn list(reader: &Reader, out: &mut dyn Write) -> Result<()> {
     let width = reader.entries().map(|entry| name(entry).chars().count()).max().unwrap_or(0).min(80);
     for entry in reader.entries() {
         let note = if entry.dtype().is_none() { "  (dtype not supported)" } else { "" };
-        writeln!(out, "{:width$}  {:10}  {:?}{note}", name(entry), entry.dtype_name(), entry.shape())?;
+        let stored = reader.quantization(entry.name()).map_or_else(|| entry.dtype_name(), |kind| kind.to_string());
+        writeln!(out, "{:width$}  {stored:10}  {:?}{note}", name(entry), entry.shape())?;
     }
     for (key, value) in reader.metadata() {
         writeln!(out, "metadata {key:?}: {value:?}")?;

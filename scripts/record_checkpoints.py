@@ -189,6 +189,14 @@ def record_gguf(out: Path) -> None:
     write("quantized.gguf", writer)
     np.savez_compressed(out / "dequantized.npz", **expected)
 
+    # Rows of many scales, of zeros, of ties, and with an extreme of each sign.
+    values = (random.normal(size=(8, 64)) * 10.0 ** np.arange(-6, 2)[:, None]).astype("f4")
+    ties = np.arange(-32, 32, dtype="f4") + 0.5
+    ties[[0, 1, 32]] = 127, np.nextafter(np.float32(0.5), np.float32(0)), -127
+    values = np.vstack([values, np.zeros(64, "f4"), ties, np.resize(np.arange(8, -8.5, -0.5, dtype="f4"), 64)])
+    packed: dict[str, Any] = {name: gguf.quantize(values, kinds[name]) for name in ("Q4_0", "Q8_0")}
+    np.savez_compressed(out / "packed.npz", values=values, **packed)
+
     writer = gguf.GGUFWriter(None, "llama")
     writer.add_tensor("other", np.zeros((1, 18), dtype="u1"), raw_dtype=kinds.IQ4_NL)
     writer.add_tensor("float32", samples()["float32"])

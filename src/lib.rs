@@ -16,6 +16,7 @@ pages! {
     deployment: "docs/deployment.md",
     dtypes: "docs/dtypes.md",
     files: "docs/files.md",
+    quantized: "docs/quantized.md",
     from_pytorch: "docs/from-pytorch.md",
     layers: "docs/layers.md",
     training: "docs/training.md",

@@ -23,9 +23,9 @@ const LAYERS: [&str; 17] = [
     "private",
 ];
 /// The files of `io`, likewise.
-const IO: [&str; 15] = [
-    "limits", "fault", "entry", "json", "atomic", "source", "lock", "zipped", "storage", "blocks", "contents", "sink",
-    "formats", "reader", "writer",
+const IO: [&str; 14] = [
+    "limits", "fault", "entry", "json", "atomic", "source", "lock", "zipped", "storage", "contents", "sink", "formats",
+    "reader", "writer",
 ];
 
 /// The layer of each name that the crate's root exports.

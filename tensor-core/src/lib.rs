@@ -25,6 +25,7 @@
 //! | Differentiate | [`Tensor::backward`], [`autograd`] |
 //! | Build and train models | [`nn`], [`optim`] |
 //! | Read and write checkpoints | [`io`] |
+//! | Run quantized weights | [`Quantized`] |
 //! | Save a model as a static graph | [`jit`] |
 //! | Run on a GPU | [`Device`] |
 //! | Set threads and vector instructions | [`cpu`] |
@@ -60,7 +61,8 @@ pub mod __private;
 pub use autograd::no_grad;
 pub use backend::{Device, Stats};
 pub use dtype::{
-    Bitwise, DType, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Real, ToScalar, f8e4m3, f8e5m2,
+    Bitwise, DType, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Quantization, Real,
+    ToScalar, f8e4m3, f8e5m2,
 };
 pub use error::{Error, ErrorKind, Result};
 #[doc(no_inline)]
@@ -69,7 +71,7 @@ pub use layout::{Axes, Axis, Keep, Shape, Slices, Step};
 #[doc(no_inline)]
 pub use num_complex::Complex;
 pub use ops::random::{Generator, manual_seed};
-pub use ops::{TensorOperand, promote, to_tensor, try_to_tensor};
+pub use ops::{Quantized, TensorOperand, promote, to_tensor, try_to_tensor};
 pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 
 /// Defines elementwise ops as formulas for one element.

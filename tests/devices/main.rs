@@ -11,5 +11,6 @@ mod layers;
 mod limits;
 mod modules;
 mod programs;
+mod quantized;
 mod sharing;
 mod support;

@@ -71,6 +71,9 @@ fn exercise(path: &Path, resave: Option<&Path>) -> bool {
     for entry in reader.entries() {
         if let Ok(tensor) = reader.read(entry.name()).map_err(check) {
             assert_eq!((Some(tensor.dtype()), tensor.shape()), (entry.dtype(), entry.shape()));
+            if let Ok(packed) = reader.read_quantized(entry.name()).map_err(check) {
+                assert_eq!(describe(&packed.dequantize::<f32>().into()), describe(&tensor));
+            }
             tensors.insert(entry.name(), tensor);
         }
     }

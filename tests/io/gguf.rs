@@ -1,7 +1,8 @@
 //! GGUF files and their dequantized values, both from the `gguf` Python package.
 
+use std::collections::BTreeMap;
 use tensor_core::io::{self, Reader};
-use tensor_core::prelude::*;
+use tensor_core::{Quantization, Quantized, prelude::*};
 
 use crate::bad_files::{bytes_of, check};
 use crate::support::*;
@@ -62,6 +63,61 @@ fn each_quantized_kind_has_the_bits_of_the_reference() {
     expected.metadata_mut().insert("general.architecture".into(), "llama".into());
     assert_eq!(expected.len(), 10);
     assert_same(&io::load(fixture("gguf/quantized.gguf")).unwrap(), &expected);
+}
+
+#[test]
+fn a_reader_keeps_the_blocks() {
+    let (reader, expected) =
+        (Reader::open(fixture("gguf/quantized.gguf")).unwrap(), io::load(fixture("gguf/dequantized.npz")).unwrap());
+    for (name, values) in &expected {
+        let (packed, kind) = (reader.read_quantized(name).unwrap(), name.parse().unwrap());
+        assert_eq!(
+            (packed.quantization(), reader.quantization(name), packed.shape()),
+            (kind, Some(kind), values.shape())
+        );
+        assert_eq!(describe(&packed.dequantize::<f32>().into()), describe(values), "{name}");
+    }
+    let reader = Reader::open(fixture("gguf/other.gguf")).unwrap();
+    assert_eq!(["float32", "other", "absent"].map(|name| reader.quantization(name)), [None; 3]);
+    assert_fails(reader.read_quantized("float32"), &["other.gguf", "float32", "not quantized"]);
+    assert_fails(reader.read_quantized("other"), &["IQ4_NL"]);
+}
+
+#[test]
+fn packing_gives_the_bytes_of_the_reference() {
+    let recorded = io::load(fixture("gguf/packed.npz")).unwrap();
+    let values = recorded.get::<f32>("values").unwrap();
+    for name in ["Q4_0", "Q8_0"] {
+        for values in [values.double(), values.t().contiguous().t().unsqueeze(0).double()] {
+            let state = Quantized::new(&values, name.parse().unwrap()).state_dict();
+            let bytes = state.get::<u8>(&format!("{name}.v1")).unwrap().to_vec();
+            assert_eq!(bytes, recorded.get::<u8>(name).unwrap().to_vec(), "{name}");
+        }
+    }
+}
+
+/// The file stands for what users have saved. Never regenerate it.
+#[test]
+fn version_1_of_a_state_dict_loads_into_its_own_kind_alone() {
+    let (state, expected) = (
+        io::load(fixture("written/quantized-1.safetensors")).unwrap(),
+        io::load(fixture("gguf/dequantized.npz")).unwrap(),
+    );
+    let blank = |(name, values): (&str, &AnyTensor)| {
+        (name.to_lowercase(), Quantized::zeros(values.shape(), name.parse().unwrap()))
+    };
+    let mut module: BTreeMap<_, _> = expected.iter().map(blank).collect();
+    module.load_state_dict(&state).unwrap();
+    for (name, values) in &expected {
+        assert_eq!(describe(&module[&name.to_lowercase()].dequantize::<f32>().into()), describe(values), "{name}");
+    }
+    assert_same(&module.state_dict(), &state);
+
+    let later: TensorMap =
+        state.iter().map(|(key, blocks)| (key.replace("Q8_0.v1", "Q8_0.v2"), blocks.clone())).collect();
+    assert_fails(module.load_state_dict(&later), &["missing key \"q8_0.Q8_0.v1\"", "extra key \"q8_0.Q8_0.v2\""]);
+    module.insert("q4_0".into(), Quantized::zeros([2, 64], Quantization::Q8_0));
+    assert_fails(module.load_state_dict(&state), &["q4_0.Q8_0.v1", "q4_0.Q4_0.v1"]);
 }
 
 #[test]

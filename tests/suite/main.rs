@@ -10,5 +10,6 @@ mod dtypes;
 mod elementwise;
 mod float8;
 mod large;
+mod quantized;
 mod soundness;
 mod support;

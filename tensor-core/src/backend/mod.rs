@@ -11,6 +11,7 @@ mod device;
 mod gpu;
 mod kernel;
 pub mod layers;
+pub mod quantized;
 mod random;
 mod seam;
 mod transfer;

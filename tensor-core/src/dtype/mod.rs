@@ -9,12 +9,14 @@ mod kind;
 pub mod level;
 pub mod math;
 mod names;
+mod quantization;
 mod scalar;
 mod table;
 
 pub use classes::{Bitwise, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Real};
 pub use float8::{f8e4m3, f8e5m2};
 pub use kind::{Bits, Kind, kind};
+pub use quantization::Quantization;
 pub use scalar::{Scalar, ToScalar};
 pub use table::DType;
 pub(crate) use table::{conversions, table, with_own_types};

@@ -1,16 +1,18 @@
 //! What the headers of a file say: which tensors it has, and where.
 
+use crate::backend::quantized::{blocks_shape, decode};
+use crate::dtype::{DType, Quantization};
 use crate::io::Metadata;
-use crate::io::blocks::Scheme;
 use crate::io::entry::Entry;
 use crate::io::fault::{Outcome, Quoted, refuse};
 use crate::io::limits::MAX_ENTRIES;
 use crate::io::source::{Handle, read_tensor};
 use crate::io::storage::{Loaded, View};
 use crate::io::zipped::Member;
+use crate::ops::Quantized;
 use crate::tensor::AnyTensor;
 use indexmap::IndexMap;
-use std::io::Read;
+use std::io::{self, Read};
 use std::ops::Range;
 
 /// What the headers of a file say.
@@ -57,7 +59,7 @@ pub(super) enum Place {
     /// A `.npy` file in a zip archive, whose data follows a header of this many bytes.
     Zipped(Member, u64),
     View(View),
-    Blocks(Range<u64>, &'static Scheme),
+    Blocks(Range<u64>, Quantization),
     /// It can't be read, and its entry says why.
     Nowhere,
 }
@@ -78,11 +80,21 @@ impl Located {
             Place::Plain(range) => self.decode(&mut source.range(range.clone())),
             Place::Zipped(member, header) => member.read(&source, *header, |data| self.decode(data)),
             Place::View(view) => view.read(&source, dtype, loaded),
-            Place::Blocks(range, scheme) => read_tensor(dtype, &self.entry.shape, false, &mut |bytes| {
-                scheme.dequantize(&mut source.range(range.clone()), bytes)
+            Place::Blocks(range, kind) => read_tensor(dtype, &self.entry.shape, false, &mut |bytes| {
+                dequantize(*kind, &mut source.range(range.clone()), bytes)
             }),
             Place::Nowhere => unreachable!("it has no dtype"),
         }
+    }
+
+    pub(super) fn read_quantized(&self) -> Outcome<Quantized> {
+        let Place::Blocks(range, kind) = &self.place else {
+            refuse!(DType: "it is {}, not quantized; `read` gives it", self.entry.readable_dtype()?);
+        };
+        let (source, shape) = (self.source.open()?, blocks_shape(*kind, &self.entry.shape)?);
+        let blocks =
+            read_tensor(DType::UInt8, &shape, false, &mut |bytes| source.range(range.clone()).read_exact(bytes))?;
+        Ok(Quantized::from_blocks(blocks.raw.array, *kind))
     }
 
     /// Fortran order becomes a view, so nothing is held twice.
@@ -99,4 +111,17 @@ impl Located {
         let (array, reversed) = (&tensor.raw.array, (0..shape.len()).rev().collect::<Vec<_>>());
         Ok(AnyTensor { raw: array.view(array.layout().permute(&reversed)).into() })
     }
+}
+
+/// Fills `out` with little-endian f32, from a few blocks at a time.
+fn dequantize(kind: Quantization, from: &mut dyn Read, out: &mut [u8]) -> io::Result<()> {
+    let (mut blocks, mut values) = (Vec::new(), Vec::new());
+    for out in out.as_chunks_mut().0.chunks_mut(1 << 15) {
+        blocks.resize(out.len() / kind.block_len() * kind.block_size(), 0);
+        values.resize(out.len(), 0.0);
+        from.read_exact(&mut blocks)?;
+        decode(kind, &blocks, &mut values);
+        out.iter_mut().zip(&values).for_each(|(out, value)| *out = value.to_le_bytes());
+    }
+    Ok(())
 }

@@ -15,7 +15,6 @@
 //! ```
 
 mod atomic;
-mod blocks;
 mod contents;
 mod entry;
 mod fault;
@@ -49,7 +48,7 @@ type Metadata = BTreeMap<String, String>;
 /// GGUF, or what `torch.save` or `paddle.save` wrote. A lone tensor is named after the file: `x.npy` gives `"x"`.
 ///
 /// A pickle is parsed and never run. Its nested dicts and lists give dotted keys, and its plain numbers and strings
-/// become metadata. GGUF's quantized tensors load as f32.
+/// become metadata. GGUF's quantized tensors load as f32; [`Reader::read_quantized`] keeps them packed.
 ///
 /// A file that holds a dtype which this library lacks is an error; a [`Reader`] can still read its other tensors.
 pub fn load(path: impl AsRef<Path>) -> Result<TensorMap> {

@@ -1,10 +1,12 @@
 //! Reading a file one tensor at a time.
 
-use super::contents::{Contents, Located};
+use super::contents::{Contents, Located, Place};
 use super::entry::Entry;
 use super::fault::Fault;
 use super::formats;
 use super::storage::Loaded;
+use crate::dtype::Quantization;
+use crate::ops::Quantized;
 use crate::tensor::map::no_such_tensor;
 use crate::{AnyTensor, Element, Error, ErrorKind, Result, Tensor, TensorMap};
 use std::collections::BTreeMap;
@@ -64,6 +66,16 @@ impl Reader {
             return Err(self.blame(name, Fault::new(ErrorKind::DType, message)));
         }
         self.read(name)?.downcast()
+    }
+
+    /// How a tensor of a GGUF file is quantized, if it is. Its entry has the dtype that [`read`](Self::read) gives, f32.
+    pub fn quantization(&self, name: &str) -> Option<Quantization> {
+        if let Place::Blocks(_, kind) = self.contents.tensors.get(name)?.place { Some(kind) } else { None }
+    }
+
+    /// Reads one tensor that has a [`quantization`](Self::quantization), and keeps its blocks as they are.
+    pub fn read_quantized(&self, name: &str) -> Result<Quantized> {
+        self.find(name)?.read_quantized().map_err(|fault| self.blame(name, fault))
     }
 
     pub(super) fn read_all(self) -> Result<TensorMap> {

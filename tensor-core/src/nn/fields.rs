@@ -1,7 +1,8 @@
 //! What a module may hold.
 
 use super::{Module, Visitor, VisitorMut};
-use crate::dtype::{DType, Element};
+use crate::dtype::{DType, Element, Quantization};
+use crate::ops::Quantized;
 use crate::tensor::{AnyTensor, Tensor, trace};
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -83,6 +84,22 @@ impl Module for Training {
     }
 }
 
+/// Its one key names the kind and the version of the stored form, as in `weight.Q8_0.v1`, so that a state dict of
+/// another kind or version does not load. Version 1 is GGUF's bytes, as `[.., blocks in a row, bytes in a block]`.
+impl Module for Quantized {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.field(blocks_key(self), &self.blocks);
+    }
+
+    fn visit_mut<'a>(&'a mut self, visitor: &mut VisitorMut<'a>) {
+        visitor.field(blocks_key(self), &mut self.blocks);
+    }
+}
+
+fn blocks_key(weight: &Quantized) -> String {
+    format!("{}.v1", weight.quantization())
+}
+
 macro_rules! modules {
     ($([$($generics:tt)*] $ty:ty, |$this:ident, $visitor:ident| $visit:expr, $visit_mut:expr;)*) => {$(
         impl<$($generics)*> Module for $ty {
@@ -134,7 +151,7 @@ macro_rules! settings {
 }
 settings!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64);
 crate::dtype::with_own_types!(settings!());
-settings!(bool, char, String, &str, DType, crate::backend::Device, ());
+settings!(bool, char, String, &str, DType, Quantization, crate::backend::Device, ());
 settings!(super::Activation, super::Reduction, super::CrossEntropyLoss, super::MseLoss, super::BceWithLogitsLoss);
 impl<T: ?Sized> Setting for std::marker::PhantomData<T> {}
 impl<S: Setting> Setting for Option<S> {}

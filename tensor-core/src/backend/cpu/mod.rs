@@ -13,6 +13,7 @@ pub mod layers;
 pub mod loops;
 pub mod matmul;
 mod memory;
+pub mod quantized;
 pub mod random;
 pub mod reduce;
 pub mod threads;

@@ -17,9 +17,10 @@ use std::sync::atomic::Ordering::Relaxed;
 /// More work than this is done in a loop, so that no driver meets a launch of 2^31 threads.
 const MOST_GROUPS: usize = 1 << 22;
 
-const FILES: [&str; 5] = [
+const FILES: [&str; 6] = [
     include_str!("kernels/index.c"),
     include_str!("kernels/matmul.c"),
+    include_str!("kernels/quantized.c"),
     include_str!("kernels/random.c"),
     include_str!("kernels/reduce.c"),
     include_str!("kernels/windows.c"),

@@ -18,6 +18,7 @@ mod memory;
 #[cfg(feature = "opencl")]
 mod opencl;
 pub mod pool;
+mod quantized;
 mod reduce;
 mod text;
 mod walk;

@@ -1,8 +1,7 @@
 //! llama.cpp's GGUF, versions 2 and 3: counts, typed metadata, a record for each tensor, then the aligned data.
 
 use super::safetensors::check_disjoint;
-use crate::DType;
-use crate::io::blocks::{self, Scheme};
+use crate::dtype::{DType, Quantization};
 use crate::io::contents::{Contents, Located, Order, Place};
 use crate::io::entry::{Entry, Stored};
 use crate::io::fault::{Outcome, refuse};
@@ -16,7 +15,7 @@ pub(in crate::io) const MAGIC: &[u8] = b"GGUF";
 
 enum Kind {
     Plain(DType),
-    Blocks(&'static Scheme),
+    Blocks(Quantization),
     Other(String),
 }
 
@@ -24,19 +23,12 @@ impl Kind {
     fn of(code: u32) -> Kind {
         const OTHERS: &str = "9:Q8_1 15:Q8_K 16:IQ2_XXS 17:IQ2_XS 18:IQ3_XXS 19:IQ1_S 20:IQ4_NL 21:IQ3_S 22:IQ2_S \
                               23:IQ4_XS 29:IQ1_M 34:TQ1_0 35:TQ2_0 39:MXFP4 40:NVFP4 41:Q1_0";
+        if let Some(&kind) = Quantization::ALL.iter().find(|kind| kind.gguf_code() == code) {
+            return Kind::Blocks(kind);
+        }
         match code {
             0 => Kind::Plain(DType::Float32),
             1 => Kind::Plain(DType::Float16),
-            2 => Kind::Blocks(&blocks::Q4_0),
-            3 => Kind::Blocks(&blocks::Q4_1),
-            6 => Kind::Blocks(&blocks::Q5_0),
-            7 => Kind::Blocks(&blocks::Q5_1),
-            8 => Kind::Blocks(&blocks::Q8_0),
-            10 => Kind::Blocks(&blocks::Q2_K),
-            11 => Kind::Blocks(&blocks::Q3_K),
-            12 => Kind::Blocks(&blocks::Q4_K),
-            13 => Kind::Blocks(&blocks::Q5_K),
-            14 => Kind::Blocks(&blocks::Q6_K),
             24 => Kind::Plain(DType::Int8),
             25 => Kind::Plain(DType::Int16),
             26 => Kind::Plain(DType::Int32),
@@ -211,13 +203,13 @@ fn locate(source: &Arc<Source>, name: &str, shape: Vec<usize>, kind: Kind, start
     };
     let place = match kind {
         Kind::Plain(_) => Place::Plain(range(entry.byte_len()?)?),
-        Kind::Blocks(scheme) => {
+        Kind::Blocks(kind) => {
             let row = entry.shape.last().copied().unwrap_or(1);
-            if !row.is_multiple_of(scheme.elements) {
-                refuse!("its rows of {row} elements are not whole blocks of {}", scheme.elements);
+            if !row.is_multiple_of(kind.block_len()) {
+                refuse!("its rows of {row} elements are not whole blocks of {}", kind.block_len());
             }
-            let blocks = entry.byte_len()? / (size_of::<f32>() * scheme.elements) as u64;
-            Place::Blocks(range(blocks * scheme.bytes as u64)?, scheme)
+            let blocks = entry.byte_len()? / (size_of::<f32>() * kind.block_len()) as u64;
+            Place::Blocks(range(blocks * kind.block_size() as u64)?, kind)
         }
         Kind::Other(_) => Place::Nowhere,
     };

@@ -25,7 +25,9 @@ impl Reduction {
             Reduction::Reduce { reducer, ref axes, keep } if reducer.takes(dtype) => {
                 fold::reduce(reducer, x, &Along { keep, ..Along::new(reducer.name(), &axes, x)? })
             }
-            Reduction::Softmax { axis, log } if dtype.is_float() && !dtype.is_float8() => softmax::softmax(x, axis as i128, log),
+            Reduction::Softmax { axis, log } if dtype.is_float() && !dtype.is_float8() => {
+                softmax::softmax(x, axis as i128, log)
+            }
             Reduction::Cumsum { axis, reverse } => scan::cumsum(x, axis as i128, reverse),
             Reduction::Cumprod { axis, reverse } => scan::cumprod(x, axis as i128, reverse),
             Reduction::Argsort { axis, descending, count } if !dtype.is_complex() => {

@@ -1,0 +1,205 @@
+//! The layout of each kind of block, read for a vector of rows at once. `gpu/kernels/quantized.c` is its twin.
+
+use super::lanes::Lanes;
+use crate::dtype::Quantization;
+use std::marker::PhantomData;
+
+/// The same block of each of a vector's rows.
+#[derive(Clone, Copy)]
+pub struct Block<V> {
+    first: *const u8,
+    stride: usize,
+    lanes: PhantomData<V>,
+}
+
+/// 16 bytes of each row.
+type Words<V> = [V; 4];
+
+/// 16 elements of each row, each of which is `step * (code - ZERO) + least`.
+pub struct Group<V: Lanes> {
+    pub codes: Words<V>,
+    pub step: V::Floats,
+    pub least: Option<V::Floats>,
+}
+
+pub trait Format {
+    const KIND: Quantization;
+    const ZERO: f32;
+    const CODES: Codes;
+
+    /// The group from element `first` of the block on. It reads no byte outside the block.
+    fn group<V: Lanes>(block: Block<V>, first: usize) -> Group<V>;
+}
+
+/// What a dot product must know of a format.
+#[derive(Clone, Copy)]
+pub enum Codes {
+    /// Below 16, with one step for 32 of them.
+    Nibbles,
+    /// Below 32, summed 16 at a time.
+    Small,
+    /// Below 64, summed 16 at a time.
+    Large,
+    /// Signed bytes, with one step for 32 of them.
+    Signed,
+}
+
+impl Codes {
+    pub const fn by_halves(self) -> bool {
+        matches!(self, Codes::Small | Codes::Large)
+    }
+}
+
+macro_rules! each {
+    (|$i:ident| $word:expr) => { each!(@ $i $word; 0 1 2 3) };
+    (@ $i:ident $word:expr; $($at:literal)*) => { [$({ let $i: usize = $at; $word }),*] };
+}
+
+impl<V: Lanes> Block<V> {
+    /// # Safety
+    /// `V::COUNT` blocks lie `stride` apart from `first` on, of the format that is going to read them.
+    #[inline(always)]
+    pub unsafe fn new(first: *const u8, stride: usize) -> Self {
+        Block { first, stride, lanes: PhantomData }
+    }
+
+    #[inline(always)]
+    fn words(self, at: usize) -> Words<V> {
+        // SAFETY: the contracts of `new` and `Format::group`.
+        unsafe { V::words(self.first.wrapping_add(at), self.stride) }
+    }
+
+    /// The 16 fields of `bits` bits from number `first` on. From byte `at`, each `run` of bytes holds one field in the
+    /// lowest bits of each byte, then the next fields in the bits above, and so on.
+    #[inline(always)]
+    fn fields(self, at: usize, bits: usize, run: usize, first: usize) -> Words<V> {
+        let (layer, layers) = (first / run, 8 / bits);
+        let words = self.words(at + layer / layers * run + first % run);
+        each!(|i| words[i].right(layer % layers * bits).and(((1 << bits) - 1) * 0x0101_0101))
+    }
+}
+
+/// Puts byte `at`, and what follows it in its word, in the low bits.
+#[inline(always)]
+fn from<V: Lanes>(words: &Words<V>, at: usize) -> V {
+    words[at / 4 % 4].right(at % 4 * 8)
+}
+
+#[inline(always)]
+fn joined<V: Lanes>(low: Words<V>, bits: usize, high: Words<V>) -> Words<V> {
+    each!(|i| low[i].or(high[i].left(bits)))
+}
+
+/// `unit * (number - zero)`.
+#[inline(always)]
+fn scaled<V: Lanes>(unit: V::Floats, number: V, zero: f32) -> V::Floats {
+    V::times(unit, V::mul_add(number.float(), V::floats(1.0), V::floats(-zero)))
+}
+
+#[inline(always)]
+fn negated<V: Lanes>(unit: V::Floats, number: V) -> Option<V::Floats> {
+    Some(V::times(V::times(unit, V::floats(-1.0)), number.float()))
+}
+
+/// From byte `at`: the fifth bit of each of 32 elements in order, then their lower four bits.
+#[inline(always)]
+fn five_bits<V: Lanes>(block: Block<V>, at: usize, first: usize) -> Words<V> {
+    let fifths = from(&block.words(0), at + first / 8);
+    let spread = each!(|i| {
+        let four = fifths.right(4 * i).and(15);
+        let twice = four.or(four.left(7));
+        twice.or(twice.left(14)).and(0x0101_0101)
+    });
+    joined(block.fields(at + 4, 4, 16, first), 4, spread)
+}
+
+/// Q4_K and Q5_K start with two units, and twelve bytes of 6-bit numbers: the step and the negated least value of each
+/// 32 elements. Those of the last four have their upper bits above those of the first four.
+#[inline(always)]
+fn with_six_bit_scales<V: Lanes>(block: Block<V>, first: usize, codes: Words<V>) -> Group<V> {
+    let (head, at) = (block.words(0), first / 32 % 4 * 8);
+    let (step, least, rest) = (head[1].right(at), head[2].right(at), head[3].right(at));
+    let (step, least) = match first {
+        ..128 => (step.and(63), least.and(63)),
+        _ => (step.right(2).and(48).or(rest.and(15)), least.right(2).and(48).or(rest.right(4).and(15))),
+    };
+    Group { codes, step: V::times(head[0].half(), step.float()), least: negated(from(&head, 2).half(), least) }
+}
+
+macro_rules! formats {
+    ($($kind:ident: $codes:ident, zero = $zero:literal, |$block:ident, $first:ident| $group:expr;)*) => {
+        $(
+            #[allow(non_camel_case_types)]
+            pub struct $kind;
+
+            impl Format for $kind {
+                const KIND: Quantization = Quantization::$kind;
+                const ZERO: f32 = $zero;
+                const CODES: Codes = Codes::$codes;
+
+                #[inline(always)]
+                fn group<V: Lanes>($block: Block<V>, $first: usize) -> Group<V> {
+                    $group
+                }
+            }
+        )*
+
+        /// `with_format!(kind, |F| expression)` is the expression with `F` as the format of that kind.
+        macro_rules! with_format {
+            ($of:expr, |$F:ident| $expression:expr) => {
+                match $of {
+                    $($crate::dtype::Quantization::$kind => {
+                        type $F = $crate::backend::cpu::quantized::formats::$kind;
+                        $expression
+                    })*
+                }
+            };
+        }
+        pub(super) use with_format;
+    };
+}
+
+formats! {
+    Q4_0: Nibbles, zero = 8.0, |block, first| {
+        Group { codes: block.fields(2, 4, 16, first), step: block.words(0)[0].half(), least: None }
+    };
+    Q4_1: Nibbles, zero = 0.0, |block, first| {
+        let head = block.words(0);
+        Group { codes: block.fields(4, 4, 16, first), step: head[0].half(), least: Some(from(&head, 2).half()) }
+    };
+    Q5_0: Small, zero = 16.0, |block, first| {
+        Group { codes: five_bits(block, 2, first), step: block.words(0)[0].half(), least: None }
+    };
+    Q5_1: Small, zero = 0.0, |block, first| {
+        let head = block.words(0);
+        Group { codes: five_bits(block, 4, first), step: head[0].half(), least: Some(from(&head, 2).half()) }
+    };
+    Q8_0: Signed, zero = 0.0, |block, first| {
+        Group { codes: block.words(2 + first), step: block.words(0)[0].half(), least: None }
+    };
+    // A byte of step and least value for each group, 64 bytes of codes, and the units of the two.
+    Q2_K: Small, zero = 0.0, |block, first| {
+        let (both, tail) = (from(&block.words(0), first / 16), block.words(68));
+        let least = negated(from(&tail, 14).half(), both.right(4).and(15));
+        Group { codes: block.fields(16, 2, 32, first), step: V::times(tail[3].half(), both.and(15).float()), least }
+    };
+    // 32 bytes of third bits, 64 of lower bits, the lower four and the upper two bits of each step, and their unit.
+    Q3_K: Small, zero = 4.0, |block, first| {
+        let (tail, group) = (block.words(94), first / 16);
+        let low = from(&tail, 2 + group % 8).right(group / 8 * 4).and(15);
+        let high = from(&tail, 10 + group % 4).right(group / 4 * 2).and(3);
+        let codes = joined(block.fields(32, 2, 32, first), 2, block.fields(0, 1, 32, first));
+        Group { codes, step: scaled(from(&tail, 14).half(), low.or(high.left(4)), 32.0), least: None }
+    };
+    Q4_K: Nibbles, zero = 0.0, |block, first| with_six_bit_scales(block, first, block.fields(16, 4, 32, first));
+    // 32 bytes of fifth bits come before the others.
+    Q5_K: Small, zero = 0.0, |block, first| {
+        with_six_bit_scales(block, first, joined(block.fields(48, 4, 32, first), 4, block.fields(16, 1, 32, first)))
+    };
+    // 128 bytes of lower bits, 64 of upper bits, a signed step for each group, and their unit.
+    Q6_K: Large, zero = 32.0, |block, first| {
+        let top = from(&block.words(192), first / 16).left(24).float();
+        let step = V::times(from(&block.words(194), 14).half(), V::times(top, V::floats(1.0 / 16_777_216.0)));
+        Group { codes: joined(block.fields(0, 4, 64, first), 4, block.fields(128, 2, 32, first)), step, least: None }
+    };
+}

@@ -1,0 +1,85 @@
+//! Four rows in a NEON vector, with dot products by `sdot` where the CPU has it.
+
+use super::formats::{Codes, Format, with_format};
+use super::lanes::{Dot, Lanes, inlined};
+use super::loops::{self, Multiply, Unpack, multiplier};
+use crate::backend::cpu::memory::load;
+use crate::dtype::Quantization;
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+type V = uint32x4_t;
+
+impl Lanes for V {
+    const COUNT: usize = 4;
+    type Floats = float32x4_t;
+
+    inlined! { unsafe:
+        @unsafe fn words(first: *const u8, stride: usize) -> [V; 4] {
+            let row = |row: usize| load::<V>(first.wrapping_add(row.wrapping_mul(stride)));
+            let (ac, bd) = (vzipq_u32(row(0), row(2)), vzipq_u32(row(1), row(3)));
+            let (low, high) = (vzipq_u32(ac.0, bd.0), vzipq_u32(ac.1, bd.1));
+            [low.0, low.1, high.0, high.1]
+        }
+        fn splat(word: u32) -> V { vdupq_n_u32(word) }
+        fn and(self, mask: u32) -> V { vandq_u32(self, V::splat(mask)) }
+        fn or(self, other: V) -> V { vorrq_u32(self, other) }
+        fn left(self, bits: usize) -> V { vshlq_u32(self, vdupq_n_s32(bits as i32)) }
+        fn right(self, bits: usize) -> V { vshlq_u32(self, vdupq_n_s32((bits as i32).wrapping_neg())) }
+        fn float(self) -> float32x4_t { vcvtq_f32_s32(vreinterpretq_s32_u32(self)) }
+        fn half(self) -> float32x4_t {
+            let wide;
+            asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) vmovn_u32(self), options(pure, nomem, nostack));
+            wide
+        }
+        fn floats(value: f32) -> float32x4_t { vdupq_n_f32(value) }
+        fn times(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmulq_f32(a, b) }
+        fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t { vfmaq_f32(c, a, b) }
+    }
+}
+
+/// Unsigned codes are below 128, so they read the same as signed ones. Two products fit 16 bits.
+struct Widening<const SHIFTED: bool>;
+
+impl<const SHIFTED: bool> Dot<V> for Widening<SHIFTED> {
+    const SHIFTED: bool = SHIFTED;
+
+    inlined! { unsafe:
+        fn add(sums: V, codes: V, inputs: V) -> V {
+            let (codes, inputs) = (vreinterpretq_s8_u32(codes), vreinterpretq_s8_u32(inputs));
+            let pairs = vpaddq_s16(vmull_s8(vget_low_s8(codes), vget_low_s8(inputs)), vmull_high_s8(codes, inputs));
+            vreinterpretq_u32_s32(vpadalq_s16(vreinterpretq_s32_u32(sums), pairs))
+        }
+    }
+}
+
+/// Its intrinsic is not stable.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot(mut sums: V, a: V, b: V) -> V {
+    // SAFETY: the instruction only computes, and this function has its feature.
+    unsafe {
+        asm!("sdot {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+    }
+    sums
+}
+
+struct Sdot<const SHIFTED: bool>;
+
+impl<const SHIFTED: bool> Dot<V> for Sdot<SHIFTED> {
+    const SHIFTED: bool = SHIFTED;
+
+    inlined! { unsafe:
+        fn add(sums: V, codes: V, inputs: V) -> V { sdot(sums, codes, inputs) }
+    }
+}
+
+multiplier!(fn widening<V>: Widening<true>, Widening<true>, Widening<true>, Widening<false>);
+multiplier!(#[target_feature(enable = "dotprod")] fn dotprod<V>: Sdot<true>, Sdot<true>, Sdot<true>, Sdot<false>);
+
+/// The fastest loops that the CPU has.
+pub fn loops(kind: Quantization) -> (Unpack<V>, Multiply<V>) {
+    let multiplier: fn(Codes) -> Multiply<V> =
+        if std::arch::is_aarch64_feature_detected!("dotprod") { dotprod } else { widening };
+    with_format!(kind, |F| (loops::unpack::<F, V> as Unpack<V>, multiplier(F::CODES)))
+}
