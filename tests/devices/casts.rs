@@ -65,7 +65,7 @@ fn float8_rounds_moves_and_sums_as_on_the_cpu() {
         crate::support::assert_equal_on_both(|| {
             let x = crate::support::whole::<f32>(&[5, 70]).with_grad();
             let (codes, rows) = (x.cast::<T>(), Tensor::new([4, 0, 4]));
-            let added = codes.index_add(0, &rows, &codes.index_select(0, &rows));
+            let added = codes.index_add(0, &rows, codes.index_select(0, &rows));
             let all = [added.float(), codes.sum(0), codes.max(1).float(), codes.sort(1).0.float()];
             (all[0].sum(..) + all[1].sum(..)).backward();
             all.into_iter().chain(x.grad()).collect()

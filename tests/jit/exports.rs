@@ -62,7 +62,8 @@ fn a_weight_is_stored_once_at_its_own_size() {
     let (w, x) = (Tensor::<f32>::randn([192, 128]), Tensor::<f32>::randn([1]));
     let (narrow, codes, row) = (w.bfloat16(), (&w * 9).int8(), w.select(0, 5).contiguous() * 1);
     let (cube, whole) = (w.reshape([12, 16, 128]), 4 * w.numel());
-    let rows: [(&str, usize, &dyn Fn() -> Vec<Tensor<f32>>); 14] = [
+    type Weights<'a> = &'a dyn Fn() -> Vec<Tensor<f32>>;
+    let rows: [(&str, usize, Weights); 14] = [
         ("tied", whole, &|| vec![w.clone(), w.t(), w.clone()]),
         ("reshaped", whole, &|| vec![w.flatten(0, 1), cube.permute([2, 0, 1]), w.unsqueeze(1)]),
         ("copied", whole, &|| vec![w.t().contiguous(), w.t().reshape([64, -1]).t(), w.clone()]),

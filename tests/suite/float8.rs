@@ -47,7 +47,7 @@ fn tensors_move_compare_and_sum_in_f32() {
         assert_eq!(x.cumsum(0).to_vec(), [1.5, -2.0, 0.25, 385.5, -2.0, -0.25]);
         assert_eq!(Tensor::<T>::ones([100_001]).sum(..).item(), 100_001.0);
         // One at a time, the sum would stop growing at 16 or before.
-        let counted = Tensor::<T>::zeros([1]).index_add(0, &Tensor::<i64>::zeros([64]), &Tensor::<T>::ones([64]));
+        let counted = Tensor::<T>::zeros([1]).index_add(0, &Tensor::<i64>::zeros([64]), Tensor::<T>::ones([64]));
         assert_eq!(values(counted), [64.0]);
     }
     check::<f8e4m3>();

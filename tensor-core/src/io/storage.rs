@@ -5,7 +5,7 @@ use crate::io::source::{Source, read_tensor};
 use crate::io::zipped::Member;
 use crate::layout::Layout;
 use crate::{AnyTensor, DType};
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
 use std::sync::Arc;
@@ -72,8 +72,8 @@ impl View {
         let (layout, key) = (&self.layout, (Arc::as_ptr(&self.storage), dtype, self.flipped));
         let (flat, offset) = match loaded {
             Some(loaded) if Arc::strong_count(&self.storage) > 1 => {
-                if !loaded.contains_key(&key) {
-                    loaded.insert(key, self.elements(source, dtype, 0..self.storage.len as usize / dtype.size())?);
+                if let Entry::Vacant(room) = loaded.entry(key) {
+                    room.insert(self.elements(source, dtype, 0..self.storage.len as usize / dtype.size())?);
                 }
                 (loaded[&key].clone(), layout.offset())
             }
