@@ -67,11 +67,15 @@ pub use dtype::{
 pub use error::{Error, ErrorKind, Result};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
-pub use layout::{Axes, Axis, Keep, Shape, Slices, Step};
+pub use layout::{Axes, Axis, Ellipsis, Keep, NewAxis, Shape, Slices, Step};
 #[doc(no_inline)]
 pub use num_complex::Complex;
+#[cfg(feature = "fft")]
+pub use ops::fft;
+#[cfg(feature = "linalg")]
+pub use ops::linalg;
 pub use ops::random::{Generator, manual_seed};
-pub use ops::{Quantized, TensorOperand, promote, to_tensor, try_to_tensor};
+pub use ops::{Indices, Quantized, Reduce, TensorOperand, promote, to_tensor, try_to_tensor};
 pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 
 /// Defines elementwise ops as formulas for one element.
@@ -151,7 +155,7 @@ pub mod cpu {
 /// What most programs use: `use tensor_core::prelude::*;`.
 pub mod prelude {
     #[doc(no_inline)]
-    pub use crate::assert_close;
+    pub use crate::{Ellipsis, NewAxis, assert_close};
     #[doc(no_inline)]
     pub use crate::nn::Module;
     #[doc(no_inline)]

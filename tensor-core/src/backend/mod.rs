@@ -14,12 +14,17 @@ pub mod layers;
 pub mod quantized;
 mod random;
 mod seam;
+pub mod search;
 mod transfer;
 
 pub use array::Array;
 pub use buffer::{filled, with_room};
 pub use check::{Check, QUEUED, Site, check, settle};
 pub use cpu::cast::{CASTS, Cast};
+#[cfg(feature = "fft")]
+pub use cpu::fft;
+#[cfg(feature = "linalg")]
+pub use cpu::linalg;
 pub use cpu::matmul::{Factor, MULTIPLIERS, Multiplier};
 pub use cpu::random::Philox;
 #[cfg(feature = "mpi")]

@@ -7,8 +7,9 @@ mod slices;
 pub use arguments::{Axes, Axis, Keep, Shape};
 pub(crate) use arguments::{axis_index, sizes_of};
 pub(crate) use plan::{Plan, Tile};
-pub(crate) use slices::{Cut, Cuts};
-pub use slices::{Slices, Step};
+pub(crate) use slices::sealed::Item as SliceItem;
+pub(crate) use slices::{Cut, Cuts, Entries, Entry, resolve};
+pub use slices::{Ellipsis, NewAxis, Slices, Step};
 
 use crate::error::{Result, bail};
 use smallvec::{SmallVec, smallvec};

@@ -24,24 +24,67 @@ pub type Cuts = SmallVec<[Cut; 4]>;
 #[derive(Clone, Copy, Debug)]
 pub struct Step<R, S>(pub R, pub S);
 
-mod sealed {
+/// In a [`slice`](crate::Tensor::slice) or an [`index`](crate::Tensor::index), all the axes that the other entries
+/// leave: Python's `...`.
+#[derive(Clone, Copy, Debug)]
+pub struct Ellipsis;
+
+/// In a [`slice`](crate::Tensor::slice) or an [`index`](crate::Tensor::index), a new axis of size 1: Python's `None`.
+#[derive(Clone, Copy, Debug)]
+pub struct NewAxis;
+
+/// One entry of a slice, as the user wrote it.
+#[derive(Clone, Copy)]
+pub enum Entry {
+    Cut(Cut),
+    Ellipsis,
+    NewAxis,
+}
+
+pub type Entries = SmallVec<[Entry; 4]>;
+
+/// The cuts of `entries` for a tensor of `shape`, and the axes of the result that are new, in ascending order.
+#[inline]
+pub fn resolve(op: &str, entries: &[Entry], shape: &[usize]) -> Result<(Cuts, Dims)> {
+    let (mut cuts, mut new, mut dropped, mut spread) = (Cuts::new(), Dims::new(), 0, false);
+    for entry in entries {
+        match *entry {
+            Entry::Cut(cut) => {
+                dropped += usize::from(matches!(cut, Cut::At(_)));
+                cuts.push(cut);
+            }
+            Entry::NewAxis => new.push(cuts.len() - dropped + new.len()),
+            Entry::Ellipsis if std::mem::replace(&mut spread, true) => {
+                bail!(Index, "{op}: there may be only one `Ellipsis`")
+            }
+            Entry::Ellipsis => {
+                let named = entries.iter().filter(|entry| matches!(entry, Entry::Cut(_))).count();
+                cuts.extend(std::iter::repeat_n(Cut::ALL, shape.len().saturating_sub(named)));
+            }
+        }
+    }
+    Ok((cuts, new))
+}
+
+pub(super) mod sealed {
     pub trait Span {
         fn bounds(&self) -> (i128, Option<i128>);
     }
 
     pub trait Item {
-        fn cut(&self) -> super::Cut;
+        fn entry(&self) -> super::Entry;
     }
 
     pub trait Slices {
-        fn cuts(&self) -> super::Cuts;
+        fn entries(&self) -> super::Entries;
     }
 }
 
-/// What to keep of the first axes: an integer, a range or a [`Step`], or a tuple, array or `Vec` of those.
+/// What to keep of the first axes: an integer, a range, a [`Step`], [`Ellipsis`] or [`NewAxis`], or a tuple, array or
+/// `Vec` of those.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not slice a tensor; pass integers and ranges, as in `(0, 1.., Step(.., 2))`",
-    note = "to index with a tensor, use `index_select`, `gather` or `masked_select`"
+    note = "to index with a tensor, use `index` or `index_put`"
 )]
 pub trait Slices: sealed::Slices {}
 
@@ -65,9 +108,9 @@ macro_rules! spans {
 
         impl<$($generics)*> sealed::Item for $ty {
             #[inline]
-            fn cut(&self) -> Cut {
+            fn entry(&self) -> Entry {
                 let (start, end) = sealed::Span::bounds(self);
-                Cut::Range { start, end, step: 1 }
+                Entry::Cut(Cut::Range { start, end, step: 1 })
             }
         }
     )*};
@@ -83,40 +126,52 @@ spans! {
 
 impl<A: Axis> sealed::Item for A {
     #[inline]
-    fn cut(&self) -> Cut {
-        Cut::At(self.written())
+    fn entry(&self) -> Entry {
+        Entry::Cut(Cut::At(self.written()))
     }
 }
 
 impl<R: sealed::Span, S: Axis> sealed::Item for Step<R, S> {
     #[inline]
-    fn cut(&self) -> Cut {
+    fn entry(&self) -> Entry {
         let (start, end) = self.0.bounds();
-        Cut::Range { start, end, step: self.1.written() }
+        Entry::Cut(Cut::Range { start, end, step: self.1.written() })
+    }
+}
+
+impl sealed::Item for Ellipsis {
+    fn entry(&self) -> Entry {
+        Entry::Ellipsis
+    }
+}
+
+impl sealed::Item for NewAxis {
+    fn entry(&self) -> Entry {
+        Entry::NewAxis
     }
 }
 
 macro_rules! lists {
-    ($([$($generics:tt)*] $ty:ty, |$list:ident| $cuts:expr;)*) => {$(
+    ($([$($generics:tt)*] $ty:ty, |$list:ident| $entries:expr;)*) => {$(
         impl<$($generics)*> sealed::Slices for $ty {
             #[inline]
-            fn cuts(&self) -> Cuts {
+            fn entries(&self) -> Entries {
                 let $list = self;
-                $cuts
+                $entries
             }
         }
     )*};
 }
 lists! {
-    [I: sealed::Item] I, |one| smallvec![one.cut()];
-    [I: sealed::Item] &[I], |list| list.iter().map(I::cut).collect();
-    [I: sealed::Item, const N: usize] [I; N], |list| list.iter().map(I::cut).collect();
-    [I: sealed::Item] Vec<I>, |list| list.iter().map(I::cut).collect();
+    [I: sealed::Item] I, |one| smallvec![one.entry()];
+    [I: sealed::Item] &[I], |list| list.iter().map(I::entry).collect();
+    [I: sealed::Item, const N: usize] [I; N], |list| list.iter().map(I::entry).collect();
+    [I: sealed::Item] Vec<I>, |list| list.iter().map(I::entry).collect();
 }
 
 macro_rules! tuples {
     ($(($($name:ident $index:tt),*))*) => {
-        lists!($([$($name: sealed::Item),*] ($($name,)*), |_tuple| smallvec![$(_tuple.$index.cut()),*];)*);
+        lists!($([$($name: sealed::Item),*] ($($name,)*), |_tuple| smallvec![$(_tuple.$index.entry()),*];)*);
     };
 }
 tuples! {

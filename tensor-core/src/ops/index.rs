@@ -29,7 +29,7 @@ impl<T: Element> Tensor<T> {
     ///
     /// # Panics
     /// If `index` has another number of axes, is larger along any but `axis`, or is out of range.
-    #[doc(alias = "take_along_axis", alias = "take_along_dim")]
+    #[doc(alias = "take_along_axis")]
     #[track_caller]
     pub fn gather<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>) -> Tensor<T> {
         self.raw.gather("gather", axis.written(), &index.raw).or_panic().typed()
@@ -64,7 +64,6 @@ impl<T: Element> Tensor<T> {
 
     /// Like [`scatter`](Self::scatter), but adds. The sums follow the order of `index` whatever the thread count,
     /// and half types are summed in f32.
-    #[doc(alias = "scatter_reduce", alias = "bincount")]
     #[track_caller]
     pub fn scatter_add<I: Integer>(&self, axis: impl Axis, index: &Tensor<I>, source: impl Operand<T>) -> Tensor<T> {
         self.raw.scatter_from("scatter_add", axis.written(), &index.raw, argument(source), true).or_panic().typed()
@@ -231,7 +230,7 @@ fn fits_anything(index: &Raw, others: &[&Raw]) -> bool {
 
 impl Raw {
     /// Waits for a GPU to say that the indices were in range.
-    fn settled(self) -> Result<Raw> {
+    pub(super) fn settled(self) -> Result<Raw> {
         backend::settle(self.device()).map(|()| self)
     }
 

@@ -1,28 +1,44 @@
 //! The op tables, and the ops that are not elementwise: a file per family.
 
+mod axes;
 pub mod cast;
 mod create;
+mod diagonals;
 mod einsum;
+mod elements;
 pub mod elementwise;
+#[cfg(feature = "fft")]
+pub mod fft;
+mod histogram;
 mod index;
+mod indices;
 mod join;
 pub mod layers;
+#[cfg(feature = "linalg")]
+pub mod linalg;
 mod masked;
 mod matmul;
 mod quantized;
+mod products;
 pub(crate) mod random;
 mod rearrange;
 mod reduce;
 mod replay;
+mod scatter_reduce;
+mod search;
 mod sequence;
 mod slice;
 mod transfer;
+mod unfold;
 mod view;
+pub(crate) mod working;
 mod write;
 
 pub(crate) use cast::position;
 pub use cast::promote;
 pub use create::{to_tensor, try_to_tensor};
+pub use indices::Indices;
+pub use scatter_reduce::Reduce;
 pub use matmul::TensorOperand;
 pub use quantized::Quantized;
 pub use reduce::{Expected, Tolerance};

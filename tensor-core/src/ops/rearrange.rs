@@ -74,7 +74,7 @@ impl<T: Element> Tensor<T> {
 }
 
 /// `(before, after)` for every axis of `shape`, from a list that starts at the last axis.
-fn pairs(op: &str, pads: &[i128], shape: &[usize]) -> Result<Vec<(i128, i128)>> {
+pub(super) fn pairs(op: &str, pads: &[i128], shape: &[usize]) -> Result<Vec<(i128, i128)>> {
     if !pads.len().is_multiple_of(2) || pads.len() / 2 > shape.len() {
         bail!(Shape, "{op}: the pads {pads:?} must be pairs, at most one for each axis of shape {shape:?}");
     }
@@ -83,7 +83,7 @@ fn pairs(op: &str, pads: &[i128], shape: &[usize]) -> Result<Vec<(i128, i128)>> 
 }
 
 /// The cut that drops `before` and `after` positions, where those are positive.
-fn inside(before: i128, after: i128) -> Cut {
+pub(super) fn inside(before: i128, after: i128) -> Cut {
     Cut::Range { start: before.max(0), end: (after > 0).then_some(-after), step: 1 }
 }
 

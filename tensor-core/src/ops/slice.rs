@@ -5,7 +5,7 @@ use crate::backend::{Array, Device};
 use crate::dtype::{Element, Kind, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive, View};
-use crate::layout::{Axis, Cut, Dims, Layout, Slices, axis_index, stretches_to};
+use crate::layout::{Axis, Cut, Dims, Entry, Layout, Slices, axis_index, resolve, stretches_to};
 use crate::tensor::{Argument, Backward, Op, Operand, Raw, Tensor, argument};
 use std::borrow::Cow;
 
@@ -13,7 +13,8 @@ impl<T: Element> Tensor<T> {
     /// A view of a part of the first axes, like Python's `x[-1, 1:, ::2]`.
     ///
     /// An integer picks one position and removes its axis. A range is clamped to the axis, and a
-    /// [`Step`](crate::Step) thins one out. Negative positions count from the end. Clippy takes a literal
+    /// [`Step`](crate::Step) thins one out. [`Ellipsis`](crate::Ellipsis) and [`NewAxis`](crate::NewAxis) are
+    /// Python's `...` and `None`. Negative positions count from the end. Clippy takes a literal
     /// `1..-1` for an empty range: allow `clippy::reversed_empty_ranges` there.
     ///
     /// ```
@@ -23,7 +24,7 @@ impl<T: Element> Tensor<T> {
     /// assert_eq!(x.slice((-1, 1..)).to_vec(), [4, 5]);
     /// assert_eq!(x.slice((.., Step(.., 2))).to_vec(), [0, 2, 3, 5]);
     /// ```
-    #[doc(alias = "index", alias = "getitem", alias = "strided_slice")]
+    #[doc(alias = "getitem", alias = "strided_slice")]
     #[track_caller]
     pub fn slice(&self, slices: impl Slices) -> Tensor<T> {
         self.try_slice(slices).or_panic()
@@ -32,7 +33,7 @@ impl<T: Element> Tensor<T> {
     /// [`slice`](Self::slice), or an error.
     #[track_caller]
     pub fn try_slice(&self, slices: impl Slices) -> Result<Tensor<T>> {
-        Ok(self.raw.slice("slice", &slices.cuts())?.typed())
+        Ok(self.raw.sliced("slice", &slices.entries())?.typed())
     }
 
     /// A view of one position of an axis, without that axis. A negative `index` counts from the end.
@@ -65,7 +66,6 @@ impl<T: Element> Tensor<T> {
     /// A view of the diagonal of axes `a` and `b`, which become one last axis.
     ///
     /// A positive `offset` moves it along `b`: above the main diagonal of a matrix.
-    #[doc(alias = "diag")]
     #[track_caller]
     pub fn diagonal(&self, offset: impl Axis, a: impl Axis, b: impl Axis) -> Tensor<T> {
         self.raw.diagonal(offset.written(), a.written(), b.written()).or_panic().typed()
@@ -87,7 +87,7 @@ impl<T: Element> Tensor<T> {
     /// [`slice_assign`](Self::slice_assign), or an error that leaves this tensor as it was.
     #[track_caller]
     pub fn try_slice_assign(&mut self, slices: impl Slices, source: impl Operand<T>) -> Result<()> {
-        self.raw.slice_assign(&slices.cuts(), argument(source))
+        self.raw.slice_assign(&slices.entries(), argument(source))
     }
 }
 
@@ -157,6 +157,16 @@ impl Raw {
     }
 
     #[track_caller]
+    pub(crate) fn sliced(&self, op: &'static str, entries: &[Entry]) -> Result<Raw> {
+        let (cuts, new) = resolve(op, entries, self.shape())?;
+        let mut part = self.slice(op, &cuts)?;
+        for &axis in &new {
+            part = part.unsqueeze(axis as i128)?;
+        }
+        Ok(part)
+    }
+
+    #[track_caller]
     pub(crate) fn select(&self, axis: i128, index: i128) -> Result<Raw> {
         self.slice("select", &Cut::At(index).along(axis_index("select", axis, self.shape())?))
     }
@@ -184,9 +194,18 @@ impl Raw {
     }
 
     #[track_caller]
-    fn slice_assign(&mut self, cuts: &[Cut], source: Argument) -> Result<()> {
+    fn slice_assign(&mut self, entries: &[Entry], source: Argument) -> Result<()> {
         let mut source = source.into_raw("slice_assign", self.kind())?;
+        let (cuts, new) = &resolve("slice_assign", entries, self.shape())?;
         let part = self.array.layout().cut("slice_assign", cuts)?;
+        // The source gives up the axes that meet new ones.
+        for back in new.iter().map(|axis| part.shape().len() + new.len() - axis) {
+            match source.rank().checked_sub(back) {
+                Some(axis) if source.shape()[axis] == 1 => source = Cow::Owned(source.squeeze(axis as i128)?),
+                Some(_) => bail!(Shape, "slice_assign: shape {:?} can't broadcast to a `NewAxis`", source.shape()),
+                None => {}
+            }
+        }
         // As in PyTorch, the source may have extra axes of size 1 in front.
         let (extra, rest) = source.shape().split_at(source.rank().saturating_sub(part.shape().len()));
         if extra.iter().all(|&size| size == 1) && stretches_to(rest, part.shape()) {

@@ -73,7 +73,6 @@ impl<T: Element> Tensor<T> {
     }
 
     /// Reorders the axes: axis `i` of the result is axis `order[i]`.
-    #[doc(alias = "movedim", alias = "moveaxis")]
     #[track_caller]
     pub fn permute(&self, order: impl Shape) -> Tensor<T> {
         self.raw.permute(&order.written_sizes()).or_panic().typed()

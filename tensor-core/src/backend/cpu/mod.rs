@@ -7,9 +7,13 @@ pub(super) mod elementwise;
 #[cfg(target_arch = "x86_64")]
 pub mod exp_run;
 mod f16;
+#[cfg(feature = "fft")]
+pub mod fft;
 pub mod formula_loops;
 pub mod index;
 pub mod layers;
+#[cfg(feature = "linalg")]
+pub mod linalg;
 pub mod loops;
 pub mod matmul;
 mod memory;

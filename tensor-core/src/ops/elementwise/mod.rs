@@ -14,9 +14,12 @@ mod apply;
 mod arithmetic;
 mod compare;
 mod complex_parts;
+mod composed;
+mod fitted;
 mod gradient;
 mod logic;
 mod operators;
+mod special;
 mod transcendental;
 
 pub use activation::*;
@@ -24,6 +27,8 @@ pub use apply::{apply, apply_all, apply_raw};
 pub use arithmetic::*;
 pub use compare::*;
 pub use complex_parts::*;
+pub use composed::*;
+pub use special::*;
 pub use gradient::replay;
 pub use logic::*;
 pub use transcendental::*;
@@ -35,7 +40,7 @@ use crate::dtype::{DType, Table};
 /// The ops of one table, by name. `define_builtin_ops!` writes one as `OPS`.
 pub type Registry = &'static [(&'static str, fn() -> &'static Table<Kernel>)];
 
-static TABLES: [&Registry; 11] = [
+static TABLES: &[&Registry] = &[
     &activation::OPS,
     &arithmetic::OPS,
     &compare::OPS,
@@ -47,6 +52,8 @@ static TABLES: [&Registry; 11] = [
     &dropout::OPS,
     &loss::OPS,
     &recurrent::OPS,
+    &composed::OPS,
+    &special::OPS,
 ];
 
 /// The kernel of the built-in op `name` for inputs of these dtypes.

@@ -4,12 +4,16 @@ mod close;
 pub(super) mod compose;
 mod fold;
 mod methods;
+mod ranks;
+mod running;
+mod samples;
 mod scan;
 mod softmax;
 mod sort;
 mod statistics;
 
 pub use close::{Expected, Tolerance};
+pub use running::doublings;
 
 use crate::error::{Result, bail};
 use crate::ir::Reduction;

@@ -62,7 +62,7 @@ fn cumprod_gradient(back: &Backward, axis: usize, reverse: bool) -> Result<Raw> 
 
 /// `y[i] = a[i] * y[i - 1] + b[i]`, for a compute dtype. Its gradient is the same op in the other
 /// direction, which gives products their gradients of every order without a division.
-fn recurrence(a: &Raw, b: &Raw, axis: usize, reverse: bool) -> Result<Raw> {
+pub fn recurrence(a: &Raw, b: &Raw, axis: usize, reverse: bool) -> Result<Raw> {
     let result = scan(Scan::Recurrence, &b.array, Some(&a.array), axis, reverse)?;
     Ok(Op::new("cumprod", &[a, b]).finish(result, |save| {
         save.tensor(a);

@@ -7,12 +7,14 @@ mod fold;
 pub mod lanes;
 mod order;
 mod scan;
+mod search;
 mod softmax;
 mod squares;
 
 pub use fold::{Folds, MAXIMA, MINIMA, PRODUCTS, SUMS, fold};
 pub use order::{POSITIONS, argsort};
 pub use scan::{CUMPRODS, CUMSUMS, RECURRENCES};
+pub use search::{SEARCHES, medians};
 pub use softmax::{SOFTMAXES, SoftmaxRows};
 pub use squares::sum_of_squares;
 

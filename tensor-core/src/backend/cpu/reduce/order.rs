@@ -48,7 +48,7 @@ fn positions<T: Element>(array: &Array, extremes: &Array, inner: usize) -> Resul
 }
 
 /// Turns elements, from a given one on, into integers in the same order. So one sort serves all dtypes.
-static KEYS: Table<fn(&Array, usize, &mut [u64])> = table!(Ordered, |T| keys::<T>);
+pub(super) static KEYS: Table<fn(&Array, usize, &mut [u64])> = table!(Ordered, |T| keys::<T>);
 
 /// The keys of a dtype of 32 bits or fewer fill only the high half.
 fn keys<T: Element>(array: &Array, start: usize, to: &mut [u64]) {

@@ -1,0 +1,130 @@
+//! Fourier transforms of rows, on rustfft and realfft.
+
+use super::threads::for_parts;
+use crate::backend::Array;
+use crate::dtype::{DType, Element, kind};
+use crate::error::Result;
+use num_complex::Complex;
+use realfft::RealFftPlanner;
+use rustfft::{FftDirection, FftNum, FftPlanner};
+use std::any::Any;
+use std::cell::RefCell;
+use std::collections::VecDeque;
+
+/// The elements that are worth another thread.
+const GRAIN: usize = 1 << 13;
+/// How many plans a thread keeps. A planner would keep one for every length that it ever met.
+const PLANS: usize = 16;
+
+/// A linear map of rows.
+#[derive(Clone, Copy)]
+pub struct Transform {
+    pub form: Form,
+    /// The length of the signal, which is not 0.
+    pub len: usize,
+    pub scale: f64,
+    /// A further factor on each bin of a half spectrum that also stands for its mirror image.
+    pub paired: f64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Forward,
+    Inverse,
+    /// From a real signal to the first `len / 2 + 1` bins.
+    FromReal,
+    /// The way back, which ignores the imaginary parts that a real signal can't have.
+    ToReal,
+}
+
+impl Transform {
+    /// The map that takes the result's gradient to the input's.
+    pub fn adjoint(self) -> Transform {
+        match self.form {
+            Form::Forward => Transform { form: Form::Inverse, ..self },
+            Form::Inverse => Transform { form: Form::Forward, ..self },
+            Form::FromReal => Transform { form: Form::ToReal, paired: self.paired / 2.0, ..self },
+            Form::ToReal => Transform { form: Form::FromReal, paired: self.paired * 2.0, ..self },
+        }
+    }
+
+    /// Maps the last axis of contiguous `rows`, which have the dtype and the length that the form takes.
+    pub fn run(self, rows: Array) -> Result<Array> {
+        if rows.dtype().part() == DType::Float64 { self.typed::<f64>(rows) } else { self.typed::<f32>(rows) }
+    }
+
+    fn typed<F: FftNum + Element>(self, mut rows: Array) -> Result<Array>
+    where
+        Complex<F>: Element,
+    {
+        const SIZES: &str = "the rows have the plan's sizes";
+        let (len, bins, zero) = (self.len, self.len / 2 + 1, Complex::<F>::default());
+        let resized = |len| [&rows.shape()[..rows.shape().len() - 1], &[len]].concat();
+        let (scale, paired) = (F::cast_from_f64(self.scale), F::cast_from_f64(self.scale * self.paired));
+        let weigh = |spectrum: &mut [Complex<F>]| {
+            if self.scale != 1.0 || self.paired != 1.0 {
+                let weight = |bin| if bin == 0 || 2 * bin == len { scale } else { paired };
+                spectrum.iter_mut().enumerate().for_each(|(bin, z)| *z = z.scale(weight(bin)));
+            }
+        };
+        match self.form {
+            Form::Forward | Form::Inverse => {
+                let direction = if self.form == Form::Forward { FftDirection::Forward } else { FftDirection::Inverse };
+                let plan = self.planned(|| FftPlanner::<F>::new().plan_fft(len, direction));
+                rows.make_writable()?;
+                for_parts(rows.data_mut().expect("it is unshared"), len, GRAIN, &|_, part: &mut [Complex<F>]| {
+                    let mut scratch = vec![zero; plan.get_inplace_scratch_len()];
+                    for row in part.chunks_exact_mut(len) {
+                        plan.process_with_scratch(row, &mut scratch);
+                        weigh(row);
+                    }
+                });
+                Ok(rows)
+            }
+            Form::FromReal => {
+                let plan = self.planned(|| RealFftPlanner::<F>::new().plan_fft_forward(len));
+                let (mut result, signals) = (Array::zeros(kind::<Complex<F>>(), &resized(bins))?, rows.data::<F>());
+                for_parts(result.data_mut().expect("the array is new"), bins, GRAIN / 2, &|first, part| {
+                    let (mut copy, mut scratch) = (plan.make_input_vec(), plan.make_scratch_vec());
+                    for (spectrum, signal) in part.chunks_exact_mut(bins).zip(signals[first * len..].chunks(len)) {
+                        copy.copy_from_slice(signal);
+                        plan.process_with_scratch(&mut copy, spectrum, &mut scratch).expect(SIZES);
+                        weigh(spectrum);
+                    }
+                });
+                Ok(result)
+            }
+            Form::ToReal => {
+                let plan = self.planned(|| RealFftPlanner::<F>::new().plan_fft_inverse(len));
+                let (mut result, spectra) = (Array::zeros(kind::<F>(), &resized(len))?, rows.data::<Complex<F>>());
+                for_parts(result.data_mut().expect("the array is new"), len, GRAIN, &|first, part| {
+                    let (mut copy, mut scratch) = (plan.make_input_vec(), plan.make_scratch_vec());
+                    for (signal, spectrum) in part.chunks_exact_mut(len).zip(spectra[first * bins..].chunks(bins)) {
+                        copy.copy_from_slice(spectrum);
+                        weigh(&mut copy);
+                        copy[0].im = zero.im;
+                        copy[if len.is_multiple_of(2) { bins - 1 } else { 0 }].im = zero.im;
+                        plan.process_with_scratch(&mut copy, signal, &mut scratch).expect(SIZES);
+                    }
+                });
+                Ok(result)
+            }
+        }
+    }
+
+    /// A recent plan of this form, length and type, or else a new one.
+    fn planned<P: Clone + 'static>(self, plan: impl FnOnce() -> P) -> P {
+        type Recent = VecDeque<((Form, usize), Box<dyn Any>)>;
+        thread_local!(static RECENT: RefCell<Recent> = const { RefCell::new(VecDeque::new()) });
+        let key = (self.form, self.len);
+        RECENT.with_borrow_mut(|recent| {
+            let found = recent.iter().filter(|entry| entry.0 == key).find_map(|entry| entry.1.downcast_ref::<P>());
+            found.cloned().unwrap_or_else(|| {
+                let plan = plan();
+                recent.truncate(PLANS - 1);
+                recent.push_front((key, Box::new(plan.clone())));
+                plan
+            })
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! Matrix factorisations on faer. Each runs on one thread, and the matrices of a batch share our pool.
+
+mod householder;
+mod routines;
+
+use super::threads::{for_parts, num_threads};
+use crate::backend::Array;
+use crate::dtype::{DType, Element};
+use faer::MatMut;
+use faer::traits::ComplexField;
+use num_complex::Complex;
+use smallvec::SmallVec;
+
+/// The multiplications that are worth another thread.
+const GRAIN: usize = 1 << 14;
+
+/// What to compute. Each works in place on the matrices in brackets: copies of its inputs, then zeros.
+#[derive(Clone, Copy)]
+pub enum Routine {
+    /// `[a, b]`: `b` becomes the solution. If `a` is singular and not `checked`, that is not finite.
+    Solve { checked: bool },
+    /// `[a, b]`, likewise.
+    Triangular { upper: bool, unit: bool, checked: bool },
+    /// `[a, pivots]`: a column whose product is the determinant.
+    Pivots,
+    /// `[a]`: its lower triangle becomes the factor.
+    Cholesky,
+    /// `[a, q, r]`
+    Qr,
+    /// `[a, u, s, v]`, with `s` as a column.
+    Svd,
+    /// `[a, values, vectors]`, with `values` as a column.
+    Eigh,
+}
+
+/// What is wrong with a matrix.
+#[derive(Clone, Copy)]
+pub enum Fault {
+    /// This pivot is zero.
+    Singular(usize),
+    /// The leading minor of this order is not positive.
+    Indefinite(usize),
+    NotFinite,
+    NoConvergence,
+}
+
+trait Field: Element + ComplexField {}
+impl<T: Element + ComplexField> Field for T {}
+
+/// Runs `routine` at each place of a batch, and reports the first that fails.
+///
+/// The arrays are unshared, contiguous and `[.., columns, rows]`, in f32, f64 or complex. The first is not empty.
+pub fn run(routine: Routine, arrays: &mut [Array]) -> Result<(), (usize, Fault)> {
+    match arrays[0].dtype() {
+        DType::Float32 => batched::<f32>(routine, arrays),
+        DType::Float64 => batched::<f64>(routine, arrays),
+        DType::Complex64 => batched::<Complex<f32>>(routine, arrays),
+        _ => batched::<Complex<f64>>(routine, arrays),
+    }
+}
+
+/// Some places of a batch, with what is left of each array there.
+struct Share<'a, T> {
+    places: std::ops::Range<usize>,
+    elements: SmallVec<[&'a mut [T]; 4]>,
+    fault: Option<(usize, Fault)>,
+}
+
+fn batched<T: Field>(routine: Routine, arrays: &mut [Array]) -> Result<(), (usize, Fault)> {
+    let batch = arrays[0].shape().len() - 2;
+    let count: usize = arrays[0].shape()[..batch].iter().product();
+    let sizes: Vec<_> = arrays.iter().map(|array| (array.shape()[batch + 1], array.shape()[batch])).collect();
+    let cost = sizes.iter().map(|(rows, columns)| rows * columns).sum::<usize>() * sizes[0].0.min(sizes[0].1);
+    let each = count.div_ceil(4 * num_threads()).max(GRAIN / cost.max(256));
+
+    let mut rest: Vec<&mut [T]> = arrays.iter_mut().map(|array| array.data_mut().expect("it is unshared")).collect();
+    let mut shares = Vec::new();
+    for start in (0..count).step_by(each) {
+        let places = start..count.min(start + each);
+        let parts = rest.iter_mut().zip(&sizes).map(|(all, (rows, columns))| take(all, places.len() * rows * columns));
+        shares.push(Share { elements: parts.collect(), places, fault: None });
+    }
+    for_parts(&mut shares, 1, 1, &|_, shares| {
+        for Share { places, elements, fault } in shares {
+            *fault = places.find_map(|place| {
+                let parts = elements.iter_mut().zip(&sizes).map(|(all, &(rows, columns))| {
+                    MatMut::from_column_major_slice_mut(take(all, rows * columns), rows, columns)
+                });
+                Some((place, routines::apply(routine, &mut parts.collect::<SmallVec<[_; 4]>>()).err()?))
+            });
+        }
+    });
+    shares.iter().find_map(|share| share.fault).map_or(Ok(()), Err)
+}
+
+fn take<'a, T>(all: &mut &'a mut [T], len: usize) -> &'a mut [T] {
+    all.split_off_mut(..len).expect("the arrays have one batch shape")
+}

@@ -1,0 +1,111 @@
+//! Loops that compare the elements of contiguous rows: medians, running extremes and binary searches.
+
+use super::Split;
+use super::order::KEYS;
+use crate::backend::Array;
+use crate::backend::cpu::threads;
+use crate::dtype::{Element, Ordered, Table, kind, table};
+use crate::error::Result;
+
+/// The fewest elements that are worth another thread.
+const GRAIN: usize = 4096;
+
+/// The arrays are contiguous and not empty, and have a compute dtype.
+pub struct Searches {
+    /// Along an axis, the greatest or least element so far, and its last position. A NaN beats all.
+    pub leaders: fn(&Array, usize, bool) -> Result<[Array; 2]>,
+    /// For each value, the first or last place for it in its row of a table. The values have as many rows.
+    pub places: fn(&Array, &Array, bool) -> Result<Array>,
+    /// Along an axis, a target takes the greatest or least of itself and the source elements that i64 positions send
+    /// there, or NaN if any is. The source differs from the target only in that axis.
+    pub meet: fn(&mut Array, usize, [&Array; 2], bool),
+}
+
+pub static SEARCHES: Table<Searches> = table!(Ordered, |T| Searches {
+    leaders: leaders::<<T as Element>::Compute>,
+    places: places::<<T as Element>::Compute>,
+    meet: meet::<<T as Element>::Compute>,
+});
+
+/// Whether `new` takes the lead from `old`.
+#[inline(always)]
+fn beats<T: Ordered>(new: T, old: T, greatest: bool) -> bool {
+    let (high, low) = if greatest { (new, old) } else { (old, new) };
+    (high >= low) | new.partial_cmp(&new).is_none()
+}
+
+fn leaders<T: Ordered>(x: &Array, axis: usize, greatest: bool) -> Result<[Array; 2]> {
+    let Split { len, inner, .. } = Split::at(x.shape(), axis);
+    let (mut values, mut positions) = (x.copied()?, Array::zeros(kind::<i64>(), x.shape())?);
+    let planes = values.data_mut::<T>().expect("the array is new").chunks_mut(len * inner);
+    let mut planes: Vec<_> = planes.zip(positions.data_mut().expect("the array is new").chunks_mut(len * inner)).collect();
+    threads::for_parts(&mut planes, 1, GRAIN.div_ceil(len * inner), &|_, planes: &mut [(&mut [T], &mut [i64])]| {
+        for (values, positions) in planes {
+            for column in 0..inner {
+                let mut leader = (values[column], 0);
+                for step in 0..len {
+                    let at = step * inner + column;
+                    if beats(values[at], leader.0, greatest) {
+                        leader = (values[at], step as i64);
+                    }
+                    (values[at], positions[at]) = leader;
+                }
+            }
+        }
+    });
+    Ok([values, positions])
+}
+
+fn places<T: Ordered>(table: &Array, values: &Array, last: bool) -> Result<Array> {
+    let mut result = Array::zeros(kind::<i64>(), values.shape())?;
+    let [len, each] = [table, values].map(|rows| rows.shape()[rows.shape().len() - 1]);
+    let (table, values) = (table.data::<T>(), values.data::<T>());
+    threads::for_parts(result.data_mut().expect("the array is new"), 1, GRAIN / 8, &|first, part: &mut [i64]| {
+        for (at, place) in (first..).zip(part) {
+            let (row, value) = (&table[at / each * len..][..len], values[at]);
+            *place = match value.partial_cmp(&value) {
+                None => len,
+                _ if last => row.partition_point(|&x| x <= value),
+                _ => row.partition_point(|&x| x < value),
+            } as i64;
+        }
+    });
+    Ok(result)
+}
+
+fn meet<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2], greatest: bool) {
+    let (Split { len: size, inner, .. }, len) = (Split::at(target.shape(), axis), source.shape()[axis]);
+    let (index, source) = (index.data::<i64>(), source.data::<T>());
+    let all = target.data_mut::<T>().expect("the target is unshared");
+    threads::for_parts(all, size * inner, GRAIN, &|first, part| {
+        for (plane, to) in (first..).zip(part.chunks_mut(size * inner)) {
+            let (index, source) = (&index[plane * len * inner..][..len * inner], &source[plane * len * inner..]);
+            for (index, source) in index.chunks(inner).zip(source.chunks(inner)) {
+                for (column, (&at, &new)) in index.iter().zip(source).enumerate() {
+                    let old = &mut to[at as usize * inner + column];
+                    *old = std::hint::select_unpredictable(beats(new, *old, greatest), new, *old);
+                }
+            }
+        }
+    });
+}
+
+/// A position of the lower median of each row, or of a NaN, in a last axis of size 1. The rows are not empty.
+pub fn medians(rows: &Array) -> Result<Array> {
+    let (&len, outer) = rows.shape().split_last().expect("it has an axis");
+    let (mut result, fill) = (Array::zeros(kind::<i64>(), &[outer, &[1]].concat())?, KEYS.at(rows.dtype()));
+    threads::for_parts(result.data_mut().expect("the array is new"), 1, GRAIN.div_ceil(len), &|first, part| {
+        let (mut keys, mut shuffled) = (vec![0; len], vec![0; len]);
+        for (row, position) in (first..).zip(part) {
+            fill(rows, row * len, &mut keys);
+            // Of floats, only a NaN has a key that starts so.
+            let nan = keys.iter().position(|key| key >> 32 == u64::from(u32::MAX)).filter(|_| rows.dtype().is_float());
+            *position = nan.unwrap_or_else(|| {
+                shuffled.copy_from_slice(&keys);
+                let median = *shuffled.select_nth_unstable((len - 1) / 2).1;
+                keys.iter().take_while(|&&key| key != median).count()
+            }) as i64;
+        }
+    });
+    Ok(result)
+}

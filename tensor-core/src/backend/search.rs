@@ -1,0 +1,41 @@
+//! The CPU's loops for ops that compare elements. Each is `None` where it has none, and the op is then composed.
+
+use super::Array;
+use super::cpu::reduce::{self, SEARCHES};
+use crate::error::Result;
+
+fn has_loops(arrays: &[&Array]) -> bool {
+    arrays.iter().all(|array| array.gpu().is_none() && array.numel() > 0)
+}
+
+/// A position of the lower median of each row, or of a NaN, in a last axis of size 1.
+pub fn medians(rows: &Array) -> Result<Option<Array>> {
+    has_loops(&[rows]).then(|| reduce::medians(&rows.contiguous()?)).transpose()
+}
+
+/// The greatest or least element so far along an axis, and its last position. A NaN beats all.
+pub fn leaders(x: &Array, axis: usize, greatest: bool) -> Result<Option<[Array; 2]>> {
+    if !has_loops(&[x]) {
+        return Ok(None);
+    }
+    let [values, positions] = (SEARCHES.at(x.dtype()).leaders)(&x.cast(x.dtype().compute())?, axis, greatest)?;
+    Ok(Some([values.into_cast(x.dtype())?, positions]))
+}
+
+/// For each of `values`, its first or `last` place in the same row of an ascending `table`.
+pub fn places(table: &Array, values: &Array, last: bool) -> Result<Option<Array>> {
+    let search = || (SEARCHES.at(table.dtype()).places)(&table.dense()?, &values.dense()?, last);
+    has_loops(&[table, values]).then(search).transpose()
+}
+
+/// The greatest or least of each element of `base` and those of `source` that `index` sends there, or NaN if any is.
+/// The index has the shape of the source, and i64 positions that are in range.
+pub fn extremes(base: &Array, axis: usize, index: &Array, source: &Array, greatest: bool) -> Result<Option<Array>> {
+    let alike = base.shape().iter().zip(source.shape()).enumerate().all(|(at, (a, b))| at == axis || a == b);
+    if !(alike && has_loops(&[base, index, source])) {
+        return Ok(None);
+    }
+    let mut target = base.cast(base.dtype().compute())?.copied()?;
+    (SEARCHES.at(base.dtype()).meet)(&mut target, axis, [&index.contiguous()?, &source.dense()?], greatest);
+    target.into_cast(base.dtype()).map(Some)
+}

@@ -1,0 +1,89 @@
+//! Counting values into bins.
+
+use super::working::WorkingFloat;
+use crate::backend::Device;
+use crate::dtype::convert::Convert;
+use crate::dtype::{Element, Float, Integer, Number, ToScalar, kind};
+use crate::error::{OrPanic, Result, bail};
+use crate::tensor::{Raw, Tensor};
+
+tensor_core_macros::define_ops! {
+    /// What is out of range goes to one more bin.
+    fn bin_of<T: Float>(x: T, min: T, max: T, width: T, bins: i64) -> i64 {
+        if x >= min && x <= max { ((x - min) * bins.cast::<T>() / width).long().clamp(0, bins - 1) } else { bins }
+    }
+}
+
+impl<T: Element> Tensor<T> {
+    /// How often each of 0, 1, 2 and so on occurs in this vector, up to its greatest value or to `min_len` counts.
+    ///
+    /// # Panics
+    /// If a value is negative, or there is not exactly one axis.
+    #[track_caller]
+    pub fn bincount(&self, min_len: usize) -> Tensor<i64>
+    where
+        T: Integer,
+    {
+        let bins = self.bins(self.raw.shape()).or_panic().max(min_len);
+        zeros::<i64>(self.device(), bins).index_add(0, self, 1)
+    }
+
+    /// Like [`bincount`](Self::bincount), where each element counts as its weight.
+    #[track_caller]
+    pub fn bincount_with<W: Number>(&self, weights: &Tensor<W>, min_len: usize) -> Tensor<W>
+    where
+        T: Integer,
+    {
+        let bins = self.bins(weights.raw.shape()).or_panic().max(min_len);
+        zeros::<W>(weights.device(), bins).index_add(0, self, weights)
+    }
+
+    #[track_caller]
+    fn bins(&self, weights: &[usize]) -> Result<usize> {
+        let shape = self.raw.shape();
+        if shape.len() != 1 || weights != shape {
+            bail!(Shape, "bincount: needs a vector, and a weight for each element, not shapes {shape:?} and {weights:?}");
+        }
+        self.raw.read("bincount");
+        if shape == [0] {
+            return Ok(0);
+        }
+        let values = self.cast_saturating::<i64>();
+        match (values.min(..).item(), values.max(..).item()) {
+            (0.., most) => Ok(most as usize + 1),
+            (least, _) => bail!(Value, "bincount: the values can't be negative, but one is {least}"),
+        }
+    }
+
+    /// How many elements fall in each of `bins` equal parts of `min..=max`. The counts have no gradient.
+    ///
+    /// If `min` and `max` are equal, the range is that of the elements, which must then be finite.
+    ///
+    /// # Panics
+    /// If there are no bins, or the range is reversed or not finite.
+    #[doc(alias = "histogram")]
+    #[track_caller]
+    pub fn histc(&self, bins: usize, min: impl ToScalar, max: impl ToScalar) -> Tensor<T>
+    where
+        T: Float,
+    {
+        let x = self.detach().flatten(0, -1).cast::<WorkingFloat<T>>();
+        let (mut min, mut max) = (min.to_scalar().parts().0, max.to_scalar().parts().0);
+        if min == max && x.raw.read("histc").numel() > 0 {
+            (min, max) = (x.min(..).item().into(), x.max(..).item().into());
+        }
+        if min == max {
+            (min, max) = (min - 1.0, max + 1.0);
+        }
+        assert!(bins > 0, "histc: needs at least one bin");
+        assert!(min < max && (max - min).is_finite(), "histc: the range {min} to {max} must be finite and ascend");
+        let width = Tensor::number(<WorkingFloat<T>>::cast_from_f64(max)) - min;
+        let counts = zeros::<i64>(self.device(), bins.saturating_add(1));
+        counts.index_add(0, &bin_of(&x, min, max, width, bins), 1).narrow(0, 0, bins).cast()
+    }
+}
+
+#[track_caller]
+fn zeros<T: Element>(device: Device, len: usize) -> Tensor<T> {
+    Raw::zeros(device, kind::<T>(), &[len]).or_panic().typed()
+}

@@ -1,0 +1,45 @@
+//! The matrix exponential by scaling and squaring, made of ops that have gradients.
+
+use super::matrices::{on_diagonal, order};
+use crate::dtype::{DType, Differentiable};
+use crate::error::OrPanic;
+use crate::ops::working::Working;
+use crate::tensor::{Tensor, trace};
+use std::panic::Location;
+
+/// `I + a + a²/2 + ..` for each matrix. One that holds a NaN or an infinity gives NaN.
+///
+/// # Panics
+/// If the matrices are not square.
+#[doc(alias = "expm")]
+#[track_caller]
+pub fn matrix_exp<T: Differentiable>(a: &Tensor<T>) -> Tensor<T> {
+    order("matrix_exp", a).or_panic();
+    trace::refuse_traced(&a.raw, Location::caller(), "`matrix_exp` can't be part of a program");
+    if a.raw.array.numel() == 0 {
+        return a.clone();
+    }
+    let a = a.cast::<Working<T>>();
+    let norm = a.detach().abs().sum(-2).max(-1).unsqueeze(-1).unsqueeze(-1);
+    let halvings = norm.is_finite().if_else(norm.log2().ceil().clamp_min(0), 0);
+    let scale = norm.is_finite().if_else(halvings.full_like(0.5).pow(&halvings), f64::NAN);
+    let mut result = series(&(a * scale.cast::<Working<T>>()));
+    for done in 0..halvings.max(..).long().item() {
+        let pending = halvings.gt(done);
+        // The square of a finished matrix could overflow, and spoil the gradient.
+        let base = pending.if_else(&result, 0);
+        result = pending.if_else(base.matmul(&base), result);
+    }
+    result.cast()
+}
+
+/// The Taylor series for a norm of at most 1, four terms at a time: 12 of them in f32 and 20 in f64.
+#[track_caller]
+fn series<T: Differentiable>(a: &Tensor<T>) -> Tensor<T> {
+    let square = a.matmul(a);
+    let (cube, fourth, identity) = (square.matmul(a), square.matmul(&square), on_diagonal(a).cast::<T>());
+    let weight = |power: u32| (1..=power).map(f64::from).product::<f64>().recip();
+    let four = |at: u32| &cube * weight(at + 3) + &square * weight(at + 2) + a * weight(at + 1) + &identity * weight(at);
+    let last = if T::DTYPE.part() == DType::Float64 { 16 } else { 8 };
+    (0..last).step_by(4).rev().fold(four(last), |higher, at| higher.matmul(&fourth) + four(at))
+}

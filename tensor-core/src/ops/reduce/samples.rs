@@ -1,0 +1,81 @@
+//! Statistics of samples: sums that skip NaN, covariances and distances.
+
+use super::Along;
+use crate::dtype::{Differentiable, Element, Float, ToScalar};
+use crate::error::OrPanic;
+use crate::layout::{self, Axes, Keep};
+use crate::ops::working::{Working, WorkingFloat};
+use crate::tensor::Tensor;
+
+/// PyTorch's count of points, above which Euclidean distances come from a matrix product.
+const FEW_POINTS: usize = 25;
+
+impl<T: Element> Tensor<T> {
+    /// The [`sum`](Self::sum) of the elements that are not NaN.
+    #[track_caller]
+    pub fn nansum(&self, axes: impl Axes) -> Tensor<T>
+    where
+        T: Float,
+    {
+        Along::new("nansum", &axes, &self.raw).or_panic();
+        self.masked_fill(&self.is_nan(), 0).sum(axes)
+    }
+
+    /// The [`mean`](Self::mean) of the elements that are not NaN, and NaN if there are none.
+    #[track_caller]
+    pub fn nanmean(&self, axes: impl Axes) -> Tensor<T>
+    where
+        T: Float,
+    {
+        let along = Along::new("nanmean", &axes, &self.raw).or_panic();
+        let counted = super::fold::reduce(crate::ir::Reducer::Sum, &self.eq(self).raw, &along).or_panic();
+        (self.cast::<WorkingFloat<T>>().nansum(axes) / counted.typed::<i64>().cast::<WorkingFloat<T>>()).cast()
+    }
+
+    /// The covariance matrix of variables that are the rows of this matrix, with Bessel's correction. One variable,
+    /// which may be a vector, gives its variance with no axes.
+    ///
+    /// # Panics
+    /// If there are more than two axes.
+    #[track_caller]
+    pub fn cov(&self) -> Tensor<T>
+    where
+        T: Differentiable,
+    {
+        assert!(self.rank() <= 2, "cov: needs [variables, observations], but the shape is {:?}", self.raw.shape());
+        let rows = self.cast::<Working<T>>();
+        let rows = if self.rank() < 2 { rows.flatten(0, -1).unsqueeze(0) } else { rows };
+        let (centred, freedom) = (&rows - rows.mean(Keep(1)), (rows.size_tensor(1) - 1).clamp_min(0));
+        (centred.matmul(centred.conj().t()) / freedom.cast::<Working<T>>()).cast().squeeze(0).squeeze(-1)
+    }
+
+    /// The distance in the `p`-norm from each point of `[.., m, d]` to each of `[.., n, d]`, as `[.., m, n]`. The
+    /// batch axes broadcast, and the gradient of a distance of 0 is 0.
+    ///
+    /// As in PyTorch, `p = 2` with more than 25 points on a side takes a matrix product, which loses half of the
+    /// digits of a distance that is small beside the points. Otherwise it holds all `m * n * d` differences.
+    ///
+    /// # Panics
+    /// If `p` is negative, or the shapes don't go together.
+    #[doc(alias = "pairwise_distances")]
+    #[track_caller]
+    pub fn cdist(&self, other: &Tensor<T>, p: impl ToScalar) -> Tensor<T>
+    where
+        T: Float,
+    {
+        let (left, right, p) = (self.raw.shape(), other.raw.shape(), p.to_scalar().parts().0);
+        let points = match (left, right) {
+            ([a @ .., m, d], [b @ .., n, e]) if d == e && layout::broadcast([a, b].into_iter()).is_ok() => *m.max(n),
+            _ => panic!("cdist: needs shapes [.., m, d] and [.., n, d] that broadcast, not {left:?} and {right:?}"),
+        };
+        assert!(p >= 0.0, "cdist: p can't be negative, but it is {p}");
+        let (a, b) = (self.cast::<WorkingFloat<T>>(), other.cast::<WorkingFloat<T>>());
+        if p != 2.0 || points <= FEW_POINTS {
+            return (a.unsqueeze(-2) - b.unsqueeze(-3)).norm_p(p, -1).cast();
+        }
+        let lengths = a.square().sum(Keep(-1)) + b.square().sum(-1).unsqueeze(-2);
+        let squares = lengths + (a * -2).matmul(b.transpose(-2, -1));
+        let touch = squares.le(0);
+        squares.masked_fill(&touch, 1).sqrt().masked_fill(&touch, 0).cast()
+    }
+}

@@ -1,0 +1,34 @@
+//! What ops that are composed of others share.
+
+use crate::dtype::Element;
+use crate::error::Result;
+use crate::tensor::{Raw, Tensor, trace};
+
+/// f32 for a half type, so that it is rounded only once, and else the float or complex dtype itself.
+pub type Working<T> = <<T as Element>::Compute as Element>::AsDifferentiable;
+
+/// [`Working`], known to be a float.
+pub type WorkingFloat<T> = <<T as Element>::Compute as Element>::AsFloat;
+
+impl Raw {
+    /// The size of an axis. Unless it is free in a trace, it is on the CPU and so goes with any device.
+    #[track_caller]
+    pub(crate) fn extent(&self, axis: usize) -> Result<Tensor<i64>> {
+        if trace::is_free(self, axis) {
+            return Ok(self.size_tensor(axis as i128)?.typed());
+        }
+        Ok(Tensor::number(self.shape()[axis] as i64))
+    }
+}
+
+impl<T: Element> Tensor<T> {
+    /// With `count` new last axes.
+    #[track_caller]
+    pub(crate) fn before(&self, count: usize) -> Tensor<T> {
+        let mut result = self.clone();
+        for _ in 0..count {
+            result = result.unsqueeze(-1);
+        }
+        result
+    }
+}
