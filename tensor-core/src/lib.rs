@@ -155,8 +155,6 @@ pub mod cpu {
 /// What most programs use: `use tensor_core::prelude::*;`.
 pub mod prelude {
     #[doc(no_inline)]
-    pub use crate::{Ellipsis, NewAxis, assert_close};
-    #[doc(no_inline)]
     pub use crate::nn::Module;
     #[doc(no_inline)]
     pub use crate::optim::Optimizer;
@@ -167,4 +165,6 @@ pub mod prelude {
     };
     #[doc(no_inline)]
     pub use crate::{Complex, Differentiable, Element, Float, Integer, Number, Real, bf16, f8e4m3, f8e5m2, f16};
+    #[doc(no_inline)]
+    pub use crate::{Ellipsis, NewAxis, assert_close};
 }

@@ -1,6 +1,8 @@
 //! What generated code names. None of it is public API.
 
 pub use crate::backend::{Kernel, kernel};
+pub use crate::dtype::dispatch::outside_class;
+pub use crate::dtype::types;
 pub use crate::dtype::{Differentiable, Element, Float, Table, kind};
 pub use crate::formula::{
     CastTo, Formula, Gate, Info, List, Mode, Value, accumulate, adjoint_of, constant, if_differentiable, integer,

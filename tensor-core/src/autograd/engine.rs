@@ -3,7 +3,7 @@
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::sort::order_by;
 use crate::tensor::graph::{Node, Saved};
-use crate::tensor::{Backward, Edge, Gradients, Raw, no_grad};
+use crate::tensor::{Backward, Edge, Gradients, Raw, is_grad_enabled, no_grad};
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -126,9 +126,30 @@ pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
     })
 }
 
+/// Takes gradients from some results to the leaves and to the nodes that are older than `age`, and no further.
+pub(super) fn until(seeds: Vec<(Edge, Raw)>, age: u64) -> Result<Vec<(Edge, Raw)>> {
+    let (mut frontier, mut arrived) = (Frontier::default(), Vec::new());
+    seeds.into_iter().try_for_each(|(root, seed)| frontier.add(&root, seed))?;
+    while let Some(waiting) = frontier.pop() {
+        if waiting.node.age >= age && waiting.node.derivative.is_some() {
+            frontier.step(waiting, !is_grad_enabled(), |_| true)?;
+            continue;
+        }
+        for (result, gradient) in waiting.gradients.into_iter().enumerate() {
+            arrived.extend(gradient.map(|gradient| (Edge { node: waiting.node.clone(), result }, gradient)));
+        }
+    }
+    Ok(arrived)
+}
+
 /// The gradient of each target, with the graph kept. It is `None` where nothing flows, and the whole is
-/// the index of a target that the root does not reach, if there is one.
-pub(super) fn gradients(root: &Edge, seed: Raw, targets: &[&Edge]) -> Result<Result<Vec<Option<Raw>>, usize>> {
+/// the index of a target that the root does not reach, if there is one and `all` must be reached.
+pub(super) fn gradients(
+    root: &Edge,
+    seed: Raw,
+    targets: &[&Edge],
+    all: bool,
+) -> Result<Result<Vec<Option<Raw>>, usize>> {
     let mut places: HashMap<(u64, usize), Vec<usize>> = HashMap::new();
     for (place, target) in targets.iter().enumerate() {
         places.entry(key(target)).or_default().push(place);
@@ -143,7 +164,7 @@ pub(super) fn gradients(root: &Edge, seed: Raw, targets: &[&Edge]) -> Result<Res
         }
         next += 1;
     }
-    if let Some(unreached) = targets.iter().position(|target| !reached.contains(&key(target))) {
+    if let Some(unreached) = targets.iter().position(|target| all && !reached.contains(&key(target))) {
         return Ok(Err(unreached));
     }
 
@@ -171,6 +192,6 @@ pub(super) fn gradients(root: &Edge, seed: Raw, targets: &[&Edge]) -> Result<Res
     Ok(Ok(found))
 }
 
-fn key(edge: &Edge) -> (u64, usize) {
+pub(super) fn key(edge: &Edge) -> (u64, usize) {
     (edge.node.age, edge.result)
 }

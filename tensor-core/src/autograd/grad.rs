@@ -3,7 +3,7 @@
 use super::engine;
 use crate::dtype::{Differentiable, Float};
 use crate::error::{OrPanic, Result, bail};
-use crate::tensor::{Backward, Op, Raw, Tensor};
+use crate::tensor::{Backward, Edge, Op, Raw, Tensor};
 use smallvec::smallvec;
 
 /// The gradient of the one-element tensor `y` with respect to `inputs`: a tensor, a tuple or a slice.
@@ -20,7 +20,7 @@ use smallvec::smallvec;
 /// ```
 ///
 /// # Panics
-/// If `y` does not depend on one of the inputs.
+/// If `y` does not depend on one of the inputs; [`grad_or_zeros`] allows that.
 #[track_caller]
 pub fn grad<T: Float, I: GradInputs>(y: &Tensor<T>, inputs: I) -> I::Gradients {
     try_grad(y, inputs).or_panic()
@@ -39,12 +39,36 @@ pub fn grad_with<T: Differentiable, I: GradInputs>(y: &Tensor<T>, gradient: &Ten
     inputs.rebuild(&mut gradients("grad_with", &y.raw, Some(&gradient.raw), &inputs.raws()).or_panic().into_iter())
 }
 
+/// Like [`grad`], with zeros for an input that `y` does not depend on. The inputs must still be tracked.
+#[doc(alias = "allow_unused", alias = "materialize_grads")]
+#[track_caller]
+pub fn grad_or_zeros<T: Float, I: GradInputs>(y: &Tensor<T>, inputs: I) -> I::Gradients {
+    inputs.rebuild(&mut gradients_or_zeros("grad_or_zeros", &y.raw, None, &inputs.raws()).or_panic().into_iter())
+}
+
+#[track_caller]
+pub(super) fn gradients_or_zeros(
+    op: &'static str,
+    y: &Raw,
+    gradient: Option<&Raw>,
+    inputs: &[&Raw],
+) -> Result<Vec<Raw>> {
+    // An untracked result depends on nothing, like a new leaf.
+    let y = Raw { origin: y.origin.clone().or_else(|| Some(Edge::leaf())), ..y.clone() };
+    pulled_back(op, &y, gradient, inputs, false)
+}
+
 #[track_caller]
 pub(super) fn gradients(op: &'static str, y: &Raw, gradient: Option<&Raw>, inputs: &[&Raw]) -> Result<Vec<Raw>> {
+    pulled_back(op, y, gradient, inputs, true)
+}
+
+#[track_caller]
+fn pulled_back(op: &'static str, y: &Raw, gradient: Option<&Raw>, inputs: &[&Raw], all_used: bool) -> Result<Vec<Raw>> {
     let (root, seed) = y.seeded(op, gradient)?;
     let edges: Result<Vec<_>> =
         inputs.iter().enumerate().map(|(i, input)| input.tracked(&format!("{op}: input {i}"))).collect();
-    let found = match engine::gradients(root, seed, &edges?)? {
+    let found = match engine::gradients(root, seed, &edges?, all_used)? {
         Ok(found) => found,
         Err(i) => bail!(Autograd, "{op}: the result does not depend on input {i}, of shape {:?}", inputs[i].shape()),
     };

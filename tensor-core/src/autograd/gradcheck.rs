@@ -213,7 +213,7 @@ fn gradients(result: &Raw, seed: &Raw, inputs: &[Raw]) -> Result<Vec<Raw>> {
     let Some(root) = &result.origin else { return Ok(all) };
     let mut targets: Vec<(usize, &Edge)> = inputs.iter().flat_map(|input| &input.origin).enumerate().collect();
     loop {
-        match engine::gradients(root, seed.clone(), &targets.iter().map(|target| target.1).collect::<Vec<_>>())? {
+        match engine::gradients(root, seed.clone(), &targets.iter().map(|target| target.1).collect::<Vec<_>>(), true)? {
             Err(unreached) => _ = targets.remove(unreached),
             Ok(found) => {
                 for ((i, _), gradient) in targets.into_iter().zip(found) {

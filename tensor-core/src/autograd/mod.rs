@@ -1,8 +1,10 @@
 //! Gradients: of leaves by [`Tensor::backward`](crate::Tensor::backward), and of any order by [`grad`].
 
 mod bundle;
+mod checkpoint;
 mod custom;
 mod engine;
+mod functional;
 mod grad;
 mod gradcheck;
 
@@ -10,6 +12,8 @@ mod methods;
 
 pub use crate::tensor::{enable_grad, is_grad_enabled, no_grad};
 pub use bundle::Tensors;
+pub use checkpoint::checkpoint;
 pub use custom::{custom, custom_differentiable};
-pub use grad::{GradInputs, grad, grad_with, try_grad};
+pub use functional::{hessian, jacobian, jvp};
+pub use grad::{GradInputs, grad, grad_or_zeros, grad_with, try_grad};
 pub use gradcheck::{GradCheck, gradcheck, gradgradcheck};

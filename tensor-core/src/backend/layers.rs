@@ -10,6 +10,7 @@ use crate::error::Result;
 pub use super::cpu::reduce::SoftmaxRows;
 pub use cpu::attention::Attention;
 pub use cpu::conv::Geometry as ConvGeometry;
+pub use cpu::narrow_keys::attend as attend_to_narrow;
 pub use cpu::norm::Rule;
 pub use cpu::pool::{Geometry as PoolGeometry, NOWHERE};
 pub use cpu::recurrent::{Pass, Record};
@@ -34,6 +35,8 @@ layers! {
     attention: cpu::attention::Kernels = cpu::attention::KERNELS;
     batch_norm: cpu::batch_norm::Kernels = cpu::batch_norm::KERNELS;
     norm: cpu::norm::Kernels = cpu::norm::KERNELS;
+    group_norm: cpu::group_norm::Kernels = cpu::group_norm::KERNELS;
+    resample: cpu::resample::Resample = cpu::resample::KERNELS;
     recurrent: cpu::recurrent::Kernels = cpu::recurrent::KERNELS;
     softmax: fn(SoftmaxRows) -> Result<Array> = SOFTMAXES;
 }

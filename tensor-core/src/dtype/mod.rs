@@ -5,6 +5,7 @@ mod classes;
 #[allow(unsafe_code, reason = "`to_int_unchecked` is the only truncation that vectorises")]
 pub mod convert;
 mod float8;
+pub mod dispatch;
 mod kind;
 pub mod level;
 pub mod math;
@@ -18,7 +19,7 @@ pub use float8::{f8e4m3, f8e5m2};
 pub use kind::{Bits, Kind, kind};
 pub use quantization::Quantization;
 pub use scalar::{Scalar, ToScalar};
-pub use table::DType;
+pub use table::{DType, types};
 pub(crate) use table::{conversions, table, with_own_types};
 
 use table::{COUNT, FACTS};

@@ -8,6 +8,7 @@ use crate::ir::Type;
 use crate::layout::{Axis, axis_index};
 use crate::tensor::trace::{Place, Trace};
 use crate::tensor::{AnyTensor, Tensor};
+use std::borrow::Borrow;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
 use std::sync::Arc;
@@ -57,8 +58,17 @@ mod sealed {
     use super::{AnyTensor, Untyped};
 
     pub trait Inputs<F> {
-        fn untyped(self) -> Vec<Untyped>;
-        fn call(function: F, arguments: Vec<AnyTensor>) -> Vec<AnyTensor>;
+        fn untyped(&self) -> Vec<Untyped>;
+        fn call(self, function: F, arguments: Vec<AnyTensor>) -> Vec<AnyTensor>;
+    }
+
+    /// One argument of a traced function.
+    pub trait Argument {
+        type Owned: std::borrow::Borrow<Self::Lent>;
+        type Lent: ?Sized;
+
+        fn untyped(&self) -> Vec<Untyped>;
+        fn typed(&self, from: &mut dyn Iterator<Item = AnyTensor>) -> Self::Owned;
     }
 
     pub trait Outputs {
@@ -66,10 +76,12 @@ mod sealed {
     }
 }
 
-/// One [`Input`], or a tuple of up to twelve, where `F` takes a `&Tensor` for each.
+/// One [`Input`] or a `Vec` of them, or a tuple of up to twelve such, where `F` takes a `&Tensor` for each input and a
+/// slice of tensors for each `Vec`. The program takes them all in order.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` are not the inputs of this function",
-    note = "pass one `jit::Input`, or a tuple of them, and a function that takes a `&Tensor` for each"
+    note = "pass one `jit::Input`, or a tuple of them, and a function that takes a `&Tensor` for each",
+    note = "for a `Vec` of inputs, the function takes a `&[Tensor]`"
 )]
 pub trait Inputs<F>: sealed::Inputs<F> {}
 
@@ -106,17 +118,48 @@ impl<O: Outputs, const N: usize> sealed::Outputs for [O; N] {
     }
 }
 
-impl<T: Element, O: Outputs, F: FnOnce(&Tensor<T>) -> O> Inputs<F> for Input<T> {}
+impl<T: Element> sealed::Argument for Input<T> {
+    type Owned = Tensor<T>;
+    type Lent = Tensor<T>;
 
-impl<T: Element, O: Outputs, F: FnOnce(&Tensor<T>) -> O> sealed::Inputs<F> for Input<T> {
-    fn untyped(self) -> Vec<Untyped> {
-        vec![self.0]
+    fn untyped(&self) -> Vec<Untyped> {
+        vec![self.0.clone()]
     }
 
-    fn call(function: F, arguments: Vec<AnyTensor>) -> Vec<AnyTensor> {
-        <(Self,)>::call(function, arguments)
+    fn typed(&self, from: &mut dyn Iterator<Item = AnyTensor>) -> Tensor<T> {
+        from.next().expect("there is one for each input").raw.typed()
     }
 }
+
+impl<T: Element> sealed::Argument for Vec<Input<T>> {
+    type Owned = Vec<Tensor<T>>;
+    type Lent = [Tensor<T>];
+
+    fn untyped(&self) -> Vec<Untyped> {
+        self.iter().map(|input| input.0.clone()).collect()
+    }
+
+    fn typed(&self, from: &mut dyn Iterator<Item = AnyTensor>) -> Vec<Tensor<T>> {
+        self.iter().map(|input| input.typed(from)).collect()
+    }
+}
+
+macro_rules! alone {
+    ($($inputs:ty => $lent:ty),*) => {$(
+        impl<T: Element, O: Outputs, F: FnOnce(&$lent) -> O> Inputs<F> for $inputs {}
+
+        impl<T: Element, O: Outputs, F: FnOnce(&$lent) -> O> sealed::Inputs<F> for $inputs {
+            fn untyped(&self) -> Vec<Untyped> {
+                sealed::Argument::untyped(self)
+            }
+
+            fn call(self, function: F, arguments: Vec<AnyTensor>) -> Vec<AnyTensor> {
+                (self,).call(function, arguments)
+            }
+        }
+    )*};
+}
+alone!(Input<T> => Tensor<T>, Vec<Input<T>> => [Tensor<T>]);
 
 macro_rules! tuples {
     ([$($done:tt)*]) => {};
@@ -131,19 +174,19 @@ macro_rules! tuples {
             }
         }
 
-        impl<$($type: Element,)* O: Outputs, F: FnOnce($(&Tensor<$type>),*) -> O> Inputs<F> for ($(Input<$type>,)*) {}
+        impl<$($type: sealed::Argument,)* O: Outputs, F: FnOnce($(&$type::Lent),*) -> O> Inputs<F> for ($($type,)*) {}
 
-        impl<$($type: Element,)* O: Outputs, F> sealed::Inputs<F> for ($(Input<$type>,)*)
+        impl<$($type: sealed::Argument,)* O: Outputs, F> sealed::Inputs<F> for ($($type,)*)
         where
-            F: FnOnce($(&Tensor<$type>),*) -> O,
+            F: FnOnce($(&$type::Lent),*) -> O,
         {
-            fn untyped(self) -> Vec<Untyped> {
-                vec![$(self.$index.0),*]
+            fn untyped(&self) -> Vec<Untyped> {
+                [$(self.$index.untyped()),*].concat()
             }
 
-            fn call(function: F, arguments: Vec<AnyTensor>) -> Vec<AnyTensor> {
-                let mut outputs = Vec::new();
-                function($(&arguments[$index].raw.clone().typed()),*).flatten(&mut outputs);
+            fn call(self, function: F, arguments: Vec<AnyTensor>) -> Vec<AnyTensor> {
+                let (mut arguments, mut outputs) = (arguments.into_iter(), Vec::new());
+                function($(self.$index.typed(&mut arguments).borrow()),*).flatten(&mut outputs);
                 outputs
             }
         }
@@ -170,7 +213,7 @@ tuples!([] T0 0 T1 1 T2 2 T3 3 T4 4 T5 5 T6 6 T7 7 T8 8 T9 9 T10 10 T11 11);
 /// ```
 #[track_caller]
 pub fn trace<F, I: Inputs<F>>(inputs: I, function: F) -> Result<Program> {
-    record(inputs.untyped(), Box::new(|arguments| I::call(function, arguments)), Location::caller())
+    record(inputs.untyped(), Box::new(|arguments| inputs.call(function, arguments)), Location::caller())
 }
 
 type Function<'a> = Box<dyn FnOnce(Vec<AnyTensor>) -> Vec<AnyTensor> + 'a>;

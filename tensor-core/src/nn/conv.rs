@@ -1,32 +1,34 @@
-//! Convolutions along one axis and along two.
+//! Convolutions along one, two and three axes, and transposed ones.
 
 use super::describe::debug_as_shapes;
 use super::{Module, init};
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Shape;
-use crate::ops::layers::conv::{Convolution, name};
+use crate::ops::layers::conv::Convolution;
+use crate::ops::layers::resample::each_axis;
 use crate::ops::layers::{AsImages, per_axis};
 use crate::tensor::{Raw, Tensor};
 use std::marker::PhantomData;
 
-/// The settings of [`conv1d`] and [`conv2d`]. A size is one number for every axis, or one for each.
+/// The settings of [`conv2d`] and its kin. A size is one number for every axis, or one for each.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConvOptions {
     stride: Vec<i128>,
     padding: Vec<i128>,
     dilation: Vec<i128>,
+    output_padding: Vec<i128>,
     groups: usize,
 }
 
 impl Default for ConvOptions {
     fn default() -> ConvOptions {
-        ConvOptions { stride: vec![1], padding: vec![0], dilation: vec![1], groups: 1 }
+        ConvOptions { stride: vec![1], padding: vec![0], dilation: vec![1], output_padding: vec![0], groups: 1 }
     }
 }
 
-/// The settings of a [`Conv1d`] or a [`Conv2d`]. A size is one number for every axis, or one for each.
+/// The settings of a [`Conv2d`] or one of its kin. A size is one number for every axis, or one for each.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConvBuilder<M> {
@@ -58,6 +60,13 @@ macro_rules! settings {
             self
         }
 
+        /// For a transposed convolution, the positions that are added at the end of each axis of the result, which
+        /// picks among the sizes that a stride makes alike: none by default.
+        pub fn output_padding(mut self, padding: impl Shape) -> Self {
+            self$(.$options)?.output_padding = padding.written_sizes().to_vec();
+            self
+        }
+
         /// The number of separate convolutions that share out the channels: 1 by default.
         pub fn groups(mut self, groups: usize) -> Self {
             self$(.$options)?.groups = groups;
@@ -74,27 +83,79 @@ impl ConvOptions {
 
     settings!();
 
-    fn resolve(&self, op: &str, axes: usize) -> Result<Convolution> {
-        Ok(Convolution {
-            stride: per_axis(op, "stride", &self.stride, axes, 1)?,
-            padding: per_axis(op, "padding", &self.padding, axes, 0)?,
-            dilation: per_axis(op, "dilation", &self.dilation, axes, 1)?,
-            groups: self.groups,
-        })
+    /// The settings for the last two axes, checked against a weight. The first of three has its own
+    /// `[stride, padding, dilation]`, and a transposed convolution its output padding.
+    fn resolve(&self, form: Form, weight: &[usize]) -> Result<(Convolution, [usize; 3], [usize; 2])> {
+        let Form { op, axes, transposed } = form;
+        let mut depth = [1, 0, 1];
+        let mut plane = |at: usize, name: &str, written: &[i128]| {
+            if axes < 3 {
+                return per_axis(op, name, written, axes, depth[at]);
+            }
+            let sizes = each_axis(op, name, written, axes)?;
+            if at != 1 && sizes.contains(&0) {
+                bail!(Value, "{op}: the {name} must be positive, but it is {sizes:?}");
+            }
+            depth[at] = sizes[0];
+            Ok([sizes[1], sizes[2]])
+        };
+        let (stride, padding) = (plane(0, "stride", &self.stride)?, plane(1, "padding", &self.padding)?);
+        let convolution =
+            Convolution { stride, padding, dilation: plane(2, "dilation", &self.dilation)?, groups: self.groups };
+        let image = [weight[0], weight[1], if axes == 1 { 1 } else { weight[axes] }, weight[axes + 1]];
+        if transposed {
+            let extra = per_axis(op, "output padding", &self.output_padding, axes, 0)?;
+            return convolution.check_transposed(op, axes, extra, image).map(|()| (convolution, depth, extra));
+        }
+        if self.output_padding.iter().any(|&size| size != 0) {
+            bail!(Value, "{op}: only a transposed convolution has an output padding");
+        }
+        if axes == 3 && weight[2..].contains(&0) {
+            bail!(Value, "{op}: the kernel must be positive, but it is {:?}", &weight[2..]);
+        }
+        convolution.check(op, axes.min(2), image).map(|()| (convolution, depth, [0; 2]))
     }
 
     #[track_caller]
-    fn convolve(&self, axes: usize, x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
-        let op = name(axes);
+    fn convolve(&self, form: Form, x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
+        let Form { op, axes, transposed } = form;
+        let sizes = ["length", "height, width", "depth, height, width"][axes - 1];
         if weight.rank() != axes + 2 {
-            let kernel = if axes == 1 { "length" } else { "height, width" };
-            bail!(Shape, "{op}: the weight must be [outputs, inputs / groups, {kernel}], not {:?}", weight.shape());
+            let channels = if transposed { "inputs, outputs" } else { "outputs, inputs" };
+            bail!(Shape, "{op}: the weight must be [{channels} / groups, {sizes}], not {:?}", weight.shape());
         }
-        let (form, images) = AsImages::new(op, x, axes)?;
+        let (convolution, depth, extra) = self.resolve(form, weight.shape())?;
         let weight = if axes == 1 { weight.widened()?.unsqueeze(2)? } else { weight.widened()? };
         let bias = if let Some(bias) = bias { Some(bias.widened()?) } else { None };
-        form.undo(self.resolve(op, axes)?.apply(axes, &images, &weight, bias.as_ref())?, x)
+        if axes == 3 {
+            return match x.rank() {
+                4 => {
+                    convolution.of_volumes(depth, &x.widened()?.unsqueeze(0)?, &weight, bias.as_ref())?.select(0, 0)?
+                }
+                5 => convolution.of_volumes(depth, &x.widened()?, &weight, bias.as_ref())?,
+                _ => bail!(
+                    Shape,
+                    "{op}: the input must be [batch, channels, {sizes}] or [channels, {sizes}], not {:?}",
+                    x.shape()
+                ),
+            }
+            .cast(x.dtype());
+        }
+        let (images_of, images) = AsImages::new(op, x, axes)?;
+        let result = match transposed {
+            true => convolution.transposed((op, axes), extra, [&images, &weight], bias.as_ref())?,
+            false => convolution.apply(axes, &images, &weight, bias.as_ref())?,
+        };
+        images_of.undo(result, x)
     }
+}
+
+/// Which convolution it is, and what errors call it.
+#[derive(Clone, Copy)]
+struct Form {
+    op: &'static str,
+    axes: usize,
+    transposed: bool,
 }
 
 impl<M> ConvBuilder<M> {
@@ -105,21 +166,26 @@ impl<M> ConvBuilder<M> {
         ConvBuilder { bias, ..self }
     }
 
-    fn weight_shape(&self, layer: &str, axes: usize) -> Result<Vec<usize>> {
-        let (&ConvBuilder { inputs, outputs, .. }, groups) = (self, self.options.groups);
-        let kernel = per_axis(layer, "kernel", &self.kernel, axes, 1)?;
-        self.options.resolve(layer, axes)?.check(layer, axes, [outputs, inputs, kernel[0], kernel[1]])?;
-        if !inputs.is_multiple_of(groups) {
-            bail!(Shape, "{layer}: {inputs} input channels can't be split into {groups} groups");
+    fn weight_shape(&self, form: Form) -> Result<Vec<usize>> {
+        let (Form { op, axes, transposed }, groups) = (form, self.options.groups);
+        let kernel = match axes {
+            3 => each_axis(op, "kernel", &self.kernel, axes)?.to_vec(),
+            _ => per_axis(op, "kernel", &self.kernel, axes, 1)?[2 - axes..].to_vec(),
+        };
+        let (whole, split, role) =
+            if transposed { (self.inputs, self.outputs, "output") } else { (self.outputs, self.inputs, "input") };
+        self.options.resolve(form, &[&[whole, split], &kernel[..]].concat())?;
+        if !split.is_multiple_of(groups) {
+            bail!(Shape, "{op}: {split} {role} channels can't be split into {groups} groups");
         }
-        Ok([&[outputs, inputs / groups], &kernel[2 - axes..]].concat())
+        Ok([&[whole, split / groups], &kernel[..]].concat())
     }
 }
 
 macro_rules! convolutions {
-    ($($function:ident, $layer:ident, $axes:literal, $size:literal;)*) => {$(
-        #[doc = concat!("The cross-correlation of `[batch, inputs, ", $size, "]` with a weight of")]
-        #[doc = concat!("`[outputs, inputs / groups, ", $size, "]`, plus a bias of `[outputs]`.")]
+    ($($function:ident, $layer:ident, $axes:literal, $size:literal, $transposed:literal, $what:literal, $channels:literal;)*) => {$(
+        #[doc = concat!("The ", $what, " of `[batch, inputs, ", $size, "]` with a weight of")]
+        #[doc = concat!("`[", $channels, " / groups, ", $size, "]`, plus a bias of `[outputs]`.")]
         /// The batch axis may be left out.
         ///
         /// # Panics
@@ -131,13 +197,14 @@ macro_rules! convolutions {
             bias: Option<&Tensor<T>>,
             options: &ConvOptions,
         ) -> Tensor<T> {
-            options.convolve($axes, &x.raw, &weight.raw, bias.map(|bias| &bias.raw)).or_panic().typed()
+            let form = Form { op: stringify!($function), axes: $axes, transposed: $transposed };
+            options.convolve(form, &x.raw, &weight.raw, bias.map(|bias| &bias.raw)).or_panic().typed()
         }
 
         #[doc = concat!("[`", stringify!($function), "`] with a learned weight and bias.")]
         #[derive(Clone, Module)]
         pub struct $layer<T> {
-            #[doc = concat!("`[outputs, inputs / groups, ", $size, "]`.")]
+            #[doc = concat!("`[", $channels, " / groups, ", $size, "]`.")]
             pub weight: Tensor<T>,
             /// `[outputs]`.
             pub bias: Option<Tensor<T>>,
@@ -162,7 +229,7 @@ macro_rules! convolutions {
 
             #[doc = concat!("Takes `[batch, inputs, ", $size, "]`. The batch axis may be left out.")]
             #[track_caller]
-            pub fn forward(&self, x: &Tensor<T>) -> Tensor<T> {
+            pub fn forward(&self, x: &Tensor<T> /* of the layer's dtype: pass `&x.cast()` */) -> Tensor<T> {
                 $function(x, &self.weight, self.bias.as_ref(), &self.options)
             }
         }
@@ -174,7 +241,8 @@ macro_rules! convolutions {
             /// If a size is out of range, or the groups don't divide the channels.
             #[track_caller]
             pub fn build(self) -> $layer<T> {
-                let shape = self.weight_shape(stringify!($layer), $axes).or_panic();
+                let form = Form { op: stringify!($layer), axes: $axes, transposed: $transposed };
+                let shape = self.weight_shape(form).or_panic();
                 let bound = init::bound(shape[1..].iter().copied().fold(1, usize::saturating_mul));
                 let weight = init::uniform(&shape, bound);
                 let bias = self.bias.then(|| init::uniform(self.outputs, bound));
@@ -184,6 +252,9 @@ macro_rules! convolutions {
     )*};
 }
 convolutions! {
-    conv1d, Conv1d, 1, "length";
-    conv2d, Conv2d, 2, "height, width";
+    conv1d, Conv1d, 1, "length", false, "cross-correlation", "outputs, inputs";
+    conv2d, Conv2d, 2, "height, width", false, "cross-correlation", "outputs, inputs";
+    conv3d, Conv3d, 3, "depth, height, width", false, "cross-correlation", "outputs, inputs";
+    conv_transpose1d, ConvTranspose1d, 1, "length", true, "transposed convolution", "inputs, outputs";
+    conv_transpose2d, ConvTranspose2d, 2, "height, width", true, "transposed convolution", "inputs, outputs";
 }

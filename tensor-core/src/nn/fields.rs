@@ -118,6 +118,7 @@ macro_rules! modules {
 modules! {
     [T] Tensor<T>, |this, to| to.tensor(this.raw.clone()), to.tensor(&mut this.raw);
     [] AnyTensor, |this, to| to.tensor(this.raw.clone()), to.tensor(&mut this.raw);
+    [] super::Upsample, |_this, _to| (), ();
     [M: Module + ?Sized] Box<M>, |this, to| M::visit(this, to), M::visit_mut(this, to);
     [M: Module + ?Sized] &mut M, |this, to| M::visit(this, to), M::visit_mut(this, to);
     [M: Module] Option<M>, |this, to| this.iter().for_each(|m| m.visit(to)), this.iter_mut().for_each(|m| m.visit_mut(to));
@@ -153,6 +154,8 @@ settings!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f
 crate::dtype::with_own_types!(settings!());
 settings!(bool, char, String, &str, DType, Quantization, crate::backend::Device, ());
 settings!(super::Activation, super::Reduction, super::CrossEntropyLoss, super::MseLoss, super::BceWithLogitsLoss);
+settings!(super::L1Loss, super::SmoothL1Loss, super::KlDivLoss, super::BceLoss, super::NllLoss);
+settings!(super::Interpolation, super::Sampler);
 impl<T: ?Sized> Setting for std::marker::PhantomData<T> {}
 impl<S: Setting> Setting for Option<S> {}
 impl<S: Setting> Setting for Vec<S> {}

@@ -49,8 +49,9 @@ impl<T: Float> Linear<T> {
     }
 
     /// From `[.., inputs]` to `[.., outputs]`.
+    // The compiler shows the next signature when the dtypes differ, and its comment with it.
     #[track_caller]
-    pub fn forward(&self, x: &Tensor<T>) -> Tensor<T> {
+    pub fn forward(&self, x: &Tensor<T> /* of the layer's dtype: pass `&x.cast()` */) -> Tensor<T> {
         x.linear(&self.weight, self.bias.as_ref())
     }
 }

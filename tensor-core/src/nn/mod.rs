@@ -2,13 +2,16 @@
 //!
 //! Layers are batch-first. Their state-dict keys and default settings are PyTorch's, so its checkpoints load unchanged.
 
+mod adaptive;
 mod attention;
 mod batch_norm;
+mod batches;
 mod conv;
 mod describe;
 mod dropout;
 mod embedding;
 pub(crate) mod fields;
+mod group_norm;
 pub(crate) mod init;
 mod linear;
 mod load;
@@ -16,27 +19,44 @@ mod module;
 mod norm;
 mod pool;
 mod recurrent;
+mod sample;
 mod transformer;
 pub(crate) mod visit;
 
 pub use crate::ops::layers::attention::{scaled_dot_product_attention, scaled_dot_product_attention_with};
 pub use crate::ops::layers::batch_norm::batch_norm;
 pub use crate::ops::layers::cross_entropy::{CrossEntropyLoss, cross_entropy};
+pub use crate::ops::layers::divergences::{
+    BceLoss, KlDivLoss, L1Loss, SmoothL1Loss, binary_cross_entropy, kl_div, l1_loss, smooth_l1_loss,
+};
 pub use crate::ops::layers::dropout::dropout;
+pub use crate::ops::layers::group_norm::{group_norm, instance_norm};
+pub use crate::ops::layers::interpolate::{Interpolation, Upsample, interpolate};
 pub use crate::ops::layers::loss::{BceWithLogitsLoss, MseLoss, Reduction, binary_cross_entropy_with_logits, mse_loss};
 pub use crate::ops::layers::masks::Masks;
+pub use crate::ops::layers::nll::{NllLoss, nll_loss};
 pub use crate::ops::layers::norm::{layer_norm, rms_norm};
-pub use attention::{KvCache, MultiheadAttention, MultiheadAttentionBuilder};
+pub use crate::ops::layers::pixels::{pixel_shuffle, pixel_unshuffle};
+pub use crate::ops::layers::similarity::{cosine_similarity, normalize};
+pub use adaptive::*;
+pub use attention::{KvCache, MultiheadAttention, MultiheadAttentionBuilder, RotaryEmbedding};
 pub use batch_norm::{BatchNorm, BatchNormBuilder};
-pub use conv::{Conv1d, Conv2d, ConvBuilder, ConvOptions, conv1d, conv2d};
+pub use batches::Batches;
+pub use conv::{
+    Conv1d, Conv2d, Conv3d, ConvBuilder, ConvOptions, ConvTranspose1d, ConvTranspose2d, conv_transpose1d,
+    conv_transpose2d, conv1d, conv2d, conv3d,
+};
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use fields::{Buffer, Training};
+pub use group_norm::{GroupNorm, GroupNormBuilder, InstanceNorm};
 pub use linear::Linear;
+pub use load::{LoadOptions, LoadReport};
 pub use module::Module;
 pub use norm::{LayerNorm, NormBuilder, RmsNorm};
 pub use pool::{AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d};
 pub use recurrent::{Gru, Lstm, RecurrentBuilder};
+pub use sample::Sampler;
 pub use transformer::{
     Activation, Transformer, TransformerBuilder, TransformerDecoder, TransformerDecoderLayer, TransformerEncoder,
     TransformerEncoderLayer,

@@ -1,16 +1,17 @@
 //! The trait of whatever holds parameters.
 
+use super::load::{LoadOptions, LoadReport};
 use super::visit::{self, Visitor, VisitorMut};
 use crate::backend::{Array, Device};
 use crate::error::{OrPanic, Result};
-use crate::tensor::{AnyTensor, Raw, TensorMap, enable_grad};
+use crate::tensor::{AnyTensor, Edge, Raw, TensorMap, enable_grad};
 use std::collections::HashMap;
 
 /// A model, or a part of one. [Derive](derive@super::Module) it.
 ///
 /// A tracked tensor field is a parameter. An untracked one is saved, but not trained. Fields that hold
 /// clones of one leaf are tied: they are counted and updated as one. That goes for a clone of a whole
-/// module too; for an independent copy, load its state dict into a new one. Each field holds its own values,
+/// module too; for an independent one, use [`deep_copy`](Self::deep_copy). Each field holds its own values,
 /// so step and load a module that holds all sides of a tie.
 ///
 /// ```
@@ -56,7 +57,40 @@ pub trait Module {
     /// # Errors
     /// One error lists every missing, extra and mismatched key, and the module is left as it was.
     fn load_state_dict(&mut self, state: &TensorMap) -> Result<()> {
-        super::load::load(visit::tensors_mut(self), state)
+        self.load_state_dict_with(state, &LoadOptions::new()).map(drop)
+    }
+
+    /// [`load_state_dict`](Self::load_state_dict) for the keys under a prefix, or for only those that both sides have.
+    ///
+    /// ```
+    /// use tensor_core::{nn, prelude::*};
+    ///
+    /// let mut state = TensorMap::new();
+    /// state.insert("model.head.weight", Tensor::<f32>::ones([2, 3]));
+    /// let options = nn::LoadOptions::new().prefix("model.head").strict(false);
+    /// let report = nn::Linear::<f32>::new(3, 2).load_state_dict_with(&state, &options)?;
+    /// assert_eq!(report.missing, ["model.head.bias"]);
+    /// # Ok::<(), tensor_core::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// A wrong shape or dtype is one even if the load is not strict, and so is a prefix that no key has.
+    fn load_state_dict_with(&mut self, state: &TensorMap, options: &LoadOptions) -> Result<LoadReport> {
+        super::load::load(visit::tensors_mut(self), state, options)
+    }
+
+    /// A copy whose parameters are its own, where those of a clone are tied to this module's. Ties within it stay, and
+    /// it has no gradients yet. The elements are shared until either side changes.
+    #[doc(alias = "deepcopy")]
+    #[must_use]
+    #[track_caller]
+    fn deep_copy(&self) -> Self
+    where
+        Self: Clone,
+    {
+        let mut copy = self.clone();
+        untie(visit::tensors_mut(&mut copy));
+        copy
     }
 
     /// Moves every tensor to `device`, in place, with its gradient. Leaves stay leaves, and ties stay.
@@ -126,6 +160,15 @@ pub trait Module {
 fn named(op: &str, tensors: Vec<(String, Raw)>, pick: fn(Raw) -> Option<Raw>) -> Result<TensorMap> {
     visit::check_paths(op, &tensors)?;
     Ok(tensors.into_iter().filter_map(|(path, raw)| Some((path, AnyTensor { raw: pick(raw)? }))).collect())
+}
+
+#[track_caller]
+fn untie(fields: Vec<(String, &mut Raw)>) {
+    let mut leaves = HashMap::new();
+    for (_, field) in fields {
+        let (identity, new) = (visit::leaf(field).map(Edge::identity), Edge::leaf());
+        field.origin = identity.map(|identity| leaves.entry(identity).or_insert(new).clone());
+    }
 }
 
 #[track_caller]

@@ -109,10 +109,11 @@ impl Raw {
     }
 
     #[track_caller]
-    fn repeat_interleave(&self, count: usize, axis: i128) -> Result<Raw> {
+    pub(crate) fn repeat_interleave(&self, count: usize, axis: i128) -> Result<Raw> {
         const OP: &str = "repeat_interleave";
         let axis = axis_index(OP, axis, self.shape())? as i128;
-        let sizes: Vec<_> = (0..=self.rank() as i128).map(|at| if at == axis + 1 { count as i128 } else { -1 }).collect();
+        let sizes: Vec<_> =
+            (0..=self.rank() as i128).map(|at| if at == axis + 1 { count as i128 } else { -1 }).collect();
         self.unsqueeze(axis + 1)?.expand_written(OP, &sizes)?.flatten(axis, axis + 1)
     }
 
@@ -143,7 +144,10 @@ impl Raw {
         for (index, (before, after)) in super::rearrange::pairs(OP, pads, shape)?.into_iter().enumerate() {
             // As in PyTorch, a negative pad crops first, and the rest wraps around.
             if before.max(after).max(0) > shape[index] as i128 + before.min(0) + after.min(0) {
-                bail!(Shape, "{OP}: the pads {before} and {after} are out of range for axis {index} of shape {shape:?}");
+                bail!(
+                    Shape,
+                    "{OP}: the pads {before} and {after} are out of range for axis {index} of shape {shape:?}"
+                );
             }
             if before < 0 || after < 0 {
                 result = result.slice(OP, &super::rearrange::inside(-before, -after).along(index))?;

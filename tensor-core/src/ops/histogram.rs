@@ -42,7 +42,10 @@ impl<T: Element> Tensor<T> {
     fn bins(&self, weights: &[usize]) -> Result<usize> {
         let shape = self.raw.shape();
         if shape.len() != 1 || weights != shape {
-            bail!(Shape, "bincount: needs a vector, and a weight for each element, not shapes {shape:?} and {weights:?}");
+            bail!(
+                Shape,
+                "bincount: needs a vector, and a weight for each element, not shapes {shape:?} and {weights:?}"
+            );
         }
         self.raw.read("bincount");
         if shape == [0] {

@@ -38,7 +38,7 @@ pub(crate) use cast::position;
 pub use cast::promote;
 pub use create::{to_tensor, try_to_tensor};
 pub use indices::Indices;
-pub use scatter_reduce::Reduce;
 pub use matmul::TensorOperand;
 pub use quantized::Quantized;
 pub use reduce::{Expected, Tolerance};
+pub use scatter_reduce::Reduce;

@@ -68,7 +68,10 @@ impl<T: Element> Tensor<T> {
     {
         let other = HoldsRaw::raw_of(&other).clone().typed::<T>();
         let (axes, other_axes) = (axes.written_sizes(), other_axes.written_sizes());
-        Tensor::einsum(&contraction(self.raw.shape(), other.raw.shape(), &axes, &other_axes).or_panic(), &[self, &other])
+        Tensor::einsum(
+            &contraction(self.raw.shape(), other.raw.shape(), &axes, &other_axes).or_panic(),
+            &[self, &other],
+        )
     }
 }
 

@@ -183,7 +183,10 @@ fn take_along(x: &Raw, index: &Raw, axis: i128) -> Result<Raw> {
     let (at, shape, given) = (axis_index(OP, axis, x.shape())?, x.shape(), index.shape());
     let fits = |(other, (&a, &b)): (usize, (&usize, &usize))| other == at || a == b || a == 1 || b == 1;
     if shape.len() != given.len() || !shape.iter().zip(given).enumerate().all(fits) {
-        bail!(Shape, "{OP}: an index of shape {given:?} must have the axes of {shape:?}, and broadcast along all but {at}");
+        bail!(
+            Shape,
+            "{OP}: an index of shape {given:?} must have the axes of {shape:?}, and broadcast along all but {at}"
+        );
     }
     let mut both = [x.clone(), wrapped(x, at, index)?.raw];
     let none = Cut::Range { start: 0, end: Some(0), step: 1 }.along(at);

@@ -33,11 +33,15 @@ fn places(windows: Tensor<i64>, within: Tensor<i64>, step: usize) -> Tensor<i64>
 
 impl Raw {
     #[track_caller]
-    fn unfold(&self, axis: i128, size: usize, step: usize) -> Result<Raw> {
+    pub(crate) fn unfold(&self, axis: i128, size: usize, step: usize) -> Result<Raw> {
         let (axis, layout) = (axis_index("unfold", axis, self.shape())?, self.array.layout());
         let (len, stride) = (self.shape()[axis], layout.strides()[axis]);
         if size > len || step == 0 {
-            bail!(Shape, "unfold: axis {axis} of shape {:?} has no windows of size {size} and step {step}", self.shape());
+            bail!(
+                Shape,
+                "unfold: axis {axis} of shape {:?} has no windows of size {size} and step {step}",
+                self.shape()
+            );
         }
         if self.trace.is_some() {
             // A program has no overlapping views. The start past the end is that of an empty window.

@@ -8,7 +8,8 @@ use crate::layout::{Axis, Dims, Shape, axis_index, count, stretches_to};
 use crate::tensor::{Backward, Op, Raw, Tensor, trace};
 
 impl<T: Element> Tensor<T> {
-    /// The same elements in the same order, under another shape. One size may be -1, and is inferred.
+    /// The same elements in the same order, under another shape. One size may be -1, and is inferred. Beside a
+    /// `usize` that takes a tuple, since an array has one type: `x.reshape((batch, -1))`.
     ///
     /// The result is a view where strides allow it, and else a copy.
     #[doc(alias = "view")]
@@ -122,11 +123,16 @@ impl<T: Element> Tensor<T> {
     }
 }
 
+/// The compiler suggests `usize::MAX` for the -1 of `[batch, -1]`.
+const NOT_MINUS_ONE: &str =
+    "the element count overflows; to put -1 beside a `usize`, write a tuple, as in `(batch, -1)`";
+
 /// Sizes that multiply to `total`, with the one that is -1 worked out. The error is only the cause.
 fn infer(written: &[i128], total: usize) -> Result<Dims, String> {
     let (mut sizes, mut open) = (Dims::new(), None);
     for (axis, &size) in written.iter().enumerate() {
         match usize::try_from(size) {
+            Ok(usize::MAX) if total != 0 => return Err(NOT_MINUS_ONE.into()),
             Ok(size) => sizes.push(size),
             Err(_) if size != -1 => return Err(format!("{size} is not a size")),
             Err(_) if open.replace(axis).is_some() => return Err("only one size may be -1".into()),
@@ -317,6 +323,9 @@ impl Raw {
         };
         match sizes.iter().enumerate().map(resolve).collect::<Option<Dims>>() {
             Some(shape) if stretches_to(from, &shape) => expanded(op, &[self], &shape, || View::Expand(sizes.to_vec())),
+            Some(shape) if shape.contains(&usize::MAX) => {
+                bail!(Shape, "{op}: shape {from:?} can't broadcast to {sizes:?}: {NOT_MINUS_ONE}")
+            }
             Some(_) => bail!(Shape, "{op}: shape {from:?} can't broadcast to {sizes:?}"),
             None => bail!(
                 Shape,

@@ -19,7 +19,13 @@ const CLASSES: [(&str, &[Family]); 9] = [
 ];
 
 pub fn table(rows: &[Row]) -> TokenStream {
-    let mut out = TokenStream::from_iter([dtype_enum(rows), table_macro(rows), conversions(rows), promotions(rows)]);
+    let mut out = TokenStream::from_iter([
+        dtype_enum(rows),
+        table_macro(rows),
+        dispatch(rows),
+        conversions(rows),
+        promotions(rows),
+    ]);
     out.extend(rows.iter().map(classes));
     out
 }
@@ -120,6 +126,36 @@ fn table_macro(rows: &[Row]) -> TokenStream {
         /// `table!(Class, |T| entry)`: a `Table` with one entry for each dtype `T` of a class.
         macro_rules! table { #(#arms)* }
         pub(crate) use table;
+    }
+}
+
+/// What `with_dtype!` expands to, in its user's crate.
+fn dispatch(rows: &[Row]) -> TokenStream {
+    let arms = CLASSES.iter().map(|(name, families)| {
+        let class = format_ident!("{name}");
+        let members: Vec<_> =
+            rows.iter().filter(|row| families.contains(&row.family)).map(|row| &row.variant).collect();
+        quote!((#class, $dtype:expr, $T:ident, $body:expr) => {
+            match $dtype {
+                #($crate::DType::#members => {
+                    type $T = $crate::__private::types::#members;
+                    ::core::result::Result::Ok($body)
+                })*
+                other => ::core::result::Result::Err(
+                    $crate::__private::outside_class(other, #name, &[#($crate::DType::#members),*]),
+                ),
+            }
+        };)
+    });
+    let types = rows.iter().map(|Row { variant, ty, .. }| quote!(pub type #variant = #ty;));
+    quote! {
+        #[doc(hidden)]
+        #[macro_export]
+        macro_rules! __match_dtype { #(#arms)* }
+
+        /// Each dtype under the name of its `DType`.
+        #[allow(missing_docs)]
+        pub mod types { #(#types)* }
     }
 }
 

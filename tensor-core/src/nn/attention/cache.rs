@@ -1,7 +1,7 @@
 //! The keys and values of the positions that have been decoded so far.
 
 use crate::backend::Array;
-use crate::dtype::{Float, Integer};
+use crate::dtype::{DType, Float, Integer};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Dims;
 use crate::ops::layers::attention::{Settings, attend};
@@ -19,7 +19,7 @@ const LEAST_ROOM: usize = 32;
 /// step writes only its own positions. If gradients are tracked each step copies the cache instead, so decode
 /// inside [`no_grad`](crate::no_grad). A clone is cheap, and goes its own way.
 ///
-/// Attention keeps half-precision keys and values as f32, so that no step converts the earlier ones.
+/// It holds the keys and values in their own dtype and with their own heads, which may be fewer than the queries'.
 /// A program can't keep a cache from run to run, so a trace that writes to one from outside fails.
 #[doc(alias = "past_key_values")]
 #[derive(Clone, Default)]
@@ -33,6 +33,8 @@ pub(super) struct Store {
     /// The keys and the values, each with room for `len` positions or more along its last axis but one.
     buffers: Option<[Raw; 2]>,
     len: usize,
+    /// What they are rounded to, if not to their own dtype.
+    dtype: Option<DType>,
     home: trace::Home,
     /// For a decoder: the source and the weights that were last seen, and the keys and values made from them.
     pub source: Option<(Vec<Array>, [Raw; 2])>,
@@ -42,6 +44,11 @@ impl<T: Float> KvCache<T> {
     /// An empty cache, which holds no memory.
     pub fn new() -> KvCache<T> {
         KvCache::default()
+    }
+
+    /// An empty cache that rounds the keys and values to `S`: `stored_as::<f16>()` halves the memory of an f32 model's.
+    pub fn stored_as<S: Float>() -> KvCache<T> {
+        KvCache { store: Store { dtype: Some(S::DTYPE), ..Store::default() }, dtype: PhantomData }
     }
 
     /// The number of cached positions, which is the position of the next one.
@@ -92,11 +99,11 @@ impl<T: Float> KvCache<T> {
         if !self.store.home.admits("KvCache", &[&key.raw, &value.raw]) {
             // The trace has failed. It runs to its end on a copy, which spares this cache.
             let [keys, values] = self.store.clone().stage([&key.raw, &value.raw]).or_panic();
-            return (keys.typed(), values.typed());
+            return (keys.cast(T::DTYPE).or_panic().typed(), values.cast(T::DTYPE).or_panic().typed());
         }
         let [keys, values] = self.store.stage([&key.raw, &value.raw]).or_panic();
         self.store.len = positions(&keys);
-        (keys.typed(), values.typed())
+        (keys.cast(T::DTYPE).or_panic().typed(), values.cast(T::DTYPE).or_panic().typed())
     }
 
     /// [`append`](Self::append), then [`scaled_dot_product_attention`](super::scaled_dot_product_attention) to all
@@ -131,7 +138,7 @@ impl Store {
         // A failed trace runs to its end on a copy, which spares this cache.
         let mut copy = (!self.home.admits("KvCache", &[key, value])).then(|| self.clone());
         let store = copy.as_mut().unwrap_or(self);
-        let [keys, values] = store.stage([&key.widened()?, &value.widened()?])?;
+        let [keys, values] = store.stage([key, value])?;
         let result = attend([query, &keys, &values], masks, Settings { dropout, scale: None, past: store.len })?;
         store.len = positions(&keys);
         Ok(result)
@@ -139,7 +146,9 @@ impl Store {
 
     /// Writes past the end and gives all the keys and values. They count only once the caller has moved the end.
     #[track_caller]
-    fn stage(&mut self, new @ [key, value]: [&Raw; 2]) -> Result<[Raw; 2]> {
+    fn stage(&mut self, [key, value]: [&Raw; 2]) -> Result<[Raw; 2]> {
+        let dtype = self.dtype.unwrap_or(key.dtype());
+        let new @ [key, value] = [&key.cast(dtype)?, &value.cast(dtype)?];
         if key.rank() < 2 || value.rank() < 2 || positions(key) != positions(value) {
             bail!(
                 Shape,
@@ -179,10 +188,6 @@ impl Store {
 fn extend(buffer: &mut Raw, len: usize, new: &Raw) -> Result<Raw> {
     let (axis, total) = (new.rank() - 2, len + positions(new));
     let recorded = |x: &Raw| x.trace.is_some() || x.origin.is_some() && is_grad_enabled();
-    if buffer.dtype() != new.dtype() {
-        // `append` and `attend` took turns. The values came from the narrower dtype, so none is rounded.
-        *buffer = buffer.cast(new.dtype())?;
-    }
     if len == 0 && recorded(new) {
         *buffer = new.clone();
         return Ok(new.clone());

@@ -28,9 +28,9 @@ pub use arithmetic::*;
 pub use compare::*;
 pub use complex_parts::*;
 pub use composed::*;
-pub use special::*;
 pub use gradient::replay;
 pub use logic::*;
+pub use special::*;
 pub use transcendental::*;
 
 use super::layers::{batch_norm, cross_entropy, dropout, loss, recurrent};

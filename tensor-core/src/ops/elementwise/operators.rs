@@ -91,6 +91,35 @@ number_first! {
     i64, Integer: shift_left Shl::shl, shift_right Shr::shr;
 }
 
+/// Nothing implements it, so the operators that it bounds are never picked, and a literal is still inferred.
+#[diagnostic::on_unimplemented(
+    message = "an `{Self}` can't stand on the left of a tensor",
+    label = "a number on the left must be an `f64` or an `i64`",
+    note = "put the tensor first, as in `&x * scale`, or widen the number, as in `f64::from(scale) * &x`"
+)]
+pub trait LeftOperand<T> {}
+
+macro_rules! refused_first {
+    ($($Trait:ident::$method:ident),*) => {$(
+        refused_first!(@tensor Tensor<T>, $Trait::$method);
+        refused_first!(@tensor &Tensor<T>, $Trait::$method);
+    )*};
+    (@tensor $tensor:ty, $Trait:ident::$method:ident) => {
+        #[doc(hidden)]
+        impl<T: Differentiable> ops::$Trait<$tensor> for f32
+        where
+            f32: LeftOperand<T>,
+        {
+            type Output = Tensor<T>;
+
+            fn $method(self, other: $tensor) -> Tensor<T> {
+                ops::$Trait::$method(f64::from(self), other)
+            }
+        }
+    };
+}
+refused_first!(Add::add, Sub::sub, Mul::mul, Div::div);
+
 macro_rules! unary {
     ($($receiver:ty, $class:ident, $op:ident, $Trait:ident::$method:ident;)*) => {$(
         impl<T: $class> ops::$Trait for $receiver {

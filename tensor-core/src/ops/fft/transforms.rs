@@ -121,7 +121,8 @@ pub fn to_real(op: &'static str, x: &Raw, len: usize, axes: &[i128]) -> Result<R
 fn along(op: &'static str, x: &Raw, axis: usize, transform: Transform) -> Result<Raw> {
     let mut order: Dims = (0..x.rank()).collect();
     order.swap(axis, x.rank() - 1);
-    let rows = x.array.view(x.array.layout().permute(&order)).host().and_then(|rows| transform.run(rows)?.to(x.device()));
+    let rows =
+        x.array.view(x.array.layout().permute(&order)).host().and_then(|rows| transform.run(rows)?.to(x.device()));
     let rows = rows.map_err(|error| error.within(op))?;
     Ok(Op::new(op, &[x]).finish(rows.view(rows.layout().permute(&order)), |_| {
         move |back: &Backward| back.each(|_| along(op, back.grad(), axis, transform.adjoint()))

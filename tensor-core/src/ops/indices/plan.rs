@@ -67,7 +67,8 @@ impl Plan {
             axis += pick.span();
         }
         plan.place = plan.place();
-        let mut all: Vec<Raw> = plan.lookups.iter().flat_map(|lookup| &lookup.positions).map(|x| x.raw.clone()).collect();
+        let mut all: Vec<Raw> =
+            plan.lookups.iter().flat_map(|lookup| &lookup.positions).map(|x| x.raw.clone()).collect();
         if all.len() > 1 {
             Raw::broadcast_together(op, &mut all)?;
         }

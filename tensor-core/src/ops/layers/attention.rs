@@ -3,7 +3,7 @@
 use super::dropout::dropout;
 use super::masks::Masks;
 use super::unfused::recorded;
-use super::{blocks, composed, fused_gradients, recorded_gradients};
+use super::{blocks, composed, fused_gradients, grouped, recorded_gradients};
 use crate::backend::layers::{self, Attention};
 use crate::backend::{Array, Device};
 use crate::dtype::Float;
@@ -19,9 +19,12 @@ pub(super) const OP: &str = "scaled_dot_product_attention";
 /// The leading axes are usually `[batch, heads]`, and broadcast. Strided heads are read in place, and the
 /// weights are never held in memory whole.
 ///
+/// With four axes or more, the keys and values may have fewer heads, if that number divides the queries'. Each then
+/// serves that many adjacent query heads, and the masks count the queries' heads.
+///
 /// # Panics
 /// If the shapes don't go together.
-#[doc(alias = "sdpa", alias = "attention")]
+#[doc(alias = "sdpa", alias = "attention", alias = "enable_gqa")]
 #[track_caller]
 pub fn scaled_dot_product_attention<T: Float>(
     query: &Tensor<T>,
@@ -64,13 +67,20 @@ pub(super) struct Weighting {
 }
 
 /// The shape of the scores.
-fn check([query, key, value]: [&[usize]; 3]) -> Result<Dims> {
+fn check([query, key, value]: [&[usize]; 3], shared: bool) -> Result<Dims> {
     let fault = match (query.split_last_chunk(), key.split_last_chunk(), value.split_last_chunk()) {
         (Some((q, &[queries, depth])), Some((k, &[keys, key_depth])), Some((v, &[values, _]))) => {
-            match layout::broadcast([q, k, v].into_iter()) {
+            let [k, v] = [k, v].map(Dims::from_slice).map(|mut leading| {
+                leading.iter_mut().rev().take(shared.into()).for_each(|heads| *heads = 1);
+                leading
+            });
+            match layout::broadcast([q, &k, &v].into_iter()) {
                 _ if depth != key_depth => "the query and the key differ in their last axis",
                 _ if keys != values => "there must be a value for each key",
                 Ok(leading) => return Ok(leading.into_iter().chain([queries, keys]).collect()),
+                Err(_) if q.len() > 1 && !shared => {
+                    "their leading axes don't broadcast, nor do the key's heads divide the query's"
+                }
                 Err(_) => "their leading axes don't broadcast",
             }
         }
@@ -81,15 +91,34 @@ fn check([query, key, value]: [&[usize]; 3]) -> Result<Dims> {
 
 #[track_caller]
 pub(crate) fn attend([query, key, value]: [&Raw; 3], masks: &Masks, settings: Settings) -> Result<Raw> {
-    let scores = check([query, key, value].map(Raw::shape))?;
+    let shapes = [query, key, value].map(Raw::shape);
+    let heads = grouped::heads(shapes);
+    let scores = check(shapes, heads.is_some())?;
     let last = query.rank() - 1;
     if settings.scale.is_none() {
         trace::read_size(OP, query, Some(last));
     }
     let scale = settings.scale.unwrap_or_else(|| (query.shape()[last].max(1) as f64).sqrt().recip());
-    let mut inputs = [query.widened()?, key.widened()?, value.widened()?];
-    let bias = composed!(inputs[0], additive(masks, &scores))?;
-    let mut weighting = Weighting { scale, causal: masks.causal.then_some(settings.past), bias, keep: None };
+    let bias = composed!(query, additive(masks, &scores))?;
+    let weighting = Weighting { scale, causal: masks.causal.then_some(settings.past), bias, keep: None };
+    match heads {
+        Some(heads) => grouped::attend([query, key, value], heads, weighting, scores, settings.dropout),
+        None => weigh([query, key, value], weighting, scores, settings.dropout),
+    }
+}
+
+/// Attention over leading axes that broadcast. The keys and values may have another float dtype than the queries.
+#[track_caller]
+pub(super) fn weigh(given: [&Raw; 3], mut weighting: Weighting, scores: Dims, dropout: f64) -> Result<Raw> {
+    let ([query, key, value], wide) = (given, given[0].dtype().compute());
+    // A few queries read half-precision keys where they are, so that a step of decoding does not copy the cache.
+    let is_data = |x: &Raw| x.trace.is_none() && (x.origin.is_none() || !is_grad_enabled()) && x.array.numel() > 0;
+    let narrow = key.dtype() != wide
+        && query.device() == Device::Cpu
+        && scores[scores.len() - 2] <= blocks::QUERIES
+        && given.into_iter().chain(&weighting.bias).all(is_data);
+    let own = if narrow { key.dtype() } else { wide };
+    let mut inputs = [query.widened()?, key.cast(own)?, value.cast(own)?];
     let all = || inputs.iter().chain(&weighting.bias);
     let has_kernel = layers::attention(all().map(|input| &input.array)).map_err(|error| error.within(OP))?.is_some();
 
@@ -97,10 +126,10 @@ pub(crate) fn attend([query, key, value]: [&Raw; 3], masks: &Masks, settings: Se
     let learned = is_grad_enabled() && weighting.bias.as_ref().is_some_and(|bias| bias.origin.is_some());
     let plain = traced || learned || inputs.iter().any(|input| input.array.numel() == 0);
     if !plain && !has_kernel && scores[scores.len() - 2] > blocks::QUERIES {
-        return blocks::attend(inputs.each_ref(), weighting, scores, settings.dropout)?.cast(query.dtype());
+        return blocks::attend(inputs.each_ref(), weighting, scores, dropout)?.cast(query.dtype());
     }
-    if settings.dropout != 0.0 {
-        weighting.keep = Some(composed!(inputs[0], kept(query.device(), &scores, settings.dropout))?);
+    if dropout != 0.0 {
+        weighting.keep = Some(composed!(inputs[0], kept(query.device(), &scores, dropout))?);
     }
     if plain || !has_kernel {
         return composed!(inputs[0], recorded(inputs.each_ref(), &weighting)).cast(query.dtype());
@@ -111,6 +140,9 @@ pub(crate) fn attend([query, key, value]: [&Raw; 3], masks: &Masks, settings: Se
         if own != leading {
             *input = input.expand(&[leading, matrix].concat())?;
         }
+    }
+    if narrow {
+        return Raw::from(weighting.lend(inputs.each_ref(), &scores, layers::attend_to_narrow)?).cast(query.dtype());
     }
     fused(inputs.each_ref(), weighting, scores)?.cast(query.dtype())
 }

@@ -27,6 +27,13 @@ impl Convolution {
         output(name(axes), self.geometry(axes, x, weight, bias)?, x, weight, bias)
     }
 
+    /// The transposed map, from `x` to the input of this `shape` that would give its shape.
+    #[track_caller]
+    pub fn spread(self, op: &str, axes: usize, x: &Raw, weight: &Raw, shape: [usize; 4]) -> Result<Raw> {
+        let geometry = x.zeros_of(&shape).and_then(|input| self.geometry(axes, &input, weight, None));
+        input_gradient(geometry.map_err(|error| error.within(op))?, weight, x)
+    }
+
     /// Checks the settings, and the weight's shape against them.
     pub fn check(self, op: &str, axes: usize, weight: [usize; 4]) -> Result<()> {
         for (name, sizes) in [("stride", &self.stride[..]), ("dilation", &self.dilation), ("kernel", &weight[2..])] {
@@ -114,6 +121,7 @@ fn bias_gradient<F: Float>(grad: &Raw) -> Raw {
     typed::<F>(grad).sum([0, 2, 3]).raw
 }
 
+#[track_caller]
 fn input_gradient(geometry: Geometry, weight: &Raw, grad: &Raw) -> Result<Raw> {
     let result = (layers::conv([&grad.array])?.input_gradient)(&geometry, &weight.array, &grad.array)?;
     Ok(Op::new("conv_input_gradient", &[weight, grad]).finish(result, |save| {

@@ -33,7 +33,7 @@ pub enum Reduction {
 impl Reduction {
     /// Reduces f32 or f64 terms, and casts the result to `T`.
     #[track_caller]
-    fn apply<T: Float>(self, terms: Raw) -> Tensor<T> {
+    pub(super) fn apply<T: Float>(self, terms: Raw) -> Tensor<T> {
         #[track_caller]
         fn typed<F: Float>(reduction: Reduction, terms: Tensor<F>) -> Tensor<F> {
             match reduction {
@@ -52,7 +52,7 @@ impl Reduction {
 
 /// Broadcasting `[n, 1]` against `[n]` would give a plausible and wrong loss, so the shapes must be equal.
 #[track_caller]
-fn widened_pair(op: &str, input: &Raw, target: &Raw) -> Result<[Argument<'static>; 2]> {
+pub(super) fn widened_pair(op: &str, input: &Raw, target: &Raw) -> Result<[Argument<'static>; 2]> {
     if input.shape() != target.shape() {
         bail!(
             Shape,

@@ -2,17 +2,27 @@
 //!
 //! A primitive works in f32 or f64. Half types are cast around it, so their results are rounded once.
 
+pub mod adaptive;
 pub mod attention;
 pub mod batch_norm;
 mod blocks;
 pub mod conv;
+mod conv_forms;
 pub mod cross_entropy;
+pub mod divergences;
 pub mod dropout;
+pub mod group_norm;
+mod grouped;
+pub mod interpolate;
 pub mod loss;
 pub mod masks;
+pub mod nll;
 pub mod norm;
+pub mod pixels;
 pub mod pool;
 pub mod recurrent;
+pub mod resample;
+pub mod similarity;
 mod unfused;
 
 use super::layers::conv::Convolution;

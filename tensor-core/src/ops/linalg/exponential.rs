@@ -39,7 +39,8 @@ fn series<T: Differentiable>(a: &Tensor<T>) -> Tensor<T> {
     let square = a.matmul(a);
     let (cube, fourth, identity) = (square.matmul(a), square.matmul(&square), on_diagonal(a).cast::<T>());
     let weight = |power: u32| (1..=power).map(f64::from).product::<f64>().recip();
-    let four = |at: u32| &cube * weight(at + 3) + &square * weight(at + 2) + a * weight(at + 1) + &identity * weight(at);
+    let four =
+        |at: u32| &cube * weight(at + 3) + &square * weight(at + 2) + a * weight(at + 1) + &identity * weight(at);
     let last = if T::DTYPE.part() == DType::Float64 { 16 } else { 8 };
     (0..last).step_by(4).rev().fold(four(last), |higher, at| higher.matmul(&fourth) + four(at))
 }

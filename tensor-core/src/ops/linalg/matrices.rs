@@ -1,7 +1,7 @@
 //! Batches of matrices: their checks, their way to a routine and back, and what the gradients share.
 
-use crate::backend::{Array, Device};
 use crate::backend::linalg::{self, Fault, Routine};
+use crate::backend::{Array, Device};
 use crate::dtype::{Differentiable, Element};
 use crate::error::{Result, bail};
 use crate::layout::Dims;

@@ -52,6 +52,11 @@ impl Generator {
         Generator(Philox { key: seed, stream: 0, position: 0 })
     }
 
+    /// One whose numbers repeat neither another epoch's, nor a seeded or unseeded thread's.
+    pub(crate) fn for_epoch(seed: u64, epoch: u64) -> Generator {
+        Generator(Philox { key: seed, stream: 1 << 63 | epoch, position: 0 })
+    }
+
     /// A copy of this thread's generator as it stands.
     #[doc(alias = "get_rng_state")]
     pub fn current() -> Generator {

@@ -57,7 +57,8 @@ impl<T: Element> Tensor<T> {
     where
         T: Float,
     {
-        let (q, along) = (Device::Cpu.scope(|| to_tensor::<f64>(q)), Along::new("quantile", &axes, &self.raw).or_panic());
+        let (q, along) =
+            (Device::Cpu.scope(|| to_tensor::<f64>(q)), Along::new("quantile", &axes, &self.raw).or_panic());
         if let Some(bad) = q.to_vec().into_iter().find(|q| !(0.0..=1.0).contains(q)) {
             panic!("quantile: q must be from 0 to 1, but it is {bad}");
         }

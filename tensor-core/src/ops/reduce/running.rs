@@ -54,7 +54,8 @@ impl<T: Element> Tensor<T> {
                 let mut positions = rows.arange_along(-1).expand_as(&rows);
                 // After each step, a position is that of the leader among twice as many.
                 for reach in doublings(x, at) {
-                    let (later, earlier) = (positions.slice((Ellipsis, reach..)), positions.slice((Ellipsis, ..-reach)));
+                    let (later, earlier) =
+                        (positions.slice((Ellipsis, reach..)), positions.slice((Ellipsis, ..-reach)));
                     let (new, old) = (rows.gather(-1, &later), rows.gather(-1, &earlier));
                     let leads = new.is_nan() | if greatest { new.ge(old) } else { new.le(old) };
                     positions = Tensor::cat(&[positions.slice((Ellipsis, ..reach)), leads.if_else(later, earlier)], -1);

@@ -6,10 +6,13 @@
 pub mod attention;
 pub mod batch_norm;
 pub mod conv;
+pub mod group_norm;
+pub mod narrow_keys;
 pub mod norm;
 mod panels;
 pub mod pool;
 pub mod recurrent;
+pub mod resample;
 mod rows;
 
 use super::matmul;

@@ -38,7 +38,8 @@ fn leaders<T: Ordered>(x: &Array, axis: usize, greatest: bool) -> Result<[Array;
     let Split { len, inner, .. } = Split::at(x.shape(), axis);
     let (mut values, mut positions) = (x.copied()?, Array::zeros(kind::<i64>(), x.shape())?);
     let planes = values.data_mut::<T>().expect("the array is new").chunks_mut(len * inner);
-    let mut planes: Vec<_> = planes.zip(positions.data_mut().expect("the array is new").chunks_mut(len * inner)).collect();
+    let mut planes: Vec<_> =
+        planes.zip(positions.data_mut().expect("the array is new").chunks_mut(len * inner)).collect();
     threads::for_parts(&mut planes, 1, GRAIN.div_ceil(len * inner), &|_, planes: &mut [(&mut [T], &mut [i64])]| {
         for (values, positions) in planes {
             for column in 0..inner {

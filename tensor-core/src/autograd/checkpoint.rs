@@ -1,0 +1,123 @@
+//! Trades memory for time: a function runs again in the backward pass.
+
+use super::bundle::{Tensors, pack, unpack};
+use super::{GradInputs, engine};
+use crate::backend::{Array, Device};
+use crate::dtype::kind;
+use crate::error::{OrPanic, Result, bail};
+use crate::layout::Dims;
+use crate::ops::random::Generator;
+use crate::tensor::{Backward, Edge, Op, Raw, enable_grad, is_grad_enabled};
+use std::collections::{HashMap, HashSet};
+
+/// Applies `function` to `inputs`, and keeps only those for the backward pass, which applies it again.
+///
+/// Gradients of any order reach the inputs and every tracked tensor that `function` captures, such as the weights of a
+/// cloned layer. The second run draws the same random numbers, so dropout drops the same elements. It must compute
+/// the same, and whatever else it does happens twice. A clone of a `BatchNorm` updates its own running statistics, not
+/// the original's.
+///
+/// ```
+/// use tensor_core::{autograd, nn, prelude::*};
+///
+/// let (layer, x) = (nn::Linear::<f32>::new(3, 3), Tensor::<f32>::randn([2, 3]));
+/// let shared = layer.clone();
+/// let y = autograd::checkpoint(&x, move |x| nn::dropout(&shared.forward(x).tanh(), 0.5, true));
+/// y.sum(..).backward();
+/// assert!(layer.weight.grad().is_some());
+/// ```
+#[doc(alias = "recompute", alias = "remat")]
+#[track_caller]
+pub fn checkpoint<I: GradInputs<Gradients: Tensors>, Results: Tensors>(
+    inputs: I,
+    function: impl Fn(&I::Gradients) -> Results + Send + Sync + 'static,
+) -> Results {
+    let (raws, setting) = (inputs.raws(), Setting::current());
+    let arguments = inputs.rebuild(&mut raws.iter().map(|&raw| raw.clone()));
+    let ((mut results, form), (_, arguments_form)) = (unpack(function(&arguments)), unpack(arguments));
+    let again = move |inputs: &[Raw]| unpack(function(&pack(&arguments_form, inputs))).0;
+    record(&raws, &mut results, setting, Box::new(again)).or_panic();
+    pack(&form, &results)
+}
+
+/// What a run starts from.
+struct Setting {
+    generator: Generator,
+    device: Device,
+    /// The nodes that are younger belong to the run.
+    age: u64,
+}
+
+impl Setting {
+    fn current() -> Setting {
+        Setting { generator: Generator::current(), device: Device::current(), age: Edge::leaf().identity() }
+    }
+}
+
+type Function = Box<dyn Fn(&[Raw]) -> Vec<Raw> + Send + Sync>;
+
+/// Puts one node in place of the graph that the first run made.
+#[track_caller]
+fn record(inputs: &[&Raw], results: &mut [Raw], first: Setting, again: Function) -> Result<()> {
+    let places: Vec<usize> = (0..results.len()).filter(|&place| results[place].origin.is_some()).collect();
+    if places.is_empty() || !is_grad_enabled() {
+        return Ok(());
+    }
+    let sources = sources(results, first.age)?;
+    let keys: HashMap<_, _> = sources.iter().flat_map(|source| &source.origin).map(engine::key).zip(0..).collect();
+    let shapes: Vec<_> = results.iter().map(|result| Dims::from_slice(result.shape())).collect();
+    let mut tracked: Vec<Raw> = places.iter().map(|&place| results[place].detached()).collect();
+    Op::new("checkpoint", &Vec::from_iter(&sources)).finish_all(&mut tracked, |save| {
+        inputs.iter().for_each(|input| _ = save.tensor(input));
+        let places = places.clone();
+        move |back: &Backward| {
+            const DIFFERS: &str = "its function did not compute the same when it ran again";
+            let age = Edge::leaf().identity();
+            let results = first.device.scope(|| first.generator.clone().scope(|| enable_grad(|| again(back.saved))));
+            if !results.iter().map(Raw::shape).eq(shapes.iter().map(|shape| &shape[..])) {
+                bail!(Autograd, "{DIFFERS}");
+            }
+            let mut seeds = Vec::new();
+            for (result, &place) in places.iter().enumerate() {
+                let Some(root) = results[place].origin.clone() else { bail!(Autograd, "{DIFFERS}") };
+                seeds.extend(back.grad_of(result).map(|grad| (root, grad.clone())));
+            }
+            drop(results);
+            let mut gradients = crate::tensor::Gradients::from_elem(None, keys.len());
+            for (edge, gradient) in engine::until(seeds, age)? {
+                match keys.get(&engine::key(&edge)) {
+                    Some(&source) => gradients[source] = Some(gradient),
+                    None if edge.node.age < age => bail!(Autograd, "{DIFFERS}"),
+                    // A leaf that the function makes for itself.
+                    None => {}
+                }
+            }
+            Ok(gradients)
+        }
+    });
+    places.into_iter().zip(tracked).for_each(|(place, result)| results[place] = result);
+    Ok(())
+}
+
+/// Where the graph of `results` ends or gets older than `age`, as tensors with the right device and no elements.
+fn sources(results: &[Raw], age: u64) -> Result<Vec<Raw>> {
+    let mut pending: Vec<_> =
+        results.iter().filter_map(|result| Some((result.origin.as_ref()?, result.device()))).collect();
+    let (mut seen, mut found) = (HashSet::new(), Vec::new());
+    while let Some((edge, device)) = pending.pop() {
+        let (node, outside) = (&edge.node, edge.node.age < age || edge.is_leaf());
+        match (seen.insert((node.age, outside.then_some(edge.result))), outside) {
+            (false, _) => {}
+            (true, true) => {
+                found.push(Raw { origin: Some(edge.clone()), ..Array::zeros_on(device, kind::<bool>(), &[0])?.into() });
+            }
+            (true, false) => {
+                let device = |input: usize| node.devices.get(input).copied().unwrap_or_default();
+                pending.extend(
+                    node.inputs.iter().enumerate().filter_map(|(input, edge)| Some((edge.as_ref()?, device(input)))),
+                );
+            }
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,154 @@
+//! Transposed convolutions and those of volumes, in terms of the convolution of images.
+
+use super::conv::Convolution;
+use crate::backend::Device;
+use crate::error::{Result, bail};
+use crate::layout::Cut;
+use crate::ops::elementwise::{add, apply_raw};
+use crate::tensor::Argument::Owned;
+use crate::tensor::{Raw, trace};
+
+impl Convolution {
+    /// The transpose of this convolution, with `extra` more positions at the end of each axis. The tensors have four
+    /// axes, of which the third is not the user's if `axes` is 1.
+    #[track_caller]
+    pub fn transposed(
+        self,
+        (op, axes): (&'static str, usize),
+        extra: [usize; 2],
+        [x, weight]: [&Raw; 2],
+        bias: Option<&Raw>,
+    ) -> Result<Raw> {
+        let Convolution { stride, padding, dilation, groups } = self;
+        let [input, kernel] = [x, weight].map(|raw| <[usize; 4]>::try_from(raw.shape()).expect("it has four axes"));
+        let [shown_input, shown_weight] = [input, kernel].map(|shape| [&shape[..2], &shape[4 - axes..]].concat());
+        self.check_transposed(op, axes, extra, kernel)?;
+        if input[1] != kernel[0] {
+            let (has, takes) = (input[1], kernel[0]);
+            bail!(
+                Shape,
+                "{op}: an input of shape {shown_input:?} has {has} channels, but a weight of {shown_weight:?} takes {takes}"
+            );
+        }
+        let outputs = kernel[1].saturating_mul(groups);
+        if let Some(bias) = bias.filter(|bias| bias.shape() != [outputs]) {
+            bail!(
+                Shape,
+                "{op}: a weight of shape {shown_weight:?} needs a bias of [{outputs}], not {:?}",
+                bias.shape()
+            );
+        }
+        Device::of([x, weight].into_iter().chain(bias).map(|raw| &raw.array)).map_err(|error| error.within(op))?;
+        let reach = [0, 1].map(|axis| (kernel[2 + axis] as i128 - 1).saturating_mul(dilation[axis] as i128));
+        let sizes = [0, 1].map(|axis| {
+            let whole = (input[2 + axis] as i128 - 1).saturating_mul(stride[axis] as i128).saturating_add(reach[axis]);
+            whole.saturating_add(extra[axis] as i128 + 1 - 2 * padding[axis] as i128)
+        });
+        let (Ok(height @ 1..), Ok(width @ 1..), false) =
+            (sizes[0].try_into(), sizes[1].try_into(), input[2..].contains(&0))
+        else {
+            bail!(Shape, "{op}: an input of shape {shown_input:?} would give the sizes {:?}", &sizes[2 - axes..]);
+        };
+        let traced = [x, weight].into_iter().chain(bias).any(|raw| raw.trace.is_some());
+        if !traced && (0..2).all(|axis| extra[axis] < stride[axis]) {
+            let result = self.spread(op, axes, x, weight, [input[0], outputs, height, width])?;
+            let Some(bias) = bias else { return Ok(result) };
+            return apply_raw(
+                add::kernels().at(x.dtype()),
+                &mut [Owned(result), Owned(bias.reshape(&[outputs, 1, 1])?)],
+            );
+        }
+
+        // The inputs, spread out among zeros, meet the mirrored kernel.
+        trace::read_size(op, weight, None);
+        let (zero, mut spread) = (Raw::zeros(Device::Cpu, x.kind(), &[])?, x.clone());
+        for axis in (0..2).filter(|&axis| stride[axis] > 1) {
+            let mut gaps = [(0, 0); 5];
+            gaps[axis + 3].1 = stride[axis] as i128 - 1;
+            spread =
+                spread.unsqueeze(axis as i128 + 3)?.pad(&gaps, &zero)?.flatten(axis as i128 + 2, axis as i128 + 3)?;
+        }
+        let margins = [0, 1].map(|axis| {
+            let margin = reach[axis] - padding[axis] as i128;
+            (margin, margin + extra[axis] as i128 + 1 - stride[axis] as i128)
+        });
+        // A margin may crop more than there was before the other was added.
+        for side in [i128::max, i128::min] {
+            let [down, across] = margins.map(|(before, after)| (side(before, 0), side(after, 0)));
+            spread = spread.pad(&[(0, 0), (0, 0), down, across], &zero).map_err(|error| error.within(op))?;
+        }
+        let grouped = weight.unflatten(0, &[groups as i128, (kernel[0] / groups) as i128])?;
+        let mirrored = grouped.transpose(1, 2)?.flatten(0, 1)?.flip(&[2, 3])?;
+        Convolution { stride: [1; 2], padding: [0; 2], ..self }.apply(axes, &spread, &mirrored, bias)
+    }
+
+    /// Checks the settings, and the weight's shape against them.
+    pub fn check_transposed(self, op: &str, axes: usize, extra: [usize; 2], weight: [usize; 4]) -> Result<()> {
+        if self.groups == 0 || !weight[0].is_multiple_of(self.groups) {
+            bail!(Shape, "{op}: {} input channels can't be split into {} groups", weight[0], self.groups);
+        }
+        self.check(op, axes, weight)?;
+        if (0..2).any(|axis| extra[axis] >= self.stride[axis].max(self.dilation[axis])) {
+            bail!(
+                Value,
+                "{op}: the output padding, {:?}, must be less than the stride or the dilation",
+                &extra[2 - axes..]
+            );
+        }
+        Ok(())
+    }
+
+    /// With this `[stride, padding, dilation]` along the depth of `[batch, channels, depth, height, width]`. Each
+    /// output plane is an image, whose channels are the planes that the kernel meets.
+    #[track_caller]
+    pub fn of_volumes(self, depth: [usize; 3], x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
+        const OP: &str = "conv3d";
+        let ([stride, padding, dilation], input, kernel) = (depth, x.shape(), weight.shape());
+        if kernel[1].checked_mul(self.groups) != Some(input[1]) {
+            let groups = self.groups;
+            bail!(
+                Shape,
+                "{OP}: an input of shape {input:?} does not have the channels of a weight of {kernel:?} with groups = {groups}"
+            );
+        }
+        let (paddings, dilations) =
+            ([padding, self.padding[0], self.padding[1]], [dilation, self.dilation[0], self.dilation[1]]);
+        let reach = [0, 1, 2].map(|axis| (kernel[2 + axis] as u128 - 1) * dilations[axis] as u128 + 1);
+        let padded = [0, 1, 2].map(|axis| input[2 + axis] as u128 + 2 * paddings[axis] as u128);
+        if (0..3).any(|axis| reach[axis] > padded[axis]) {
+            bail!(
+                Shape,
+                "{OP}: the kernel spans {reach:?}, but an input of shape {input:?} is only {padded:?} with padding"
+            );
+        }
+        if let Some(bias) = bias.filter(|bias| bias.shape() != &kernel[..1]) {
+            bail!(
+                Shape,
+                "{OP}: a weight of shape {kernel:?} needs a bias of {:?}, not {:?}",
+                &kernel[..1],
+                bias.shape()
+            );
+        }
+        Device::of([x, weight].into_iter().chain(bias).map(|raw| &raw.array)).map_err(|error| error.within(OP))?;
+        trace::read_size(OP, weight, Some(2));
+
+        let mut pads = [(0, 0); 5];
+        pads[2] = (padding as i128, padding as i128);
+        let zero = Raw::zeros(Device::Cpu, x.kind(), &[])?;
+        let x = if padding > 0 { x.pad(&pads, &zero).map_err(|error| error.within(OP))? } else { x.clone() };
+        let mut windows = x.unfold(2, reach[0] as usize, stride)?;
+        if dilation > 1 {
+            windows = windows.slice(OP, &Cut::Range { start: 0, end: None, step: dilation as i128 }.along(5))?;
+        }
+        let planes = windows.permuted(OP, &[0, 2, 1, 5, 3, 4]);
+        let images = self.apply(2, &planes.flatten(2, 3)?.flatten(0, 1)?, &weight.flatten(1, 2)?, bias)?;
+        let volumes = if planes.trace.is_some() {
+            // `unflatten` infers only one size, and both may be free.
+            let first = planes.arange_along(0)?.typed::<i64>().unsqueeze(1) * planes.extent(1)?;
+            images.take(OP, 0, &(first + planes.arange_along(1)?.typed::<i64>()).raw)?
+        } else {
+            images.unflatten(0, &[planes.shape()[0] as i128, planes.shape()[1] as i128])?
+        };
+        volumes.transpose(1, 2)?.contiguous()
+    }
+}
