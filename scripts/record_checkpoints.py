@@ -100,7 +100,10 @@ def record_torch(out: Path) -> None:
     (out / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
     # Zipped again by another program, with the data as a big-endian machine would have it.
-    with zipfile.ZipFile(out / "views.pt") as old, zipfile.ZipFile(out / "views_big.pt", "w", zipfile.ZIP_DEFLATED) as new:
+    with (
+        zipfile.ZipFile(out / "views.pt") as old,
+        zipfile.ZipFile(out / "views_big.pt", "w", zipfile.ZIP_DEFLATED) as new,
+    ):
         for name in old.namelist():
             data = b"big" if name.endswith("byteorder") else old.read(name)
             new.writestr(name, np.frombuffer(data, "u4").byteswap().tobytes() if "/data/" in name else data)

@@ -12,7 +12,21 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from conformance import creation, elementwise, indexing, products, reductions, shape
+from conformance import (
+    arrangements,
+    creation,
+    elementwise,
+    fft,
+    indexing,
+    layers,
+    linalg,
+    picks,
+    products,
+    reductions,
+    shape,
+    special,
+    statistics,
+)
 from conformance.fixture import encode
 from conformance.record import record
 
@@ -23,6 +37,13 @@ FAMILIES = {
     "indexing": indexing.rows,
     "products": products.rows,
     "creation": creation.rows,
+    "special": special.rows,
+    "picks": picks.rows,
+    "arrangements": arrangements.rows,
+    "statistics": statistics.rows,
+    "layers": layers.rows,
+    "linalg": linalg.rows,
+    "fft": fft.rows,
 }
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "conformance"
 

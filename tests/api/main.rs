@@ -2,6 +2,7 @@
 
 mod auto_traits;
 mod basics;
+mod everyday;
 mod nn;
 mod ops;
 mod static_mode;

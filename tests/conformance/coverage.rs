@@ -9,7 +9,7 @@ use std::path::Path;
 /// The public methods that compute nothing that PyTorch could be asked for.
 const NO_OPS: [&str; 4] = [
     // Data in and out, and facts about a tensor.
-    "new from_vec to_vec into_vec as_slice as_ndarray item dtype shape dims size rank numel is_contiguous",
+    "new from_vec to_vec into_vec as_slice as_mut_slice iter as_ndarray item dtype shape dims size rank numel is_contiguous",
     // Where it is.
     "device to cpu cuda",
     // The state of autograd.
@@ -22,13 +22,30 @@ const NO_OPS: [&str; 4] = [
 fn every_op_has_a_row() {
     let mut methods = BTreeSet::new();
     scan(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tensor-core/src"), &mut methods);
-    let rows: BTreeSet<_> = table::rows().map(|row| row.op().to_string()).collect();
+    let rows: BTreeSet<_> = table::rows().map(|row| row.op().to_string()).filter(|op| !op.contains('.')).collect();
     let listed: BTreeSet<_> = NO_OPS.iter().flat_map(|names| names.split(' ')).map(String::from).collect();
     let known = &rows | &listed;
     let missing: Vec<_> = methods.difference(&known).collect();
     assert!(missing.is_empty(), "{missing:?} need rows in tests/conformance/table/, or belong in NO_OPS");
     let unseen: Vec<_> = known.difference(&methods).collect();
     assert!(unseen.is_empty(), "the scan of the source did not find {unseen:?}");
+}
+
+/// The modules that are features, and whether each is on.
+const FEATURES: [(&str, bool); 2] = [("linalg", cfg!(feature = "linalg")), ("fft", cfg!(feature = "fft"))];
+
+#[test]
+fn every_function_of_a_feature_is_recorded() {
+    for (module, _) in FEATURES {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tensor-core/src/ops/{module}/mod.rs"));
+        let text = std::fs::read_to_string(path).unwrap();
+        let exports = text.split("pub use ").skip(1).map(|export| export.split_once("::").unwrap().1);
+        let names = exports.flat_map(|names| names.split(|c: char| !c.is_alphanumeric() && c != '_'));
+        for function in names.filter(|name| name.starts_with(char::is_lowercase)) {
+            let op = format!("{module}.{}", function.trim_start_matches("try_"));
+            assert!(CASES.keys().any(|row| row.split('/').next() == Some(&op)), "{op} needs a row");
+        }
+    }
 }
 
 /// Collects the public methods of `Tensor`, with `try_` twins under their op's name, and the public or primitive
@@ -58,7 +75,8 @@ fn rows_and_recordings_match() {
         })
         .map(|(name, dtype)| format!("{name} {dtype}"))
         .collect();
-    let answered = CASES.values().flatten().filter(|case| !case.refused);
+    let is_off = |row: &str| FEATURES.iter().any(|(module, on)| !on && row.split('.').next() == Some(module));
+    let answered = CASES.values().flatten().filter(|case| !case.refused && !is_off(&case.row));
     let recorded: BTreeSet<_> = answered.map(|case| format!("{} {}", case.row, case.dtype)).collect();
     let (unrecorded, unused): (Vec<_>, Vec<_>) =
         (rows.difference(&recorded).collect(), recorded.difference(&rows).collect());

@@ -10,7 +10,7 @@ use tensor_core::prelude::*;
 pub type Function = fn(&Call) -> Vec<AnyTensor>;
 
 pub struct Row {
-    /// The op, or `op/variant` for another way to call it.
+    /// The op, or `op/variant` for another way to call it. A function's name starts with its module's, as in `nn.`.
     pub name: &'static str,
     pub tolerance: Tolerance,
     /// `None` outside the op's class.
@@ -64,6 +64,19 @@ impl Call<'_> {
         self.text(key).split_terminator(',').map(|item| item.parse().unwrap()).collect()
     }
 
+    pub fn numbers(&self, key: &str) -> Vec<f64> {
+        self.text(key).split_terminator(',').map(|item| item.parse().unwrap()).collect()
+    }
+
+    pub fn flag(&self, key: &str) -> bool {
+        self.int(key) != 0
+    }
+
+    /// Which of `names` a setting is.
+    pub fn choice(&self, key: &str, names: &[&str]) -> usize {
+        names.iter().position(|name| *name == self.text(key)).expect("the setting is one of the names")
+    }
+
     /// A plain number that can stand beside a `Tensor<T>`.
     pub fn number<T: Host>(&self, key: &str) -> T::Plain {
         T::plain(self.text(key))
@@ -90,6 +103,12 @@ impl<T: Element> Outputs for Tensor<T> {
 impl<T: Element, U: Element> Outputs for (Tensor<T>, Tensor<U>) {
     fn untyped(self) -> Vec<AnyTensor> {
         vec![self.0.into(), self.1.into()]
+    }
+}
+
+impl Outputs for Vec<AnyTensor> {
+    fn untyped(self) -> Vec<AnyTensor> {
+        self
     }
 }
 

@@ -15,9 +15,19 @@ use programs::Saved;
 use tensor_core::{jit, prelude::*};
 
 /// They read values or bits.
-const UNTRACEABLE: [&str; 4] = ["bitcast", "cast_checked", "equal", "allclose"];
+const UNTRACEABLE: [&str; 8] =
+    ["bitcast", "cast_checked", "equal", "allclose", "bincount", "bincount_with", "histc", "repeat_interleave_with"];
 /// The size of an axis decides how many results they have, or of which rank.
-const NEED_SIZES: [&str; 5] = ["unstack", "split", "chunk", "squeeze", "slice_assign"];
+const NEED_SIZES: [&str; 6] = ["unstack", "split", "chunk", "squeeze", "slice_assign", "cov"];
+/// They need the sizes of a kernel, of heads, or of an axis that they halve.
+const NEED_SETTINGS: [&str; 6] = [
+    "nn.conv_transpose1d",
+    "nn.conv_transpose2d",
+    "nn.conv3d",
+    "nn.scaled_dot_product_attention",
+    "fft.fftshift",
+    "fft.ifftshift",
+];
 
 #[test]
 fn as_saved_programs() {
@@ -55,7 +65,14 @@ fn check(row: &Row, name: &str, cases: &[&Case]) -> Outcome {
     let is_placeholder = row.op() == "cat" && example.inputs.iter().any(|input| input.shape == [0]);
     let (program, free) = match trace(true) {
         Err(_) if UNTRACEABLE.contains(&row.op()) => return Ok(()),
-        Err(_) if NEED_SIZES.contains(&row.op()) || is_placeholder => (trace(false), false),
+        Err(_) if NEED_SIZES.contains(&row.op()) || NEED_SETTINGS.contains(&row.op()) || is_placeholder => {
+            (trace(false), false)
+        }
+        // ONNX has no solvers, and no complex numbers for a transform.
+        Err(error) if ["linalg.", "fft."].iter().any(|module| row.name.starts_with(module)) => {
+            let name = row.op().split_once('.').unwrap().1;
+            return if error.to_string().contains(&format!("`{name}`")) { Ok(()) } else { Err(error.to_string()) };
+        }
         program => (program, true),
     };
     let mut saved = Saved::new(name, program.map_err(|error| error.to_string())?)?;

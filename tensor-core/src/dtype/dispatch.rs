@@ -25,7 +25,7 @@ use crate::error::{Error, ErrorKind};
 #[macro_export]
 macro_rules! with_dtype {
     ($dtype:expr, |$T:ident: $class:ident| $body:expr $(,)?) => {
-        $crate::__match_dtype!($class, $dtype, $T, $body)
+        $crate::__private::match_dtype!($class, $dtype, $T, $body)
     };
 }
 

@@ -19,7 +19,7 @@ pub use float8::{f8e4m3, f8e5m2};
 pub use kind::{Bits, Kind, kind};
 pub use quantization::Quantization;
 pub use scalar::{Scalar, ToScalar};
-pub use table::{DType, types};
+pub use table::{DType, match_dtype, types};
 pub(crate) use table::{conversions, table, with_own_types};
 
 use table::{COUNT, FACTS};

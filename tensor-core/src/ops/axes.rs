@@ -3,7 +3,7 @@
 use super::view::distinct_axes;
 use crate::dtype::{Element, Integer, Number, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
-use crate::layout::{Axis, Cut, Dims, Shape, axis_index};
+use crate::layout::{Axis, Cut, Dims, Shape, axis_index, stretches_to};
 use crate::tensor::{Raw, Tensor};
 
 impl<T: Element> Tensor<T> {
@@ -23,7 +23,7 @@ impl<T: Element> Tensor<T> {
     /// Like [`repeat_interleave`](Self::repeat_interleave), with a count for each position of `axis`.
     ///
     /// # Panics
-    /// If a count is negative, or there is not one for each position.
+    /// If a count is negative, or there is neither one for each position nor one for all.
     #[track_caller]
     pub fn repeat_interleave_with<I: Integer>(&self, counts: &Tensor<I>, axis: impl Axis) -> Tensor<T> {
         self.raw.repeat_each(&counts.long(), axis.written()).or_panic().typed()
@@ -121,10 +121,10 @@ impl Raw {
     fn repeat_each(&self, counts: &Tensor<i64>, axis: i128) -> Result<Raw> {
         const OP: &str = "repeat_interleave_with";
         let (index, shape, given) = (axis_index(OP, axis, self.shape())?, self.shape(), counts.raw.shape());
-        if *given != [shape[index]] {
+        if !stretches_to(given, &shape[index..=index]) {
             bail!(Shape, "{OP}: axis {index} of shape {shape:?} needs a count for each position, not shape {given:?}");
         }
-        let (counts, mut positions) = (counts.raw.read(OP).host()?, Vec::new());
+        let (counts, mut positions) = (counts.raw.read(OP).broadcast_to(&shape[index..=index])?.host()?, Vec::new());
         for (position, &count) in (0i64..).zip(counts.data::<i64>()) {
             let Ok(count) = usize::try_from(count) else { bail!(Value, "{OP}: count {position} is {count}") };
             if positions.try_reserve(count).is_err() {

@@ -115,9 +115,9 @@ impl<T: Element> Tensor<T> {
         // A program may meet an empty row, in which no position can be read.
         let table = if trace::is_free(&self.raw, axis) { table.pad([0, 1], 0) } else { table };
         for step in doublings(&self.raw, axis).rev() {
-            let further = (&place + step).minimum(&len);
-            let before = table.gather(-1, &(&further - 1).clamp_min(0));
-            place = if right { before.le(&rows) } else { before.lt(&rows) }.if_else(further, place);
+            let further = &place + step;
+            let before = table.gather(-1, &(further.minimum(&len) - 1).clamp_min(0));
+            place = (further.le(&len) & if right { before.le(&rows) } else { before.lt(&rows) }).if_else(further, place);
         }
         rows.is_nan().if_else(len, place).reshape_as(values)
     }

@@ -152,6 +152,7 @@ fn dispatch(rows: &[Row]) -> TokenStream {
         #[doc(hidden)]
         #[macro_export]
         macro_rules! __match_dtype { #(#arms)* }
+        pub use __match_dtype as match_dtype;
 
         /// Each dtype under the name of its `DType`.
         #[allow(missing_docs)]

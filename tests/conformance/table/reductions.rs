@@ -20,6 +20,7 @@ macro_rules! over {
         }
     };
 }
+pub(super) use over;
 
 rows! {
     "sum": Element, SUM, |x; c| over!(c, x.sum(_));

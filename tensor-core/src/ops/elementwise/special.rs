@@ -18,7 +18,8 @@ tensor_core_macros::define_builtin_ops! {
     }
 
     /// The inverse of [`erf`](Self::erf): infinite at -1 and 1, and NaN beyond them.
-    #[grad(x = grad * (out * out).exp() / FRAC_2_SQRT_PI)]
+    // A half result is too coarse for its gradient.
+    #[grad(x = grad * x.erfinv().square().exp() / FRAC_2_SQRT_PI)]
     pub fn erfinv<T: Float>(x: T) -> T {
         let depth = -((1 - x) * (1 + x)).log();
         let root = depth.sqrt();
@@ -33,7 +34,7 @@ tensor_core_macros::define_builtin_ops! {
         let (log, small) = (size.log(), size < 0.6);
         // A small argument goes one up. The roots at 1 and 2 are factors of their own, so that nothing cancels there.
         let (moved, root) = (if small { size + 1 } else { size }, if small { size } else { size - 2 });
-        let near = (size - 1) * root * lgamma_ratio(moved) / (moved + 2);
+        let near = (size - 1) * root * lgamma_ratio(moved) / (moved + 2) + 0;
         let far = (size - 0.5) * (log - 1) + (HALF_LOG_TAU - 0.5 + stirling(1 / size));
         let positive = if small { near - log } else if size < 8 { near } else { far };
         let mirrored = if small { -near - log } else { -positive - log };

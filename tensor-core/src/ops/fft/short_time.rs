@@ -4,7 +4,8 @@ use super::transforms::{Spectrum, from_real, to_real};
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
 use crate::ops::working::WorkingFloat;
-use crate::tensor::{Raw, Tensor};
+use crate::tensor::{Raw, Tensor, trace};
+use std::panic::Location;
 
 /// PyTorch's bound on the sum of the squared windows over a sample, below which that sample is lost.
 const LEAST_OVERLAP: f64 = 1e-11;
@@ -126,6 +127,9 @@ impl Stft {
 
     #[track_caller]
     fn synthesise<T: Float>(&self, spectra: &Raw, window: &Tensor<T>) -> Result<Tensor<T>> {
+        for input in [spectra, &window.raw] {
+            trace::refuse_traced(input, Location::caller(), "`istft` can't be part of a program");
+        }
         let (window, margin, bins) = (self.framed("istft", window)?, self.margin(), self.n_fft / 2 + 1);
         let count = match *spectra.shape() {
             [.., found, count] if found == bins && count > 0 => count,

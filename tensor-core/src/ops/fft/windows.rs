@@ -24,7 +24,7 @@ pub fn hamming_window<T: Float>(len: usize, periodic: bool) -> Tensor<T> {
 /// Like [`hann_window`], for `0.42 - 0.5 cos(2πt) + 0.08 cos(4πt)`.
 #[track_caller]
 pub fn blackman_window<T: Float>(len: usize, periodic: bool) -> Tensor<T> {
-    window(len, periodic, |t| 0.42 - 0.5 * libm::cos(TAU * t) + 0.08 * libm::cos(2.0 * TAU * t))
+    window(len, periodic, |t| 0.08 * libm::cos(2.0 * TAU * t) - 0.5 * libm::cos(TAU * t) + 0.42)
 }
 
 /// Like [`hann_window`], for a triangle.

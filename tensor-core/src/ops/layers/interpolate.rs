@@ -144,13 +144,14 @@ fn resized<F: Float>(settings: &Upsample, span: &Span, length: Length) -> Result
     let Upsample { mode, align_corners, antialias, .. } = *settings;
     let (cubic, outputs) = (mode == Interpolation::Bicubic, span.outputs.cast::<F>());
     // PyTorch copies such an axis, even where a factor just above 1 would move its elements.
-    if span.keeps_length() && (!cubic || antialias || matches!(length, Length::Exactly(_))) {
+    let copies = !cubic || antialias;
+    if span.keeps_length() && (copies || matches!(length, Length::Exactly(_))) {
         return Ok(None);
     }
     let (size, count) = (span.size.cast::<F>(), span.count.cast::<F>());
     let step = match length {
         _ if align_corners => count.gt(1).if_else((size - 1) / (count - 1), 0),
-        Length::Times(factor) => Tensor::number(F::cast_from_f64(factor.recip())),
+        Length::Times(factor) => (span.size.eq(&span.count) & copies).if_else(1, F::cast_from_f64(factor.recip())),
         Length::Exactly(_) => size / count,
     };
     let centres = (&outputs + 0.5) * &step;

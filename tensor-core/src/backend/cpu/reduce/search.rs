@@ -9,6 +9,7 @@ use crate::error::Result;
 
 /// The fewest elements that are worth another thread.
 const GRAIN: usize = 4096;
+const SEARCHES_IN_STEP: usize = 64;
 
 /// The arrays are contiguous and not empty, and have a compute dtype.
 pub struct Searches {
@@ -61,16 +62,28 @@ fn places<T: Ordered>(table: &Array, values: &Array, last: bool) -> Result<Array
     let mut result = Array::zeros(kind::<i64>(), values.shape())?;
     let [len, each] = [table, values].map(|rows| rows.shape()[rows.shape().len() - 1]);
     let (table, values) = (table.data::<T>(), values.data::<T>());
-    threads::for_parts(result.data_mut().expect("the array is new"), 1, GRAIN / 8, &|first, part: &mut [i64]| {
-        for (at, place) in (first..).zip(part) {
-            let (row, value) = (&table[at / each * len..][..len], values[at]);
-            *place = match value.partial_cmp(&value) {
-                None => len,
-                _ if last => row.partition_point(|&x| x <= value),
-                _ => row.partition_point(|&x| x < value),
-            } as i64;
-        }
-    });
+    threads::for_parts(
+        result.data_mut().expect("the array is new"),
+        1,
+        GRAIN / 8,
+        &|mut first, mut rest: &mut [i64]| {
+            while !rest.is_empty() {
+                // Searches of one row go in step, so that their reads overlap.
+                let count = rest.len().min(each - first % each).min(SEARCHES_IN_STEP);
+                let (row, values) = (&table[first / each * len..][..len], &values[first..][..count]);
+                let places = rest.split_off_mut(..count).expect("they are there");
+                for step in (0..=len.ilog2()).rev().map(|power| 1 << power) {
+                    for (place, &value) in places.iter_mut().zip(values) {
+                        let further = len.min(*place as usize + step);
+                        let passed = (row[further - 1] < value) | (last & (row[further - 1] == value));
+                        let passed = passed | value.partial_cmp(&value).is_none();
+                        *place = std::hint::select_unpredictable(passed, further as i64, *place);
+                    }
+                }
+                first += count;
+            }
+        },
+    );
     Ok(result)
 }
 
