@@ -2,8 +2,8 @@
 
 pub use crate::backend::{Kernel, kernel};
 pub use crate::dtype::dispatch::outside_class;
-pub use crate::dtype::{match_dtype, types};
 pub use crate::dtype::{Differentiable, Element, Float, Table, kind};
+pub use crate::dtype::{match_dtype, types};
 pub use crate::formula::{
     CastTo, Formula, Gate, Info, List, Mode, Value, accumulate, adjoint_of, constant, if_differentiable, integer,
     or_zero, reads_through, retyped,

@@ -4,8 +4,8 @@ pub mod arithmetic;
 mod classes;
 #[allow(unsafe_code, reason = "`to_int_unchecked` is the only truncation that vectorises")]
 pub mod convert;
-mod float8;
 pub mod dispatch;
+mod float8;
 mod kind;
 pub mod level;
 pub mod math;

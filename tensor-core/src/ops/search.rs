@@ -117,7 +117,8 @@ impl<T: Element> Tensor<T> {
         for step in doublings(&self.raw, axis).rev() {
             let further = &place + step;
             let before = table.gather(-1, &(further.minimum(&len) - 1).clamp_min(0));
-            place = (further.le(&len) & if right { before.le(&rows) } else { before.lt(&rows) }).if_else(further, place);
+            place =
+                (further.le(&len) & if right { before.le(&rows) } else { before.lt(&rows) }).if_else(further, place);
         }
         rows.is_nan().if_else(len, place).reshape_as(values)
     }

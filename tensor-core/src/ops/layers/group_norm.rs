@@ -3,7 +3,7 @@
 use super::batch_norm::raw;
 use super::{composed, fused_gradients, recorded_gradients, typed};
 use crate::backend::layers;
-use crate::dtype::{Float, Scalar};
+use crate::dtype::{DType, Float, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Keep;
 use crate::tensor::{Backward, Op, Raw, Tensor, trace};
@@ -68,12 +68,14 @@ fn normalise(op: &'static str, x: &Raw, groups: Option<usize>, affine: [Option<&
     let weight = if let Some(weight) = affine[0] { weight.widened()? } else { filled(1)? };
     let bias = if let Some(bias) = affine[1] { bias.widened()? } else { filled(0)? };
     let inputs = [&wide, &weight, &bias];
-    let Some(kernels) = kernels else { return composed!(wide, recorded(inputs, groups, eps)).cast(x.dtype()) };
-
     let count = groups.unwrap_or(*channels);
-    let [result, mean, inverse] = (kernels.forward)(count, eps, inputs.map(|input| &input.array))?;
+    let fused = kernels.map(|kernels| (kernels.forward)(count, eps, inputs.map(|input| &input.array))).transpose();
+    let Some((kernels, [result, means, spreads])) = kernels.zip(fused.map_err(|error| error.within(op))?.flatten())
+    else {
+        return composed!(wide, recorded(inputs, groups, eps)).cast(x.dtype());
+    };
     let result = Op::new(op, &inputs).finish(result, |save| {
-        inputs.into_iter().chain(&[mean.into(), inverse.into()]).for_each(|raw| _ = save.tensor(raw));
+        inputs.into_iter().chain(&[means.into(), spreads.into()]).for_each(|raw| _ = save.tensor(raw));
         move |back: &Backward| {
             if back.is_recording() {
                 let again = |x: &[Raw]| Ok(vec![composed!(x[0], recorded([&x[0], &x[1], &x[2]], groups, eps))]);
@@ -99,7 +101,20 @@ fn recorded<F: Float>(inputs: [&Raw; 3], groups: Option<usize>, eps: f64) -> Raw
         None => x.unsqueeze(2),
     };
     let axes: Vec<usize> = (2..=rank).collect();
-    let centred = &grouped - grouped.mean(Keep(&axes));
+    let (scaled, eps) = if x.raw.shape()[1..].contains(&0) {
+        (grouped, Tensor::number(F::cast_from_f64(eps)))
+    } else {
+        // A power of two rounds nothing, and keeps the squares in range.
+        let (values, far) =
+            (grouped.raw.detached().typed::<F>(), 2f64.powi(if F::DTYPE == DType::Float64 { 400 } else { 48 }));
+        let range = (values.max(Keep(&axes)) - values.min(Keep(&axes))).clamp_min(eps.sqrt());
+        let scale = range.gt(far).if_else(far.powi(-2), range.lt(far.recip()).if_else::<F>(far * far, 1));
+        let scale = range.eq(0).if_else(1, scale);
+        (grouped * &scale, &scale * eps * &scale)
+    };
+    // The second mean is what rounding took from the first. It makes the deviations of equal values exactly 0.
+    let near = &scaled - scaled.raw.detached().typed::<F>().mean(Keep(&axes));
+    let centred = &near - near.mean(Keep(&axes));
     let standard = (&centred * (centred.square().mean(Keep(&axes)) + eps).rsqrt()).flatten(1, 2);
     (standard * weight.before(rank - 2) + bias.before(rank - 2)).raw
 }

@@ -8,10 +8,11 @@ use crate::error::Result;
 
 /// They take the number of groups and `eps`. The input is not empty.
 pub struct Kernels {
-    /// From the input, the weight and the bias: the result, and the mean and the inverse deviation of `[batch, groups]`.
-    pub forward: fn(usize, f64, [&Array; 3]) -> Result<[Array; 3]>,
-    /// From the input, the weight, those two statistics and the result's gradient: the input's gradient, and each
-    /// sample's share of those of the weight and of the bias.
+    /// From the input, the weight and the bias: the result and two statistics of each group, unless squares have left
+    /// the dtype's range.
+    pub forward: fn(usize, f64, [&Array; 3]) -> Result<Option<[Array; 3]>>,
+    /// From the input, the weight, those statistics and the result's gradient: the input's gradient, and each sample's
+    /// share of those of the weight and of the bias.
     pub backward: fn(usize, [&Array; 5]) -> Result<[Array; 3]>,
 }
 
@@ -48,18 +49,22 @@ fn by_group<F: Lane>(
     Ok(results.map(|result| unsafe { result.finish() }))
 }
 
-fn forward<F: Lane>(groups: usize, eps: f64, [x, weight, bias]: [&Array; 3]) -> Result<[Array; 3]> {
+/// The statistics are pairs: the mean and what rounding took from it, and the inverse deviation and its inverse square.
+fn forward<F: Lane>(groups: usize, eps: f64, [x, weight, bias]: [&Array; 3]) -> Result<Option<[Array; 3]>> {
     let (x, weight, bias) = (x.contiguous()?, weight.contiguous()?, bias.contiguous()?);
-    by_group::<F>(&x, [groups; 2], &|group, results| {
+    let results = by_group::<F>(&x, [groups, 2 * groups], &|group, results| {
         normalise(group, eps, [x.data(), weight.data(), bias.data()], results);
-    })
+    })?;
+    let limit = F::MAX.into().sqrt();
+    let is_safe = |pair: &[F]| (limit.recip()..limit).contains(&pair[1].into());
+    Ok(results[2].data::<F>().chunks(2).all(is_safe).then_some(results))
 }
 
-fn backward<F: Lane>(groups: usize, [x, weight, mean, inverse, grad]: [&Array; 5]) -> Result<[Array; 3]> {
+fn backward<F: Lane>(groups: usize, [x, weight, means, spreads, grad]: [&Array; 5]) -> Result<[Array; 3]> {
     let (x, weight, grad) = (x.contiguous()?, weight.contiguous()?, grad.contiguous()?);
     by_group::<F>(&x, [groups, x.shape()[1]], &|group, results| {
-        let statistics = [mean, inverse].map(|array| array.data()[group.index]);
-        differentiate(group, [x.data(), weight.data(), grad.data()], statistics, results);
+        let [mean, spread] = [means, spreads].map(|pairs| &pairs.data::<F>()[2 * group.index..]);
+        differentiate(group, [x.data(), weight.data(), grad.data()], [mean[0], mean[1], spread[0]], results);
     })
 }
 
@@ -69,25 +74,27 @@ vectorized! {
         let len = channels * run;
         let x = &x[index * len..][..len];
         let mean = F::of(rows::sum([x], |[x]| x) / len as f64);
-        let inverse = 1.0 / (rows::sum([x], |[x]| (x - mean) * (x - mean)) / len as f64 + eps).sqrt();
+        let rest = F::of(rows::sum([x], |[x]| x - mean) / len as f64);
+        let variance = rows::sum([x], |[x]| (x - mean - rest) * (x - mean - rest)) / len as f64 + eps;
+        let inverse = variance.sqrt().recip();
         // SAFETY: the parts belong to this group, which one thread has.
-        let [out, means, inverses] =
-            unsafe { [results[0].part(index * len, len), results[1].part(index, 1), results[2].part(index, 1)] };
-        means[0].write(mean);
-        inverses[0].write(F::of(inverse));
+        let [out, means, spreads] =
+            unsafe { [results[0].part(index * len, len), results[1].part(2 * index, 2), results[2].part(2 * index, 2)] };
+        means.write_copy_of_slice(&[mean, rest]);
+        spreads.write_copy_of_slice(&[F::of(inverse), F::of(variance)]);
         for (channel, (out, x)) in (first_channel..).zip(out.chunks_exact_mut(run).zip(x.chunks_exact(run))) {
             let (scale, bias) = (F::of(weight[channel].into() * inverse), bias[channel]);
             for (out, &x) in out.iter_mut().zip(x) {
-                out.write((x - mean) * scale + bias);
+                out.write((x - mean - rest) * scale + bias);
             }
         }
     }
 }
 
 vectorized! {
-    fn differentiate<'a, F, I>(group: Group, data: [&'a [F]; 3], statistics: [F; 2], results: &'a [Fresh<F>; 3]) {
+    fn differentiate<'a, F, I>(group: Group, data: [&'a [F]; 3], statistics: [F; 3], results: &'a [Fresh<F>; 3]) {
         let (Group { index, first_channel, channels, run }, [x, weight, grad]) = (group, data);
-        let (len, mean, inverse): (_, _, f64) = (channels * run, statistics[0], statistics[1].into());
+        let (len, [mean, rest, _], inverse): (_, _, f64) = (channels * run, statistics, statistics[2].into());
         let (x, weight, grad) = (&x[index * len..][..len], &weight[first_channel..], &grad[index * len..][..len]);
         // SAFETY: the parts belong to this group, which one thread has.
         let [dx, dweight, dbias] = unsafe {
@@ -96,7 +103,7 @@ vectorized! {
         };
         let (mut sums, mut moments) = (0.0, 0.0);
         for (channel, (x, grad)) in x.chunks_exact(run).zip(grad.chunks_exact(run)).enumerate() {
-            let (sum, moment) = (rows::sum([grad], |[g]| g), rows::sum([grad, x], |[g, x]| g * (x - mean)));
+            let (sum, moment) = (rows::sum([grad], |[g]| g), rows::sum([grad, x], |[g, x]| g * (x - mean - rest)));
             dweight[channel].write(F::of(moment * inverse));
             dbias[channel].write(F::of(sum));
             sums += sum * weight[channel].into();
@@ -106,7 +113,7 @@ vectorized! {
         for (channel, dx) in dx.chunks_exact_mut(run).enumerate() {
             let scale = F::of(weight[channel].into() * inverse);
             for ((dx, &x), &grad) in dx.iter_mut().zip(&x[channel * run..]).zip(&grad[channel * run..]) {
-                dx.write(grad * scale - shift - (x - mean) * slope);
+                dx.write(grad * scale - shift - (x - mean - rest) * slope);
             }
         }
     }

@@ -74,10 +74,11 @@ fn places<T: Ordered>(table: &Array, values: &Array, last: bool) -> Result<Array
                 let places = rest.split_off_mut(..count).expect("they are there");
                 for step in (0..=len.ilog2()).rev().map(|power| 1 << power) {
                     for (place, &value) in places.iter_mut().zip(values) {
-                        let further = len.min(*place as usize + step);
-                        let passed = (row[further - 1] < value) | (last & (row[further - 1] == value));
-                        let passed = passed | value.partial_cmp(&value).is_none();
-                        *place = std::hint::select_unpredictable(passed, further as i64, *place);
+                        let further = *place as usize + step;
+                        let before = row[further.min(len) - 1];
+                        let passed =
+                            (before < value) | (last & (before == value)) | value.partial_cmp(&value).is_none();
+                        *place = std::hint::select_unpredictable(passed & (further <= len), further as i64, *place);
                     }
                 }
                 first += count;
