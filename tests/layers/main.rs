@@ -11,3 +11,4 @@ mod norm;
 mod recurrent;
 mod support;
 mod training;
+mod windows;

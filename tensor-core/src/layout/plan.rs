@@ -26,7 +26,7 @@ pub struct Plan {
 pub struct Tile<'a> {
     pub rows: usize,
     pub columns: usize,
-    /// Each operand's first element, counted from its layout's offset.
+    /// Each operand's first element, counted from its layout's offset. It wraps, so that a flip can step backwards.
     pub starts: &'a [usize],
 }
 
@@ -129,7 +129,10 @@ impl Plan {
         for _ in tiles {
             starts.fill(0);
             for (at, strides) in position.iter().zip(self.strides.chunks_exact(self.operands)) {
-                starts.iter_mut().zip(strides).for_each(|(start, stride)| *start += at * stride);
+                starts
+                    .iter_mut()
+                    .zip(strides)
+                    .for_each(|(start, &stride)| *start = start.wrapping_add(at.wrapping_mul(stride)));
             }
             let (columns, rows) = (step(0).min(sizes[0] - position[0]), step(1).min(sizes[1] - position[1]));
             visit(&Tile { rows, columns, starts });

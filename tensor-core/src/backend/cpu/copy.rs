@@ -3,9 +3,11 @@
 use super::threads::Shared;
 use super::vectorize::{Vectorized, vectorize};
 use super::{matmul, threads};
+use crate::backend::Array;
 use crate::dtype::Kind;
 use crate::dtype::level::Isa;
-use crate::layout::{Layout, Plan};
+use crate::error::Result;
+use crate::layout::{Dims, Layout, Plan};
 
 /// Bytes in a tile, and the least that is worth another thread.
 const TILE_BYTES: usize = 16 << 10;
@@ -43,6 +45,12 @@ pub unsafe fn copy_tile<const N: usize>(from: Grid, to: Grid, rows: usize, colum
             (0..rows).for_each(|row| at(to, row, 0).copy_from_nonoverlapping(at(from, row, 0), columns));
         } else if to.column == 1 && from.column == 0 && columns >= 8 {
             vectorize(Fill::<N> { from, to, rows, columns });
+        } else if to.column == 1 && from.column == usize::MAX && columns >= 8 {
+            for row in 0..rows {
+                let from = std::slice::from_raw_parts(at(from, row, columns - 1), columns);
+                let to = at(to, row, 0);
+                from.iter().rev().enumerate().for_each(|(column, &value)| to.add(column).write(value));
+            }
         } else if (from.row == 1 && rows > 1) || columns < 4 {
             let transposes = matches!(N, 4 | 8) && from.row == 1 && to.column == 1 && rows >= 4;
             let done = if transposes { matmul::transpose(N, from, to, rows, columns) } else { 0 };
@@ -70,7 +78,7 @@ impl<const N: usize> Vectorized for Fill<N> {
         for row in 0..rows {
             // SAFETY: the contract of `copy_tile`.
             unsafe {
-                let value = from.start.cast::<[u8; N]>().add(row.wrapping_mul(from.row)).read();
+                let value = from.start.cast::<[u8; N]>().wrapping_add(row.wrapping_mul(from.row)).read();
                 let start = to.start.cast::<[u8; N]>().add(row.wrapping_mul(to.row));
                 for column in 0..columns {
                     start.add(column).write(value);
@@ -104,7 +112,7 @@ pub unsafe fn copy(kind: &Kind, from: (*const u8, &Layout), to: (*mut u8, &Layou
     threads::for_ranges(tiles, GRAIN_BYTES.div_ceil(largest * size), &|tiles| {
         plan.walk(tiles, &mut |tile| {
             let grid = |k: usize| Grid {
-                start: bases[k].get().wrapping_add(tile.starts[k] * size),
+                start: bases[k].get().wrapping_add(tile.starts[k].wrapping_mul(size)),
                 row: plan.row_stride(k),
                 column: plan.column_stride(k),
             };
@@ -112,4 +120,22 @@ pub unsafe fn copy(kind: &Kind, from: (*const u8, &Layout), to: (*mut u8, &Layou
             unsafe { tile_copier(kind.size)(grid(0), grid(1), tile.rows, tile.columns) }
         });
     });
+}
+
+/// A copy of an array that is not empty, with `axes` reversed.
+pub fn flipped(array: &Array, axes: &[usize]) -> Result<Array> {
+    let (mut strides, mut first) = (Dims::from_slice(array.layout().strides()), 0);
+    for &axis in axes {
+        first += (array.shape()[axis] - 1) * strides[axis];
+        strides[axis] = strides[axis].wrapping_neg();
+    }
+    // No array may have this layout, but the copy's arithmetic wraps, and takes its strides for negative.
+    let backwards = Layout::strided(array.shape().into(), strides, 0)?;
+    // SAFETY: from `first`, those strides reach each element of the array, and the copy writes all of the new one.
+    unsafe {
+        let result = Array::uninit(array.kind(), array.shape())?;
+        let from = array.as_ptr().add(first * array.kind().size);
+        copy(array.kind(), (from, &backwards), (result.as_mut_ptr(), result.layout()));
+        Ok(result)
+    }
 }

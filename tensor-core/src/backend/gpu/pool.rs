@@ -15,7 +15,7 @@ pub static KERNELS: Kernels = Kernels {
     spread: |geometry, grad, padding| slide("spread", geometry, geometry.input, &[grad], None, Some(padding)),
 };
 
-fn max(geometry: &Geometry, x: &Array) -> Result<[Array; 2]> {
+fn max(geometry: &Geometry, x: &Array, _: bool) -> Result<[Array; 2]> {
     let places = Array::on_gpu(x.gpu().expect("it is on a device"), kind::<u32>(), &geometry.output)?;
     Ok([slide("max_pool", geometry, geometry.output, &[x], Some(&places), None)?, places])
 }

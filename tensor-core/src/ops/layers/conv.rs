@@ -100,7 +100,8 @@ impl Convolution {
 fn output(op: &'static str, geometry: Geometry, x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
     let inputs: Vec<&Raw> = [x, weight].into_iter().chain(bias).collect();
     let kernels = layers::conv(inputs.iter().map(|input| &input.array)).map_err(|error| error.within(op))?;
-    let result = (kernels.forward)(&geometry, &x.array, &weight.array, bias.map(|bias| &bias.array))?;
+    let result = (kernels.forward)(&geometry, &x.array, &weight.array, bias.map(|bias| &bias.array))
+        .map_err(|error| error.within(op))?;
     let Geometry { stride, padding, dilation, groups, .. } = geometry;
     let primitive = || Primitive::Layer(Layer::Conv { stride, padding, dilation, groups });
     Ok(Op::new(op, &inputs).traced_as(primitive).finish(result, |save| {

@@ -52,8 +52,11 @@ fn geometry(op: &str, axes: usize, window: Window, x: &Raw) -> Result<Geometry> 
 #[track_caller]
 pub fn max(axes: usize, window: Window, x: &Raw) -> Result<Raw> {
     let geometry = geometry(MAX[axes - 1], axes, window, x)?;
-    let [maxima, places] = (layers::pool(&x.array)?.max)(&geometry, &x.array)?;
-    Ok(Op::new(MAX[axes - 1], &[x]).traced_as(|| Primitive::Layer(Layer::MaxPool(window))).finish(maxima, |save| {
+    let (name, inputs) = (MAX[axes - 1], [x]);
+    let op = Op::new(name, &inputs);
+    let [maxima, places] =
+        (layers::pool(&x.array)?.max)(&geometry, &x.array, op.is_tracked()).map_err(|error| error.within(name))?;
+    Ok(op.traced_as(|| Primitive::Layer(Layer::MaxPool(window))).finish(maxima, |save| {
         save.tensor(&places.into());
         move |back: &Backward| {
             // A trace would take the places for constants.
@@ -80,7 +83,8 @@ pub fn average(axes: usize, window: Window, count_padding: bool, x: &Raw) -> Res
 
 #[track_caller]
 fn averaged(op: &'static str, geometry: Geometry, count_padding: bool, x: &Raw) -> Result<Raw> {
-    let result = (layers::pool(&x.array)?.average)(&geometry, &x.array, count_padding)?;
+    let result =
+        (layers::pool(&x.array)?.average)(&geometry, &x.array, count_padding).map_err(|error| error.within(op))?;
     let primitive = || Primitive::Layer(Layer::AvgPool { window: geometry.window, count_padding });
     Ok(Op::new(op, &[x])
         .traced_as(primitive)

@@ -14,11 +14,13 @@ pub mod pool;
 pub mod recurrent;
 pub mod resample;
 mod rows;
+mod stage;
 
 use super::matmul;
 use super::threads::Shared;
 use crate::backend::Array;
 use crate::dtype::arithmetic::{Basics, Order};
+use crate::dtype::level::Isa;
 use crate::dtype::math::Analytic;
 use crate::dtype::{Float, kind};
 use crate::error::Result;
@@ -37,6 +39,8 @@ pub trait Lane: Float + Analytic + Basics + Order + matmul::Scalar + Into<f64> {
     fn of(value: f64) -> Self;
     /// Itself if `mask` is -1, and zero if it is 0. The compiler can't turn this into a branch.
     fn masked(self, mask: i32) -> Self;
+    /// `self * factor + sum`, fused where that is one instruction.
+    fn times_plus<I: Isa>(self, factor: Self, sum: Self) -> Self;
 }
 
 macro_rules! lanes {
@@ -54,6 +58,11 @@ macro_rules! lanes {
             fn masked(self, mask: i32) -> $ty {
                 <$ty>::from_bits(self.to_bits() & mask as $bits)
             }
+
+            #[inline(always)]
+            fn times_plus<I: Isa>(self, factor: $ty, sum: $ty) -> $ty {
+                if I::FMA { <$ty>::mul_add(self, factor, sum) } else { self * factor + sum }
+            }
         }
     )*};
 }
@@ -61,9 +70,9 @@ lanes!(f32: u32, f64: u64);
 
 /// Defines a function whose body is compiled once per vector level.
 macro_rules! vectorized {
-    ($(#[$docs:meta])* fn $name:ident<$a:lifetime, $F:ident, $I:ident>($($arg:ident: $ty:ty),* $(,)?) $body:block) => {
+    ($(#[$docs:meta])* $visibility:vis fn $name:ident<$a:lifetime, $F:ident, $I:ident>($($arg:ident: $ty:ty),* $(,)?) $body:block) => {
         $(#[$docs])*
-        fn $name<$a, $F: Lane>($($arg: $ty),*) {
+        $visibility fn $name<$a, $F: Lane>($($arg: $ty),*) {
             struct Work<$a, $F> { $($arg: $ty),* }
 
             impl<$a, $F: Lane> $crate::backend::cpu::vectorize::Vectorized for Work<$a, $F> {

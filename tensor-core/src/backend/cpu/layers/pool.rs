@@ -1,15 +1,25 @@
 //! Max and average pooling over the last two axes.
+//!
+//! Many small windows are taken side by side, in a [staged](super::stage) band. Few or large ones are taken in turn.
 
-use super::{Fresh, GRAIN, Lane, vectorized, zeroed};
-use crate::backend::Array;
+use super::stage::{Band, Bands, SPARE, Slide, Stage};
+use super::{Fresh, GRAIN, Lane, Scratch, rows, vectorized, zeroed};
 use crate::backend::cpu::threads;
 use crate::backend::cpu::threads::Shared;
+use crate::backend::{Array, filled};
 use crate::dtype::{Element, Table, kind, table};
 use crate::error::Result;
 use crate::ir::Window;
+use std::hint::select_unpredictable;
+use std::mem::MaybeUninit;
 
 /// The place of the maximum of a window that holds only padding. Planes have fewer elements than this.
 pub const NOWHERE: u32 = u32::MAX;
+
+/// The windows that are taken side by side, the most taps that they have, and about the elements of a staged band.
+const STEP: usize = 32;
+const MOST_TAPS: usize = 64;
+const STAGED: usize = 4096;
 
 /// The shapes of a pooling, which agree with each other. No plane is empty.
 #[derive(Clone, Copy)]
@@ -20,8 +30,8 @@ pub struct Geometry {
 }
 
 pub struct Kernels {
-    /// The maxima, and their places in their planes as u32.
-    pub max: fn(&Geometry, &Array) -> Result<[Array; 2]>,
+    /// The maxima, and their places in their planes as u32. Those may be empty unless the flag asks for them.
+    pub max: fn(&Geometry, &Array, bool) -> Result<[Array; 2]>,
     /// Adds each element of an output to its place.
     pub scatter: fn(&Geometry, &Array, &Array) -> Result<Array>,
     /// The transpose of `scatter`.
@@ -50,35 +60,27 @@ struct Span {
     padded: usize,
 }
 
-/// The windows of a plane, by row and by column.
-struct Windows {
-    spans: [Vec<Span>; 2],
-    dilation: [usize; 2],
-    width: usize,
-}
-
-impl Windows {
-    fn new(&Geometry { window, input, output }: &Geometry) -> Windows {
-        let spans = [0, 1].map(|axis| {
-            let (padding, size) = (window.padding[axis], input[2 + axis]);
-            let span = |index: usize| {
-                let start = index * window.stride[axis];
-                let before =
-                    |end: usize| end.saturating_sub(start).div_ceil(window.dilation[axis]).min(window.kernel[axis]);
-                let first = (start + before(padding) * window.dilation[axis]).saturating_sub(padding);
-                Span { first, count: before(padding + size) - before(padding), padded: before(size + 2 * padding) }
-            };
-            (0..output[2 + axis]).map(span).collect()
-        });
-        Windows { spans, dilation: window.dilation, width: input[3] }
+impl Geometry {
+    #[inline(always)]
+    fn span(&self, axis: usize, index: usize) -> Span {
+        let Window { kernel, stride, padding, dilation, .. } = &self.window;
+        let (kernel, padding, dilation, size) = (kernel[axis], padding[axis], dilation[axis], self.input[2 + axis]);
+        let start = index * stride[axis];
+        if start >= padding && start + (kernel - 1) * dilation < padding + size {
+            return Span { first: start - padding, count: kernel, padded: kernel };
+        }
+        let before = |end: usize| end.saturating_sub(start).div_ceil(dilation).min(kernel);
+        let first = (start + before(padding) * dilation).saturating_sub(padding);
+        Span { first, count: before(padding + size) - before(padding), padded: before(size + 2 * padding) }
     }
 
-    /// Calls `visit` with the index of each window, and its spans.
+    /// Calls `visit` with the index of each window of a plane, and its spans.
     #[inline(always)]
     fn each(&self, mut visit: impl FnMut(usize, [Span; 2])) {
-        for (i, &down) in self.spans[0].iter().enumerate() {
-            for (j, &across) in self.spans[1].iter().enumerate() {
-                visit(i * self.spans[1].len() + j, [down, across]);
+        for i in 0..self.output[2] {
+            let down = self.span(0, i);
+            for j in 0..self.output[3] {
+                visit(i * self.output[3] + j, [down, self.span(1, j)]);
             }
         }
     }
@@ -86,21 +88,70 @@ impl Windows {
     /// Calls `visit` with each place that a window covers.
     #[inline(always)]
     fn places(&self, [down, across]: [Span; 2], mut visit: impl FnMut(usize)) {
-        let mut start = down.first.wrapping_mul(self.width).wrapping_add(across.first);
+        let mut start = down.first.wrapping_mul(self.input[3]).wrapping_add(across.first);
         for _ in 0..down.count {
             let mut place = start;
             for _ in 0..across.count {
                 visit(place);
-                place = place.wrapping_add(self.dilation[1]);
+                place = place.wrapping_add(self.window.dilation[1]);
             }
-            start = start.wrapping_add(self.dilation[0].wrapping_mul(self.width));
+            start = start.wrapping_add(self.window.dilation[0].wrapping_mul(self.input[3]));
         }
+    }
+
+    fn first_place(&self, [down, across]: [Span; 2]) -> u32 {
+        if down.count.min(across.count) == 0 { NOWHERE } else { (down.first * self.input[3] + across.first) as u32 }
+    }
+
+    /// The bands of a plane, if its windows are to be taken side by side.
+    fn bands(&self) -> Option<Bands> {
+        let Geometry { window, input, output } = self;
+        let slides = [0, 1].map(|axis| Slide {
+            size: input[2 + axis],
+            count: output[2 + axis],
+            taps: window.kernel[axis],
+            stride: window.stride[axis],
+            dilation: window.dilation[axis],
+            padding: window.padding[axis] as isize,
+        });
+        let suits = window.kernel[0] * window.kernel[1] <= MOST_TAPS && output[2] * output[3] >= STEP / 2;
+        suits.then(|| Bands::staging(slides, STAGED))
     }
 }
 
-fn divisor<F: Lane>([down, across]: [Span; 2], count_padding: bool) -> F {
-    let [down, across] = if count_padding { [down.padded, across.padded] } else { [down.count, across.count] };
-    F::of(down as f64 * across as f64)
+impl Span {
+    #[inline(always)]
+    fn counted(self, count_padding: bool) -> f64 {
+        (if count_padding { self.padded } else { self.count }) as f64
+    }
+}
+
+/// What is given a staged band: where its results start, and room for those laid out as on the stage.
+type FillBand<'a, F> = dyn FnMut(&Stage<F>, Band, usize, &mut [F], &mut [MaybeUninit<F>]) + 'a;
+
+/// `start` gives each thread the function that writes all the results of a band. It has the length of a span to plan for.
+fn by_band<'a, F: Lane>(
+    x: &Array,
+    (bands, shape): (Bands, [usize; 4]),
+    padding: F,
+    start: &(dyn Fn(usize) -> Result<Box<FillBand<'a, F>>> + Sync),
+) -> Result<Array> {
+    let (x, out, count) = (x.contiguous()?, Fresh::<F>::new(&shape)?, bands.count());
+    threads::try_ranges(shape[0] * shape[1] * count, GRAIN.div_ceil(2 * bands.most[0] * bands.most[1]), &|tasks| {
+        let mut stage = Stage::new(&bands, [1, 1], padding)?;
+        let len = stage.span(bands.at(0)).next_multiple_of(SPARE);
+        let (mut room, mut fill) = (Scratch::new(len)?, start(len)?);
+        for task in tasks {
+            let (plane, band) = (task / count, bands.at(task % count));
+            let at = plane * shape[2] * shape[3] + bands.start(band);
+            stage.load(x.data(), band, plane, 0, 1);
+            // SAFETY: each band of each plane is in one task.
+            fill(&stage, band, at, &mut room, unsafe { out.part(at, band.len()) });
+        }
+        Ok(())
+    })?;
+    // SAFETY: the bands cover the planes.
+    Ok(unsafe { out.finish() })
 }
 
 /// Fills a plane of the result, which starts as zeros, from its index and the same plane of the source.
@@ -122,64 +173,92 @@ fn by_plane<F: Lane>(from: &Array, shape: [usize; 4], fill: Fill<F>) -> Result<A
 /// As in PyTorch, the first of equal maxima wins, and the last NaN.
 #[inline(always)]
 #[allow(clippy::eq_op)]
-fn better<F: Lane>(best: (F, u32), next: (F, u32)) -> (F, u32) {
-    let wins = (next.0 > best.0) | (next.0 != next.0);
-    (std::hint::select_unpredictable(wins, next.0, best.0), std::hint::select_unpredictable(wins, next.1, best.1))
+fn wins<F: Lane>(next: F, best: F) -> bool {
+    (next > best) | (next != next)
 }
 
-fn max<F: Lane>(geometry: &Geometry, x: &Array) -> Result<[Array; 2]> {
-    let &Geometry { window, input, output } = geometry;
-    let halving = Window { kernel: [2; 2], stride: [2; 2], padding: [0; 2], dilation: [1; 2], ceil: window.ceil };
-    let halves = window == halving && output[2..] == [input[2] / 2, input[3] / 2];
-    let (windows, mut places) = (Windows::new(geometry), Array::zeros(kind::<u32>(), &output)?);
-    let start = Shared(places.data_mut::<u32>().expect("the array is new").as_mut_ptr());
-    let maxima = by_plane::<F>(x, output, &|plane, x, out| {
-        // SAFETY: `places` has the output's shape, and each plane is filled once.
-        let places = unsafe { std::slice::from_raw_parts_mut(start.get().add(plane * out.len()), out.len()) };
-        if halves {
-            return max_of_squares(x, input[3], out, places);
-        }
-        windows.each(|index, spans @ [down, across]| {
-            let first =
-                if down.count.min(across.count) == 0 { NOWHERE } else { (down.first * input[3] + across.first) as u32 };
-            let mut best = (F::LOWEST, first);
-            windows.places(spans, |place| best = better(best, (x[place], place as u32)));
-            (out[index], places[index]) = best;
-        });
-    })?;
-    Ok([maxima, places])
-}
-
-/// The usual pooling, of 2 by 2 squares that tile the plane.
-fn max_of_squares<F: Lane>(x: &[F], width: usize, out: &mut [F], places: &mut [u32]) {
-    const SWEEP: usize = 512;
-    let half = width / 2;
-    // Short rows would not fill vectors, so a sweep goes on through several, and skips what lies between.
-    let rows = (SWEEP / width).max(1);
-    let (mut maxima, mut found) = ([F::ZERO; SWEEP], [0; SWEEP]);
-    for (sweep, (out, places)) in out.chunks_mut(rows * half).zip(places.chunks_mut(rows * half)).enumerate() {
-        let start = 2 * sweep * rows * width;
-        if rows == 1 {
-            squares(x, [start, start + width], out, places);
-            continue;
-        }
-        let len = (out.len() / half - 1) * width + half;
-        squares(x, [start, start + width], &mut maxima[..len], &mut found[..len]);
-        for (row, (out, places)) in out.chunks_mut(half).zip(places.chunks_mut(half)).enumerate() {
-            out.copy_from_slice(&maxima[row * width..][..half]);
-            places.copy_from_slice(&found[row * width..][..half]);
-        }
-    }
+fn max<F: Lane>(geometry: &Geometry, x: &Array, with_places: bool) -> Result<[Array; 2]> {
+    let mut places = Array::zeros(kind::<u32>(), if with_places { &geometry.output } else { &[0] })?;
+    let all = Shared(places.data_mut::<u32>().expect("the array is new").as_mut_ptr());
+    let part = |at: usize, len: usize| match with_places {
+        // SAFETY: `places` has the output's shape, and goes with a part of that, which is filled once.
+        true => unsafe { std::slice::from_raw_parts_mut(all.get().add(at), len) },
+        false => &mut [],
+    };
+    let maxima = match geometry.bands() {
+        Some(bands) => by_band::<F>(x, (bands, geometry.output), F::LOWEST, &|len| {
+            let (Window { kernel, dilation, .. }, mut found) = (geometry.window, filled(0, len)?);
+            let reach = |tap: usize| {
+                tap / kernel[1] * dilation[0] % (1 << 32) * geometry.input[3] % (1 << 32)
+                    + tap % kernel[1] * dilation[1]
+            };
+            let reaches: Vec<u32> = (0..kernel[0] * kernel[1]).map(|tap| reach(tap) as u32).collect();
+            Ok(Box::new(move |stage, band, at, room, out| {
+                let places = part(at, band.len());
+                max_of_band(geometry, stage, band, &reaches, (room, &mut found), (out, places));
+            }))
+        }),
+        None => by_plane::<F>(x, geometry.output, &|plane, x, out| {
+            let places = part(plane * out.len(), out.len());
+            geometry.each(|index, spans| {
+                let mut best = (F::LOWEST, geometry.first_place(spans));
+                geometry.places(spans, |at| best = select_unpredictable(wins(x[at], best.0), (x[at], at as u32), best));
+                out[index] = best.0;
+                places.get_mut(index).into_iter().for_each(|place| *place = best.1);
+            });
+        }),
+    };
+    Ok([maxima?, places])
 }
 
 vectorized! {
-    /// The maxima of squares that lie side by side, given where their upper and their lower rows start.
-    fn squares<'a, F, I>(x: &'a [F], starts: [usize; 2], out: &'a mut [F], places: &'a mut [u32]) {
-        let pairs = x[starts[0]..].as_chunks().0.iter().zip(x[starts[1]..].as_chunks().0);
-        let (mut above, mut below) = (starts[0] as u32, starts[1] as u32);
-        for ((out, place), (&[a, b], &[c, d])) in out.iter_mut().zip(places).zip(pairs) {
-            (*out, *place) = better(better((a, above), (b, above.wrapping_add(1))), better((c, below), (d, below.wrapping_add(1))));
-            (above, below) = (above.wrapping_add(2), below.wrapping_add(2));
+    /// `reaches` has how far each tap lies from the window's corner in the plane. The places may be empty.
+    fn max_of_band<'a, F, I>(
+        geometry: &'a Geometry,
+        stage: &'a Stage<F>,
+        band: Band,
+        reaches: &'a [u32],
+        rooms: (&'a mut [F], &'a mut [u32]),
+        results: (&'a mut [MaybeUninit<F>], &'a mut [u32]),
+    ) {
+        let ((maxima, found), (out, places), staged) = (rooms, results, &*stage.room);
+        for at in (0..stage.span(band)).step_by(STEP) {
+            let (mut best, mut reach) = ([F::LOWEST; STEP], [0; STEP]);
+            if places.is_empty() {
+                for &tap in &stage.taps {
+                    let next = &staged[at + tap..at + tap + STEP];
+                    for l in 0..STEP {
+                        best[l] = select_unpredictable(wins(next[l], best[l]), next[l], best[l]);
+                    }
+                }
+            } else {
+                for (&tap, &its) in stage.taps.iter().zip(reaches) {
+                    let next = &staged[at + tap..at + tap + STEP];
+                    for l in 0..STEP {
+                        let wins = wins(next[l], best[l]);
+                        (best[l], reach[l]) = (select_unpredictable(wins, next[l], best[l]), select_unpredictable(wins, its, reach[l]));
+                    }
+                }
+                found[at..][..STEP].copy_from_slice(&reach);
+            }
+            maxima[at..][..STEP].copy_from_slice(&best);
+        }
+        let (Window { stride, padding, .. }, len) = (geometry.window, band.count[1]);
+        for row in 0..band.count[0] {
+            let maxima = &maxima[row * stage.pitch..][..len];
+            rows::init(&mut out[row * len..][..len], maxima);
+            let Some(places) = places.get_mut(row * len..(row + 1) * len) else { continue };
+            let first = [band.first[0] + row, band.first[1]];
+            let [top, left] = [0, 1].map(|axis| (first[axis] * stride[axis]).wrapping_sub(padding[axis]));
+            let (mut corner, mut lost) = (top.wrapping_mul(geometry.input[3]).wrapping_add(left) as u32, false);
+            for ((place, &reach), &best) in places.iter_mut().zip(&found[row * stage.pitch..]).zip(maxima) {
+                (*place, corner) = (corner.wrapping_add(reach), corner.wrapping_add(stride[1] as u32));
+                lost |= best == F::LOWEST;
+            }
+            // Where nothing has won, the corner may lie in the padding.
+            for column in (0..if lost { len } else { 0 }).filter(|&column| maxima[column] == F::LOWEST) {
+                places[column] = geometry.first_place([geometry.span(0, first[0]), geometry.span(1, first[1] + column)]);
+            }
         }
     }
 }
@@ -204,22 +283,74 @@ fn gather<F: Lane>(geometry: &Geometry, x: &Array, places: &Array) -> Result<Arr
 }
 
 fn average<F: Lane>(geometry: &Geometry, x: &Array, count_padding: bool) -> Result<Array> {
-    let windows = Windows::new(geometry);
+    if let Some(bands) = geometry.bands() {
+        let means = by_band::<F>(x, (bands, geometry.output), F::ZERO, &|len| {
+            let (mut divisors, mut made_for) = (filled(1.0, len)?, None);
+            Ok(Box::new(move |stage, band, _, room, out| {
+                for row in (0..band.count[0]).filter(|_| made_for != Some(band.first)) {
+                    let down = geometry.span(0, band.first[0] + row).counted(count_padding);
+                    for (to, column) in divisors[row * stage.pitch..][..band.count[1]].iter_mut().zip(band.first[1]..) {
+                        *to = down * geometry.span(1, column).counted(count_padding);
+                    }
+                }
+                made_for = Some(band.first);
+                mean_of_band(stage, band, &divisors, room, out);
+            }))
+        })?;
+        // Only sums of f64 can overflow.
+        if size_of::<F>() < size_of::<f64>() || rows::is_finite(means.data::<F>()) {
+            return Ok(means);
+        }
+    }
     by_plane::<F>(x, geometry.output, &|_, x, out| {
-        windows.each(|index, spans| {
-            let mut sum = 0.0;
-            windows.places(spans, |place| sum += x[place].into());
-            out[index] = F::of(sum) / divisor(spans, count_padding);
+        geometry.each(|index, spans @ [down, across]| {
+            let (count, mut sum) = (down.counted(count_padding) * across.counted(count_padding), 0.0);
+            geometry.places(spans, |place| sum += x[place].into());
+            let mut mean = sum / count;
+            if !mean.is_finite() {
+                let mut half = 0.0;
+                geometry.places(spans, |place| half += x[place].into() / (2.0 * count));
+                mean =
+                    if half.is_finite() && count > 0.0 { (2.0 * half).clamp(f64::MIN, f64::MAX) } else { half / count };
+            }
+            out[index] = F::of(mean);
         });
     })
 }
 
+vectorized! {
+    fn mean_of_band<'a, F, I>(
+        stage: &'a Stage<F>,
+        band: Band,
+        divisors: &'a [f64],
+        means: &'a mut [F],
+        out: &'a mut [MaybeUninit<F>],
+    ) {
+        let staged = &*stage.room;
+        for at in (0..stage.span(band)).step_by(STEP) {
+            let mut sums = [0.0; STEP];
+            for &tap in &stage.taps {
+                let next = &staged[at + tap..at + tap + STEP];
+                for l in 0..STEP {
+                    sums[l] += next[l].into();
+                }
+            }
+            let (means, divisors) = (&mut means[at..][..STEP], &divisors[at..][..STEP]);
+            for l in 0..STEP {
+                means[l] = F::of(sums[l] / divisors[l]);
+            }
+        }
+        for row in 0..band.count[0] {
+            rows::init(&mut out[row * band.count[1]..][..band.count[1]], &means[row * stage.pitch..]);
+        }
+    }
+}
+
 fn spread<F: Lane>(geometry: &Geometry, grad: &Array, count_padding: bool) -> Result<Array> {
-    let windows = Windows::new(geometry);
     by_plane::<F>(grad, geometry.input, &|_, grad, dx| {
-        windows.each(|index, spans| {
-            let share = grad[index] / divisor(spans, count_padding);
-            windows.places(spans, |place| dx[place] = dx[place] + share);
+        geometry.each(|index, spans @ [down, across]| {
+            let share = grad[index] / F::of(down.counted(count_padding) * across.counted(count_padding));
+            geometry.places(spans, |place| dx[place] = dx[place] + share);
         });
     })
 }

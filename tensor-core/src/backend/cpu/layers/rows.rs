@@ -2,6 +2,7 @@
 
 use super::{Lane, vectorized};
 use crate::backend::cpu::reduce::lanes::{Greatest, Join, Sum, fold_lanes};
+use std::mem::MaybeUninit;
 
 /// Elements that are summed in their own type before the sum moves to an f64.
 const BLOCK: usize = 1024;
@@ -64,4 +65,29 @@ pub fn is_finite<F: Lane>(row: &[F]) -> bool {
     let mut finite = true;
     check(row, &mut finite);
     finite
+}
+
+/// Fills `to` from the start of `from`. A short run is two moves that overlap, where `memcpy` would be a call.
+#[inline(always)]
+pub fn copy<T: Copy>(to: &mut [T], from: &[T]) {
+    #[inline(always)]
+    fn ends<T: Copy, const N: usize>(to: &mut [T], from: &[T]) {
+        let last = to.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..][..N].copy_from_slice(&from[last..][..N]);
+    }
+    let from = &from[..to.len()];
+    match to.len() {
+        4..8 => ends::<T, 4>(to, from),
+        8..16 => ends::<T, 8>(to, from),
+        16..=32 => ends::<T, 16>(to, from),
+        _ => to.copy_from_slice(from),
+    }
+}
+
+/// [`copy`], to memory that is not initialised.
+#[inline(always)]
+pub fn init<T: Copy>(to: &mut [MaybeUninit<T>], from: &[T]) {
+    // SAFETY: the layouts are the same, and nothing is written through the shared slice.
+    copy(to, unsafe { std::slice::from_raw_parts(from.as_ptr().cast(), from.len()) });
 }

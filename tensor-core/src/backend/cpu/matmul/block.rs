@@ -290,7 +290,7 @@ impl Blocking {
 
 /// Covers the rows of `job` with the tallest tiles, and what is left with lower ones.
 #[inline(always)]
-unsafe fn cover(kernels: &Kernels, job: &Tiles) {
+pub unsafe fn cover(kernels: &Kernels, job: &Tiles) {
     let (pairs, vectors) = (job.rows.div_ceil(2), (job.cols - 1) >> kernels.lanes.trailing_zeros());
     let (tall, low) = match (kernels.tile_rows, pairs) {
         // Two middling tiles are faster than a tall one and a sliver.
@@ -336,7 +336,7 @@ fn block_shape([m, k, n]: [usize; 3], width: usize, size: usize) -> (usize, usiz
     (depth, even_step(n, (elements / depth).clamp(width, if m <= 64 { 256 } else { 1024 }), width))
 }
 
-fn block_bytes() -> usize {
+pub fn block_bytes() -> usize {
     #[cfg(target_arch = "x86_64")]
     {
         use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

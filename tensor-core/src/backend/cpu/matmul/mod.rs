@@ -14,6 +14,7 @@ mod split;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tiler;
 mod vector;
 mod view;
 #[cfg(target_arch = "x86_64")]
@@ -29,6 +30,7 @@ use split::Axis;
 use std::mem::MaybeUninit;
 use table::Kernels;
 pub use table::Scalar;
+pub use tiler::Tiler;
 use view::View;
 
 /// A matrix within a slice: element (i, j) is `data[offset + i * row_stride + j * col_stride]`.
@@ -135,7 +137,11 @@ pub(super) unsafe fn transpose(size: usize, from: Grid, to: Grid, rows: usize, c
     };
     let kernels = if size == 4 { f32::kernels(level) } else { f64::kernels(level) };
     let cols = columns & !(kernels.lanes - 1);
-    let view = |Grid { start, row, column }| View { start, row: (row * size) as isize, col: (column * size) as isize };
+    let view = |Grid { start, row, column }| View {
+        start,
+        row: row as isize * size as isize,
+        col: column as isize * size as isize,
+    };
     // SAFETY: the caller's. With whole vectors in one panel, nothing is padded.
     unsafe { (kernels.wide.pack)(&loops::Pack { rows, cols, width: cols, from: view(from), to: view(to) }) };
     cols

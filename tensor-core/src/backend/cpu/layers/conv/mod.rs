@@ -1,0 +1,181 @@
+//! 2-d convolution, a [staged](super::stage) band at a time.
+//!
+//! Groups with many filters are matrix products, in `tiled`. Those with few, depthwise ones among them, have loops of
+//! their own in `direct`. The input's gradient is a convolution too, for each phase of the stride.
+
+mod direct;
+mod tiled;
+
+use super::stage::{Slide, common_divisor};
+use super::{Lane, rows};
+use crate::backend::Array;
+use crate::backend::cpu::copy::flipped;
+use crate::backend::cpu::threads;
+use crate::dtype::{Element, Table, table};
+use crate::error::Result;
+use crate::layout::Layout;
+
+/// The most filters of a group that takes the direct loops.
+const FEW_FILTERS: usize = 4;
+/// The least multiplications that are worth handing to a thread.
+const GRAIN: usize = 64 << 10;
+
+/// The shapes of a convolution, which agree with each other.
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    pub input: [usize; 4],
+    pub weight: [usize; 4],
+    pub output: [usize; 4],
+    pub stride: [usize; 2],
+    pub padding: [usize; 2],
+    pub dilation: [usize; 2],
+    pub groups: usize,
+}
+
+pub struct Kernels {
+    /// From the input, the weight and the bias.
+    pub forward: fn(&Geometry, &Array, &Array, Option<&Array>) -> Result<Array>,
+    /// From the weight and the result's gradient.
+    pub input_gradient: fn(&Geometry, &Array, &Array) -> Result<Array>,
+    /// From the input and the result's gradient.
+    pub weight_gradient: fn(&Geometry, &Array, &Array) -> Result<Array>,
+}
+
+pub static KERNELS: Table<Kernels> = table!(Float, |T| Kernels {
+    forward: |geometry, x, weight, bias| forward::<<T as Element>::Compute>(Job::new(geometry), x, weight, bias),
+    input_gradient: |geometry, weight, grad| input_gradient(geometry, weight, grad, forward::<<T as Element>::Compute>),
+    weight_gradient: weight_gradient::<<T as Element>::Compute>
+});
+
+/// A convolution, as its loops see it. They are given contiguous arrays, and no size is zero but that of an image.
+#[derive(Clone, Copy)]
+struct Job {
+    samples: usize,
+    groups: usize,
+    /// Of one group.
+    channels: usize,
+    filters: usize,
+    slides: [Slide; 2],
+}
+
+impl Job {
+    fn new(&Geometry { input, weight, output, stride, padding, dilation, groups }: &Geometry) -> Job {
+        let slides = [0, 1].map(|axis| Slide {
+            size: input[2 + axis],
+            count: output[2 + axis],
+            taps: weight[2 + axis],
+            stride: stride[axis],
+            dilation: dilation[axis],
+            padding: padding[axis] as isize,
+        });
+        Job { samples: input[0], groups, channels: weight[1], filters: weight[0] / groups, slides }
+    }
+
+    /// Where each position reads only its own, a plane is as good as one long row.
+    fn merged(self) -> Job {
+        let [down, across] = self.slides;
+        if !self.slides.iter().all(|s| (s.taps, s.stride, s.padding, s.size) == (1, 1, 0, s.count)) {
+            return self;
+        }
+        let size = down.size * across.size;
+        Job { slides: [Slide { size: 1, count: 1, ..down }, Slide { size, count: size, ..across }], ..self }
+    }
+
+    fn taps(&self) -> usize {
+        self.slides[0].taps * self.slides[1].taps
+    }
+
+    fn positions(&self) -> usize {
+        self.slides[0].count * self.slides[1].count
+    }
+
+    fn output(&self) -> [usize; 4] {
+        [self.samples, self.groups * self.filters, self.slides[0].count, self.slides[1].count]
+    }
+
+    /// The first plane of a group of a sample, in the input and in the output.
+    fn planes(&self, sample: usize, group: usize) -> [usize; 2] {
+        [self.channels, self.filters].map(|each| (sample * self.groups + group) * each)
+    }
+
+    /// How many threads the work is worth.
+    fn threads(&self) -> usize {
+        let sizes =
+            [self.samples * self.groups, self.channels, self.filters + FEW_FILTERS, self.taps(), self.positions()];
+        (sizes.into_iter().fold(1, usize::saturating_mul) / GRAIN).clamp(1, threads::num_threads())
+    }
+
+    /// The least of `tasks` that a thread should take.
+    fn grain(&self, tasks: usize) -> usize {
+        if self.threads() == threads::num_threads() { 1 } else { tasks.div_ceil(self.threads()) }
+    }
+
+    /// Into how many parts to cut each of `tasks`, so that the threads have equal shares.
+    fn parts(&self, tasks: usize) -> usize {
+        let threads = self.threads();
+        if tasks >= 4 * threads { 1 } else { threads / common_divisor(threads, tasks) }
+    }
+}
+
+type Forward = fn(Job, &Array, &Array, Option<&Array>) -> Result<Array>;
+
+fn forward<F: Lane>(job: Job, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
+    let shape = job.output();
+    if shape.contains(&0) || job.channels == 0 {
+        let Some(bias) = bias else { return Array::zeros(x.kind(), &shape) };
+        return bias.reshape(&[shape[1], 1, 1])?.broadcast_to(&shape)?.copied();
+    }
+    let (x, weight, bias) = (x.contiguous()?, weight.contiguous()?, bias.map(Array::contiguous).transpose()?);
+    let run = if job.filters <= FEW_FILTERS { direct::forward::<F> } else { tiled::forward::<F> };
+    run(&job.merged(), x.data(), weight.data(), bias.as_ref().map(Array::data))?.reshape(&shape)
+}
+
+/// The positions of the input that lie a stride apart are reached by the same taps. Their gradient is the convolution of
+/// the result's with those taps reversed, from filters to channels.
+fn input_gradient(geometry: &Geometry, weight: &Array, grad: &Array, forward: Forward) -> Result<Array> {
+    /// The first tap and the first position of each phase, and how its windows slide over the result's gradient.
+    fn phases(slide: Slide) -> impl Iterator<Item = (usize, usize, Slide)> + Clone {
+        let ([period, dilation], stride) = (slide.period(), slide.stride as i128);
+        (0..period.min(slide.taps)).filter_map(move |tap| {
+            let reach = (tap * slide.dilation) as i128 - slide.padding as i128;
+            let (first, taps) = (reach.rem_euclid(stride) as usize, (slide.taps - tap).div_ceil(period));
+            let count = slide.size.saturating_sub(first).div_ceil(slide.stride);
+            let padding = ((taps - 1) * dilation) as isize + reach.div_euclid(stride) as isize;
+            (count > 0).then_some((tap, first, Slide { size: slide.count, count, taps, stride: 1, dilation, padding }))
+        })
+    }
+    let job @ Job { groups, channels, filters, slides: [down, across], .. } = Job::new(geometry);
+    if weight.numel() == 0 || geometry.input.contains(&0) {
+        return Array::zeros(grad.kind(), &geometry.input);
+    }
+    let (weight, grad) = (weight.reshape(&[groups, filters, channels, down.taps, across.taps])?, grad.contiguous()?);
+    let mut result = (geometry.stride != [1, 1]).then(|| Array::zeros(grad.kind(), &geometry.input)).transpose()?;
+    for (y, x) in phases(down).flat_map(|y| phases(across).map(move |x| (y, x))) {
+        let taps =
+            weight.layout().slice(3, y.0, y.2.taps, down.period()[0]).slice(4, x.0, x.2.taps, across.period()[0]);
+        let taps = flipped(&weight.view(taps.permute(&[0, 2, 1, 3, 4])), &[3, 4])?;
+        let part =
+            forward(Job { channels: filters, filters: channels, slides: [y.2, x.2], ..job }, &grad, &taps, None)?;
+        let Some(result) = &mut result else { return Ok(part) };
+        let region: Layout =
+            result.layout().slice(2, y.1, y.2.count, down.stride).slice(3, x.1, x.2.count, across.stride);
+        result.write(&region, &part)?;
+    }
+    Ok(result.expect("a stride of 1 has a phase"))
+}
+
+/// As in any matrix product, the order of the sum depends on the shapes and the thread count alone.
+fn weight_gradient<F: Lane>(geometry: &Geometry, x: &Array, grad: &Array) -> Result<Array> {
+    if geometry.weight.contains(&0) || grad.numel() == 0 {
+        return Array::zeros(grad.kind(), &geometry.weight);
+    }
+    let (job, x, grad) = (Job::new(geometry).merged(), x.contiguous()?, grad.contiguous()?);
+    if job.filters <= FEW_FILTERS {
+        // These loops multiply the gaps between rows by zero, which an infinity gets through.
+        let result = direct::weight_gradient::<F>(&job, x.data(), grad.data())?;
+        if rows::is_finite(result.data::<F>()) {
+            return result.reshape(&geometry.weight);
+        }
+    }
+    tiled::weight_gradient::<F>(&job, x.data(), grad.data())?.transposed().contiguous()?.reshape(&geometry.weight)
+}

@@ -1,0 +1,211 @@
+//! Convolution as matrix products, whose operand is packed straight from a staged band.
+
+use super::Job;
+use crate::backend::cpu::layers::stage::{Band, Bands, Stage};
+use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows, total, vectorized};
+use crate::backend::cpu::matmul::{Matrix, Tiler};
+use crate::backend::cpu::threads;
+use crate::backend::{Array, with_room};
+use crate::error::Result;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+/// Runs move in chunks of this many elements. What a chunk takes past the end of its run, the next one overwrites.
+const CHUNK: usize = 16;
+/// About the least and the most terms that a tile sums at a time.
+const DEPTHS: [usize; 2] = [288, 768];
+/// The most filters whose gradients are found together, and about the taps that are then unfolded at a time.
+const FILTERS: usize = 256;
+const STRIP: usize = 48;
+
+/// The positions that are multiplied together: a band of one sample, or the small planes of several.
+struct Blocks {
+    bands: Bands,
+    samples: usize,
+    count: usize,
+}
+
+impl Blocks {
+    fn new(job: &Job, positions: usize, lanes: usize) -> Blocks {
+        let bands = Bands::new(job.slides, positions, lanes);
+        let samples = job.samples.div_ceil(job.samples.div_ceil((positions / job.positions()).max(1)));
+        let samples = if bands.count() == 1 { samples } else { 1 };
+        Blocks { bands, samples, count: job.samples.div_ceil(samples) * bands.count() }
+    }
+
+    fn most_positions(&self) -> usize {
+        self.samples * self.bands.most[0] * self.bands.most[1]
+    }
+
+    fn at(&self, job: &Job, index: usize) -> (Range<usize>, Band) {
+        let first = index / self.bands.count() * self.samples;
+        (first..job.samples.min(first + self.samples), self.bands.at(index % self.bands.count()))
+    }
+}
+
+/// Unfolds some channels of a block: a row for each of their taps, and a column for each position.
+struct Unfolder<F> {
+    stage: Stage<F>,
+    channels: usize,
+    /// The columns of a panel, and the elements from one panel to the next.
+    width: usize,
+    apart: usize,
+    /// Where each chunk of a row comes from and goes to.
+    moves: Vec<[usize; 2]>,
+    panels: Scratch<F>,
+}
+
+impl<F: Lane> Unfolder<F> {
+    fn new(job: &Job, blocks: &Blocks, channels: usize, width: usize) -> Result<Self> {
+        let (apart, positions) = (channels * job.taps() * width + CHUNK, blocks.most_positions());
+        let stage = Stage::new(&blocks.bands, [blocks.samples, channels], F::ZERO)?;
+        let (moves, panels) = (with_room(positions)?, Scratch::new(positions.div_ceil(width).saturating_mul(apart))?);
+        Ok(Unfolder { stage, channels, width, apart, moves, panels })
+    }
+
+    fn plan(&mut self, samples: usize, band: Band) {
+        let (Stage { plane, pitch, .. }, mut column) = (&self.stage, 0);
+        self.moves.clear();
+        for start in (0..samples).flat_map(|s| (0..band.count[0]).map(move |row| (s, row))) {
+            let (start, mut done) = (start.0 * self.channels * plane + start.1 * pitch, 0);
+            while done < band.count[1] {
+                self.moves.push([start + done, column / self.width * self.apart + column % self.width]);
+                let len = CHUNK.min(band.count[1] - done).min(self.width - column % self.width);
+                (done, column) = (done + len, column + len);
+            }
+        }
+    }
+
+    /// Unfolds the block that was planned, from `first` on among the group's channels. Gives the number of rows.
+    fn unfold(
+        &mut self,
+        job: &Job,
+        x: &[F],
+        (samples, band): &(Range<usize>, Band),
+        group: usize,
+        first: usize,
+    ) -> usize {
+        let channels = self.channels.min(job.channels - first);
+        for (i, sample) in samples.clone().enumerate() {
+            self.stage.load(x, *band, job.planes(sample, group)[0] + first, i * self.channels, channels);
+        }
+        let taps = &self.stage.taps[..channels * job.taps()];
+        move_chunks(&self.stage.room, taps, &self.moves, &mut self.panels, self.width);
+        taps.len()
+    }
+}
+
+vectorized! {
+    fn move_chunks<'a, F, I>(from: &'a [F], taps: &'a [usize], moves: &'a [[usize; 2]], to: &'a mut [F], width: usize) {
+        let [last_from, last_to] = moves.iter().fold([0; 2], |last, at| [last[0].max(at[0]), last[1].max(at[1])]);
+        for (row, &tap) in taps.iter().enumerate() {
+            let (from, to) = (from[tap..][..last_from + CHUNK].as_ptr(), to[row * width..][..last_to + CHUNK].as_mut_ptr());
+            for &[source, target] in moves {
+                // SAFETY: both slices reach a chunk past the furthest move.
+                unsafe { to.wrapping_add(target).cast::<[F; CHUNK]>().write(from.wrapping_add(source).cast::<[F; CHUNK]>().read()) };
+            }
+        }
+    }
+}
+
+/// One of `parts` nearly equal parts of `0..len`.
+fn share(len: usize, parts: usize, part: usize) -> Range<usize> {
+    len * part / parts..len * (part + 1) / parts
+}
+
+pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) -> Result<Array> {
+    let (tiler, depth, plane) = (Tiler::<F>::new(), job.channels * job.taps(), job.positions());
+    let positions = (tiler.block() / depth.min(DEPTHS[0]).max(job.taps())).clamp(2 * tiler.width(), 1024);
+    let blocks = Blocks::new(job, positions, tiler.lanes());
+    let channels = ((tiler.block() / blocks.most_positions()).clamp(DEPTHS[0], DEPTHS[1]) / job.taps()).max(1);
+    let channels = job.channels.div_ceil(job.channels.div_ceil(channels));
+    let parts = job.parts(job.groups * blocks.count).min(job.filters.div_ceil(16));
+    let (tasks, out) = (job.groups * blocks.count * parts, Fresh::<F>::new(&job.output())?);
+    threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
+        let mut unfolder = Unfolder::<F>::new(job, &blocks, channels, tiler.width())?;
+        // The results of several samples don't lie evenly in the output, so they gather here first.
+        let gathered = if blocks.samples > 1 { job.filters.div_ceil(parts) * blocks.most_positions() } else { 0 };
+        let mut gathered = Scratch::<F>::new(gathered)?;
+        for task in tasks {
+            let (block, group) = (blocks.at(job, task / parts % blocks.count), task / parts / blocks.count);
+            let ((samples, band), filters) = (block.clone(), share(job.filters, parts, task % parts));
+            let (columns, first_filter) = (samples.len() * band.len(), group * job.filters + filters.start);
+            let start = |sample| (job.planes(sample, group)[1] + filters.start) * plane + blocks.bands.start(band);
+            let (sums, stride) = match blocks.samples {
+                1 => (out.start.get().wrapping_add(start(samples.start)), plane),
+                _ => (gathered.as_mut_ptr(), columns),
+            };
+            unfolder.plan(samples.len(), band);
+            // SAFETY: the sums are this task's own part of the output, or fit the room for them. They are set to the
+            // bias, or else the first product overwrites them.
+            unsafe {
+                for (row, &bias) in
+                    bias.iter().flat_map(|bias| bias[first_filter..][..filters.len()].iter().enumerate())
+                {
+                    std::slice::from_raw_parts_mut(sums.add(row * stride).cast(), columns).fill(MaybeUninit::new(bias));
+                }
+                for first in (0..job.channels).step_by(channels) {
+                    let sizes = [filters.len(), unfolder.unfold(job, x, &block, group, first), columns];
+                    let weights = Matrix::rows(&weight[first_filter * depth + first * job.taps()..], depth);
+                    tiler.multiply(
+                        sizes,
+                        weights,
+                        (&unfolder.panels, unfolder.apart),
+                        (sums, stride),
+                        first > 0 || bias.is_some(),
+                    );
+                }
+                for (i, sample) in samples.enumerate().filter(|_| blocks.samples > 1) {
+                    let to = out.part(start(sample), filters.len() * plane).chunks_exact_mut(plane);
+                    to.zip(gathered[i * plane..].chunks(columns)).for_each(|(to, from)| rows::init(to, from));
+                }
+            }
+        }
+        Ok(())
+    })?;
+    // SAFETY: the tasks cover the output.
+    Ok(unsafe { out.finish() })
+}
+
+/// As `[groups, depth, filters]`: this way round, only the result's gradient has to be transposed.
+pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array> {
+    let (tiler, depth, plane) = (Tiler::<F>::new(), job.channels * job.taps(), job.positions());
+    let most = job.filters.div_ceil(job.filters.div_ceil(FILTERS)).next_multiple_of(tiler.width());
+    let blocks = Blocks::new(job, (tiler.block() / most).clamp(DEPTHS[0], DEPTHS[1]) * 3 / 4, 1);
+    let (pieces, len) = (job.filters.div_ceil(most), job.groups * depth * job.filters);
+    // Each part has sums of its own, which should take no more room than the operands.
+    let parts = job.parts(job.groups * pieces).min(blocks.count).min(2 + (x.len() + grad.len()) / len);
+    let channels = (STRIP / job.taps()).next_multiple_of(2).clamp(1, job.channels);
+    let (tasks, sums) = (parts * job.groups * pieces, Fresh::<F>::new(&[parts, len])?);
+    threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
+        // An odd number of cache lines keeps the rows from competing for the same sets.
+        let width = blocks.most_positions().next_multiple_of(CHUNK) | CHUNK;
+        let (mut unfolder, apart) = (Unfolder::<F>::new(job, &blocks, channels, width)?, width * tiler.width());
+        let mut panels = Scratch::<F>::new(most / tiler.width() * apart)?;
+        for task in tasks {
+            let (part, group, filter) = (task / pieces / job.groups, task / pieces % job.groups, task % pieces * most);
+            let filters = most.min(job.filters - filter);
+            for (seen, index) in share(blocks.count, parts, part).enumerate() {
+                let block = blocks.at(job, index);
+                let (samples, band) = block.clone();
+                unfolder.plan(samples.len(), band);
+                for (i, sample) in samples.clone().enumerate() {
+                    let start = (job.planes(sample, group)[1] + filter) * plane + blocks.bands.start(band);
+                    let to = &mut panels[i * band.len() * tiler.width()..];
+                    tiler.pack(Matrix::rows(&grad[start..], plane).transposed(), [band.len(), filters], to, apart);
+                }
+                for first in (0..job.channels).step_by(channels) {
+                    let sizes = [unfolder.unfold(job, x, &block, group, first), samples.len() * band.len(), filters];
+                    let start = part * len + (group * depth + first * job.taps()) * job.filters + filter;
+                    let (unfolded, to) = (Matrix::rows(&unfolder.panels, width), sums.start.get().wrapping_add(start));
+                    // SAFETY: these sums are this task's own, and its first block overwrites them.
+                    unsafe { tiler.multiply(sizes, unfolded, (&panels, apart), (to, job.filters), seen > 0) };
+                }
+            }
+        }
+        Ok(())
+    })?;
+    // SAFETY: the tasks cover the sums, and each has a block.
+    let (sums, shape) = (unsafe { sums.finish() }, [job.groups, depth, job.filters]);
+    if parts == 1 { sums.reshape(&shape) } else { total(sums.data::<F>(), len, &shape) }
+}

@@ -1,0 +1,249 @@
+//! Lays out a band of an image for sliding windows.
+//!
+//! The band is padded, and split into a phase for each remainder of the stride. What one tap of the window meets along
+//! a row of the output is then a run in memory, and the runs of one tap are all the same distance from those of another.
+
+use super::{Lane, Scratch, rows, vectorized};
+use crate::backend::{filled, with_room};
+use crate::error::Result;
+use std::ops::Range;
+
+/// Loops over a staged plane may read this far past its end.
+pub const SPARE: usize = 64;
+
+/// How windows slide along one axis.
+#[derive(Clone, Copy)]
+pub struct Slide {
+    /// Of the input, and of the output.
+    pub size: usize,
+    pub count: usize,
+    pub taps: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    /// Before the first element. A negative one crops.
+    pub padding: isize,
+}
+
+pub fn common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { common_divisor(b, a % b) }
+}
+
+/// One axis of a staged band. Tap `t` reads phase `t % phases`, from `t / phases * shift` on.
+#[derive(Clone, Copy)]
+struct Lines {
+    phases: usize,
+    len: usize,
+    shift: usize,
+}
+
+impl Slide {
+    /// After this many taps the phases repeat, this far on.
+    pub fn period(self) -> [usize; 2] {
+        let divisor = common_divisor(self.stride, self.dilation);
+        [self.stride / divisor, self.dilation / divisor]
+    }
+
+    fn lines(self, outputs: usize) -> Lines {
+        let [phases, shift] = self.period();
+        let len = outputs + (self.taps - 1) / phases * shift;
+        // Taps that lie far apart share nothing, and each is a phase of its own.
+        if phases < self.taps && phases.saturating_mul(len) <= self.taps * outputs {
+            Lines { phases, len, shift }
+        } else {
+            Lines { phases: self.taps, len: outputs, shift: 0 }
+        }
+    }
+
+    /// The part of a phase that lies inside the image, and where it starts there.
+    fn inside(self, first: usize, phase: usize, len: usize) -> (Range<usize>, usize) {
+        let origin = (first * self.stride + phase * self.dilation) as isize - self.padding;
+        let before = |end: isize| ((end - origin).max(0) as usize).div_ceil(self.stride).min(len);
+        let part = before(0)..before(self.size as isize);
+        let start = if part.is_empty() { 0 } else { origin + (part.start * self.stride) as isize };
+        (part, start as usize)
+    }
+}
+
+/// Some positions of an output plane: whole rows, or a part of one. So they are a run in it.
+#[derive(Clone, Copy)]
+pub struct Band {
+    pub first: [usize; 2],
+    pub count: [usize; 2],
+}
+
+impl Band {
+    pub fn len(self) -> usize {
+        self.count[0] * self.count[1]
+    }
+}
+
+/// How output planes that are not empty are cut into bands.
+#[derive(Clone, Copy)]
+pub struct Bands {
+    pub slides: [Slide; 2],
+    /// The rows and columns of the largest band.
+    pub most: [usize; 2],
+}
+
+impl Bands {
+    /// Bands of about `positions`, which waste few lanes if each is rounded up to a multiple of `lanes`.
+    pub fn new(slides: [Slide; 2], positions: usize, lanes: usize) -> Bands {
+        let [height, width] = slides.map(|slide| slide.count);
+        if width > positions + positions / 2 {
+            let columns = width.div_ceil(width.div_ceil(positions)).next_multiple_of(lanes);
+            return Bands { slides, most: [1, columns.min(width)] };
+        }
+        let most = (positions + positions / 8).div_ceil(width).min(height);
+        // A band's fixed costs are taken as those of a vector.
+        let cost = |rows: usize| {
+            let of = |rows: usize| if rows == 0 { 0 } else { (rows * width).next_multiple_of(lanes) + lanes };
+            height / rows * of(rows) + of(height % rows)
+        };
+        let even = height.div_ceil(height.div_ceil(most));
+        let rows = [even, most, most - most / 4].into_iter().chain((most - most / 4..most).rev().take(8));
+        Bands { slides, most: [rows.min_by_key(|&rows| cost(rows)).unwrap_or(even), width] }
+    }
+
+    /// Bands whose staged planes have about `elements`.
+    pub fn staging(slides: [Slide; 2], elements: usize) -> Bands {
+        let phases: usize = slides.iter().map(|slide| slide.period()[0].min(slide.taps)).product();
+        Bands::new(slides, (elements / phases).max(SPARE), 1)
+    }
+
+    fn across(&self) -> usize {
+        self.slides[1].count.div_ceil(self.most[1])
+    }
+
+    /// Of one plane.
+    pub fn count(&self) -> usize {
+        self.slides[0].count.div_ceil(self.most[0]) * self.across()
+    }
+
+    pub fn at(&self, index: usize) -> Band {
+        let first = match index {
+            0 => [0; 2],
+            _ => [index / self.across() * self.most[0], index % self.across() * self.most[1]],
+        };
+        Band { first, count: [0, 1].map(|axis| self.most[axis].min(self.slides[axis].count - first[axis])) }
+    }
+
+    /// Where a band starts in its plane.
+    pub fn start(&self, band: Band) -> usize {
+        band.first[0] * self.slides[1].count + band.first[1]
+    }
+}
+
+/// A thread's room for the same band of several planes.
+pub struct Stage<F> {
+    slides: [Slide; 2],
+    lines: [Lines; 2],
+    /// The first position of the band at hand, and [`Slide::inside`] for each of its phases.
+    first: Option<[usize; 2]>,
+    inside: [Vec<(Range<usize>, usize)>; 2],
+    padding: F,
+    pub room: Scratch<F>,
+    /// From one plane to the next, and from one row of the output to the next.
+    pub plane: usize,
+    pub pitch: usize,
+    /// For each tap of each of the first `channels` planes, where it meets the band's first position.
+    pub taps: Vec<usize>,
+}
+
+impl<F: Lane> Stage<F> {
+    pub fn new(bands: &Bands, [samples, channels]: [usize; 2], padding: F) -> Result<Self> {
+        let (slides, lines @ [down, across]) =
+            (bands.slides, [0, 1].map(|axis| bands.slides[axis].lines(bands.most[axis])));
+        let plane = [down.phases, across.phases, down.len, across.len].into_iter().fold(1, usize::saturating_mul);
+        let room = Scratch::new(plane.saturating_mul(samples * channels).saturating_add(SPARE))?;
+        let mut taps = with_room(channels * slides[0].taps * slides[1].taps)?;
+        for y in (0..slides[0].taps).filter(|_| channels > 0) {
+            for x in 0..slides[1].taps {
+                let phase = y % down.phases * across.phases + x % across.phases;
+                taps.push(
+                    (phase * down.len + y / down.phases * down.shift) * across.len + x / across.phases * across.shift,
+                );
+            }
+        }
+        for at in 0..channels.saturating_sub(1) * slides[0].taps * slides[1].taps {
+            taps.push(taps[at] + plane);
+        }
+        let inside = [filled((0..0, 0), down.phases)?, filled((0..0, 0), across.phases)?];
+        Ok(Stage { slides, lines, first: None, inside, padding, room, plane, pitch: across.len, taps })
+    }
+
+    /// From a band's first position to its last, with the gaps between its rows.
+    pub fn span(&self, band: Band) -> usize {
+        (band.count[0] - 1) * self.pitch + band.count[1]
+    }
+
+    /// Stages a band of `count` planes of `x`, from plane `from` on, as those from `to` on.
+    pub fn load(&mut self, x: &[F], band: Band, from: usize, to: usize, count: usize) {
+        if self.first != Some(band.first) {
+            // Nothing overwrites the padding, so it is written only when it moves.
+            let mut moved = self.first.is_none();
+            for axis in 0..2 {
+                for (phase, inside) in self.inside[axis].iter_mut().enumerate() {
+                    let now = self.slides[axis].inside(band.first[axis], phase, self.lines[axis].len);
+                    moved |= now.0 != inside.0;
+                    *inside = now;
+                }
+            }
+            if moved {
+                self.room.fill(self.padding);
+            }
+            self.first = Some(band.first);
+        }
+        let image = self.slides[0].size * self.slides[1].size;
+        let room = &mut self.room[to * self.plane..][..count * self.plane];
+        copy_planes(&x[from * image..], room, &self.slides, &self.lines, &self.inside);
+    }
+}
+
+vectorized! {
+    fn copy_planes<'a, F, I>(
+        x: &'a [F],
+        room: &'a mut [F],
+        slides: &'a [Slide; 2],
+        lines: &'a [Lines; 2],
+        inside: &'a [Vec<(Range<usize>, usize)>; 2],
+    ) {
+        let (width, stride, pitch) = (slides[1].size, slides[1].stride, lines[1].len);
+        let (mut start, mut image) = (0, 0);
+        while start < room.len() {
+            for (rows, top) in &inside[0] {
+                for (columns, left) in &inside[1] {
+                    let (mut from, mut to) = (image + top * width + left, start + rows.start * pitch + columns.start);
+                    for _ in if columns.is_empty() { 0..0 } else { rows.clone() } {
+                        let (run, x) = (&mut room[to..][..columns.len()], &x[from..]);
+                        match stride {
+                            1 => rows::copy(run, x),
+                            2 if run.len() >= 4 && x.len() >= 2 * run.len() => every_other(run, x),
+                            _ => run.iter_mut().enumerate().for_each(|(i, to)| *to = x[i * stride]),
+                        }
+                        (from, to) = (from.wrapping_add(slides[0].stride.wrapping_mul(width)), to + pitch);
+                    }
+                    start += lines[0].len * pitch;
+                }
+            }
+            image += slides[0].size * width;
+        }
+    }
+}
+
+/// The last vector overlaps the one before it, so short rows have no scalar tail.
+#[inline(always)]
+fn every_other<F: Lane>(to: &mut [F], from: &[F]) {
+    #[inline(always)]
+    fn vectors<F: Lane, const N: usize>(to: &mut [F], from: &[F]) {
+        let (last, mut at) = (to.len() - N, 0);
+        loop {
+            let pairs: [[F; 2]; N] = *from[2 * at..].as_chunks().0.first_chunk().expect("there is a pair for each");
+            to[at..][..N].copy_from_slice(&pairs.map(|[first, _]| first));
+            if at == last {
+                return;
+            }
+            at = last.min(at + N);
+        }
+    }
+    if to.len() >= 8 { vectors::<F, 8>(to, from) } else { vectors::<F, 4>(to, from) }
+}

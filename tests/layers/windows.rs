@@ -1,0 +1,169 @@
+//! Convolutions and poolings of random shapes, against loops written straight from their definitions.
+
+use crate::support::assert_near;
+use tensor_core::nn::{self, AvgPool2d, ConvOptions, MaxPool2d};
+use tensor_core::prelude::*;
+
+fn pick(choices: &[usize]) -> usize {
+    choices[Tensor::<i64>::randint(0, choices.len(), ()).item() as usize]
+}
+
+#[derive(Debug)]
+struct Windows {
+    size: [usize; 2],
+    kernel: [usize; 2],
+    stride: [usize; 2],
+    padding: [usize; 2],
+    dilation: [usize; 2],
+}
+
+impl Windows {
+    fn random(size: [usize; 2], pools: bool) -> Windows {
+        loop {
+            let [kernel, stride, dilation, padding] =
+                [&[1, 2, 3, 3, 5][..], &[1, 1, 1, 2, 2, 3], &[1, 1, 1, 2, 4, 30], &[0, 1, 2, 6]]
+                    .map(|of| [pick(of), pick(of)]);
+            let fits = |i: usize| {
+                (kernel[i] - 1) * dilation[i] < size[i] + 2 * padding[i] && (!pools || padding[i] <= kernel[i] / 2)
+            };
+            if fits(0) && fits(1) {
+                return Windows { size, kernel, stride, padding, dilation };
+            }
+        }
+    }
+
+    /// For each window of a result with this shape, its taps that lie in the image and their places.
+    fn taps(&self, result: &[usize]) -> Vec<Vec<(usize, usize)>> {
+        let place = |axis: usize, window: usize, tap: usize| {
+            let at = (window * self.stride[axis] + tap * self.dilation[axis]).checked_sub(self.padding[axis]);
+            at.filter(|&at| at < self.size[axis])
+        };
+        let tap = |window: usize, tap: usize| {
+            let (y, x) = (
+                place(0, window / result[3], tap / self.kernel[1])?,
+                place(1, window % result[3], tap % self.kernel[1])?,
+            );
+            Some((tap, y * self.size[1] + x))
+        };
+        let window = |window| (0..self.kernel[0] * self.kernel[1]).filter_map(|at| tap(window, at)).collect();
+        (0..result[2] * result[3]).map(window).collect()
+    }
+}
+
+/// Small whole numbers, so that every sum is exact in f32 too.
+fn whole<T: Float>(shape: &[usize]) -> (Tensor<T>, Vec<f64>) {
+    let values = Tensor::<i32>::randint(-3, 4, shape);
+    (values.cast::<T>().with_grad(), values.double().to_vec())
+}
+
+fn convolve<T: Float>([samples, groups, channels, filters]: [usize; 4], windows: Windows) {
+    let Windows { size, kernel, stride, padding, dilation } = windows;
+    let (x, xs) = whole::<T>(&[samples, groups * channels, size[0], size[1]]);
+    let ((weight, ws), (bias, bs)) =
+        (whole::<T>(&[groups * filters, channels, kernel[0], kernel[1]]), whole::<T>(&[groups * filters]));
+    let (options, biased) =
+        (ConvOptions::new().stride(stride).padding(padding).dilation(dilation).groups(groups), pick(&[0, 1]) == 1);
+    let y = nn::conv2d(&x, &weight, biased.then_some(&bias), &options);
+    let ((seed, seeds), taps) = (whole::<T>(y.shape()), windows.taps(y.shape()));
+    y.backward_with(&seed);
+
+    let [mut ys, mut dx, mut dw] = [y.numel(), xs.len(), ws.len()].map(|len| vec![0.0; len]);
+    for (at, y) in ys.iter_mut().enumerate() {
+        let (plane, filter) = (at / taps.len(), at / taps.len() % (groups * filters));
+        *y = if biased { bs[filter] } else { 0.0 };
+        for channel in 0..channels {
+            let first = [
+                (plane / filters * channels + channel) * size[0] * size[1],
+                (filter * channels + channel) * kernel[0] * kernel[1],
+            ];
+            for &(tap, place) in &taps[at % taps.len()] {
+                let (x, w) = (first[0] + place, first[1] + tap);
+                *y += xs[x] * ws[w];
+                dx[x] += seeds[at] * ws[w];
+                dw[w] += seeds[at] * xs[x];
+            }
+        }
+    }
+    for (name, actual, expected) in
+        [("result", y, ys), ("input", x.grad().unwrap(), dx), ("weight", weight.grad().unwrap(), dw)]
+    {
+        assert!(
+            actual.double().to_vec() == expected,
+            "{name} of {:?}, {windows:?}",
+            [samples, groups, channels, filters]
+        );
+    }
+}
+
+#[test]
+fn convolutions_match_their_definition() {
+    manual_seed(4);
+    for round in 0..120 {
+        // Some are large in their planes, and the others in their channels.
+        let (size, most) = match round % 8 {
+            0 => ([pick(&[1, 2]), pick(&[1700, 5000])], 5),
+            1 => ([pick(&[40, 75]), pick(&[33, 64])], 5),
+            _ => ([pick(&[1, 2, 7, 9]), pick(&[1, 3, 7, 18])], 270),
+        };
+        let filters = pick(&[1, 2, 4, 5, 5, 17, 37, 270]).min(most);
+        let channels = pick(&[1, 1, 3, 5, 6, 70]).min(most).min(700 / filters);
+        let sizes = [pick(&[1, 2, 7]).min(most / 2), pick(&[1, 1, 3]).min(most / 2), channels, filters];
+        if round % 3 == 0 {
+            convolve::<f64>(sizes, Windows::random(size, false))
+        } else {
+            convolve::<f32>(sizes, Windows::random(size, false))
+        }
+    }
+}
+
+#[test]
+fn a_gap_between_rows_brings_no_infinity_to_a_weight() {
+    let (mut x, weight) = (Tensor::<f32>::ones([1, 1, 3, 3]), Tensor::ones([1, 1, 1, 2]).with_grad());
+    x.slice_assign((0, 0, 0, 2), f32::INFINITY);
+    nn::conv2d(&x, &weight, None, &ConvOptions::new()).sum(..).backward();
+    assert_eq!(weight.grad().unwrap().to_vec(), [6.0, f32::INFINITY]);
+}
+
+#[test]
+fn poolings_match_their_definition() {
+    manual_seed(5);
+    for round in 0..60 {
+        let size =
+            if round % 6 == 0 { [pick(&[1, 90]), pick(&[70, 130])] } else { [pick(&[3, 8, 13]), pick(&[4, 9, 30])] };
+        let size = if size[0] == 1 { [1, 50 * size[1]] } else { size };
+        let (mut windows, ceil) = (Windows::random(size, true), round % 2 == 0);
+        let Windows { kernel, stride, padding, dilation, .. } = windows;
+        let x = Tensor::<i32>::randint(-2, 3, [2, 1, size[0], size[1]]).float();
+        let spoilt =
+            x.masked_fill(&x.le(0), f32::NEG_INFINITY).masked_fill(&x.rand_like().lt(0.02), f32::NAN).with_grad();
+        let pool = MaxPool2d::new(kernel).stride(stride).padding(padding).dilation(dilation).ceil_mode(ceil);
+        let (y, xs, len) = (pool.forward(&spoilt), spoilt.to_vec(), size[0] * size[1]);
+        y.sum(..).backward();
+        let (taps, mut dx) = (windows.taps(y.shape()), vec![0.0; xs.len()]);
+        let maximum = |at: usize| {
+            let places = taps[at % taps.len()].iter().map(|(_, place)| at / taps.len() * len + place);
+            let best = places.reduce(|best, next| if xs[next] > xs[best] || xs[next].is_nan() { next } else { best });
+            best.inspect(|&best| dx[best] += 1.0).map_or(f32::NEG_INFINITY, |best| xs[best])
+        };
+        let expected = format!("{:?}", (0..y.numel()).map(maximum).collect::<Vec<_>>());
+        for y in [y, pool.forward(&spoilt.detach())] {
+            assert!(format!("{:?}", y.to_vec()) == expected, "maxima of {windows:?}");
+        }
+        assert!(spoilt.grad().unwrap().to_vec() == dx, "places of {windows:?}");
+
+        windows.dilation = [1, 1];
+        let y =
+            AvgPool2d::new(kernel).stride(stride).padding(padding).ceil_mode(ceil).count_include_pad(false).forward(&x);
+        let (taps, xs) = (windows.taps(y.shape()), x.double().to_vec());
+        let mean = |at: usize| {
+            let own = &taps[at % taps.len()];
+            own.iter().map(|(_, place)| xs[at / taps.len() * len + place]).sum::<f64>() / own.len() as f64
+        };
+        assert_near(
+            &format!("{windows:?}"),
+            &y.double(),
+            &Tensor::from_vec((0..y.numel()).map(mean).collect(), y.shape()),
+            1e-7,
+        );
+    }
+}
