@@ -1,4 +1,4 @@
-//! Two ranks against one process with twice the batch. The test starts itself with `mpirun -n 2`.
+//! Two ranks against one process with twice the batch. The test starts itself with `mpirun`.
 
 use std::process::{Command, Output};
 use tensor_core::{Result, assert_close, distributed::World, nn, optim, prelude::*};
@@ -96,7 +96,12 @@ fn launch(scenario: &str) -> Output {
         ("MPI_TEST_SCENARIO", scenario),
     ];
     let test = std::env::current_exe().expect("the test has a path");
-    Command::new("mpirun").args(["-n", "2"]).arg(test).envs(settings).output().expect("mpirun is installed")
+    Command::new("mpirun")
+        .args(["-n", "2", "--bind-to", "none"])
+        .arg(test)
+        .envs(settings)
+        .output()
+        .expect("mpirun is installed")
 }
 
 fn main() -> Result<()> {
@@ -110,6 +115,13 @@ fn main() -> Result<()> {
     };
     let world = World::init()?;
     assert_eq!(world.size(), 2);
+    if ["TENSOR_CORE_THREADS", "RAYON_NUM_THREADS", "OMP_NUM_THREADS"]
+        .iter()
+        .all(|name| std::env::var_os(name).is_none())
+    {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        assert_eq!(tensor_core::cpu::num_threads(), (cores / 2).max(1), "each rank has its share of the cores");
+    }
     assert!(scenario == "train" || world.rank() == 0, "rank 1 gives up");
     world.barrier();
     two_ranks_match_twice_the_batch(&world)?;

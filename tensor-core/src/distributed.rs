@@ -1,4 +1,4 @@
-//! Data-parallel training over MPI, with the `mpi` feature. Start the program with `mpirun -n 2`.
+//! Data-parallel training over MPI, with the `mpi` feature. Start the program with `mpirun -n 2 --bind-to none`.
 //!
 //! ```no_run
 //! use tensor_core::{distributed::World, nn, optim, prelude::*};
@@ -16,7 +16,7 @@
 //! # Ok::<(), tensor_core::Error>(())
 //! ```
 
-use crate::backend::Array;
+use crate::backend::{Array, filled, share_cores, with_room};
 use crate::dtype::{DType, Differentiable, Float};
 use crate::error::{Result, bail};
 use crate::nn::{Module, visit};
@@ -42,7 +42,7 @@ pub struct World {
 }
 
 impl World {
-    /// Joins the other processes.
+    /// Joins the other processes. Those that may run on the same cores share them out, unless a number of threads was set.
     ///
     /// # Errors
     /// If this process has started MPI before, which can be done only once.
@@ -51,7 +51,19 @@ impl World {
         let Some((universe, _)) = mpi::initialize_with_threading(mpi::Threading::Funneled) else {
             bail!(Value, "World::init: this process has started MPI before, and can do so only once");
         };
-        Ok(World { all: universe.world(), _universe: universe, _one_thread: PhantomData })
+        let world = World { all: universe.world(), _universe: universe, _one_thread: PhantomData };
+        share_cores(world.neighbours());
+        Ok(world)
+    }
+
+    /// How many ranks, this one included, are on this machine and are bound to the same cores, or to none.
+    fn neighbours(&self) -> usize {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let own = fingerprint(status.lines().find(|line| line.starts_with("Cpus_allowed_list")).unwrap_or_default());
+        let machine = self.all.split_shared(0);
+        let mut all = vec![0u64; machine.size() as usize];
+        machine.all_gather_into(&own, &mut all[..]);
+        all.iter().filter(|&&other| other == own).count()
     }
 
     /// This process's number, from 0.
@@ -136,20 +148,22 @@ impl World {
     fn average_as<F: Float + Equivalence>(&self, arrays: &mut [Array]) -> Result<()> {
         let mut chosen: Vec<_> = arrays.iter_mut().filter(|array| wide::form(array).0.dtype == F::DTYPE).collect();
         // Divided first, so that the sum overflows only if the mean does.
-        let (mut flat, ranks) = (Vec::<F>::new(), F::cast_from_i32(self.all.size()));
+        let len = chosen.iter().map(|array| wide::form(array).1.iter().product::<usize>()).sum();
+        let (mut flat, ranks) = (with_room::<F>(len)?, F::cast_from_i32(self.all.size()));
         for array in &chosen {
             flat.extend(wide::widen(&array.host()?)?.contiguous()?.data::<F>().iter().map(|&value| value / ranks));
         }
-        let mut sums = vec![F::default(); flat.len()];
+        let mut sums = filled(F::default(), len)?;
         for (own, sum) in flat.chunks(MESSAGE).zip(sums.chunks_mut(MESSAGE)) {
             self.all.all_reduce_into(own, sum, SystemOperation::sum());
         }
         drop(flat);
-        let mut rest = &sums[..];
+        let (sums, mut start) = (Array::from_vec(sums, &[len])?, 0);
         for array in &mut chosen {
             let shape = wide::form(array).1;
-            let values = rest.split_off(..shape.iter().product()).expect("the sums are those of the arrays");
-            **array = wide::narrow(&Array::from_vec(values.to_vec(), &shape)?, array.kind())?.to(array.device())?;
+            let values = sums.view(sums.layout().slice(0, start, shape.iter().product(), 1));
+            start += values.numel();
+            **array = wide::narrow(&values.reshape(&shape)?.copied()?, array.kind())?.to(array.device())?;
         }
         Ok(())
     }

@@ -10,16 +10,16 @@ pub fn sort_least<K: Ord>(keys: &mut [K], count: usize) {
     keys[..count].sort_unstable();
 }
 
-/// The positions of the `count` least keys, in order. Equal keys keep their order.
-pub fn least(keys: impl Iterator<Item = u64>, count: usize) -> impl Iterator<Item = usize> {
-    let mut pairs: Vec<u128> = keys.zip(0..).map(|(key, position)| u128::from(key) << 64 | position).collect();
+/// The positions of the `count` least keys, in order. Equal keys keep their order. It works in the empty `pairs`.
+pub fn least(keys: impl Iterator<Item = u64>, count: usize, mut pairs: Vec<u128>) -> impl Iterator<Item = usize> {
+    pairs.extend(keys.zip(0..).map(|(key, position)| u128::from(key) << 64 | position));
     sort_least(&mut pairs, count);
     pairs.into_iter().take(count).map(|pair| pair as u64 as usize)
 }
 
 /// The positions of `items` in the order of their keys. Equal keys keep their order.
 pub fn order_by<T>(items: &[T], key: impl Fn(&T) -> u64) -> impl Iterator<Item = usize> {
-    least(items.iter().map(key), items.len())
+    least(items.iter().map(key), items.len(), Vec::new())
 }
 
 /// A stable sort that allocates nothing, for lists as short as a tensor's axes.

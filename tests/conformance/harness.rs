@@ -3,7 +3,7 @@
 use crate::fixture::{self, Case};
 use crate::row::Row;
 use crate::{device, table};
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -23,7 +23,7 @@ pub static CASES: LazyLock<BTreeMap<String, Vec<Case>>> = LazyLock::new(|| {
 });
 
 /// The vector level belongs to the process, so passes take turns. Each spreads its rows over the cores.
-static TURN: Mutex<()> = Mutex::new(());
+pub static TURN: Mutex<()> = Mutex::new(());
 
 /// Checks every case at the default vector level. A panic in `check` fails that case alone.
 #[track_caller]
@@ -47,11 +47,11 @@ pub fn check_each_at_every_level(check: impl Fn(&Row, &Case) -> Outcome + Sync) 
 }
 
 #[track_caller]
-fn report(failures: &[String]) {
+pub fn report(failures: &[String]) {
     assert!(failures.is_empty(), "{} cases fail:\n{}", failures.len(), failures.join("\n"));
 }
 
-fn failures(check: &(dyn Fn(&Row, &Case) -> Outcome + Sync)) -> Vec<String> {
+pub fn failures(check: &(dyn Fn(&Row, &Case) -> Outcome + Sync)) -> Vec<String> {
     let only = std::env::var("CONFORMANCE_OPS").ok();
     let chosen = |row: &&Row| only.as_ref().is_none_or(|ops| ops.split(',').any(|op| op == row.op()));
     let rows: Vec<&Row> = table::rows().filter(chosen).collect();
@@ -78,6 +78,11 @@ fn failures(check: &(dyn Fn(&Row, &Case) -> Outcome + Sync)) -> Vec<String> {
     failures
 }
 
+thread_local! {
+    /// The file that this thread's last panic blamed.
+    pub static BLAMED: RefCell<String> = const { RefCell::new(String::new()) };
+}
+
 /// Runs `work`, and returns the message of its panic without printing it.
 pub fn caught<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     thread_local!(static QUIET: Cell<bool> = const { Cell::new(false) });
@@ -85,6 +90,7 @@ pub fn caught<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     HOOK.call_once(|| {
         let print = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
+            BLAMED.set(info.location().map_or("", |at| at.file()).into());
             if !QUIET.get() {
                 print(info);
             }

@@ -14,6 +14,7 @@ mod fixture;
 mod gradients;
 mod harness;
 mod layouts;
+mod memory;
 mod replay;
 mod row;
 mod table;

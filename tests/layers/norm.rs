@@ -79,3 +79,39 @@ fn empty_batches_pass() {
         y
     });
 }
+
+#[test]
+fn a_counter_may_be_missing_or_converted() {
+    const KEY: &str = "0.num_batches_tracked";
+    let forms: [(Option<AnyTensor>, i64); 6] = [
+        (None, 1),
+        (Some(Tensor::<i64>::new([7]).into()), 7),
+        (Some(Tensor::<i32>::new(7).into()), 7),
+        (Some(Tensor::<f32>::new([7.0]).into()), 7),
+        (Some(Tensor::new(7.0).half().into()), 7),
+        (Some(Tensor::new(1e5).half().into()), 1),
+    ];
+    for (counter, expected) in forms {
+        let mut model = vec![tensor_core::nn::BatchNorm::<f32>::new(2)];
+        let mut state: TensorMap = model.state_dict().into_iter().filter(|(key, _)| key != KEY).collect();
+        drop(model[0].forward(&Tensor::randn([3, 2])));
+        state.extend(counter.map(|counter| (KEY.to_string(), counter)));
+        model.load_state_dict(&state).unwrap();
+        assert_eq!(model.state_dict().get::<i64>(KEY).unwrap().dims(), []);
+        assert_eq!(model.state_dict().get::<i64>(KEY).unwrap().item(), expected);
+        assert_eq!(model[0].running_mean.as_ref().unwrap().get().to_vec(), [0.0; 2]);
+
+        state.insert(KEY, Tensor::<i64>::zeros([2]));
+        assert!(model.load_state_dict(&state).unwrap_err().to_string().contains("has shape [2]"));
+    }
+}
+
+#[test]
+fn a_running_statistic_with_no_share_takes_no_part() {
+    let layer = |momentum: f64| tensor_core::nn::BatchNorm::<f32>::builder(1).momentum(momentum).build();
+    let (frozen, fresh, spoilt) = (layer(0.0), layer(1.0), Tensor::new([[f32::NAN], [0.0]]));
+    for (layer, expected) in [(frozen, [0.0, 1.0]), (fresh, [2.0, 2.0])] {
+        drop([layer.forward(&spoilt), layer.forward(&Tensor::new([[1.0], [3.0]]))]);
+        assert_eq!([layer.running_mean, layer.running_var].map(|buffer| buffer.unwrap().get().item()), expected);
+    }
+}

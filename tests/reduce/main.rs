@@ -2,11 +2,14 @@
 
 mod close;
 mod custom;
+#[path = "../support/device.rs"]
+mod device;
 mod folds;
 mod gradcheck;
 mod gradients;
 mod kernels;
 mod order;
+mod ranges;
 mod statistics;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

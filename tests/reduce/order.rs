@@ -57,3 +57,15 @@ fn any_axis_is_sorted() {
     assert_eq!(x.topk(0, 1).0.shape(), [3, 0, 2]);
     assert_panics("topk: can't take 3 elements from axis 2 of shape [3, 2, 2]", || x.topk(3, -1));
 }
+
+#[test]
+fn the_first_few_of_many_are_those_of_a_whole_sort() {
+    let ties = (crate::noise(&[3, 1000]) * 20).round();
+    let rising = Tensor::<f64>::arange(0, 3000, 1).reshape([3, 1000]);
+    for x in [ties.masked_fill(&ties.eq(7), f64::NAN), ties, rising, Tensor::full([3, 1000], f64::NEG_INFINITY)] {
+        for k in [0, 1, 31] {
+            assert!(x.topk(k, 1).1.equal(&x.sort_descending(1).1.narrow(1, 0, k)));
+            assert!(x.byte().topk(k, 1).1.equal(&x.byte().sort_descending(1).1.narrow(1, 0, k)));
+        }
+    }
+}

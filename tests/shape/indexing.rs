@@ -76,3 +76,18 @@ fn every_dtype_moves_and_every_integer_indexes() {
     pairs!(bool: u8, u8: u16, u16: u32, u32: u64, u64: i8, i8: i16, i16: i32, i32: i64, i64: u8, f16: u16, bf16: u32);
     pairs!(f32: u64, f64: i8, Complex<f32>: i16, Complex<f64>: i32);
 }
+
+#[test]
+fn an_expanded_index_acts_as_its_copy_does() {
+    manual_seed(6);
+    let (x, source) = (Tensor::<i32>::randint(-9, 9, [3, 5, 20]), Tensor::<i32>::randint(-9, 9, [3, 70, 20]));
+    for shape in [[1, 70, 1], [3, 70, 1], [3, 1, 1], [1, 70, 20]] {
+        let index = Tensor::<u8>::randint(0, 5, shape).expand([3, 70, 20]);
+        let copy = index.contiguous();
+        assert!(x.gather(1, &index).equal(&x.gather(1, &copy)));
+        assert!(x.scatter(1, &index, &source).equal(&x.scatter(1, &copy, &source)));
+        assert!(x.scatter_add(1, &index, &source).equal(&x.scatter_add(1, &copy, &source)));
+        let error = x.try_gather(1, &index.full_like(5).narrow(2, 0, 1).expand([3, 70, 20])).unwrap_err();
+        assert_eq!(error.to_string(), "gather: index 5 is out of range for axis 1 of shape [3, 5, 20]");
+    }
+}

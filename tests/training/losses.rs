@@ -126,3 +126,13 @@ fn wrong_labels_and_shapes_are_refused() {
         BceWithLogitsLoss::new().pos_weight(&Tensor::<f32>::ones([3])).forward(&logits, &logits)
     });
 }
+
+#[test]
+fn a_class_with_no_weight_takes_no_part_in_the_logistic_loss() {
+    let (logits, target) = (Tensor::new([f32::INFINITY, f32::NEG_INFINITY]).with_grad(), Tensor::new([1.0, 0.0]));
+    let loss = tensor_core::nn::binary_cross_entropy_with_logits(&logits, &target);
+    loss.backward();
+    assert_eq!((loss.item(), logits.grad().unwrap().to_vec()), (0.0, vec![0.0; 2]));
+    let weightless = tensor_core::nn::BceWithLogitsLoss::new().pos_weight(&Tensor::new(0f32));
+    assert_eq!(weightless.forward(&logits, &Tensor::ones([2])).item(), 0.0);
+}

@@ -1,13 +1,14 @@
 //! Walks a graph from its youngest node to its oldest, without recursion.
 
+use crate::backend::Array;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::sort::order_by;
-use crate::tensor::graph::{Node, Saved};
-use crate::tensor::{Backward, Edge, Gradients, Raw, is_grad_enabled, no_grad};
+use crate::tensor::graph::{Node, Saved, State};
+use crate::tensor::{Backward, Edge, Edit, Gradients, Raw, is_grad_enabled, no_grad};
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
 /// The nodes that a gradient has reached, by age, with what each of their results has so far.
 #[derive(Default)]
@@ -40,14 +41,19 @@ impl Frontier {
 
     /// Runs a node's derivative, and passes the gradients on to the inputs that are `wanted`.
     fn step(&mut self, waiting: Waiting, free: bool, wanted: impl Fn(&Edge) -> bool) -> Result<()> {
-        let Waiting { node, gradients } = waiting;
+        let Waiting { node, mut gradients } = waiting;
         let mut needs = SmallVec::<[bool; 8]>::new();
         node.inputs.iter().for_each(|edge| needs.push(edge.as_ref().is_some_and(&wanted)));
         if !needs.contains(&true) {
             return Ok(());
         }
         let blame = |error: Error| error.within(format_args!("backward of `{}` at {}", node.name, node.at));
-        let mut parts = derive(&node, &gradients, &needs, free).map_err(blame)?;
+        let (mut parts, edit) = derive(&node, &gradients, &needs, free).map_err(blame)?;
+        if let (Some(edit), [Some(edge), ..], true) = (edit, &node.inputs[..], needs[0]) {
+            let gradient = gradients[0].take().expect("a node runs only once a gradient has reached it");
+            let earlier = self.0.get_mut(&edge.node.age).and_then(|waiting| waiting.gradients[edge.result].take());
+            edit(gradient, earlier).and_then(|sum| self.add(edge, sum)).map_err(blame)?;
+        }
         drop(gradients);
         for (input, ((edge, part), needed)) in node.inputs.iter().zip(&mut parts).zip(&needs).enumerate() {
             if let (Some(edge), Some(part), true) = (edge, part.take(), needed) {
@@ -59,8 +65,13 @@ impl Frontier {
     }
 }
 
-fn derive(node: &Arc<Node>, gradients: &[Option<Raw>], needs: &[bool], free: bool) -> Result<Gradients> {
-    let Some(derivative) = &node.derivative else { return Ok(Gradients::new()) };
+fn derive(
+    node: &Arc<Node>,
+    gradients: &[Option<Raw>],
+    needs: &[bool],
+    free: bool,
+) -> Result<(Gradients, Option<Edit>)> {
+    let Some(derivative) = &node.derivative else { return Ok((Gradients::new(), None)) };
     let mut tensors = SmallVec::<[Raw; 2]>::new();
     {
         let mut state = node.state();
@@ -84,11 +95,11 @@ fn derive(node: &Arc<Node>, gradients: &[Option<Raw>], needs: &[bool], free: boo
     }
     let differentiate = |y: &Raw, inputs: &[&Raw]| super::grad::gradients("grad", y, None, inputs);
     // Typed ops in a derivative panic on failure. That becomes an error with the forward op's line.
-    catch_unwind(AssertUnwindSafe(|| derivative(&Backward { gradients, saved: &tensors, needs, differentiate })))
-        .unwrap_or_else(|panic| {
-            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            Err(Error::new(ErrorKind::Autograd, message.unwrap_or("it panicked")))
-        })
+    let back = Backward { gradients, saved: &tensors, needs, differentiate, edit: None.into() };
+    catch_unwind(AssertUnwindSafe(|| Ok((derivative(&back)?, back.edit.take())))).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::new(ErrorKind::Autograd, message.unwrap_or("it panicked")))
+    })
 }
 
 /// Adds into the gradient of each leaf and retained tensor, and frees the saved tensors.
@@ -105,25 +116,35 @@ pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
             }
             frontier.step(waiting, true, |_| true)?;
         }
-        // Only now, so that a pass that fails changes no gradient.
-        for (edge, gradient) in arrived {
-            let mut state = edge.node.state();
-            let Some(kept) = state.kept_mut(edge.result) else { continue };
-            if let Some(earlier) = kept.as_ref().filter(|earlier| earlier.shape() != gradient.shape()) {
-                bail!(
-                    Autograd,
-                    "backward: a leaf has gradients of shapes {:?} and {:?}",
-                    earlier.shape(),
-                    gradient.shape()
-                );
-            }
-            *kept = Some(match kept.take() {
-                Some(earlier) => Raw::from(earlier).accumulate(gradient.into())?.array,
-                None => gradient.contiguous()?,
-            });
-        }
-        Ok(())
+        keep(arrived).map_err(|error| error.within("backward"))
     })
+}
+
+/// Adds all the gradients to those that their tensors keep, or none. They come youngest first, which is also the order
+/// in which every pass takes the locks.
+fn keep(arrived: Vec<(Edge, Array)>) -> Result<()> {
+    let (edges, gradients): (Vec<_>, Vec<_>) = arrived.into_iter().unzip();
+    let (mut states, mut sums) = (Vec::<MutexGuard<State>>::new(), Vec::new());
+    for (i, (edge, gradient)) in edges.iter().zip(gradients).enumerate() {
+        if i == 0 || !Arc::ptr_eq(&edges[i - 1].node, &edge.node) {
+            states.push(edge.node.state());
+        }
+        let place = states.len() - 1;
+        let sum = match states[place].kept_mut(edge.result) {
+            None => continue,
+            Some(None) => gradient.contiguous()?,
+            Some(Some(earlier)) if earlier.shape() != gradient.shape() => {
+                bail!(Autograd, "a leaf has gradients of shapes {:?} and {:?}", earlier.shape(), gradient.shape())
+            }
+            // The clone keeps the earlier one as it is, so the sum takes the new one's memory.
+            Some(Some(earlier)) => Raw::from(earlier.clone()).accumulate(gradient.into())?.array,
+        };
+        sums.push((place, edge.result, sum));
+    }
+    for (place, result, sum) in sums {
+        states[place].kept_mut(result).expect("it was found above").replace(sum);
+    }
+    Ok(())
 }
 
 /// Takes gradients from some results to the leaves and to the nodes that are older than `age`, and no further.

@@ -9,6 +9,7 @@ use crate::error::Result;
 
 pub use super::cpu::reduce::SoftmaxRows;
 pub use cpu::attention::Attention;
+pub use cpu::batch_norm::LANES as LEAST_RUN;
 pub use cpu::conv::Geometry as ConvGeometry;
 pub use cpu::narrow_keys::attend as attend_to_narrow;
 pub use cpu::norm::Rule;

@@ -33,5 +33,6 @@ pub use device::{Device, Stats};
 pub use kernel::{Compilable, Input, Kernel, kernel, run_formula};
 pub use random::{Draw, Part};
 pub use seam::{
-    Fold, Index, Scan, argsort, fold, gather, iota, matmul, nonzero, positions, scan, scatter, sum_of_squares,
+    Fold, Index, Scan, argsort, flip, fold, gather, iota, known, matmul, nonzero, positions, scan, scatter,
+    squared_deviations, sum_of_squares, wide_sum,
 };

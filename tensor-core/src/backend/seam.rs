@@ -1,10 +1,10 @@
 //! The calls that are not elementwise. Each runs where its arrays are.
 
 use super::cpu::index::{GATHER, Positions, SCATTER, SCATTER_ADD};
-use super::cpu::reduce::{CUMPRODS, CUMSUMS, Folds, MAXIMA, MINIMA, POSITIONS, PRODUCTS, RECURRENCES, SUMS, Split};
+use super::cpu::reduce::{CUMPRODS, CUMSUMS, Folds, MAXIMA, MINIMA, PRODUCTS, RECURRENCES, SUMS, Split};
 use super::device::common;
 use super::{Array, Device, Factor, Multiplier, cpu};
-use crate::dtype::{DType, kind};
+use crate::dtype::{DType, Kind, kind};
 use crate::error::Result;
 use crate::layout::Dims;
 use std::ops::Range;
@@ -43,13 +43,67 @@ pub fn fold(fold: Fold, x: &Array, axes: &[usize], shape: &[usize]) -> Result<Ar
     }
 }
 
+/// A sum in more than the range of the compute dtype, where a device has that. The array is not empty.
+pub fn wide_sum(x: &Array, axes: &[usize], shape: &[usize]) -> Result<Option<Array>> {
+    let Some(gpu) = x.gpu().filter(|gpu| gpu.widest(x.dtype()) != x.dtype().compute()) else { return Ok(None) };
+    gpu.fold_into(["add"; 2], gpu.widest(x.dtype()), x, axes, shape).map(Some)
+}
+
+/// The sum of the squares of real numbers as f64, or of their distances from the mean, which `means` comes near.
+/// `None` if a device has no such kernel, or it would have no more range. The array is not empty.
+pub fn squared_deviations(x: &Array, means: Option<&Array>, axes: &[usize], shape: &[usize]) -> Result<Option<Array>> {
+    match x.gpu() {
+        None => cpu::reduce::squared_deviations(x, means, axes, shape).map(Some),
+        Some(gpu) if means.is_none() && !axes.is_empty() && gpu.widest(x.dtype()) != x.dtype().compute() => {
+            gpu.fold_into(["squares", "add"], DType::Float64, x, axes, shape).map(Some)
+        }
+        Some(_) => Ok(None),
+    }
+}
+
+/// Whether all parts of all elements are known to pass `test`. On a GPU they are not: to find out would be to wait.
+pub fn known(x: &Array, test: impl Fn(f64) -> bool) -> Result<bool> {
+    if x.gpu().is_some() {
+        return Ok(false);
+    }
+    let mut x = x.dense()?;
+    if x.dtype().is_complex() {
+        x = x.regrouped(Kind::of(x.dtype().part()), &[x.numel(), 2])?;
+    }
+    Ok(match x.dtype() {
+        DType::Float32 => x.data::<f32>().iter().fold(true, |all, &x| all & test(x.into())),
+        _ => x.data::<f64>().iter().fold(true, |all, &x| all & test(x)),
+    })
+}
+
+/// A copy with `axes` reversed.
+pub fn flip(x: &Array, axes: &[usize]) -> Result<Array> {
+    /// The most positions that a device is given at a time.
+    const PIECE: usize = 1 << 18;
+    if x.gpu().is_none() {
+        return cpu::copy::flipped(x, axes);
+    }
+    axes.iter().try_fold(x.clone(), |x, &axis| {
+        let (lines, size) = (x.around(axis..axis + 1)?, x.shape()[axis]);
+        let piece = |start: usize| {
+            let len = PIECE.min(size - start);
+            let positions = iota(x.device(), len, (size - start - 1) as i64, -1)?;
+            gather(&lines, Index::Rows(&positions), len, &[lines.shape()[0], len, lines.shape()[2]])
+        };
+        let pieces = (0..size).step_by(PIECE).map(piece).collect::<Result<Vec<_>>>()?;
+        match &pieces[..] {
+            [whole] => whole.reshape(x.shape()),
+            _ => Array::concatenate(x.kind(), lines.shape(), 1, &Vec::from_iter(&pieces))?.reshape(x.shape()),
+        }
+    })
+}
+
 /// The first position of the extreme over a run of axes, in an array that is not empty.
 pub fn positions(extreme: Fold, x: &Array, run: Range<usize>, shape: &[usize]) -> Result<Array> {
-    let values = if x.gpu().is_some() { x.clone() } else { x.dense()? };
-    let extremes = fold(extreme, &values, &run.clone().collect::<Dims>(), shape)?;
+    let extremes = fold(extreme, x, &run.clone().collect::<Dims>(), shape)?;
     match x.gpu() {
-        None => POSITIONS.at(x.dtype())(&values, &extremes, Split::new(x.shape(), run).inner),
-        Some(gpu) => gpu.positions(&values.around(run)?, &extremes),
+        None => cpu::reduce::positions(x, Split::new(x.shape(), run), &extremes),
+        Some(gpu) => gpu.positions(&x.around(run)?, &extremes),
     }
 }
 
@@ -126,10 +180,10 @@ pub fn iota(device: Device, count: usize, start: i64, step: i64) -> Result<Array
 }
 
 /// Contiguous i64 positions along the middle of three axes, on the CPU or on the device that uses them. One that is out
-/// of range panics on the CPU, and on a GPU reads zero and writes nothing.
+/// of range fails a gather and panics in a scatter on the CPU. On a GPU it reads zero and writes nothing.
 #[derive(Clone, Copy)]
 pub enum Index<'a> {
-    /// `len` of them, the same for every outer and inner position.
+    /// `len` or `[outer, len]` of them, the same for every inner position.
     Rows(&'a Array),
     /// `[outer, len, inner]` of them.
     Elements(&'a Array),
@@ -148,7 +202,8 @@ impl<'a> Index<'a> {
     }
 
     fn on(self, device: Device, shape @ [_, len, _]: [usize; 3]) -> Result<Array> {
-        self.array().to(device)?.reshape(&if let Index::Rows(_) = self { [1, len, 1] } else { shape })
+        let array = self.array().to(device)?;
+        array.reshape(&if let Index::Rows(_) = self { [array.numel() / len, len, 1] } else { shape })
     }
 }
 

@@ -16,12 +16,17 @@ impl Array {
         self.to(Device::Cpu)?.contiguous()
     }
 
-    /// What is broadcast travels once, and stays broadcast.
-    fn moved(&self, device: Device) -> Result<Array> {
-        let (target, layout) = (device.open()?, self.layout());
+    /// A view in which each axis that only repeats its elements has one position.
+    pub fn unrepeated(&self) -> Result<Array> {
+        let layout = self.layout();
         let once = |(&size, &stride): (&usize, &usize)| if stride == 0 { size.min(1) } else { size };
         let shape: Dims = layout.shape().iter().zip(layout.strides()).map(once).collect();
-        let mut array = self.view(Layout::strided(shape, layout.strides().into(), layout.offset())?).contiguous()?;
+        Ok(self.view(Layout::strided(shape, layout.strides().into(), layout.offset())?))
+    }
+
+    /// What is broadcast travels once, and stays broadcast.
+    fn moved(&self, device: Device) -> Result<Array> {
+        let (target, mut array) = (device.open()?, self.unrepeated()?.contiguous()?);
         if let Some(memory) = array.memory() {
             let size = array.kind().size;
             // SAFETY: the new array has the room, and is dropped unread unless all of it is written, with valid elements.

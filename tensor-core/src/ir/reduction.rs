@@ -48,18 +48,45 @@ pub enum Reducer {
     All,
     Any,
     LogSumExp,
+    /// With its correction. It is real for complex numbers too, as the next two are.
+    Variance(f64),
+    Deviation(f64),
+    /// With its `p`, which is one whose powers [may leave the range](Reducer::norm_needs_scale).
+    Norm(f64),
 }
 
 impl Reducer {
     /// The method's name.
     pub(crate) fn name(self) -> &'static str {
-        ["sum", "prod", "mean", "max", "min", "argmax", "argmin", "all", "any", "logsumexp"][self as usize]
+        match self {
+            Reducer::Sum => "sum",
+            Reducer::Prod => "prod",
+            Reducer::Mean => "mean",
+            Reducer::Max => "max",
+            Reducer::Min => "min",
+            Reducer::ArgMax => "argmax",
+            Reducer::ArgMin => "argmin",
+            Reducer::All => "all",
+            Reducer::Any => "any",
+            Reducer::LogSumExp => "logsumexp",
+            Reducer::Variance(_) => "var",
+            Reducer::Deviation(_) => "std",
+            Reducer::Norm(_) => "norm",
+        }
+    }
+
+    /// Whether `|x|^p` can overflow or underflow where the norm does not.
+    pub(crate) fn norm_needs_scale(p: f64) -> bool {
+        p.is_finite() && !(-0.5..=1.0).contains(&p)
     }
 
     pub(crate) fn takes(self, dtype: DType) -> bool {
         match self {
             Reducer::Sum | Reducer::Prod => true,
-            Reducer::Mean | Reducer::LogSumExp => dtype.is_differentiable(),
+            Reducer::Mean | Reducer::LogSumExp | Reducer::Variance(_) | Reducer::Deviation(_) => {
+                dtype.is_differentiable()
+            }
+            Reducer::Norm(p) => dtype.is_differentiable() && Reducer::norm_needs_scale(p),
             Reducer::Max | Reducer::Min | Reducer::ArgMax | Reducer::ArgMin => !dtype.is_complex(),
             Reducer::All | Reducer::Any => dtype == DType::Bool,
         }

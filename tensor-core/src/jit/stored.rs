@@ -41,7 +41,7 @@ variants! {
         Reduce { reducer, axes, keep }, Softmax { axis, log }, Cumsum { axis, reverse }, Cumprod { axis, reverse },
         Argsort { axis, descending, count },
     }
-    Reducer { Sum, Prod, Mean, Max, Min, ArgMax, ArgMin, All, Any, LogSumExp }
+    Reducer { Sum, Prod, Mean, Max, Min, ArgMax, ArgMin, All, Any, LogSumExp, Variance(correction), Deviation(correction), Norm(p) }
     Product { Matmul, Linear }
     Layer {
         LayerNorm { axes, eps }, Conv { stride, padding, dilation, groups }, MaxPool(window),

@@ -109,22 +109,33 @@ impl<T: Float> BatchNorm<T> {
         }
         let [result, mean, variance] = normalise(&x.raw, [weight, bias, None, None].map(raw), self.eps).or_panic();
         let seen = self.num_batches_tracked.as_ref().map_or_else(|| Tensor::number(1), |batches| batches.get() + 1);
-        self.num_batches_tracked.iter().for_each(|batches| batches.set(&seen));
         if x.raw.array.numel() > 0 {
             // A GPU may lack f64.
             let in_f64 = x.device() == Device::Cpu || T::DTYPE == DType::Float64;
-            let (blend, count) = (if in_f64 { blend::<f64> } else { blend::<f32> }, count(&x.raw) as f64);
-            for (running, new, factor) in [(means, mean, 1.0), (variances, variance, count / (count - 1.0))] {
-                running.set(blend([&running.get().raw, &new], factor, self.momentum, &seen).or_panic().typed::<T>());
+            let (count, mut blended) = (count(&x.raw) as f64, Vec::new());
+            for (old, new, factor) in [(means.get(), mean, 1.0), (variances.get(), variance, count / (count - 1.0))] {
+                let (both, momentum) = ([&old.raw, &new], self.momentum);
+                let value = if in_f64 {
+                    blend::<f64>(both, factor, momentum, &seen)
+                } else {
+                    blend::<f32>(both, factor, momentum, &seen)
+                };
+                blended.push(value.or_panic().typed::<T>());
             }
+            means.set(&blended[0]);
+            variances.set(&blended[1]);
         }
+        self.num_batches_tracked.iter().for_each(|batches| batches.set(&seen));
         result.typed()
     }
 }
 
 /// Moves a running statistic toward `factor` times the batch's. With no momentum it is the mean of all that were `seen`.
+#[track_caller]
 fn blend<F: Float>([old, new]: [&Raw; 2], factor: f64, momentum: Option<f64>, seen: &Tensor<i64>) -> Result<Raw> {
-    let [wide_old, wide_new] = [old, new].map(|x| x.array.cast(F::DTYPE).map(|wide| Raw::from(wide).typed::<F>()));
+    let [wide_old, wide_new] = [old, new].map(|x| Raw::from(x.array.clone()).cast(F::DTYPE).map(Raw::typed::<F>));
     let share = momentum.map_or_else(|| seen.cast::<F>().reciprocal(), |share| Tensor::number(F::cast_from_f64(share)));
-    (wide_old? * (-&share + 1) + wide_new? * (share * factor)).raw.cast(old.dtype())
+    // A side with no share is left out: it may be infinite.
+    let (wide_old, wide_new) = (wide_old?.masked_fill(&share.eq(1), 0), wide_new?.masked_fill(&share.eq(0), 0));
+    (wide_old * (-&share + 1) + wide_new * (share * factor)).raw.cast(old.dtype())
 }

@@ -13,6 +13,7 @@ mod embedding;
 pub(crate) mod fields;
 mod group_norm;
 pub(crate) mod init;
+mod legacy;
 mod linear;
 mod load;
 mod module;

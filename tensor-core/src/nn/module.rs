@@ -52,7 +52,8 @@ pub trait Module {
 
     /// Replaces every tensor's values, and keeps identities, ties, gradients and devices.
     ///
-    /// Floats of another width are cast. Of tied fields one key is enough, and several must agree.
+    /// Floats of another width are cast. Of tied fields one key is enough, and several must agree. As in
+    /// PyTorch, a scalar may come with shape `[1]`, and a `num_batches_tracked` in any dtype or not at all.
     ///
     /// # Errors
     /// One error lists every missing, extra and mismatched key, and the module is left as it was.

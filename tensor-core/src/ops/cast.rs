@@ -107,7 +107,7 @@ impl Raw {
 
     #[track_caller]
     fn cast_by(&self, cast: &'static Cast) -> Result<Raw> {
-        let result = self.array.cast_by(cast)?;
+        let result = self.array.cast_by(cast).map_err(|error| error.within("cast"))?;
         trace::note_copy(self, &result);
         Ok(Op::new("cast", &[self]).traced_as(|| Primitive::Cast(cast.to().dtype)).finish(result, |_| {
             let reverse = CASTS.at(cast.to().dtype).at(self.dtype());

@@ -177,15 +177,35 @@ fn taken(from: &Array, axis: usize, index: &[usize], at: Option<&Array>) -> Resu
     }
 }
 
+/// An index that only repeats itself along the axes after `axis` picks whole rows. This gives their positions.
+fn as_rows(index: &Array, axis: usize) -> Result<Option<Array>> {
+    let (shape, once) = (index.shape(), index.unrepeated()?);
+    if index.numel() == 0 || once.shape()[axis + 1..].iter().any(|&size| size > 1) {
+        return Ok(None);
+    }
+    let shared = once.shape()[..axis].iter().all(|&size| size == 1);
+    let size = |(other, &size): (usize, &usize)| if other > axis || other < axis && shared { 1 } else { size };
+    once.broadcast_to(&shape.iter().enumerate().map(size).collect::<Dims>()).map(Some)
+}
+
 #[track_caller]
 fn gather(op: &'static str, inputs: [&Raw; 2], axis: usize) -> Result<Array> {
     let [from, index] = inputs.map(|input| &input.array);
-    let shape = index.shape();
+    let (shape, rows) = (index.shape(), as_rows(index, axis)?);
+    let read = |at: &Array| {
+        let reached = from.view(corner(from.layout(), &with_size(shape, axis, from.shape()[axis]))?);
+        let at = if rows.is_some() { Index::Rows(at) } else { Index::Elements(at) };
+        backend::gather(&reached.around(axis..axis + 1)?, at, shape[axis], shape)
+    };
+    let index = rows.as_ref().unwrap_or(index);
+    // The CPU checks positions as it reads them. A pass of its own is needed only to word the error.
+    if [from, index].iter().all(|array| array.device() == Device::Cpu && array.numel() > 0)
+        && let Ok(result) = read(&index.cast(DType::Int64)?.contiguous()?)
+    {
+        return Ok(result);
+    }
     match checked(op, index, axis, from, &inputs)? {
-        Some(at) if at.numel() > 0 => {
-            let reached = from.view(corner(from.layout(), &with_size(shape, axis, from.shape()[axis]))?);
-            backend::gather(&reached.around(axis..axis + 1)?, Index::Elements(&at), shape[axis], shape)
-        }
+        Some(at) if at.numel() > 0 => read(&at),
         _ => Array::zeros_on(from.device(), from.kind(), shape),
     }
 }
@@ -197,10 +217,12 @@ fn scatter(op: &'static str, inputs: [&Raw; 3], axis: usize, shape: &[usize], ad
     let [base, index, source] = inputs.map(|input| &input.array);
     let (dtype, size) = (base.dtype(), base.shape()[axis]);
     base.device().admit(source)?;
-    let Some(at) = checked(op, index, axis, base, &inputs)?.filter(|_| !shape.contains(&0)) else {
+    let rows = if index.shape() == shape { as_rows(index, axis)? } else { Some(index.clone()) };
+    let Some(at) = checked(op, rows.as_ref().unwrap_or(index), axis, base, &inputs)?.filter(|_| !shape.contains(&0))
+    else {
         return Ok(base.clone());
     };
-    let positions = if index.shape() == shape { Index::Elements(&at) } else { Index::Rows(&at) };
+    let positions = if rows.is_some() { Index::Rows(&at) } else { Index::Elements(&at) };
     let working = if add { dtype.compute() } else { dtype };
     let source = match source.shape() {
         [] => source.cast(working)?.to(base.device())?.broadcast_to(shape)?,

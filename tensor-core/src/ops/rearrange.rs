@@ -1,9 +1,8 @@
 //! Copies with the elements reversed, rotated, repeated, padded or cut to a triangle.
 
 use super::elementwise::{add, apply_raw, ge, if_else, le};
-use super::index::take;
 use super::view::distinct_axes;
-use crate::backend::{Array, Device, iota};
+use crate::backend::{Array, Device, flip};
 use crate::dtype::{Element, Scalar, ToScalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive};
@@ -87,12 +86,10 @@ pub(super) fn inside(before: i128, after: i128) -> Cut {
     Cut::Range { start: before.max(0), end: (after > 0).then_some(-after), step: 1 }
 }
 
-fn flipped(array: &Array, axis: usize) -> Result<Array> {
-    let size = array.shape()[axis];
-    if array.numel() == 0 || size == 1 || array.layout().strides()[axis] == 0 {
-        return Ok(array.clone());
-    }
-    take(array, axis, &iota(array.device(), size, size as i64 - 1, -1)?)
+fn flipped(array: &Array, axes: &[usize]) -> Result<Array> {
+    let moves = |&axis: &usize| array.numel() > 0 && array.shape()[axis] > 1 && array.layout().strides()[axis] != 0;
+    let axes: Dims = axes.iter().copied().filter(moves).collect();
+    if axes.is_empty() { Ok(array.clone()) } else { flip(array, &axes) }
 }
 
 fn padded(array: &Array, pads: &[(i128, i128)], value: &Array) -> Result<Array> {
@@ -115,7 +112,7 @@ impl Raw {
     #[track_caller]
     pub(crate) fn flip(&self, axes: &[i128]) -> Result<Raw> {
         let indices = distinct_axes("flip", axes, self.shape())?;
-        let result = indices.iter().try_fold(self.array.clone(), |array, &axis| flipped(&array, axis));
+        let result = flipped(&self.array, &indices);
         let primitive = || Primitive::Movement(Movement::Flip(indices.to_vec()));
         Ok(Op::new("flip", &[self]).traced_as(primitive).finish(result.map_err(|error| error.within("flip"))?, |_| {
             let axes = axes.to_vec();

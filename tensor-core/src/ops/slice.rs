@@ -6,7 +6,8 @@ use crate::dtype::{Element, Kind, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive, View};
 use crate::layout::{Axis, Cut, Dims, Entry, Layout, Slices, axis_index, resolve, stretches_to};
-use crate::tensor::{Argument, Backward, Op, Operand, Raw, Tensor, argument};
+use crate::tensor::{Argument, Backward, Gradients, Op, Operand, Raw, Tensor, argument};
+use smallvec::smallvec;
 use std::borrow::Cow;
 
 impl<T: Element> Tensor<T> {
@@ -119,14 +120,24 @@ impl Window {
         }
     }
 
-    /// The gradient of a view: `part` in this window, among zeros of `shape`.
-    fn embed(&self, part: &Raw, shape: &[usize]) -> Result<Raw> {
-        let mut whole = Array::zeros_on(part.device(), part.kind(), shape)?;
-        whole.write(&self.of(whole.layout())?, &part.array)?;
-        Ok(Op::new("slice_backward", &[part]).finish(whole, |_| {
+    /// The gradient of a view: `part` added in this window to `sum`, in place, or else to zeros of `shape`.
+    fn embed(&self, part: Raw, sum: Option<Raw>, shape: &[usize]) -> Result<Raw> {
+        let (is_first, mut values) = (sum.is_none(), Raw::from(part.array.clone()));
+        let mut whole = match sum {
+            Some(sum) => sum.to(part.device())?,
+            None => Array::zeros_on(part.device(), part.kind(), shape)?.into(),
+        };
+        whole.array.make_writable()?;
+        let region = self.of(whole.array.layout())?;
+        if !is_first {
+            values = Raw::from(whole.array.view(region.clone())).accumulate(values)?;
+        }
+        whole.array.write(&region, &values.array)?;
+        Ok(Op::new("slice_backward", &[&part, &whole]).finish(whole.array.clone(), |_| {
             let window = self.clone();
             move |back: &Backward| {
-                back.each(|_| match window {
+                back.each(|input| match window {
+                    _ if input == 1 => Ok(back.grad().clone()),
                     Window::Cuts(ref cuts) => back.grad().slice("slice", cuts),
                     Window::Diagonal { offset, a, b } => back.grad().diagonal(offset, a as i128, b as i128),
                 })
@@ -146,7 +157,11 @@ impl Raw {
     ) -> Raw {
         Op::new(op, &[self]).traced_as(|| Primitive::View(view())).finish(self.array.view(part), |_| {
             let (window, from) = (window(), Dims::from_slice(self.shape()));
-            move |back: &Backward| back.each(|_| window.embed(back.grad(), &from))
+            move |back: &Backward| {
+                let (window, from) = (window.clone(), from.clone());
+                back.edit(move |part, sum| window.embed(part, sum, &from));
+                Ok(Gradients::new())
+            }
         })
     }
 
@@ -247,14 +262,19 @@ impl Raw {
         *self = Op::new(OP, &[&before, source]).traced_as(primitive).finish(self.array.clone(), |_| {
             let (cuts, from) = (cuts.to_vec(), Dims::from_slice(source.shape()));
             move |back: &Backward| {
-                back.each(|input| {
-                    let mut grad = back.grad().clone();
-                    if input == 1 {
-                        return grad.slice(OP, &cuts)?.sum_to(&from);
-                    }
+                let mut of_source = back.needs(1).then(|| back.grad().slice(OP, &cuts)?.sum_to(&from)).transpose()?;
+                // As a view it would keep the whole from being written in place.
+                if let Some(part) =
+                    of_source.as_mut().filter(|part| part.array.buffer_id() == back.grad().array.buffer_id())
+                {
+                    part.array = part.array.copied()?;
+                }
+                let cuts = cuts.clone();
+                back.edit(move |mut grad, sum| {
                     grad.assign_slice(&cuts, &Raw::full(Device::Cpu, grad.kind(), &[], Scalar::Integer(0))?)?;
-                    Ok(grad)
-                })
+                    if let Some(sum) = sum { sum.accumulate(grad) } else { Ok(grad) }
+                });
+                Ok(smallvec![None, of_source])
             }
         });
         Ok(())

@@ -17,13 +17,13 @@ pub(crate) use data::shape_of;
 pub(crate) use graph::Edge;
 pub use map::TensorMap;
 pub use mode::{enable_grad, is_grad_enabled, no_grad};
-pub(crate) use op::{Backward, Gradients, Op, Saver};
+pub(crate) use op::{Backward, Edit, Gradients, Op, Saver};
 pub use operand::{Argument, Operand, argument};
 pub use raw::Raw;
 
 use crate::backend::{Array, Device};
 use crate::dtype::{DType, Element, kind};
-use crate::error::{OrPanic, Result, bail};
+use crate::error::{Error, ErrorKind, OrPanic, Result, bail};
 use crate::layout::{Axis, axis_index};
 use std::marker::PhantomData;
 
@@ -137,14 +137,14 @@ impl<T: Element> Tensor<T> {
     #[doc(alias = "tolist")]
     #[track_caller]
     pub fn to_vec(&self) -> Vec<T> {
-        self.raw.read("to_vec").clone().into_vec().or_panic()
+        self.raw.read("to_vec").clone().into_vec().map_err(named("to_vec")).or_panic()
     }
 
     /// The elements in row-major order, without a copy if they are contiguous, unshared and on the CPU.
     #[track_caller]
     pub fn into_vec(self) -> Vec<T> {
         self.raw.read("into_vec");
-        self.raw.array.into_vec().or_panic()
+        self.raw.array.into_vec().map_err(named("into_vec")).or_panic()
     }
 
     /// The value of a one-element tensor.
@@ -159,6 +159,11 @@ impl<T: Element> Tensor<T> {
         let array = only_element(self.raw.read("item"))?;
         Ok(if let Some(&[value]) = array.as_slice() { value } else { array.host()?.data()[0] })
     }
+}
+
+/// A late error from a device names its own op.
+fn named(op: &'static str) -> impl Fn(Error) -> Error {
+    move |error| if error.kind() == ErrorKind::Memory { error.within(op) } else { error }
 }
 
 fn only_element(array: &Array) -> Result<&Array> {

@@ -18,6 +18,7 @@ use crate::backend::{Array, Device};
 use crate::error::Result;
 use crate::ir::Primitive;
 use smallvec::SmallVec;
+use std::cell::Cell;
 use std::panic::Location;
 
 /// One per input, of its shape and dtype. `None` where it is not needed, or nothing flows.
@@ -147,9 +148,19 @@ pub struct Backward<'a> {
     pub(crate) needs: &'a [bool],
     /// `autograd::grad`, for a derivative that runs its op again with recorded ops.
     pub(crate) differentiate: fn(&Raw, &[&Raw]) -> Result<Vec<Raw>>,
+    pub(crate) edit: Cell<Option<Edit>>,
 }
 
+/// Takes the result's gradient, and what the first input has had so far. Gives all that the input now has.
+pub type Edit = Box<dyn FnOnce(Raw, Option<Raw>) -> Result<Raw>>;
+
 impl Backward<'_> {
+    /// Leaves the first input's gradient to `edit`, which owns its arguments and so can write to them in place. An op on
+    /// a small part of a large tensor then costs as little backward as forward.
+    pub fn edit(&self, edit: impl FnOnce(Raw, Option<Raw>) -> Result<Raw> + 'static) {
+        self.edit.set(Some(Box::new(edit)));
+    }
+
     /// The gradient of an op's only differentiable result, which is its first. It may have any strides.
     pub fn grad(&self) -> &Raw {
         self.grad_of(0).expect("a node runs only once a gradient has reached it")

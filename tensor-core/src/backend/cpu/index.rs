@@ -7,7 +7,7 @@ use super::threads;
 use crate::backend::Array;
 use crate::dtype::arithmetic::Basics;
 use crate::dtype::{Element, Table, kind, table};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Layout;
 use std::mem::MaybeUninit;
 
@@ -17,16 +17,25 @@ const GRAIN_ELEMENTS: usize = 8 << 10;
 /// Rows this long are worth a pass over the whole index by each thread of a scatter.
 const LONG_ROW: usize = 16;
 
-/// Positions along the middle axis, in row-major order. One that is out of range panics.
+/// Positions along the middle axis, in row-major order. One that is out of range fails a gather, and panics in a scatter.
 #[derive(Clone, Copy)]
 pub enum Positions<'a> {
-    /// `[len]`: the same for every outer and inner position.
+    /// `[len]` or `[outer, len]`: the same for every inner position.
     Rows(&'a [i64]),
     /// `[outer, len, inner]`.
     Elements(&'a [i64]),
 }
 
-impl Positions<'_> {
+impl<'a> Positions<'a> {
+    /// Those of one outer position.
+    fn of(self, slab: usize, len: usize, inner: usize) -> &'a [i64] {
+        match self {
+            Positions::Rows(at) if at.len() == len => at,
+            Positions::Rows(at) => &at[slab * len..][..len],
+            Positions::Elements(at) => &at[slab * len * inner..][..len * inner],
+        }
+    }
+
     /// How many elements are worth another thread.
     fn grain<T>(self, inner: usize) -> usize {
         match self {
@@ -56,30 +65,37 @@ fn three(dims: &[usize]) -> [usize; 3] {
 
 /// Moving an element takes only its size, `N`.
 fn gather<const N: usize>(source: &Array, positions: Positions, len: usize, shape: &[usize]) -> Result<Array> {
-    let ([outer, _, inner], [slab_step, row_step, step]) = (three(source.shape()), three(source.layout().strides()));
+    let ([outer, size, inner], [slab_step, row_step, step]) = (three(source.shape()), three(source.layout().strides()));
     let from = source.cells::<N>();
     // SAFETY: the parts cover the array, and the loop below writes all of each: the slices that it zips with
-    // `to` are as long. If a position panics, the array is dropped unread.
+    // `to` are as long. If a position is out of range, the array is dropped unread.
     let result = unsafe { Array::uninit(source.kind(), shape) }?;
     assert!(result.numel() > 0 && result.numel() == outer * len * inner);
     // SAFETY: the array is new and contiguous, and `cells` has checked that its elements have `N` bytes.
     let all =
         unsafe { std::slice::from_raw_parts_mut(result.as_mut_ptr().cast::<MaybeUninit<[u8; N]>>(), result.numel()) };
-    threads::for_parts(all, inner, positions.grain::<[u8; N]>(inner), &|mut row, mut rest| {
+    let missing = || Error::new(ErrorKind::Index, "a position is out of range");
+    let place = |at: i64| if (at as u64) < size as u64 { Ok(at as usize * row_step) } else { Err(missing()) };
+    threads::try_parts(all, inner, positions.grain::<[u8; N]>(inner), |mut row, mut rest| {
         while !rest.is_empty() {
-            let (slab, first) = (&from[row / len * slab_step..], row % len);
+            let (slab, at, first) = (&from[row / len * slab_step..], positions.of(row / len, len, inner), row % len);
             let rows = (len - first).min(rest.len() / inner);
             let to = rest.split_off_mut(..rows * inner).expect("the rows are there");
             match positions {
-                Positions::Rows(at) | Positions::Elements(at) if inner == 1 => {
-                    let first = if matches!(positions, Positions::Rows(_)) { first } else { row };
+                _ if inner == 1 && row_step == 1 => {
+                    let line = &slab[..size];
                     for (to, &at) in to.iter_mut().zip(&at[first..][..rows]) {
-                        to.write(slab[at as usize * row_step]);
+                        to.write(*usize::try_from(at as u64).ok().and_then(|at| line.get(at)).ok_or_else(missing)?);
                     }
                 }
-                Positions::Rows(at) => {
+                _ if inner == 1 => {
+                    for (to, &at) in to.iter_mut().zip(&at[first..][..rows]) {
+                        to.write(slab[place(at)?]);
+                    }
+                }
+                Positions::Rows(_) => {
                     for (to, &at) in to.chunks_exact_mut(inner).zip(&at[first..][..rows]) {
-                        let from = &slab[at as usize * row_step..];
+                        let from = &slab[place(at)?..];
                         if step == 1 {
                             to.write_copy_of_slice(&from[..inner]);
                         } else {
@@ -87,18 +103,19 @@ fn gather<const N: usize>(source: &Array, positions: Positions, len: usize, shap
                         }
                     }
                 }
-                Positions::Elements(at) => {
-                    let at = &at[row * inner..][..rows * inner];
+                Positions::Elements(_) => {
+                    let at = &at[first * inner..][..rows * inner];
                     for (to, at) in to.chunks_exact_mut(inner).zip(at.chunks_exact(inner)) {
                         for (i, (to, &at)) in to.iter_mut().zip(at).enumerate() {
-                            to.write(slab[at as usize * row_step + i * step]);
+                            to.write(slab[place(at)? + i * step]);
                         }
                     }
                 }
             }
             row += rows;
         }
-    });
+        Ok(())
+    })?;
     Ok(result)
 }
 
@@ -149,12 +166,14 @@ fn scatter<T: Copy + Send + Sync, C: Combine<T>>(
     // The work is in the source's elements, but it is the target that is shared out.
     let grain = positions.grain::<T>(inner).saturating_mul(size).div_ceil(len).min(all.len());
     match positions {
-        Positions::Rows(at) if inner > 1 => {
+        Positions::Rows(_) if inner > 1 => {
+            // Each part of a slab reads all its positions, so there is at most one for each thread.
             let unit = if inner >= LONG_ROW { 1 } else { size };
+            let grain = grain.max((size * inner).div_ceil(threads::num_threads()).saturating_sub(inner));
             threads::for_parts(all, unit * inner, grain, &|first, part| {
                 let (first, rows) = (first * unit, part.len() / inner);
                 for slab in first / size..(first + rows).div_ceil(size) {
-                    for (j, &at) in at.iter().enumerate() {
+                    for (j, &at) in positions.of(slab, len, inner).iter().enumerate() {
                         let row = (slab * size + at as usize).wrapping_sub(first);
                         if row < rows {
                             let (to, from) =
@@ -169,11 +188,10 @@ fn scatter<T: Copy + Send + Sync, C: Combine<T>>(
                 }
             });
         }
-        Positions::Rows(at) | Positions::Elements(at) => {
-            let per_slab = if matches!(positions, Positions::Rows(_)) { 0 } else { len * inner };
+        _ => {
             threads::for_parts(all, size * inner, grain, &|first, part| {
                 for (to, slab) in part.chunks_exact_mut(size * inner).zip(first..) {
-                    let (at, from) = (&at[slab * per_slab..][..len * inner], &from[slab * slab_step..]);
+                    let (at, from) = (positions.of(slab, len, inner), &from[slab * slab_step..]);
                     if inner == 1 {
                         at.iter().enumerate().for_each(|(j, &at)| C::combine(&mut to[at as usize], from[j * row_step]));
                         continue;

@@ -21,12 +21,24 @@ pub(super) fn three(array: &Array) -> [usize; 3] {
 
 impl Gpu {
     /// Folds the sorted `axes` of an array that is not empty, into a result of `shape`.
-    pub fn fold(&'static self, fold: Fold, array: &Array, mut axes: &[usize], shape: &[usize]) -> Result<Array> {
-        let (join, to) = (fold.primitive(), fold.result(array.dtype()));
+    pub fn fold(&'static self, fold: Fold, array: &Array, axes: &[usize], shape: &[usize]) -> Result<Array> {
+        self.fold_into([fold.primitive(); 2], fold.result(array.dtype()), array, axes, shape)
+    }
+
+    /// `how` is the kernel's variant for the first pass, and the primitive that joins two results of dtype `to`.
+    pub fn fold_into(
+        &'static self,
+        mut how: [&'static str; 2],
+        to: DType,
+        array: &Array,
+        mut axes: &[usize],
+        shape: &[usize],
+    ) -> Result<Array> {
         let (mut array, mut sizes) = (array.clone(), array.shape().to_vec());
         while let Some(&last) = axes.last() {
             let run = axes.iter().rev().zip((0..=last).rev()).take_while(|(a, b)| **a == *b).count();
-            array = self.folded(&array.reshape(&sizes)?.around(last + 1 - run..last + 1)?, [join; 2], to, None)?;
+            array = self.folded(&array.reshape(&sizes)?.around(last + 1 - run..last + 1)?, how, to, None)?;
+            how = [how[1]; 2];
             sizes.drain(last + 1 - run..=last);
             axes = &axes[..axes.len() - run];
         }

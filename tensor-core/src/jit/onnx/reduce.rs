@@ -95,7 +95,36 @@ fn reduce<'a>(reducer: Reducer, x: Symbol<'a>, rank: usize, axes: &[usize], keep
             let peak = peak.unless(peak.is_inf(), 0);
             (sum((x - peak).unary("Exp"), true).unary("Log") + peak).squeeze(if keep { &[] } else { axes })
         }
+        Reducer::Variance(_) | Reducer::Deviation(_) | Reducer::Norm(_) => {
+            spread(reducer, x, axes).convert(x.widen().dtype).squeeze(if keep { &[] } else { axes })
+        }
     }
+}
+
+/// A variance or a norm that keeps its axes. It is taken in f64, and of scaled values if that is not range enough.
+fn spread<'a>(reducer: Reducer, x: Symbol<'a>, axes: &[usize]) -> Symbol<'a> {
+    let (wide, sum) = (x.widen().convert(Float64), |x: Symbol<'a>| x.reduce("ReduceSum", axes, true));
+    let usable = |scale: Symbol<'a>| scale.unless(!scale.gt(0) | scale.is_inf(), 1);
+    if let Reducer::Norm(p) = reducer
+        && p != 2.0
+    {
+        let scale = usable(wide.abs().reduce(if p > 0.0 { "ReduceMax" } else { "ReduceMin" }, axes, true));
+        return sum((wide.abs() / scale).binary("Pow", p)).binary("Pow", 1.0 / p) * scale;
+    }
+    // A power of two, which rounds nothing.
+    let scale = (x.dtype == Float64).then(|| {
+        let exponent = (sum(wide.abs()).binary("Min", 1e300).unary("Log") / std::f64::consts::LN_2).unary("Floor");
+        usable(wide.like(2).binary("Pow", exponent))
+    });
+    let (y, unscaled) = (scale.map_or(wide, |scale| wide / scale), |y: Symbol<'a>| scale.map_or(y, |scale| y * scale));
+    let (Reducer::Variance(correction) | Reducer::Deviation(correction)) = reducer else {
+        return unscaled(sum(y * y).unary("Sqrt"));
+    };
+    let count = count(x, axes.iter().copied()).squeeze(&[0]).convert(Float64);
+    let near = y - sum(y) / count;
+    let centered = near - sum(near) / count;
+    let variance = sum(centered * centered) / (count - correction).binary("Max", 0);
+    unscaled(if let Reducer::Variance(_) = reducer { unscaled(variance) } else { variance.unary("Sqrt") })
 }
 
 fn argsort(x: Symbol<'_>, axis: usize, descending: bool, count: Option<usize>) -> Symbol<'_> {

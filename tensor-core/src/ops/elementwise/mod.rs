@@ -34,6 +34,7 @@ pub use special::*;
 pub use transcendental::*;
 
 use super::layers::{batch_norm, cross_entropy, dropout, loss, recurrent};
+use super::reduce::range;
 use crate::backend::Kernel;
 use crate::dtype::{DType, Table};
 
@@ -54,6 +55,7 @@ static TABLES: &[&Registry] = &[
     &recurrent::OPS,
     &composed::OPS,
     &special::OPS,
+    &range::OPS,
 ];
 
 /// The kernel of the built-in op `name` for inputs of these dtypes.

@@ -175,7 +175,7 @@ impl Weighting {
 #[track_caller]
 fn fused(inputs: [&Raw; 3], weighting: Weighting, scores: Dims) -> Result<Raw> {
     let kernels = layers::attention([&inputs[0].array])?.expect("the device has the kernel");
-    let result = weighting.lend(inputs, &scores, kernels.forward)?;
+    let result = weighting.lend(inputs, &scores, kernels.forward).map_err(|error| error.within(OP))?;
     Ok(Op::new(OP, &inputs).finish(result, |save| {
         for input in inputs {
             save.tensor(input);

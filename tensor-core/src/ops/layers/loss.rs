@@ -13,7 +13,10 @@ tensor_core_macros::define_builtin_ops! {
     fn logistic_loss<T: Float>(x: T, target: T, positive: T) -> T {
         let (above, below) = (x.maximum(0), (-x).maximum(0));
         let tail = (-x.abs()).exp().log1p();
-        (1 - target) * (above + tail) + positive * target * (below + tail)
+        // A class with no weight takes no part, though its term is infinite.
+        let miss = if target == 1 && above.is_inf() { 0 } else { (1 - target) * (above + tail) };
+        let hit = if positive * target == 0 && below.is_inf() { 0 } else { positive * target * (below + tail) };
+        miss + hit
     }
 }
 

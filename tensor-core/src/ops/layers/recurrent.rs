@@ -135,8 +135,9 @@ impl Recurrent {
                 Ok(composed!(inputs[0], recorded(self, &inputs[..end], lengths.as_ref())))
             });
         };
-        let steps = self.steps(inputs)?;
-        let (Record { output, gates, carried }, state) = self.lend(inputs, &steps, kernels.forward)?;
+        let steps = self.steps(inputs).map_err(|error| error.within(name(cell)))?;
+        let (Record { output, gates, carried }, state) =
+            self.lend(inputs, &steps, kernels.forward).map_err(|error| error.within(name(cell)))?;
         let mut results: Vec<Raw> =
             [output].into_iter().chain(state).take(1 + states(self.cell)).map(Raw::from).collect();
         Op::new(name(cell), inputs).traced_as(|| Primitive::Layer(layer)).finish_all(&mut results, |save| {

@@ -1,7 +1,7 @@
 //! The primitive reductions and their gradients.
 
 use super::compose::{bare, conjugate, masked, op};
-use super::{Along, scan};
+use super::{Along, range, scan, spread};
 use crate::backend::{Array, Device, Fold, fold, positions};
 use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Result, bail};
@@ -44,9 +44,9 @@ fn compute(reducer: Reducer, x: &Array, along: &Along) -> Result<Array> {
     match reducer {
         Reducer::Sum => folded(Fold::Sum, x, along, 0)?.into_cast(dtype.summed()),
         Reducer::Prod => folded(Fold::Product, x, along, 1)?.into_cast(dtype.summed()),
-        Reducer::Mean => {
-            let sum = Raw::from(folded(Fold::Sum, x, along, 0)?);
-            op!(div, sum, along.count(x.shape()) as f64)?.array.cast(dtype)
+        Reducer::Mean => range::mean(x, along)?.into_cast(dtype),
+        Reducer::Variance(_) | Reducer::Deviation(_) | Reducer::Norm(_) => {
+            spread::value(reducer, x, along)?.into_cast(dtype.part())
         }
         Reducer::Max => extreme(Fold::Max, x, along, dtype.compute())?.cast(dtype),
         Reducer::Min => extreme(Fold::Min, x, along, dtype.compute())?.cast(dtype),
@@ -64,7 +64,7 @@ fn filled(dtype: DType, x: &Array, along: &Along, value: i128) -> Result<Array> 
 }
 
 /// A sum or a product, which is `empty` over no elements. Half types give f32.
-fn folded(how: Fold, x: &Array, along: &Along, empty: i128) -> Result<Array> {
+pub fn folded(how: Fold, x: &Array, along: &Along, empty: i128) -> Result<Array> {
     if x.numel() == 0 {
         return filled(how.result(x.dtype()), x, along, empty);
     }
@@ -123,6 +123,9 @@ fn gradient(reducer: Reducer, back: &Backward, along: &Along, shape: &[usize], d
     let (x, result, wide) = (back.saved(0), aligned(back.saved(1))?, grad.widened()?);
     let part = match reducer {
         Reducer::Prod => op!(mul, conjugate(product_of_others(&x.widened()?, along)?)?, wide),
+        Reducer::Variance(_) | Reducer::Deviation(_) | Reducer::Norm(_) => {
+            return spread::gradient(reducer, &x.widened()?, result, wide, along)?.cast(x.dtype());
+        }
         Reducer::LogSumExp => {
             // A half result is too coarse to go into an exponent.
             let x = x.widened()?;

@@ -2,11 +2,11 @@
 
 use super::Along;
 use super::fold::reduce;
-use crate::dtype::{Differentiable, Element, Ordered};
-use crate::error::OrPanic;
+use crate::dtype::{DType, Differentiable, Element, Ordered};
+use crate::error::{OrPanic, Result};
 use crate::ir::Reducer;
 use crate::layout::Axes;
-use crate::tensor::Tensor;
+use crate::tensor::{Raw, Tensor};
 
 impl<T: Element> Tensor<T> {
     /// The sum over `axes`: `..` for all, one axis, a list, or any of those in [`Keep`](crate::Keep).
@@ -38,7 +38,7 @@ impl<T: Element> Tensor<T> {
         self.reduced(Reducer::Prod, axes)
     }
 
-    /// The mean over `axes`: NaN over no elements.
+    /// The mean over `axes`: NaN over no elements. It is finite if they all are.
     #[doc(alias = "average")]
     #[track_caller]
     pub fn mean(&self, axes: impl Axes) -> Tensor<T>
@@ -100,13 +100,13 @@ impl<T: Element> Tensor<T> {
     /// Whether no element over `axes` is zero or false.
     #[track_caller]
     pub fn all(&self, axes: impl Axes) -> Tensor<bool> {
-        self.cast::<bool>().reduced(Reducer::All, axes)
+        self.truths().reduced(Reducer::All, axes)
     }
 
     /// Whether some element over `axes` is not zero or false.
     #[track_caller]
     pub fn any(&self, axes: impl Axes) -> Tensor<bool> {
-        self.cast::<bool>().reduced(Reducer::Any, axes)
+        self.truths().reduced(Reducer::Any, axes)
     }
 
     /// `log(sum(exp(x)))` over `axes`, without overflow. Over no elements it is negative infinity.
@@ -121,8 +121,23 @@ impl<T: Element> Tensor<T> {
 
     #[inline]
     #[track_caller]
+    fn truths(&self) -> Tensor<bool> {
+        truths(&self.raw).or_panic().typed()
+    }
+
+    #[inline]
+    #[track_caller]
     fn reduced<U: Element>(&self, reducer: Reducer, axes: impl Axes) -> Tensor<U> {
         let along = Along::new(reducer.name(), &axes, &self.raw).or_panic();
         reduce(reducer, &self.raw, &along).or_panic().typed()
     }
+}
+
+/// A cast to bool, in which what is broadcast stays so.
+#[track_caller]
+fn truths(x: &Raw) -> Result<Raw> {
+    if x.trace.is_some() || x.array.layout().is_contiguous() {
+        return x.cast(DType::Bool);
+    }
+    Ok(Raw::from(x.array.unrepeated()?).cast(DType::Bool)?.array.broadcast_to(x.shape())?.into())
 }

@@ -4,12 +4,14 @@ mod close;
 pub(super) mod compose;
 mod fold;
 mod methods;
+pub(super) mod range;
 mod ranks;
 mod running;
 mod samples;
 mod scan;
 mod softmax;
 mod sort;
+mod spread;
 mod statistics;
 
 pub use close::{Expected, Tolerance};

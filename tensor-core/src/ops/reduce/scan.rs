@@ -27,7 +27,9 @@ impl<T: Element> Tensor<T> {
 #[track_caller]
 pub fn cumsum(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
     let (axis, x) = (axis_index("cumsum", axis, x.shape())?, x.cast(x.dtype().summed())?);
-    let result = scan(Scan::Sum, &x.array, None, axis, reverse)?.cast(x.dtype())?;
+    let result = scan(Scan::Sum, &x.array, None, axis, reverse)
+        .and_then(|sums| sums.cast(x.dtype()))
+        .map_err(|error| error.within("cumsum"))?;
     let primitive = || Primitive::Reduction(Reduction::Cumsum { axis, reverse });
     Ok(Op::new("cumsum", &[&x])
         .traced_as(primitive)
@@ -37,7 +39,9 @@ pub fn cumsum(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
 #[track_caller]
 pub fn cumprod(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
     let (axis, x) = (axis_index("cumprod", axis, x.shape())?, x.cast(x.dtype().summed())?);
-    let result = scan(Scan::Product, &x.array, None, axis, reverse)?.cast(x.dtype())?;
+    let result = scan(Scan::Product, &x.array, None, axis, reverse)
+        .and_then(|products| products.cast(x.dtype()))
+        .map_err(|error| error.within("cumprod"))?;
     let primitive = || Primitive::Reduction(Reduction::Cumprod { axis, reverse });
     Ok(Op::new("cumprod", &[&x]).traced_as(primitive).finish(result, |save| {
         save.tensor(&x);

@@ -57,7 +57,8 @@ pub fn argsort(op: &'static str, x: &Raw, axis: i128, descending: bool, count: O
     if let Some(count) = count.filter(|&count| count > len) {
         bail!(Shape, "{op}: can't take {count} elements from axis {axis} of shape {:?}", x.shape());
     }
-    let positions = backend::argsort(&x.array, axis, count.unwrap_or(len), descending)?;
+    let positions =
+        backend::argsort(&x.array, axis, count.unwrap_or(len), descending).map_err(|error| error.within(op))?;
     let primitive = || Primitive::Reduction(Reduction::Argsort { axis, descending, count });
     Ok(Op::new(op, &[x]).traced_as(primitive).finish_untracked(positions))
 }

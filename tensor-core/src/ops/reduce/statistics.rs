@@ -1,9 +1,9 @@
-//! Variances and norms, composed of other ops.
+//! The methods of variances and norms.
 
 use super::Along;
 use super::compose::{masked, op};
 use super::fold::reduce;
-use crate::dtype::{Differentiable, Element, Scalar, ToScalar, kind};
+use crate::dtype::{Differentiable, Element, Scalar, ToScalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::Reducer;
 use crate::layout::Axes;
@@ -28,7 +28,8 @@ impl<T: Element> Tensor<T> {
         T: Differentiable,
     {
         let along = Along::new("var", &axes, &self.raw).or_panic();
-        variance(&self.raw, &along, real("var", correction.to_scalar()).or_panic()).or_panic().rounded()
+        let correction = real("var", correction.to_scalar()).or_panic();
+        reduce(Reducer::Variance(correction), &self.raw, &along).or_panic().typed()
     }
 
     /// The square root of [`var`](Self::var). Where it is 0, so is its gradient.
@@ -48,8 +49,8 @@ impl<T: Element> Tensor<T> {
         T: Differentiable,
     {
         let along = Along::new("std", &axes, &self.raw).or_panic();
-        let variance = variance(&self.raw, &along, real("std", correction.to_scalar()).or_panic()).or_panic();
-        root(variance, 2.0).or_panic().rounded()
+        let correction = real("std", correction.to_scalar()).or_panic();
+        reduce(Reducer::Deviation(correction), &self.raw, &along).or_panic().typed()
     }
 
     /// The Euclidean length over `axes`. Where it is 0, so is its gradient.
@@ -96,39 +97,14 @@ fn real(op: &str, number: Scalar) -> Result<f64> {
 }
 
 #[track_caller]
-fn variance(x: &Raw, along: &Along, correction: f64) -> Result<Raw> {
-    let (x, kept) = (x.widened()?, along.kept());
-    // The second mean is what rounding took from the first. It makes the variance of equal values exactly 0.
-    let near = op!(sub, &x, reduce(Reducer::Mean, &x.detached(), &kept)?)?;
-    let rest = reduce(Reducer::Mean, &near, &kept)?;
-    let sum = reduce(Reducer::Sum, &squared_magnitude(op!(sub, near, rest)?)?, along)?;
-    if x.trace.is_none() {
-        return op!(div, sum, (along.count(x.shape()) as f64 - correction).max(0.0));
-    }
-    // An axis may be free, so a program counts for itself.
-    let count = reduce(Reducer::Sum, &x.full_like(kind::<i64>(), Scalar::Integer(1))?, along)?.cast(sum.dtype())?;
-    op!(div, sum, op!(maximum, op!(sub, count, correction)?, 0.0)?)
-}
-
-#[track_caller]
-fn squared_magnitude(x: Raw) -> Result<Raw> {
-    if !x.dtype().is_complex() {
-        return op!(square, x);
-    }
-    let imaginary = op!(imag, &x)?;
-    op!(add, op!(square, x.cast(imaginary.dtype())?)?, op!(square, imaginary)?)
-}
-
-#[track_caller]
 fn norm(x: &Raw, along: &Along, p: f64) -> Result<Raw> {
     if (p < 0.0 || p.is_infinite()) && along.count(x.shape()) == 0 {
         bail!(Shape, "norm: p = {p} needs elements, but axes {:?} of shape {:?} have none", along.axes, x.shape());
     }
-    let x = x.widened()?;
-    if p == 2.0 {
-        return root(reduce(Reducer::Sum, &squared_magnitude(x)?, along)?, p);
+    if Reducer::norm_needs_scale(p) {
+        return reduce(Reducer::Norm(p), x, along);
     }
-    let magnitude = op!(abs, x)?;
+    let magnitude = op!(abs, x.widened()?)?;
     match p {
         f64::INFINITY => reduce(Reducer::Max, &magnitude, along),
         f64::NEG_INFINITY => reduce(Reducer::Min, &magnitude, along),
@@ -138,13 +114,8 @@ fn norm(x: &Raw, along: &Along, p: f64) -> Result<Raw> {
             let is_nan = op!(is_nan, &magnitude)?;
             reduce(Reducer::Sum, &masked(op!(sign, magnitude)?, &is_nan, 1.0)?, along)
         }
-        _ => root(reduce(Reducer::Sum, &power(magnitude, p)?, along)?, p),
+        _ => power(reduce(Reducer::Sum, &power(magnitude, p)?, along)?, 1.0 / p),
     }
-}
-
-#[track_caller]
-fn root(x: Raw, p: f64) -> Result<Raw> {
-    power(x, 1.0 / p)
 }
 
 /// `x^p` for an `x` that is not negative, with a gradient of 0 at 0 where the true one is infinite.

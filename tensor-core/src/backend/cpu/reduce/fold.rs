@@ -5,6 +5,7 @@
 
 use super::Split;
 use super::lanes::{Join, Maximum, Minimum, Product, Sum, fold_aligned, fold_run};
+use super::slabs::{Slab, WIDTH, for_slabs};
 use crate::backend::Array;
 use crate::backend::cpu::cast::staging;
 use crate::backend::cpu::threads;
@@ -14,14 +15,13 @@ use crate::dtype::convert::convert;
 use crate::dtype::level::{Baseline, Isa};
 use crate::dtype::{Bits, Element, Kind, Ordered, Table, kind, table};
 use crate::error::Result;
+use crate::layout::Dims;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 /// The elements in a block along the last axis, and the rows in a block along any other.
 const RUN: usize = 8192;
 const ROWS: usize = 64;
-/// The widest block of rows, whose results stay in the L1 cache.
-const WIDTH: usize = 2048;
 /// The most half elements that are widened at a time.
 const STAGE: usize = 8192;
 /// The most partial results that are kept on the stack: allocating would take longer than a short sum.
@@ -49,7 +49,7 @@ pub static PRODUCTS: Folds = table!(Element, |T| product::<T>());
 pub static MAXIMA: Folds = table!(Ordered, |T| extreme::<Maximum, T>());
 pub static MINIMA: Folds = table!(Ordered, |T| extreme::<Minimum, T>());
 
-const fn sum<T: Element>() -> Fold {
+pub(super) const fn sum<T: Element>() -> Fold {
     Fold::of::<Sum, T::Compute, <T::Sum as Element>::Compute>()
 }
 
@@ -67,16 +67,33 @@ impl Fold {
         Fold { run: run::<J, T, A>, result: kind::<A>(), run_len: if T::DTYPE.is_complex() { RUN / 8 } else { RUN } }
     }
 
+    /// A first pass whose results are then summed.
+    pub(super) const fn terms<A: Element>(run: unsafe fn(Block)) -> Fold {
+        Fold { run, result: kind::<A>(), run_len: RUN / 8 }
+    }
+
     fn block_len(&self, split: Split) -> usize {
         if split.inner == 1 { self.run_len } else { ROWS }
     }
 }
 
 /// Folds the sorted `axes` of an array that is not empty, into a result of `shape`. Half types give f32.
-pub fn fold(folds: &Folds, array: &Array, mut axes: &[usize], shape: &[usize]) -> Result<Array> {
+#[inline]
+pub fn fold(folds: &Folds, array: &Array, axes: &[usize], shape: &[usize]) -> Result<Array> {
+    fold_around(folds, array, None, axes, shape)
+}
+
+/// [`fold`], whose first pass is given a center for each result. They have the compute dtype, and keep the axes.
+pub(super) fn fold_around(
+    folds: &Folds,
+    array: &Array,
+    mut centers: Option<&Array>,
+    mut axes: &[usize],
+    shape: &[usize],
+) -> Result<Array> {
     // What the next pass reads, and the array that owns it, if that is neither the input nor the stack.
-    let mut _owner = if array.layout().is_contiguous() { None } else { Some(array.copied()?) };
-    let (mut from, mut kind) = (_owner.as_ref().unwrap_or(array).as_mut_ptr(), array.kind());
+    let (mut from, mut kind, mut _owner) = (array.as_mut_ptr(), array.kind(), None);
+    let mut strided = Some(array).filter(|array| !array.layout().is_contiguous());
     let mut stack = MaybeUninit::<[Bits; FEW]>::uninit();
     let mut spare = Some(stack.as_mut_ptr().cast::<u8>());
     let (sizes, mut end, mut kept) = (array.shape(), array.shape().len(), 1);
@@ -96,19 +113,40 @@ pub fn fold(folds: &Folds, array: &Array, mut axes: &[usize], shape: &[usize]) -
             let fold = folds.at(kind.dtype);
             let blocks = split.len.div_ceil(fold.block_len(split));
             let count = split.outer * blocks * split.inner;
+            let by_column = |centers: &Array| {
+                assert!(centers.dtype() == kind.dtype.compute());
+                let mut columns = Dims::from_slice(sizes);
+                columns[start..stop].fill(1);
+                centers.broadcast_to(&columns)?.contiguous()
+            };
+            let (centers, strided) = (centers.take().map(by_column).transpose()?, strided.take());
+            let centers = centers.as_ref().map_or(std::ptr::null_mut(), Array::as_mut_ptr);
             // SAFETY: each pass reads the input or all that the pass before wrote, and writes `count` elements.
             unsafe {
+                let run = |to: *mut u8| {
+                    let Some(array) = strided else {
+                        pass(fold, (from, kind), centers, to, split);
+                        return Ok(());
+                    };
+                    let step = fold.block_len(split);
+                    for_slabs(array, split, step, &mut |Slab { start: [plane, row, column], split: part, values }| {
+                        let to = to.add(((plane * blocks + row / step) * split.inner + column) * fold.result.size);
+                        let centers = center(centers, kind, plane * split.inner + column);
+                        pass(fold, (values.as_mut_ptr(), kind), centers, to, part);
+                        Ok(())
+                    })
+                };
                 if blocks == 1 && axes.is_empty() {
                     let result = Array::uninit(fold.result, shape)?;
                     assert_eq!(result.numel(), count);
-                    pass(fold, (from, kind), result.as_mut_ptr(), split);
+                    run(result.as_mut_ptr())?;
                     return Ok(result);
                 }
                 let (to, owner) = match spare.take_if(|_| count <= FEW) {
                     Some(stack) => (stack, None),
                     None => Array::uninit(fold.result, &[count]).map(|array| (array.as_mut_ptr(), Some(array)))?,
                 };
-                pass(fold, (from, kind), to, split);
+                run(to)?;
                 (from, kind, _owner) = (to, fold.result, owner);
             }
             split.len = blocks;
@@ -119,20 +157,27 @@ pub fn fold(folds: &Folds, array: &Array, mut axes: &[usize], shape: &[usize]) -
     }
 }
 
+#[inline]
+fn center(centers: *mut u8, kind: &Kind, index: usize) -> *mut u8 {
+    if centers.is_null() { centers } else { centers.wrapping_add(index * kind.dtype.compute().size()) }
+}
+
 /// Folds each block of the middle axis.
 ///
 /// # Safety
 /// `from` has the elements of `split`, of the kind that `fold` takes. `to` has room for `[outer, blocks, inner]`.
-unsafe fn pass(fold: &Fold, (from, kind): (*mut u8, &Kind), to: *mut u8, split: Split) {
+/// `centers` is null, or has `[outer, inner]` elements of the compute dtype.
+unsafe fn pass(fold: &Fold, (from, kind): (*mut u8, &Kind), centers: *mut u8, to: *mut u8, split: Split) {
     let (Split { outer, len, inner }, step) = (split, fold.block_len(split));
     let (blocks, widest) = (len.div_ceil(step), if kind.is_narrow { STAGE / ROWS } else { WIDTH });
-    let (source, target, all) = (Shared(from), Shared(to), outer * len * inner);
+    let (source, centers, target, all) = (Shared(from), Shared(centers), Shared(to), outer * len * inner);
     let fetch_ahead = all * kind.size > CACHED;
     // The closures own what they use, so that another core fetches it in one go.
     let visit = move |plane: usize, planes: usize, block: usize, column: usize| {
         let block = Block {
             from: source.get().wrapping_add(((plane * len + block * step) * inner + column) * kind.size),
             to: target.get().wrapping_add(((plane * blocks + block) * inner + column) * fold.result.size),
+            centers: center(centers.get(), kind, plane * inner + column),
             planes,
             len: step.min(len - block * step),
             width: widest.min(inner - column),
@@ -170,13 +215,15 @@ unsafe fn pass(fold: &Fold, (from, kind): (*mut u8, &Kind), to: *mut u8, split: 
 /// `planes` times `len` rows, `stride` apart. The first `width` elements of each plane's rows fold into
 /// `width` results.
 #[derive(Clone, Copy)]
-struct Block {
-    from: *mut u8,
-    to: *mut u8,
-    planes: usize,
-    len: usize,
-    width: usize,
-    stride: usize,
+pub(super) struct Block {
+    pub from: *mut u8,
+    pub to: *mut u8,
+    /// Null, or one for each result.
+    pub centers: *mut u8,
+    pub planes: usize,
+    pub len: usize,
+    pub width: usize,
+    pub stride: usize,
     fetch_ahead: bool,
 }
 
@@ -215,7 +262,7 @@ impl<J: Join<A>, T: Element, A: Element> Vectorized for Work<J, T, A> {
 
     #[inline(always)]
     fn run<I: Isa>(self) {
-        let Block { from, to, planes, len, width, stride, fetch_ahead } = self.0;
+        let Block { from, to, planes, len, width, stride, fetch_ahead, .. } = self.0;
         let (from, to) = (from.cast::<T>(), to.cast::<A>());
         for plane in 0..planes {
             // SAFETY: every index stays within the block (the invariant of `Work`).

@@ -1,18 +1,21 @@
 //! Loops along an axis: folds, softmax, scans and sorting.
 //!
-//! They all take contiguous arrays, and cut them at places that depend on the shape alone. So their
+//! They all work on contiguous memory, and cut it at places that depend on the shape alone. So their
 //! results don't depend on the thread count or on the strides that the data first had.
 
+mod deviations;
 mod fold;
 pub mod lanes;
 mod order;
 mod scan;
 mod search;
+mod slabs;
 mod softmax;
 mod squares;
 
+pub use deviations::squared_deviations;
 pub use fold::{Folds, MAXIMA, MINIMA, PRODUCTS, SUMS, fold};
-pub use order::{POSITIONS, argsort};
+pub use order::{argsort, positions};
 pub use scan::{CUMPRODS, CUMSUMS, RECURRENCES};
 pub use search::{SEARCHES, medians};
 pub use softmax::{SOFTMAXES, SoftmaxRows};

@@ -1,31 +1,48 @@
 //! Positions: of the extreme of each row, and of all its elements in sorted order.
 
-use crate::backend::Array;
+use super::Split;
+use super::slabs::{Slab, for_slabs};
 use crate::backend::cpu::threads;
+use crate::backend::{Array, filled, with_room};
 use crate::dtype::convert::convert;
 use crate::dtype::{Element, Table, kind, table};
 use crate::error::Result;
 use crate::sort::sort_least;
+use std::collections::BinaryHeap;
 
 /// The fewest elements that are worth another thread: to search, and to sort.
 const SEARCH_GRAIN: usize = 32768;
 const SORT_GRAIN: usize = 1024;
+/// To pick one in this many, or fewer, a heap beats a partial sort.
+const FEW: usize = 32;
 
-/// Takes a contiguous array of a compute dtype, its extremes over a run of axes, and the number of
-/// elements that follow those axes. Gives the first position of each extreme.
-type Positions = fn(&Array, &Array, usize) -> Result<Array>;
-
-pub static POSITIONS: Table<Positions> = table!(Ordered, |T| positions::<<T as Element>::Compute>);
-
-#[allow(clippy::eq_op)]
-fn positions<T: Element>(array: &Array, extremes: &Array, inner: usize) -> Result<Array> {
-    const CHUNK: usize = 32;
+/// The first position along the middle axis of each of `extremes`, which have the compute dtype.
+pub fn positions(array: &Array, split: Split, extremes: &Array) -> Result<Array> {
+    static SEARCHES: Table<fn(Slab, &Array, usize, &mut [i64])> =
+        table!(Ordered, |T| search::<<T as Element>::Compute>);
     let mut result = Array::zeros(kind::<i64>(), extremes.shape())?;
-    let (values, extremes) = (array.data::<T>(), extremes.data::<T>());
-    let len = values.len() / extremes.len();
+    let to = result.data_mut::<i64>().expect("the array is new");
+    let mut search = |Slab { start: start @ [plane, _, column], split: part, values }| {
+        let (first, slab) = (plane * split.inner + column, Slab { start, split: part, values: values.dense()? });
+        SEARCHES.at(array.dtype())(slab, extremes, first, &mut to[first..][..part.outer * part.inner]);
+        Ok(())
+    };
+    if array.layout().is_contiguous() && !array.kind().is_narrow {
+        search(Slab { start: [0; 3], split, values: array.clone() })?;
+    } else {
+        for_slabs(array, split, 1, &mut search)?;
+    }
+    Ok(result)
+}
+
+/// Overwrites the positions of the extremes, from `first` on, that the slab has. Earlier slabs come later.
+#[allow(clippy::eq_op)]
+fn search<T: Element>(slab: Slab, extremes: &Array, first: usize, to: &mut [i64]) {
+    const CHUNK: usize = 32;
+    let Slab { start: [_, skipped, _], split: Split { len, inner, .. }, values } = slab;
+    let (values, extremes) = (values.data::<T>(), &extremes.data::<T>()[first..]);
     // Where there is a NaN, it is the extreme.
     let is = |value: T, extreme: T| (value == extreme) | (value != value);
-    let to = result.data_mut::<i64>().expect("the array is new");
     threads::for_parts(to, inner, SEARCH_GRAIN.div_ceil(len), &|first, part| {
         let planes = values[first * len * inner..].chunks(len * inner).zip(extremes[first * inner..].chunks(inner));
         for (to, (plane, extremes)) in part.chunks_mut(inner).zip(planes) {
@@ -34,17 +51,19 @@ fn positions<T: Element>(array: &Array, extremes: &Array, inner: usize) -> Resul
                 let misses =
                     |chunk: &&[T; CHUNK]| !chunk.iter().fold(false, |found, &value| found | is(value, extreme));
                 let start = plane.as_chunks().0.iter().take_while(misses).count() * CHUNK;
-                to[0] = (start + plane[start..].iter().take_while(|&&value| !is(value, extreme)).count()) as i64;
+                if let Some(at) = plane[start..].iter().position(|&value| is(value, extreme)) {
+                    to[0] = (skipped + start + at) as i64;
+                }
                 continue;
             }
             for (position, row) in plane.chunks(inner).enumerate().rev() {
+                let position = (skipped + position) as i64;
                 for ((to, &value), &extreme) in to.iter_mut().zip(row).zip(extremes) {
-                    *to = if is(value, extreme) { position as i64 } else { *to };
+                    *to = if is(value, extreme) { position } else { *to };
                 }
             }
         }
     });
-    Ok(result)
 }
 
 /// Turns elements, from a given one on, into integers in the same order. So one sort serves all dtypes.
@@ -59,7 +78,7 @@ fn keys<T: Element>(array: &Array, start: usize, to: &mut [u64]) {
             // Adding zero makes -0 equal to 0.
             let (narrow, wide) = (convert::<T, f32>(value) + 0.0, convert::<T, f64>(value) + 0.0);
             let bits = if is_narrow { u64::from(narrow.to_bits()) << 32 } else { wide.to_bits() };
-            if wide.is_nan() {
+            if narrow.is_nan() {
                 u64::MAX
             } else if bits & SIGN == 0 {
                 bits | SIGN
@@ -83,9 +102,18 @@ pub fn argsort(array: &Array, count: usize, descending: bool) -> Result<Array> {
     // With the position in its low bits each key is unique, so an unstable sort is stable.
     let fits_in_key = array.kind().size <= 4 && u32::try_from(len).is_ok();
     let to = result.data_mut::<i64>().expect("the array is new");
-    threads::for_parts(to, count, SORT_GRAIN.div_ceil(len.max(1)) * count, &|first, part| {
-        let (mut keys, mut pairs) = (vec![0; len], Vec::new());
-        for (row, to) in (first..).zip(part.chunks_mut(count)) {
+    threads::try_parts(to, count, SORT_GRAIN.div_ceil(len.max(1)) * count, |first, part| {
+        let rows = (first..).zip(part.chunks_mut(count));
+        if count <= len / FEW {
+            let (mut least, mut keys) = (with_room(count)?, [0; 256]);
+            for (row, to) in rows {
+                least = select(least, count, len, &mut keys, &|at, keys| fill(array, row * len + at, keys), flip);
+                to.iter_mut().zip(least.drain(..)).for_each(|(to, pair)| *to = pair as i64);
+            }
+            return Ok(());
+        }
+        let (mut keys, mut pairs) = (filled(0, len)?, with_room(if fits_in_key { 0 } else { len })?);
+        for (row, to) in rows {
             fill(array, row * len, &mut keys);
             if fits_in_key {
                 keys.iter_mut().zip(0..).for_each(|(key, position)| *key = (*key ^ flip) >> 32 << 32 | position);
@@ -98,6 +126,38 @@ pub fn argsort(array: &Array, count: usize, descending: bool) -> Result<Array> {
                 to.iter_mut().zip(&pairs).for_each(|(to, &pair)| *to = pair as i64);
             }
         }
-    });
+        Ok(())
+    })?;
     Ok(result)
+}
+
+/// Puts the `count` least of `len` keys in `room`, in order and each above its position. Once the first few have been
+/// seen, most keys cost one comparison.
+fn select(
+    room: Vec<u128>,
+    count: usize,
+    len: usize,
+    keys: &mut [u64; 256],
+    fill: &dyn Fn(usize, &mut [u64]),
+    flip: u64,
+) -> Vec<u128> {
+    let (mut least, mut bar) = (BinaryHeap::from(room), u64::MAX);
+    for start in (0..len).step_by(keys.len()) {
+        let keys = &mut keys[..256.min(len - start)];
+        fill(start, keys);
+        for (key, position) in keys.iter().map(|key| key ^ flip).zip(start..) {
+            if key < bar || position < count {
+                let pair = u128::from(key) << 64 | position as u128;
+                if position < count {
+                    least.push(pair);
+                } else if let Some(mut greatest) = least.peek_mut() {
+                    *greatest = pair;
+                }
+                bar = least.peek().map_or(bar, |greatest| (greatest >> 64) as u64);
+            }
+        }
+    }
+    let mut least = least.into_vec();
+    sort_least(&mut least, count);
+    least
 }

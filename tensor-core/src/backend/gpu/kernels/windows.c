@@ -90,7 +90,19 @@ KERNEL(GLOBAL $T* out, IN($T, image), WINDOWS, u64 count_padding) {
     EACH(job, count) {
         $W sum = 0;
         EACH_STEP sum += AT(image, PIXEL);
-        out[job] = ($T)sum / DIVISOR(job / columns % rows, job % columns);
+        $T divisor = DIVISOR(job / columns % rows, job % columns);
+        $W mean = sum / divisor;
+        // The sum may have overflowed where the mean does not.
+        if (mean - mean != 0) {
+            $W half_mean = 0, largest = 0;
+            EACH_STEP {
+                $W value = AT(image, PIXEL);
+                half_mean += value / (2 * ($W)divisor);
+                largest = value > largest ? value : -value > largest ? -value : largest;
+            }
+            if (divisor > 0) mean = 2 * half_mean > largest ? largest : -2 * half_mean > largest ? -largest : 2 * half_mean;
+        }
+        out[job] = ($T)mean;
     }
 }
 
