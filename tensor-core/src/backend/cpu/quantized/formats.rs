@@ -69,6 +69,12 @@ impl<V: Lanes> Block<V> {
         unsafe { V::words(self.first.wrapping_add(at), self.stride) }
     }
 
+    #[inline(always)]
+    fn half(self, at: usize) -> V::Floats {
+        // SAFETY: as in `words`.
+        unsafe { V::halves(self.first.wrapping_add(at), self.stride) }
+    }
+
     /// The 16 fields of `bits` bits from number `first` on. From byte `at`, each `run` of bytes holds one field in the
     /// lowest bits of each byte, then the next fields in the bits above, and so on.
     #[inline(always)]
@@ -88,12 +94,6 @@ fn from<V: Lanes>(words: &Words<V>, at: usize) -> V {
 #[inline(always)]
 fn joined<V: Lanes>(low: Words<V>, bits: usize, high: Words<V>) -> Words<V> {
     each!(|i| low[i].or(high[i].left(bits)))
-}
-
-/// `unit * (number - zero)`.
-#[inline(always)]
-fn scaled<V: Lanes>(unit: V::Floats, number: V, zero: f32) -> V::Floats {
-    V::times(unit, V::mul_add(number.float(), V::floats(1.0), V::floats(-zero)))
 }
 
 #[inline(always)]
@@ -123,7 +123,7 @@ fn with_six_bit_scales<V: Lanes>(block: Block<V>, first: usize, codes: Words<V>)
         ..128 => (step.and(63), least.and(63)),
         _ => (step.right(2).and(48).or(rest.and(15)), least.right(2).and(48).or(rest.right(4).and(15))),
     };
-    Group { codes, step: V::times(head[0].half(), step.float()), least: negated(from(&head, 2).half(), least) }
+    Group { codes, step: V::times(block.half(0), step.float()), least: negated(block.half(2), least) }
 }
 
 macro_rules! formats {
@@ -161,35 +161,34 @@ macro_rules! formats {
 
 formats! {
     Q4_0: Nibbles, zero = 8.0, |block, first| {
-        Group { codes: block.fields(2, 4, 16, first), step: block.words(0)[0].half(), least: None }
+        Group { codes: block.fields(2, 4, 16, first), step: block.half(0), least: None }
     };
     Q4_1: Nibbles, zero = 0.0, |block, first| {
-        let head = block.words(0);
-        Group { codes: block.fields(4, 4, 16, first), step: head[0].half(), least: Some(from(&head, 2).half()) }
+        Group { codes: block.fields(4, 4, 16, first), step: block.half(0), least: Some(block.half(2)) }
     };
     Q5_0: Small, zero = 16.0, |block, first| {
-        Group { codes: five_bits(block, 2, first), step: block.words(0)[0].half(), least: None }
+        Group { codes: five_bits(block, 2, first), step: block.half(0), least: None }
     };
     Q5_1: Small, zero = 0.0, |block, first| {
-        let head = block.words(0);
-        Group { codes: five_bits(block, 4, first), step: head[0].half(), least: Some(from(&head, 2).half()) }
+        Group { codes: five_bits(block, 4, first), step: block.half(0), least: Some(block.half(2)) }
     };
     Q8_0: Signed, zero = 0.0, |block, first| {
-        Group { codes: block.words(2 + first), step: block.words(0)[0].half(), least: None }
+        Group { codes: block.words(2 + first), step: block.half(0), least: None }
     };
     // A byte of step and least value for each group, 64 bytes of codes, and the units of the two.
     Q2_K: Small, zero = 0.0, |block, first| {
-        let (both, tail) = (from(&block.words(0), first / 16), block.words(68));
-        let least = negated(from(&tail, 14).half(), both.right(4).and(15));
-        Group { codes: block.fields(16, 2, 32, first), step: V::times(tail[3].half(), both.and(15).float()), least }
+        let both = from(&block.words(0), first / 16);
+        let least = negated(block.half(82), both.right(4).and(15));
+        Group { codes: block.fields(16, 2, 32, first), step: V::times(block.half(80), both.and(15).float()), least }
     };
     // 32 bytes of third bits, 64 of lower bits, the lower four and the upper two bits of each step, and their unit.
     Q3_K: Small, zero = 4.0, |block, first| {
-        let (tail, group) = (block.words(94), first / 16);
-        let low = from(&tail, 2 + group % 8).right(group / 8 * 4).and(15);
-        let high = from(&tail, 10 + group % 4).right(group / 4 * 2).and(3);
+        let (tail, group) = (block.words(92), first / 16);
+        let low = from(&tail, 4 + group % 8).right(group / 8 * 4).and(15);
+        let high = from(&tail, 12 + group % 4).right(group / 4 * 2).and(3);
         let codes = joined(block.fields(32, 2, 32, first), 2, block.fields(0, 1, 32, first));
-        Group { codes, step: scaled(from(&tail, 14).half(), low.or(high.left(4)), 32.0), least: None }
+        let step = V::times(block.half(108), V::plus(low.or(high.left(4)).float(), V::floats(-32.0)));
+        Group { codes, step, least: None }
     };
     Q4_K: Nibbles, zero = 0.0, |block, first| with_six_bit_scales(block, first, block.fields(16, 4, 32, first));
     // 32 bytes of fifth bits come before the others.
@@ -199,7 +198,7 @@ formats! {
     // 128 bytes of lower bits, 64 of upper bits, a signed step for each group, and their unit.
     Q6_K: Large, zero = 32.0, |block, first| {
         let top = from(&block.words(192), first / 16).left(24).float();
-        let step = V::times(from(&block.words(194), 14).half(), V::times(top, V::floats(1.0 / 16_777_216.0)));
+        let step = V::times(block.half(208), V::times(top, V::floats(1.0 / 16_777_216.0)));
         Group { codes: joined(block.fields(0, 4, 64, first), 4, block.fields(128, 2, 32, first)), step, least: None }
     };
 }

@@ -17,6 +17,11 @@ pub trait Lanes: Copy {
     /// # Safety
     /// Each row has those 16 bytes.
     unsafe fn words(first: *const u8, stride: usize) -> [Self; 4];
+    /// Likewise one f16 from each row.
+    ///
+    /// # Safety
+    /// Each row has those 2 bytes.
+    unsafe fn halves(first: *const u8, stride: usize) -> Self::Floats;
     fn splat(word: u32) -> Self;
     fn and(self, mask: u32) -> Self;
     fn or(self, other: Self) -> Self;
@@ -24,10 +29,9 @@ pub trait Lanes: Copy {
     fn right(self, bits: usize) -> Self;
     /// The value of each lane as an i32.
     fn float(self) -> Self::Floats;
-    /// The value of each lane's low half as an f16.
-    fn half(self) -> Self::Floats;
 
     fn floats(value: f32) -> Self::Floats;
+    fn plus(a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn times(a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a * b + c`.
     fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
@@ -47,8 +51,8 @@ pub trait Dot<V> {
     }
 }
 
-/// Writes methods that are all `#[inline(always)]`. With `unsafe:` their bodies may call the instructions of a
-/// [`Lanes`], and follow the pointer of `words`.
+/// Writes methods that are all `#[inline(always)]`. Their bodies may call the instructions of a [`Lanes`], and
+/// those marked `@unsafe` may follow their pointer.
 macro_rules! inlined {
     (unsafe: $($(@$unsafe:ident)? fn $name:ident($($parameter:tt)*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
@@ -70,14 +74,15 @@ impl Lanes for u32 {
             let [a, b, c, d]: [u32; 4] = load(first);
             [u32::from_le(a), u32::from_le(b), u32::from_le(c), u32::from_le(d)]
         }
+        @unsafe fn halves(first: *const u8, _: usize) -> f32 { convert(f16::from_bits(u16::from_le(load(first)))) }
         fn splat(word: u32) -> u32 { word }
         fn and(self, mask: u32) -> u32 { self & mask }
         fn or(self, other: u32) -> u32 { self | other }
         fn left(self, bits: usize) -> u32 { self.wrapping_shl(bits as u32) }
         fn right(self, bits: usize) -> u32 { self.wrapping_shr(bits as u32) }
         fn float(self) -> f32 { self as i32 as f32 }
-        fn half(self) -> f32 { convert(f16::from_bits(self as u16)) }
         fn floats(value: f32) -> f32 { value }
+        fn plus(a: f32, b: f32) -> f32 { a + b }
         fn times(a: f32, b: f32) -> f32 { a * b }
         fn mul_add(a: f32, b: f32, c: f32) -> f32 { a * b + c }
     }

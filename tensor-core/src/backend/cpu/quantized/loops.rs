@@ -1,4 +1,5 @@
-//! The two inner loops of a product: one unpacks a panel of weights, and one multiplies inputs by it.
+//! The inner loops of a product. One unpacks a panel of weights and one multiplies inputs by it; a third does both at
+//! once for a single row of inputs. All take the same steps, so a row's result does not depend on the rows beside it.
 
 use super::formats::{Block, Codes, Format, Group};
 use super::inputs::{Input, SPAN};
@@ -20,7 +21,24 @@ pub type Span<V> = [Column<V>; VECTORS];
 /// The results for one row of inputs.
 pub type Sums<V> = [<V as Lanes>::Floats; VECTORS];
 
-pub type Unpack<V> = unsafe fn(&[u8], usize, *mut Column<V>, *const u8);
+/// As many blocks from each row of a vector.
+#[derive(Clone, Copy)]
+pub struct Runs {
+    pub count: usize,
+    /// The bytes from one row to the next.
+    pub stride: usize,
+    /// As many bytes as the runs have are asked for from here on, to be in the cache when their turn comes.
+    pub ahead: *const u8,
+}
+
+/// The loops of one format on one CPU.
+pub struct Loops<V: Lanes> {
+    pub unpack: Unpack<V>,
+    pub multiply: Multiply<V>,
+    pub stream: unsafe fn(&[u8], Runs, &[Input], &mut V::Floats),
+}
+
+pub type Unpack<V> = unsafe fn(&[u8], Runs, *mut Column<V>);
 pub type Multiply<V> = unsafe fn(&[Span<V>], &[Input], usize, &mut [Sums<V>]);
 
 #[inline(always)]
@@ -34,37 +52,66 @@ fn scales<F: Format, V: Lanes>(group: &Group<V>) -> MaybeUninit<[V::Floats; 2]> 
     MaybeUninit::new([group.step, shift])
 }
 
-/// Unpacks `V::COUNT` runs of blocks that lie `stride` apart, and meanwhile asks for as many bytes from `ahead` on.
+/// One `span` of the runs' `block`.
 ///
 /// # Safety
-/// `blocks` ends with the last run, and `to` is a column of the first of as many spans as a run has.
+/// `blocks` starts with the runs, which are of this format.
 #[inline(always)]
-pub unsafe fn unpack<F: Format, V: Lanes>(blocks: &[u8], stride: usize, mut to: *mut Column<V>, mut ahead: *const u8) {
-    let (size, len) = const { (F::KIND.block_size(), F::KIND.block_len()) };
-    let mut at = blocks.as_ptr();
-    for _ in 0..(blocks.len() - (V::COUNT - 1) * stride) / size {
-        for span in 0..len / SPAN {
-            let bytes = size * V::COUNT / (len / SPAN);
-            for line in 0..bytes.div_ceil(LINE) {
-                prefetch(ahead.wrapping_add(line * LINE));
-            }
+unsafe fn column<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, block: usize, span: usize) -> Column<V> {
+    let (size, spans) = const { (F::KIND.block_size(), F::KIND.block_len() / SPAN) };
+    let ahead =
+        runs.ahead.wrapping_add(block.wrapping_mul(size * V::COUNT).wrapping_add(span * (size * V::COUNT / spans)));
+    for line in 0..(size * V::COUNT / spans).div_ceil(LINE) {
+        prefetch(ahead.wrapping_add(line * LINE));
+    }
+    // SAFETY: the caller's.
+    let block = unsafe { Block::new(blocks.as_ptr().wrapping_add(block.wrapping_mul(size)), runs.stride) };
+    let (low, high) = (F::group::<V>(block, span * SPAN), F::group::<V>(block, span * SPAN + 16));
+    let second = if const { F::CODES.by_halves() } { scales::<F, V>(&high) } else { MaybeUninit::uninit() };
+    Column { codes: [low.codes, high.codes], scales: [scales::<F, V>(&low), second] }
+}
+
+/// # Safety
+/// As for [`column`], and `to` is a column of the first of as many spans as a run has.
+#[inline(always)]
+pub unsafe fn unpack<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, mut to: *mut Column<V>) {
+    for block in 0..runs.count {
+        for span in 0..const { F::KIND.block_len() / SPAN } {
             // SAFETY: the caller's.
-            unsafe {
-                let block = Block::new(at, stride);
-                let (low, high) = (F::group::<V>(block, span * SPAN), F::group::<V>(block, span * SPAN + 16));
-                let second = if const { F::CODES.by_halves() } { scales::<F, V>(&high) } else { MaybeUninit::uninit() };
-                to.write(Column { codes: [low.codes, high.codes], scales: [scales::<F, V>(&low), second] });
-            }
-            (to, ahead) = (to.wrapping_add(VECTORS), ahead.wrapping_add(bytes));
+            unsafe { to.write(column::<F, V>(blocks, runs, block, span)) };
+            to = to.wrapping_add(VECTORS);
         }
-        at = at.wrapping_add(size);
     }
 }
 
-/// Adds to each of `sums` the product of the panel and a row of inputs. The rows lie `stride` apart.
+/// Adds the product of the runs and one row of inputs to `sum`.
 ///
 /// # Safety
-/// The panel has codes that `D` takes, and was unpacked `HALVES` at a time or not. Each row has an input for each span.
+/// As for [`column`] and [`add_span`], with an input for each span of a run.
+#[inline(always)]
+pub unsafe fn stream<F: Format, V: Lanes, D: Dot<V>, const HALVES: bool>(
+    blocks: &[u8],
+    runs: Runs,
+    inputs: &[Input],
+    sum: &mut V::Floats,
+) {
+    let (mut inputs, mut total) = (inputs.as_ptr(), [[V::floats(0.0)]]);
+    for block in 0..runs.count {
+        for span in 0..const { F::KIND.block_len() / SPAN } {
+            // SAFETY: the caller's.
+            unsafe {
+                add_span::<V, D, HALVES, 1, 1>(&[column::<F, V>(blocks, runs, block, span)], inputs, 0, &mut total)
+            };
+            inputs = inputs.wrapping_add(1);
+        }
+    }
+    *sum = V::plus(total[0][0], *sum);
+}
+
+/// Adds to each of `sums` the product of the panel and a row of inputs.
+///
+/// # Safety
+/// As for [`add_span`], with an input in each row for each span.
 #[inline(always)]
 pub unsafe fn multiply<V: Lanes, D: Dot<V>, const HALVES: bool>(
     panel: &[Span<V>],
@@ -86,76 +133,113 @@ pub unsafe fn multiply<V: Lanes, D: Dot<V>, const HALVES: bool>(
     }
 }
 
-/// Each row's steps are the same for any `ROWS`, so its result does not depend on the rows beside it.
-///
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and the arrays become registers")]
 unsafe fn tile<V: Lanes, D: Dot<V>, const HALVES: bool, const ROWS: usize>(
     panel: &[Span<V>],
     mut inputs: *const Input,
     stride: usize,
     sums: &mut [Sums<V>; ROWS],
 ) {
-    let (parts, words) = if HALVES { (2, 4) } else { (1, 8) };
     let mut totals = [[V::floats(0.0); VECTORS]; ROWS];
     for span in panel {
-        for part in 0..parts {
-            let mut dots = [[V::splat(0); VECTORS]; ROWS];
-            for word in part * words..(part + 1) * words {
-                for row in 0..ROWS {
-                    // SAFETY: the caller's.
-                    let four = V::splat(unsafe { Input::word(inputs.wrapping_add(row.wrapping_mul(stride)), word) });
-                    for (dot, column) in dots[row].iter_mut().zip(span) {
-                        *dot = D::add(*dot, column.codes[word / 4][word % 4], four);
-                    }
-                }
-            }
-            for row in 0..ROWS {
-                // SAFETY: the caller's.
-                let (scale, sum) = unsafe {
-                    Input::scale_and_sum(inputs.wrapping_add(row.wrapping_mul(stride)), if HALVES { part } else { 2 })
-                };
-                for (at, total) in totals[row].iter_mut().enumerate() {
-                    // SAFETY: the caller's.
-                    let [step, shift] = unsafe { span[at].scales[part].assume_init() };
-                    *total = V::mul_add(D::finish(dots[row][at]).float(), V::times(step, V::floats(scale)), *total);
-                    if D::SHIFTED {
-                        *total = V::mul_add(shift, V::floats(sum), *total);
-                    }
-                }
-            }
-        }
+        // SAFETY: the caller's.
+        unsafe { add_span::<V, D, HALVES, ROWS, VECTORS>(span, inputs, stride, &mut totals) };
         inputs = inputs.wrapping_add(1);
     }
     for (sum, total) in sums.as_flattened_mut().iter_mut().zip(totals.as_flattened()) {
-        *sum = V::mul_add(*total, V::floats(1.0), *sum);
+        *sum = V::plus(*total, *sum);
     }
 }
 
-/// Writes `$name(codes)`, which gives the product's loop with some dots, compiled with some CPU features.
-macro_rules! multiplier {
-    ($(#[$features:meta])? fn $name:ident<$V:ty>: $nibbles:ty, $small:ty, $large:ty, $signed:ty) => {
-        pub fn $name(codes: $crate::backend::cpu::quantized::formats::Codes) -> loops::Multiply<$V> {
-            use $crate::backend::cpu::quantized::{formats::Codes, inputs::Input, lanes::Dot};
+/// # Safety
+/// `ROWS` inputs lie `stride` apart. `D` takes the columns' codes, and `HALVES` is what their format says.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and the arrays become registers")]
+unsafe fn add_span<V: Lanes, D: Dot<V>, const HALVES: bool, const ROWS: usize, const COLUMNS: usize>(
+    columns: &[Column<V>; COLUMNS],
+    inputs: *const Input,
+    stride: usize,
+    totals: &mut [[V::Floats; COLUMNS]; ROWS],
+) {
+    let (parts, words) = if HALVES { (2, 4) } else { (1, 8) };
+    for part in 0..parts {
+        let mut dots = [[V::splat(0); COLUMNS]; ROWS];
+        for word in part * words..(part + 1) * words {
+            for row in 0..ROWS {
+                // SAFETY: the caller's.
+                let four = V::splat(unsafe { Input::word(inputs.wrapping_add(row.wrapping_mul(stride)), word) });
+                for at in 0..COLUMNS {
+                    dots[row][at] = D::add(dots[row][at], columns[at].codes[word / 4][word % 4], four);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            let input = inputs.wrapping_add(row.wrapping_mul(stride));
+            // SAFETY: the caller's.
+            let (scale, sum) = unsafe { Input::scale_and_sum(input, if HALVES { part } else { 2 }) };
+            for at in 0..COLUMNS {
+                // SAFETY: the caller's.
+                let ([step, shift], total) = (unsafe { columns[at].scales[part].assume_init() }, &mut totals[row][at]);
+                *total = V::mul_add(D::finish(dots[row][at]).float(), V::times(step, V::floats(scale)), *total);
+                if D::SHIFTED {
+                    *total = V::mul_add(shift, V::floats(sum), *total);
+                }
+            }
+        }
+    }
+}
+
+/// Writes a module whose `loops(kind)` are compiled with some CPU features. They use one of four dot products by their
+/// [`Codes`], and the given function to unpack.
+macro_rules! compile {
+    ($(#[$features:meta])? mod $name:ident<$V:ty>: $($unpack:ident)::+, [$nibbles:ty, $small:ty, $large:ty, $signed:ty]) => {
+        pub mod $name {
+            use super::*;
+            use $crate::backend::cpu::quantized::formats::{Codes, Format, with_format};
+            use $crate::backend::cpu::quantized::loops::{self, Loops, Runs, Span, Sums};
+            use $crate::backend::cpu::quantized::{inputs::Input, lanes::Dot};
+
             $(#[$features])?
-            unsafe fn run<D: Dot<$V>, const HALVES: bool>(
-                panel: &[loops::Span<$V>],
+            unsafe fn multiply<D: Dot<$V>, const HALVES: bool>(
+                panel: &[Span<$V>],
                 inputs: &[Input],
                 stride: usize,
-                sums: &mut [loops::Sums<$V>],
+                sums: &mut [Sums<$V>],
             ) {
                 // SAFETY: the caller's.
                 unsafe { loops::multiply::<$V, D, HALVES>(panel, inputs, stride, sums) }
             }
-            match codes {
-                Codes::Nibbles => run::<$nibbles, false>,
-                Codes::Small => run::<$small, true>,
-                Codes::Large => run::<$large, true>,
-                Codes::Signed => run::<$signed, false>,
+
+            $(#[$features])?
+            unsafe fn stream<F: Format, D: Dot<$V>, const HALVES: bool>(
+                blocks: &[u8],
+                runs: Runs,
+                inputs: &[Input],
+                sum: &mut <$V as Lanes>::Floats,
+            ) {
+                // SAFETY: the caller's.
+                unsafe { loops::stream::<F, $V, D, HALVES>(blocks, runs, inputs, sum) }
+            }
+
+            const fn with<F: Format, D: Dot<$V>, const HALVES: bool>() -> Loops<$V> {
+                assert!(HALVES == F::CODES.by_halves());
+                Loops { unpack: $($unpack)::+::<F, $V>, multiply: multiply::<D, HALVES>, stream: stream::<F, D, HALVES> }
+            }
+
+            /// Chosen at compile time, so only the loops that are used are compiled.
+            pub fn loops(kind: Quantization) -> Loops<$V> {
+                with_format!(kind, |F| const {
+                    match F::CODES {
+                        Codes::Nibbles => with::<F, $nibbles, false>(),
+                        Codes::Small => with::<F, $small, true>(),
+                        Codes::Large => with::<F, $large, true>(),
+                        Codes::Signed => with::<F, $signed, false>(),
+                    }
+                })
             }
         }
     };
 }
-pub(super) use multiplier;
+pub(super) use compile;

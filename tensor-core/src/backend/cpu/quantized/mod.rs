@@ -16,16 +16,15 @@ mod x86;
 pub use inputs::SPAN;
 pub use values::{Encoder, decode, encoder};
 
-use super::threads::{Shared, for_parts, for_ranges};
+use super::threads::{Shared, for_parts, for_ranges, num_threads};
 use super::vectorize::vectorize;
 use crate::backend::Array;
 use crate::dtype::level::Level;
 use crate::dtype::{Quantization, kind};
 use crate::error::Result;
-use formats::{Format, with_format};
 use inputs::{Input, Round};
 use lanes::{Lanes, Portable};
-use loops::{Column, Multiply, Span, Sums, Unpack, VECTORS, multiplier};
+use loops::{Column, Loops, Runs, Span, Sums, VECTORS, compile};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
@@ -35,8 +34,11 @@ const DEPTH: usize = 24;
 const BATCH: usize = 128;
 /// The elements of a thread's least share, of inputs or of weights.
 const GRAIN: usize = 1 << 14;
+/// The bytes of weights that a thread takes at least for one row, if there are enough for all. Memory bounds that
+/// product, and the start of a share is not fetched ahead.
+const STREAM: usize = 1 << 17;
 
-multiplier!(fn portable<u32>: Portable<true>, Portable<true>, Portable<true>, Portable<false>);
+compile!(mod portable<u32>: loops::unpack, [Portable<true>, Portable<true>, Portable<true>, Portable<false>]);
 
 /// `x · weightᵀ`, where `x` is `[m, k]` in f32 and `blocks` has the `n` rows of the weight. No size is 0.
 pub fn linear(of: Quantization, x: &[f32], blocks: &[u8], [m, k, n]: [usize; 3]) -> Result<Array> {
@@ -57,7 +59,7 @@ pub fn linear(of: Quantization, x: &[f32], blocks: &[u8], [m, k, n]: [usize; 3])
             level @ (Level::Avx2 | Level::Avx512) => product.run(x86::loops(level, of)),
             #[cfg(target_arch = "aarch64")]
             Level::Neon => product.run(neon::loops(of)),
-            _ => product.run(with_format!(of, |F| (loops::unpack::<F, u32> as Unpack<u32>, portable(F::CODES)))),
+            _ => product.run(portable::loops(of)),
         }
         Ok(out)
     }
@@ -79,15 +81,16 @@ struct Product<'a> {
 impl Product<'_> {
     /// # Safety
     /// The CPU has the loops, and they are those of the kind.
-    unsafe fn run<V: Lanes>(&self, loops: (Unpack<V>, Multiply<V>)) {
+    unsafe fn run<V: Lanes>(&self, loops: Loops<V>) {
         let width = VECTORS * V::COUNT;
         let panels = self.n.div_ceil(width);
-        let grain = (GRAIN / (width * self.spans * SPAN * self.m.min(BATCH).div_ceil(4))).max(1);
+        let least = (GRAIN / (width * self.spans * SPAN * self.m.min(BATCH).div_ceil(4))).max(1);
+        let grain = least.max((panels / num_threads()).min(STREAM / (width * self.row_size * self.m)));
         for_ranges(self.m.div_ceil(BATCH) * panels, grain, &|tasks| {
             for task in tasks {
                 let (row, column) = (task / panels * BATCH, task % panels * width);
                 // SAFETY: the caller's, and each task has results of its own.
-                unsafe { self.part(loops, row..self.m.min(row + BATCH), column..self.n.min(column + width)) };
+                unsafe { self.part(&loops, row..self.m.min(row + BATCH), column..self.n.min(column + width)) };
             }
         });
     }
@@ -96,12 +99,7 @@ impl Product<'_> {
     ///
     /// # Safety
     /// As for `run`, and nothing else uses those results.
-    unsafe fn part<V: Lanes>(
-        &self,
-        (unpack, multiply): (Unpack<V>, Multiply<V>),
-        rows: Range<usize>,
-        columns: Range<usize>,
-    ) {
+    unsafe fn part<V: Lanes>(&self, loops: &Loops<V>, rows: Range<usize>, columns: Range<usize>) {
         let (stride, width) = (self.row_size, VECTORS * V::COUNT);
         let mut blocks = &self.blocks[columns.start * stride..columns.end * stride];
         let mut ahead = blocks.as_ptr_range().end;
@@ -111,7 +109,7 @@ impl Product<'_> {
             padded.resize(width * stride, 0);
             blocks = &padded;
         }
-        let bytes = |spans: usize| spans * SPAN / self.kind.block_len() * self.kind.block_size();
+        let (size, spans) = (self.kind.block_size(), self.kind.block_len() / SPAN);
         let (mut panel, mut sums) =
             (MaybeUninit::<[Span<V>; DEPTH]>::uninit(), MaybeUninit::<[Sums<V>; BATCH]>::uninit());
         // SAFETY: the invariant and the caller's word. Zero bits are floats, and `unpack` fills each span that is used.
@@ -120,15 +118,21 @@ impl Product<'_> {
             sums.write_bytes(0, rows.len());
             let sums = std::slice::from_raw_parts_mut(sums, rows.len());
             for first in (0..self.spans).step_by(DEPTH) {
-                let depth = DEPTH.min(self.spans - first);
-                let (start, run) = (bytes(first), bytes(depth));
+                let (depth, inputs) = (DEPTH.min(self.spans - first), &self.inputs[rows.start * self.spans + first..]);
+                let (start, count) = (first / spans * size, depth / spans);
                 for vector in 0..VECTORS {
-                    let runs = &blocks[vector * V::COUNT * stride + start..][..(V::COUNT - 1) * stride + run];
-                    unpack(runs, stride, panel.cast::<Column<V>>().add(vector), ahead);
-                    ahead = ahead.wrapping_add(V::COUNT * run);
+                    let blocks =
+                        &blocks[vector * V::COUNT * stride + start..][..(V::COUNT - 1) * stride + count * size];
+                    let runs = Runs { count, stride, ahead };
+                    match sums {
+                        [only] => (loops.stream)(blocks, runs, inputs, &mut only[vector]),
+                        _ => (loops.unpack)(blocks, runs, panel.cast::<Column<V>>().add(vector)),
+                    }
+                    ahead = ahead.wrapping_add(V::COUNT * count * size);
                 }
-                let inputs = &self.inputs[rows.start * self.spans + first..];
-                multiply(std::slice::from_raw_parts(panel, depth), inputs, self.spans, sums);
+                if sums.len() > 1 {
+                    (loops.multiply)(std::slice::from_raw_parts(panel, depth), inputs, self.spans, sums);
+                }
             }
             for (row, sums) in rows.zip(sums) {
                 let to = self.results.get().add(row * self.n + columns.start);

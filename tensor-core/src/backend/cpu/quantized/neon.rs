@@ -1,8 +1,7 @@
 //! Four rows in a NEON vector, with dot products by `sdot` where the CPU has it.
 
-use super::formats::{Codes, Format, with_format};
 use super::lanes::{Dot, Lanes, inlined};
-use super::loops::{self, Multiply, Unpack, multiplier};
+use super::loops::{Loops, compile};
 use crate::backend::cpu::memory::load;
 use crate::dtype::Quantization;
 use std::arch::aarch64::*;
@@ -27,12 +26,15 @@ impl Lanes for V {
         fn left(self, bits: usize) -> V { vshlq_u32(self, vdupq_n_s32(bits as i32)) }
         fn right(self, bits: usize) -> V { vshlq_u32(self, vdupq_n_s32((bits as i32).wrapping_neg())) }
         fn float(self) -> float32x4_t { vcvtq_f32_s32(vreinterpretq_s32_u32(self)) }
-        fn half(self) -> float32x4_t {
+        @unsafe fn halves(first: *const u8, stride: usize) -> float32x4_t {
+            let at = |row: usize| load::<u16>(first.wrapping_add(row.wrapping_mul(stride)));
+            let narrow: uint16x4_t = load([at(0), at(1), at(2), at(3)].as_ptr());
             let wide;
-            asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) vmovn_u32(self), options(pure, nomem, nostack));
+            asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack));
             wide
         }
         fn floats(value: f32) -> float32x4_t { vdupq_n_f32(value) }
+        fn plus(a: float32x4_t, b: float32x4_t) -> float32x4_t { vaddq_f32(a, b) }
         fn times(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmulq_f32(a, b) }
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t { vfmaq_f32(c, a, b) }
     }
@@ -74,12 +76,10 @@ impl<const SHIFTED: bool> Dot<V> for Sdot<SHIFTED> {
     }
 }
 
-multiplier!(fn widening<V>: Widening<true>, Widening<true>, Widening<true>, Widening<false>);
-multiplier!(#[target_feature(enable = "dotprod")] fn dotprod<V>: Sdot<true>, Sdot<true>, Sdot<true>, Sdot<false>);
+compile!(mod widening<V>: loops::unpack, [Widening<true>, Widening<true>, Widening<true>, Widening<false>]);
+compile!(#[target_feature(enable = "dotprod")] mod dotprod<V>: loops::unpack, [Sdot<true>, Sdot<true>, Sdot<true>, Sdot<false>]);
 
 /// The fastest loops that the CPU has.
-pub fn loops(kind: Quantization) -> (Unpack<V>, Multiply<V>) {
-    let multiplier: fn(Codes) -> Multiply<V> =
-        if std::arch::is_aarch64_feature_detected!("dotprod") { dotprod } else { widening };
-    with_format!(kind, |F| (loops::unpack::<F, V> as Unpack<V>, multiplier(F::CODES)))
+pub fn loops(kind: Quantization) -> Loops<V> {
+    if std::arch::is_aarch64_feature_detected!("dotprod") { dotprod::loops(kind) } else { widening::loops(kind) }
 }

@@ -1,8 +1,8 @@
 //! Eight rows in an AVX2 vector, with dot products by AVX2 or by either encoding of VNNI.
 
-use super::formats::{Codes, Format, with_format};
+use super::formats::Format;
 use super::lanes::{Dot, Lanes, inlined};
-use super::loops::{self, Column, Multiply, Unpack, multiplier};
+use super::loops::{self, Column, Loops, Runs, compile};
 use crate::backend::cpu::memory::load;
 use crate::dtype::Quantization;
 use crate::dtype::level::Level;
@@ -32,17 +32,18 @@ impl Lanes for V {
             let (first, second) = (_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
             [first, second, _mm256_unpacklo_epi64(ba, dc), _mm256_unpackhi_epi64(ba, dc)]
         }
+        @unsafe fn halves(first: *const u8, stride: usize) -> __m256 {
+            let at = |row: usize| load::<i16>(first.wrapping_add(row.wrapping_mul(stride)));
+            _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)))
+        }
         fn splat(word: u32) -> V { _mm256_set1_epi32(word as i32) }
         fn and(self, mask: u32) -> V { _mm256_and_si256(self, V::splat(mask)) }
         fn or(self, other: V) -> V { _mm256_or_si256(self, other) }
         fn left(self, bits: usize) -> V { _mm256_sll_epi32(self, _mm_cvtsi32_si128(bits as i32)) }
         fn right(self, bits: usize) -> V { _mm256_srl_epi32(self, _mm_cvtsi32_si128(bits as i32)) }
         fn float(self) -> __m256 { _mm256_cvtepi32_ps(self) }
-        fn half(self) -> __m256 {
-            let low = self.and(0xffff);
-            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low)))
-        }
         fn floats(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn plus(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
         fn times(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
     }
@@ -96,24 +97,23 @@ impl<const AVX512: bool, const FLIP: u32> Dot<V> for Vnni<AVX512, FLIP> {
 
 const SIGNS: u32 = 0x8080_8080;
 
-multiplier!(#[target_feature(enable = "avx2,fma")] fn avx2<V>: Short, Short, Long, Signed);
-multiplier!(#[target_feature(enable = "avx2,fma,avxvnni")]
-    fn avx_vnni<V>: Vnni<false, 0>, Vnni<false, 0>, Vnni<false, 0>, Vnni<false, SIGNS>);
-multiplier!(#[target_feature(enable = "avx2,fma,avx512vl,avx512vnni")]
-    fn avx512_vnni<V>: Vnni<true, 0>, Vnni<true, 0>, Vnni<true, 0>, Vnni<true, SIGNS>);
+compile!(#[target_feature(enable = "avx2,fma,f16c")] mod avx2<V>: unpack, [Short, Short, Long, Signed]);
+compile!(#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+    mod avx_vnni<V>: unpack, [Vnni<false, 0>, Vnni<false, 0>, Vnni<false, 0>, Vnni<false, SIGNS>]);
+compile!(#[target_feature(enable = "avx2,fma,f16c,avx512vl,avx512vnni")]
+    mod avx512_vnni<V>: unpack, [Vnni<true, 0>, Vnni<true, 0>, Vnni<true, 0>, Vnni<true, SIGNS>]);
 
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn unpack<F: Format>(blocks: &[u8], stride: usize, to: *mut Column<V>, ahead: *const u8) {
+unsafe fn unpack<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, to: *mut Column<V>) {
     // SAFETY: the caller's.
-    unsafe { loops::unpack::<F, V>(blocks, stride, to, ahead) }
+    unsafe { loops::unpack::<F, V>(blocks, runs, to) }
 }
 
 /// The fastest loops that the CPU has, at a level of AVX2 or above.
-pub fn loops(level: Level, kind: Quantization) -> (Unpack<V>, Multiply<V>) {
-    let multiplier: fn(Codes) -> Multiply<V> = match level {
-        Level::Avx512 if has!("avx512vnni") => avx512_vnni,
-        _ if has!("avxvnni") => avx_vnni,
-        _ => avx2,
-    };
-    with_format!(kind, |F| (unpack::<F> as Unpack<V>, multiplier(F::CODES)))
+pub fn loops(level: Level, kind: Quantization) -> Loops<V> {
+    match level {
+        Level::Avx512 if has!("avx512vnni") => avx512_vnni::loops(kind),
+        _ if has!("avxvnni") => avx_vnni::loops(kind),
+        _ => avx2::loops(kind),
+    }
 }
