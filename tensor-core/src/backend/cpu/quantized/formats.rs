@@ -15,7 +15,7 @@ pub struct Block<V> {
 /// 16 bytes of each row.
 type Words<V> = [V; 4];
 
-/// 16 elements of each row, each of which is `step * (code - ZERO) + least`.
+/// 16 elements of each row, each of which is `step * (code - ZERO)`, or else `step * code + least`.
 pub struct Group<V: Lanes> {
     pub codes: Words<V>,
     pub step: V::Floats,
@@ -24,7 +24,8 @@ pub struct Group<V: Lanes> {
 
 pub trait Format {
     const KIND: Quantization;
-    const ZERO: f32;
+    /// The code of 0, or `None` for a format with least values.
+    const ZERO: Option<u8>;
     const CODES: Codes;
 
     /// The group from element `first` of the block on. It reads no byte outside the block.
@@ -127,14 +128,14 @@ fn with_six_bit_scales<V: Lanes>(block: Block<V>, first: usize, codes: Words<V>)
 }
 
 macro_rules! formats {
-    ($($kind:ident: $codes:ident, zero = $zero:literal, |$block:ident, $first:ident| $group:expr;)*) => {
+    ($($kind:ident: $codes:ident, zero = $zero:expr, |$block:ident, $first:ident| $group:expr;)*) => {
         $(
             #[allow(non_camel_case_types)]
             pub struct $kind;
 
             impl Format for $kind {
                 const KIND: Quantization = Quantization::$kind;
-                const ZERO: f32 = $zero;
+                const ZERO: Option<u8> = $zero;
                 const CODES: Codes = Codes::$codes;
 
                 #[inline(always)]
@@ -160,29 +161,29 @@ macro_rules! formats {
 }
 
 formats! {
-    Q4_0: Nibbles, zero = 8.0, |block, first| {
+    Q4_0: Nibbles, zero = Some(8), |block, first| {
         Group { codes: block.fields(2, 4, 16, first), step: block.half(0), least: None }
     };
-    Q4_1: Nibbles, zero = 0.0, |block, first| {
+    Q4_1: Nibbles, zero = None, |block, first| {
         Group { codes: block.fields(4, 4, 16, first), step: block.half(0), least: Some(block.half(2)) }
     };
-    Q5_0: Small, zero = 16.0, |block, first| {
+    Q5_0: Small, zero = Some(16), |block, first| {
         Group { codes: five_bits(block, 2, first), step: block.half(0), least: None }
     };
-    Q5_1: Small, zero = 0.0, |block, first| {
+    Q5_1: Small, zero = None, |block, first| {
         Group { codes: five_bits(block, 4, first), step: block.half(0), least: Some(block.half(2)) }
     };
-    Q8_0: Signed, zero = 0.0, |block, first| {
+    Q8_0: Signed, zero = Some(0), |block, first| {
         Group { codes: block.words(2 + first), step: block.half(0), least: None }
     };
     // A byte of step and least value for each group, 64 bytes of codes, and the units of the two.
-    Q2_K: Small, zero = 0.0, |block, first| {
+    Q2_K: Small, zero = None, |block, first| {
         let both = from(&block.words(0), first / 16);
         let least = negated(block.half(82), both.right(4).and(15));
         Group { codes: block.fields(16, 2, 32, first), step: V::times(block.half(80), both.and(15).float()), least }
     };
     // 32 bytes of third bits, 64 of lower bits, the lower four and the upper two bits of each step, and their unit.
-    Q3_K: Small, zero = 4.0, |block, first| {
+    Q3_K: Small, zero = Some(4), |block, first| {
         let (tail, group) = (block.words(92), first / 16);
         let low = from(&tail, 4 + group % 8).right(group / 8 * 4).and(15);
         let high = from(&tail, 12 + group % 4).right(group / 4 * 2).and(3);
@@ -190,13 +191,13 @@ formats! {
         let step = V::times(block.half(108), V::plus(low.or(high.left(4)).float(), V::floats(-32.0)));
         Group { codes, step, least: None }
     };
-    Q4_K: Nibbles, zero = 0.0, |block, first| with_six_bit_scales(block, first, block.fields(16, 4, 32, first));
+    Q4_K: Nibbles, zero = None, |block, first| with_six_bit_scales(block, first, block.fields(16, 4, 32, first));
     // 32 bytes of fifth bits come before the others.
-    Q5_K: Small, zero = 0.0, |block, first| {
+    Q5_K: Small, zero = None, |block, first| {
         with_six_bit_scales(block, first, joined(block.fields(48, 4, 32, first), 4, block.fields(16, 1, 32, first)))
     };
     // 128 bytes of lower bits, 64 of upper bits, a signed step for each group, and their unit.
-    Q6_K: Large, zero = 32.0, |block, first| {
+    Q6_K: Large, zero = Some(32), |block, first| {
         let top = from(&block.words(192), first / 16).left(24).float();
         let step = V::times(block.half(208), V::times(top, V::floats(1.0 / 16_777_216.0)));
         Group { codes: joined(block.fields(0, 4, 64, first), 4, block.fields(128, 2, 32, first)), step, least: None }

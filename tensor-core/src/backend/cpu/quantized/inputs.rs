@@ -12,8 +12,9 @@ pub const SPAN: usize = 32;
 pub struct Input {
     codes: [i8; SPAN],
     scale: f32,
-    /// Of the inputs in the first half, in the second, and in both.
-    sums: [f32; 3],
+    /// For the first half, the second and both. For weights with least values it is the bits of the inputs' sum, and for
+    /// the others what takes the code of 0 out of a dot product, exactly.
+    offsets: [u32; 3],
 }
 
 impl Input {
@@ -21,21 +22,26 @@ impl Input {
     /// `this` is valid, and `word` is below 8.
     #[inline(always)]
     pub unsafe fn word(this: *const Input, word: usize) -> u32 {
-        // SAFETY: the caller's. The codes come first, and the floats align them.
+        // SAFETY: the caller's. The codes come first, and the other fields align them.
         u32::from_le(unsafe { this.cast::<u32>().wrapping_add(word).read() })
     }
 
     /// # Safety
     /// `this` is valid.
     #[inline(always)]
-    pub unsafe fn scale_and_sum(this: *const Input, sum: usize) -> (f32, f32) {
+    pub unsafe fn scale_and_offset(this: *const Input, part: usize) -> (f32, u32) {
         // SAFETY: the caller's.
-        let Input { scale, sums, .. } = unsafe { this.read() };
-        (scale, sums[sum])
+        let Input { scale, offsets, .. } = unsafe { this.read() };
+        (scale, offsets[part])
     }
 }
 
-pub struct Round<'a>(pub &'a [[f32; SPAN]], pub &'a mut [MaybeUninit<Input>]);
+pub struct Round<'a> {
+    pub from: &'a [[f32; SPAN]],
+    pub to: &'a mut [MaybeUninit<Input>],
+    /// The weights' code of 0, as an unsigned one.
+    pub zero: Option<u8>,
+}
 
 impl Vectorized for Round<'_> {
     type Output = ();
@@ -44,7 +50,7 @@ impl Vectorized for Round<'_> {
     fn run<I: Isa>(self) {
         /// Beside it an f32 has steps of 1, so an addition rounds to nearest even and leaves the code in the low bits.
         const BESIDE: f32 = 12_582_912.0;
-        for (values, to) in self.0.iter().zip(self.1) {
+        for (values, to) in self.from.iter().zip(self.to) {
             // As bits, NaN is the greatest.
             let mut most = 0;
             for value in values {
@@ -60,8 +66,12 @@ impl Vectorized for Round<'_> {
                     *sum = sum.wrapping_add(code.into());
                 }
             }
-            let [low, high] = [sums[0] as f32, sums[1] as f32];
-            to.write(Input { codes, scale, sums: [scale * low, scale * high, scale * (low + high)] });
+            let offset = |sum: i32| match self.zero {
+                Some(zero) => sum.wrapping_mul(zero.into()).wrapping_neg() as u32,
+                None => (scale * sum as f32).to_bits(),
+            };
+            let offsets = [offset(sums[0]), offset(sums[1]), offset(sums[0].wrapping_add(sums[1]))];
+            to.write(Input { codes, scale, offsets });
         }
     }
 }

@@ -23,6 +23,7 @@ pub trait Lanes: Copy {
     /// Each row has those 2 bytes.
     unsafe fn halves(first: *const u8, stride: usize) -> Self::Floats;
     fn splat(word: u32) -> Self;
+    fn add(self, other: Self) -> Self;
     fn and(self, mask: u32) -> Self;
     fn or(self, other: Self) -> Self;
     fn left(self, bits: usize) -> Self;
@@ -39,7 +40,7 @@ pub trait Lanes: Copy {
 
 /// A way to sum the products of a lane's four codes and four signed inputs.
 pub trait Dot<V> {
-    /// Whether the codes count up from the block's least value. If not, they are signed and zero is zero.
+    /// Whether it reads the codes as unsigned, so that the inputs' offset applies.
     const SHIFTED: bool = true;
 
     fn add(sums: V, codes: V, inputs: V) -> V;
@@ -76,6 +77,7 @@ impl Lanes for u32 {
         }
         @unsafe fn halves(first: *const u8, _: usize) -> f32 { convert(f16::from_bits(u16::from_le(load(first)))) }
         fn splat(word: u32) -> u32 { word }
+        fn add(self, other: u32) -> u32 { self.wrapping_add(other) }
         fn and(self, mask: u32) -> u32 { self & mask }
         fn or(self, other: u32) -> u32 { self | other }
         fn left(self, bits: usize) -> u32 { self.wrapping_shl(bits as u32) }

@@ -1,7 +1,7 @@
 //! The inner loops of a product. One unpacks a panel of weights and one multiplies inputs by it; a third does both at
 //! once for a single row of inputs. All take the same steps, so a row's result does not depend on the rows beside it.
 
-use super::formats::{Block, Codes, Format, Group};
+use super::formats::{Block, Format};
 use super::inputs::{Input, SPAN};
 use super::lanes::{Dot, Lanes};
 use crate::backend::cpu::memory::{LINE, prefetch};
@@ -10,11 +10,12 @@ use std::mem::MaybeUninit;
 /// The vectors of weight rows in a panel.
 pub const VECTORS: usize = 2;
 
-/// 32 elements of a vector of rows, each of which is `step * code + shift`.
+/// Two groups of a vector of rows.
 pub struct Column<V: Lanes> {
     codes: [[V; 4]; 2],
-    /// The step and the shift. The second half has its own only if it is summed by itself.
-    scales: [MaybeUninit<[V::Floats; 2]>; 2],
+    /// The second group has its own only if it is summed by itself.
+    steps: [MaybeUninit<V::Floats>; 2],
+    leasts: [MaybeUninit<V::Floats>; 2],
 }
 
 pub type Span<V> = [Column<V>; VECTORS];
@@ -42,14 +43,11 @@ pub type Unpack<V> = unsafe fn(&[u8], Runs, *mut Column<V>);
 pub type Multiply<V> = unsafe fn(&[Span<V>], &[Input], usize, &mut [Sums<V>]);
 
 #[inline(always)]
-fn scales<F: Format, V: Lanes>(group: &Group<V>) -> MaybeUninit<[V::Floats; 2]> {
-    // An instruction that needs unsigned codes adds 128 to signed ones.
-    let zero = if const { matches!(F::CODES, Codes::Signed) } { 128.0 } else { F::ZERO };
-    let shift = match group.least {
-        Some(least) => least,
-        None => V::times(group.step, V::floats(-zero)),
-    };
-    MaybeUninit::new([group.step, shift])
+fn kept<T>(value: Option<T>, is_read: bool) -> MaybeUninit<T> {
+    match value {
+        Some(value) if is_read => MaybeUninit::new(value),
+        _ => MaybeUninit::uninit(),
+    }
 }
 
 /// One `span` of the runs' `block`.
@@ -67,8 +65,13 @@ unsafe fn column<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, block: usize, s
     // SAFETY: the caller's.
     let block = unsafe { Block::new(blocks.as_ptr().wrapping_add(block.wrapping_mul(size)), runs.stride) };
     let (low, high) = (F::group::<V>(block, span * SPAN), F::group::<V>(block, span * SPAN + 16));
-    let second = if const { F::CODES.by_halves() } { scales::<F, V>(&high) } else { MaybeUninit::uninit() };
-    Column { codes: [low.codes, high.codes], scales: [scales::<F, V>(&low), second] }
+    let halves = const { F::CODES.by_halves() };
+    debug_assert_eq!(low.least.is_some(), F::ZERO.is_none());
+    Column {
+        codes: [low.codes, high.codes],
+        steps: [MaybeUninit::new(low.step), kept(Some(high.step), halves)],
+        leasts: [kept(low.least, true), kept(high.least, halves)],
+    }
 }
 
 /// # Safety
@@ -89,7 +92,7 @@ pub unsafe fn unpack<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, mut to: *mu
 /// # Safety
 /// As for [`column`] and [`add_span`], with an input for each span of a run.
 #[inline(always)]
-pub unsafe fn stream<F: Format, V: Lanes, D: Dot<V>, const HALVES: bool>(
+pub unsafe fn stream<F: Format, V: Lanes, D: Dot<V>, const HALVES: bool, const LEAST: bool>(
     blocks: &[u8],
     runs: Runs,
     inputs: &[Input],
@@ -100,7 +103,12 @@ pub unsafe fn stream<F: Format, V: Lanes, D: Dot<V>, const HALVES: bool>(
         for span in 0..const { F::KIND.block_len() / SPAN } {
             // SAFETY: the caller's.
             unsafe {
-                add_span::<V, D, HALVES, 1, 1>(&[column::<F, V>(blocks, runs, block, span)], inputs, 0, &mut total)
+                add_span::<V, D, HALVES, LEAST, 1, 1>(
+                    &[column::<F, V>(blocks, runs, block, span)],
+                    inputs,
+                    0,
+                    &mut total,
+                )
             };
             inputs = inputs.wrapping_add(1);
         }
@@ -113,7 +121,7 @@ pub unsafe fn stream<F: Format, V: Lanes, D: Dot<V>, const HALVES: bool>(
 /// # Safety
 /// As for [`add_span`], with an input in each row for each span.
 #[inline(always)]
-pub unsafe fn multiply<V: Lanes, D: Dot<V>, const HALVES: bool>(
+pub unsafe fn multiply<V: Lanes, D: Dot<V>, const HALVES: bool, const LEAST: bool>(
     panel: &[Span<V>],
     inputs: &[Input],
     stride: usize,
@@ -123,11 +131,11 @@ pub unsafe fn multiply<V: Lanes, D: Dot<V>, const HALVES: bool>(
     // SAFETY: the caller's.
     unsafe {
         for sums in tiles {
-            tile::<V, D, HALVES, 4>(panel, inputs, stride, sums);
+            tile::<V, D, HALVES, LEAST, 4>(panel, inputs, stride, sums);
             inputs = inputs.wrapping_add(4 * stride);
         }
         for sums in rest {
-            tile::<V, D, HALVES, 1>(panel, inputs, stride, std::array::from_mut(sums));
+            tile::<V, D, HALVES, LEAST, 1>(panel, inputs, stride, std::array::from_mut(sums));
             inputs = inputs.wrapping_add(stride);
         }
     }
@@ -136,7 +144,7 @@ pub unsafe fn multiply<V: Lanes, D: Dot<V>, const HALVES: bool>(
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn tile<V: Lanes, D: Dot<V>, const HALVES: bool, const ROWS: usize>(
+unsafe fn tile<V: Lanes, D: Dot<V>, const HALVES: bool, const LEAST: bool, const ROWS: usize>(
     panel: &[Span<V>],
     mut inputs: *const Input,
     stride: usize,
@@ -145,7 +153,7 @@ unsafe fn tile<V: Lanes, D: Dot<V>, const HALVES: bool, const ROWS: usize>(
     let mut totals = [[V::floats(0.0); VECTORS]; ROWS];
     for span in panel {
         // SAFETY: the caller's.
-        unsafe { add_span::<V, D, HALVES, ROWS, VECTORS>(span, inputs, stride, &mut totals) };
+        unsafe { add_span::<V, D, HALVES, LEAST, ROWS, VECTORS>(span, inputs, stride, &mut totals) };
         inputs = inputs.wrapping_add(1);
     }
     for (sum, total) in sums.as_flattened_mut().iter_mut().zip(totals.as_flattened()) {
@@ -154,10 +162,17 @@ unsafe fn tile<V: Lanes, D: Dot<V>, const HALVES: bool, const ROWS: usize>(
 }
 
 /// # Safety
-/// `ROWS` inputs lie `stride` apart. `D` takes the columns' codes, and `HALVES` is what their format says.
+/// `ROWS` inputs lie `stride` apart. `D` takes the columns' codes, and `HALVES` and `LEAST` are what their format says.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and the arrays become registers")]
-unsafe fn add_span<V: Lanes, D: Dot<V>, const HALVES: bool, const ROWS: usize, const COLUMNS: usize>(
+unsafe fn add_span<
+    V: Lanes,
+    D: Dot<V>,
+    const HALVES: bool,
+    const LEAST: bool,
+    const ROWS: usize,
+    const COLUMNS: usize,
+>(
     columns: &[Column<V>; COLUMNS],
     inputs: *const Input,
     stride: usize,
@@ -178,13 +193,18 @@ unsafe fn add_span<V: Lanes, D: Dot<V>, const HALVES: bool, const ROWS: usize, c
         for row in 0..ROWS {
             let input = inputs.wrapping_add(row.wrapping_mul(stride));
             // SAFETY: the caller's.
-            let (scale, sum) = unsafe { Input::scale_and_sum(input, if HALVES { part } else { 2 }) };
+            let (scale, offset) = unsafe { Input::scale_and_offset(input, if HALVES { part } else { 2 }) };
             for at in 0..COLUMNS {
+                let (column, dot, total) = (&columns[at], D::finish(dots[row][at]), &mut totals[row][at]);
+                let dot = if D::SHIFTED && !LEAST { dot.add(V::splat(offset)) } else { dot };
                 // SAFETY: the caller's.
-                let ([step, shift], total) = (unsafe { columns[at].scales[part].assume_init() }, &mut totals[row][at]);
-                *total = V::mul_add(D::finish(dots[row][at]).float(), V::times(step, V::floats(scale)), *total);
-                if D::SHIFTED {
-                    *total = V::mul_add(shift, V::floats(sum), *total);
+                unsafe {
+                    *total =
+                        V::mul_add(dot.float(), V::times(column.steps[part].assume_init(), V::floats(scale)), *total);
+                    if LEAST {
+                        *total =
+                            V::mul_add(column.leasts[part].assume_init(), V::floats(f32::from_bits(offset)), *total);
+                    }
                 }
             }
         }
@@ -202,40 +222,43 @@ macro_rules! compile {
             use $crate::backend::cpu::quantized::{inputs::Input, lanes::Dot};
 
             $(#[$features])?
-            unsafe fn multiply<D: Dot<$V>, const HALVES: bool>(
+            unsafe fn multiply<D: Dot<$V>, const HALVES: bool, const LEAST: bool>(
                 panel: &[Span<$V>],
                 inputs: &[Input],
                 stride: usize,
                 sums: &mut [Sums<$V>],
             ) {
                 // SAFETY: the caller's.
-                unsafe { loops::multiply::<$V, D, HALVES>(panel, inputs, stride, sums) }
+                unsafe { loops::multiply::<$V, D, HALVES, LEAST>(panel, inputs, stride, sums) }
             }
 
             $(#[$features])?
-            unsafe fn stream<F: Format, D: Dot<$V>, const HALVES: bool>(
+            unsafe fn stream<F: Format, D: Dot<$V>, const HALVES: bool, const LEAST: bool>(
                 blocks: &[u8],
                 runs: Runs,
                 inputs: &[Input],
                 sum: &mut <$V as Lanes>::Floats,
             ) {
                 // SAFETY: the caller's.
-                unsafe { loops::stream::<F, $V, D, HALVES>(blocks, runs, inputs, sum) }
+                unsafe { loops::stream::<F, $V, D, HALVES, LEAST>(blocks, runs, inputs, sum) }
             }
 
-            const fn with<F: Format, D: Dot<$V>, const HALVES: bool>() -> Loops<$V> {
-                assert!(HALVES == F::CODES.by_halves());
-                Loops { unpack: $($unpack)::+::<F, $V>, multiply: multiply::<D, HALVES>, stream: stream::<F, D, HALVES> }
+            const fn with<F: Format, D: Dot<$V>, const HALVES: bool, const LEAST: bool>() -> Loops<$V> {
+                assert!(HALVES == F::CODES.by_halves() && LEAST == F::ZERO.is_none());
+                let (multiply, stream) = (multiply::<D, HALVES, LEAST>, stream::<F, D, HALVES, LEAST>);
+                Loops { unpack: $($unpack)::+::<F, $V>, multiply, stream }
             }
 
             /// Chosen at compile time, so only the loops that are used are compiled.
             pub fn loops(kind: Quantization) -> Loops<$V> {
                 with_format!(kind, |F| const {
-                    match F::CODES {
-                        Codes::Nibbles => with::<F, $nibbles, false>(),
-                        Codes::Small => with::<F, $small, true>(),
-                        Codes::Large => with::<F, $large, true>(),
-                        Codes::Signed => with::<F, $signed, false>(),
+                    match (F::CODES, F::ZERO) {
+                        (Codes::Nibbles, Some(_)) => with::<F, $nibbles, false, false>(),
+                        (Codes::Nibbles, None) => with::<F, $nibbles, false, true>(),
+                        (Codes::Small, Some(_)) => with::<F, $small, true, false>(),
+                        (Codes::Small, None) => with::<F, $small, true, true>(),
+                        (Codes::Large, _) => with::<F, $large, true, false>(),
+                        (Codes::Signed, _) => with::<F, $signed, false, false>(),
                     }
                 })
             }

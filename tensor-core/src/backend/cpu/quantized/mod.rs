@@ -22,6 +22,7 @@ use crate::backend::Array;
 use crate::dtype::level::Level;
 use crate::dtype::{Quantization, kind};
 use crate::error::Result;
+use formats::{Codes, Format, with_format};
 use inputs::{Input, Round};
 use lanes::{Lanes, Portable};
 use loops::{Column, Loops, Runs, Span, Sums, VECTORS, compile};
@@ -45,11 +46,12 @@ pub fn linear(of: Quantization, x: &[f32], blocks: &[u8], [m, k, n]: [usize; 3])
     let row_size = k / of.block_len() * of.block_size();
     assert!(k.is_multiple_of(of.block_len()) && x.len() == m * k && blocks.len() == n * row_size);
     let x = x.as_chunks::<SPAN>().0;
+    let zero = with_format!(of, |F| if matches!(F::CODES, Codes::Signed) { Some(128) } else { F::ZERO });
     // SAFETY: an `Input` is as aligned as an f32. `Round` writes each of them, and the product each result.
     unsafe {
         let room = Array::uninit(kind::<f32>(), &[x.len(), size_of::<Input>() / size_of::<f32>()])?;
         let inputs = std::slice::from_raw_parts_mut(room.as_mut_ptr().cast::<MaybeUninit<Input>>(), x.len());
-        for_parts(inputs, 1, GRAIN / SPAN, &|first, inputs| vectorize(Round(&x[first..], inputs)));
+        for_parts(inputs, 1, GRAIN / SPAN, &|first, inputs| vectorize(Round { from: &x[first..], to: inputs, zero }));
 
         let out = Array::uninit(kind::<f32>(), &[m, n])?;
         let (inputs, results) = (inputs.assume_init_ref(), Shared(out.as_mut_ptr().cast()));

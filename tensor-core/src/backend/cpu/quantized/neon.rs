@@ -21,6 +21,7 @@ impl Lanes for V {
             [low.0, low.1, high.0, high.1]
         }
         fn splat(word: u32) -> V { vdupq_n_u32(word) }
+        fn add(self, other: V) -> V { vaddq_u32(self, other) }
         fn and(self, mask: u32) -> V { vandq_u32(self, V::splat(mask)) }
         fn or(self, other: V) -> V { vorrq_u32(self, other) }
         fn left(self, bits: usize) -> V { vshlq_u32(self, vdupq_n_s32(bits as i32)) }

@@ -18,7 +18,8 @@ fn decode_as<F: Format>(blocks: &[u8], values: &mut [f32]) {
             // SAFETY: it is one block of this format.
             let group = F::group::<u32>(unsafe { Block::new(block.as_ptr(), 0) }, 16 * at);
             for (value, &code) in values.iter_mut().zip(group.codes.map(u32::to_le_bytes).as_flattened()) {
-                *value = group.step * (f32::from(code as i8) - F::ZERO) + group.least.unwrap_or(-0.0);
+                *value = group.step * (f32::from(code as i8) - f32::from(F::ZERO.unwrap_or(0)))
+                    + group.least.unwrap_or(-0.0);
             }
         }
     }

@@ -37,6 +37,7 @@ impl Lanes for V {
             _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)))
         }
         fn splat(word: u32) -> V { _mm256_set1_epi32(word as i32) }
+        fn add(self, other: V) -> V { _mm256_add_epi32(self, other) }
         fn and(self, mask: u32) -> V { _mm256_and_si256(self, V::splat(mask)) }
         fn or(self, other: V) -> V { _mm256_or_si256(self, other) }
         fn left(self, bits: usize) -> V { _mm256_sll_epi32(self, _mm_cvtsi32_si128(bits as i32)) }
@@ -83,7 +84,7 @@ impl Dot<V> for Signed {
     }
 }
 
-/// `FLIP` makes signed codes unsigned.
+/// `FLIP` adds 128 to signed codes.
 struct Vnni<const AVX512: bool, const FLIP: u32>;
 
 impl<const AVX512: bool, const FLIP: u32> Dot<V> for Vnni<AVX512, FLIP> {
