@@ -116,7 +116,7 @@ impl Located {
 /// Fills `out` with little-endian f32, from a few blocks at a time.
 fn dequantize(kind: Quantization, from: &mut dyn Read, out: &mut [u8]) -> io::Result<()> {
     let (mut blocks, mut values) = (Vec::new(), Vec::new());
-    for out in out.as_chunks_mut().0.chunks_mut(1 << 15) {
+    for out in out.as_chunks_mut().0.chunks_mut(1 << 13) {
         blocks.resize(out.len() / kind.block_len() * kind.block_size(), 0);
         values.resize(out.len(), 0.0);
         from.read_exact(&mut blocks)?;

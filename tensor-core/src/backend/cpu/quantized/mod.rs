@@ -1,7 +1,8 @@
 //! Products with block-quantized weights, by integer dot products.
 //!
 //! The inputs are rounded to 8 bits. Then each thread unpacks a panel of a few weight rows into its cache, in one form
-//! for all kinds, and multiplies every row of inputs by it. So the weights are read once, and stay as GGUF has them.
+//! for all kinds, and multiplies every row of inputs by it; a single row takes the blocks as they come. So the
+//! weights are read once, and stay as GGUF has them.
 
 mod formats;
 mod inputs;
@@ -62,7 +63,7 @@ pub fn linear(of: Quantization, x: &[f32], blocks: &[u8], [m, k, n]: [usize; 3])
             #[cfg(target_arch = "aarch64")]
             Level::Neon => product.run(neon::loops(of)),
             _ => product.run(portable::loops(of)),
-        }
+        }?;
         Ok(out)
     }
 }
@@ -83,34 +84,36 @@ struct Product<'a> {
 impl Product<'_> {
     /// # Safety
     /// The CPU has the loops, and they are those of the kind.
-    unsafe fn run<V: Lanes>(&self, loops: Loops<V>) {
+    unsafe fn run<V: Lanes>(&self, loops: Loops<V>) -> Result<()> {
         let width = VECTORS * V::COUNT;
+        let (size, rest) = (width * self.row_size, &self.blocks[self.n / width * width * self.row_size..]);
+        let pad = |bytes: &mut [u8]| {
+            bytes[..rest.len()].copy_from_slice(rest);
+            Ok(())
+        };
+        let last = (!rest.is_empty()).then(|| Array::from_bytes_with(kind::<u8>(), &[size], pad)).transpose()?;
+        let last = last.as_ref().map_or(rest, Array::data);
         let panels = self.n.div_ceil(width);
         let least = (GRAIN / (width * self.spans * SPAN * self.m.min(BATCH).div_ceil(4))).max(1);
         let grain = least.max((panels / num_threads()).min(STREAM / (width * self.row_size * self.m)));
         for_ranges(self.m.div_ceil(BATCH) * panels, grain, &|tasks| {
             for task in tasks {
                 let (row, column) = (task / panels * BATCH, task % panels * width);
+                let blocks = self.blocks[column * self.row_size..].get(..size).unwrap_or(last);
                 // SAFETY: the caller's, and each task has results of its own.
-                unsafe { self.part(&loops, row..self.m.min(row + BATCH), column..self.n.min(column + width)) };
+                unsafe { self.part(&loops, blocks, row..self.m.min(row + BATCH), column..self.n.min(column + width)) };
             }
         });
+        Ok(())
     }
 
-    /// Writes the results of a batch of input `rows` and a panel of weight rows, which are the results' `columns`.
+    /// Writes the results of a batch of input `rows` and the `blocks` of a panel, whose rows are the results' `columns`.
     ///
     /// # Safety
     /// As for `run`, and nothing else uses those results.
-    unsafe fn part<V: Lanes>(&self, loops: &Loops<V>, rows: Range<usize>, columns: Range<usize>) {
-        let (stride, width) = (self.row_size, VECTORS * V::COUNT);
-        let mut blocks = &self.blocks[columns.start * stride..columns.end * stride];
+    unsafe fn part<V: Lanes>(&self, loops: &Loops<V>, blocks: &[u8], rows: Range<usize>, columns: Range<usize>) {
+        let stride = self.row_size;
         let mut ahead = blocks.as_ptr_range().end;
-        let mut padded;
-        if columns.len() < width {
-            padded = blocks.to_vec();
-            padded.resize(width * stride, 0);
-            blocks = &padded;
-        }
         let (size, spans) = (self.kind.block_size(), self.kind.block_len() / SPAN);
         let (mut panel, mut sums) =
             (MaybeUninit::<[Span<V>; DEPTH]>::uninit(), MaybeUninit::<[Sums<V>; BATCH]>::uninit());
