@@ -28,11 +28,16 @@ pub enum Precision {
     F64,
 }
 
-/// The folder with the model's files: `model` itself, or the place that they are downloaded to once.
+/// [`folder_with`] the files of a language model.
 pub fn folder(model: &str) -> Result<PathBuf> {
+    folder_with(model, &FILES)
+}
+
+/// The folder with the model's `files`: `model` itself, or the place that they are downloaded to once.
+pub fn folder_with(model: &str, files: &[&str]) -> Result<PathBuf> {
     if Path::new(model).is_dir() {
-        return match FILES.iter().find(|file| !Path::new(model).join(file).is_file()) {
-            Some(file) => Err(format!("the folder {model} has no {file}; it needs {}", FILES.join(", ")).into()),
+        return match files.iter().find(|file| !Path::new(model).join(file).is_file()) {
+            Some(file) => Err(format!("the folder {model} has no {file}; it needs {}", files.join(", ")).into()),
             None => Ok(model.into()),
         };
     }
@@ -47,18 +52,18 @@ pub fn folder(model: &str) -> Result<PathBuf> {
     let caches = variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(home);
     // Where version 0.1.0 downloaded to.
     if let Some(own) =
-        caches.as_ref().map(|caches| caches.join("tensor-core/models").join(model)).filter(|own| is_whole(own))
+        caches.as_ref().map(|caches| caches.join("tensor-core/models").join(model)).filter(|own| is_whole(own, files))
     {
         return Ok(own);
     }
     let hf_home = variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches?.join("huggingface")));
     let cache = variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(hf_home?.join("hub")));
     let repository = cache.ok_or("set HF_HOME to a folder")?.join(format!("models--{}", model.replace('/', "--")));
-    snapshot(model, &repository).map_err(|error| format!("{model} is not a folder, and {error}").into())
+    snapshot(model, &repository, files).map_err(|error| format!("{model} is not a folder, and {error}").into())
 }
 
-fn is_whole(folder: &Path) -> bool {
-    FILES.iter().all(|file| folder.join(file).is_file())
+fn is_whole(folder: &Path, files: &[&str]) -> bool {
+    files.iter().all(|file| folder.join(file).is_file())
 }
 
 fn is_commit(text: &str) -> bool {
@@ -66,10 +71,11 @@ fn is_commit(text: &str) -> bool {
 }
 
 /// All files are of one commit: the one that the cache has for the main branch, or else the latest.
-fn snapshot(model: &str, repository: &Path) -> Result<PathBuf> {
+fn snapshot(model: &str, repository: &Path, files: &[&str]) -> Result<PathBuf> {
     let (branch, snapshots) = (repository.join("refs/main"), repository.join("snapshots"));
     let cached = fs::read_to_string(&branch).ok().filter(|commit| is_commit(commit));
-    if let Some(folder) = cached.as_ref().map(|commit| snapshots.join(commit)).filter(|folder| is_whole(folder)) {
+    if let Some(folder) = cached.as_ref().map(|commit| snapshots.join(commit)).filter(|folder| is_whole(folder, files))
+    {
         return Ok(folder);
     }
     if variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase())) {
@@ -80,14 +86,14 @@ fn snapshot(model: &str, repository: &Path) -> Result<PathBuf> {
         |revision: &str, file: &str| format!("{}/{model}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'));
     let failed = |url: &str, error| format!("downloading {url} failed: {error}");
     let latest = || {
-        let url = url("main", FILES[0]);
+        let url = url("main", files[0]);
         latest_commit(&url).map_err(|error| failed(&url, error))
     };
     // A plain mirror tells no commit, and serves only the branch.
     let commit = cached.map_or_else(latest, |commit| Ok(Some(commit)))?;
     let revision = commit.as_deref().unwrap_or("main");
     let folder = snapshots.join(revision);
-    for file in FILES.iter().filter(|file| !folder.join(file).is_file()) {
+    for file in files.iter().filter(|file| !folder.join(file).is_file()) {
         let url = url(revision, file);
         download(&url, &folder, file).map_err(|error| failed(&url, error))?;
     }

@@ -8,14 +8,18 @@ use tensor_core::{io, nn, prelude::*};
 /// A JSON file of settings. An error names the file and the key.
 pub struct Config {
     path: PathBuf,
-    json: Value,
+    pub json: Value,
 }
 
 impl Config {
+    pub fn new(path: &Path, json: Value) -> Config {
+        Config { path: path.to_owned(), json }
+    }
+
     pub fn read(path: &Path) -> Result<Config> {
         let bytes = std::fs::read(path).map_err(|error| format!("can't read {}: {error}", path.display()))?;
         let json = serde_json::from_slice(&bytes).map_err(|error| format!("{}: {error}", path.display()))?;
-        Ok(Config { path: path.to_owned(), json })
+        Ok(Config::new(path, json))
     }
 
     /// A whole number, if the key has one.
@@ -47,7 +51,7 @@ impl Config {
         }
     }
 
-    fn wrong(&self, key: &str, wanted: &str) -> Box<dyn std::error::Error + Send + Sync> {
+    pub fn wrong(&self, key: &str, wanted: &str) -> Box<dyn std::error::Error + Send + Sync> {
         let found = self.json.get(key).map_or("missing".to_owned(), Value::to_string);
         format!("{}: {key:?} is {found}, but this example needs {wanted}", self.path.display()).into()
     }
