@@ -94,3 +94,55 @@ fn a_formula_takes_gives_and_crosses_float8() {
     y.backward();
     assert_eq!(x.grad().unwrap().item(), 0.3125);
 }
+
+/// The values and the gradients are small whole numbers, so no dtype rounds them.
+#[test]
+fn every_op_that_takes_float8_agrees_with_f32() {
+    fn results<T: Ordered>() -> Vec<(Vec<f32>, Option<Vec<f32>>)> {
+        fn at() -> Tensor<i64> {
+            Tensor::new([[1, 1, 0], [0, 2, 2]])
+        }
+        fn written<T: Element>(x: &Tensor<T>, write: impl Fn(&mut Tensor<T>)) -> Tensor<T> {
+            let mut copy = x.flip([0]);
+            write(&mut copy);
+            copy
+        }
+        let ops: &[fn(&Tensor<T>) -> Tensor<T>] = &[
+            |x| x.movedim([0], [1]).contiguous(),
+            |x| x.repeat_interleave(2, 1),
+            |x| x.repeat_interleave_with(&Tensor::new([2, 1]), 0),
+            |x| Tensor::meshgrid([&x.select(0, 0), &x.select(0, 1)])[1].clone(),
+            |x| Tensor::stack(&x.unstack(1), 0),
+            |x| x.pad([1, -1], 2).pad_circular([1, 2]).tril(2),
+            |x| x.select(0, 0).diag(1).diagonal(1, 0, 1).diag_embed(0),
+            |x| x.trace().cast(),
+            |x| x.cumprod(0).cast(),
+            |x| x.unfold(1, 2, 1),
+            |x| x.index((.., &at())),
+            |x| x.gather(1, &at()).take_along_dim(&at(), 1),
+            |x| x.scatter_add(1, &at(), x),
+            |x| x.masked_select(&at().eq(1)),
+            |x| x.masked_scatter(&at().eq(1), x),
+            |x| at().eq(1).if_else(x, x.select(0, 0)),
+            |x| written(x, |copy| copy.slice_assign((.., 1..), x.slice((0, ..2)))),
+            |x| written(x, |copy| copy.index_put((&Tensor::new([1]),), x.select(0, 1))),
+            |x| x.cummax(1).0.minimum(x.cummin(0).0),
+            |x| x.topk(2, 1).0,
+            |x| x.detach().unique_counts().0,
+            |x| x.sort(1).0.searchsorted(x).cast(),
+            |x| x.isin(&x.select(0, 0)).logical_or(x.is_nan()).cast(),
+            |x| x.nonzero().cast(),
+        ];
+        let result = |op: &fn(&Tensor<T>) -> Tensor<T>| {
+            let x = Tensor::<f32>::new([[1.0, -2.0, 3.0], [2.0, 0.0, -1.0]]).with_grad();
+            let y = op(&x.cast()).float();
+            y.requires_grad().then(|| y.sum(..).backward());
+            (y.to_vec(), x.grad().map(Tensor::into_vec))
+        };
+        ops.iter().map(result).collect()
+    }
+    assert_eq!(results::<f8e4m3>(), results::<f32>());
+    assert_eq!(results::<f8e5m2>(), results::<f32>());
+    assert_eq!(tensor_core::with_dtype!(DType::Float8E5M2, |T: Ordered| T::DTYPE).unwrap(), DType::Float8E5M2);
+    assert!(tensor_core::with_dtype!(DType::Float8E4M3, |T: Float| T::DTYPE).is_err());
+}
