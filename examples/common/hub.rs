@@ -1,7 +1,6 @@
 //! Finds a model's files in a folder, or downloads them into the cache that Hugging Face's own tools share.
 //!
-//! `hf-hub` 1.0 takes three times as long to build as this library and can't resume, and 0.5 ignores the system's
-//! certificates.
+//! `docs/examples.md` says why this is not `hf-hub`.
 
 use crate::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -78,6 +77,10 @@ fn snapshot(model: &str, repository: &Path, files: &[&str]) -> Result<PathBuf> {
     {
         return Ok(folder);
     }
+    // From a plain mirror.
+    if is_whole(&snapshots.join("main"), files) {
+        return Ok(snapshots.join("main"));
+    }
     if variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase())) {
         return Err(format!("HF_HUB_OFFLINE is set while {} lacks some of its files", repository.display()).into());
     }
@@ -115,8 +118,8 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// Asks for the bytes from `start` on.
-fn get(url: &str, start: u64, redirects: u32) -> Result<ureq::http::Response<ureq::Body>> {
+/// Asks for the bytes from `start` on, or without it for the headers alone.
+fn get(url: &str, start: Option<u64>, redirects: u32) -> Result<ureq::http::Response<ureq::Body>> {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but the alternative is minutes of C to build")]
     let cryptography = Arc::new(rustls::crypto::ring::default_provider());
     let tls =
@@ -127,11 +130,12 @@ fn get(url: &str, start: u64, redirects: u32) -> Result<ureq::http::Response<ure
         .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
         .timeout_connect(Some(Duration::from_secs(30)))
         .timeout_per_read(Some(Duration::from_secs(300)));
-    let mut request = config.build().new_agent().get(url);
+    let agent = config.build().new_agent();
+    let mut request = if start.is_some() { agent.get(url) } else { agent.head(url) };
     if let Some(token) = variable("HF_TOKEN") {
         request = request.header("Authorization", format!("Bearer {token}"));
     }
-    if start > 0 {
+    if let Some(start @ 1..) = start {
         request = request.header("Range", format!("bytes={start}-"));
     }
     match request.call() {
@@ -144,7 +148,7 @@ fn get(url: &str, start: u64, redirects: u32) -> Result<ureq::http::Response<ure
 
 fn latest_commit(url: &str) -> Result<Option<String>> {
     let commit = |redirects| -> Result<_> {
-        let response = get(url, 0, redirects)?;
+        let response = get(url, None, redirects)?;
         let header = response.headers().get("X-Repo-Commit").and_then(|value| value.to_str().ok());
         Ok(header.filter(|commit| is_commit(commit)).map(String::from))
     };
@@ -165,7 +169,7 @@ fn download(url: &str, folder: &Path, name: &str) -> Result<()> {
     }
     // From the last byte, so that there is something to ask for. A branch's file may have changed since.
     let wanted = if folder.ends_with("main") { 0 } else { file.metadata()?.len().saturating_sub(1) };
-    let response = get(url, wanted, 10)?;
+    let response = get(url, Some(wanted), 10)?;
     let start = if response.status() == 206 { wanted } else { 0 };
     file.set_len(start)?;
     file.seek(SeekFrom::Start(start))?;
