@@ -84,7 +84,10 @@ fn list(reader: &Reader, out: &mut dyn Write) -> Result<()> {
         writeln!(out, "{:width$}  {stored:10}  {:?}{note}", name(entry), entry.shape())?;
     }
     for (key, value) in reader.metadata() {
-        writeln!(out, "metadata {key:?}: {value:?}")?;
+        // A GGUF file holds a whole vocabulary.
+        let shown = &value[..value.floor_char_boundary(1000)];
+        let rest = if shown == value { String::new() } else { format!(".. ({})", DecimalBytes(value.len() as u64)) };
+        writeln!(out, "metadata {key:?}: {shown:?}{rest}")?;
     }
     let bytes = reader.entries().map(data_size).sum();
     Ok(writeln!(out, "{}, {}", counted(reader.entries().len() as u64, "tensor"), DecimalBytes(bytes))?)

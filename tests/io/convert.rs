@@ -121,3 +121,13 @@ fn casts_to_float8_and_back_and_reports_what_saturates() {
     run(&[&path, &path], "--to f32").unwrap();
     assert_eq!(io::load(&path).unwrap().get::<f32>("w").unwrap().to_vec(), [1.25, 448.0, -448.0, 0.0]);
 }
+
+#[test]
+fn a_listing_names_quantized_kinds_and_shortens_long_metadata() {
+    assert!(run(&[&fixture("gguf/quantized.gguf")], "").unwrap().contains("Q6_K  Q6_K        [2, 256]"));
+    let (scratch, mut tensors) = (Scratch::new(), checkpoint());
+    tensors.metadata_mut().insert("words".into(), "€".repeat(100_000));
+    io::save(scratch.path("x.safetensors"), &tensors).unwrap();
+    let listing = run(&[&scratch.path("x.safetensors")], "").unwrap();
+    assert!(listing.len() < 2000 && listing.contains("€\".. (300.00 kB)"), "{listing}");
+}
