@@ -51,7 +51,15 @@ class Comparison:
 
     def row(self, model: Path, what: str, ours: float, theirs: float, target: str, met: bool) -> None:
         self.missed += not met
-        cells = [model.name, what, f"{ours:.4g}", f"{theirs:.4g}", f"{ours / theirs:.3f}", target, "yes" if met else "no"]
+        cells = [
+            model.name,
+            what,
+            f"{ours:.4g}",
+            f"{theirs:.4g}",
+            f"{ours / theirs:.3f}",
+            target,
+            "yes" if met else "no",
+        ]
         print(f"| {' | '.join(cells)} |", flush=True)
 
     def ours(self, model: Path, *arguments: str) -> tuple[str, float]:
@@ -68,7 +76,7 @@ class Comparison:
             text, memory[0] = self.ours(model, "--benchmark", "2")
             cache = number("cache bytes", text)
             ours = [max(best, number(name, text)) for best, name in zip(ours, ["prompt", "decoding"], strict=True)]
-            text, memory[1] = self.theirs("llama-bench", model, *"-p 128 -n 128 -r 2 -o jsonl".split())
+            text, memory[1] = self.theirs("llama-bench", model, "-p", "128", "-n", "128", "-r", "2", "-o", "jsonl")
             tests = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
             theirs = [max(best, *test["samples_ts"]) for best, test in zip(theirs, tests, strict=True)]
         for at, (what, least) in enumerate([("prompt", PROMPT), ("decoding", DECODING)]):

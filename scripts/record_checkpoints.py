@@ -92,7 +92,7 @@ def record_torch(out: Path) -> None:
     del odd["model"]  # The older format would copy the class's source.
     torch.save(odd, out / "odd_older.pt", _use_new_zipfile_serialization=False)
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate([["float32", "int64"], ["bool"]], 1):
         shard = f"pytorch_model-{number:05}-of-00002.bin"
         torch.save({name: dtypes[name] for name in names}, out / shard, _use_new_zipfile_serialization=number == 1)

@@ -107,7 +107,8 @@ fn every_op_that_takes_float8_agrees_with_f32() {
             write(&mut copy);
             copy
         }
-        let ops: &[fn(&Tensor<T>) -> Tensor<T>] = &[
+        type Op<T> = fn(&Tensor<T>) -> Tensor<T>;
+        let ops: &[Op<T>] = &[
             |x| x.movedim([0], [1]).contiguous(),
             |x| x.repeat_interleave(2, 1),
             |x| x.repeat_interleave_with(&Tensor::new([2, 1]), 0),
@@ -133,7 +134,7 @@ fn every_op_that_takes_float8_agrees_with_f32() {
             |x| x.isin(&x.select(0, 0)).logical_or(x.is_nan()).cast(),
             |x| x.nonzero().cast(),
         ];
-        let result = |op: &fn(&Tensor<T>) -> Tensor<T>| {
+        let result = |op: &Op<T>| {
             let x = Tensor::<f32>::new([[1.0, -2.0, 3.0], [2.0, 0.0, -1.0]]).with_grad();
             let y = op(&x.cast()).float();
             y.requires_grad().then(|| y.sum(..).backward());
