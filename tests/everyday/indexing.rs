@@ -90,8 +90,14 @@ tests! {
         }
     }
 
+    fn many_points_have_their_distances_in_blocks() {
+        let (a, b) = (Tensor::<f64>::randn([2, 50, 40]), Tensor::<f64>::randn([300, 40]));
+        assert_close!(a.cdist(&b, 1), (a.unsqueeze(2) - &b).abs().sum(-1));
+    }
+
     fn every_nan_is_distinct() {
         let (values, counts) = Tensor::<f32>::new([f32::NAN, 1.0, f32::NAN, 1.0]).unique_counts();
+        assert_eq!(Tensor::<f32>::new([f32::NAN, -0.0, f32::NAN, 0.0]).unique().numel(), 3);
         assert_eq!((values.is_nan().to_vec(), counts.to_vec()), (vec![false, true, true], vec![2, 1, 1]));
     }
 

@@ -29,6 +29,10 @@ fn factors_multiply_back<T: Differentiable>(tolerance: f64) {
     near("eigh", (&vectors * values.cast::<T>().unsqueeze(-2)).matmul(adjoint(&vectors)), &positive);
     near("cholesky_solve", positive.matmul(linalg::cholesky_solve(&b, &factor)), &b);
     near("solve", positive.flip(1).matmul(linalg::solve(&positive.flip(1), &b)), &b);
+    // Reversing 140 rows takes 70 swaps, and then one more changes the sign.
+    let (signs, _) = linalg::slogdet(&Tensor::stack(&[positive.flip(1), positive.flip(1).roll(1, 1)], 0));
+    near("sign", signs, &to_tensor([[1], [-1]]));
+    near("inv", positive.flip(2).matmul(linalg::inv(&positive.flip(2))), &Tensor::eye(140));
     near("slogdet", linalg::slogdet(&positive).1.cast(), &values.log().sum(-1).cast());
 }
 

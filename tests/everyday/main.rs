@@ -11,6 +11,7 @@ mod language;
 #[cfg(feature = "linalg")]
 mod linalg;
 mod modules;
+mod special;
 mod vision;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

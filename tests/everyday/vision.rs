@@ -73,6 +73,9 @@ tests! {
         assert_eq!(level.abs().max(..).item(), 0.0);
         let far = nn::instance_norm(&Tensor::<f32>::new([[[3e38, -3e38], [1e20, 3e20]]]), None, None, 1e-5);
         assert_close!(far, Tensor::new([[[1.0, -1.0], [-1.0, 1.0]]]));
+        let long = Tensor::<f32>::new([[3e30, 4e30]]);
+        assert_close!(nn::normalize(&long, 2, 1, 1e-12), Tensor::new([[0.6, 0.8]]));
+        assert_close!(nn::cosine_similarity(&long, &long.flip(1), 1, 1e-8), Tensor::new([0.96]));
     }
 
     fn an_instance_norm_may_keep_running_statistics() {

@@ -39,3 +39,14 @@ pub fn extremes(base: &Array, axis: usize, index: &Array, source: &Array, greate
     (SEARCHES.at(base.dtype()).meet)(&mut target, axis, [&index.contiguous()?, &source.dense()?], greatest);
     target.into_cast(base.dtype()).map(Some)
 }
+
+/// Where an element is a NaN, or the first of its value.
+pub fn firsts(x: &Array) -> Result<Option<Array>> {
+    has_loops(&[x]).then(|| reduce::firsts(&x.contiguous()?)).transpose()
+}
+
+/// How often each of 0, 1, 2 and so on occurs among integers, in at least `len` counts. It has no loop for a
+/// negative value.
+pub fn counts(values: &Array, len: usize) -> Result<Option<Array>> {
+    if has_loops(&[values]) && values.shape().len() == 1 { reduce::counts(values, len) } else { Ok(None) }
+}

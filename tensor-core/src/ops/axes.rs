@@ -124,14 +124,17 @@ impl Raw {
         if !stretches_to(given, &shape[index..=index]) {
             bail!(Shape, "{OP}: axis {index} of shape {shape:?} needs a count for each position, not shape {given:?}");
         }
-        let (counts, mut positions) = (counts.raw.read(OP).broadcast_to(&shape[index..=index])?.host()?, Vec::new());
-        for (position, &count) in (0i64..).zip(counts.data::<i64>()) {
-            let Ok(count) = usize::try_from(count) else { bail!(Value, "{OP}: count {position} is {count}") };
-            if positions.try_reserve(count).is_err() {
-                bail!(Memory, "{OP}: there is no memory for {count} copies of position {position}");
-            }
-            positions.resize(positions.len() + count, position);
+        let counts =
+            counts.raw.read(OP).broadcast_to(&shape[index..=index])?.host().map_err(|error| error.within(OP))?;
+        let counts = counts.data::<i64>();
+        if let Some(position) = counts.iter().position(|&count| count < 0) {
+            bail!(Value, "{OP}: count {position} is {}", counts[position]);
         }
+        let total = counts.iter().fold(0usize, |total, &count| total.saturating_add(count as usize));
+        let mut positions = crate::backend::with_room(total).map_err(|error| error.within(OP))?;
+        (0i64..)
+            .zip(counts)
+            .for_each(|(position, &count)| positions.resize(positions.len() + count as usize, position));
         crate::tensor::trace::read_size(OP, self, Some(index));
         let len = positions.len();
         self.take(OP, axis, &crate::backend::Array::from_vec(positions, &[len])?.into())

@@ -1,7 +1,7 @@
 //! Counting values into bins.
 
 use super::working::WorkingFloat;
-use crate::backend::Device;
+use crate::backend::{Device, search};
 use crate::dtype::convert::Convert;
 use crate::dtype::{Element, Float, Integer, Number, ToScalar, kind};
 use crate::error::{OrPanic, Result, bail};
@@ -9,8 +9,8 @@ use crate::tensor::{Raw, Tensor};
 
 tensor_core_macros::define_ops! {
     /// What is out of range goes to one more bin.
-    fn bin_of<T: Float>(x: T, min: T, max: T, width: T, bins: i64) -> i64 {
-        if x >= min && x <= max { ((x - min) * bins.cast::<T>() / width).long().clamp(0, bins - 1) } else { bins }
+    fn bin_of<T: Float>(x: T, min: T, max: T, width: T, bins: i32) -> i32 {
+        if x >= min && x <= max { ((x - min) * bins.cast::<T>() / width).int().clamp(0, bins - 1) } else { bins }
     }
 }
 
@@ -24,6 +24,10 @@ impl<T: Element> Tensor<T> {
     where
         T: Integer,
     {
+        let counted = search::counts(self.raw.read("bincount"), min_len).map_err(|error| error.within("bincount"));
+        if let Some(counts) = counted.or_panic() {
+            return Raw::from(counts).typed();
+        }
         let bins = self.bins(self.raw.shape()).or_panic().max(min_len);
         zeros::<i64>(self.device(), bins).index_add(0, self, 1)
     }
@@ -70,7 +74,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Float,
     {
-        let x = self.detach().flatten(0, -1).cast::<WorkingFloat<T>>();
+        let x = self.detach().flatten(0, -1);
         let (mut min, mut max) = (min.to_scalar().parts().0, max.to_scalar().parts().0);
         if min == max && x.raw.read("histc").numel() > 0 {
             (min, max) = (x.min(..).item().into(), x.max(..).item().into());
@@ -78,11 +82,15 @@ impl<T: Element> Tensor<T> {
         if min == max {
             (min, max) = (min - 1.0, max + 1.0);
         }
-        assert!(bins > 0, "histc: needs at least one bin");
+        assert!((1..i32::MAX as usize).contains(&bins), "histc: needs from 1 to 2^31 - 2 bins, not {bins}");
         assert!(min < max && (max - min).is_finite(), "histc: the range {min} to {max} must be finite and ascend");
-        let width = Tensor::number(<WorkingFloat<T>>::cast_from_f64(max)) - min;
-        let counts = zeros::<i64>(self.device(), bins.saturating_add(1));
-        counts.index_add(0, &bin_of(&x, min, max, width, bins), 1).narrow(0, 0, bins).cast()
+        let [low, high] = [min, max].map(<WorkingFloat<T>>::cast_from_f64);
+        let places = bin_of(&x, min, max, Into::<f64>::into(high - low), bins);
+        let counts = match places.raw.trace.is_none() && self.device() == Device::Cpu {
+            true => places.bincount(bins),
+            false => zeros::<i64>(self.device(), bins + 1).index_add(0, &places, 1),
+        };
+        counts.narrow(0, 0, bins).cast()
     }
 }
 

@@ -285,6 +285,13 @@ impl Raw {
         Ok(axis)
     }
 
+    /// Refuses an index that `gather` would.
+    #[track_caller]
+    pub(super) fn check_index(&self, op: &'static str, axis: i128, index: &Raw) -> Result<()> {
+        let axis = self.axis_for(op, axis, index)?;
+        checked(op, &index.array, axis, &self.array, &[self, index]).map(drop).map_err(|error| error.within(op))
+    }
+
     #[track_caller]
     pub(crate) fn index_select(&self, axis: i128, index: &Raw) -> Result<Raw> {
         self.take("index_select", axis, &*index.as_list("index_select")?)

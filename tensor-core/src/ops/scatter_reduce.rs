@@ -85,10 +85,10 @@ impl<T: Element> Tensor<T> {
         const OP: &str = "scatter_reduce";
         let (axis, shape) = (axis_index(OP, axis.written(), self.raw.shape()).or_panic(), source.raw.shape());
         assert!(shape == index.raw.shape(), "{OP}: the source is {shape:?}, but the index is {:?}", index.raw.shape());
-        // It checks the index too.
-        let (nowhere, yes) = (self.full_like_as::<bool>(false).raw, Tensor::number(true).raw);
-        let reached = nowhere.scatter(OP, axis as i128, &index.raw, &yes, false).or_panic().typed::<bool>();
-        let meeting = Meeting { axis, index: index.long().to(self.device()), counted: !reached | include_self };
+        self.raw.check_index(OP, axis as i128, &index.raw).or_panic();
+        let (index, everywhere) = (index.long().to(self.device()), self.full_like_as::<bool>(true));
+        let counted = if include_self { everywhere } else { everywhere.scatter(axis, &index, false) };
+        let meeting = Meeting { axis, index, include_self, counted };
         if T::DTYPE.is_float() {
             meeting.combine::<super::working::WorkingFloat<T>>(reduce, &self.cast(), &source.cast()).cast()
         } else {
@@ -101,6 +101,7 @@ impl<T: Element> Tensor<T> {
 struct Meeting {
     axis: usize,
     index: Tensor<i64>,
+    include_self: bool,
     /// Where the element that was there takes part.
     counted: Tensor<bool>,
 }
@@ -129,11 +130,12 @@ impl Meeting {
 
     #[track_caller]
     fn extremes<T: Real>(&self, old: &Tensor<T>, new: &Tensor<T>, greatest: bool) -> Tensor<T> {
-        let Meeting { axis, ref index, ref counted } = *self;
+        let Meeting { axis, ref index, include_self, ref counted } = *self;
         if [&old.raw, &new.raw, &index.raw].iter().all(|x| x.trace.is_none()) {
             // An element that takes no part gives way to any of those that arrive.
-            let start = counted.if_else(old, old.scatter(axis, index, new)).raw.array;
-            if let Some(best) = search::extremes(&start, axis, &index.raw.array, &new.raw.array, greatest).or_panic() {
+            let start = if include_self { old.clone() } else { old.scatter(axis, index, new) }.raw.array;
+            let best = search::extremes(&start, axis, &index.raw.array, &new.raw.array, greatest);
+            if let Some(best) = best.map_err(|error| error.within("scatter_reduce")).or_panic() {
                 return Raw::from(best).typed();
             }
         }

@@ -15,6 +15,11 @@ impl<T: Element> Tensor<T> {
     where
         T: Ordered,
     {
+        if self.raw.trace.is_none()
+            && let Some(firsts) = search::firsts(&self.raw.array).map_err(|error| error.within("unique")).or_panic()
+        {
+            return self.masked_select(&Raw::from(firsts).typed::<bool>()).sort(0).0;
+        }
         let (sorted, _, starts) = self.runs();
         sorted.masked_select(&starts)
     }
@@ -106,7 +111,8 @@ impl<T: Element> Tensor<T> {
         let rows = rows.to(self.device());
         if self.raw.trace.is_none()
             && values.raw.trace.is_none()
-            && let Some(places) = search::places(&self.raw.array, &rows.raw.array, right).or_panic()
+            && let Some(places) =
+                search::places(&self.raw.array, &rows.raw.array, right).map_err(|error| error.within(op)).or_panic()
         {
             return Raw::from(places).typed::<i64>().reshape_as(values);
         }

@@ -24,6 +24,17 @@ const LARGE: usize = 6 << 10;
 const MOST_TIMES: usize = 4;
 const ALLOWANCE: usize = 64 << 10;
 
+/// These are composed of ops on f32 or on i64 positions, so a narrower element counts as an f32 here.
+const WIDENED: &str = "cdist logcumsumexp median nanmean quantile unique_counts fft.irfftn nn.cosine_similarity nn.conv3d \
+    nn.conv_transpose1d nn.adaptive_max_pool1d nn.adaptive_max_pool2d nn.adaptive_max_pool3d";
+/// rustfft allocates its tables and faer a thread's packing buffer itself, and neither can be refused.
+const BORROWED: &str = "fft.fft fft.ifft fft.rfft fft.irfft fft.fftn fft.ifftn fft.rfftn fft.irfftn \
+    linalg.lstsq linalg.pinv linalg.pinv_with linalg.qr linalg.svd";
+
+fn is_among(row: &Row, ops: &str) -> bool {
+    ops.split_whitespace().any(|op| op == row.op())
+}
+
 /// Runs a test with every block coming from the allocator, on the thread that asks for it.
 fn plainly(test: impl FnOnce()) {
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -143,6 +154,9 @@ fn gradients(leaves: &[AnyTensor]) -> Vec<Option<AnyTensor>> {
 #[test]
 fn a_refused_request_is_a_panic_at_the_callers_line() {
     check_grown(|row, case, grown| {
+        if is_among(row, BORROWED) {
+            return Ok(());
+        }
         let inputs = grown(USUAL);
         let attempt = |leaves: &mut Vec<AnyTensor>| {
             let results = row.run(case, leaves);
@@ -172,6 +186,8 @@ fn check_peaks(measure: &(dyn Fn(usize) -> (Usage, usize) + Sync)) -> Outcome {
 #[test]
 fn memory_is_in_step_with_inputs_and_results() {
     check_grown(|row, case, grown| {
+        let least = if is_among(row, WIDENED) || row.name.starts_with("linalg.") { 4 } else { 1 };
+        let bytes = |tensors: &[AnyTensor]| bytes(tensors) * (least / case.dtype.size()).max(1);
         check_peaks(&|times| {
             let inputs = grown(times * USUAL);
             let (results, usage) = watch(None, || row.run(case, &inputs));

@@ -1,7 +1,7 @@
 //! Fourier transforms of rows, on rustfft and realfft.
 
 use super::threads::for_parts;
-use crate::backend::Array;
+use crate::backend::{Array, with_room};
 use crate::dtype::{DType, Element, kind};
 use crate::error::Result;
 use num_complex::Complex;
@@ -10,9 +10,12 @@ use rustfft::{FftDirection, FftNum, FftPlanner};
 use std::any::Any;
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::mem::MaybeUninit;
 
 /// The elements that are worth another thread.
 const GRAIN: usize = 1 << 13;
+/// Beyond this length, a plan takes much memory.
+const LONG: usize = 1 << 16;
 /// How many plans a thread keeps. A planner would keep one for every length that it ever met.
 const PLANS: usize = 16;
 
@@ -37,6 +40,13 @@ pub enum Form {
     ToReal,
 }
 
+/// Parts of a row that start `hop` apart, each multiplied by a contiguous window.
+#[derive(Clone, Copy)]
+pub struct Frames<'a> {
+    pub hop: usize,
+    pub window: &'a Array,
+}
+
 impl Transform {
     /// The map that takes the result's gradient to the input's.
     pub fn adjoint(self) -> Transform {
@@ -50,13 +60,26 @@ impl Transform {
 
     /// Maps the last axis of contiguous `rows`, which have the dtype and the length that the form takes.
     pub fn run(self, rows: Array) -> Result<Array> {
-        if rows.dtype().part() == DType::Float64 { self.typed::<f64>(rows) } else { self.typed::<f32>(rows) }
+        self.of_frames(rows, None)
     }
 
-    fn typed<F: FftNum + Element>(self, mut rows: Array) -> Result<Array>
+    /// With `frames`, the form is from a real signal, and maps each frame of each row. A new axis counts the frames.
+    pub fn of_frames(self, rows: Array, frames: Option<Frames>) -> Result<Array> {
+        if rows.dtype().part() == DType::Float64 {
+            self.typed::<f64>(rows, frames)
+        } else {
+            self.typed::<f32>(rows, frames)
+        }
+    }
+
+    fn typed<F: FftNum + Element>(self, mut rows: Array, frames: Option<Frames>) -> Result<Array>
     where
         Complex<F>: Element,
     {
+        // rustfft aborts where memory for its tables is refused, so as much is asked for first.
+        if self.len > LONG {
+            drop(with_room::<Complex<F>>(self.len.saturating_mul(8))?);
+        }
         const SIZES: &str = "the rows have the plan's sizes";
         let (len, bins, zero) = (self.len, self.len / 2 + 1, Complex::<F>::default());
         let resized = |len| [&rows.shape()[..rows.shape().len() - 1], &[len]].concat();
@@ -83,11 +106,30 @@ impl Transform {
             }
             Form::FromReal => {
                 let plan = self.planned(|| RealFftPlanner::<F>::new().plan_fft_forward(len));
-                let (mut result, signals) = (Array::zeros(kind::<Complex<F>>(), &resized(bins))?, rows.data::<F>());
-                for_parts(result.data_mut().expect("the array is new"), bins, GRAIN / 2, &|first, part| {
+                let (samples, signals) = (rows.shape()[rows.shape().len() - 1], rows.data::<F>());
+                let (hop, window) = frames.map_or((1, None), |Frames { hop, window }| (hop, Some(window.data::<F>())));
+                let count = (samples - len) / hop + 1;
+                let shape = if frames.is_some() { [resized(count), vec![bins]].concat() } else { resized(bins) };
+                // SAFETY: the parts cover the new array, and each is written before it is read.
+                let (result, all) = unsafe {
+                    let result = Array::uninit(kind::<Complex<F>>(), &shape)?;
+                    let start = result.as_mut_ptr().cast::<MaybeUninit<Complex<F>>>();
+                    let all = std::slice::from_raw_parts_mut(start, result.numel());
+                    (result, all)
+                };
+                for_parts(all, bins, GRAIN / 2, &|first, part| {
                     let (mut copy, mut scratch) = (plan.make_input_vec(), plan.make_scratch_vec());
-                    for (spectrum, signal) in part.chunks_exact_mut(bins).zip(signals[first * len..].chunks(len)) {
-                        copy.copy_from_slice(signal);
+                    for (frame, spectrum) in (first..).zip(part.chunks_exact_mut(bins)) {
+                        let signal = &signals[frame / count * samples + frame % count * hop..][..len];
+                        match window {
+                            Some(window) => {
+                                copy.iter_mut().zip(signal).zip(window).for_each(|((to, &x), &w)| *to = x * w)
+                            }
+                            None => copy.copy_from_slice(signal),
+                        }
+                        spectrum.fill(MaybeUninit::new(zero));
+                        // SAFETY: it has just been filled.
+                        let spectrum = unsafe { spectrum.assume_init_mut() };
                         plan.process_with_scratch(&mut copy, spectrum, &mut scratch).expect(SIZES);
                         weigh(spectrum);
                     }

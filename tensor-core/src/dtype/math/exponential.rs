@@ -25,6 +25,17 @@ pub fn exp<I: Isa, F: Real + Polynomials>(x: F) -> F {
     p * s * s
 }
 
+/// Exact at whole numbers. The power of two comes in halves, which are always in range.
+#[inline(always)]
+pub fn exp2<I: Isa, F: Real + Polynomials>(x: F) -> F {
+    let limit = (F::BIAS - F::ONE) * F::TWO;
+    let x = x.at_least(-limit).at_most(limit);
+    let (whole, half) = ((x + F::ROUNDER) - F::ROUNDER, x * F::HALF + F::ROUNDER);
+    let r = (x - whole) * F::of(LN_2);
+    let p = r.mad::<I>(r.mad::<I>(F::exp_polynomial::<I>(r), F::ONE), F::ONE);
+    p * half.low_bits_as_exponent() * (whole - (half - F::ROUNDER) + F::ROUNDER).low_bits_as_exponent()
+}
+
 /// `exp(x) / 2`, which is finite a little longer than `exp(x)`.
 #[inline(always)]
 fn half_exp<I: Isa, F: Real + Polynomials>(x: F) -> F {

@@ -63,6 +63,7 @@ pub trait Analytic: Copy {
 pub trait FloatMath: Analytic {
     declare! {
         erf: "The error function.",
+        exp2: "`2^x`.",
         floor: "Rounds down.",
         ceil: "Rounds up.",
         trunc: "Rounds toward zero.",
@@ -155,7 +156,7 @@ macro_rules! implement {
         }
 
         impl FloatMath for $float {
-            forward!(exponential: erf);
+            forward!(exponential: erf exp2);
             rounded!(floor floor, ceil ceil, trunc trunc, round round_ties_even);
 
             #[inline(always)]

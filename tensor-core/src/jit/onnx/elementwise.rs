@@ -61,6 +61,7 @@ fn float_function<'a>(name: &str, x: Symbol<'a>) -> Option<Symbol<'a>> {
         "asinh" => single_or("Asinh", math::asinh),
         "acosh" => single_or("Acosh", math::acosh),
         "atanh" => single_or("Atanh", math::atanh),
+        "exp2" => x.widened(|x| x.like(2).binary("Pow", x)),
         "erf" => single_or("Erf", math::erf),
         "is_nan" => x.is_nan(),
         "is_inf" => x.is_inf(),

@@ -1,6 +1,7 @@
 //! Short formulas that keep an edge case or an overflow from their caller.
 
 use super::{apply, pow};
+use crate::dtype::math::FloatMath;
 use crate::dtype::{Differentiable, Element, Float, Number, Real};
 use crate::tensor::{Argument, Operand, Tensor, argument};
 use std::f64::consts::LN_2;
@@ -53,12 +54,10 @@ tensor_core_macros::define_builtin_ops! {
         if sign < 0 || 1 / sign < 0 { -x.abs() } else { x.abs() }
     }
 
-    /// `2^x`.
+    /// `2^x`, within 2 ULP, and exact at whole numbers.
+    #[primitive]
     #[grad(x = grad * out * LN_2)]
-    pub fn exp2<T: Float>(x: T) -> T {
-        let two: T = 2;
-        two.pow(x)
-    }
+    pub fn exp2<T: Float>(x: T) -> T { FloatMath::exp2::<__M::Isa>(x) }
 
     /// Where `a == b`, or `|a - b|` is finite and at most `atol + rtol * |b|`. PyTorch's defaults are 1e-5 and 1e-8.
     #[doc(alias = "is_close")]

@@ -1,20 +1,32 @@
 //! Special functions, as formulas over fitted polynomials. `docs/accuracy.md` has their error bounds.
 
-use super::fitted::{erfc_tail, erfinv_middle, erfinv_tail, lgamma_ratio};
-use crate::dtype::Float;
+use super::fitted::*;
+use crate::dtype::{DType, Float};
 use std::f64::consts::{FRAC_2_SQRT_PI, PI};
 
 const HALF_LOG_TAU: f64 = 0.9189385332046728;
+
+/// What a formula knows of its precision.
+trait Digits: Float {
+    const IS_DOUBLE: bool = matches!(Self::DTYPE, DType::Float64);
+    /// Multiples of its inverse have exact squares, as far as `erfc` is above zero.
+    const GRID: f64 = if Self::IS_DOUBLE { 1048576.0 } else { 256.0 };
+}
+
+impl<T: Float> Digits for T {}
 
 tensor_core_macros::define_builtin_ops! {
     /// `1 - erf(x)`, with its small values at large `x` kept accurate.
     #[grad(x = -grad * FRAC_2_SQRT_PI * (-x * x).exp())]
     pub fn erfc<T: Float>(x: T) -> T {
-        let size = x.abs().minimum(28);
+        let size = x.abs().minimum(if T::IS_DOUBLE { 28 } else { 11 });
         // The square of the first digits is exact, where rounding the whole square would cost `x²` ULP.
-        let high = (size * 64).round() * 0.015625;
-        let tail = erfc_tail(size) / (1 + 2 * size) * ((high - size) * (high + size)).exp() * (-high * high).exp();
-        if x < 0.4 { 1 - x.erf() } else { tail }
+        let high = (size * T::GRID).round() / T::GRID;
+        let rest = (high - size) * (high + size);
+        let growth = rest + rest * rest * (0.5 + rest * (0.16666666666666666 + rest * 0.041666666666666664));
+        let scaled = if T::IS_DOUBLE { erfc_tail(size) } else { short_erfc_tail(size) } / (1 + 2 * size);
+        let tail = (scaled + scaled * growth) * (-high * high).exp();
+        if size < 1e-6 { 1 - x * FRAC_2_SQRT_PI } else if x < 0 { 2 - tail } else { tail }
     }
 
     /// The inverse of [`erf`](Self::erf): infinite at -1 and 1, and NaN beyond them.
@@ -23,7 +35,14 @@ tensor_core_macros::define_builtin_ops! {
     pub fn erfinv<T: Float>(x: T) -> T {
         let depth = -((1 - x) * (1 + x)).log();
         let root = depth.sqrt();
-        x * if depth < 6.25 { erfinv_middle(depth + 20) } else if depth.is_inf() { depth } else { root * erfinv_tail(root) }
+        let ratio = if T::IS_DOUBLE {
+            if depth < 6.25 { erfinv_middle(depth + 20) } else { root * erfinv_tail(root) }
+        } else if depth < 5 {
+            short_erfinv_middle(depth)
+        } else {
+            short_erfinv_tail(root)
+        };
+        x * if depth.is_inf() { depth } else { ratio }
     }
 
     /// `log(|Γ(x)|)`, which is infinite at 0 and at the negative integers.

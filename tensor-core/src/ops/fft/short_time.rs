@@ -1,6 +1,8 @@
 //! The short-time Fourier transform of real signals, and its inverse.
 
-use super::transforms::{Spectrum, from_real, to_real};
+use super::transforms::{Spectrum, from_real, to_real, usual};
+use crate::backend::Device;
+use crate::backend::fft::{Form, Frames};
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
 use crate::ops::working::WorkingFloat;
@@ -121,7 +123,15 @@ impl Stft {
             bail!(Shape, "stft: frames of {} need at least {least} samples, but the shape is {shape:?}", self.n_fft);
         }
         let padded = if self.reflect { x.pad_reflect([margin; 2]) } else { x.pad([margin; 2], 0) };
-        let frames = padded.unfold(-1, self.n_fft, self.hop) * (window * self.gain());
+        let window = window * self.gain();
+        let device = Device::of([&padded.raw.array, &window.raw.array]).map_err(|error| error.within("stft"))?;
+        if [&padded.raw, &window.raw].iter().all(|x| x.origin.is_none() && x.trace.is_none()) {
+            // The frames overlap, so the signal is less to read and to download than they are.
+            let frames = Some(Frames { hop: self.hop, window: &window.raw.array.host()? });
+            let spectra = usual(Form::FromReal, self.n_fft).of_frames(padded.raw.array.host()?, frames);
+            return Raw::from(spectra.map_err(|error| error.within("stft"))?).to(device)?.transpose(-2, -1);
+        }
+        let frames = padded.unfold(-1, self.n_fft, self.hop) * window;
         from_real("stft", &frames.raw, &[-1])?.transpose(-2, -1)
     }
 

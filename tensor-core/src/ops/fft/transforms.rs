@@ -81,7 +81,7 @@ fn halved(op: &str, x: &Raw, axes: &[i128]) -> Result<usize> {
     Ok(last)
 }
 
-fn usual(form: Form, len: usize) -> Transform {
+pub fn usual(form: Form, len: usize) -> Transform {
     let scale = if matches!(form, Form::Inverse | Form::ToReal) { 1.0 / len as f64 } else { 1.0 };
     Transform { form, len, scale, paired: 1.0 }
 }

@@ -142,7 +142,10 @@ pub(super) fn weigh(given: [&Raw; 3], mut weighting: Weighting, scores: Dims, dr
         }
     }
     if narrow {
-        return Raw::from(weighting.lend(inputs.each_ref(), &scores, layers::attend_to_narrow)?).cast(query.dtype());
+        return Raw::from(
+            weighting.lend(inputs.each_ref(), &scores, layers::attend_to_narrow).map_err(|error| error.within(OP))?,
+        )
+        .cast(query.dtype());
     }
     fused(inputs.each_ref(), weighting, scores)?.cast(query.dtype())
 }

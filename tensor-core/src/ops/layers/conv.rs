@@ -31,7 +31,7 @@ impl Convolution {
     #[track_caller]
     pub fn spread(self, op: &str, axes: usize, x: &Raw, weight: &Raw, shape: [usize; 4]) -> Result<Raw> {
         let geometry = x.zeros_of(&shape).and_then(|input| self.geometry(axes, &input, weight, None));
-        input_gradient(geometry.map_err(|error| error.within(op))?, weight, x)
+        input_gradient(geometry.map_err(|error| error.within(op))?, weight, x).map_err(|error| error.within(op))
     }
 
     /// Checks the settings, and the weight's shape against them.

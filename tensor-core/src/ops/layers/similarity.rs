@@ -7,6 +7,10 @@ use crate::ops::scatter_reduce::with_gradient_of;
 use crate::ops::working::WorkingFloat;
 use crate::tensor::{Raw, Tensor};
 
+tensor_core_macros::define_ops! {
+    fn unit_product<T: Float>(a: T, of_a: T, b: T, of_b: T) -> T { a / of_a * (b / of_b) }
+}
+
 /// Divides each vector along `axis` by its `p`-norm, or by `eps` if that is greater. PyTorch's defaults are 2, 1 and
 /// 1e-12.
 #[track_caller]
@@ -27,6 +31,6 @@ pub fn cosine_similarity<T: Float>(a: &Tensor<T>, b: &Tensor<T>, axis: impl Axis
     let [a, b] = both.map(Raw::typed::<WorkingFloat<T>>);
     let (of_a, of_b) = (a.norm(Keep(axis)), b.norm(Keep(axis)));
     // As in PyTorch, the gradient does not see the bound.
-    let a = a / with_gradient_of(&of_a.clamp_min(eps), &of_a);
-    (a * (b / with_gradient_of(&of_b.clamp_min(eps), &of_b))).sum(axis).cast()
+    let (of_a, of_b) = (with_gradient_of(&of_a.clamp_min(eps), &of_a), with_gradient_of(&of_b.clamp_min(eps), &of_b));
+    unit_product(&a, of_a, b, of_b).sum(axis).cast()
 }

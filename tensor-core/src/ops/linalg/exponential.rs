@@ -7,6 +7,12 @@ use crate::ops::working::Working;
 use crate::tensor::{Tensor, trace};
 use std::panic::Location;
 
+tensor_core_macros::define_ops! {
+    fn line<T: Differentiable>(a: T, identity: bool, slope: T, offset: T) -> T {
+        if identity { a * slope + offset } else { a * slope }
+    }
+}
+
 /// `I + a + a²/2 + ..` for each matrix. One that holds a NaN or an infinity gives NaN.
 ///
 /// # Panics
@@ -37,10 +43,16 @@ pub fn matrix_exp<T: Differentiable>(a: &Tensor<T>) -> Tensor<T> {
 #[track_caller]
 fn series<T: Differentiable>(a: &Tensor<T>) -> Tensor<T> {
     let square = a.matmul(a);
-    let (cube, fourth, identity) = (square.matmul(a), square.matmul(&square), on_diagonal(a).cast::<T>());
+    let (fourth, identity) = (square.matmul(&square), on_diagonal(a));
     let weight = |power: u32| (1..=power).map(f64::from).product::<f64>().recip();
-    let four =
-        |at: u32| &cube * weight(at + 3) + &square * weight(at + 2) + a * weight(at + 1) + &identity * weight(at);
-    let last = if T::DTYPE.part() == DType::Float64 { 16 } else { 8 };
-    (0..last).step_by(4).rev().fold(four(last), |higher, at| higher.matmul(&fourth) + four(at))
+    let mut sum: Option<Tensor<T>> = None;
+    for at in (0..if T::DTYPE.part() == DType::Float64 { 20 } else { 12 }).step_by(4).rev() {
+        let mut terms = square.matmul(line(a, &identity, weight(at + 3), weight(at + 2)));
+        terms += line(a, &identity, weight(at + 1), weight(at));
+        if let Some(higher) = sum {
+            terms += higher.matmul(&fourth);
+        }
+        sum = Some(terms);
+    }
+    sum.expect("there is a term")
 }

@@ -56,6 +56,7 @@ pub fn run<T: Element, const N: usize>(
             Fault::Singular(pivot) => format!("is singular: pivot {pivot} is zero"),
             Fault::Indefinite(order) => format!("is not positive definite: its leading minor of order {order} is not"),
             Fault::NotFinite => "holds a NaN or an infinity".into(),
+            Fault::Memory(bytes) => bail!(Memory, "{op}: can't allocate {bytes} bytes of working memory"),
             Fault::NoConvergence => "made the iteration fail to converge".into(),
         };
         let place = if batch.is_empty() { String::new() } else { format!(" at {:?}", position(place, batch)) };

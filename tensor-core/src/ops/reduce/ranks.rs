@@ -22,7 +22,11 @@ impl<T: Element> Tensor<T> {
     {
         let along = Along::new("median", &axes, &self.raw).or_panic();
         let rows = as_rows("median", &self.raw, &along).or_panic().typed::<T>();
-        let found = if rows.raw.trace.is_some() { None } else { search::medians(&rows.raw.array).or_panic() };
+        let found = if rows.raw.trace.is_some() {
+            None
+        } else {
+            search::medians(&rows.raw.array).map_err(|error| error.within("median")).or_panic()
+        };
         let settled = !T::DTYPE.is_float() || found.is_some() && rows.raw.origin.is_none();
         let mut median = match found {
             Some(positions) => rows.raw.detached().gather("median", -1, &positions.into()).or_panic().typed(),

@@ -45,7 +45,11 @@ impl<T: Element> Tensor<T> {
         T: Ordered,
     {
         let (x, at) = (&self.raw, axis_index(op, axis, self.raw.shape())?);
-        let found = if x.trace.is_some() { None } else { search::leaders(&x.array, at, greatest)? };
+        let found = if x.trace.is_some() {
+            None
+        } else {
+            search::leaders(&x.array, at, greatest).map_err(|error| error.within(op))?
+        };
         let positions = match found.map(|both| both.map(Raw::from)) {
             Some([values, positions]) if x.origin.is_none() => return Ok((values.typed(), positions.typed())),
             Some([_, positions]) => positions.typed(),
@@ -83,9 +87,16 @@ impl<T: Element> Tensor<T> {
 /// Each sum is kept relative to the greatest element so far.
 #[track_caller]
 fn rescaled_sums<F: Float>(x: &Tensor<F>, axis: usize) -> Result<Tensor<F>> {
-    let peaks = x.detach().cummax(axis).0;
-    let links = share(&shifted(&peaks.raw, axis, false, 0)?.typed::<F>().minimum(&peaks), &peaks);
-    Ok(unshared(&recurrence(&links.raw, &share(x, &peaks).raw, axis, false)?.typed::<F>(), peaks))
+    const OP: &str = "logcumsumexp";
+    let peaks = x.detach().leaders(OP, axis as i128, true)?.0;
+    let links = share(
+        &shifted(&peaks.raw, axis, false, 0).map_err(|error| error.within(OP))?.typed::<F>().minimum(&peaks),
+        &peaks,
+    );
+    Ok(unshared(
+        &recurrence(&links.raw, &share(x, &peaks).raw, axis, false).map_err(|error| error.within(OP))?.typed::<F>(),
+        peaks,
+    ))
 }
 
 /// After each step, an element holds the sum of twice as many.

@@ -9,6 +9,16 @@ use crate::tensor::Tensor;
 
 /// PyTorch's count of points, above which Euclidean distances come from a matrix product.
 const FEW_POINTS: usize = 25;
+/// How many differences are held at once, unless a gradient needs all.
+const DIFFERENCES: usize = 1 << 18;
+
+tensor_core_macros::define_ops! {
+    /// The distance of two points from their product and their squared lengths.
+    fn from_products<T: Float>(product: T, first: T, second: T) -> T {
+        let square = first + second - 2 * product;
+        if square <= 0 { 0 } else { square.sqrt() }
+    }
+}
 
 impl<T: Element> Tensor<T> {
     /// The [`sum`](Self::sum) of the elements that are not NaN.
@@ -53,7 +63,7 @@ impl<T: Element> Tensor<T> {
     /// batch axes broadcast, and the gradient of a distance of 0 is 0.
     ///
     /// As in PyTorch, `p = 2` with more than 25 points on a side takes a matrix product, which loses half of the
-    /// digits of a distance that is small beside the points. Otherwise it holds all `m * n * d` differences.
+    /// digits of a distance that is small beside the points.
     ///
     /// # Panics
     /// If `p` is negative, or the shapes don't go together.
@@ -70,12 +80,16 @@ impl<T: Element> Tensor<T> {
         };
         assert!(p >= 0.0, "cdist: p can't be negative, but it is {p}");
         let (a, b) = (self.cast::<WorkingFloat<T>>(), other.cast::<WorkingFloat<T>>());
-        if p != 2.0 || points <= FEW_POINTS {
-            return (a.unsqueeze(-2) - b.unsqueeze(-3)).norm_p(p, -1).cast();
+        if p == 2.0 && points > FEW_POINTS {
+            let (products, others) = (a.matmul(b.transpose(-2, -1)), b.square().sum(-1).unsqueeze(-2));
+            return from_products(&products, a.square().sum(Keep(-1)), others).cast();
         }
-        let lengths = a.square().sum(Keep(-1)) + b.square().sum(-1).unsqueeze(-2);
-        let squares = lengths + (a * -2).matmul(b.transpose(-2, -1));
-        let touch = squares.le(0);
-        squares.masked_fill(&touch, 1).sqrt().masked_fill(&touch, 0).cast()
+        let (rows, others) = (a.unsqueeze(-2), b.unsqueeze(-3));
+        let block = (DIFFERENCES / b.raw.array.numel().max(1)).max(1);
+        if a.raw.trace.is_some() || left[left.len() - 2] <= block {
+            return (rows - others).norm_p(p, -1).cast();
+        }
+        let blocks: Vec<_> = rows.split(block, -3).into_iter().map(|rows| (rows - &others).norm_p(p, -1)).collect();
+        Tensor::cat(&blocks, -2).cast()
     }
 }

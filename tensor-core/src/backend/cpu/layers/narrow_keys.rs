@@ -3,27 +3,30 @@
 use super::attention::{Attention, KERNELS};
 use crate::backend::Array;
 use crate::backend::cpu::threads;
+use crate::dtype::{DType, Element};
 use crate::error::Result;
 use crate::layout::{Dims, Layout};
 
 /// Each head is widened just before it is read, so the wide copy stays in the processor's cache.
 pub fn attend(job: &Attention) -> Result<Array> {
-    let (shape, dtype) = (job.query.shape(), job.query.dtype());
-    let leading = &shape[..shape.len() - 2];
-    let mut heads: Vec<Option<Result<Array>>> = (0..leading.iter().product()).map(|_| None).collect();
-    let one = |head: usize| {
-        let of = |array: &Array| matrix(array, head);
-        let (key, value) = (&of(job.key)?.cast(dtype)?, &of(job.value)?.cast(dtype)?);
-        let (query, bias, keep) = (&of(job.query)?, job.bias.map(of).transpose()?, job.keep.map(of).transpose()?);
-        (KERNELS.at(dtype).forward)(&Attention { query, key, value, bias: bias.as_ref(), keep: keep.as_ref(), ..*job })
-    };
-    threads::for_parts(&mut heads, 1, 1, &|first, part| {
-        (first..).zip(part).for_each(|(head, result)| *result = Some(one(head)));
-    });
-    let heads = heads.into_iter().flatten().collect::<Result<Vec<Array>>>()?;
-    let (queries, width) = (heads[0].shape()[0], heads[0].shape()[1]);
-    let joined = Array::concatenate(job.query.kind(), &[heads.len() * queries, width], 0, &Vec::from_iter(&heads))?;
-    joined.reshape(&[leading, &[queries, width]].concat())
+    if job.query.dtype() == DType::Float64 { by_head::<f64>(job) } else { by_head::<f32>(job) }
+}
+
+fn by_head<F: Element>(job: &Attention) -> Result<Array> {
+    let (mut shape, last) = (Dims::from_slice(job.query.shape()), job.query.shape().len() - 1);
+    shape[last] = job.value.shape()[last];
+    let (mut result, each) = (Array::zeros(job.query.kind(), &shape)?, shape[last - 1] * shape[last]);
+    threads::try_parts(result.data_mut::<F>().expect("the array is new"), each, 1, |first, part| {
+        for (head, to) in (first..).zip(part.chunks_mut(each)) {
+            let of = |array: &Array| matrix(array, head);
+            let (query, key, value) = (&of(job.query)?, &of(job.key)?.cast(F::DTYPE)?, &of(job.value)?.cast(F::DTYPE)?);
+            let (bias, keep) = (job.bias.map(of).transpose()?, job.keep.map(of).transpose()?);
+            let one = Attention { query, key, value, bias: bias.as_ref(), keep: keep.as_ref(), ..*job };
+            to.copy_from_slice((KERNELS.of::<F>().forward)(&one)?.data());
+        }
+        Ok(())
+    })?;
+    Ok(result)
 }
 
 fn matrix(array: &Array, mut head: usize) -> Result<Array> {

@@ -1,8 +1,8 @@
 //! A sparse linear map along one axis, for resizing and adaptive pooling.
 
 use super::{Fresh, GRAIN, Lane, vectorized, zeroed};
-use crate::backend::Array;
 use crate::backend::cpu::threads;
+use crate::backend::{Array, filled};
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
 
@@ -22,21 +22,21 @@ struct Sparse<F> {
 }
 
 impl<F: Lane> Sparse<F> {
-    fn new(positions: &Array, weights: &Array, len: usize, transposed: bool) -> Sparse<F> {
+    fn new(positions: &Array, weights: &Array, len: usize, transposed: bool) -> Result<Sparse<F>> {
         let each = positions.shape()[1];
         let all = positions.data::<i64>().iter().zip(weights.data::<F>()).enumerate();
         let all = all.filter(|(_, (_, weight))| **weight != F::ZERO).map(|(at, (&position, &weight))| {
             if transposed { (position as usize, at / each, weight) } else { (at / each, position as usize, weight) }
         });
-        let mut starts = vec![0; len + 2];
+        let mut starts = filled(0, len + 2)?;
         all.clone().for_each(|(to, ..)| starts[to + 2] += 1);
         (2..len + 2).for_each(|to| starts[to] += starts[to - 1]);
-        let mut taps = vec![(0, F::ZERO); starts[len + 1]];
+        let mut taps = filled((0, F::ZERO), starts[len + 1])?;
         for (to, from, weight) in all {
             taps[starts[to + 1]] = (from, weight);
             starts[to + 1] += 1;
         }
-        Sparse { starts, taps }
+        Ok(Sparse { starts, taps })
     }
 
     #[inline(always)]
@@ -47,7 +47,7 @@ impl<F: Lane> Sparse<F> {
 
 fn resample<F: Lane>([x, positions, weights]: [&Array; 3], len: usize, transposed: bool) -> Result<Array> {
     let (x, map) =
-        (x.contiguous()?, Sparse::<F>::new(&positions.contiguous()?, &weights.contiguous()?, len, transposed));
+        (x.contiguous()?, Sparse::<F>::new(&positions.contiguous()?, &weights.contiguous()?, len, transposed)?);
     let [outer, size, inner] = x.shape().try_into().expect("it has three axes");
     let (result, x) = (Fresh::<F>::new(&[outer, len, inner])?, x.data::<F>());
     if inner == 1 {

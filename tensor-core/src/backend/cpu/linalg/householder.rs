@@ -3,42 +3,46 @@
 //! faer's own QR skips a column whose remainder is below `16 * rows * epsilon` of its norm. In f32 that loses up
 //! to 0.2% of a column of 1,000 rows.
 
-use super::Field;
+use super::{Fault, Field, zeros};
 use faer::linalg::matmul::matmul;
 use faer::reborrow::{Reborrow, ReborrowMut};
-use faer::{Accum, Mat, MatMut, MatRef, Par};
+use faer::{Accum, MatMut, MatRef, Par};
 use num_complex::Complex;
 
 /// The columns that are reflected together.
 const PANEL: usize = 32;
 
 /// Fills `q` and `r`, which are zero, and spoils `a`.
-pub fn qr<T: Field>(mut a: MatMut<T>, mut q: MatMut<T>, mut r: MatMut<T>) {
+pub fn qr<T: Field>(mut a: MatMut<T>, mut q: MatMut<T>, mut r: MatMut<T>) -> Result<(), Fault> {
     let (rows, size) = q.shape();
     let mut panels = Vec::new();
     for start in (0..size).step_by(PANEL) {
         let width = PANEL.min(size - start);
-        let (mut v, mut t) = (Mat::zeros(rows - start, width), Mat::zeros(width, width));
+        let (mut v, mut t) = (zeros(rows - start, width)?, zeros(width, width)?);
         let (panel, rest) = a.rb_mut().get_mut(start.., start..).split_at_col_mut(width);
-        factor(panel, v.as_mut(), t.as_mut());
-        reflect(v.as_ref(), t.adjoint().to_owned().as_ref(), rest);
+        factor(panel, v.as_mut(), t.as_mut())?;
+        reflect(v.as_ref(), t.adjoint().to_owned().as_ref(), rest)?;
         panels.push((start, v, t));
     }
     r.copy_from_triangular_upper(a.rb().get(..size, ..));
     q.rb_mut().diagonal_mut().fill(T::cast_from_f64(1.0));
     for (start, v, t) in panels.into_iter().rev() {
-        reflect(v.as_ref(), t.as_ref(), q.rb_mut().get_mut(start.., start..));
+        reflect(v.as_ref(), t.as_ref(), q.rb_mut().get_mut(start.., start..))?;
     }
+    Ok(())
 }
 
 /// Multiplies `target` by `I - v t vᴴ`.
-fn reflect<T: Field>(v: MatRef<T>, t: MatRef<T>, target: MatMut<T>) {
-    let weights = t * (v.adjoint() * target.rb());
+fn reflect<T: Field>(v: MatRef<T>, t: MatRef<T>, target: MatMut<T>) -> Result<(), Fault> {
+    let (mut overlaps, mut weights) = (zeros(t.nrows(), target.ncols())?, zeros(t.nrows(), target.ncols())?);
+    matmul(overlaps.as_mut(), Accum::Replace, v.adjoint(), target.rb(), T::cast_from_f64(1.0), Par::Seq);
+    matmul(weights.as_mut(), Accum::Replace, t, overlaps, T::cast_from_f64(1.0), Par::Seq);
     matmul(target, Accum::Add, v, weights, T::cast_from_f64(-1.0), Par::Seq);
+    Ok(())
 }
 
 /// Finds `v` and `t` for which `a` is `(I - v t vᴴ) r`, and leaves `r` in the upper triangle of `a`.
-fn factor<T: Field>(mut a: MatMut<T>, mut v: MatMut<T>, mut t: MatMut<T>) {
+fn factor<T: Field>(mut a: MatMut<T>, mut v: MatMut<T>, mut t: MatMut<T>) -> Result<(), Fault> {
     let half = a.ncols() / 2;
     if half == 0 {
         v[(0, 0)] = T::cast_from_f64(1.0);
@@ -50,14 +54,15 @@ fn factor<T: Field>(mut a: MatMut<T>, mut v: MatMut<T>, mut t: MatMut<T>) {
             (1..a.nrows()).for_each(|row| v[(row, 0)] = narrow(wide(a[(row, 0)]) / image * scale));
             (a[(0, 0)], t[(0, 0)]) = (narrow(image.into()), narrow(strength));
         }
-        return;
+        return Ok(());
     }
     let ((left, mut right), (mut v1, mut v2)) = (a.split_at_col_mut(half), v.split_at_col_mut(half));
     let (mut t1, corner, _, mut t2) = t.split_at_mut(half, half);
-    factor(left, v1.rb_mut(), t1.rb_mut());
-    reflect(v1.rb(), t1.rb().adjoint().to_owned().as_ref(), right.rb_mut());
-    factor(right.get_mut(half.., ..), v2.rb_mut().get_mut(half.., ..), t2.rb_mut());
+    factor(left, v1.rb_mut(), t1.rb_mut())?;
+    reflect(v1.rb(), t1.rb().adjoint().to_owned().as_ref(), right.rb_mut())?;
+    factor(right.get_mut(half.., ..), v2.rb_mut().get_mut(half.., ..), t2.rb_mut())?;
     matmul(corner, Accum::Replace, t1.rb() * (v1.rb().adjoint() * v2.rb()), t2.rb(), T::cast_from_f64(-1.0), Par::Seq);
+    Ok(())
 }
 
 pub fn wide<T: Field>(x: T) -> Complex<f64> {

@@ -1,13 +1,16 @@
-//! Matrix factorisations on faer. Each runs on one thread, and the matrices of a batch share our pool.
+//! Matrix factorisations on faer. faer starts no threads: the matrices of a batch, or the columns of one system,
+//! share our pool.
 
+mod elimination;
 mod householder;
 mod routines;
 
 use super::threads::{for_parts, num_threads};
 use crate::backend::Array;
 use crate::dtype::{DType, Element};
-use faer::MatMut;
+use faer::dyn_stack::{MemBuffer, StackReq};
 use faer::traits::ComplexField;
+use faer::{Mat, MatMut};
 use num_complex::Complex;
 use smallvec::SmallVec;
 
@@ -42,6 +45,8 @@ pub enum Fault {
     Indefinite(usize),
     NotFinite,
     NoConvergence,
+    /// This many bytes of working memory were refused.
+    Memory(usize),
 }
 
 trait Field: Element + ComplexField {}
@@ -91,6 +96,17 @@ fn batched<T: Field>(routine: Routine, arrays: &mut [Array]) -> Result<(), (usiz
         }
     });
     shares.iter().find_map(|share| share.fault).map_or(Ok(()), Err)
+}
+
+fn zeros<T: Field>(rows: usize, columns: usize) -> Result<Mat<T>, Fault> {
+    let mut matrix = Mat::new();
+    matrix.try_reserve(rows, columns).map_err(|_| Fault::Memory(rows * columns * size_of::<T>()))?;
+    matrix.resize_with(rows, columns, |_, _| T::default());
+    Ok(matrix)
+}
+
+fn scratch(need: StackReq) -> Result<MemBuffer, Fault> {
+    MemBuffer::try_new(need).map_err(|_| Fault::Memory(need.size_bytes()))
 }
 
 fn take<'a, T>(all: &mut &'a mut [T], len: usize) -> &'a mut [T] {

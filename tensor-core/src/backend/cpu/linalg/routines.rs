@@ -1,28 +1,24 @@
 //! Each routine, for one place of a batch.
 
+use super::elimination::{eliminate, substitute};
 use super::householder::{narrow, qr, wide};
-use super::{Fault, Field, Routine};
-use faer::dyn_stack::{MemBuffer, MemStack};
+use super::{Fault, Field, Routine, scratch, zeros};
+use faer::dyn_stack::MemStack;
 use faer::linalg::cholesky::llt::factor::{LltError, cholesky_in_place, cholesky_in_place_scratch};
 use faer::linalg::evd::{ComputeEigenvectors, self_adjoint_evd, self_adjoint_evd_scratch};
-use faer::linalg::lu::partial_pivoting::factor::{lu_in_place, lu_in_place_scratch};
 use faer::linalg::matmul::matmul;
 use faer::linalg::svd::{self, ComputeSvdVectors, SvdParams};
-use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_unit_lower_triangular_in_place};
 use faer::reborrow::ReborrowMut;
-use faer::{Accum, Auto, Mat, MatMut, MatRef, Par};
+use faer::{Accum, Auto, MatMut, MatRef, Par};
+
+/// Up to this order, plain loops are done before faer has set up.
+const SMALL: usize = 16;
 
 pub fn apply<T: Field>(routine: Routine, matrices: &mut [MatMut<T>]) -> Result<(), Fault> {
     match (routine, matrices) {
         (Routine::Solve { checked }, [a, b]) => {
-            let (order, _) = lu(a.rb_mut());
+            eliminate(a.rb_mut(), b.rb_mut());
             invertible(a.as_ref(), checked)?;
-            let mut column = Vec::with_capacity(order.len());
-            for mut target in b.rb_mut().col_iter_mut() {
-                column.extend(order.iter().map(|&row| target[row]));
-                target.rb_mut().iter_mut().zip(column.drain(..)).for_each(|(to, from)| *to = from);
-            }
-            substitute(a.as_ref(), b.rb_mut(), false, true);
             substitute(a.as_ref(), b.rb_mut(), true, false);
         }
         (Routine::Triangular { upper, unit, checked }, [a, b]) => {
@@ -30,21 +26,24 @@ pub fn apply<T: Field>(routine: Routine, matrices: &mut [MatMut<T>]) -> Result<(
             substitute(a.as_ref(), b.rb_mut(), upper, unit);
         }
         (Routine::Pivots, [a, pivots]) => {
-            let (_, swaps) = lu(a.rb_mut());
+            let swaps = eliminate(a.rb_mut(), pivots.rb_mut().get_mut(.., ..0));
             // What follows a zero pivot is NaN.
             if invertible(a.as_ref(), true).is_ok() {
                 pivots.rb_mut().col_mut(0).copy_from(a.as_ref().diagonal().column_vector());
                 pivots[(0, 0)] = if swaps % 2 == 1 { narrow(-wide(a[(0, 0)])) } else { a[(0, 0)] };
             }
         }
+        (Routine::Cholesky, [a]) if a.nrows() <= SMALL => small_cholesky(a.rb_mut())?,
         (Routine::Cholesky, [a]) => cholesky(a.rb_mut())?,
-        (Routine::Qr, [a, q, r]) => qr(a.rb_mut(), q.rb_mut(), r.rb_mut()),
+        (Routine::Qr, [a, q, r]) => qr(a.rb_mut(), q.rb_mut(), r.rb_mut())?,
         (Routine::Svd, [a, u, s, v]) => {
             let scale = normalize(a.rb_mut())?;
             if a.nrows() >= a.ncols() {
                 tall_svd(a.rb_mut(), u.rb_mut(), s.rb_mut(), v.rb_mut())?;
             } else {
-                tall_svd(a.as_ref().adjoint().to_owned().as_mut(), v.rb_mut(), s.rb_mut(), u.rb_mut())?;
+                let mut tall = zeros(a.ncols(), a.nrows())?;
+                tall.copy_from(a.as_ref().adjoint());
+                tall_svd(tall.as_mut(), v.rb_mut(), s.rb_mut(), u.rb_mut())?;
             }
             rescale(s.rb_mut(), scale);
         }
@@ -52,7 +51,7 @@ pub fn apply<T: Field>(routine: Routine, matrices: &mut [MatMut<T>]) -> Result<(
             keep_lower(a.rb_mut());
             let scale = normalize(a.rb_mut())?;
             let need = self_adjoint_evd_scratch::<T>(a.nrows(), ComputeEigenvectors::Yes, Par::Seq, Default::default());
-            let (diagonal, mut buffer) = (values.rb_mut().col_mut(0).as_diagonal_mut(), MemBuffer::new(need));
+            let (diagonal, mut buffer) = (values.rb_mut().col_mut(0).as_diagonal_mut(), scratch(need)?);
             let stack = MemStack::new(&mut buffer);
             self_adjoint_evd(a.as_ref(), diagonal, Some(vectors.rb_mut()), Par::Seq, stack, Default::default())
                 .map_err(|_| Fault::NoConvergence)?;
@@ -63,31 +62,30 @@ pub fn apply<T: Field>(routine: Routine, matrices: &mut [MatMut<T>]) -> Result<(
     Ok(())
 }
 
-/// Factors in place. Returns the row that each came from, and how many swaps that took.
-fn lu<T: Field>(a: MatMut<T>) -> (Vec<usize>, usize) {
-    let n = a.nrows();
-    let (mut order, mut inverse) = (vec![0usize; n], vec![0; n]);
-    let mut buffer = MemBuffer::new(lu_in_place_scratch::<usize, T>(n, n, Par::Seq, Default::default()));
-    let (info, _) = lu_in_place(a, &mut order, &mut inverse, Par::Seq, MemStack::new(&mut buffer), Default::default());
-    (order, info.transposition_count)
-}
-
 fn invertible<T: Field>(triangle: MatRef<T>, checked: bool) -> Result<(), Fault> {
     let zero = (0..triangle.nrows()).find(|&i| checked && triangle[(i, i)] == T::default());
     zero.map_or(Ok(()), |pivot| Err(Fault::Singular(pivot)))
 }
 
-fn substitute<T: Field>(a: MatRef<T>, b: MatMut<T>, upper: bool, unit: bool) {
-    let (a, b) = if upper { (a.reverse_rows_and_cols(), b.reverse_rows_mut()) } else { (a, b) };
-    if unit {
-        solve_unit_lower_triangular_in_place(a, b, Par::Seq);
-    } else {
-        solve_lower_triangular_in_place(a, b, Par::Seq);
+fn small_cholesky<T: Field>(mut a: MatMut<T>) -> Result<(), Fault> {
+    for j in 0..a.ncols() {
+        let pivot = wide(a[(j, j)]).re;
+        if !(pivot > 0.0 && pivot.is_finite()) {
+            return Err(Fault::Indefinite(j + 1));
+        }
+        let scale = T::cast_from_f64(pivot.sqrt().recip());
+        a[(j, j)] = T::cast_from_f64(pivot.sqrt());
+        for i in j + 1..a.nrows() {
+            let below = a[(i, j)] * scale;
+            (a[(i, j)], a[(j, i)]) = (below, T::default());
+            (j + 1..=i).for_each(|k| a[(i, k)] = a[(i, k)] - below * T::conj_impl(&a[(k, j)]));
+        }
     }
+    Ok(())
 }
 
 fn cholesky<T: Field>(mut a: MatMut<T>) -> Result<(), Fault> {
-    let mut buffer = MemBuffer::new(cholesky_in_place_scratch::<T>(a.nrows(), Par::Seq, Default::default()));
+    let mut buffer = scratch(cholesky_in_place_scratch::<T>(a.nrows(), Par::Seq, Default::default()))?;
     cholesky_in_place(a.rb_mut(), Default::default(), Par::Seq, MemStack::new(&mut buffer), Default::default())
         .map_err(|LltError::NonPositivePivot { index }| Fault::Indefinite(index + 1))?;
     keep_lower(a);
@@ -120,9 +118,9 @@ fn rescale<T: Field>(a: MatMut<T>, factor: f64) {
 fn tall_svd<T: Field>(a: MatMut<T>, u: MatMut<T>, s: MatMut<T>, v: MatMut<T>) -> Result<(), Fault> {
     let (rows, columns) = a.shape();
     if rows >= 2 * columns {
-        let (mut q, mut r) = (Mat::zeros(rows, columns), Mat::zeros(columns, columns));
-        let mut inner = r.clone();
-        qr(a, q.as_mut(), r.as_mut());
+        let (mut q, mut r) = (zeros(rows, columns)?, zeros(columns, columns)?);
+        let mut inner = zeros(columns, columns)?;
+        qr(a, q.as_mut(), r.as_mut())?;
         tall_svd(r.as_mut(), inner.as_mut(), s, v)?;
         matmul(u, Accum::Replace, q, inner, T::cast_from_f64(1.0), Par::Seq);
         return Ok(());
@@ -130,7 +128,7 @@ fn tall_svd<T: Field>(a: MatMut<T>, u: MatMut<T>, s: MatMut<T>, v: MatMut<T>) ->
     // faer must not take that step with its own QR.
     let settings = SvdParams { qr_ratio_threshold: f64::INFINITY, ..Auto::<T>::auto() };
     let thin = ComputeSvdVectors::Thin;
-    let mut buffer = MemBuffer::new(svd::svd_scratch::<T>(rows, columns, thin, thin, Par::Seq, settings.into()));
+    let mut buffer = scratch(svd::svd_scratch::<T>(rows, columns, thin, thin, Par::Seq, settings.into()))?;
     let (s, stack) = (s.col_mut(0).as_diagonal_mut(), MemStack::new(&mut buffer));
     svd::svd(a.as_ref(), s, Some(u), Some(v), Par::Seq, stack, settings.into()).map_err(|_| Fault::NoConvergence)
 }

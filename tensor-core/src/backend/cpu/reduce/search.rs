@@ -1,11 +1,13 @@
-//! Loops that compare the elements of contiguous rows: medians, running extremes and binary searches.
+//! Loops that compare the elements of contiguous rows: medians, running extremes, searches and counts.
 
 use super::Split;
 use super::order::KEYS;
-use crate::backend::Array;
 use crate::backend::cpu::threads;
-use crate::dtype::{Element, Ordered, Table, kind, table};
-use crate::error::Result;
+use crate::backend::{Array, filled, with_room};
+use crate::dtype::{DType, Element, Ordered, Table, kind, table};
+use crate::error::{Result, bail};
+use std::collections::HashSet;
+use std::hash::{BuildHasherDefault, Hasher};
 
 /// The fewest elements that are worth another thread.
 const GRAIN: usize = 4096;
@@ -39,9 +41,9 @@ fn leaders<T: Ordered>(x: &Array, axis: usize, greatest: bool) -> Result<[Array;
     let Split { len, inner, .. } = Split::at(x.shape(), axis);
     let (mut values, mut positions) = (x.copied()?, Array::zeros(kind::<i64>(), x.shape())?);
     let planes = values.data_mut::<T>().expect("the array is new").chunks_mut(len * inner);
-    let mut planes: Vec<_> =
-        planes.zip(positions.data_mut().expect("the array is new").chunks_mut(len * inner)).collect();
-    threads::for_parts(&mut planes, 1, GRAIN.div_ceil(len * inner), &|_, planes: &mut [(&mut [T], &mut [i64])]| {
+    let mut pairs = with_room(planes.len())?;
+    pairs.extend(planes.zip(positions.data_mut().expect("the array is new").chunks_mut(len * inner)));
+    threads::for_parts(&mut pairs, 1, GRAIN.div_ceil(len * inner), &|_, planes: &mut [(&mut [T], &mut [i64])]| {
         for (values, positions) in planes {
             for column in 0..inner {
                 let mut leader = (values[column], 0);
@@ -95,6 +97,15 @@ fn meet<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2
     threads::for_parts(all, size * inner, GRAIN, &|first, part| {
         for (plane, to) in (first..).zip(part.chunks_mut(size * inner)) {
             let (index, source) = (&index[plane * len * inner..][..len * inner], &source[plane * len * inner..]);
+            if inner == 1 {
+                for (&at, &new) in index.iter().zip(source) {
+                    // An extreme soon stops changing, so the branch is predicted.
+                    if beats(new, to[at as usize], greatest) {
+                        to[at as usize] = new;
+                    }
+                }
+                continue;
+            }
             for (index, source) in index.chunks(inner).zip(source.chunks(inner)) {
                 for (column, (&at, &new)) in index.iter().zip(source).enumerate() {
                     let old = &mut to[at as usize * inner + column];
@@ -109,18 +120,80 @@ fn meet<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2
 pub fn medians(rows: &Array) -> Result<Array> {
     let (&len, outer) = rows.shape().split_last().expect("it has an axis");
     let (mut result, fill) = (Array::zeros(kind::<i64>(), &[outer, &[1]].concat())?, KEYS.at(rows.dtype()));
-    threads::for_parts(result.data_mut().expect("the array is new"), 1, GRAIN.div_ceil(len), &|first, part| {
-        let (mut keys, mut shuffled) = (vec![0; len], vec![0; len]);
+    threads::try_parts(result.data_mut().expect("the array is new"), 1, GRAIN.div_ceil(len), |first, part| {
+        let mut keys = filled(0, len)?;
         for (row, position) in (first..).zip(part) {
             fill(rows, row * len, &mut keys);
-            // Of floats, only a NaN has a key that starts so.
-            let nan = keys.iter().position(|key| key >> 32 == u64::from(u32::MAX)).filter(|_| rows.dtype().is_float());
+            let nan = keys.iter().position(|&key| is_nan(rows, key));
             *position = nan.unwrap_or_else(|| {
-                shuffled.copy_from_slice(&keys);
-                let median = *shuffled.select_nth_unstable((len - 1) / 2).1;
+                let median = *keys.select_nth_unstable((len - 1) / 2).1;
+                fill(rows, row * len, &mut keys);
                 keys.iter().take_while(|&&key| key != median).count()
             }) as i64;
         }
-    });
+        Ok(())
+    })?;
     Ok(result)
+}
+
+/// One multiplication, whose halves are folded so that every bit of a key counts.
+#[derive(Default)]
+struct Folded(u64);
+
+impl Hasher for Folded {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+
+    fn write_u64(&mut self, key: u64) {
+        let product = u128::from(key ^ self.0) * 0x9e37_79b9_7f4a_7c15;
+        self.0 = (product >> 64) as u64 ^ product as u64;
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+/// Where an element is a NaN, or the first of its value.
+pub fn firsts(x: &Array) -> Result<Array> {
+    let (mut result, fill) = (Array::zeros(kind::<bool>(), x.shape())?, KEYS.at(x.dtype()));
+    let (mut seen, mut keys) = (HashSet::<u64, BuildHasherDefault<Folded>>::default(), [0; 256]);
+    for (block, part) in result.data_mut::<bool>().expect("the array is new").chunks_mut(keys.len()).enumerate() {
+        if seen.try_reserve(part.len()).is_err() {
+            bail!(Memory, "there is no memory for more than {} distinct values", seen.len());
+        }
+        fill(x, block * keys.len(), &mut keys[..part.len()]);
+        for (first, &key) in part.iter_mut().zip(&keys) {
+            *first = seen.insert(key) || is_nan(x, key);
+        }
+    }
+    Ok(result)
+}
+
+/// Of floats, only a NaN has a key that starts so.
+fn is_nan(x: &Array, key: u64) -> bool {
+    key >> 32 == u64::from(u32::MAX) && x.dtype().is_float()
+}
+
+/// How often each of 0, 1, 2 and so on occurs in a vector, in at least `len` counts. `None` if a value is negative.
+pub fn counts(values: &Array, len: usize) -> Result<Option<Array>> {
+    let (mut counts, mut len) = (filled(0i64, len)?, len);
+    for start in (0..values.numel()).step_by(GRAIN) {
+        let block = values.view(values.layout().slice(0, start, GRAIN.min(values.numel() - start), 1));
+        for &value in block.into_cast(DType::Int64)?.contiguous()?.data::<i64>() {
+            let Ok(bin) = usize::try_from(value) else { return Ok(None) };
+            if bin >= len {
+                len = bin.saturating_add(1);
+                if len > counts.len() {
+                    let mut more = filled(0, len.max(2 * counts.len()))?;
+                    more[..counts.len()].copy_from_slice(&counts);
+                    counts = more;
+                }
+            }
+            counts[bin] += 1;
+        }
+    }
+    counts.truncate(len);
+    Array::from_vec(counts, &[len]).map(Some)
 }

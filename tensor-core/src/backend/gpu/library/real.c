@@ -66,7 +66,7 @@ FN $T remainder_$T($T x, $T by) {
 FN $T shift_left_$T($T x, $T by) { return (u64)by < 8 * sizeof x ? ($T)(($U)x << by) : 0; }
 FN $T shift_right_$T($T x, $T by) { return (u64)by < 8 * sizeof x ? ($T)(x >> by) : ($T)-negative_$T(x); }
 
-//# float: sqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf floor ceil trunc
+//# float: sqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf exp2 floor ceil trunc
 FN $T $N_$T($T x) { return MATH_$T($N)(x); }
 
 //# float: pow atan2 hypot copysign fmod

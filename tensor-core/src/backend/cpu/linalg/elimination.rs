@@ -1,0 +1,92 @@
+//! Gaussian elimination and substitution, with the columns shared among our threads.
+//!
+//! The cuts depend on the sizes alone, so no result depends on the thread count.
+
+use super::Field;
+use crate::backend::cpu::threads::for_each;
+use faer::dyn_stack::{MemBuffer, MemStack};
+use faer::linalg::lu::partial_pivoting::factor::{lu_in_place, lu_in_place_scratch};
+use faer::linalg::matmul::matmul;
+use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_unit_lower_triangular_in_place};
+use faer::reborrow::{Reborrow, ReborrowMut};
+use faer::{Accum, MatMut, MatRef, Par};
+use std::sync::Mutex;
+
+/// The columns that are factored together, and that make one task.
+const PANEL: usize = 64;
+
+/// The row exchanges of a panel.
+struct Pivots {
+    /// Each row that has changed, and where its elements came from.
+    moves: Vec<(usize, usize)>,
+    swaps: usize,
+}
+
+/// Makes `a` upper triangular by partial pivoting, and takes the same steps in `b`. Returns how many swaps that took.
+/// Below the diagonal it leaves nothing of use.
+pub fn eliminate<T: Field>(mut a: MatMut<T>, mut b: MatMut<T>) -> usize {
+    let (n, mut swaps) = (a.nrows(), 0);
+    let mut pivots = factor(a.rb_mut().get_mut(.., ..PANEL.min(n)));
+    for start in (0..n).step_by(PANEL) {
+        let (panel, rest) = a.rb_mut().get_mut(start.., start..).split_at_col_mut(PANEL.min(n - start));
+        let (next, has_next) = (Mutex::new(None), rest.ncols() > 0);
+        for_panels([rest, b.rb_mut().get_mut(start.., ..)], &|task, mut columns| {
+            update(panel.rb(), &pivots, columns.rb_mut());
+            // The next panel is factored while the other columns are still being updated.
+            if task == 0 && has_next {
+                *next.lock().expect("one task takes it") = Some(factor(columns.get_mut(PANEL.., ..)));
+            }
+        });
+        swaps += pivots.swaps;
+        pivots = next.into_inner().expect("no task has panicked").unwrap_or(pivots);
+    }
+    swaps
+}
+
+/// Solves with one triangle of `a`, in place.
+pub fn substitute<T: Field>(a: MatRef<T>, b: MatMut<T>, upper: bool, unit: bool) {
+    let (a, b) = if upper { (a.reverse_rows_and_cols(), b.reverse_rows_mut()) } else { (a, b) };
+    let solve = if unit { solve_unit_lower_triangular_in_place } else { solve_lower_triangular_in_place };
+    for_panels([b], &|_, columns| solve(a, columns, Par::Seq));
+}
+
+/// Calls `work` on each run of columns, with its number.
+fn for_panels<T: Field, const N: usize>(matrices: [MatMut<T>; N], work: &(dyn Fn(usize, MatMut<T>) + Sync)) {
+    let mut panels = Vec::new();
+    for mut rest in matrices {
+        while rest.ncols() > 0 {
+            let width = PANEL.min(rest.ncols());
+            let (panel, others) = rest.split_at_col_mut(width);
+            panels.push(panel);
+            rest = others;
+        }
+    }
+    // They are taken in order, since the first may have more to do.
+    let (count, queue) = (panels.len(), Mutex::new(panels.into_iter().enumerate()));
+    for_each(count, &|_| {
+        let (task, panel) = queue.lock().expect("no task holds it").next().expect("there is one for each task");
+        work(task, panel);
+    });
+}
+
+fn factor<T: Field>(panel: MatMut<T>) -> Pivots {
+    let ((rows, columns), settings) = (panel.shape(), Default::default());
+    let (mut order, mut inverse) = (vec![0usize; rows], vec![0; rows]);
+    let mut buffer = MemBuffer::new(lu_in_place_scratch::<usize, T>(rows, columns, Par::Seq, settings));
+    let (info, _) = lu_in_place(panel, &mut order, &mut inverse, Par::Seq, MemStack::new(&mut buffer), settings);
+    let moves = order.into_iter().enumerate().filter(|(to, from)| to != from).collect();
+    Pivots { moves, swaps: info.transposition_count }
+}
+
+/// Takes the steps of a factored panel in other columns.
+fn update<T: Field>(panel: MatRef<T>, pivots: &Pivots, mut columns: MatMut<T>) {
+    let mut moved = Vec::with_capacity(pivots.moves.len());
+    for mut column in columns.rb_mut().col_iter_mut() {
+        moved.extend(pivots.moves.iter().map(|&(_, from)| column[from]));
+        pivots.moves.iter().zip(moved.drain(..)).for_each(|(&(to, _), value)| column[to] = value);
+    }
+    let ((triangle, below), (mut top, bottom)) =
+        (panel.split_at_row(panel.ncols()), columns.split_at_row_mut(panel.ncols()));
+    solve_unit_lower_triangular_in_place(triangle, top.rb_mut(), Par::Seq);
+    matmul(bottom, Accum::Add, below, top.rb(), T::cast_from_f64(-1.0), Par::Seq);
+}
