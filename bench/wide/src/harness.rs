@@ -1,0 +1,137 @@
+//! The inputs of the cases, and how one is timed or checked.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{cell::Cell, env, hint::black_box, sync::LazyLock, time::Instant};
+use tensor_core::prelude::*;
+
+pub type Work = Box<dyn FnMut() -> Vec<AnyTensor>>;
+
+pub const VOCABULARY: usize = 50257;
+const PERIOD: usize = 1_000_003;
+
+/// Uniform over [-2, 2), with the same bits as in wide_inputs.py.
+static POOL: LazyLock<Vec<f32>> = LazyLock::new(|| {
+    let mix = |x: u32| (x ^ (x >> 16)).wrapping_mul(0x45d9f3b);
+    (1..=PERIOD as u32).map(|i| (mix(mix(mix(i))) >> 8) as f32 / 4194304.0 - 2.0).collect()
+});
+
+thread_local! {
+    static OFFSET: Cell<usize> = const { Cell::new(0) };
+    pub static BACKWARD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The case's next input: both sides must draw theirs in the same order.
+pub fn data<T: Float>(shape: &[usize]) -> Tensor<T> {
+    let count: usize = shape.iter().product();
+    let mut start = OFFSET.replace((OFFSET.get() + 104_729) % PERIOD);
+    let mut values = Vec::with_capacity(count);
+    while values.len() < count {
+        values.extend_from_slice(&POOL[start..PERIOD.min(start + count - values.len())]);
+        start = 0;
+    }
+    // The product moves the values into memory that the library allocated.
+    (&Tensor::from_vec(values, shape) * 1.0).cast()
+}
+
+pub fn floats(shape: &[usize]) -> Tensor<f32> {
+    data(shape)
+}
+
+pub fn ids(limit: usize, shape: &[usize]) -> Tensor<i64> {
+    ((data::<f64>(shape) + 2.0) * (limit as f64 / 4.0)).long()
+}
+
+pub fn plain<U: Element>(mut run: impl FnMut() -> Tensor<U> + 'static) -> Work {
+    Box::new(move || vec![run().into()])
+}
+
+/// Runs forward; in a `_fwdbwd` case, also backward from a dense gradient to all the inputs.
+pub fn op<T: Float, const N: usize>(
+    inputs: [Tensor<T>; N],
+    run: impl Fn(&[Tensor<T>; N]) -> Tensor<T> + 'static,
+) -> Work {
+    if !BACKWARD.get() {
+        return plain(move || run(&inputs));
+    }
+    let (inputs, mut gradient) = (inputs.map(|x| x.with_grad()), None);
+    Box::new(move || {
+        inputs.iter().for_each(|x| x.zero_grad());
+        let y = run(&inputs);
+        y.backward_with(gradient.get_or_insert_with(|| data(y.shape())));
+        [y.detach()].into_iter().chain(inputs.iter().map(|x| x.grad().unwrap())).map(Into::into).collect()
+    })
+}
+
+/// The best batch after a warm-up, of two or more.
+fn microseconds(seconds: f64, work: &mut Work) -> f64 {
+    black_box(work());
+    let (begin, mut best, mut batches, mut calls) = (Instant::now(), f64::MAX, 0, 1);
+    while batches < 2 || begin.elapsed().as_secs_f64() + best * (calls as f64) < seconds {
+        let start = Instant::now();
+        for _ in 0..calls {
+            black_box(work());
+        }
+        best = best.min(start.elapsed().as_secs_f64() / calls as f64);
+        calls = ((0.002 / best) as usize).max(1);
+        batches += 1;
+    }
+    best * 1e6
+}
+
+/// Dtype, shape, contiguity, norm and a projection that depends on the order.
+fn digest(x: &AnyTensor) -> String {
+    let parts = x.cast::<Complex<f64>>();
+    let values = (parts.real() + parts.imag()).to_vec();
+    let norm = values.iter().map(|v| v * v).sum::<f64>().sqrt();
+    let projection: f64 = values.iter().zip(POOL.iter().rev().cycle()).map(|(v, w)| v * *w as f64).sum();
+    let contiguous = match x.dtype() {
+        DType::Float16 => x.cast::<f16>().is_contiguous(),
+        DType::BFloat16 => x.cast::<bf16>().is_contiguous(),
+        DType::Float64 => x.cast::<f64>().is_contiguous(),
+        DType::Int64 => x.cast::<i64>().is_contiguous(),
+        DType::Complex64 => x.cast::<Complex<f32>>().is_contiguous(),
+        DType::Bool => x.cast::<bool>().is_contiguous(),
+        _ => x.cast::<f32>().is_contiguous(),
+    };
+    serde_json::json!([x.dtype().to_string(), x.shape(), contiguous, norm, projection]).to_string()
+}
+
+pub struct Bench {
+    prefixes: String,
+    seconds: f64,
+    check: bool,
+}
+
+impl Bench {
+    pub fn from_arguments() -> Bench {
+        Bench {
+            prefixes: env::args().nth(1).unwrap_or_default(),
+            seconds: env::var("WIDE_SECONDS").map_or(0.22, |text| text.parse().expect("WIDE_SECONDS is a number")),
+            check: env::var("WIDE_CHECK").is_ok_and(|text| text == "1"),
+        }
+    }
+
+    pub fn case(&self, name: &str, make: impl FnOnce() -> Work) {
+        if self.prefixes.split(',').any(|prefix| name.starts_with(prefix)) {
+            let mut make = Some(make);
+            self.run(name, &mut || make.take().unwrap()());
+        }
+    }
+
+    fn run(&self, name: &str, make: &mut dyn FnMut() -> Work) {
+        OFFSET.set(0);
+        BACKWARD.set(name.ends_with("_fwdbwd"));
+        let mut measure = || {
+            let mut work = make();
+            if self.check {
+                // The second call shows that no state leaks from the first.
+                work();
+                return format!("[{}]", work().iter().map(digest).collect::<Vec<_>>().join(","));
+            }
+            format!("{:.3}", microseconds(self.seconds, &mut work))
+        };
+        let tracked = BACKWARD.get() || name.starts_with("optim/");
+        let result = catch_unwind(AssertUnwindSafe(|| if tracked { measure() } else { no_grad(measure) }));
+        println!("{name}\t{}", result.unwrap_or_else(|_| "fail".into()));
+    }
+}

@@ -1,0 +1,41 @@
+//! The wide benchmark: `wide [prefixes]` prints `name<TAB>microseconds`. `../wide.py` runs it beside PyTorch.
+//!
+//! `WIDE_SECONDS` sets the time for a case. `WIDE_CHECK=1` prints a digest of the results in place of the time.
+//! A `_fwdbwd` case runs backward too.
+
+mod everyday;
+mod harness;
+mod layers;
+mod tensors;
+
+use {everyday::*, layers::*, tensors::*};
+
+fn main() {
+    let bench = harness::Bench::from_arguments();
+    let families = [
+        matmul,
+        linear,
+        conv,
+        pool,
+        norm,
+        softmax,
+        attention,
+        reduce,
+        elementwise,
+        index,
+        sort,
+        random,
+        optimizers,
+        rnn,
+        files,
+        picks,
+        statistics,
+        special,
+        losses,
+        linalg,
+        fft,
+    ];
+    for family in families {
+        family(&bench);
+    }
+}
