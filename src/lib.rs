@@ -18,6 +18,8 @@ pages! {
     files: "docs/files.md",
     quantized: "docs/quantized.md",
     from_pytorch: "docs/from-pytorch.md",
+    indexing: "docs/indexing.md",
+    linalg: "docs/linalg.md",
     layers: "docs/layers.md",
     training: "docs/training.md",
 }
