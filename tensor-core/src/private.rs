@@ -1,16 +1,16 @@
 //! What generated code names. None of it is public API.
 
-pub use crate::backend::{Kernel, kernel};
+pub use crate::backend::{Kernel, kernel, row_kernel};
 pub use crate::dtype::dispatch::outside_class;
 pub use crate::dtype::{Differentiable, Element, Float, Table, kind};
 pub use crate::dtype::{match_dtype, types};
 pub use crate::formula::{
-    CastTo, Formula, Gate, Info, List, Mode, Value, accumulate, adjoint_of, constant, if_differentiable, integer,
-    or_zero, reads_through, retyped,
+    CastTo, Fit, Formula, Info, Like, List, Mode, Signature, Value, accumulate, adjoint_of, constant, either,
+    if_differentiable, in_arm, integer, merge, only, or_zero, reads_through, retyped, takes,
 };
 pub use crate::nn::fields::Field;
 pub use crate::nn::{Module, Visitor, VisitorMut};
-pub use crate::ops::elementwise::{apply, apply_all};
+pub use crate::ops::elementwise::{apply, apply_all, apply_in_place, target};
 pub use crate::ops::{Expected, Tolerance};
 pub use crate::tensor::{Operand, Tensor, argument};
 
@@ -22,11 +22,13 @@ pub mod control {
 }
 
 /// The ops that a formula calls as operators and methods.
-pub mod built_in_ops {
-    pub use crate::formula::detach;
+pub mod methods {
+    pub use crate::formula::rows::*;
+    pub use crate::formula::{detach, wide};
     pub use crate::ops::cast::conversions::*;
     pub use crate::ops::elementwise::in_formulas::*;
     pub use crate::ops::elementwise::*;
+    pub use crate::ops::reduce::softmax::{log_softmax, logsumexp, softmax};
 }
 
 /// Puts the dtype back on a result of an op.

@@ -118,7 +118,9 @@ fn names_an_op(message: &str) -> bool {
 fn replay(row: &Row, case: &Case, layouts: &[Layout]) -> Outcome {
     let inputs = placed(&case.inputs, layouts, 0);
     if case.refused {
-        return match caught(|| row.run(case, &inputs)) {
+        // A device raises an error in the data at the next read.
+        let read = |outputs: Vec<AnyTensor>| outputs.iter().for_each(|output| drop(output.to(Device::Cpu)));
+        return match caught(|| read(row.run(case, &inputs))) {
             Ok(_) => Err("no error, where PyTorch raises one".into()),
             // Ours start with the op's name. Rust's own, such as an index out of bounds, would be a crash.
             Err(message) if names_an_op(&message) => Ok(()),

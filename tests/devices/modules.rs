@@ -48,7 +48,8 @@ fn values<T: Element>(state: TensorMap) -> Vec<Tensor<T>> {
 fn training_follows_the_cpu_without_a_wait_or_a_leak() {
     assert_close_on_both(1e-9, || {
         let (mut net, mut optimizer, ids) = (Net::<f64>::new(), Sgd::new(0.1).momentum(0.9), ids());
-        let (first, before) = (net.step(&mut optimizer, &ids).cpu(), ids.device().stats());
+        let first = net.step(&mut optimizer, &ids).cpu();
+        let before = ids.device().stats();
         (0..3).for_each(|_| drop(net.step(&mut optimizer, &ids)));
         let after = ids.device().stats();
         assert_eq!((after.downloads, after.memory), (before.downloads, before.memory));

@@ -64,7 +64,7 @@ impl Saved {
     }
 }
 
-/// Floats may differ in their last digits, as a user's op is no longer fused once it is reloaded.
+/// Floats may differ in their last digits, as a user's op runs from its formula once it is reloaded.
 fn same(got: &AnyTensor, wanted: &AnyTensor) -> bool {
     let tolerance = match wanted.dtype() {
         _ if (got.dtype(), got.shape()) != (wanted.dtype(), wanted.shape()) => return false,

@@ -8,4 +8,5 @@ mod models;
 mod ops;
 mod random;
 mod refusals;
+mod rows;
 mod rust_syntax;

@@ -1,6 +1,6 @@
 //! Safe code that gives a tensor another dtype than its own, through sealed or hidden items, panics.
 
-use tensor_core::__private::{apply, apply_all, argument, built_in_ops::add, tensor};
+use tensor_core::__private::{apply, apply_all, argument, methods::add, tensor};
 use tensor_core::autograd::{GradInputs, Tensors};
 use tensor_core::prelude::*;
 

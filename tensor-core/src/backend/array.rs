@@ -98,7 +98,7 @@ impl Array {
 
     /// # Safety
     /// As for [`uninit`](Self::uninit).
-    unsafe fn uninit_on(gpu: Option<&'static Gpu>, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
+    pub(super) unsafe fn uninit_on(gpu: Option<&'static Gpu>, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
         // SAFETY: the caller's.
         gpu.map_or_else(|| unsafe { Array::uninit(kind, shape) }, |gpu| Array::on_gpu(gpu, kind, shape))
     }
@@ -401,6 +401,17 @@ impl Array {
             }
             Ok(copy)
         }
+    }
+
+    /// Writes the cast of an array of this shape and device, where the elements are. Nothing else may hold them.
+    pub fn overwrite_with_cast(&mut self, from: &Array) -> Result<()> {
+        assert!(self.is_writable() && layout::same_shape(self.shape(), from.shape()) && self.device() == from.device());
+        match self.gpu() {
+            // SAFETY: as just checked.
+            None => unsafe { CASTS.at(from.dtype()).at(self.dtype()).run_into(from, self) },
+            Some(gpu) => gpu.map(super::gpu::Source::Cast, &[super::gpu::Feed::Array(from)], &[self], None)?,
+        }
+        Ok(())
     }
 
     /// Copies first if the elements can't be changed where they are.

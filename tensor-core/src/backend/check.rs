@@ -18,7 +18,12 @@ pub enum Check {
     Probability,
     /// Elementwise kernels check it themselves.
     Divisor,
+    /// A kernel over the rows along an axis checks its indices and its divisors itself.
+    Rows { axis: usize, shape: Dims },
 }
+
+/// The position with which a kernel over rows reports a zero divisor. Any other is a bad index's.
+pub(super) const OF_DIVISOR: usize = 0;
 
 /// A check, and the op that makes it.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -54,6 +59,10 @@ impl Check {
                 let bad = Scalar::Float(f64::from_bits(bits));
                 (ErrorKind::Value, format!("a probability must be from 0 to 1, but one is {bad}"))
             }
+            Check::Rows { .. } if position == OF_DIVISOR => return Check::Divisor.error(position, bits),
+            Check::Rows { axis, shape } => {
+                return Check::Index { axis: *axis, shape: shape.clone(), signed: true }.error(position, bits);
+            }
             Check::Divisor => (ErrorKind::Value, "integer division by zero".into()),
         };
         Error::new(kind, message)
@@ -73,7 +82,7 @@ pub fn check(values: &Array, site: Site) -> Result<()> {
         Check::Index { axis, ref shape, .. } => (DType::Int64, shape[axis] as i64 - 1),
         Check::Length { steps } => (DType::Int64, steps as i64),
         Check::Probability => (DType::Float64, 1f64.to_bits() as i64),
-        Check::Divisor => unreachable!("it is no range"),
+        Check::Divisor | Check::Rows { .. } => unreachable!("it is no range"),
     };
     assert!(values.dtype() == dtype && values.layout().is_contiguous());
     let bad = match values.gpu() {

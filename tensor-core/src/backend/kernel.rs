@@ -11,15 +11,15 @@ use super::gpu::{self, Feed, Gpu};
 use crate::dtype::level::Level;
 use crate::dtype::{Bits, DType, Element, Kind};
 use crate::error::Result;
-use crate::formula::{Formula, Handle, Info, Recorded, Tape, ZERO_DIVISOR, record_backward, record_forward};
-use crate::ir::Map;
+use crate::formula::{Formula, Info, Tape, ZERO_DIVISOR, record_backward, record_forward};
 use crate::layout::{same_shape, stretches_to};
 use smallvec::SmallVec;
 
-/// One elementwise op at one dtype, with its types erased.
+/// One op at one dtype, with its types erased.
 pub struct Kernel {
     pub(crate) info: &'static Info,
-    forward: Loop,
+    /// An op over rows has no loops: it runs as a [`Routine`](super::Routine).
+    pub(super) forward: Option<Loop>,
     /// For bf16 arithmetic, a loop that converts as it goes.
     forward_bf16: Option<Loop>,
     /// The gradients of all inputs, and of the first alone: the others are often plain numbers.
@@ -43,6 +43,12 @@ pub enum Input<'a> {
 #[inline]
 pub fn kernel<F: Compilable<G>, G>() -> &'static Kernel {
     const { &Kernel::of::<F, G, G>() }
+}
+
+/// Likewise, for an op over rows.
+#[inline]
+pub fn row_kernel<F: Formula<G>, G>() -> &'static Kernel {
+    const { &Kernel::of_rows::<F, G, G>() }
 }
 
 /// A formula whose dtypes can be the operands of a loop, as those of every formula can.
@@ -78,7 +84,7 @@ impl Kernel {
         let first = if info.inputs.len() > 1 { Loop::of::<Backward<F, Compute, true>>(widest) } else { all };
         Kernel {
             info,
-            forward: Loop::of::<Forward<F, Compute>>(widest),
+            forward: Some(Loop::of::<Forward<F, Compute>>(widest)),
             forward_bf16: if all_bf16 && info.basic {
                 Some(Loop::of::<Bf16Pairs<F, Compute>>(Level::Avx512))
             } else {
@@ -94,13 +100,30 @@ impl Kernel {
         }
     }
 
+    /// Likewise, for an op over rows.
+    pub const fn of_rows<F: Formula<G> + Formula<Compute>, G, Compute>() -> Kernel {
+        Kernel {
+            info: <F as Formula<G>>::INFO,
+            forward: None,
+            forward_bf16: None,
+            backward: None,
+            record_forward: record_forward::<F, Compute>,
+            record_backward: Some(record_backward::<F, Compute>),
+        }
+    }
+
+    #[inline(always)]
+    fn body(&self) -> &Loop {
+        self.forward.as_ref().expect("the op is elementwise")
+    }
+
     /// For the kernel of `exp`: where it computes in f32, its forward loop is the one that is written by hand.
     pub(crate) const fn with_exp_run(self) -> Kernel {
         #[cfg(target_arch = "x86_64")]
-        if let ([input], [result]) = (self.info.inputs, self.info.results)
+        if let ([input], [result], Some(forward)) = (self.info.inputs, self.info.results, self.forward)
             && matches!((input.dtype.compute(), result.dtype.compute()), (DType::Float32, DType::Float32))
         {
-            return Kernel { forward: self.forward.with_avx512::<super::cpu::exp_run::ExpRun>(), ..self };
+            return Kernel { forward: Some(forward.with_avx512::<super::cpu::exp_run::ExpRun>()), ..self };
         }
         self
     }
@@ -120,10 +143,15 @@ impl Kernel {
         assert_eq!(inputs.len(), input_kinds.len());
         let gpu = common(inputs.iter().filter_map(Input::array))?;
         let (mut results, mut overwritten) = (Arrays::new(), 0u128);
-        'results: for kind in *result_kinds {
+        let (written, returned) =
+            (self.info.signature.written, result_kinds.len() - self.info.signature.written.count_ones() as usize);
+        'results: for (j, kind) in result_kinds.iter().enumerate() {
             for (i, input) in inputs.iter_mut().enumerate() {
+                // An input that is `&mut` is for its own new value alone.
+                let is_free = written >> i & 1 == 0 || j == returned + (written & ((1 << i) - 1)).count_ones() as usize;
                 // The clone makes the array shared, so no second result takes it.
                 if let Input::Owned(array) = input
+                    && is_free
                     && std::ptr::eq(array.kind(), *kind)
                     && same_shape(array.shape(), shape)
                     && (any_layout || array.fills_buffer())
@@ -162,7 +190,7 @@ impl Kernel {
             operands.iter_mut().for_each(|operand| operand.kind = result_kinds[0]);
         }
         // SAFETY: `Forward` takes the inputs and then the results, and `operand` checked the inputs.
-        let flags = unsafe { elementwise::run(direct.unwrap_or(&self.forward), &results[0], &operands) };
+        let flags = unsafe { elementwise::run(direct.unwrap_or(self.body()), &results[0], &operands) };
         drop(operands);
         if flags & ZERO_DIVISOR == 0 || lenient { Ok(results) } else { Err(Check::Divisor.error(0, 0)) }
     }
@@ -171,7 +199,8 @@ impl Kernel {
     /// Most small ops are, and the bookkeeping of [`forward`](Self::forward) would take most of their time.
     #[inline(always)]
     pub(crate) fn forward_dense<'a>(&self, inputs: impl ExactSizeIterator<Item = Option<&'a Array>>) -> Option<Array> {
-        let (Info { inputs: kinds, results: [kind], .. }, count) = (self.info, inputs.len()) else {
+        let (Info { inputs: kinds, results: [kind], .. }, Some(body), count) = (self.info, &self.forward, inputs.len())
+        else {
             return None;
         };
         let (mut pointers, mut first) = ([std::ptr::null_mut(); 4], None);
@@ -196,7 +225,7 @@ impl Kernel {
         unsafe {
             let result = Array::uninit_like(kind, first?.shape(), first.into_iter()).ok()?;
             pointers[count] = result.as_mut_ptr();
-            (self.forward.run(&pointers, result.numel()) & ZERO_DIVISOR == 0).then_some(result)
+            (body.run(&pointers, result.numel()) & ZERO_DIVISOR == 0).then_some(result)
         }
     }
 
@@ -266,32 +295,13 @@ fn launch<'a>(
     results: impl Iterator<Item = &'a Array>,
     site: Option<super::Site>,
 ) -> Result<()> {
-    let feed = |(input, kind): (&'a Input, &Kind)| match (input, input.array()) {
-        (_, Some(array)) => {
-            assert!(std::ptr::eq(array.kind(), kind), "an op is given its own dtypes");
-            Feed::of(array)
-        }
-        (Input::Number(bits), _) => Ok(Feed::Number(kind.dtype, *bits)),
-        _ => Ok(Feed::Number(kind.dtype, Bits::default())),
-    };
+    let feed = |(input, kind): (&'a Input, &Kind)| input.feed(kind.dtype);
     gpu.map(
         source,
         &inputs.map(feed).collect::<Result<SmallVec<[_; 8]>>>()?,
         &results.collect::<SmallVec<[_; 4]>>(),
         site,
     )
-}
-
-/// Runs an op by its formula alone, as one kernel. `None` on the CPU, which has no compiler at hand.
-#[track_caller]
-pub fn run_formula(op: &'static str, map: &Map, shape: &[usize], inputs: &[Array]) -> Result<Option<Vec<Array>>> {
-    let Some(gpu) = common(inputs.iter())? else { return Ok(None) };
-    assert_eq!(map.formula.results.len(), map.results.len());
-    let results =
-        map.results.iter().map(|&dtype| Array::on_gpu(gpu, Kind::of(dtype), shape)).collect::<Result<Vec<_>>>()?;
-    let feeds = inputs.iter().map(Feed::of).collect::<Result<Vec<_>>>()?;
-    gpu.map(gpu::Source::Formula(&map.formula), &feeds, &Vec::from_iter(&results), Some(Check::Divisor.of(op)))?;
-    Ok(Some(results))
 }
 
 /// For loops that apply an op of one float dtype to short runs, where planning a walk would cost too much.
@@ -302,7 +312,7 @@ impl Kernel {
         results: [&mut [T]; M],
     ) {
         assert!(self.info.inputs.len() == N && self.info.results.len() == M);
-        self.run_on(&self.forward, &[&inputs], results);
+        self.run_on(self.body(), &[&inputs], results);
     }
 
     /// The gradient of the op must not read its results.
@@ -340,6 +350,17 @@ impl Input<'_> {
         }
     }
 
+    pub(super) fn feed(&self, dtype: DType) -> Result<Feed<'_>> {
+        match (self, self.array()) {
+            (_, Some(array)) => {
+                assert!(array.dtype() == dtype, "an op is given its own dtypes");
+                Feed::of(array)
+            }
+            (Input::Number(bits), _) => Ok(Feed::Number(dtype, *bits)),
+            _ => Ok(Feed::Number(dtype, Bits::default())),
+        }
+    }
+
     #[inline(always)]
     fn operand(&self, kind: &'static Kind, shape: &[usize], overwritten: bool) -> Column<'_> {
         let source = match (self, self.array()) {
@@ -352,40 +373,5 @@ impl Input<'_> {
             _ => Source::Zeros,
         };
         Column { source, kind: kind.compute() }
-    }
-}
-
-impl Kernel {
-    /// The kernel that a tape or a program points to.
-    pub(crate) fn behind(handle: Handle) -> &'static Kernel {
-        (handle as &dyn std::any::Any).downcast_ref().expect("a handle is a kernel")
-    }
-
-    /// What a trace keeps of the op.
-    pub(crate) fn traced(&'static self) -> Map {
-        let dtypes = |kinds: &[&Kind]| kinds.iter().map(|kind| kind.dtype).collect();
-        let Info { name, inputs, results, .. } = *self.info;
-        let (inputs, results) = (dtypes(inputs), dtypes(results));
-        Map { name: name.into(), inputs, results, formula: self.formula().plain(), kernel: Some(self) }
-    }
-
-    /// The op's results from its inputs.
-    pub(crate) fn formula(&self) -> Recorded {
-        let tape = Tape::new(self.info.inputs.iter(), false);
-        (self.record_forward)(&tape);
-        tape.finish()
-    }
-
-    /// The gradients of the inputs in the mask `wanted`, from the inputs, the results and the gradients of the results
-    /// in the mask `given`. If they will be differentiated `again`, ops with a stated gradient stay whole.
-    pub(crate) fn gradient_formula(&self, wanted: u128, given: u32, again: bool) -> Recorded {
-        let Info { inputs, results, .. } = *self.info;
-        let tape = Tape::new(inputs.iter().chain(results).chain(results), again);
-        (self.record_backward.expect("only ops with a gradient are recorded"))(&tape, given);
-        let mut formula = tape.finish();
-        for (i, result) in formula.results.iter_mut().enumerate() {
-            *result = result.filter(|_| wanted >> i & 1 == 1);
-        }
-        formula
     }
 }

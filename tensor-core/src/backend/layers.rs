@@ -1,18 +1,15 @@
 //! The kernels of layers. Where a device has none, the layer is composed of other ops.
 
 use super::cpu::layers as cpu;
-use super::cpu::reduce::SOFTMAXES;
 use super::device::common;
 use super::{Array, gpu};
 use crate::dtype::Table;
 use crate::error::Result;
 
-pub use super::cpu::reduce::SoftmaxRows;
 pub use cpu::attention::Attention;
 pub use cpu::batch_norm::LANES as LEAST_RUN;
 pub use cpu::conv::Geometry as ConvGeometry;
 pub use cpu::narrow_keys::attend as attend_to_narrow;
-pub use cpu::norm::Rule;
 pub use cpu::pool::{Geometry as PoolGeometry, NOWHERE};
 pub use cpu::recurrent::{Pass, Record};
 
@@ -35,11 +32,9 @@ macro_rules! layers {
 layers! {
     attention: cpu::attention::Kernels = cpu::attention::KERNELS;
     batch_norm: cpu::batch_norm::Kernels = cpu::batch_norm::KERNELS;
-    norm: cpu::norm::Kernels = cpu::norm::KERNELS;
     group_norm: cpu::group_norm::Kernels = cpu::group_norm::KERNELS;
     resample: cpu::resample::Resample = cpu::resample::KERNELS;
     recurrent: cpu::recurrent::Kernels = cpu::recurrent::KERNELS;
-    softmax: fn(SoftmaxRows) -> Result<Array> = SOFTMAXES;
 }
 
 pub fn conv<'a>(arrays: impl IntoIterator<Item = &'a Array, IntoIter: Clone>) -> Result<&'static cpu::conv::Kernels> {

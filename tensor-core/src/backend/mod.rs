@@ -13,6 +13,7 @@ mod kernel;
 pub mod layers;
 pub mod quantized;
 mod random;
+mod routine;
 mod seam;
 pub mod search;
 mod transfer;
@@ -30,8 +31,9 @@ pub use cpu::random::Philox;
 #[cfg(feature = "mpi")]
 pub use cpu::threads::share_cores;
 pub use device::{Device, Stats};
-pub use kernel::{Compilable, Input, Kernel, kernel, run_formula};
+pub use kernel::{Compilable, Input, Kernel, kernel, row_kernel};
 pub use random::{Draw, Part};
+pub use routine::{Options, Routine, is_sound};
 pub use seam::{
     Fold, Index, Scan, argsort, flip, fold, gather, iota, known, matmul, nonzero, positions, scan, scatter,
     squared_deviations, sum_of_squares, wide_sum,

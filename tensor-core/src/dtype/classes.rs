@@ -20,6 +20,8 @@ pub trait Element:
     const DTYPE: DType;
     /// What it sums to: i64 for bool and the integers, except u64; f32 for float8; and else itself.
     type Sum: Number;
+    /// What it computes in: f32 for the narrower floats, and else itself. It is a [`Float`] if `Self` is one.
+    type Wide: Element;
 
     #[doc(hidden)]
     const IS_COMPLEX: bool = Self::DTYPE.is_complex();
@@ -41,9 +43,12 @@ pub trait Element:
     message = "this op needs a number dtype, but the dtype is `{Self}`",
     note = "cast first, as in `.long()` or `.float()`; masks combine with `&`, `|`, `^` and `!`"
 )]
-pub trait Number: Element<Compute: Arithmetic> {
+pub trait Number: Element<Compute: Arithmetic, Wide = <Self as Number>::WideNumber> {
     /// The dtype of a real part or a magnitude: f32 for `Complex<f32>`, and a real dtype itself.
     type Part: Real;
+    /// `Wide`, known to be of this class, like those of the classes below.
+    #[doc(hidden)]
+    type WideNumber: Number;
 }
 
 /// The dtypes that have an order: all but the complex ones.
@@ -72,7 +77,7 @@ pub trait Real: Number<Part = Self> + Ordered + Element<Compute: RealMath> {}
     message = "this op needs an integer dtype, but the dtype is `{Self}`",
     note = "cast first, as in `.long()`"
 )]
-pub trait Integer: Real + Bitwise + Element<Compute: Shift> + Ord {}
+pub trait Integer: Real + Number<WideNumber = Self> + Bitwise + Element<Compute: Shift> + Ord {}
 
 /// The dtypes that can be leaves: the [`Float`]s and complex numbers.
 #[diagnostic::on_unimplemented(
@@ -80,7 +85,7 @@ pub trait Integer: Real + Bitwise + Element<Compute: Shift> + Ord {}
     note = "cast first, as in `.float()`; to divide integers, use `floor_divide`"
 )]
 pub trait Differentiable:
-    Number<Part = <Self as Differentiable>::FloatPart>
+    Number<Part = <Self as Differentiable>::FloatPart, WideNumber = <Self as Differentiable>::WideDifferentiable>
     + Element<Sum = Self, Compute: Analytic>
     + Add<Output = Self>
     + Sub<Output = Self>
@@ -91,6 +96,8 @@ pub trait Differentiable:
     /// `Part`, known to be a float. A bound on `Part` itself would be a cycle.
     #[doc(hidden)]
     type FloatPart: Float;
+    #[doc(hidden)]
+    type WideDifferentiable: Differentiable;
     /// `i`, and 0 for a real dtype.
     #[doc(hidden)]
     const UNIT: Self;
@@ -101,7 +108,12 @@ pub trait Differentiable:
     message = "this op needs a float dtype, but the dtype is `{Self}`",
     note = "cast first, as in `.float()`; of complex numbers take `.abs()` or `.real()`"
 )]
-pub trait Float: Real + Differentiable<FloatPart = Self> + Element<Compute: FloatMath> + Into<f64> {
+pub trait Float:
+    Real
+    + Differentiable<FloatPart = Self, WideDifferentiable = <Self as Float>::WideFloat>
+    + Element<Compute: FloatMath>
+    + Into<f64>
+{
     /// The least finite value.
     const MIN: Self;
     /// The greatest finite value.
@@ -112,6 +124,8 @@ pub trait Float: Real + Differentiable<FloatPart = Self> + Element<Compute: Floa
     /// The narrowest complex dtype that holds it.
     #[doc(hidden)]
     type Complex: Differentiable;
+    #[doc(hidden)]
+    type WideFloat: Float<WideFloat = Self::WideFloat>;
 }
 
 /// Only bool.

@@ -9,6 +9,8 @@ use crate::error::Result;
 pub struct Bits([u8; 16]);
 
 impl Bits {
+    pub const ZERO: Bits = Bits([0; 16]);
+
     #[allow(unsafe_code)]
     pub fn of<T: Element>(value: T) -> Bits {
         let mut bits = Bits::default();

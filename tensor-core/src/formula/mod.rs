@@ -1,16 +1,25 @@
 //! What the code from `define_ops!` runs on.
 //!
 //! A formula is written once, generic over a [`Mode`]. As [`Lanes`] it computes one element, and a loop
-//! around it is the fused kernel. As symbols it writes its primitives on a [`Tape`], which is replayed
-//! on whole tensors for a gradient that can be differentiated again, and lowered by a trace.
+//! around it is the fused kernel. As symbols it writes its primitives on a [`Tape`], from which the back
+//! end makes everything else: a GPU's kernels, the loops over rows, and gradients of higher orders.
 
+mod fit;
+mod recorded;
+pub mod rows;
 mod structural;
+mod symbols;
 mod tape;
 mod value;
 
-pub use structural::{CastTo, Gate, accumulate, detach};
-pub use tape::{Action, Handle, Instruction, Recorded, Tape, record_backward, record_forward};
-pub use value::{Lanes, Mode, Notes, Value, adjoint_of, constant, if_differentiable, integer, or_zero, retyped};
+pub use fit::{Fit, Like, takes};
+pub use recorded::{Across, Action, Handle, Instruction, Recorded};
+pub use structural::{CastTo, accumulate, detach, either, in_arm, merge, only, wide};
+pub use symbols::{record_backward, record_forward};
+pub use tape::Tape;
+pub use value::{
+    Lanes, Mode, Notes, Value, adjoint_of, constant, if_differentiable, integer, number, or_zero, retyped,
+};
 
 use crate::dtype::{Element, Kind};
 
@@ -51,12 +60,39 @@ pub struct Info {
     pub reads: &'static [u128],
     /// The mask of the inputs whose gradient is that of the result, unchanged.
     pub passes: u128,
+    /// The mask of the inputs whose gradient is stated.
+    pub stated: u128,
+    pub signature: Signature,
     /// Whether it is one instruction on two floats, whose NaN is an input's or else the processor's default one.
     pub basic: bool,
     /// Whether it is a primitive that refuses an integer zero divisor.
     pub partial: bool,
     /// Whether a plain number is rounded to the tensor's dtype first.
     pub compares: bool,
+}
+
+/// Masks of an op's inputs and results. The new values of the inputs that it writes are its last results.
+#[derive(Clone, Copy)]
+pub struct Signature {
+    pub row_inputs: u128,
+    pub row_results: u128,
+    pub written: u128,
+}
+
+impl Signature {
+    pub const fn has_rows(self) -> bool {
+        self.row_inputs != 0
+    }
+
+    /// Whether a caller may give this for an input.
+    pub const fn takes(self, input: usize, is_row: bool) -> bool {
+        !is_row || !self.has_rows() || self.row_inputs >> input & 1 == 1
+    }
+
+    /// Whether a caller gets a row for a result, if it has `given` one or not.
+    pub const fn gives_row(self, result: usize, given: bool) -> bool {
+        if self.has_rows() { self.row_results >> result & 1 == 1 } else { given }
+    }
 }
 
 /// What a caller's gradient reads on account of one call: `reads` is the callee's mask, and `args` and

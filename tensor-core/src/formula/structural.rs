@@ -1,8 +1,8 @@
 //! The steps of a formula that are no maths, with the same `forward` and `backward` as an op.
 
-use super::value::{Mode, Value, number, or_zero};
+use super::{Action, Mode, Value};
+use crate::dtype::Element;
 use crate::dtype::arithmetic::Basics;
-use crate::dtype::{Element, Scalar};
 use std::marker::PhantomData;
 
 type Adjoint<M, T> = Option<Value<M, T>>;
@@ -14,6 +14,57 @@ pub fn accumulate<M: Mode, T: Element>(mode: M, a: Adjoint<M, T>, b: Adjoint<M, 
         (Some(a), Some(b)) if M::SYMBOLIC => Some(Value::called(mode, "add", false, &[a.slot(), b.slot()])),
         (Some(a), Some(b)) => Some(Value::new(a.get().plus(b.get()))),
         (one, None) | (None, one) => one,
+    }
+}
+
+/// The elements that an adjoint is for. `None` is all of them.
+type Mask<M> = Option<Value<M, bool>>;
+
+/// The mask of one arm of a select.
+#[inline(always)]
+pub fn in_arm<M: Mode>(mode: M, outer: Mask<M>, condition: Value<M, bool>, then: bool) -> Mask<M> {
+    let own = match then {
+        true => condition,
+        false if M::SYMBOLIC => Value::called(mode, "bitwise_not", false, &[condition.slot()]),
+        false => Value::new(!condition.get()),
+    };
+    Some(match outer {
+        None => own,
+        Some(outer) if M::SYMBOLIC => Value::called(mode, "bitwise_and", false, &[outer.slot(), own.slot()]),
+        Some(outer) => Value::new(outer.get() & own.get()),
+    })
+}
+
+#[inline(always)]
+pub fn either<M: Mode>(mode: M, a: Mask<M>, b: Mask<M>) -> Mask<M> {
+    match (a, b) {
+        (Some(a), Some(b)) if M::SYMBOLIC => mode.either(a.slot(), b.slot()).map(Value::symbol),
+        (Some(a), Some(b)) => Some(Value::new(a.get() | b.get())),
+        _ => None,
+    }
+}
+
+/// The adjoint, with zeros outside its mask.
+#[inline(always)]
+pub fn only<M: Mode, T: Element>(mode: M, adjoint: Adjoint<M, T>, mask: Mask<M>) -> Adjoint<M, T> {
+    match (adjoint, mask) {
+        (Some(adjoint), Some(mask)) if M::SYMBOLIC => Some(Value::symbol(mode.only(adjoint.slot(), mask.slot()))),
+        (Some(adjoint), Some(mask)) => Some(Value::new(if mask.get() { adjoint.get() } else { Default::default() })),
+        _ => adjoint,
+    }
+}
+
+/// [`accumulate`], for adjoints with masks.
+#[inline(always)]
+pub fn merge<M: Mode, T: Element>(
+    mode: M,
+    a: (Adjoint<M, T>, Mask<M>),
+    b: (Adjoint<M, T>, Mask<M>),
+) -> (Adjoint<M, T>, Mask<M>) {
+    match (a.0, b.0) {
+        (None, _) => b,
+        (_, None) => a,
+        _ => (accumulate(mode, only(mode, a.0, a.1), only(mode, b.0, b.1)), either(mode, a.1, b.1)),
     }
 }
 
@@ -46,33 +97,26 @@ impl<To: Element> CastTo<To> {
     }
 }
 
-/// A value as it enters a branch: itself, with a gradient only where the branch is taken.
-pub struct Gate;
+/// `.wide()`.
+#[allow(non_camel_case_types)]
+pub struct wide;
 
-impl Gate {
-    pub const READS: u128 = 1;
+impl wide {
+    pub const READS: u128 = 0;
 
     #[inline(always)]
-    pub fn forward<M: Mode, T: Element>(mode: M, (taken, x): (Value<M, bool>, Value<M, T>)) -> (Value<M, T>,) {
-        let recorded = M::SYMBOLIC && const { T::DTYPE.is_differentiable() };
-        (if recorded { Value::symbol(mode.gate(taken.slot(), x.slot())) } else { x },)
+    pub fn forward<M: Mode, T: Element>(_: M, (x,): (Value<M, T>,)) -> (Value<M, T::Wide>,) {
+        (x.retyped(),)
     }
 
     #[inline(always)]
     pub fn backward<M: Mode, T: Element>(
-        mode: M,
-        (taken, _): (Value<M, bool>, Value<M, T>),
+        _: M,
         _: (Value<M, T>,),
-        (seed,): (Adjoint<M, T>,),
-    ) -> (Adjoint<M, bool>, Adjoint<M, T>) {
-        match seed {
-            Some(seed) if M::SYMBOLIC => {
-                let args = [taken.slot(), seed.slot(), or_zero::<M, T>(mode, None).slot()];
-                (None, Some(Value::called(mode, "if_else", false, &args)))
-            }
-            Some(seed) => (None, Some(Value::new(if taken.get() { seed.get() } else { Default::default() }))),
-            None => (None, None),
-        }
+        _: (Value<M, T::Wide>,),
+        (seed,): (Adjoint<M, T::Wide>,),
+    ) -> (Adjoint<M, T>,) {
+        (super::retyped(seed),)
     }
 }
 
@@ -85,7 +129,7 @@ impl detach {
 
     #[inline(always)]
     pub fn forward<M: Mode, T: Element>(mode: M, (x,): (Value<M, T>,)) -> (Value<M, T>,) {
-        Gate::forward(mode, (number(mode, Scalar::Integer(0)), x))
+        (if M::SYMBOLIC { Value::symbol(mode.step(Action::Detach, &[x.slot()], T::Compute::DTYPE)) } else { x },)
     }
 
     #[inline(always)]

@@ -1,193 +1,176 @@
-//! A formula as a list of primitives.
+//! Writes a formula down.
 
-use super::{Flags, Formula, List, Mode, Value};
-use crate::dtype::level::Baseline;
+use super::{Across, Action, Instruction, Recorded};
 use crate::dtype::{DType, Kind, Scalar};
-use smallvec::SmallVec;
-use std::any::Any;
-use std::cell::RefCell;
-use std::panic::RefUnwindSafe;
+use std::cell::{Cell, RefCell};
 
-/// An op's compiled kernel, which only the back end can look into.
-pub type Handle = &'static (dyn Any + Sync + RefUnwindSafe);
-
-/// One value of a formula.
-#[derive(Clone)]
-pub struct Instruction {
-    pub action: Action,
-    /// Indices of earlier instructions. They broadcast.
-    pub args: SmallVec<[usize; 3]>,
-    /// A compute dtype, except for a cast.
-    pub dtype: DType,
-}
-
-#[derive(Clone, Copy)]
-pub enum Action {
-    /// An input, and for a gradient also a result or a result's gradient.
-    Input(usize),
-    Constant(Scalar),
-    Cast,
-    /// The primitive of this name.
-    Call(&'static str),
-    /// One result of an op that is no primitive, at its own dtypes. Only a gradient's formula has these.
-    Whole(Handle, usize),
-    /// Its second argument, with a gradient only where its first holds.
-    Gate,
-}
-
-impl Instruction {
-    fn repeats(&self, other: &Instruction) -> bool {
-        let bits = |value| (Kind::of(self.dtype).encode)(value).0;
-        self.dtype == other.dtype
-            && self.args == other.args
-            && match (self.action, other.action) {
-                (Action::Call(a), Action::Call(b)) => a == b,
-                (Action::Whole(a, i), Action::Whole(b, j)) => std::ptr::addr_eq(a, b) && i == j,
-                (Action::Constant(a), Action::Constant(b)) => bits(a) == bits(b),
-                (Action::Cast, Action::Cast) | (Action::Gate, Action::Gate) => true,
-                _ => false,
-            }
-    }
-}
-
-/// A whole formula. Its results are in their compute dtypes, and may lack the shape of an input that
-/// they don't depend on. Some instructions may lead to no result.
-#[derive(Clone, Default)]
-pub struct Recorded {
-    pub instructions: Vec<Instruction>,
-    /// `None` for a gradient that is zero.
-    pub results: Vec<Option<usize>>,
-}
-
-impl Recorded {
-    /// For each instruction, the last that uses it: their count for a result, and `None` if no result needs it.
-    pub fn last_uses(&self) -> Vec<Option<usize>> {
-        let mut last = vec![None; self.instructions.len()];
-        self.results.iter().flatten().for_each(|&result| last[result] = Some(self.instructions.len()));
-        for (i, instruction) in self.instructions.iter().enumerate().rev() {
-            for &arg in &instruction.args {
-                last[arg] = last[arg].or(last[i].and(Some(i)));
-            }
-        }
-        last
-    }
-
-    /// The same values, for code that differentiates nothing: no gates, and nothing that leads to no result.
-    pub fn plain(&self) -> Recorded {
-        let (mut instructions, mut places) = (Vec::new(), Vec::new());
-        for (instruction, needed) in self.instructions.iter().zip(self.last_uses()) {
-            let is_gate = matches!(instruction.action, Action::Gate);
-            places.push(if is_gate { places[instruction.args[1]] } else { instructions.len() });
-            if needed.is_some() && !is_gate {
-                let args = instruction.args.iter().map(|&arg| places[arg]).collect();
-                instructions.push(Instruction { args, ..*instruction });
-            }
-        }
-        Recorded { instructions, results: self.results.iter().map(|result| Some(places[(*result)?])).collect() }
-    }
-}
-
-/// A formula that is being written down.
+/// A formula that is being written down. A value is the index of its instruction.
 pub struct Tape {
     formula: RefCell<Recorded>,
-    keeps_ops_whole: bool,
+    rows: RefCell<Vec<bool>>,
+    /// Whether it will be differentiated. If not, it is plain.
+    pub(super) keeps_ops_whole: bool,
+    /// Whether the next op that would stay whole is written out all the same.
+    pub(crate) opens: Cell<bool>,
 }
 
 impl Tape {
-    /// A tape that starts with its arguments.
-    pub(crate) fn new<'a>(arguments: impl Iterator<Item = &'a &'static Kind>, keeps_ops_whole: bool) -> Tape {
-        let tape = Tape { formula: RefCell::default(), keeps_ops_whole };
-        arguments.enumerate().for_each(|(i, kind)| _ = tape.push(Action::Input(i), &[], kind.dtype.compute()));
-        tape
+    /// A tape that starts with its arguments, each with whether it is a row.
+    pub(crate) fn new(arguments: &[(DType, bool)], keeps_ops_whole: bool) -> Tape {
+        let input = |(i, (dtype, _)): (usize, &(DType, bool))| Instruction {
+            action: Action::Input(i),
+            args: Default::default(),
+            dtype: dtype.compute(),
+        };
+        let formula = Recorded { instructions: arguments.iter().enumerate().map(input).collect(), results: Vec::new() };
+        let rows = RefCell::new(arguments.iter().map(|argument| argument.1).collect());
+        Tape { formula: formula.into(), rows, keeps_ops_whole, opens: false.into() }
     }
 
     pub(crate) fn finish(self) -> Recorded {
-        self.formula.into_inner()
+        self.formula.into_inner().pruned()
+    }
+
+    #[inline(never)]
+    pub(crate) fn add_result(&self, value: Option<usize>) {
+        self.formula.borrow_mut().results.push(value);
+    }
+
+    pub(crate) fn dtype(&self, value: usize) -> DType {
+        self.formula.borrow().instructions[value].dtype
+    }
+
+    pub(crate) fn is_row(&self, value: usize) -> bool {
+        self.rows.borrow()[value]
+    }
+
+    pub(crate) fn constant(&self, value: usize) -> Option<Scalar> {
+        if let Action::Constant(number) = self.formula.borrow().instructions[value].action {
+            Some(number)
+        } else {
+            None
+        }
     }
 
     /// A derived gradient computes each callee's values again, so a repeated instruction is kept once.
-    fn push(&self, action: Action, args: &[usize], dtype: DType) -> usize {
+    pub(crate) fn push(&self, action: Action, args: &[usize], dtype: DType) -> usize {
+        match action {
+            Action::Spread if self.is_row(args[0]) => return args[0],
+            Action::Spread | Action::Detach if !self.keeps_ops_whole => return args[0],
+            _ => {}
+        }
         let (all, new) =
             (&mut self.formula.borrow_mut().instructions, Instruction { action, args: args.into(), dtype });
-        all.iter().position(|earlier| earlier.repeats(&new)).unwrap_or_else(|| {
+        // It would come after its arguments.
+        let first = args.iter().max().map_or(0, |last| last + 1);
+        (first..all.len()).find(|&earlier| all[earlier].repeats(&new)).unwrap_or_else(|| {
+            let is_row = new.is_row(&self.rows.borrow());
+            self.rows.borrow_mut().push(is_row);
             all.push(new);
             all.len() - 1
         })
     }
 
-    #[inline(never)]
-    pub(super) fn add_result(&self, instruction: Option<usize>) {
-        self.formula.borrow_mut().results.push(instruction);
-    }
-}
-
-pub fn record_forward<F: Formula<G>, G>(tape: &Tape) {
-    let results = F::apply(Symbols { tape, taken: None }, F::Inputs::symbols(0));
-    F::Results::record(results, tape);
-}
-
-/// `given` is the mask of the results that have a gradient.
-pub fn record_backward<F: Formula<G>, G>(tape: &Tape, given: u32) {
-    let (inputs, results) = (F::Inputs::COUNT, F::Results::COUNT);
-    // A node runs only once a gradient has reached it.
-    let seeds = F::Results::symbolic_seeds(inputs + results, if results == 1 { 1 } else { given });
-    let mode = Symbols { tape, taken: None };
-    F::Inputs::record_adjoints(F::reverse(mode, F::Inputs::symbols(0), F::Results::symbols(inputs), seeds), tape);
-}
-
-#[derive(Clone, Copy)]
-struct Symbols<'a> {
-    tape: &'a Tape,
-    /// The mask of the elements that take the current branch.
-    taken: Option<usize>,
-}
-
-impl Mode for Symbols<'_> {
-    type Isa = Baseline;
-    type Slot = usize;
-    const SYMBOLIC: bool = true;
-
-    #[inline(never)]
-    fn within(self, condition: Value<Self, bool>) -> Self {
-        let both = |outer| self.call("bitwise_and", false, &[outer, condition.slot()], DType::Bool);
-        Symbols { taken: Some(self.taken.map_or(condition.slot(), both)), ..self }
-    }
-
-    fn raise_if(self, _: bool, _: Flags) {}
-
-    fn keeps_ops_whole(self) -> bool {
-        self.tape.keeps_ops_whole
-    }
-
-    #[inline(never)]
-    fn whole(self, op: Handle, args: &[usize], result: usize, dtype: DType) -> usize {
-        self.tape.push(Action::Whole(op, result), args, dtype)
-    }
-
-    #[inline(never)]
-    fn call(self, primitive: &'static str, partial: bool, args: &[usize], dtype: DType) -> usize {
-        // Both branches run on whole tensors, so an element that skips this one gets a harmless divisor.
-        if let Some(taken) = self.taken.filter(|_| partial && dtype.is_integer()) {
-            let divisor = self.call("if_else", false, &[taken, args[1], self.number(Scalar::Integer(1), dtype)], dtype);
-            return self.tape.push(Action::Call(primitive), &[args[0], divisor], dtype);
+    /// Copies the instructions of a formula that its results need, with `args` for its inputs, and gives the value of
+    /// each. `write` puts one on the tape, given the values of its arguments.
+    pub(crate) fn copy(
+        &self,
+        formula: &Recorded,
+        args: &[usize],
+        write: &dyn Fn(&Instruction, &[usize]) -> Option<usize>,
+    ) -> Vec<usize> {
+        let mut values = Vec::<usize>::new();
+        for (instruction, needed) in formula.instructions.iter().zip(formula.needed()) {
+            let own: Vec<usize> = instruction.args.iter().map(|&arg| values[arg]).collect();
+            values.push(match instruction.action {
+                _ if !needed => usize::MAX,
+                Action::Input(input) => args[input],
+                action => write(instruction, &own).unwrap_or_else(|| self.push(action, &own, instruction.dtype)),
+            });
         }
-        self.tape.push(Action::Call(primitive), args, dtype)
+        values
     }
 
-    #[inline(never)]
-    fn number(self, value: Scalar, dtype: DType) -> usize {
-        self.tape.push(Action::Constant((Kind::of(dtype).encode)(value).1), &[], dtype)
+    /// [`copy`](Self::copy), for the values of the formula's results.
+    pub(crate) fn inline(
+        &self,
+        formula: &Recorded,
+        args: &[usize],
+        write: &dyn Fn(&Instruction, &[usize]) -> Option<usize>,
+    ) -> Vec<Option<usize>> {
+        let values = self.copy(formula, args, write);
+        formula.results.iter().map(|result| Some(values[(*result)?])).collect()
     }
 
-    #[inline(never)]
-    fn cast(self, value: usize, dtype: DType) -> usize {
-        let rounded = self.tape.push(Action::Cast, &[value], dtype);
-        if dtype.is_narrow() { self.tape.push(Action::Cast, &[rounded], dtype.compute()) } else { rounded }
+    pub(crate) fn number(&self, value: Scalar, dtype: DType) -> usize {
+        self.push(Action::Constant((Kind::of(dtype).encode)(value).1), &[], dtype)
     }
 
-    #[inline(never)]
-    fn gate(self, condition: usize, value: usize) -> usize {
-        let dtype = self.tape.formula.borrow().instructions[value].dtype;
-        self.tape.push(Action::Gate, &[condition, value], dtype)
+    pub(crate) fn integer(&self, value: i128, dtype: DType) -> usize {
+        self.number(Scalar::Integer(value), dtype)
+    }
+
+    /// A primitive whose result has the dtype of its last argument.
+    pub(crate) fn call(&self, primitive: &'static str, args: &[usize]) -> usize {
+        self.push(Action::Call(primitive), args, self.dtype(args[args.len() - 1]))
+    }
+
+    pub(crate) fn compare(&self, primitive: &'static str, a: usize, b: usize) -> usize {
+        self.push(Action::Call(primitive), &[a, b], DType::Bool)
+    }
+
+    /// Rounds to `dtype`, and holds the result in that dtype's compute dtype.
+    pub(crate) fn cast(&self, value: usize, dtype: DType) -> usize {
+        let to =
+            |value, dtype| if self.dtype(value) == dtype { value } else { self.push(Action::Cast, &[value], dtype) };
+        to(to(value, dtype), dtype.compute())
+    }
+
+    pub(crate) fn spread(&self, value: usize) -> usize {
+        self.push(Action::Spread, &[value], self.dtype(value))
+    }
+
+    pub(crate) fn reduce(&self, across: Across, row: usize) -> usize {
+        self.push(Action::Reduce(across), &[self.spread(row)], self.dtype(row))
+    }
+
+    /// Whether a mask holds anywhere in its row.
+    pub(crate) fn anywhere(&self, mask: usize) -> usize {
+        if self.is_row(mask) { self.reduce(Across::Any, mask) } else { mask }
+    }
+
+    /// The arguments of a call of this primitive.
+    fn args_of<const N: usize>(&self, primitive: &str, value: usize) -> Option<[usize; N]> {
+        let Instruction { action, args, .. } = &self.formula.borrow().instructions[value];
+        args[..].try_into().ok().filter(|_| matches!(action, Action::Call(name) if *name == primitive))
+    }
+
+    /// Of two masks, where `None` holds everywhere.
+    pub(crate) fn both(&self, outer: Option<usize>, inner: usize) -> usize {
+        outer.filter(|&outer| outer != inner).map_or(inner, |outer| self.call("bitwise_and", &[outer, inner]))
+    }
+
+    /// Likewise. It sees that the two arms of a branch make up what is around them.
+    pub(crate) fn either(&self, a: usize, b: usize) -> Option<usize> {
+        let parts =
+            |mask| self.args_of("bitwise_and", mask).map_or((None, mask), |[outer, inner]| (Some(outer), inner));
+        let ((outer_a, inner_a), (outer_b, inner_b)) = (parts(a), parts(b));
+        let negates = |x, y| self.args_of("bitwise_not", x) == Some([y]);
+        match () {
+            () if a == b || outer_b == Some(a) => Some(a),
+            () if outer_a == Some(b) => Some(b),
+            () if negates(a, b) || negates(b, a) => None,
+            () if outer_a == outer_b && (negates(inner_a, inner_b) || negates(inner_b, inner_a)) => outer_a,
+            () => Some(self.call("bitwise_or", &[a, b])),
+        }
+    }
+
+    /// `value` where `mask` holds, and zero elsewhere.
+    pub(crate) fn only(&self, value: usize, mask: usize) -> usize {
+        let zero = self.integer(0, self.dtype(value));
+        let is_done = self.args_of("if_else", value).is_some_and(|[own, then, otherwise]| {
+            own == mask && otherwise == zero || self.args_of("bitwise_not", mask) == Some([own]) && then == zero
+        });
+        if is_done { value } else { self.call("if_else", &[mask, value, zero]) }
     }
 }

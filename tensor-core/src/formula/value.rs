@@ -5,7 +5,7 @@ use crate::Operand;
 use crate::dtype::convert::convert;
 use crate::dtype::level::{Isa, Level};
 use crate::dtype::{DType, Element, Number, Scalar, ToScalar};
-use crate::formula::Handle;
+use crate::formula::{Action, Handle};
 use std::cell::Cell;
 use std::marker::PhantomData;
 
@@ -34,13 +34,18 @@ pub trait Mode: Copy {
         false
     }
 
-    fn whole(self, op: Handle, args: &[Self::Slot], result: usize, dtype: DType) -> Self::Slot;
+    fn step(self, action: Action, args: &[Self::Slot], dtype: DType) -> Self::Slot;
     /// A `partial` primitive refuses a zero as its second argument.
     fn call(self, primitive: &'static str, partial: bool, args: &[Self::Slot], dtype: DType) -> Self::Slot;
     fn number(self, value: Scalar, dtype: DType) -> Self::Slot;
     /// Rounds to `dtype`, and holds the result in that dtype's compute dtype.
     fn cast(self, value: Self::Slot, dtype: DType) -> Self::Slot;
-    fn gate(self, condition: Self::Slot, value: Self::Slot) -> Self::Slot;
+    /// The number that a value is, if it is a literal or a `const`.
+    fn constant(self, value: Self::Slot) -> Option<Scalar>;
+    /// Of two masks. `None` holds everywhere.
+    fn either(self, a: Self::Slot, b: Self::Slot) -> Option<Self::Slot>;
+    /// `value` where `mask` holds, and zero elsewhere.
+    fn only(self, value: Self::Slot, mask: Self::Slot) -> Self::Slot;
 }
 
 /// What a loop gathers from its elements.
@@ -98,11 +103,17 @@ impl<I: Isa> Mode for Lanes<'_, I> {
         x
     }
 
-    fn whole(self, _: Handle, _: &[()], _: usize, _: DType) {}
+    fn step(self, _: Action, _: &[()], _: DType) {}
     fn call(self, _: &'static str, _: bool, _: &[()], _: DType) {}
     fn number(self, _: Scalar, _: DType) {}
     fn cast(self, (): (), _: DType) {}
-    fn gate(self, (): (), (): ()) {}
+    fn constant(self, (): ()) -> Option<Scalar> {
+        None
+    }
+    fn either(self, (): (), (): ()) -> Option<()> {
+        None
+    }
+    fn only(self, (): (), (): ()) {}
 }
 
 /// A value of dtype `T` in a formula. A half type is held as f32.
@@ -137,8 +148,8 @@ impl<M: Mode, T: Element> Value<M, T> {
 
     /// One result of an op that a tape keeps whole.
     #[inline(always)]
-    pub fn whole(mode: M, op: Handle, args: &[M::Slot], result: usize) -> Self {
-        Value::symbol(mode.whole(op, args, result, T::Compute::DTYPE))
+    pub fn whole(mode: M, op: Handle, args: &[M::Slot], result: usize, is_row: Option<bool>) -> Self {
+        Value::symbol(mode.step(Action::Whole(op, result, is_row), args, T::Compute::DTYPE))
     }
 
     #[inline(always)]
@@ -175,7 +186,7 @@ impl<M: Mode, T: Element> Value<M, T> {
 }
 
 #[inline(always)]
-pub(super) fn number<M: Mode, T: Element>(mode: M, value: Scalar) -> Value<M, T> {
+pub fn number<M: Mode, T: Element>(mode: M, value: Scalar) -> Value<M, T> {
     if M::SYMBOLIC { Value::symbol(mode.number(value, T::Compute::DTYPE)) } else { Value::new(value.to()) }
 }
 

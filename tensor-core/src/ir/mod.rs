@@ -13,6 +13,9 @@ pub use reduction::{Reducer, Reduction};
 
 use crate::dtype::{DType, Scalar};
 use crate::formula::{Handle, Recorded};
+use std::any::Any;
+use std::panic::RefUnwindSafe;
+use std::sync::{Arc, OnceLock};
 
 /// An op of a program.
 #[derive(Clone)]
@@ -44,16 +47,36 @@ impl Primitive {
     }
 }
 
-/// An elementwise op. A plain number is an input with no axes, in the compute dtype.
+/// An op from a formula. A plain number is an input with no axes, in the compute dtype.
 #[derive(Clone)]
 pub struct Map {
     pub name: String,
     pub inputs: Vec<DType>,
     pub results: Vec<DType>,
-    /// It is [plain](Recorded::plain).
+    /// Which of the inputs, and then of the results, are rows.
+    pub rows: Vec<bool>,
+    /// It is [plain](crate::formula::Action).
     pub formula: Recorded,
     /// Its loops for the CPU, which a user's op lacks once it has been through a file.
     pub kernel: Option<Handle>,
+    /// What the back end has made of the formula, where there are no loops.
+    pub prepared: OnceLock<Arc<dyn Any + Send + Sync + RefUnwindSafe>>,
+}
+
+impl Map {
+    pub fn has_rows(&self) -> bool {
+        self.rows.contains(&true)
+    }
+
+    /// Whether an input, or after those a result, has one value for each row.
+    pub fn is_per_row(&self, port: usize) -> bool {
+        !self.rows[port] && self.has_rows()
+    }
+
+    /// The dtype of each input, and whether it is a row.
+    pub fn ports(&self) -> Vec<(DType, bool)> {
+        self.inputs.iter().copied().zip(self.rows.iter().copied()).collect()
+    }
 }
 
 /// A product, as a trace keeps it.

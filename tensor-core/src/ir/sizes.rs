@@ -2,7 +2,7 @@
 //!
 //! A size may be called fixed if it is the same in every run in which the op succeeds.
 
-use super::{Layer, Movement, Primitive, Product, Reduction, Type, View};
+use super::{Layer, Map, Movement, Primitive, Product, Reduction, Type, View};
 use crate::layout::Cut;
 
 /// For each axis, whether it is free.
@@ -30,7 +30,7 @@ impl Primitive {
     /// Of the result with this index.
     pub fn free_axes(&self, inputs: &[&Type], result: usize) -> Free {
         match self {
-            Primitive::Map(_) => broadcast(&inputs.iter().map(|input| &input.shape[..]).collect::<Vec<_>>()),
+            Primitive::Map(map) => of_map(map, inputs, result),
             Primitive::Cast(_) | Primitive::FullLike(..) => free(inputs[0]),
             Primitive::View(view) => of_view(view, inputs),
             Primitive::Movement(movement) => of_movement(movement, inputs),
@@ -42,6 +42,14 @@ impl Primitive {
             }
         }
     }
+}
+
+fn of_map(map: &Map, inputs: &[&Type], result: usize) -> Free {
+    let shape = |(i, input): (usize, &&Type)| [&input.shape[..], &[Some(1)][..map.is_per_row(i).into()]].concat();
+    let shapes: Vec<_> = inputs.iter().enumerate().map(shape).collect();
+    let mut free = broadcast(&shapes.iter().map(|shape| &shape[..]).collect::<Vec<_>>());
+    free.truncate(free.len() - usize::from(map.is_per_row(inputs.len() + result)));
+    free
 }
 
 fn of_view(view: &View, inputs: &[&Type]) -> Free {

@@ -2,9 +2,9 @@
 
 use super::program::Names;
 use super::text::{Parsed, Text, Words, fields, unknown_op, variants};
-use crate::backend::Kernel;
+use crate::backend::{Kernel, is_sound};
 use crate::dtype::{DType, Scalar};
-use crate::formula::{Action, Instruction, Recorded};
+use crate::formula::{Across, Action, Instruction, Recorded, Tape};
 use crate::ir::{
     Block, Cell, Layer, Map, Movement, Node, Origin, Primitive, Product, Reducer, Reduction, Type, View, Window,
 };
@@ -48,7 +48,9 @@ variants! {
         AvgPool { window, count_padding }, Recurrent { cell, reverse, bias, initial, lengths },
     }
     Cell { Lstm, Gru }
-    SavedStep { Input { index }, Constant { value, dtype }, Convert { step, to }, Call { primitive, steps } }
+    SavedStep { Input { index }, Constant { value, dtype }, Convert { step, to }, Call { primitive, steps },
+        Reduce { across, steps }, Pick { steps }, Len { dtype }, Positions, Rows { rows } }
+    Across { Sum, Mean, Max, Min, Any, All, Peak }
 }
 
 impl Text for Window {
@@ -73,10 +75,36 @@ struct SavedMap {
 
 /// A primitive is saved as its name and the dtypes of its inputs.
 enum SavedStep {
-    Input { index: usize },
-    Constant { value: Scalar, dtype: DType },
-    Convert { step: usize, to: DType },
-    Call { primitive: (String, Vec<DType>), steps: Vec<usize> },
+    Input {
+        index: usize,
+    },
+    Constant {
+        value: Scalar,
+        dtype: DType,
+    },
+    Convert {
+        step: usize,
+        to: DType,
+    },
+    Call {
+        primitive: (String, Vec<DType>),
+        steps: Vec<usize>,
+    },
+    Reduce {
+        across: Across,
+        steps: Vec<usize>,
+    },
+    Pick {
+        steps: Vec<usize>,
+    },
+    Len {
+        dtype: DType,
+    },
+    Positions,
+    /// Ends the steps of an op over rows.
+    Rows {
+        rows: Vec<bool>,
+    },
 }
 
 impl Text for Map {
@@ -90,17 +118,22 @@ impl Text for Map {
                 primitive: (name.into(), args.iter().map(|&arg| all[arg].dtype).collect()),
                 steps: args.to_vec(),
             },
-            Action::Gate | Action::Whole(..) => unreachable!("the formula is plain"),
+            Action::Reduce(across) => SavedStep::Reduce { across, steps: args.to_vec() },
+            Action::Pick => SavedStep::Pick { steps: args.to_vec() },
+            Action::Len => SavedStep::Len { dtype },
+            Action::Positions => SavedStep::Positions,
+            Action::Whole(..) | Action::Detach | Action::Spread => unreachable!("the formula is plain"),
         };
         let results = self.formula.results.iter().flatten().copied().zip(self.results.iter().copied()).collect();
         let (name, inputs) = (self.name.clone(), self.inputs.clone());
-        SavedMap { name, inputs, steps: all.iter().map(step).collect(), results }.write(out);
+        let rows = self.has_rows().then(|| SavedStep::Rows { rows: self.rows.clone() });
+        SavedMap { name, inputs, steps: all.iter().map(step).chain(rows).collect(), results }.write(out);
     }
 
     fn read(words: &mut Words) -> Parsed<Self> {
         let SavedMap { name, inputs, steps, results } = words.read()?;
         let damaged = || format!("the formula of {name:?} is put together wrongly");
-        let mut instructions = Vec::<Instruction>::new();
+        let (mut instructions, mut rows) = (Vec::<Instruction>::new(), vec![false; inputs.len() + results.len()]);
         for step in steps {
             let dtype_of = |step: &usize| instructions.get(*step).map(|earlier| earlier.dtype);
             let (action, args, dtype) = match step {
@@ -115,15 +148,34 @@ impl Text for Map {
                     let info = built_in(&name, &dtypes).ok_or_else(|| unknown_op(&name))?.info;
                     (Action::Call(info.name), steps, info.results[0].dtype)
                 }
+                SavedStep::Reduce { across, steps } => {
+                    (Action::Reduce(across), steps.clone(), steps.first().and_then(dtype_of).ok_or_else(damaged)?)
+                }
+                SavedStep::Pick { steps } => {
+                    (Action::Pick, steps.clone(), steps.first().and_then(dtype_of).ok_or_else(damaged)?)
+                }
+                SavedStep::Len { dtype } => (Action::Len, vec![], dtype),
+                SavedStep::Positions => (Action::Positions, vec![], DType::Int64),
+                SavedStep::Rows { rows: own } => {
+                    rows = own;
+                    continue;
+                }
                 SavedStep::Convert { .. } | SavedStep::Call { .. } => return Err(damaged()),
             };
             instructions.push(Instruction { action, args: args.into(), dtype });
         }
-        if results.is_empty() || results.iter().any(|&(step, _)| step >= instructions.len()) {
+        let (steps, results): (_, Vec<_>) = results.into_iter().map(|(step, dtype)| (Some(step), dtype)).unzip();
+        let formula = Recorded { instructions, results: steps };
+        let mut map =
+            Map { name: name.clone(), inputs, results, rows, formula, kernel: None, prepared: Default::default() };
+        if map.results.is_empty() || !is_sound(&map, built_in) {
             return Err(damaged());
         }
-        let (steps, results) = results.into_iter().map(|(step, dtype)| (Some(step), dtype)).unzip();
-        let map = Map { name, inputs, results, formula: Recorded { instructions, results: steps }, kernel: None };
+        // A file may have a step twice.
+        let tape = Tape::new(&map.ports(), false);
+        let results = tape.inline(&map.formula, &Vec::from_iter(0..map.inputs.len()), &|_, _| None);
+        results.into_iter().for_each(|result| tape.add_result(result));
+        map.formula = tape.finish();
         // A user's op may have the name of one of ours.
         let ours = built_in(&map.name, &map.inputs).map(Kernel::traced);
         Ok(ours.filter(|ours| ours.to_text() == map.to_text()).unwrap_or(map))

@@ -179,3 +179,11 @@ impl AnyTensor {
 }
 
 crate::dtype::conversions!();
+
+impl<T: Element> Tensor<T> {
+    /// Casts to the dtype that `T` computes in: f32 for the narrower floats, and else `T` itself.
+    #[track_caller]
+    pub fn wide(&self) -> Tensor<T::Wide> {
+        self.cast()
+    }
+}

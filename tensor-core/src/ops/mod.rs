@@ -22,7 +22,7 @@ mod products;
 mod quantized;
 pub(crate) mod random;
 mod rearrange;
-mod reduce;
+pub(crate) mod reduce;
 mod replay;
 mod scatter_reduce;
 mod search;

@@ -1,23 +1,28 @@
 //! Adam and AdamW.
 
-use super::engine::{Engine, LEARNING_RATE, Range, Rule, Update, WEIGHT_DECAY, optimizer};
+use super::engine::{Engine, LEARNING_RATE, Range, Recipe, WEIGHT_DECAY, optimizer};
+use super::update::{Update, plus};
 use crate::backend::Kernel;
 use crate::dtype::{Float, Table};
 use smallvec::smallvec;
 
 // `new1` and `new2` are `1 - beta1` and `1 - beta2`, taken in f64. The bias corrections are in `rate` and `eps`.
 tensor_core_macros::define_builtin_ops! {
-    fn adam<T: Float>(x: T, m: T, v: T, g: T, decay: T, new1: T, beta2: T, new2: T, rate: T, eps: T) -> (T, T, T) {
-        let g = g + decay * x;
-        let m = m + (g - m) * new1;
-        let v = v * beta2 + new2 * g * g;
-        ((x - rate * (m / (v.sqrt() + eps))).detach(), m.detach(), v.detach())
+    fn adam<T: Float>(x: &mut T::Wide, m: &mut T::Wide, v: &mut T::Wide, g: T, decay: T::Wide, new1: T::Wide, beta2: T::Wide, new2: T::Wide, rate: T::Wide, eps: T::Wide) {
+        descend(x, m, v, plus(g.wide(), decay, *x), new1, beta2, new2, rate, eps);
     }
 
-    fn adamw<T: Float>(x: T, m: T, v: T, g: T, kept: T, new1: T, beta2: T, new2: T, rate: T, eps: T) -> (T, T, T) {
-        let m = m + (g - m) * new1;
-        let v = v * beta2 + new2 * g * g;
-        ((x * kept - rate * (m / (v.sqrt() + eps))).detach(), m.detach(), v.detach())
+    fn adamw<T: Float>(x: &mut T::Wide, m: &mut T::Wide, v: &mut T::Wide, g: T, kept: T::Wide, new1: T::Wide, beta2: T::Wide, new2: T::Wide, rate: T::Wide, eps: T::Wide) {
+        *x *= kept;
+        descend(x, m, v, g.wide(), new1, beta2, new2, rate, eps);
+    }
+}
+
+tensor_core_macros::define_ops! {
+    fn descend<T: Float>(x: &mut T, m: &mut T, v: &mut T, g: T, new1: T, beta2: T, new2: T, rate: T, eps: T) {
+        *m = if new1 == 1 { g } else { *m + (g - *m) * new1 }.detach();
+        *v = plus(new2 * g * g, beta2, *v).detach();
+        *x = plus(*x, -rate, *m / (v.sqrt() + eps)).detach();
     }
 }
 
@@ -35,14 +40,14 @@ const fn settings(weight_decay: f64) -> [(&'static str, Range, f64); 5] {
     ]
 }
 
-static ADAM: Rule = Rule {
+static ADAM: Recipe = Recipe {
     name: "Adam",
     settings: &settings(0.0),
     moments: |_| &["exp_avg", "exp_avg_sq"],
     update: |settings, step| update(adam::kernels(), settings[WEIGHT_DECAY], settings, step),
 };
 
-static ADAMW: Rule = Rule {
+static ADAMW: Recipe = Recipe {
     name: "AdamW",
     settings: &settings(0.01),
     moments: ADAM.moments,

@@ -1,17 +1,14 @@
 //! What all optimizers do around their update formula.
 
+use super::custom::AnyRule;
+use super::update::{Slot, Update};
 use super::wide;
-use super::wide::make_reusable;
-use crate::backend::{Array, Input, Kernel};
-use crate::dtype::{Scalar, Table};
+use crate::backend::Array;
 use crate::error::{Result, bail};
 use crate::nn::visit::Tied;
 use crate::nn::{Module, visit};
-use crate::ops::elementwise::{apply_raw, eq, if_else};
-use crate::tensor::Argument::{Borrowed, Owned};
-use crate::tensor::{Edge, Raw, trace};
+use crate::tensor::{Edge, trace};
 use indexmap::IndexMap;
-use smallvec::SmallVec;
 use std::collections::HashSet;
 use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
@@ -44,7 +41,7 @@ impl Range {
 }
 
 /// What tells one optimizer from another.
-pub struct Rule {
+pub struct Recipe {
     /// As in messages and state dicts.
     pub name: &'static str,
     /// Each with its default.
@@ -53,30 +50,6 @@ pub struct Rule {
     pub moments: fn(&[f64]) -> &'static [&'static str],
     /// The formula for a parameter's step of this number, from 1.
     pub update: fn(&[f64], u64) -> Update,
-}
-
-/// An op from `(parameter, moments.., gradient, numbers..)` to `(parameter, moments..)`.
-pub struct Update {
-    pub kernels: &'static Table<Kernel>,
-    pub numbers: SmallVec<[f64; 8]>,
-}
-
-/// One parameter's state. Its arrays have the parameter's [`wide::form`].
-#[derive(Clone, Default)]
-pub struct Slot {
-    pub steps: u64,
-    /// The identity of the leaf that it serves. A loaded slot takes the first that it meets.
-    pub leaf: Option<u64>,
-    pub moments: Vec<Array>,
-    pub master: Option<Array>,
-    /// What the master was last rounded to. Holding it makes any write to the parameter move that elsewhere.
-    pub rounded: Option<Array>,
-}
-
-impl Slot {
-    pub fn arrays(&self) -> impl Iterator<Item = &Array> {
-        self.moments.iter().chain(&self.master)
-    }
 }
 
 /// Whether the parameter with a path and a shape is decayed.
@@ -88,9 +61,11 @@ impl UnwindSafe for Engine {}
 
 #[derive(Clone)]
 pub struct Engine {
-    pub rule: &'static Rule,
+    pub rule: &'static Recipe,
     pub settings: Vec<f64>,
     pub decays: Arc<DecayTest>,
+    /// A user's update, in place of the recipe's.
+    pub custom: Option<Arc<dyn AnyRule>>,
     pub steps: usize,
     pub slots: IndexMap<String, Slot>,
     /// Whether the slots were loaded, and have not met a module yet.
@@ -98,9 +73,17 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(rule: &'static Rule) -> Engine {
+    pub fn new(rule: &'static Recipe) -> Engine {
         let settings = rule.settings.iter().map(|&(_, _, default)| default).collect();
-        Engine { rule, settings, decays: Arc::new(|_, _| true), steps: 0, slots: IndexMap::new(), unproven: false }
+        Engine {
+            rule,
+            settings,
+            decays: Arc::new(|_, _| true),
+            custom: None,
+            steps: 0,
+            slots: IndexMap::new(),
+            unproven: false,
+        }
     }
 
     pub fn set(&mut self, setting: usize, value: f64) -> Result<()> {
@@ -117,28 +100,35 @@ impl Engine {
         trace::refuse("step");
         let groups = visit::tie("step", visit::tensors_mut(module))?;
         self.check(&groups)?;
-        let mut settings = self.settings.clone();
+        // All the memory is taken first, so that a refusal leaves everything as it was.
+        let mut pending = Vec::new();
         for mut group in groups {
             let Some(gradient) = gradient_of(&group) else { continue };
-            let (path, parameter) = &group[0];
+            let leaf = visit::leaf(group[0].1).map(Edge::identity);
+            // `check` lets another leaf in only where there are no moments.
+            let is_known =
+                self.slots.get(&group[0].0).is_some_and(|slot| slot.leaf.is_none_or(|own| Some(own) == leaf));
+            let mut new = (!is_known).then(Slot::default);
+            let slot = new.as_mut().unwrap_or_else(|| &mut self.slots[&group[0].0]);
+            let moments = (self.rule.moments)(&self.settings).len();
+            let gradient = lent(&mut group, &mut |value| slot.prepare(value, &gradient, moments))
+                .map_err(|error| error.within("step"))?;
+            pending.push((group, leaf, new, gradient));
+        }
+        let mut settings = self.settings.clone();
+        for (mut group, leaf, new, gradient) in pending {
+            let path = group[0].0.clone();
             settings[WEIGHT_DECAY] =
-                if (self.decays)(path, parameter.shape()) { self.settings[WEIGHT_DECAY] } else { 0.0 };
-            let index = self
-                .slots
-                .get_index_of(path)
-                .unwrap_or_else(|| self.slots.insert_full(path.clone(), Slot::default()).0);
-            let (slot, leaf) = (&mut self.slots[index], visit::leaf(parameter).map(Edge::identity));
-            if std::mem::replace(&mut slot.leaf, leaf).is_some_and(|old| Some(old) != leaf) {
-                // `check` lets another leaf in only where there are no moments.
-                *slot = Slot { leaf, ..Slot::default() };
-            }
-
-            // The fields let go of the buffer, so that it can be updated where it is.
-            let (mut value, stand_in) = (parameter.array.clone(), Array::zeros(parameter.kind(), &[0])?);
-            group.iter_mut().for_each(|(_, field)| field.array = stand_in.clone());
-            let outcome = update(self.rule, &settings, slot, &mut value, &gradient);
-            group.iter_mut().for_each(|(_, field)| field.array = value.clone());
-            outcome.map_err(|error| error.within("step"))?;
+                if (self.decays)(&path, group[0].1.shape()) { self.settings[WEIGHT_DECAY] } else { 0.0 };
+            self.slots.extend(new.map(|new| (path.clone(), new)));
+            let slot = &mut self.slots[&path];
+            let count = slot.steps + 1;
+            slot.leaf = leaf;
+            let mut update = |weight: &mut Array, moments: &mut [Array]| match &self.custom {
+                Some(rule) => rule.run(&path, (weight, moments, &gradient), count, &settings),
+                None => (self.rule.update)(&settings, count).run(weight, moments, &gradient),
+            };
+            lent(&mut group, &mut |value| slot.step(value, &mut update)).map_err(|error| error.within("step"))?;
         }
         (self.steps, self.unproven) = (self.steps + 1, false);
         Ok(())
@@ -232,67 +222,29 @@ fn check_tie(group: &Tied) -> Result<()> {
     Ok(())
 }
 
+/// Runs `work` on a parameter's values while its fields let go of them, so that they can be written where they are.
+fn lent<R>(group: &mut Tied, work: &mut dyn FnMut(&mut Array) -> Result<R>) -> Result<R> {
+    struct Loan<'a, 'b>(&'a mut Tied<'b>, Array);
+
+    impl Drop for Loan<'_, '_> {
+        fn drop(&mut self) {
+            self.0.iter_mut().for_each(|(_, field)| field.array = self.1.clone());
+        }
+    }
+    let (value, stand_in) = (group[0].1.array.clone(), Array::zeros(group[0].1.kind(), &[0])?);
+    group.iter_mut().for_each(|(_, field)| field.array = stand_in.clone());
+    work(&mut Loan(group, value).1)
+}
+
 fn gradient_of(group: &Tied) -> Option<Array> {
     visit::leaf(group[0].1)?.gradient()?
-}
-
-/// Only refused memory or a device fails this, and leaves `value` as it was.
-fn update(rule: &Rule, settings: &[f64], slot: &mut Slot, value: &mut Array, gradient: &Array) -> Result<()> {
-    let (kind, shape) = wide::form(value);
-    let (device, gradient) = (value.device(), wide::widen(&gradient.to(value.device())?)?);
-    for array in slot.moments.iter_mut().chain(&mut slot.master).filter(|array| array.device() != device) {
-        *array = array.to(device)?;
-    }
-    while slot.moments.len() < (rule.moments)(settings).len() {
-        slot.moments.push(Array::zeros_on(device, kind, &shape)?);
-    }
-    let update = (rule.update)(settings, slot.steps + 1);
-    if value.dtype().is_complex() {
-        let mut parts = wide::widen(value)?;
-        run(&update, &mut parts, &mut slot.moments, &gradient)?;
-        *value = wide::narrow(&parts, value.kind())?;
-    } else if value.dtype() == kind.dtype {
-        slot.master = None;
-        run(&update, value, &mut slot.moments, &gradient)?;
-    } else {
-        let master = master_of(slot, value)?;
-        let master = slot.master.insert(master);
-        run(&update, master, &mut slot.moments, &gradient)?;
-        *value = wide::narrow(master, value.kind())?;
-        slot.rounded = Some(value.clone());
-    }
-    slot.steps += 1;
-    Ok(())
-}
-
-/// The master copy of a half-precision parameter, but for the elements that were set from outside since.
-fn master_of(slot: &Slot, value: &Array) -> Result<Array> {
-    let Some(master) = &slot.master else { return wide::widen(value) };
-    if value.fills_buffer() && slot.rounded.as_ref().is_some_and(|rounded| rounded.buffer_id() == value.buffer_id()) {
-        return Ok(master.clone());
-    }
-    let (rounded, current) = (wide::narrow(master, value.kind())?, Raw::from(value.clone()));
-    let same = apply_raw(eq::kernels().at(value.dtype()), &mut [Owned(rounded.into()), Borrowed(&current)])?;
-    let mut choice = [Owned(same), Owned(master.clone().into()), Owned(wide::widen(value)?.into())];
-    Ok(apply_raw(if_else::kernel::<f32>(), &mut choice)?.array)
-}
-
-/// Updates the arrays where they are.
-fn run(update: &Update, value: &mut Array, moments: &mut [Array], gradient: &Array) -> Result<()> {
-    let (kernel, mut inputs) = (update.kernels.at(value.dtype()), SmallVec::<[Input; 12]>::new());
-    for array in [value].into_iter().chain(moments) {
-        make_reusable(array)?;
-        inputs.push(Input::Owned(array));
-    }
-    inputs.push(Input::Borrowed(gradient));
-    inputs
-        .extend(update.numbers.iter().map(|&number| Input::Number((gradient.kind().encode)(Scalar::Float(number)).0)));
-    kernel.forward(gradient.shape(), &mut inputs, false, false).map(drop)
 }
 
 /// Gives a wrapper of an [`Engine`] the methods that all optimizers have.
 macro_rules! optimizer {
     ($name:ident, $rule:ident) => {
+        optimizer!($name);
+
         impl $name {
             /// An optimizer with this rate and the default settings.
             ///
@@ -302,7 +254,10 @@ macro_rules! optimizer {
             pub fn new(learning_rate: f64) -> $name {
                 $name(Engine::new(&$rule)).with($crate::optim::engine::LEARNING_RATE, learning_rate)
             }
-
+        }
+    };
+    ($name:ident) => {
+        impl $name {
             /// Sets how strongly parameters are pulled toward zero.
             #[must_use]
             #[track_caller]

@@ -17,14 +17,19 @@
 
 mod adam;
 mod clip;
+mod custom;
 mod engine;
+mod rmsprop;
 mod schedule;
 mod sgd;
 mod state;
+mod update;
 pub(crate) mod wide;
 
 pub use adam::{Adam, AdamW};
 pub use clip::{clip_grad_norm, clip_grad_value};
+pub use custom::{Custom, Rule, Step};
+pub use rmsprop::RmsProp;
 pub use schedule::Schedule;
 pub use sgd::Sgd;
 
@@ -43,7 +48,7 @@ pub trait Optimizer {
     ///
     /// # Panics
     /// If the module has no parameters, a tracked field is not a leaf, tied fields differ in their values, or
-    /// the state is another module's or a replaced parameter's. Nothing is changed then.
+    /// the state is another module's or a replaced parameter's. Nothing is changed then, nor if memory is refused.
     #[track_caller]
     fn step(&mut self, module: &mut dyn Module) {
         self.try_step(module).or_panic();

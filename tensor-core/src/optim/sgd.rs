@@ -1,30 +1,31 @@
 //! Stochastic gradient descent.
 
-use super::engine::{Engine, Range, Rule, Update, optimizer};
+use super::engine::{Engine, Range, Recipe, optimizer};
+use super::update::{Update, plus};
 use crate::dtype::Float;
 use smallvec::smallvec;
 
 tensor_core_macros::define_builtin_ops! {
-    fn sgd<T: Float>(x: T, g: T, rate: T, decay: T) -> T {
-        (x - rate * (g + decay * x)).detach()
+    fn sgd<T: Float>(x: &mut T::Wide, g: T, rate: T::Wide, decay: T::Wide) {
+        *x = plus(*x, -rate, plus(g.wide(), decay, *x)).detach();
     }
 
-    fn sgd_momentum<T: Float>(x: T, velocity: T, g: T, rate: T, decay: T, momentum: T) -> (T, T) {
-        let velocity = momentum * velocity + (g + decay * x);
-        ((x - rate * velocity).detach(), velocity.detach())
+    fn sgd_momentum<T: Float>(x: &mut T::Wide, velocity: &mut T::Wide, g: T, rate: T::Wide, decay: T::Wide, momentum: T::Wide) {
+        *velocity = (momentum * *velocity + plus(g.wide(), decay, *x)).detach();
+        *x = plus(*x, -rate, *velocity).detach();
     }
 
-    fn sgd_nesterov<T: Float>(x: T, velocity: T, g: T, rate: T, decay: T, momentum: T) -> (T, T) {
-        let g = g + decay * x;
-        let velocity = momentum * velocity + g;
-        ((x - rate * (g + momentum * velocity)).detach(), velocity.detach())
+    fn sgd_nesterov<T: Float>(x: &mut T::Wide, velocity: &mut T::Wide, g: T, rate: T::Wide, decay: T::Wide, momentum: T::Wide) {
+        let g = plus(g.wide(), decay, *x);
+        *velocity = (momentum * *velocity + g).detach();
+        *x = plus(*x, -rate, g + momentum * *velocity).detach();
     }
 }
 
 const MOMENTUM: usize = 2;
 const NESTEROV: usize = 3;
 
-static SGD: Rule = Rule {
+static SGD: Recipe = Recipe {
     name: "Sgd",
     settings: &[
         ("learning_rate", Range::NotNegative, 0.0),

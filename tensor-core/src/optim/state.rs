@@ -7,9 +7,11 @@
 //! | `state.PATH.step` | an i64 |
 //! | `state.PATH.exp_avg`, each other moment, and `state.PATH.master` | f32 or f64, of one shape |
 //!
-//! All of it is tensors, so that it survives being merged into a larger checkpoint.
+//! All of it is tensors, so that it survives being merged into a larger checkpoint. The keys under `state.` load alone
+//! too, as PyTorch has them once its parameters' numbers are replaced by their paths.
 
-use super::engine::{Engine, Slot};
+use super::engine::Engine;
+use super::update::Slot;
 use crate::backend::Array;
 use crate::dtype::{DType, Element};
 use crate::error::{Error, ErrorKind, Result, bail};
@@ -40,9 +42,13 @@ pub fn save(engine: &Engine) -> TensorMap {
 /// What `old` becomes with this state.
 pub fn load(old: &Engine, state: &TensorMap) -> Result<Engine> {
     let name = old.rule.name;
+    if !state.is_empty() && state.keys().all(|key| key.starts_with("state.")) {
+        return load(old, &with_settings(old, state));
+    }
     check_version(name, state)?;
     let mut reader = Reader { state, read: HashSet::from([format!("{name}.version")]), problems: Vec::new() };
-    let mut new = Engine { decays: old.decays.clone(), unproven: true, ..Engine::new(old.rule) };
+    let mut new =
+        Engine { decays: old.decays.clone(), custom: old.custom.clone(), unproven: true, ..Engine::new(old.rule) };
     new.steps = reader.count(format!("{name}.steps")) as usize;
     for (&(setting, range, _), value) in old.rule.settings.iter().zip(&mut new.settings) {
         *value = reader.number(format!("{name}.{setting}")).unwrap_or(*value);
@@ -64,6 +70,26 @@ pub fn load(old: &Engine, state: &TensorMap) -> Result<Engine> {
         ));
     }
     Ok(new)
+}
+
+/// The parameters' state alone, as PyTorch has it, with this optimizer's settings.
+fn with_settings(engine: &Engine, state: &TensorMap) -> TensorMap {
+    let (mut whole, mut steps) = (save(&Engine { slots: Default::default(), ..engine.clone() }), 0);
+    for (key, tensor) in state.iter() {
+        let (path, part) = key.rsplit_once('.').unwrap_or_default();
+        // PyTorch counts in floats, and its SGD not at all. It keeps a half-precision parameter's state in that dtype.
+        let count = state.get_any(&format!("{path}.step")).map_or(Ok(0), |count| count.cast::<i64>().try_item());
+        steps = steps.max(*count.as_ref().unwrap_or(&0));
+        let is_half = tensor.dtype().is_narrow();
+        whole.insert(key, if is_half { tensor.cast::<f32>().into() } else { tensor.clone() });
+        if let Ok(count) = count
+            && (part == "step" || !state.contains_key(&format!("{path}.step")))
+        {
+            whole.insert(format!("{path}.step"), Tensor::number(count));
+        }
+    }
+    whole.insert(format!("{}.steps", engine.rule.name), Tensor::number(steps));
+    whole
 }
 
 fn check_version(name: &str, state: &TensorMap) -> Result<()> {

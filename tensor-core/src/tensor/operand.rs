@@ -21,6 +21,15 @@ impl Argument<'_> {
         }
     }
 
+    /// The same operand, whose buffer is not for reuse.
+    pub(crate) fn lend(&self) -> Argument<'_> {
+        match self {
+            Argument::Borrowed(raw) => Argument::Borrowed(raw),
+            Argument::Owned(raw) => Argument::Borrowed(raw),
+            Argument::Number(number) => Argument::Number(*number),
+        }
+    }
+
     /// A number has no axes.
     #[inline]
     pub(crate) fn shape(&self) -> &[usize] {

@@ -81,26 +81,30 @@ fn classes(row: &Row) -> TokenStream {
                 const DTYPE: DType = DType::#variant;
                 type Sum = #sum;
                 type Compute = #compute;
+                type Wide = #compute;
                 type Bytes = [u8; #bytes];
                 type AsFloat = #as_float;
                 type AsDifferentiable = #as_differentiable;
             },
-            "Number" => quote!(type Part = #part;),
+            "Number" => quote!(type Part = #part; type WideNumber = #compute;),
             "Differentiable" if *family == Complex => {
-                quote!(type FloatPart = #part; const UNIT: Self = Self::new(0.0, 1.0);)
+                quote!(type FloatPart = #part; type WideDifferentiable = Self; const UNIT: Self = Self::new(0.0, 1.0);)
             }
             "Differentiable" if *bytes < 4 => quote!(
                 type FloatPart = Self;
+                type WideDifferentiable = #compute;
                 const UNIT: Self = Self::ZERO;
             ),
             "Differentiable" => quote!(
                 type FloatPart = Self;
+                type WideDifferentiable = Self;
                 const UNIT: Self = 0.0;
             ),
             "Float" => quote! {
                 const MIN: Self = Self::MIN;
                 const MAX: Self = Self::MAX;
                 const EPSILON: Self = Self::EPSILON;
+                type WideFloat = #compute;
                 type Complex = ::num_complex::Complex<#compute>;
             },
             _ => quote!(),

@@ -1,12 +1,13 @@
 //! Writes the items of one op.
 
 use super::Home;
-use super::emit_pass::{self as pass, mention, mode, value};
-use super::ir::Lowered;
+use super::emit_pass::{self as pass, mode, value};
+use super::emit_reverse;
+use super::ir::{Formula, Lowered};
 use super::parse::{Flags, Generic, Op};
 use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote};
-use syn::{Ident, Type, Visibility};
+use syn::{Ident, Type};
 
 /// Without `lowered`, the op had a mistake, and its functions are left with no bodies to speak of.
 pub fn op(op: &Op, lowered: Option<&Lowered>) -> TokenStream {
@@ -19,11 +20,13 @@ pub fn op(op: &Op, lowered: Option<&Lowered>) -> TokenStream {
         None => (quote!(::core::unreachable!()), quote!(::core::unreachable!()), vec![]),
     };
     let (root, inputs, results) = (mode(0), emitter.input_names(), emitter.result_names());
-    let (input_types, result_types) = (emitter.values(emitter.input_types()), emitter.values(&op.results));
+    let (input_types, result_types) = (emitter.values(emitter.input_types()), emitter.values(emitter.result_types()));
     let seeds = emitter.seed_names();
     let option = quote!(::core::option::Option);
     let (formula, callers) = (emitter.formula(lowered, &reads), emitter.callers());
-    let table = emitter.table();
+    let (table, signature) = (emitter.table(), emitter.signature());
+    let formulas = lowered.iter().flat_map(|lowered| lowered.stated.iter().flatten().chain(&lowered.body));
+    let checks = formulas.map(|formula| &formula.checks).filter(|checks| !checks.is_empty());
     quote! {
         #(#cfgs)*
         #[doc(hidden)]
@@ -33,9 +36,10 @@ pub fn op(op: &Op, lowered: Option<&Lowered>) -> TokenStream {
 
         #(#cfgs)*
         #[doc(hidden)]
-        #[allow(dead_code, unused_braces, clippy::all, clippy::pedantic)]
+        #[allow(dead_code, unused_braces, unused_parens, clippy::all, clippy::pedantic)]
         impl #name {
             #vis const READS: ::core::primitive::u128 = 0 #(| #reads)*;
+            #vis const SIGNATURE: #private::Signature = #signature;
 
             #[inline(always)]
             #vis fn forward<__M: #private::Mode, #params>(#root: __M, (#(#inputs,)*): (#(#input_types,)*))
@@ -62,6 +66,10 @@ pub fn op(op: &Op, lowered: Option<&Lowered>) -> TokenStream {
         #formula
 
         #(#cfgs)*
+        #[allow(clippy::all, clippy::pedantic)]
+        const _: () = { #({ #checks })* };
+
+        #(#cfgs)*
         #callers
     }
 }
@@ -75,14 +83,18 @@ pub fn registry(names: &[Ident]) -> TokenStream {
     }
 }
 
-struct Emitter<'a> {
-    op: &'a Op,
-    private: TokenStream,
-    name: &'a Ident,
+fn mask(bits: impl DoubleEndedIterator<Item = bool>) -> u128 {
+    bits.rfold(0, |mask, bit| mask << 1 | u128::from(bit))
+}
+
+pub struct Emitter<'a> {
+    pub op: &'a Op,
+    pub private: TokenStream,
+    pub name: &'a Ident,
     /// `T: Float, U: Integer,`
-    params: TokenStream,
+    pub params: TokenStream,
     /// `T, U,`
-    args: TokenStream,
+    pub args: TokenStream,
 }
 
 impl<'a> Emitter<'a> {
@@ -93,7 +105,26 @@ impl<'a> Emitter<'a> {
     }
 
     fn input_types(&self) -> Vec<&'a Type> {
-        self.op.inputs.iter().map(|input| &input.ty).collect()
+        self.op.inputs.iter().map(|input| &input.port.ty).collect()
+    }
+
+    pub fn result_types(&self) -> Vec<&'a Type> {
+        self.op.results.iter().map(|result| &result.ty).collect()
+    }
+
+    fn signature(&self) -> TokenStream {
+        let Emitter { op, private, .. } = self;
+        let (row_inputs, written) =
+            (mask(op.inputs.iter().map(|input| input.port.row)), mask(op.inputs.iter().map(|input| input.written)));
+        let row_results = mask(op.results.iter().map(|result| result.row));
+        quote!(#private::Signature { row_inputs: #row_inputs, row_results: #row_results, written: #written })
+    }
+
+    /// The body's results, as a tuple of the dtypes in the signature.
+    fn returned(&self, body: &Formula) -> TokenStream {
+        let results =
+            body.results.iter().zip(self.result_types()).map(|(value, ty)| pass::typed(self.op.home, ty, value));
+        quote!((#(#results,)*))
     }
 
     fn values<'t>(&self, types: impl IntoIterator<Item = &'t Type>) -> Vec<TokenStream> {
@@ -105,7 +136,7 @@ impl<'a> Emitter<'a> {
         (0..self.op.inputs.len()).map(value).collect()
     }
 
-    fn result_names(&self) -> Vec<Ident> {
+    pub fn result_names(&self) -> Vec<Ident> {
         (0..self.op.results.len()).map(|i| Ident::new(&format!("_result{i}"), Span::mixed_site())).collect()
     }
 
@@ -115,9 +146,9 @@ impl<'a> Emitter<'a> {
 
     fn forward(&self, lowered: &Lowered) -> TokenStream {
         if let Some(body) = &lowered.body {
-            let (statements, results) = (pass::forward(body), body.results.iter().map(mention));
+            let (statements, results) = (pass::forward(body, self.op.home), self.returned(body));
             let whole = (!self.op.stated.is_empty()).then(|| self.whole());
-            return quote!(#whole #statements (#(#results,)*));
+            return quote!(#whole #statements #results);
         }
         let Emitter { op, private, .. } = self;
         let (root, inputs, body) = (mode(0), self.input_names(), &op.body);
@@ -139,16 +170,24 @@ impl<'a> Emitter<'a> {
 
     /// Keeps the op in one piece where its stated gradient would otherwise be lost.
     fn whole(&self) -> TokenStream {
-        let Emitter { op, private, name, args, .. } = self;
+        let Emitter { op, private, .. } = self;
         let (root, inputs, results) = (mode(0), self.input_names(), 0..op.results.len());
         let kernel = match (op.home, &op.generics[..]) {
             (Home::Builtin, [Generic { name, .. }]) => quote!(Self::kernel::<<#name as #private::Element>::Compute>()),
-            _ => quote!(#private::kernel::<#name, (#args)>()),
+            _ => self.user_kernel(),
         };
+        let rows = op.results.iter().map(|result| {
+            let row = result.row;
+            if op.has_rows() {
+                quote!(::core::option::Option::Some(#row))
+            } else {
+                quote!(::core::option::Option::None)
+            }
+        });
         let slots = quote!(&[#(#inputs.slot()),*]);
         quote! {
             if __M::SYMBOLIC && #root.keeps_ops_whole() {
-                return (#(#private::Value::whole(#root, #kernel, #slots, #results),)*);
+                return (#(#private::Value::whole(#root, #kernel, #slots, #results, #rows),)*);
             }
         }
     }
@@ -159,11 +198,12 @@ impl<'a> Emitter<'a> {
         let (count, none) = (inputs.len(), quote!(::core::option::Option::None));
         let nones = vec![&none; count];
         let (derived, mut gradients) = match &lowered.body {
-            Some(body) if lowered.stated.iter().any(Option::is_none) => {
-                let (mut code, (reverse, gradients)) = (pass::forward(body), pass::backward(body, count, &seeds));
+            Some(body) if lowered.stated.iter().any(Option::is_none) && !op.has_rows() => {
+                let (mut code, (reverse, gradients)) =
+                    (pass::forward(body, op.home), emit_reverse::backward(body, count, &seeds));
                 // The results' dtypes may be all that an inferred cast has to go by.
-                let (types, values) = (self.values(&op.results), body.results.iter().map(mention));
-                code.extend(quote!(let _: (#(#types,)*) = (#(#values,)*); #reverse));
+                let (types, values) = (self.values(self.result_types()), self.returned(body));
+                code.extend(quote!(let _: (#(#types,)*) = #values; #reverse));
                 (code, gradients)
             }
             _ => (quote!(), vec![none.clone(); count]),
@@ -176,7 +216,8 @@ impl<'a> Emitter<'a> {
         let mut stated = TokenStream::new();
         for (i, formula) in lowered.stated.iter().enumerate() {
             let Some(formula) = formula else { continue };
-            let (statements, result, ty) = (pass::forward(formula), mention(&formula.results[0]), &op.inputs[i].ty);
+            let (statements, ty) = (pass::forward(formula, op.home), &op.inputs[i].port.ty);
+            let result = pass::typed(op.home, ty, &formula.results[0]);
             let name = Ident::new(&format!("_stated{i}"), Span::mixed_site());
             stated.extend(quote!(let #name: #private::Value<__M, #ty> = { #bindings #statements #result };));
             gradients[i] = quote!(#private::if_differentiable(#name));
@@ -193,7 +234,7 @@ impl<'a> Emitter<'a> {
         // The formulas need a narrower class than the op has. They are checked for that class, and called
         // at a dtype that is the op's own wherever a gradient can flow.
         let (dtype, narrowed) = (&op.generics[0].name, format_ident!("As{class}"));
-        let (input_types, result_types) = (self.values(self.input_types()), self.values(&op.results));
+        let (input_types, result_types) = (self.values(self.input_types()), self.values(self.result_types()));
         quote! {
             #[inline(always)]
             fn narrowed<__M: #private::Mode, #dtype: #private::#class>(
@@ -213,7 +254,8 @@ impl<'a> Emitter<'a> {
 
     /// For each input, the mask of what its gradient reads.
     fn reads(&self, lowered: &Lowered) -> Vec<TokenStream> {
-        let derived = lowered.body.as_ref().map_or(quote!(0), pass::reads);
+        // The library finds that of a row op on its tape.
+        let derived = lowered.body.as_ref().filter(|_| !self.op.has_rows()).map_or(quote!(0), pass::reads);
         let mask = |stated: &Option<_>| match stated.as_ref().map(pass::names) {
             Some(mask) => quote!(#mask),
             None => derived.clone(),
@@ -228,7 +270,7 @@ impl<'a> Emitter<'a> {
         let list = |types: &[&Type]| nest(types.iter().map(|ty| quote!(#ty)).collect());
         let (root, inputs, results, seeds) = (mode(0), self.input_names(), self.result_names(), self.seed_names());
         let (nested_inputs, nested_results, nested_seeds) = (nested(&inputs), nested(&results), nested(&seeds));
-        let (input_types, result_types) = (self.input_types(), op.results.iter().collect::<Vec<_>>());
+        let (input_types, result_types) = (self.input_types(), self.result_types());
         let (input_list, result_list) = (list(&input_types), list(&result_types));
         // `x = grad` needs no kernel.
         let stated = lowered.iter().flat_map(|lowered| &lowered.stated).enumerate();
@@ -236,6 +278,7 @@ impl<'a> Emitter<'a> {
             let is_grad = formula.as_ref().is_some_and(|formula| formula.results[0].id == inputs.len() + 1);
             mask | u128::from(is_grad && results.len() == 1) << i
         });
+        let stated = mask(op.inputs.iter().map(|input| op.stated.iter().any(|stated| stated.input == input.name)));
         let label = name.to_string();
         let Flags { basic, partial, compares, .. } = op.flags;
         let list = quote!(#private::List);
@@ -249,6 +292,8 @@ impl<'a> Emitter<'a> {
                     results: &[#(#private::kind::<#result_types>()),*],
                     reads: &[#(#reads),*],
                     passes: #passes,
+                    stated: #stated,
+                    signature: #name::SIGNATURE,
                     basic: #basic,
                     partial: #partial,
                     compares: #compares,
@@ -274,78 +319,6 @@ impl<'a> Emitter<'a> {
                     #nested_inputs
                 }
             }
-        }
-    }
-
-    /// A built-in op's kernels, and `run`, which takes any operand anywhere and so can reuse buffers.
-    fn table(&self) -> TokenStream {
-        let Emitter { op, private, name, params, .. } = self;
-        let ([Generic { name: dtype, classes }], Home::Builtin) = (&op.generics[..], op.home) else { return quote!() };
-        let (class, tuned) = (&classes[0], op.flags.tuned.iter());
-        let (names, types) = (op.inputs.iter().map(|input| &input.name), self.input_types());
-        let (result, call) = self.call(quote!(Self::kernel::<#dtype>()));
-        quote! {
-            #[inline(always)]
-            pub fn kernels() -> &'static #private::Table<#private::Kernel> {
-                static KERNELS: #private::Table<#private::Kernel> = crate::dtype::table!(#class, |T| {
-                    #private::Kernel::of::<#name, (T,), (<T as #private::Element>::Compute,)>()#(.#tuned())*
-                });
-                &KERNELS
-            }
-
-            #[inline(always)]
-            pub fn kernel<T: #private::Element>() -> &'static #private::Kernel {
-                Self::kernels().of::<T>()
-            }
-
-            #[track_caller]
-            pub(crate) fn run<#params>(#(#names: impl #private::Operand<#types>),*) -> #result { #call }
-        }
-    }
-
-    /// The result type and the body of a function that runs `kernel` on the inputs.
-    fn call(&self, kernel: TokenStream) -> (TokenStream, TokenStream) {
-        let Emitter { op, private, .. } = self;
-        let (names, types, raws) = (op.inputs.iter().map(|input| &input.name), self.input_types(), self.result_names());
-        let results = &op.results;
-        let args = quote!(#kernel, &mut [#(#private::argument::<#types>(#names)),*]);
-        match &results[..] {
-            [ty] => (quote!(#private::Tensor<#ty>), quote!(#private::tensor(#private::apply(#args)))),
-            _ => (
-                quote!((#(#private::Tensor<#results>),*)),
-                quote!(let [#(#raws),*] = #private::apply_all(#args); (#(#private::tensor(#raws)),*)),
-            ),
-        }
-    }
-
-    /// The function or method that users call.
-    fn callers(&self) -> TokenStream {
-        let Emitter { op, private, name, params, args } = self;
-        let Op { attrs, vis, inputs, .. } = op;
-        let (first, first_type) = (&inputs[0].name, &inputs[0].ty);
-        let (rest, rest_types): (Vec<_>, Vec<_>) = inputs[1..].iter().map(|input| (&input.name, &input.ty)).unzip();
-        let (result, call) = self.call(quote!(#private::kernel::<#name, (#args)>()));
-        let header = quote! {
-            #(#attrs)*
-            #[track_caller]
-            #[allow(clippy::too_many_arguments, clippy::type_complexity, clippy::needless_pass_by_value)]
-            #[must_use = "an op returns its result, and leaves its inputs as they are"]
-        };
-        let rest_params = quote!(#(#rest: impl #private::Operand<#rest_types>),*);
-        match (op.home, vis) {
-            (Home::User, _) => quote! {
-                #header
-                #vis fn #name<#params>(#first: &#private::Tensor<#first_type>, #rest_params) -> #result { #call }
-            },
-            (Home::Builtin, Visibility::Inherited) => quote!(
-                const _: () = ();
-            ),
-            (Home::Builtin, _) => quote! {
-                impl<#first_type: #private::Element> #private::Tensor<#first_type> {
-                    #header
-                    #vis fn #name(&self, #rest_params) -> #result where #params { #name::run::<#args>(self, #(#rest),*) }
-                }
-            },
         }
     }
 }

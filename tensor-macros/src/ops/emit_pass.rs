@@ -1,9 +1,10 @@
-//! Writes a formula's statements forwards, and backwards for its gradient.
+//! Writes a formula's statements, and what its gradient reads.
 
+use super::Home;
 use super::ir::{Callee, Formula, Statement, Variable};
 use proc_macro2::{Literal, Span, TokenStream};
-use quote::{quote, quote_spanned};
-use syn::Ident;
+use quote::{ToTokens, quote, quote_spanned};
+use syn::{Ident, Type};
 
 /// The path of everything that generated code calls.
 pub fn private(span: Span) -> TokenStream {
@@ -11,16 +12,12 @@ pub fn private(span: Span) -> TokenStream {
 }
 
 /// A name that the user's can't collide with, shown at the user's tokens.
-fn temporary(prefix: &str, id: usize, span: Span) -> Ident {
+pub fn temporary(prefix: &str, id: usize, span: Span) -> Ident {
     Ident::new(&format!("_{prefix}{id}"), Span::mixed_site().located_at(span))
 }
 
 pub fn value(id: usize) -> Ident {
     temporary("value", id, Span::call_site())
-}
-
-fn adjoint(id: usize) -> Ident {
-    temporary("adjoint", id, Span::call_site())
 }
 
 pub fn mode(scope: usize) -> Ident {
@@ -32,19 +29,39 @@ pub fn mention(value: &Variable) -> Ident {
 }
 
 /// The type that holds a callee's `forward`, `backward` and `READS`.
-fn owner(callee: &Callee, span: Span) -> TokenStream {
+pub fn owner(callee: &Callee, span: Span) -> TokenStream {
     let private = private(span);
     match callee {
-        Callee::Builtin(name) => quote_spanned!(span=> #private::built_in_ops::#name),
+        Callee::Builtin(name) => quote_spanned!(span=> #private::methods::#name),
         Callee::User(path, _) => quote!(#path),
         Callee::Cast(to) => quote_spanned!(span=> #private::CastTo::<#to>),
-        Callee::Gate => quote_spanned!(span=> #private::Gate),
     }
 }
 
-pub fn forward(formula: &Formula) -> TokenStream {
+/// `value`, which should have the dtype of `like`. A user's clash gets one message, in the library's words.
+fn fitted(home: Home, like: TokenStream, value: &Variable) -> TokenStream {
+    let (name, private) = (mention(value), private(value.span));
+    if home == Home::User { quote_spanned!(value.span=> #private::Fit(#like, #name).get()) } else { quote!(#name) }
+}
+
+/// `value`, which should have the dtype `ty`.
+pub fn typed(home: Home, ty: &Type, value: &Variable) -> TokenStream {
+    let private = private(value.span);
+    fitted(home, quote!(#private::Like::<#ty>::ANY), value)
+}
+
+/// The arguments and the results of the call that is statement `index`, as tuples.
+pub fn of_call(index: usize, span: Span) -> [Ident; 2] {
+    ["arguments", "results"].map(|prefix| temporary(prefix, index, span))
+}
+
+pub fn forward(formula: &Formula, home: Home) -> TokenStream {
     let root = mode(0);
-    let statements = formula.statements.iter().map(|statement| match statement {
+    let bind = |to: &Variable, ty: &Type, from: &Variable| {
+        let (name, private, value) = (mention(to), private(to.span), typed(home, ty, from));
+        quote_spanned!(to.span=> let #name: #private::Value<_, #ty> = #value;)
+    };
+    let statements = formula.statements.iter().enumerate().map(|(index, statement)| match statement {
         Statement::Integer { to, value } => {
             let (name, private, value) = (mention(to), private(to.span), Literal::i128_suffixed(*value));
             quote_spanned!(to.span=> let #name = #private::integer::<_, _, { #value }>(#root);)
@@ -57,10 +74,13 @@ pub fn forward(formula: &Formula) -> TokenStream {
             let (to, from) = (mention(to), mention(from));
             quote!(let #to = #from.rounded(#root);)
         }
-        Statement::Ascribe { value, ty } => {
-            let (name, private) = (mention(value), private(value.span));
-            // Bound anew, so that a wrong dtype is reported here and not again at each later use.
-            quote_spanned!(value.span=> let #name: #private::Value<_, #ty> = #name;)
+        // Bound anew, so that a wrong dtype is reported here and not again at each later use.
+        Statement::Ascribe { value, ty } => bind(value, ty, value),
+        Statement::Typed { to, from, ty } => bind(to, ty, from),
+        Statement::Assigned { value, old } => {
+            let (name, old, private) = (mention(value), mention(old), private(value.span));
+            let value = fitted(Home::User, quote!(#private::Like::of(#old)), value);
+            quote!(let #name = #value;)
         }
         Statement::Branch { id, parent, condition } => {
             let (inner, outer, private) = (mode(*id), mode(*parent), private(condition.span));
@@ -68,66 +88,37 @@ pub fn forward(formula: &Formula) -> TokenStream {
             quote!(let #inner = #private::Mode::within(#outer, #condition);)
         }
         Statement::Call { to, callee, args, scope, span } => {
-            let (owner, mode) = (owner(callee, *span), mode(*scope));
-            let (to, args) = (to.iter().map(mention), args.iter().map(mention));
+            let (owner, mode, private) = (owner(callee, *span), mode(*scope), private(*span));
+            let (to, [arguments, results]) = (to.iter().map(mention), of_call(index, *span));
             let turbofish = match callee {
                 Callee::User(_, types) if !types.is_empty() => quote_spanned!(*span=> ::<_, #(#types),*>),
                 _ => quote!(),
             };
-            quote_spanned!(*span=> let (#(#to,)*) = #owner::forward #turbofish(#mode, (#(#args,)*));)
+            let mut function = quote_spanned!(*span=> #owner::forward #turbofish);
+            let (mut code, mut values): (_, Vec<_>) =
+                (quote!(), args.iter().map(|arg| mention(arg).into_token_stream()).collect());
+            if home == Home::User && (args.len() > 1 || matches!(callee, Callee::User(..))) {
+                // The callee's signature is read first, so that each argument is checked against it alone.
+                let (name, likes) =
+                    (temporary("callee", index, *span), (0..args.len()).map(|k| temporary("like", k, *span)));
+                let likes: Vec<_> = likes.collect();
+                code = quote_spanned! {*span=>
+                    let #name = #function;
+                    #(let #likes = #private::Like::ANY;)*
+                    #private::takes(#mode, &#name, || (#(#likes.value(),)*));
+                };
+                values = args.iter().zip(&likes).map(|(arg, like)| fitted(home, quote!(#like), arg)).collect();
+                function = quote!(#name);
+            }
+            quote_spanned! {*span=>
+                #code
+                let #arguments = (#(#values,)*);
+                let #results = #function(#mode, #arguments);
+                let (#(#to,)*) = #results;
+            }
         }
     });
     statements.collect()
-}
-
-/// Follows [`forward`], and gives the gradient of each input from those of the results in `seeds`.
-///
-/// An adjoint is an `Option`, `None` where nothing flows. That is known once the calls are inlined,
-/// so it costs nothing, and an unused value can't turn a zero into a NaN.
-pub fn backward(formula: &Formula, inputs: usize, seeds: &[Ident]) -> (TokenStream, Vec<TokenStream>) {
-    let mut pass = Reverse { code: TokenStream::new(), reached: vec![false; formula.sources.len()] };
-    for (result, seed) in formula.results.iter().zip(seeds) {
-        pass.add(result.id, seed);
-    }
-    for statement in formula.statements.iter().rev() {
-        let Statement::Call { to, callee, args, scope, span } = statement else { continue };
-        if !to.iter().any(|result| pass.reached[result.id]) {
-            continue;
-        }
-        let (owner, mode) = (owner(callee, *span), mode(*scope));
-        let parts: Vec<_> = (0..args.len()).map(|i| temporary("part", i, *span)).collect();
-        let adjoints: Vec<_> = to.iter().map(|result| pass.get(result.id)).collect();
-        let (results, values) = (to.iter().map(mention), args.iter().map(mention));
-        pass.code.extend(quote_spanned! {*span=>
-            let (#(#parts,)*) = #owner::backward(#mode, (#(#values,)*), (#(#results,)*), (#(#adjoints,)*));
-        });
-        args.iter().zip(&parts).for_each(|(arg, part)| pass.add(arg.id, part));
-    }
-    let gradients = (0..inputs).map(|id| pass.get(id)).collect();
-    (pass.code, gradients)
-}
-
-struct Reverse {
-    code: TokenStream,
-    reached: Vec<bool>,
-}
-
-impl Reverse {
-    fn get(&self, id: usize) -> TokenStream {
-        let name = adjoint(id);
-        if self.reached[id] { quote!(#name) } else { quote!(::core::option::Option::None) }
-    }
-
-    fn add(&mut self, id: usize, part: &Ident) {
-        let (name, root, private) = (adjoint(id), mode(0), private(Span::call_site()));
-        let value = value(id);
-        let part = quote!(#private::adjoint_of(#value, #part));
-        self.code.extend(if std::mem::replace(&mut self.reached[id], true) {
-            quote!(let #name = #private::accumulate(#root, #name, #part);)
-        } else {
-            quote!(let #name = #part;)
-        });
-    }
 }
 
 /// A constant expression for the mask of the inputs that the derived gradient reads.

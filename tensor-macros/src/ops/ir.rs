@@ -21,8 +21,6 @@ pub enum Callee {
     User(Path, Vec<Type>),
     /// `.cast::<T>()`.
     Cast(Type),
-    /// `(condition, value)`: an outer value enters a branch.
-    Gate,
 }
 
 pub enum Statement {
@@ -44,6 +42,17 @@ pub enum Statement {
     Ascribe {
         value: Variable,
         ty: Type,
+    },
+    /// A condition or an index, of this dtype.
+    Typed {
+        to: Variable,
+        from: Variable,
+        ty: Type,
+    },
+    /// What is assigned to a variable has the dtype of its old value.
+    Assigned {
+        value: Variable,
+        old: Variable,
     },
     /// Opens scope `id`, which counts only where `condition` holds.
     Branch {
@@ -67,6 +76,8 @@ pub struct Formula {
     pub results: Vec<Variable>,
     /// For each value, the mask of the inputs and results that it is computed from.
     pub sources: Vec<u128>,
+    /// Constant code that checks what only the callees' signatures tell: which values are rows.
+    pub checks: TokenStream,
 }
 
 pub struct Lowered {

@@ -3,9 +3,12 @@
 //! The macro knows no maths and no types. An op becomes a function for users and a type of the same
 //! name, whose `forward` and `backward` are generic over a `Mode`: vector lanes, or symbols on a tape.
 //! A call in a body is a call of that type's `forward`, so Rust resolves names and infers dtypes.
+//! An op over rows is only ever written on a tape, where the library derives its gradient.
 
 mod emit;
+mod emit_callers;
 mod emit_pass;
+mod emit_reverse;
 mod ir;
 mod lower;
 mod parse;

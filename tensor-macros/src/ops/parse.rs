@@ -4,8 +4,8 @@ use super::{Errors, Home};
 use proc_macro2::TokenStream;
 use syn::parse::{ParseStream, Parser};
 use syn::{
-    Attribute, Block, Expr, FnArg, GenericParam, Ident, Meta, Pat, Path, ReturnType, Signature, Token, Type,
-    TypeParamBound, Visibility, WherePredicate,
+    Attribute, Block, Expr, FnArg, GenericArgument, GenericParam, Ident, Meta, Pat, Path, PathArguments, ReturnType,
+    Signature, Token, Type, TypeParamBound, Visibility, WherePredicate,
 };
 
 /// A definition as written.
@@ -25,7 +25,8 @@ pub struct Op {
     pub sig: Signature,
     pub generics: Vec<Generic>,
     pub inputs: Vec<Input>,
-    pub results: Vec<Type>,
+    /// Those that it returns, and then the new values of the inputs that it writes.
+    pub results: Vec<Port>,
     pub body: Option<Block>,
     pub stated: Vec<Stated>,
     /// `#[grad(where T: Class, ..)]`: the narrower class that the stated gradients are written for.
@@ -38,9 +39,31 @@ pub struct Generic {
     pub classes: Vec<Path>,
 }
 
+impl Op {
+    pub fn has_rows(&self) -> bool {
+        self.inputs.iter().any(|input| input.port.row)
+    }
+
+    /// How many results it returns.
+    pub fn returned(&self) -> usize {
+        self.results.len() - self.inputs.iter().filter(|input| input.written).count()
+    }
+}
+
+/// `T`, or `[T]` for a row.
+#[derive(Clone)]
+pub struct Port {
+    pub ty: Type,
+    pub row: bool,
+}
+
 pub struct Input {
     pub name: Ident,
-    pub ty: Type,
+    pub port: Port,
+    /// `x: &mut T`.
+    pub written: bool,
+    /// `mut x: T`.
+    pub mutable: bool,
 }
 
 pub struct Stated {
@@ -85,7 +108,8 @@ pub fn items(input: TokenStream, errors: &mut Errors) -> Vec<Item> {
 
 /// `None` if not even a signature can be made of the item.
 pub fn op(Item { attrs, vis, sig, body }: Item, home: Home, errors: &mut Errors) -> Option<Op> {
-    let (generics, inputs, results) = (generics(&sig, errors), inputs(&sig, errors), results(&sig, errors));
+    let (generics, inputs) = (generics(&sig, errors), inputs(&sig, errors));
+    let results = results(&sig, inputs.as_deref(), errors);
     let mut op = Op {
         home,
         attrs: Vec::new(),
@@ -188,7 +212,12 @@ fn inputs(sig: &Signature, errors: &mut Errors) -> Option<Vec<Input>> {
                 return None;
             }
             names.push(pat.ident.clone());
-            return Some(Input { name: pat.ident.clone(), ty: dtype(&arg.ty, errors)? });
+            let (ty, written) = match bare(&arg.ty) {
+                Type::Reference(reference) if reference.mutability.is_some() => (&*reference.elem, true),
+                ty => (ty, false),
+            };
+            let (name, mutable) = (pat.ident.clone(), pat.mutability.is_some());
+            return Some(Input { name, port: port(ty, sig, errors)?, written, mutable });
         }
         errors.on(arg, "an input is a name and a dtype, as in `x: T`");
         None
@@ -196,7 +225,7 @@ fn inputs(sig: &Signature, errors: &mut Errors) -> Option<Vec<Input>> {
     sig.inputs.iter().map(input).collect::<Vec<_>>().into_iter().collect()
 }
 
-fn results(sig: &Signature, errors: &mut Errors) -> Option<Vec<Type>> {
+fn results(sig: &Signature, inputs: Option<&[Input]>, errors: &mut Errors) -> Option<Vec<Port>> {
     let types: Vec<&Type> = match &sig.output {
         ReturnType::Default => Vec::new(),
         ReturnType::Type(_, ty) => match &**ty {
@@ -204,21 +233,50 @@ fn results(sig: &Signature, errors: &mut Errors) -> Option<Vec<Type>> {
             ty => vec![ty],
         },
     };
-    if types.is_empty() {
+    let returned: Vec<_> = types.into_iter().map(|ty| port(ty, sig, errors)).collect();
+    let written = inputs?.iter().filter(|input| input.written).map(|input| Some(input.port.clone()));
+    let all: Vec<Port> = returned.into_iter().chain(written).collect::<Option<_>>()?;
+    if all.is_empty() {
         errors.on(&sig.ident, format!("`{}` needs a result, as in `-> T` or `-> (T, T)`", sig.ident));
         return None;
     }
-    types.into_iter().map(|ty| dtype(ty, errors)).collect::<Vec<_>>().into_iter().collect()
+    Some(all)
 }
 
-fn dtype(ty: &Type, errors: &mut Errors) -> Option<Type> {
+/// Without the brackets that a macro or the user put around it.
+pub fn bare(ty: &Type) -> &Type {
     match ty {
-        Type::Group(group) => dtype(&group.elem, errors),
-        Type::Paren(paren) => dtype(&paren.elem, errors),
-        Type::Path(path) if path.path.segments.last().is_some_and(|last| last.ident != "Tensor") => Some(ty.clone()),
-        _ => {
-            errors.on(ty, "an op is written for one element: put a dtype here, such as `T` or `i8`");
-            None
-        }
+        Type::Group(group) => bare(&group.elem),
+        Type::Paren(paren) => bare(&paren.elem),
+        ty => ty,
     }
+}
+
+fn port(ty: &Type, sig: &Signature, errors: &mut Errors) -> Option<Port> {
+    let (ty, row) = match bare(ty) {
+        Type::Slice(slice) => (bare(&slice.elem), true),
+        ty => (ty, false),
+    };
+    let is_parameter = |argument: &GenericArgument| {
+        let GenericArgument::Type(Type::Path(part)) = argument else { return false };
+        sig.generics.type_params().any(|param| part.path.segments[0].ident == param.ident)
+    };
+    let last = if let Type::Path(path) = ty { path.path.segments.last() } else { None };
+    let message = match (last.map(|last| last.ident.to_string()).as_deref(), last.map(|last| &last.arguments)) {
+        (Some(name @ ("usize" | "isize" | "u128" | "i128")), _) => {
+            format!("`{name}` is not a dtype; write `i64`, or a float dtype such as `T`: callers may pass any number for it")
+        }
+        (Some(name @ ("char" | "str" | "String" | "Vec" | "Option")), _) => {
+            format!("`{name}` is not a dtype; write one such as `T` or `i8`, or `[T]` for a row")
+        }
+        (Some("Complex"), Some(PathArguments::AngleBracketed(parts))) if parts.args.iter().any(is_parameter) => {
+            "only `Complex<f32>` and `Complex<f64>` are dtypes; for both, take `T: Differentiable`, whose parts are `T::Part`".into()
+        }
+        (Some("Tensor") | None, _) => {
+            "an op is written for one element or one row: put a dtype here, such as `T` or `i8`, or a row, `[T]`".into()
+        }
+        _ => return Some(Port { ty: ty.clone(), row }),
+    };
+    errors.on(ty, message);
+    None
 }

@@ -9,6 +9,7 @@ pub fn op(op: &Op, errors: &mut Errors) {
     let rules = [
         is_a_plain_function,
         fits_the_masks,
+        rows_come_from_rows,
         gradients_name_inputs_once,
         inputs_do_not_hide_gradient_names,
         stated_inputs_can_have_gradients,
@@ -30,6 +31,12 @@ fn fits_the_masks(op: &Op, errors: &mut Errors) {
     if op.inputs.len() > MAX_INPUTS || op.results.len() > MAX_RESULTS {
         let message = format!("an op has at most {MAX_INPUTS} inputs and {MAX_RESULTS} results; split this one");
         errors.on(&op.sig.ident, message);
+    }
+}
+
+fn rows_come_from_rows(op: &Op, errors: &mut Errors) {
+    if let Some(row) = op.results.iter().find(|result| result.row && !op.has_rows()) {
+        errors.on(&row.ty, "a result can be a row only if an input is, which gives it a length: write `x: [T]`");
     }
 }
 
@@ -57,7 +64,7 @@ fn inputs_do_not_hide_gradient_names(op: &Op, errors: &mut Errors) {
 fn stated_inputs_can_have_gradients(op: &Op, errors: &mut Errors) {
     for stated in &op.stated {
         let name = &stated.input;
-        if op.inputs.iter().any(|input| input.name == *name && !may_be_differentiable(op, &input.ty)) {
+        if op.inputs.iter().any(|input| input.name == *name && !may_be_differentiable(op, &input.port.ty)) {
             errors.on(name, format!("`{name}` is an integer or bool, which has no gradient; remove this formula"));
         }
     }
@@ -68,10 +75,10 @@ fn every_gradient_is_derivable_or_stated(op: &Op, errors: &mut Errors) {
     if op.body.is_none() {
         errors.on(name, format!("`{name}` has no body, so neither its value nor its gradient can be derived; give it a formula in braces"));
     }
-    if !op.flags.primitive || !op.results.iter().any(|ty| may_be_differentiable(op, ty)) {
+    if !op.flags.primitive || !op.results.iter().any(|result| may_be_differentiable(op, &result.ty)) {
         return;
     }
-    for input in op.inputs.iter().filter(|input| may_be_differentiable(op, &input.ty)) {
+    for input in op.inputs.iter().filter(|input| may_be_differentiable(op, &input.port.ty)) {
         if !op.stated.iter().any(|stated| stated.input == input.name) {
             let input = &input.name;
             errors.on(input, format!("a primitive's gradient can't be derived; add `#[grad({input} = ..)]`"));

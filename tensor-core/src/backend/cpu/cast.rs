@@ -43,18 +43,32 @@ impl Cast {
         self.to
     }
 
+    /// The loop, and whether it gives f32 in place of a narrow float. It takes a narrow float only on the way to f32.
+    pub(super) fn body(&self) -> (Loop, bool) {
+        assert!(!self.staged.0);
+        (self.body, self.staged.1)
+    }
+
     /// `from` must have this cell's source dtype.
     pub fn run(&self, from: &Array) -> Result<Array> {
-        assert!(std::ptr::eq(from.kind(), self.from), "a cast is given its own source dtype");
-        let in_loop = |kind: &'static Kind, staged| if staged { kind.compute() } else { kind };
-        // SAFETY: the cell's loop reads one operand and writes all of the other, of these kinds.
+        // SAFETY: the array is new, and is written whole.
         unsafe {
             let to = Array::uninit_like(self.to, from.shape(), [from].into_iter())?;
-            let input = Column { source: Source::Input(from), kind: in_loop(from.kind(), self.staged.0) };
-            let result = Column { source: Source::Result(&to), kind: in_loop(self.to, self.staged.1) };
-            elementwise::run(&self.body, &to, &[input, result]);
+            self.run_into(from, &to);
             Ok(to)
         }
+    }
+
+    /// # Safety
+    /// `to` has this cell's target dtype, the shape of `from` and a disjoint layout, and nothing else uses it meanwhile.
+    #[inline]
+    pub unsafe fn run_into(&self, from: &Array, to: &Array) {
+        assert!(std::ptr::eq(from.kind(), self.from), "a cast is given its own source dtype");
+        let in_loop = |kind: &'static Kind, staged| if staged { kind.compute() } else { kind };
+        let input = Column { source: Source::Input(from), kind: in_loop(from.kind(), self.staged.0) };
+        let result = Column { source: Source::Result(to), kind: in_loop(self.to, self.staged.1) };
+        // SAFETY: the cell's loop reads one operand and writes all of the other, of these kinds.
+        unsafe { elementwise::run(&self.body, to, &[input, result]) };
     }
 }
 

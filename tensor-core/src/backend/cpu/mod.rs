@@ -20,5 +20,6 @@ mod memory;
 pub mod quantized;
 pub mod random;
 pub mod reduce;
+pub(super) mod routine;
 pub mod threads;
 pub mod vectorize;

@@ -59,6 +59,7 @@ impl Written {
 pub enum Key {
     Written(Written),
     Map(SmallVec<[u64; 16]>),
+    Rows(SmallVec<[u64; 16]>),
 }
 
 #[derive(Clone, Copy)]

@@ -37,7 +37,8 @@ impl<'a> Source<'a> {
                         Action::Input(input) => key.extend([0, input as u64]),
                         Action::Constant(value) => key.extend([1].into_iter().chain(words(value, *dtype))),
                         Action::Call(name) => key.extend([2, name.as_ptr().addr() as u64, name.len() as u64]),
-                        Action::Cast | Action::Gate | Action::Whole(..) => key.push(3),
+                        Action::Cast => key.push(3),
+                        _ => unreachable!("the formula is plain and elementwise"),
                     }
                     key.extend(
                         [*dtype as u64, args.len() as u64].into_iter().chain(args.iter().map(|&arg| arg as u64)),
@@ -58,12 +59,12 @@ impl<'a> Source<'a> {
                 let sum = Instruction { action: Action::Call("add"), args: [0, 1][..].into(), dtype };
                 Recorded { instructions: vec![input(0, dtype), input(1, dtype), sum], results: vec![Some(2)] }
             }
-            Source::Forward(kernel) => kernel.formula().plain(),
+            Source::Forward(kernel) => kernel.formula(false),
             Source::Backward(kernel, wanted) => {
-                let mut formula = kernel.gradient_formula(wanted, u32::MAX, false).plain();
+                let mut formula = kernel.gradient_formula(u32::MAX, false);
                 let mut inputs = 0..;
                 formula.results.retain(|_| inputs.next().is_some_and(|i| wanted >> i & 1 == 1));
-                formula
+                formula.pruned()
             }
             Source::Formula(formula) => return Cow::Borrowed(formula),
         })
@@ -72,6 +73,28 @@ impl<'a> Source<'a> {
 
 fn words(value: crate::dtype::Scalar, dtype: DType) -> [u64; 2] {
     (Kind::of(dtype).encode)(value).0.words()
+}
+
+pub(super) fn constant(value: crate::dtype::Scalar, dtype: DType) -> String {
+    let [low, high] = words(value, dtype);
+    format!("of_words_{}({low:#x}u, {high:#x}u)", code(dtype))
+}
+
+/// A constant, a cast or a call, of the earlier values `v0`, `v1` and so on, and the test for data that it refuses.
+pub(super) fn expression(formula: &Recorded, at: usize, has_f64: bool) -> (String, Option<String>) {
+    let (Instruction { action, args, dtype }, dtype_of) =
+        (&formula.instructions[at], |at: usize| code(formula.instructions[at].dtype));
+    let list = args.iter().map(|arg| format!("v{arg}")).collect::<Vec<_>>().join(", ");
+    match *action {
+        Action::Constant(value) => (constant(value, *dtype), None),
+        Action::Cast => (format!("cast_{}_{}({list})", dtype_of(args[0]), code(*dtype)), None),
+        Action::Call(name) => {
+            let function = format!("{name}_{}", dtype_of(args[args.len() - 1]));
+            let refuses = text::definition(&format!("refuses_{function}"), has_f64).is_some();
+            (format!("{function}({list})"), refuses.then(|| format!("refuses_{function}({list})")))
+        }
+        _ => unreachable!("the formula is plain"),
+    }
 }
 
 /// How a kernel reads an input.
@@ -96,9 +119,10 @@ pub struct Form {
 }
 
 /// Appends a line.
-macro_rules! line {
+macro_rules! append {
     ($text:expr, $($format:tt)*) => { _ = writeln!($text, $($format)*) };
 }
+pub(super) use append;
 
 impl Form {
     /// The words of an input that may be a number, after its pointer: its offset and strides, or the number's two.
@@ -108,13 +132,13 @@ impl Form {
 
     /// The kernel takes `count, numbers, sizes..`, and then for each input and result a pointer and its slots.
     pub fn text(&self, source: Source, has_f64: bool) -> String {
-        let formula = source.formula(self.inputs[0].0);
+        let formula = source.formula(self.inputs.first().map_or(DType::Bool, |input| input.0));
         let (mut text, checks) = self.element(&formula, !matches!(source, Source::Backward(..)), has_f64);
         let all: Vec<DType> = self.inputs.iter().map(|input| input.0).chain(self.results.iter().copied()).collect();
         let is_run = |k: usize| self.lanes > 1 && self.inputs.get(k).is_none_or(|input| input.1 == Access::Run);
         for (k, dtype) in all.iter().enumerate().filter(|(k, _)| is_run(*k)) {
             let (lanes, align) = (self.lanes, (self.lanes * dtype.size()).min(16));
-            line!(text, "typedef struct ALIGNED({align}) {{ {} lanes[{lanes}]; }} Run{k};", code(*dtype));
+            append!(text, "typedef struct ALIGNED({align}) {{ {} lanes[{lanes}]; }} Run{k};", code(*dtype));
         }
         text += "KERNEL(u64 count, u64 numbers";
         (0..self.rank).for_each(|axis| _ = write!(text, ", u64 size{axis}"));
@@ -122,16 +146,16 @@ impl Form {
             _ = write!(text, ",\n    GLOBAL {}* p{k}", code(*dtype));
             (0..self.slots()).for_each(|slot| _ = write!(text, ", u64 w{k}_{slot}"));
         }
-        line!(text, "{}) {{", if checks { ", GLOBAL u64* report, u64 site" } else { "" });
-        line!(text, "EACH(job, (count + {0} - 1) / {0}) {{\nu64 i0 = job * {0};\nb8 bad = 0;", self.lanes);
+        append!(text, "{}) {{", if checks { ", GLOBAL u64* report, u64 site" } else { "" });
+        append!(text, "EACH(job, (count + {0} - 1) / {0}) {{\nu64 i0 = job * {0};\nb8 bad = 0;", self.lanes);
         for axis in 1..self.rank {
             let inner = axis - 1;
-            line!(text, "u64 i{axis} = i{inner} < size{inner} ? 0 : i{inner} / size{inner};");
-            line!(text, "i{inner} -= i{axis} * size{inner};");
+            append!(text, "u64 i{axis} = i{inner} < size{inner} ? 0 : i{inner} / size{inner};");
+            append!(text, "i{inner} -= i{axis} * size{inner};");
         }
         for k in 0..all.len() {
             let steps: String = (0..self.rank).map(|axis| format!(" + i{axis} * w{k}_{}", axis + 1)).collect();
-            line!(text, "u64 at{k} = w{k}_0{steps};");
+            append!(text, "u64 at{k} = w{k}_0{steps};");
         }
         let call = |place: &dyn Fn(usize) -> String| self.call(&formula, place);
         if self.lanes == 1 {
@@ -139,16 +163,16 @@ impl Form {
         } else {
             let (lanes, runs) = (self.lanes, (0..all.len()).filter(|&k| is_run(k)));
             let place = |k, run: String| if is_run(k) { run } else { format!("p{k}[at{k}]") };
-            line!(text, "if (i0 + {lanes} <= size0) {{");
+            append!(text, "if (i0 + {lanes} <= size0) {{");
             for k in runs.clone() {
                 let load = format!(" = *(GLOBAL Run{k}*)(p{k} + at{k})");
-                line!(text, "Run{k} run{k}{};", if k < self.inputs.len() { &load } else { "" });
+                append!(text, "Run{k} run{k}{};", if k < self.inputs.len() { &load } else { "" });
             }
-            line!(text, "#pragma unroll\nfor (int lane = 0; lane < {lanes}; lane++)");
+            append!(text, "#pragma unroll\nfor (int lane = 0; lane < {lanes}; lane++)");
             text += &call(&|k| place(k, format!("run{k}.lanes[lane]")));
             runs.filter(|&k| k >= self.inputs.len())
-                .for_each(|k| line!(text, "*(GLOBAL Run{k}*)(p{k} + at{k}) = run{k};"));
-            line!(text, "}} else for (u64 lane = 0; i0 + lane < size0; lane++)");
+                .for_each(|k| append!(text, "*(GLOBAL Run{k}*)(p{k} + at{k}) = run{k};"));
+            append!(text, "}} else for (u64 lane = 0; i0 + lane < size0; lane++)");
             text += &call(&|k| place(k, format!("p{k}[at{k} + lane]")));
         }
         text + if checks { "if (bad && CLAIMS(report, site)) report[1] = 0;\n}\n}\n" } else { "}\n}\n" }
@@ -179,11 +203,11 @@ impl Form {
             };
         }
         for (j, &dtype) in self.results.iter().enumerate() {
-            line!(text, "{} r{j};", code(dtype));
+            append!(text, "{} r{j};", code(dtype));
             _ = write!(arguments, ", &r{j}");
         }
-        line!(text, "element({arguments});");
-        (0..self.results.len()).for_each(|j| line!(text, "{} = r{j};", place(first + j)));
+        append!(text, "element({arguments});");
+        (0..self.results.len()).for_each(|j| append!(text, "{} = r{j};", place(first + j)));
         text + "}\n"
     }
 
@@ -194,30 +218,19 @@ impl Form {
         self.results.iter().enumerate().for_each(|(j, &dtype)| _ = write!(text, ", {}* r{j}", code(dtype)));
         text += ") {\n";
         let dtype_of = |at: usize| code(formula.instructions[at].dtype);
-        for (i, Instruction { action, args, dtype }) in formula.instructions.iter().enumerate() {
-            let list = args.iter().map(|arg| format!("v{arg}")).collect::<Vec<_>>().join(", ");
-            let value = match *action {
-                Action::Input(_) => continue,
-                Action::Constant(value) => {
-                    let [low, high] = words(value, *dtype);
-                    format!("of_words_{}({low:#x}u, {high:#x}u)", code(*dtype))
-                }
-                Action::Cast => format!("cast_{}_{}({list})", dtype_of(args[0]), code(*dtype)),
-                Action::Call(name) => {
-                    let function = format!("{name}_{}", dtype_of(args[args.len() - 1]));
-                    if refuses && text::definition(&format!("refuses_{function}"), has_f64).is_some() {
-                        line!(text, "*bad |= refuses_{function}({list});");
-                        checks = true;
-                    }
-                    format!("{function}({list})")
-                }
-                Action::Gate | Action::Whole(..) => unreachable!("the formula is plain"),
-            };
-            line!(text, "{} v{i} = {value};", code(*dtype));
+        for i in
+            (0..formula.instructions.len()).filter(|&i| !matches!(formula.instructions[i].action, Action::Input(_)))
+        {
+            let (value, refusal) = expression(formula, i, has_f64);
+            if let Some(refusal) = refusal.filter(|_| refuses) {
+                append!(text, "*bad |= {refusal};");
+                checks = true;
+            }
+            append!(text, "{} v{i} = {value};", dtype_of(i));
         }
         for (j, (result, &dtype)) in formula.results.iter().zip(&self.results).enumerate() {
             let (from, value) = result.map_or(("i32", "0".into()), |at| (dtype_of(at), format!("v{at}")));
-            line!(text, "*r{j} = cast_{from}_{}({value});", code(dtype));
+            append!(text, "*r{j} = cast_{from}_{}({value});", code(dtype));
         }
         (text + "}\n", checks)
     }

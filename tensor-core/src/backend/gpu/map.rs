@@ -30,11 +30,11 @@ impl<'a> Feed<'a> {
         })
     }
 
-    fn array(&self) -> Option<&'a Array> {
+    pub(super) fn array(&self) -> Option<&'a Array> {
         if let Feed::Array(array) = self { Some(array) } else { None }
     }
 
-    fn dtype(&self) -> DType {
+    pub(super) fn dtype(&self) -> DType {
         match self {
             Feed::Array(array) => array.dtype(),
             Feed::Number(dtype, _) => *dtype,

@@ -20,12 +20,15 @@ mod opencl;
 pub mod pool;
 mod quantized;
 mod reduce;
+mod routine;
+mod rows;
 mod text;
 mod walk;
 
 pub use formula::Source;
 pub use map::Feed;
 pub use memory::Memory;
+pub use routine::Split;
 
 use super::{Device, Stats};
 use crate::dtype::DType;

@@ -42,7 +42,7 @@ impl Gpu {
             sizes.drain(last + 1 - run..=last);
             axes = &axes[..axes.len() - run];
         }
-        array.cast(to)?.reshape(shape)
+        array.cast(to)?.contiguous()?.reshape(shape)
     }
 
     /// The first position along the middle axis of each of `extremes`, which is contiguous.

@@ -1,15 +1,13 @@
 //! Lowers a whole program: its blocks, its control flow and its formulas.
 
 use super::builder::{Builder, Literal, Symbol};
-use super::cast::cast;
 use super::proto::{MAX_DEPTH, Size};
 use super::weights::Plan;
-use super::{elementwise, lower, native, proto, recipe, windows};
+use super::{formula, lower, native, proto, recipe, windows};
 use crate::backend::Array;
 use crate::dtype::{DType, Scalar};
 use crate::error::{Result, bail};
-use crate::formula::{Action, Instruction};
-use crate::ir::{Block, Id, Layer, Map, Node, Primitive, Type};
+use crate::ir::{Block, Id, Layer, Node, Primitive, Type};
 use crate::jit::program::Program;
 
 pub(super) struct Lowered {
@@ -142,9 +140,8 @@ impl<'a> Export<'a> {
                 let constants: Vec<_> = node.inputs.iter().map(|&id| self.constants[id]).collect();
                 match native::lower(map, &inputs, &from, &constants) {
                     Some(result) => vec![result],
-                    None => {
-                        formula(map, &inputs, &from, &constants, to[0]).map_err(|error| error.within(node.label()))?
-                    }
+                    None => formula::lower(map, &inputs, &from, &constants, &to)
+                        .map_err(|error| error.within(node.label()))?,
                 }
             }
             Primitive::Layer(Layer::MaxPool(window)) if self.rectified[node.inputs[0]] => {
@@ -164,48 +161,4 @@ pub(super) fn scalar(builder: &Builder, value: Scalar, dtype: DType) -> Symbol<'
         Scalar::Integer(value) => builder.int(dtype, value),
         value => builder.float(dtype, value.parts().0),
     }
-}
-
-fn formula<'a>(
-    map: &Map,
-    inputs: &[Symbol<'a>],
-    types: &[&Type],
-    constants: &[Option<&Array>],
-    to: &Type,
-) -> Result<Vec<Symbol<'a>>> {
-    let is_one = |step: usize| match map.formula.instructions[step].action {
-        Action::Constant(value) => value.parts() == (1.0, 0.0),
-        Action::Input(index) => {
-            constants[index].is_some_and(|one| one.numel() == 1 && native::finite_values(one) == Some(vec![1.0]))
-        }
-        _ => false,
-    };
-    // Each value, with the mask of the inputs whose shapes it has been broadcast to.
-    let mut values: Vec<(Symbol, u128)> = Vec::new();
-    for &Instruction { action, args: ref steps, dtype } in &map.formula.instructions {
-        values.push(match action {
-            _ if dtype.is_complex() => {
-                bail!(Trace, "ONNX has no complex arithmetic")
-            }
-            Action::Input(index) => (inputs[index].convert(inputs[index].dtype.compute()), 1 << index),
-            Action::Constant(value) => (scalar(inputs[0].builder, value, dtype), 0),
-            Action::Cast => (cast(values[steps[0]].0, dtype), values[steps[0]].1),
-            Action::Gate | Action::Whole(..) => unreachable!("the formula is plain"),
-            // ONNX Runtime's optimiser rewrites `1 / x * y`, and can leave a graph that does not load.
-            Action::Call("div") if is_one(steps[0]) => (values[steps[1]].0.unary("Reciprocal"), values[steps[1]].1),
-            Action::Call(name) => {
-                let operands = steps.iter().map(|&step| values[step].0);
-                let Some(value) = elementwise::primitive(name, &operands.collect::<Vec<_>>()) else {
-                    bail!(Trace, "ONNX can't express `{name}`")
-                };
-                (value, steps.iter().fold(0, |mask, &step| mask | values[step].1))
-            }
-        });
-    }
-    let result = |(&step, &dtype): (&usize, &DType)| {
-        let (value, mask) = values[step];
-        let missing = (0..inputs.len()).filter(|&i| mask >> i & 1 == 0 && types[i].rank() > 0);
-        cast(missing.fold(value, |value, i| value.expand(inputs[i].shape())).emptied(&to.shape), dtype)
-    };
-    Ok(map.formula.results.iter().flatten().zip(&map.results).map(result).collect())
 }

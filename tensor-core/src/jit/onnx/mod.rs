@@ -9,6 +9,7 @@ mod builder;
 mod cast;
 mod elementwise;
 mod export;
+mod formula;
 mod lower;
 mod math;
 mod movement;

@@ -52,7 +52,7 @@ pub(super) fn extreme<'a>(x: Symbol<'a>, op: &'static str, axes: &[usize], keep:
     if x.dtype.is_float() { found.unless(any(keys.is_nan(), axes, keep), f64::NAN) } else { found }
 }
 
-fn reduce<'a>(reducer: Reducer, x: Symbol<'a>, rank: usize, axes: &[usize], keep: bool) -> Symbol<'a> {
+pub(super) fn reduce<'a>(reducer: Reducer, x: Symbol<'a>, rank: usize, axes: &[usize], keep: bool) -> Symbol<'a> {
     let (builder, last) = (x.builder, rank - axes.len());
     let sum = |x: Symbol<'a>, keep| x.reduce("ReduceSum", axes, keep);
     let of_rows = |x: Symbol<'a>, each: &dyn Fn(Symbol<'a>) -> Symbol<'a>| {

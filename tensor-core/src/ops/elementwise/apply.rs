@@ -1,9 +1,10 @@
-//! Applies an elementwise kernel to tensors and numbers, and records it.
+//! Applies a kernel to tensors and numbers, and records it.
 
 use super::add;
-use super::gradient::Derivative;
-use crate::backend::{Array, Input, Kernel};
-use crate::dtype::{Bits, Scalar};
+use super::built_in;
+use super::gradient::{Derivative, Of};
+use crate::backend::{Array, Input, Kernel, Options, Routine};
+use crate::dtype::{Bits, Kind, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::formula::FIRST_RESULT;
 use crate::ir::Primitive;
@@ -11,7 +12,7 @@ use crate::layout::{self, Dims};
 use crate::tensor::{Argument, Op, Raw, is_grad_enabled, trace};
 use smallvec::SmallVec;
 
-type Results = SmallVec<[Raw; 1]>;
+pub type Results = SmallVec<[Raw; 1]>;
 
 /// Runs an op with one result. Each argument has the dtype that the kernel takes there.
 #[inline(never)]
@@ -117,6 +118,9 @@ pub(super) fn run(
     results: &mut Results,
 ) -> Result<()> {
     let name = kernel.info.name;
+    if kernel.info.signature.has_rows() {
+        return run_rows(kernel, args, Guise::of(name), results);
+    }
     let (mut first, mut alike, mut traced, mut reads) = (None, true, false, None);
     for (i, arg) in args.iter().enumerate() {
         let Some(raw) = arg.raw() else { continue };
@@ -159,27 +163,122 @@ pub(super) fn run(
         return Ok(());
     }
 
-    let mut derivative = Derivative::new(kernel, shape, &inputs);
+    let derivative = Derivative::new(Of::Kernel(kernel), shape, &inputs);
     drop(inputs);
-    for (i, arg) in args.iter_mut().enumerate().filter(|_| traced) {
-        if let Argument::Number(number) = *arg {
-            *arg =
-                Argument::Owned(Array::full(kernel.info.inputs[i].compute(), &[], encode(kernel, i, number)?)?.into());
+    let count = args.len();
+    record(name, None, derivative, args, results, &|port| {
+        reads >> if port < count { port } else { FIRST_RESULT + port - count } & 1 == 1
+    })
+}
+
+/// How an op over rows is seen from outside, where a built-in op is more than its formula.
+pub struct Guise {
+    pub name: &'static str,
+    /// Where the rows' axis was before it was moved to the end. Results then lie in memory as the first input does.
+    pub axis: Option<usize>,
+    /// What a trace keeps in place of the formula, with the arguments that are no plain numbers as its inputs.
+    pub primitive: Option<Primitive>,
+}
+
+impl Guise {
+    pub fn of(name: &'static str) -> Guise {
+        Guise { name, axis: None, primitive: None }
+    }
+}
+
+/// Like [`apply_raw`], for an op over rows.
+#[track_caller]
+pub fn apply_rows(kernel: &'static Kernel, args: &mut [Argument], guise: Guise) -> Result<Raw> {
+    let mut results = Results::new();
+    run_rows(kernel, args, guise, &mut results)?;
+    Ok(results.pop().expect("the kernel has a result"))
+}
+
+#[track_caller]
+fn run_rows(kernel: &'static Kernel, args: &mut [Argument], guise: Guise, results: &mut Results) -> Result<()> {
+    let routine = Routine::of_kernel(kernel, built_in);
+    let shape = routine.shape(args.iter().map(Argument::shape)).map_err(|error| error.within(guise.name))?;
+    let in_place: SmallVec<[usize; 4]> =
+        (0..args.len()).filter(|i| kernel.info.signature.written >> i & 1 == 1).collect();
+    let options = Options { reports: Some(guise.name), in_place: &in_place, ..Options::default() };
+    run_routine(guise, routine, shape, args, options, results)
+}
+
+#[track_caller]
+pub(super) fn run_routine(
+    Guise { name, axis, primitive }: Guise,
+    routine: &'static Routine,
+    shape: Dims,
+    args: &mut [Argument],
+    options: Options,
+    results: &mut Results,
+) -> Result<()> {
+    let (map, traced) = (&routine.map, args.iter().filter_map(Argument::raw).any(|raw| raw.trace.is_some()));
+    let tracked: SmallVec<[bool; 8]> =
+        args.iter().map(|arg| arg.raw().is_some_and(|raw| raw.origin.is_some())).collect();
+    let given: SmallVec<[bool; 8]> = map.results.iter().map(|dtype| dtype.is_differentiable()).collect();
+    let gradient = (tracked.contains(&true) && is_grad_enabled()).then(|| routine.gradient(&tracked, &given));
+    let reads = |port: usize| traced || gradient.is_some_and(|gradient| gradient.reads(port));
+    let mut inputs = SmallVec::<[Input; 6]>::new();
+    for (i, arg) in args.iter_mut().enumerate() {
+        inputs.push(match arg {
+            Argument::Borrowed(raw) => Input::Borrowed(&raw.array),
+            Argument::Owned(Raw { array, .. }) => {
+                if reads(i) {
+                    Input::Borrowed(array)
+                } else {
+                    Input::Owned(array)
+                }
+            }
+            Argument::Number(number) => Input::Number(
+                (Kind::of(map.inputs[i]).encode_operand)(*number, false).map_err(|error| error.within(name))?,
+            ),
+        });
+    }
+    let options = Options { reports: options.reports.filter(|_| !(traced && trace::is_skipping())), axis, ..options };
+    results.extend(
+        routine.run(&shape, &mut inputs, options).map_err(|error| error.within(name))?.into_iter().map(Raw::from),
+    );
+    if !traced && gradient.is_none() {
+        return Ok(());
+    }
+    let derivative = Derivative::new(Of::Routine(routine, axis), shape, &inputs);
+    drop(inputs);
+    record(name, primitive, derivative, args, results, &reads)
+}
+
+/// Records an op whose gradient `reads` some of its inputs, and after those some of its results.
+#[inline(always)]
+#[track_caller]
+fn record(
+    name: &'static str,
+    primitive: Option<Primitive>,
+    mut derivative: Derivative,
+    args: &mut [Argument],
+    results: &mut Results,
+    reads: &impl Fn(usize) -> bool,
+) -> Result<()> {
+    if primitive.is_none() && args.iter().filter_map(Argument::raw).any(|raw| raw.trace.is_some()) {
+        for (i, arg) in args.iter_mut().enumerate().filter(|(_, arg)| arg.raw().is_none()) {
+            *arg = Argument::Owned(derivative.number(i)?.into());
         }
     }
-    let mut tensors = SmallVec::<[&Raw; 4]>::new();
+    let (mut tensors, of, count) = (SmallVec::<[&Raw; 4]>::new(), derivative.of, results.len());
     args.iter().filter_map(Argument::raw).for_each(|raw| tensors.push(raw));
-    Op::new(name, &tensors).traced_as(|| Primitive::Map(kernel.traced())).finish_all(results, |save| {
-        for (i, arg) in args.iter().enumerate() {
-            if let Some(raw) = arg.raw() {
-                derivative.link(i, (reads >> i & 1 == 1).then(|| save.tensor(raw)));
+    Op::new(name, &tensors).traced_as(|| primitive.unwrap_or_else(|| Primitive::Map(of.traced()))).finish_all(
+        results,
+        |save| {
+            for (i, arg) in args.iter().enumerate() {
+                if let Some(raw) = arg.raw() {
+                    derivative.link(i, reads(i).then(|| save.tensor(raw)));
+                }
             }
-        }
-        for j in 0..kernel.info.results.len() {
-            derivative.add_result((reads >> (FIRST_RESULT + j) & 1 == 1).then(|| save.result(j)));
-        }
-        move |back: &_| derivative.gradients(back)
-    });
+            for j in 0..count {
+                derivative.add_result(reads(args.len() + j).then(|| save.result(j)));
+            }
+            move |back: &_| derivative.gradients(back)
+        },
+    );
     Ok(())
 }
 

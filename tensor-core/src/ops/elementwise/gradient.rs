@@ -1,25 +1,51 @@
-//! The backward pass of an elementwise op: its fused loop, or its formula replayed on whole tensors.
+//! The backward pass of an op from a formula: its compiled loop, or the routine of its gradient.
 
-use super::apply::run;
-use super::{apply_raw, built_in, if_else};
-use crate::backend::{Array, Device, Input, Kernel};
-use crate::dtype::{Bits, DType, Kind};
+use super::apply::{Guise, Results, run_routine};
+use super::built_in;
+use crate::backend::{Array, Device, Input, Kernel, Options, Routine};
+use crate::dtype::{Bits, Kind, Scalar};
 use crate::error::Result;
-use crate::formula::{Action, Instruction, Recorded};
+use crate::ir::Map;
 use crate::layout::{Dims, same_shape};
-use crate::tensor::Argument::{Borrowed, Owned};
 use crate::tensor::{Argument, Backward, Gradients, Raw};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
+
+/// From this many elements on, the gradient of a broadcast input is summed as it is computed.
+const SUMMED_FROM: usize = 1 << 14;
+
+#[derive(Clone, Copy)]
+pub enum Of {
+    /// An elementwise op.
+    Kernel(&'static Kernel),
+    /// With its [axis](Guise::axis).
+    Routine(&'static Routine, Option<usize>),
+}
+
+impl Of {
+    pub fn traced(self) -> Map {
+        match self {
+            Of::Kernel(kernel) => kernel.traced(),
+            Of::Routine(routine, _) => routine.map.clone(),
+        }
+    }
+
+    fn input(self, i: usize) -> &'static Kind {
+        match self {
+            Of::Kernel(kernel) => kernel.info.inputs[i],
+            Of::Routine(routine, _) => Kind::of(routine.map.inputs[i]),
+        }
+    }
+}
 
 /// What an applied op remembers.
 pub struct Derivative {
-    kernel: &'static Kernel,
+    pub of: Of,
     shape: Dims,
     /// The inputs, then the results.
     values: SmallVec<[Kept; 3]>,
-    /// For each input of the node, which input of the kernel it is. Numbers are no inputs of the node.
-    links: SmallVec<[u8; 8]>,
-    /// The shapes of the inputs that were broadcast.
+    /// For each input of the node, which input of the op it is. Numbers are no inputs of the node.
+    links: SmallVec<[u32; 4]>,
+    /// The shapes of the inputs that have another than the op's.
     stretched: Vec<(usize, Dims)>,
 }
 
@@ -33,7 +59,7 @@ enum Kept {
 
 impl Derivative {
     #[inline]
-    pub fn new(kernel: &'static Kernel, shape: Dims, inputs: &[Input]) -> Derivative {
+    pub fn new(of: Of, shape: Dims, inputs: &[Input]) -> Derivative {
         let (mut values, mut stretched) = (SmallVec::new(), Vec::new());
         for (i, input) in inputs.iter().enumerate() {
             if let Some(array) = input.array().filter(|array| !same_shape(array.shape(), &shape)) {
@@ -41,12 +67,18 @@ impl Derivative {
             }
             values.push(if let Input::Number(bits) = input { Kept::Number(*bits) } else { Kept::Dropped });
         }
-        Derivative { kernel, shape, values, links: SmallVec::new(), stretched }
+        Derivative { of, shape, values, links: SmallVec::new(), stretched }
     }
 
-    /// Makes kernel input `i` the node's next input.
+    /// An input that is a plain number, in its compute dtype.
+    pub fn number(&self, i: usize) -> Result<Array> {
+        let Kept::Number(bits) = self.values[i] else { unreachable!("the input is a number") };
+        Array::full(self.of.input(i).compute(), &[], bits)
+    }
+
+    /// Makes the op's input `i` the node's next input.
     pub fn link(&mut self, i: usize, saved: Option<usize>) {
-        self.links.push(i as u8);
+        self.links.push(i as u32);
         if let (Kept::Dropped, Some(saved)) = (self.values[i], saved) {
             self.values[i] = Kept::Saved(saved);
         }
@@ -56,32 +88,54 @@ impl Derivative {
         self.values.push(saved.map_or(Kept::Dropped, Kept::Saved));
     }
 
+    fn shape_of(&self, i: usize) -> &[usize] {
+        self.stretched.iter().find(|(input, _)| *input == i).map_or(&self.shape, |(_, shape)| shape)
+    }
+
     pub fn gradients(&self, back: &Backward) -> Result<Gradients> {
-        let info = self.kernel.info;
-        let needed = self.links.iter().enumerate().filter(|(k, _)| back.needs(*k));
-        let wanted = needed.fold(0u128, |mask, (_, i)| mask | 1 << i) & !info.passes;
-        // The loop would multiply the zero gradient of an unused result by that result's derivative, which
-        // may be infinite. The formula leaves that result out.
-        let unused = |j: usize| back.grad_of(j).is_none() && info.results[j].dtype.is_differentiable();
-        let mut parts = match wanted {
-            0 => Gradients::new(),
-            _ if back.is_recording() || (0..info.results.len()).any(unused) => self.replayed(back, wanted)?,
-            _ => self.fused(back, wanted)?,
+        let needed = self.links.iter().enumerate().filter(|(k, _)| back.needs(*k)).map(|(_, &i)| i as usize);
+        let (mut parts, passes) = match self.of {
+            Of::Routine(routine, axis) => (self.by_routine(routine, axis, back, &mut needed.clone())?, 0),
+            Of::Kernel(kernel) => {
+                let info = kernel.info;
+                let wanted = needed.clone().fold(0u128, |mask, i| mask | 1 << i) & !info.passes;
+                // The loop would multiply the zero gradient of an unused result by that result's derivative, which
+                // may be infinite. The routine leaves that result out.
+                let unused = |j: usize| back.grad_of(j).is_none() && info.results[j].dtype.is_differentiable();
+                let sums = self.stretched.iter().any(|(i, _)| wanted >> i & 1 == 1)
+                    && self.shape.iter().product::<usize>() >= SUMMED_FROM;
+                let parts = match wanted {
+                    0 => Gradients::new(),
+                    _ if back.is_recording() || sums || (0..info.results.len()).any(unused) => self.by_routine(
+                        Routine::of_kernel(kernel, built_in),
+                        None,
+                        back,
+                        &mut needed.filter(|i| wanted >> i & 1 == 1),
+                    )?,
+                    _ => kernel
+                        .backward(&self.shape, &self.arrays(back), wanted)?
+                        .into_iter()
+                        .map(|array| array.map(Raw::from))
+                        .collect(),
+                };
+                (parts, info.passes)
+            }
         };
         back.each(|k| {
-            let i = usize::from(self.links[k]);
-            let shape = self.stretched.iter().find(|(input, _)| *input == i).map(|(_, shape)| &shape[..]);
-            let part = if info.passes >> i & 1 == 1 { Some(back.grad().clone()) } else { parts[i].take() };
-            match (part, shape) {
-                (Some(part), Some(shape)) => part.sum_to(shape),
-                (Some(part), None) => Ok(part),
-                (None, shape) => Raw::zeros(Device::Cpu, info.inputs[i], shape.unwrap_or(&self.shape)),
+            let i = self.links[k] as usize;
+            let part = if passes != 0 && passes >> i & 1 == 1 { Some(back.grad().clone()) } else { parts[i].take() };
+            match part {
+                Some(part) if self.stretched.is_empty() => Ok(part),
+                Some(part) => part.sum_to(self.shape_of(i)),
+                None => Raw::zeros(Device::Cpu, self.of.input(i), self.shape_of(i)),
             }
         })
     }
 
-    fn fused(&self, back: &Backward, wanted: u128) -> Result<Gradients> {
-        let mut values = SmallVec::<[Input; 6]>::new();
+    /// The inputs, the results, and the results' gradients.
+    #[inline]
+    fn arrays<'a>(&self, back: &'a Backward) -> SmallVec<[Input<'a>; 6]> {
+        let mut values = SmallVec::new();
         for kept in &self.values {
             values.push(match *kept {
                 Kept::Number(bits) => Input::Number(bits),
@@ -89,68 +143,60 @@ impl Derivative {
                 Kept::Dropped => Input::Absent,
             });
         }
-        for j in 0..self.kernel.info.results.len() {
-            values.push(back.grad_of(j).map_or(Input::Absent, |raw| Input::Borrowed(&raw.array)));
+        for seed in back.gradients {
+            values.push(seed.as_ref().map_or(Input::Absent, |raw| Input::Borrowed(&raw.array)));
         }
-        let mut gradients = Gradients::new();
-        for array in &mut self.kernel.backward(&self.shape, &values, wanted)? {
-            gradients.push(array.take().map(Raw::from));
-        }
-        Ok(gradients)
+        values
     }
 
-    fn replayed(&self, back: &Backward, wanted: u128) -> Result<Gradients> {
-        let info = self.kernel.info;
-        let given = (0..info.results.len()).fold(0, |mask, j| mask | u32::from(back.grad_of(j).is_some()) << j);
-        let formula = self.kernel.gradient_formula(wanted, given, true);
-        let argument = |index: usize| {
-            let raw = match self.values.get(index) {
-                Some(Kept::Number(bits)) => return Ok(Array::full(info.inputs[index].compute(), &[], *bits)?.into()),
-                Some(Kept::Saved(saved)) => back.saved(*saved),
-                Some(Kept::Dropped) => unreachable!("what a wanted gradient reads is saved"),
-                None => back.grad_of(index - self.values.len()).expect("the formula reads only given gradients"),
-            };
-            raw.widened()
-        };
-        let finish = |(part, kind): (Option<Raw>, &&Kind)| {
-            let stretch = |part: Raw| if *part.shape() == *self.shape { Ok(part) } else { part.expand(&self.shape) };
-            part.map(|part| stretch(part.cast(kind.dtype)?)).transpose()
-        };
-        replay(&formula, &argument)?.into_iter().zip(info.inputs).map(finish).collect()
+    /// A gradient for each input of the op that is `needed`.
+    #[inline(never)]
+    fn by_routine(
+        &self,
+        routine: &Routine,
+        axis: Option<usize>,
+        back: &Backward,
+        needed: &mut dyn Iterator<Item = usize>,
+    ) -> Result<Gradients> {
+        let mut wanted: SmallVec<[bool; 8]> = smallvec![false; routine.map.inputs.len()];
+        needed.for_each(|i| wanted[i] = true);
+        let gradient =
+            routine.gradient(&wanted, &back.gradients.iter().map(Option::is_some).collect::<SmallVec<[bool; 8]>>());
+        let (mut parts, options) = (Results::new(), Options { axis, ..Options::default() });
+        if back.is_recording() {
+            run_routine(
+                Guise { axis, ..Guise::of("gradient") },
+                gradient,
+                self.shape.clone(),
+                &mut self.arguments(gradient, back)?,
+                options,
+                &mut parts,
+            )?;
+        } else {
+            let sums: SmallVec<[&[usize]; 4]> =
+                (0..wanted.len()).filter(|&i| wanted[i]).map(|i| self.shape_of(i)).collect();
+            parts.extend(
+                gradient
+                    .run(&self.shape, &mut self.arrays(back), Options { sums: &sums, ..options })?
+                    .into_iter()
+                    .map(Raw::from),
+            );
+        }
+        let mut parts = parts.into_iter();
+        Ok(wanted.iter().map(|&wanted| if wanted { parts.next() } else { None }).collect())
     }
-}
 
-/// Runs a formula with recorded ops, freeing each value after its last use.
-pub fn replay(formula: &Recorded, argument: &dyn Fn(usize) -> Result<Raw>) -> Result<Gradients> {
-    let last_uses = formula.last_uses();
-    let mut values: Vec<Option<Raw>> = vec![None; last_uses.len()];
-    for (i, instruction) in formula.instructions.iter().enumerate().filter(|(i, _)| last_uses[*i].is_some()) {
-        let &Instruction { action, ref args, dtype } = instruction;
-        let value = |arg: usize| values[args[arg]].as_ref().expect("a value lives until its last use");
-        let all = || (0..args.len()).map(value);
-        let result = match action {
-            Action::Input(index) => argument(index)?,
-            Action::Constant(number) => Array::full(Kind::of(dtype), &[], (Kind::of(dtype).encode)(number).0)?.into(),
-            Action::Cast => value(0).cast(dtype)?,
-            Action::Call(name) => {
-                let kernel = built_in(name, &all().map(Raw::dtype).collect::<SmallVec<[DType; 3]>>());
-                let kernel = kernel.expect("a tape names primitives at their own dtypes");
-                apply_raw(kernel, &mut all().map(Borrowed).collect::<SmallVec<[Argument; 3]>>())?
-            }
-            Action::Whole(kernel, result) => {
-                let (kernel, mut results) = (Kernel::behind(kernel), SmallVec::new());
-                let args = all().zip(kernel.info.inputs).map(|(arg, kind)| arg.cast(kind.dtype).map(Owned));
-                run(kernel, &mut args.collect::<Result<Vec<_>>>()?, false, &mut results)?;
-                results[result].widened()?
-            }
-            Action::Gate if value(1).origin.is_none() => value(1).clone(),
-            Action::Gate => {
-                let mut args = [Borrowed(value(0)), Borrowed(value(1)), Owned(value(1).detached())];
-                apply_raw(if_else::kernels().at(dtype), &mut args)?
-            }
-        };
-        values[i] = Some(result);
-        args.iter().filter(|&&arg| last_uses[arg] == Some(i)).for_each(|&arg| values[arg] = None);
+    /// Like [`arrays`](Self::arrays), for a gradient that is recorded.
+    fn arguments<'a>(&self, gradient: &Routine, back: &'a Backward) -> Result<Vec<Argument<'a>>> {
+        let (mut args, zero) = (Vec::new(), || Argument::Number(Scalar::Integer(0)));
+        for (i, kept) in self.values.iter().enumerate() {
+            args.push(match *kept {
+                Kept::Number(_) => Argument::Number(self.number(i)?.scalar(0)),
+                Kept::Saved(index) if gradient.reads(i) => Argument::Borrowed(back.saved(index)),
+                _ => zero(),
+            });
+        }
+        args.extend(back.gradients.iter().map(|seed| seed.as_ref().map_or_else(zero, Argument::Borrowed)));
+        Ok(args)
     }
-    Ok(formula.results.iter().map(|result| values[(*result)?].clone()).collect())
 }

@@ -1,4 +1,4 @@
-//! The tables of elementwise ops, and how one is applied to tensors.
+//! The tables of elementwise ops, and how any formula is applied to tensors.
 //!
 //! `define_builtin_ops!` is `define_ops!` with a little more:
 //! - The kernels of an op, which has one dtype parameter, are compiled here for its whole class.
@@ -17,23 +17,27 @@ mod complex_parts;
 mod composed;
 mod fitted;
 mod gradient;
+mod in_place;
 mod logic;
 mod operators;
+mod power;
 mod special;
 mod transcendental;
 
 pub use activation::*;
+pub(crate) use apply::{Guise, apply_rows};
 pub use apply::{apply, apply_all, apply_raw};
 pub use arithmetic::*;
 pub use compare::*;
 pub use complex_parts::*;
 pub use composed::*;
-pub use gradient::replay;
+pub use in_place::{apply_in_place, target};
 pub use logic::*;
+pub use power::pow_by_number;
 pub use special::*;
 pub use transcendental::*;
 
-use super::layers::{batch_norm, cross_entropy, dropout, loss, recurrent};
+use super::layers::{batch_norm, dropout, loss, recurrent};
 use super::reduce::range;
 use crate::backend::Kernel;
 use crate::dtype::{DType, Table};
@@ -49,7 +53,6 @@ static TABLES: &[&Registry] = &[
     &logic::OPS,
     &transcendental::OPS,
     &batch_norm::OPS,
-    &cross_entropy::OPS,
     &dropout::OPS,
     &loss::OPS,
     &recurrent::OPS,

@@ -1,16 +1,40 @@
 //! Cross-entropy between logits and class labels.
 
 use super::loss::Reduction;
-use crate::backend::{Device, Index, scatter};
-use crate::dtype::{DType, Float, Integer};
+use crate::backend::Device;
+use crate::dtype::{DType, Float, Integer, Scalar};
 use crate::error::{OrPanic, Result, bail};
-use crate::layout::{Axis, Dims, Keep, axis_index};
-use crate::tensor::{AnyTensor, Backward, Op, Raw, Tensor};
+use crate::layout::{Axis, Dims, axis_index};
+use crate::ops::elementwise::{Guise, apply_rows};
+use crate::tensor::Argument::{Borrowed, Number};
+use crate::tensor::{AnyTensor, Raw, Tensor};
 
 const OP: &str = "cross_entropy";
 
 tensor_core_macros::define_builtin_ops! {
-    fn softmax_share<T: Float>(log_p: T, scale: T, even: T) -> T { ((log_p.exp() - even) * scale).detach() }
+    #[grad(logits = {
+        let shares = (powers * (grad / total).cast::<T>()) - if logits.positions() == label { grad.cast::<T>() } else { 0 };
+        if counts { shares } else { 0 }
+    })]
+    fn of_label<T: Float>(logits: [T], label: i64, counts: bool) -> T::Wide {
+        let peak = logits.peak();
+        let powers = (logits - peak).exp();
+        let total = powers.sum().wide();
+        if counts { total.log() - (logits[label] - peak).wide() } else { 0 }
+    }
+
+    // A class or a term with no weight takes no part, even if its probability is zero.
+    fn of_classes<T: Float>(logits: [T], label: i64, counts: bool, weight: [T::Wide], smoothing: T::Wide) -> T::Wide {
+        let shifted = (logits - logits.peak()).wide();
+        let surprise = shifted.exp().sum().log() - shifted;
+        let terms = if weight == 0 && surprise.is_inf() { 0 } else { surprise * weight };
+        if counts {
+            let own = terms[label] * (1 - smoothing);
+            (if smoothing == 1 { 0 } else { own }) + if smoothing == 0 { 0 } else { terms.sum() * (smoothing / terms.len()) }
+        } else {
+            0
+        }
+    }
 }
 
 /// The mean of `-log_softmax(logits)` at the labels, leaving out those that are -100.
@@ -105,12 +129,10 @@ impl CrossEntropyLoss {
         if labels.device() != Device::Cpu && labels.device() != logits.device() {
             return Err(logits.device().clash(labels.device()).within(OP));
         }
-        let labels = labels.clone().to(logits.device())?.cast(DType::Int64)?.typed::<i64>().unsqueeze(axis);
-        let counts = labels.ne(self.ignore_index);
-        let targets = Targets { labels: counts.if_else(labels, 0), counts, axis, smoothing: self.smoothing };
+        let labels = labels.clone().to(logits.device())?.cast(DType::Int64)?.typed::<i64>();
         let loss = match logits.dtype().compute() {
-            DType::Float64 => self.reduced::<f64>(logits, &targets)?,
-            _ => self.reduced::<f32>(logits, &targets)?,
+            DType::Float64 => self.reduced::<f64>(logits, axis, &labels)?,
+            _ => self.reduced::<f32>(logits, axis, &labels)?,
         };
         loss.cast(logits.dtype())
     }
@@ -136,91 +158,35 @@ impl CrossEntropyLoss {
     }
 
     #[track_caller]
-    fn reduced<F: Float>(&self, logits: &Raw, targets: &Targets) -> Result<Raw> {
-        let (terms, total) = if let Some(weight) = &self.weight {
-            let weight = weight.cast::<F>();
-            let of_labels = targets.counts.if_else(weight.raw.take(OP, 0, &targets.labels.raw)?.typed::<F>(), 0);
-            let mut along_classes = weight;
-            for _ in targets.axis + 1..logits.rank() {
-                along_classes = along_classes.unsqueeze(-1);
-            }
-            (targets.terms(&(targets.log_softmax::<F>(logits)? * along_classes))?, of_labels.sum(..))
-        } else if logits.trace.is_some() || targets.labels.raw.trace.is_some() {
-            (targets.terms(&targets.log_softmax::<F>(logits)?)?, targets.counts.sum(..).cast())
-        } else {
-            (targets.fused_terms(logits)?, targets.counts.sum(..).cast())
+    fn reduced<F: Float>(&self, logits: &Raw, axis: usize, labels: &Tensor<i64>) -> Result<Raw> {
+        let (counts, weight) = (labels.ne(self.ignore_index), self.weight.as_ref().map(AnyTensor::cast::<F>));
+        let total = match &weight {
+            _ if self.reduction != Reduction::Mean => None,
+            Some(weight) => Some(
+                counts.if_else(weight.raw.take(OP, 0, &counts.if_else::<i64>(labels, 0).raw)?.typed::<F>(), 0).sum(..),
+            ),
+            None => Some(counts.sum(..).cast()),
         };
-        Ok(match self.reduction {
-            Reduction::Mean => (terms.sum(..) / total).raw,
-            Reduction::Sum => terms.sum(..).raw,
-            Reduction::None => terms.squeeze(targets.axis).raw,
+        let (rows, axis) = logits.axes_last(OP, &[axis]);
+        let weights = weight.as_ref().map_or(Number(Scalar::Integer(1)), |weight| Borrowed(&weight.raw));
+        let mut args = [
+            Borrowed(&rows),
+            Borrowed(&labels.raw),
+            Borrowed(&counts.raw),
+            weights,
+            Number(Scalar::Float(self.smoothing)),
+        ];
+        let (kernels, count) = if weight.is_none() && self.smoothing == 0.0 {
+            (of_label::kernels(), 3)
+        } else {
+            (of_classes::kernels(), 5)
+        };
+        let terms =
+            apply_rows(kernels.at(logits.dtype()), &mut args[..count], Guise { axis, ..Guise::of(OP) })?.typed::<F>();
+        Ok(match total {
+            Some(total) => (terms.sum(..) / total).raw,
+            None if self.reduction == Reduction::Sum => terms.sum(..).raw,
+            None => terms.raw,
         })
-    }
-}
-
-/// The labels, with a class axis of size 1.
-struct Targets {
-    /// 0 where a label is ignored.
-    labels: Tensor<i64>,
-    counts: Tensor<bool>,
-    axis: usize,
-    smoothing: f64,
-}
-
-impl Targets {
-    #[track_caller]
-    fn log_softmax<F: Float>(&self, logits: &Raw) -> Result<Tensor<F>> {
-        Ok(logits.cast(F::DTYPE)?.typed::<F>().log_softmax(self.axis))
-    }
-
-    /// The loss at each label.
-    #[track_caller]
-    fn terms<F: Float>(&self, log_p: &Tensor<F>) -> Result<Tensor<F>> {
-        let mut terms =
-            log_p.raw.gather(OP, self.axis as i128, &self.labels.raw)?.typed::<F>() * (self.smoothing - 1.0);
-        if self.smoothing > 0.0 {
-            terms -= log_p.mean(Keep(self.axis)) * self.smoothing;
-        }
-        Ok(self.counts.if_else(terms, 0))
-    }
-
-    /// [`terms`](Self::terms) as one node, whose gradient is one pass over the logits.
-    #[track_caller]
-    fn fused_terms<F: Float>(&self, logits: &Raw) -> Result<Tensor<F>> {
-        let log_p = self.log_softmax::<F>(&logits.detached())?;
-        let (terms, axis, smoothing) = (self.terms(&log_p)?, self.axis, self.smoothing);
-        let terms = Op::new(OP, &[logits]).finish(terms.raw.array, |save| {
-            for raw in [logits, &log_p.raw, &self.labels.raw, &self.counts.raw] {
-                save.tensor(raw);
-            }
-            move |back: &Backward| {
-                let (labels, counts) = (back.saved(2).clone().typed(), back.saved(3).clone().typed());
-                let targets = Targets { labels, counts, axis, smoothing };
-                back.each(|_| targets.gradient::<F>(back))
-            }
-        });
-        Ok(terms.typed())
-    }
-
-    /// The softmax less the smoothed label, times the term's gradient.
-    fn gradient<F: Float>(&self, back: &Backward) -> Result<Raw> {
-        let logits = back.saved(0);
-        let scale = self.counts.if_else(back.grad().clone().typed::<F>(), 0);
-        let classes = logits.shape()[self.axis];
-        let (even, at_label) = (self.smoothing / classes as f64, &scale * (self.smoothing - 1.0));
-        if back.is_recording() {
-            let shares = (self.log_softmax::<F>(logits)?.exp() - even) * scale;
-            return shares
-                .raw
-                .scatter(OP, self.axis as i128, &self.labels.raw, &at_label.raw, true)?
-                .cast(logits.dtype());
-        }
-        let mut shares = softmax_share::run::<F>(back.saved(1).clone().typed(), scale, even).raw.array.contiguous()?;
-        if shares.numel() > 0 {
-            let (labels, amounts) =
-                (self.labels.raw.array.contiguous()?, at_label.raw.array.around(self.axis..self.axis + 1)?);
-            scatter(&mut shares, classes, Index::Elements(&labels), &amounts, true)?;
-        }
-        Raw::from(shares).cast(logits.dtype())
     }
 }

@@ -1,12 +1,82 @@
 //! Layer and RMS normalisation.
 
-use super::{composed, composed_as, fused_gradients, recorded_gradients, typed};
-use crate::backend::layers::{self, Rule};
-use crate::dtype::{Float, Scalar};
+use crate::dtype::{DType, Float, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Layer, Primitive};
-use crate::layout::{Keep, Shape, sizes_of};
-use crate::tensor::{Backward, Op, Raw, Tensor};
+use crate::layout::{Shape, sizes_of};
+use crate::ops::elementwise::{Guise, apply_rows};
+use crate::tensor::{Argument, Raw, Tensor};
+use std::marker::PhantomData;
+
+/// Numbers from `1 / LARGE` to `LARGE` have squares that can be summed. `SCALE` or its inverse brings the others there.
+struct Range<T>(PhantomData<T>);
+
+impl<T: Float> Range<T> {
+    const LARGE: f64 = Self::power(30, 300);
+    const SCALE: f64 = Self::power(90, 700);
+
+    const fn power(single: u64, double: u64) -> f64 {
+        f64::from_bits((1023 + if matches!(T::DTYPE, DType::Float64) { double } else { single }) << 52)
+    }
+}
+
+tensor_core_macros::define_ops! {
+    fn is_in_range<T: Float>(square: T) -> bool {
+        let large: T = Range::<T>::LARGE;
+        square < large * large && square > 1 / (large * large)
+    }
+
+    /// A power of two, which rounds nothing. It does not let `offset` overflow.
+    fn scale_for<T: Float>(size: T, offset: T) -> T {
+        let (large, scale): (T, T) = (Range::<T>::LARGE, Range::<T>::SCALE);
+        if size > large { 1 / scale } else if size < 1 / large && offset.abs() < large { scale } else { 1 }
+    }
+}
+
+// Most rows are plain, and skip the passes in the `else` arms.
+tensor_core_macros::define_builtin_ops! {
+    #[grad(
+        x = {
+            let share = grad * weight;
+            (share - normal * ((share * normal).sum() / x.len()) - share.sum() / x.len()) * (inverse * scale)
+        },
+        weight = grad * normal, bias = grad, eps = 0)]
+    fn centred<T: Float>(x: [T], weight: [T], bias: [T], eps: T) -> [T] {
+        let mean = x.sum() / x.len();
+        let variance = x.square().sum() / x.len() - mean.square();
+        let (scale, shift, mean, square) = if mean.square() <= 4 * variance && is_in_range(variance + eps) {
+            (1, 0, mean, variance + eps)
+        } else {
+            // What rounding has left in the mean is taken off too, so a constant row gives zeros.
+            let shift = x.mean().detach();
+            let scale = scale_for((x - shift).abs().peak().maximum(eps.sqrt()), shift);
+            let moved = x * scale - shift * scale;
+            let rest = moved.sum() / x.len();
+            let variance = (moved - rest).square().sum() / x.len();
+            // Scaled down, `eps` may be lost, which only a constant row needs.
+            if variance == 0 && scale < 1 { (1, shift, rest / scale, eps) } else { (scale, shift * scale, rest, variance + eps * scale * scale) }
+        };
+        let inverse = square.rsqrt();
+        let normal = (x * scale - shift - mean) * inverse;
+        normal * weight + bias
+    }
+
+    #[grad(
+        x = { let share = grad * weight; (share - normal * ((share * normal).sum() / x.len())) * (inverse * scale) },
+        weight = grad * normal, eps = 0)]
+    fn scaled<T: Float>(x: [T], weight: [T], eps: T) -> [T] {
+        let square = x.square().sum() / x.len() + eps;
+        let (scale, square) = if is_in_range(square) {
+            (1, square)
+        } else {
+            let scale = scale_for(x.abs().peak().maximum(eps.sqrt()), 0);
+            (scale, (x * scale).square().sum() / x.len() + eps * scale * scale)
+        };
+        let inverse = square.rsqrt();
+        let normal = x * scale * inverse;
+        normal * weight
+    }
+}
 
 /// `(x - mean) / sqrt(variance + eps) * weight + bias`, over the trailing axes, which must have this `shape`.
 ///
@@ -21,7 +91,7 @@ pub fn layer_norm<T: Float>(
     eps: f64,
 ) -> Tensor<T> {
     let affine = [weight, bias].map(|tensor| tensor.map(|tensor| &tensor.raw));
-    normalise(Rule { centred: true, eps }, &x.raw, &shape.written_sizes(), affine).or_panic().typed()
+    normalise(LAYER, &x.raw, &sizes_of(LAYER, &shape.written_sizes()).or_panic(), &affine, eps).or_panic().typed()
 }
 
 /// `x / sqrt(mean(x²) + eps) * weight`, over the trailing axes, which must have this `shape`.
@@ -30,28 +100,14 @@ pub fn layer_norm<T: Float>(
 /// If the input does not end in `shape`, or the weight has another shape.
 #[track_caller]
 pub fn rms_norm<T: Float>(x: &Tensor<T>, shape: impl Shape, weight: Option<&Tensor<T>>, eps: f64) -> Tensor<T> {
-    let affine = [weight.map(|weight| &weight.raw), None];
-    normalise(Rule { centred: false, eps }, &x.raw, &shape.written_sizes(), affine).or_panic().typed()
+    let affine = [weight.map(|weight| &weight.raw)];
+    normalise(RMS, &x.raw, &sizes_of(RMS, &shape.written_sizes()).or_panic(), &affine, eps).or_panic().typed()
 }
 
-fn name(rule: Rule) -> &'static str {
-    if rule.centred { "layer_norm" } else { "rms_norm" }
-}
+const LAYER: &str = "layer_norm";
+const RMS: &str = "rms_norm";
 
-#[track_caller]
-fn normalise(rule: Rule, x: &Raw, shape: &[i128], [weight, bias]: [Option<&Raw>; 2]) -> Result<Raw> {
-    let (shape, wide) = (sizes_of(name(rule), shape)?, x.widened()?);
-    check(rule, x, &shape, [weight, bias])?;
-    let filled = |value| Raw::full(wide.device(), wide.kind(), &shape, Scalar::Integer(value));
-    let weight = if let Some(weight) = weight { weight.widened()? } else { filled(1)? };
-    let bias = if let Some(bias) = bias { bias.widened()? } else { filled(0)? };
-    let inputs = [&wide, &weight, &bias];
-    let plain = !rule.centred && inputs.iter().any(|input| input.trace.is_some());
-    if plain { composed!(wide, recorded(rule, inputs)) } else { fused(rule, inputs)? }.cast(x.dtype())
-}
-
-fn check(rule: Rule, x: &Raw, shape: &[usize], affine: [Option<&Raw>; 2]) -> Result<()> {
-    let op = name(rule);
+fn check(op: &str, x: &Raw, shape: &[usize], affine: &[Option<&Raw>]) -> Result<()> {
     if shape.is_empty() {
         bail!(Shape, "{op}: the normalised shape must have an axis");
     }
@@ -68,40 +124,34 @@ fn check(rule: Rule, x: &Raw, shape: &[usize], affine: [Option<&Raw>; 2]) -> Res
 
 /// [`Layer::LayerNorm`].
 #[track_caller]
-pub(crate) fn layer(axes: usize, eps: f64, inputs @ [x, weight, bias]: [&Raw; 3]) -> Result<Raw> {
-    let rule = Rule { centred: true, eps };
-    check(rule, x, &x.shape()[x.rank().saturating_sub(axes)..], [Some(weight), Some(bias)])?;
-    fused(rule, inputs)
+pub(crate) fn layer(axes: usize, eps: f64, [x, weight, bias]: [&Raw; 3]) -> Result<Raw> {
+    normalise(LAYER, x, &x.shape()[x.rank().saturating_sub(axes)..], &[Some(weight), Some(bias)], eps)
 }
 
+/// `affine` is the weight, and for a layer norm also the bias.
 #[track_caller]
-fn fused(rule: Rule, inputs: [&Raw; 3]) -> Result<Raw> {
-    let layer = Layer::LayerNorm { axes: inputs[1].rank(), eps: rule.eps };
-    let again = move |x: &[Raw]| Ok(vec![composed!(x[0], recorded(rule, [&x[0], &x[1], &x[2]]))]);
-    let Some(kernels) = layers::norm(inputs.map(|input| &input.array)).map_err(|error| error.within(name(rule)))?
-    else {
-        return Ok(composed_as(name(rule), layer, &inputs, &again)?.remove(0));
+fn normalise(op: &'static str, x: &Raw, shape: &[usize], affine: &[Option<&Raw>], eps: f64) -> Result<Raw> {
+    check(op, x, shape, affine)?;
+    // ONNX has a layer norm of its own, which takes three tensors of a compute dtype.
+    let is_native = op == LAYER && affine.iter().flatten().chain([&x]).any(|raw| raw.trace.is_some());
+    let as_rows = |raw: &Raw| {
+        let raw = if is_native { raw.widened()? } else { raw.clone() };
+        if shape.len() == 1 { Ok(raw) } else { raw.flatten(-(shape.len() as i128), -1) }
     };
-    let result = (kernels.forward)(rule, inputs.map(|input| &input.array))?;
-    Ok(Op::new(name(rule), &inputs).traced_as(|| Primitive::Layer(layer)).finish(result, |save| {
-        for input in inputs {
-            save.tensor(input);
-        }
-        move |back: &Backward| {
-            if back.is_recording() {
-                return recorded_gradients(back, 3, &again);
+    let rows = as_rows(x)?;
+    let mut args = smallvec::SmallVec::<[Argument; 4]>::from_iter([Argument::Borrowed(&rows)]);
+    for (tensor, neutral) in affine.iter().zip([1, 0].map(Scalar::Integer)) {
+        args.push(match tensor {
+            Some(tensor) => Argument::Owned(as_rows(tensor)?),
+            None if is_native => {
+                Argument::Owned(Raw::full(x.device(), rows.kind(), &[shape.iter().product()], neutral)?)
             }
-            let arrays = [back.saved(0), back.saved(1), back.grad()].map(|raw| &raw.array);
-            fused_gradients("the gradient of a normalisation", (kernels.backward)(rule, arrays)?)
-        }
-    }))
-}
-
-#[track_caller]
-fn recorded<F: Float>(rule: Rule, inputs: [&Raw; 3]) -> Raw {
-    let [x, weight, bias] = inputs.map(typed::<F>);
-    let axes: Vec<usize> = (x.rank() - weight.rank()..x.rank()).collect();
-    let x = if rule.centred { &x - x.mean(Keep(&axes)) } else { x };
-    let scaled = &x * (x.square().mean(Keep(&axes)) + rule.eps).rsqrt() * weight;
-    if rule.centred { scaled + bias } else { scaled }.raw
+            None => Argument::Number(neutral),
+        });
+    }
+    args.push(Argument::Number(Scalar::Float(eps)));
+    let kernels = if op == LAYER { centred::kernels() } else { scaled::kernels() };
+    let primitive = is_native.then_some(Primitive::Layer(Layer::LayerNorm { axes: 1, eps }));
+    let result = apply_rows(kernels.at(rows.dtype()), &mut args, Guise { primitive, ..Guise::of(op) })?;
+    if shape.len() == 1 { result } else { result.reshape_as(x)? }.cast(x.dtype())
 }

@@ -1,6 +1,6 @@
 //! The primitive reductions and their gradients.
 
-use super::compose::{bare, conjugate, masked, op};
+use super::compose::{bare, conjugate, op};
 use super::{Along, range, scan, spread};
 use crate::backend::{Array, Device, Fold, fold, positions};
 use crate::dtype::{DType, Kind, Scalar};
@@ -27,6 +27,9 @@ impl Raw {
 /// `x` has a dtype that the reducer takes.
 #[track_caller]
 pub fn reduce(reducer: Reducer, x: &Raw, along: &Along) -> Result<Raw> {
+    if reducer == Reducer::LogSumExp {
+        return super::softmax::log_sum_exp(x, along);
+    }
     let result = compute(reducer, &x.array, along).map_err(|error| error.within(reducer.name()))?;
     let primitive = || Primitive::Reduction(Reduction::Reduce { reducer, axes: along.axes.to_vec(), keep: along.keep });
     Ok(Op::new(reducer.name(), &[x]).traced_as(primitive).finish(result, |save| {
@@ -55,7 +58,7 @@ fn compute(reducer: Reducer, x: &Array, along: &Along) -> Result<Array> {
         Reducer::All | Reducer::Any if x.numel() == 0 => filled(dtype, x, along, (reducer == Reducer::All).into()),
         Reducer::All => extreme(Fold::Min, x, along, dtype),
         Reducer::Any => extreme(Fold::Max, x, along, dtype),
-        Reducer::LogSumExp => log_sum_exp(&x.dense()?.into(), along)?.array.cast(dtype),
+        Reducer::LogSumExp => unreachable!("it is a formula"),
     }
 }
 
@@ -97,19 +100,6 @@ fn position(how: Fold, x: &Array, along: &Along) -> Result<Array> {
     positions(how, &values, run, &along.reduced(x.shape()))
 }
 
-fn log_sum_exp(x: &Raw, along: &Along) -> Result<Raw> {
-    if x.array.numel() == 0 {
-        return op!(log, reduce(Reducer::Sum, x, along)?);
-    }
-    let real = x.cast(x.dtype().part())?;
-    let peak = reduce(Reducer::Max, &real, &along.kept())?;
-    // Taking an infinity from itself would give NaN.
-    let infinite = op!(is_inf, &peak)?;
-    let peak = masked(peak, &infinite, 0.0)?.cast(x.dtype())?;
-    let sum = reduce(Reducer::Sum, &op!(exp, op!(sub, x, &peak)?)?, &along.kept())?;
-    op!(add, op!(log, sum)?, peak)?.reshape(&along.reduced(x.shape()))
-}
-
 /// `along` keeps its axes, and `shape` and `dtype` are the input's.
 fn gradient(reducer: Reducer, back: &Backward, along: &Along, shape: &[usize], dtype: DType) -> Result<Raw> {
     let kept = along.reduced(shape);
@@ -125,12 +115,6 @@ fn gradient(reducer: Reducer, back: &Backward, along: &Along, shape: &[usize], d
         Reducer::Prod => op!(mul, conjugate(product_of_others(&x.widened()?, along)?)?, wide),
         Reducer::Variance(_) | Reducer::Deviation(_) | Reducer::Norm(_) => {
             return spread::gradient(reducer, &x.widened()?, result, wide, along)?.cast(x.dtype());
-        }
-        Reducer::LogSumExp => {
-            // A half result is too coarse to go into an exponent.
-            let x = x.widened()?;
-            let result = if result.dtype() == x.dtype() { result } else { reduce(reducer, &x, along)? };
-            op!(mul, conjugate(op!(exp, op!(sub, x, result)?)?)?, wide)
         }
         _ => {
             let chosen = op!(eq, bare(x), bare(&result))?.cast(wide.dtype())?;

@@ -9,7 +9,7 @@ mod ranks;
 mod running;
 mod samples;
 mod scan;
-mod softmax;
+pub mod softmax;
 mod sort;
 mod spread;
 mod statistics;
@@ -32,7 +32,7 @@ impl Reduction {
                 fold::reduce(reducer, x, &Along { keep, ..Along::new(reducer.name(), &axes, x)? })
             }
             Reduction::Softmax { axis, log } if dtype.is_float() && !dtype.is_float8() => {
-                softmax::softmax(x, axis as i128, log)
+                softmax::shares(x, axis as i128, log)
             }
             Reduction::Cumsum { axis, reverse } => scan::cumsum(x, axis as i128, reverse),
             Reduction::Cumprod { axis, reverse } => scan::cumprod(x, axis as i128, reverse),

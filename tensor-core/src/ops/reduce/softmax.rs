@@ -1,15 +1,36 @@
-//! Softmax and its logarithm.
+//! Softmax, its logarithm and `logsumexp`.
 
 use super::Along;
-use super::compose::{bare, op};
-use super::fold::reduce;
-use crate::backend::Array;
-use crate::backend::layers::{self, SoftmaxRows};
-use crate::dtype::{Element, Float};
+use crate::dtype::{Differentiable, Element, Float};
 use crate::error::{OrPanic, Result};
 use crate::ir::{Primitive, Reducer, Reduction};
-use crate::layout::{Axis, axis_index};
-use crate::tensor::{Backward, Op, Raw, Tensor};
+use crate::layout::{Axis, Dims, axis_index};
+use crate::ops::elementwise::{Guise, apply_rows};
+use crate::tensor::{Argument, Raw, Tensor};
+
+tensor_core_macros::define_builtin_ops! {
+    #[grad(x = out * (grad - (grad * out).sum()))]
+    fn softmax<T: Float>(x: [T]) -> [T] {
+        let powers = (x - x.peak()).exp();
+        powers * (1 / powers.sum())
+    }
+
+    #[grad(x = grad - out.exp() * grad.sum())]
+    fn log_softmax<T: Float>(x: [T]) -> [T] {
+        let shifted = x - x.peak();
+        shifted - shifted.exp().sum().log()
+    }
+
+    #[grad(x = powers.conj() * (grad / total.conj()))]
+    fn logsumexp<T: Differentiable>(x: [T]) -> T {
+        let peak = x.cast::<T::Part>().peak();
+        // Taking an infinity from itself would give NaN.
+        let shift = if peak.is_inf() { 0 } else { peak.cast::<T>() };
+        let powers = (x - shift).exp();
+        let total = powers.sum();
+        total.log() + shift
+    }
+}
 
 impl<T: Element> Tensor<T> {
     /// `exp(x)`, scaled to sum to 1 along `axis`, without overflow.
@@ -20,7 +41,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Float,
     {
-        softmax(&self.raw, axis.written(), false).or_panic().typed()
+        shares(&self.raw, axis.written(), false).or_panic().typed()
     }
 
     /// The logarithm of [`softmax`](Self::softmax), which stays finite where that rounds to 0.
@@ -29,65 +50,50 @@ impl<T: Element> Tensor<T> {
     where
         T: Float,
     {
-        softmax(&self.raw, axis.written(), true).or_panic().typed()
+        shares(&self.raw, axis.written(), true).or_panic().typed()
+    }
+}
+
+impl Raw {
+    /// With the sorted `axes` moved to the end, and the place of the one if that has moved.
+    #[track_caller]
+    pub(crate) fn axes_last(&self, op: &'static str, axes: &[usize]) -> (Raw, Option<usize>) {
+        let order: Dims = (0..self.rank()).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
+        if order.is_sorted() {
+            (self.clone(), None)
+        } else {
+            (self.permuted(op, &order), (axes.len() == 1).then(|| axes[0]))
+        }
     }
 }
 
 #[track_caller]
-pub fn softmax(x: &Raw, axis: i128, log: bool) -> Result<Raw> {
-    let name = if log { "log_softmax" } else { "softmax" };
-    let axis = axis_index(name, axis, x.shape())?;
-    let result = forward(x, axis, log).map_err(|error| error.within(name))?;
-    let primitive = || Primitive::Reduction(Reduction::Softmax { axis, log });
-    Ok(Op::new(name, &[x]).traced_as(primitive).finish(result, |save| {
-        save.result(0);
-        move |back: &Backward| back.each(|_| gradient(back, axis, log))
-    }))
+pub fn shares(x: &Raw, axis: i128, log: bool) -> Result<Raw> {
+    let kernel = if log { log_softmax::kernels() } else { softmax::kernels() }.at(x.dtype());
+    let name = kernel.info.name;
+    let ((rows, axis), last) = (x.axes_last(name, &[axis_index(name, axis, x.shape())?]), x.rank() - 1);
+    let primitive = Some(Primitive::Reduction(Reduction::Softmax { axis: last, log }));
+    let result = apply_rows(kernel, &mut [Argument::Borrowed(&rows)], Guise { name, axis, primitive })?;
+    let Some(axis) = axis else { return Ok(result) };
+    let result = result.permuted(name, &Dims::from_iter((0..axis).chain([last]).chain(axis..last)));
+    if result.array.layout().is_contiguous() { Ok(result) } else { result.contiguous() }
 }
 
-/// The fused loops, if the device has them and the rows are adjacent elements.
-fn fused(values: &Raw, gradient: Option<&Raw>, axis: usize, log: bool) -> Result<Option<Array>> {
-    if values.array.numel() == 0 {
-        return Array::zeros_on(values.device(), values.kind(), values.shape()).map(Some);
-    }
-    let adjacent = values.shape()[axis + 1..].iter().all(|&size| size == 1);
-    let Some(run) = layers::softmax([&values.array])?.filter(|_| adjacent) else { return Ok(None) };
-    let gradient = gradient.map(|gradient| gradient.array.dense()).transpose()?;
-    let rows =
-        SoftmaxRows { values: &values.array.dense()?, gradient: gradient.as_ref(), len: values.shape()[axis], log };
-    run(rows)?.cast(values.dtype()).map(Some)
-}
-
-fn forward(x: &Raw, axis: usize, log: bool) -> Result<Array> {
-    if let Some(result) = fused(x, None, axis, log)? {
-        return Ok(result);
-    }
-    let (wide, along) = (bare(x).widened()?, Along::one(axis));
-    let peak = reduce(Reducer::Max, &wide, &along)?;
-    let shifted = op!(sub, wide, peak)?;
-    let result = if log {
-        let sum = reduce(Reducer::Sum, &op!(exp, &shifted)?, &along)?;
-        op!(sub, shifted, op!(log, sum)?)?
-    } else {
-        let powers = op!(exp, shifted)?;
-        let sum = reduce(Reducer::Sum, &powers, &along)?;
-        op!(div, powers, sum)?
+#[track_caller]
+pub(super) fn log_sum_exp(x: &Raw, along: &Along) -> Result<Raw> {
+    let (name, last) = (Reducer::LogSumExp.name(), x.rank() - along.axes.len());
+    let (rows, axis) = x.axes_last(name, &along.axes);
+    let rows = match along.axes.len() {
+        0 => rows.unsqueeze(-1)?,
+        1 => rows,
+        _ => rows.flatten(last as i128, -1)?,
     };
-    result.array.cast(x.dtype())
-}
-
-fn gradient(back: &Backward, axis: usize, log: bool) -> Result<Raw> {
-    let (result, grad) = (back.saved(0), back.grad());
-    if !back.is_recording()
-        && let Some(gradient) = fused(result, Some(grad), axis, log)?
-    {
-        return Ok(gradient.into());
+    let traced =
+        || Primitive::Reduction(Reduction::Reduce { reducer: Reducer::LogSumExp, axes: vec![last], keep: false });
+    let guise = Guise { name, axis, primitive: x.trace.is_some().then(traced) };
+    let mut result = apply_rows(logsumexp::kernels().at(x.dtype()), &mut [Argument::Borrowed(&rows)], guise)?;
+    for &axis in along.axes.iter().filter(|_| along.keep) {
+        result = result.unsqueeze(axis as i128)?;
     }
-    let (y, g, along) = (result.widened()?, grad.widened()?, Along::one(axis));
-    let gradient = if log {
-        op!(sub, &g, op!(mul, op!(exp, y)?, reduce(Reducer::Sum, &g, &along)?)?)?
-    } else {
-        op!(mul, op!(sub, &g, reduce(Reducer::Sum, &op!(mul, &g, &y)?, &along)?)?, &y)?
-    };
-    gradient.cast(grad.dtype())
+    Ok(result)
 }

@@ -8,7 +8,6 @@ pub mod batch_norm;
 pub mod conv;
 pub mod group_norm;
 pub mod narrow_keys;
-pub mod norm;
 mod panels;
 pub mod pool;
 pub mod recurrent;

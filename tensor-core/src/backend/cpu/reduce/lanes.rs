@@ -1,4 +1,4 @@
-//! Folds and maps over one dense run, shaped so that the compiler makes whole vectors of them.
+//! Folds over one dense run, shaped so that the compiler makes whole vectors of them.
 
 use crate::backend::cpu::memory::{LINE, prefetch};
 use crate::dtype::Element;
@@ -47,8 +47,6 @@ joins! {
     Product for Arithmetic, commutes = true, common = false: |_| convert(1u8), |a, b| a.times(b);
     Maximum for Order, commutes = false, common = true: |first| first, |a, b| a.larger(b);
     Minimum for Order, commutes = false, common = true: |first| first, |a, b| a.smaller(b);
-    /// A maximum that may miss a NaN, and is one instruction.
-    Peak for Order, commutes = false, common = true: |first| first, |a, b| if a > b { a } else { b };
     /// The maximum of what is not NaN, and negative infinity of nothing.
     Greatest for Order, commutes = false, common = true: |_| convert(f32::NEG_INFINITY), |a, b| if b > a { b } else { a };
 }
@@ -155,50 +153,4 @@ fn halve<J: Join<A>, A: Element>(lanes: [A; LANES]) -> A {
     let lanes = black_box(lanes);
     let quarter = |l: usize| J::join(J::join(lanes[l], lanes[l + 8]), J::join(lanes[l + 4], lanes[l + 12]));
     J::join(J::join(quarter(0), quarter(2)), J::join(quarter(1), quarter(3)))
-}
-
-/// Writes `at(i)` to `to[i]` for each `i` below `len`. `at(i)` may read `to[i]`.
-///
-/// # Safety
-/// `to` has room for `len` elements.
-#[inline(always)]
-pub unsafe fn map_run<A: Element>(to: *mut A, len: usize, at: impl Fn(usize) -> A) {
-    // SAFETY: the caller's, and each width is at most `len`.
-    unsafe {
-        match len {
-            LANES.. => map_vectors::<A, LANES>(to, len, at),
-            4.. => map_vectors::<A, 4>(to, len, at),
-            _ => (0..len).for_each(
-                #[inline(always)]
-                |i| to.add(i).write(at(i)),
-            ),
-        }
-    }
-}
-
-/// The last vector overlaps the one before it, so short rows have no scalar tail.
-///
-/// # Safety
-/// As for [`map_run`], and `len` is at least `N`.
-#[inline(always)]
-unsafe fn map_vectors<A: Element, const N: usize>(to: *mut A, len: usize, at: impl Fn(usize) -> A) {
-    #[inline(always)]
-    fn vector<A: Element, const N: usize>(start: usize, at: &impl Fn(usize) -> A) -> [A; N] {
-        let mut values = [A::default(); N];
-        for (l, value) in values.iter_mut().enumerate() {
-            *value = at(start.wrapping_add(l));
-        }
-        values
-    }
-    let (last, mut i) = (vector::<A, N>(len - N, &at), 0);
-    // SAFETY: each vector ends within `len`.
-    unsafe {
-        while i + N < len {
-            to.add(i).cast::<[A; N]>().write(vector(i, &at));
-            i += N;
-            // Keeps the loop vectoriser from gathering across vectors that are whole already.
-            black_box(());
-        }
-        to.add(len - N).cast::<[A; N]>().write(last);
-    }
 }

@@ -1,4 +1,4 @@
-//! Loops along an axis: folds, softmax, scans and sorting.
+//! Loops along an axis: folds, scans and sorting.
 //!
 //! They all work on contiguous memory, and cut it at places that depend on the shape alone. So their
 //! results don't depend on the thread count or on the strides that the data first had.
@@ -10,7 +10,6 @@ mod order;
 mod scan;
 mod search;
 mod slabs;
-mod softmax;
 mod squares;
 
 pub use deviations::squared_deviations;
@@ -18,7 +17,6 @@ pub use fold::{Folds, MAXIMA, MINIMA, PRODUCTS, SUMS, fold};
 pub use order::{argsort, positions};
 pub use scan::{CUMPRODS, CUMSUMS, RECURRENCES};
 pub use search::{SEARCHES, counts, firsts, medians};
-pub use softmax::{SOFTMAXES, SoftmaxRows};
 pub use squares::sum_of_squares;
 
 use std::ops::Range;

@@ -28,11 +28,11 @@ type Summed<T> = <<T as Element>::Sum as Element>::Compute;
 
 /// A running total can't be added pairwise, so it is kept in double precision.
 trait Running: Element {
-    type Wide: Element + Arithmetic;
+    type Total: Element + Arithmetic;
 }
 
 macro_rules! running {
-    ($($ty:ty => $wide:ty),*) => {$(impl Running for $ty { type Wide = $wide; })*};
+    ($($ty:ty => $wide:ty),*) => {$(impl Running for $ty { type Total = $wide; })*};
 }
 running!(i64 => i64, u64 => u64, f32 => f64, f64 => f64, Complex<f32> => Complex<f64>, Complex<f64> => Complex<f64>);
 
@@ -54,15 +54,15 @@ fn scan<T: Running>(
     inputs: [&Array; 2],
     axis: usize,
     reverse: bool,
-    open: impl Fn(T::Wide) -> T::Wide + Sync,
-    step: impl Fn(T::Wide, T::Wide, T::Wide) -> T::Wide + Sync,
+    open: impl Fn(T::Total) -> T::Total + Sync,
+    step: impl Fn(T::Total, T::Total, T::Total) -> T::Total + Sync,
 ) -> Result<Array> {
     let mut result = Array::zeros(kind::<T>(), inputs[0].shape())?;
     let Split { len, inner, .. } = Split::at(result.shape(), axis);
     let [a, b] = inputs.map(|input| input.as_slice::<T>().expect("it is contiguous"));
     let (plane, place) = (len * inner, |i: usize| if reverse { len - 1 - i } else { i });
     threads::try_parts(result.data_mut::<T>().expect("the array is new"), plane, GRAIN, |first, part| {
-        let mut totals = filled(T::Wide::default(), inner)?;
+        let mut totals = filled(T::Total::default(), inner)?;
         let inputs = a[first * plane..].chunks(plane).zip(b[first * plane..].chunks(plane));
         for (to, (a, b)) in part.chunks_mut(plane).zip(inputs) {
             let start = place(0) * inner;

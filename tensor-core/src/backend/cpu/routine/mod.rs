@@ -1,0 +1,228 @@
+//! Runs a [`Routine`](crate::backend::Routine) on the CPU, a few rows at a time while they are in the cache.
+//!
+//! A plan is a list of steps on tiles. Float arithmetic runs in a small machine that keeps its running value in
+//! registers, and every other primitive in its own compiled loop. A row is cut into pieces at places that depend on its
+//! length alone, so its result depends neither on the other rows nor on strides or threads.
+
+mod blocks;
+mod homes;
+mod machine;
+mod plan;
+mod worker;
+
+pub use plan::Plan;
+
+use super::elementwise::GRAIN;
+use super::threads;
+use crate::backend::routine::Call;
+use crate::backend::routine::schedule::{Class, Schedule};
+use crate::backend::routine::space::{Laid, Space};
+use crate::backend::{Array, Fold, Input, fold};
+use crate::dtype::{Bits, DType, Kind};
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+use blocks::Block;
+use machine::LANES;
+use smallvec::SmallVec;
+use std::sync::{Arc, Mutex, PoisonError};
+use worker::Worker;
+
+/// The elements of a piece of a row, and about those of a group of shorter rows.
+const PIECE: usize = 2048;
+const TILE: usize = 4096;
+/// Shorter rows than this go through a step as one run.
+const PACKED: usize = 256;
+/// The most elements that a value has which lasts from pass to pass.
+const KEPT: usize = 1 << 16;
+/// The rows of a group if they lie side by side in memory: a cache line of f32.
+const ABREAST: usize = 16;
+/// The most totals that a summed result has, which depends on the shape and not on the threads.
+const PARTS: usize = 32;
+
+/// An input that is read, or a result.
+struct Operand {
+    start: *mut u8,
+    kind: &'static Kind,
+    /// Whether a tile may point at it.
+    is_direct: bool,
+    /// For a summed result, how a tile is added to it, and the bytes from one part's total to the next.
+    total: Option<(Block, usize)>,
+}
+
+/// What the workers share.
+struct Job<'a> {
+    plan: &'a Plan,
+    space: Space,
+    /// The inputs, and from `first_result` on the results.
+    operands: SmallVec<[Operand; 8]>,
+    first_result: usize,
+    packed: bool,
+    /// The rows of a group, the elements of a piece, and the pieces of a row. The last takes a few elements more.
+    group: usize,
+    piece: usize,
+    pieces: usize,
+    /// Whether the threads share each row, in place of taking their own.
+    shares_rows: bool,
+    /// The first bad index with its row's group, or a zero divisor.
+    fault: Mutex<Option<(usize, u64)>>,
+    refused: Mutex<Option<Error>>,
+}
+
+// SAFETY: workers write disjoint tiles of the results, or their own part's totals, and only read the rest.
+unsafe impl Sync for Job<'_> {}
+
+impl Job<'_> {
+    fn groups(&self) -> usize {
+        self.space.sizes[1].div_ceil(self.group) * self.space.sizes[2..].iter().product::<usize>()
+    }
+
+    fn report(&self, position: usize, bits: u64) {
+        let mut fault = self.fault.lock().unwrap_or_else(PoisonError::into_inner);
+        *fault = Some(fault.filter(|first| first.0 <= position).unwrap_or((position, bits)));
+    }
+}
+
+/// There is a row at least.
+pub fn run(call: &mut Call) -> Result<()> {
+    static ZERO: Bits = Bits::ZERO;
+    let (routine, map) = (call.routine, &call.routine.map);
+    let (inputs, count) = (routine.used.iter().map(|&i| (i, &call.inputs[i])), routine.used.len());
+    let mut totals = SmallVec::<[Option<Layout>; 4]>::new();
+    for (array, shape) in &call.results {
+        totals.push(if array.is_some() { None } else { Some(Layout::contiguous(shape)?) });
+    }
+    let mut layouts: SmallVec<[Laid; 8]> =
+        inputs.clone().map(|(i, input)| Some((input.array()?.layout(), map.is_per_row(i)))).collect();
+    for (j, ((array, _), total)) in call.results.iter().zip(&totals).enumerate() {
+        layouts.push(
+            array
+                .as_ref()
+                .map(Array::layout)
+                .or(total.as_ref())
+                .map(|layout| (layout, map.is_per_row(map.inputs.len() + j))),
+        );
+    }
+    let mut space = Space::new(call.shape, &layouts, map.has_rows());
+    let (len, rows) = (space.len(), space.rows());
+    if space.sizes[1] * len < PACKED {
+        space.swap(1, (1..space.sizes.len()).max_by_key(|&axis| space.sizes[axis]).unwrap_or(1));
+    }
+
+    let is_row = |k: usize| layouts[k].is_some_and(|(_, per_row)| !per_row);
+    let varies = |k: usize, axis: usize| space.sizes[axis] != 1 && space.stride(axis, k) != 0;
+    let class = |k: usize| match () {
+        () if is_row(k) && (len == 0 || varies(k, 0)) => Class::Element,
+        () if (1..space.sizes.len()).any(|axis| varies(k, axis)) => Class::PerRow,
+        () => Class::Uniform,
+    };
+    // A result that is a row is summed along it if its total is stretched there.
+    let result = |(j, total): (usize, &Option<Layout>)| {
+        let (k, added) = (count + j, total.is_some());
+        let across = is_row(k) && added && (len == 0 || space.repeats(0, k));
+        (if is_row(k) && !across { Class::Element } else { Class::PerRow }, added, across)
+    };
+    let results: SmallVec<[_; 4]> = totals.iter().enumerate().map(result).collect();
+    let abreast = (0..layouts.len()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
+    let group = (TILE / len.max(1)).max(if abreast { ABREAST } else { 1 }).min(space.sizes[1]);
+    let (packed, keeps) = (len < PACKED, group * len <= KEPT);
+
+    let mut key = SmallVec::<[u8; 24]>::from_slice(&[packed.into(), keeps.into(), (len == 0).into()]);
+    key.extend((0..count).map(|k| class(k) as u8));
+    key.extend(results.iter().map(|&(_, added, across)| u8::from(added) + u8::from(across)));
+    let plan = routine.plans.get(&key, || {
+        let classes = Vec::from_iter(routine.used.iter().enumerate().map(|(k, &i)| (map.inputs[i], class(k))));
+        let ports = Vec::from_iter(map.results.iter().zip(&results).map(|(&dtype, result)| (dtype, result.2)));
+        let schedule = Schedule::new(&routine.formula, &classes, &ports, len == 0, routine.lookup);
+        let results = &Vec::from_iter(results.iter().map(|&(class, added, _)| (class, added)));
+        Arc::new(Plan::new(&schedule, plan::Form { packed, keeps, results }, routine.lookup))
+    });
+
+    let is_adjacent =
+        |k: usize| (space.stride(0, k) == 1 || len == 1) && (!packed || space.stride(1, k) == len || group == 1);
+    let is_written = |array: &Array| {
+        call.results.iter().flat_map(|result| &result.0).any(|result| result.buffer_id() == array.buffer_id())
+    };
+    let mut operands = SmallVec::new();
+    for (k, (i, input)) in inputs.enumerate() {
+        let number = if let Input::Number(bits) = input { bits } else { &ZERO };
+        let kind = input.array().map_or(Kind::of(map.inputs[i]).compute(), Array::kind);
+        let lies_well = [true, space.stride(1, k) == 1, is_adjacent(k)][class(k) as usize];
+        let is_direct = lies_well && !kind.is_narrow && !input.array().is_some_and(is_written);
+        let start = input.array().map_or(number.as_ptr().cast_mut(), Array::as_mut_ptr);
+        operands.push(Operand { start, kind, is_direct, total: None });
+    }
+    let pieces = (len + PIECE - LANES).div_euclid(PIECE).max(1);
+    let (piece, groups) = (len.min(PIECE), space.sizes[1].div_ceil(group) * (rows / space.sizes[1]));
+    let reduces = routine.formula.instructions.iter().any(|instruction| instruction.reduces())
+        || results.iter().any(|result| result.2);
+    let shares_rows = groups < 8 && len >= 2 * GRAIN && !(keeps && reduces);
+    // All parts' totals together are a small share of the terms.
+    let terms = |j: usize| {
+        rows * if results[j].0 == Class::Element { len } else { 1 } / totals[j].as_ref().map_or(1, Layout::numel).max(1)
+    };
+    let fewest = (0..totals.len())
+        .filter(|&j| totals[j].is_some())
+        .map(|j| if results[j].0 == Class::Element { terms(j) } else { terms(j) * len })
+        .min();
+    let parts = fewest.map(|terms| {
+        if shares_rows {
+            1
+        } else {
+            (terms / 8).max(2).min(terms / 2).min(PARTS).min(rows * len / GRAIN).clamp(1, groups)
+        }
+    });
+    let mut sums = SmallVec::<[Option<Array>; 4]>::new();
+    for (j, (array, _)) in call.results.iter().enumerate() {
+        let (dtype, parts) = (map.results[j].compute(), parts.unwrap_or(1));
+        let widest = if dtype.is_complex() { DType::Complex128 } else { DType::Float64 };
+        let kind = Kind::of(if terms(j) > 64 * parts { widest } else { dtype });
+        sums.push(totals[j].as_ref().map(|total| Array::zeros(kind, &[parts, total.numel()])).transpose()?);
+        let total = sums[j].as_ref().map(|sums| (blocks::adder(dtype, kind.dtype), sums.shape()[1] * kind.size));
+        let array = array.as_ref().or(sums[j].as_ref()).expect("a result is written or summed");
+        operands.push(Operand {
+            start: array.as_mut_ptr(),
+            kind: array.kind(),
+            is_direct: is_adjacent(count + j) && !array.kind().is_narrow,
+            total,
+        });
+    }
+
+    drop(layouts);
+    let (fault, refused) = Default::default();
+    let job = Job {
+        plan: &plan,
+        space,
+        operands,
+        first_result: count,
+        packed,
+        group,
+        piece,
+        pieces,
+        shares_rows,
+        fault,
+        refused,
+    };
+    // SAFETY: the operands are as the plan was made for, and each group is given to one worker, with its part's totals.
+    let work = |part: usize, groups: std::ops::Range<usize>| unsafe {
+        Worker::with(&job, part, None, &mut |worker| groups.clone().for_each(|group| worker.group(group)))
+    };
+    match parts {
+        _ if shares_rows => work(0, 0..job.groups()),
+        Some(parts) => threads::for_each(parts, &|part| work(part, groups * part / parts..groups * (part + 1) / parts)),
+        None => threads::for_ranges(groups, GRAIN.div_ceil(group * len.max(1)), &|groups| work(0, groups)),
+    }
+    job.refused.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)?;
+    if let (Some((position, bits)), Some(check)) =
+        (job.fault.into_inner().unwrap_or_else(PoisonError::into_inner), &call.check)
+    {
+        return Err(check.error(position, bits));
+    }
+    for ((array, shape), sums) in call.results.iter_mut().zip(sums) {
+        match sums {
+            Some(sums) if sums.shape()[0] == 1 || sums.numel() == 0 => *array = Some(sums.reshape(shape)?),
+            Some(sums) => *array = Some(fold(Fold::Sum, &sums, &[0], shape)?),
+            None => {}
+        }
+    }
+    Ok(())
+}

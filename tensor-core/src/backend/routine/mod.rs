@@ -1,0 +1,293 @@
+//! An op that runs from its formula, with no loop compiled for it: an op over rows, a gradient that is summed or
+//! differentiated again, or a user's op in a program from a file.
+
+pub(super) mod formulas;
+mod reverse;
+pub(super) mod schedule;
+pub(super) mod space;
+
+pub use formulas::is_sound;
+
+use super::device::common;
+use super::kernel::Arrays;
+use super::{Array, Check, Input, Kernel, cpu, gpu};
+use crate::dtype::{DType, Kind, Scalar};
+use crate::error::{Result, bail};
+use crate::formula::{Across, Action, Instruction, Recorded, Tape};
+use crate::ir::Map;
+use crate::layout::{self, Dims, same_shape, stretches_to};
+use formulas::Lookup;
+use reverse::Reverse;
+use smallvec::SmallVec;
+use std::collections::BTreeMap;
+use std::sync::{Arc, PoisonError, RwLock};
+
+/// What has been made of a routine, by a key of a few bytes.
+pub struct Cache<T>(RwLock<Vec<(Vec<u8>, T)>>);
+
+impl<T: Clone> Cache<T> {
+    pub fn get(&self, key: &[u8], make: impl FnOnce() -> T) -> T {
+        let find = |all: &[(Vec<u8>, T)]| all.iter().find(|(own, _)| own == key).map(|(_, made)| made.clone());
+        let known = find(&self.0.read().unwrap_or_else(PoisonError::into_inner));
+        known.unwrap_or_else(|| {
+            let mut all = self.0.write().unwrap_or_else(PoisonError::into_inner);
+            find(&all).unwrap_or_else(|| {
+                let made = make();
+                all.push((key.to_vec(), made.clone()));
+                made
+            })
+        })
+    }
+}
+
+/// What a routine's gradient is derived from.
+enum Origin {
+    Kernel(&'static Kernel),
+    Formula(Recorded),
+    Program,
+}
+
+pub struct Routine {
+    pub map: Map,
+    origin: Origin,
+    pub(super) lookup: Lookup,
+    /// The inputs that the formula reads, and the formula with those alone.
+    pub(super) used: Vec<usize>,
+    pub(super) formula: Recorded,
+    /// Whether it may find its data bad.
+    pub may_fail: bool,
+    gradients: Cache<&'static Routine>,
+    pub(super) plans: Cache<Arc<cpu::routine::Plan>>,
+    pub(super) splits: Cache<Arc<gpu::Split>>,
+}
+
+/// How a routine is run.
+#[derive(Clone, Copy, Default)]
+pub struct Options<'a> {
+    /// The op that reports bad data. With none, that goes unreported.
+    pub reports: Option<&'static str>,
+    /// A shape for each result to be summed to, as the gradient of a broadcast input is. Empty for none.
+    pub sums: &'a [&'a [usize]],
+    /// The last results, each with the input whose buffer it may take.
+    pub in_place: &'a [usize],
+    /// Where the rows' axis was before it was moved to the end, as an error says. A result that is a row then lies in
+    /// memory as the first input does.
+    pub axis: Option<usize>,
+}
+
+/// A routine's operands, once they are checked.
+pub(super) struct Call<'a> {
+    pub routine: &'a Routine,
+    pub shape: &'a [usize],
+    pub inputs: &'a [Input<'a>],
+    /// Each is `None` if it is summed to its shape, and else is written whole.
+    pub results: SmallVec<[(Option<Array>, &'a [usize]); 4]>,
+    /// What it needs of its data, unless that goes unreported.
+    pub check: Option<Check>,
+}
+
+impl Routine {
+    pub(super) fn new(map: Map, lookup: Lookup) -> Routine {
+        assert!(is_sound(&map, lookup), "the formula of {} is put together rightly", map.name);
+        let (mut formula, mut used) = (map.formula.pruned(), Vec::new());
+        for instruction in &mut formula.instructions {
+            if let Action::Input(input) = &mut instruction.action {
+                used.push(std::mem::replace(input, used.len()));
+            }
+        }
+        let may_fail = (0..formula.instructions.len()).any(|at| formulas::may_fail(&formula, at, lookup));
+        let (gradients, plans, splits) = (Cache(RwLock::default()), Cache(RwLock::default()), Cache(RwLock::default()));
+        Routine { map, origin: Origin::Program, lookup, used, formula, may_fail, gradients, plans, splits }
+    }
+
+    pub fn of_kernel(kernel: &'static Kernel, lookup: Lookup) -> &'static Routine {
+        static ALL: RwLock<BTreeMap<usize, &'static Routine>> = RwLock::new(BTreeMap::new());
+        let address = std::ptr::from_ref(kernel).addr();
+        let known = ALL.read().unwrap_or_else(PoisonError::into_inner).get(&address).copied();
+        known.unwrap_or_else(|| {
+            let new = Routine { origin: Origin::Kernel(kernel), ..Routine::new(kernel.traced(), lookup) };
+            ALL.write()
+                .unwrap_or_else(PoisonError::into_inner)
+                .entry(address)
+                .or_insert_with(|| Box::leak(Box::new(new)))
+        })
+    }
+
+    pub fn of_map(map: &Map, lookup: Lookup) -> &Routine {
+        let prepared: &dyn std::any::Any = &**map
+            .prepared
+            .get_or_init(|| Arc::new(Routine::new(Map { prepared: Default::default(), ..map.clone() }, lookup)));
+        prepared.downcast_ref().expect("only a routine is kept there")
+    }
+
+    pub fn reads(&self, input: usize) -> bool {
+        self.used.contains(&input)
+    }
+
+    /// The gradients of the `wanted` inputs, from the inputs, the results, and the gradients of the `given` results.
+    pub fn gradient(&self, wanted: &[bool], given: &[bool]) -> &'static Routine {
+        self.gradients.get(&wanted.iter().chain(given).map(|&flag| flag.into()).collect::<SmallVec<[u8; 16]>>(), || {
+            let (map, count) = (&self.map, wanted.len());
+            let mut ports = map.ports();
+            let results = map.results.iter().copied().zip(map.rows[count..].iter().copied());
+            ports.extend(results.clone().chain(results));
+            let (tape, values) = (Tape::new(&ports, true), Vec::from_iter(0..ports.len()));
+            let (args, results, seeds) =
+                (&values[..count], &values[count..][..given.len()], &values[count + given.len()..]);
+            let seeds: Vec<_> = seeds.iter().zip(given).map(|(&seed, given)| given.then_some(seed)).collect();
+            let reverse = Reverse { tape: &tape, lookup: self.lookup };
+            let parts = match &self.origin {
+                Origin::Kernel(kernel) => reverse.of_op(kernel, args, results, &seeds),
+                Origin::Formula(formula) => reverse.of_formula(formula, args, &seeds),
+                Origin::Program => unreachable!("a program runs on untracked tensors"),
+            };
+            for input in (0..count).filter(|&input| wanted[input]) {
+                let zero = || tape.integer(0, map.inputs[input].compute());
+                tape.add_result(Some(reverse.fitted(parts[input].unwrap_or_else(zero), input)));
+                ports.push(ports[input]);
+            }
+            let formula = tape.finish();
+            let plain = formulas::plain(&formula, &ports[..values.len()]);
+            let routine = Routine::new(formulas::new_map("gradient", &ports, values.len(), plain), self.lookup);
+            Box::leak(Box::new(Routine { origin: Origin::Formula(formula), ..routine }))
+        })
+    }
+
+    /// The shape that the op works on, given those of its inputs. For an op over rows, its last axis is theirs.
+    pub fn shape<'a>(&self, shapes: impl Iterator<Item = &'a [usize]> + Clone) -> Result<Dims> {
+        let of_kind = |per_row| {
+            shapes.clone().enumerate().filter(move |(i, _)| self.map.is_per_row(*i) == per_row).map(|(_, shape)| shape)
+        };
+        let shape = layout::broadcast(of_kind(false))?;
+        if !self.map.has_rows() {
+            return Ok(shape);
+        }
+        let Some((_, batch)) = shape.split_last() else {
+            bail!(Shape, "a row is a tensor's last axis, but this tensor has no axes; give it one with `unsqueeze(0)`")
+        };
+        match of_kind(true).find(|plain| !stretches_to(plain, batch)) {
+            None => Ok(shape),
+            Some(plain @ [rest @ .., 1]) if stretches_to(rest, batch) => bail!(
+                Shape,
+                "rows of shape {shape:?} take one value each, of shape {batch:?}, not {plain:?}; drop its last axis with `squeeze(-1)`"
+            ),
+            Some(plain) => bail!(
+                Shape,
+                "rows of shape {shape:?} take one value each, of a shape that broadcasts to {batch:?}, not {plain:?}"
+            ),
+        }
+    }
+
+    /// The shape of an input, or after those of a result, that is not broadcast.
+    pub fn port_shape<'a>(&self, port: usize, shape: &'a [usize]) -> &'a [usize] {
+        &shape[..shape.len() - usize::from(self.map.is_per_row(port))]
+    }
+
+    /// What is wrong with rows of this shape, whatever they hold.
+    fn check_len(&self, shape: &[usize]) -> Result<()> {
+        let Some(&len) = shape.last().filter(|_| self.map.has_rows()) else { return Ok(()) };
+        for Instruction { action, args, dtype } in &self.formula.instructions {
+            match action {
+                Action::Reduce(Across::Max | Across::Min) if len == 0 && args.len() == 1 => {
+                    bail!(Shape, "axis {} of shape {shape:?} is empty, so it has no extreme", shape.len() - 1)
+                }
+                Action::Len if dtype.is_integer() && len as i128 > dtype.integer_range().1 => {
+                    bail!(Value, "the rows' length, {len}, does not fit {dtype}; cast to a wider dtype")
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the op on inputs that broadcast to `shape`. Only a failure that is not in the data spares an owned input.
+    #[track_caller]
+    pub fn run(&self, shape: &[usize], inputs: &mut [Input], options: Options) -> Result<Arrays> {
+        let (map, count) = (&self.map, inputs.len());
+        assert!(count == map.inputs.len() && (options.sums.is_empty() || options.in_place.is_empty()));
+        for (i, array) in inputs.iter().enumerate().filter_map(|(i, input)| Some((i, input.array()?))) {
+            assert!(array.dtype() == map.inputs[i], "an op is given its own dtypes");
+            assert!(stretches_to(array.shape(), self.port_shape(i, shape)));
+        }
+        self.check_len(shape)?;
+        let (gpu, mut results) = (common(inputs.iter().filter_map(Input::array))?, SmallVec::new());
+        for (j, &dtype) in map.results.iter().enumerate() {
+            let whole = self.port_shape(count + j, shape);
+            let own = options.sums.get(j).copied().unwrap_or(whole);
+            assert!(stretches_to(own, whole));
+            let offered = (j + options.in_place.len()).checked_sub(map.results.len()).map(|k| options.in_place[k]);
+            let array = if let Some(i) = offered
+                && let Input::Owned(array) = &mut inputs[i]
+                && (array.dtype(), map.rows[i], array.gpu().is_some()) == (dtype, map.rows[count + j], gpu.is_some())
+                && same_shape(array.shape(), whole)
+                && array.is_writable()
+            {
+                Some(array.clone())
+            } else if layout::count(own)? == layout::count(whole)? {
+                let first = inputs.iter().filter_map(Input::array).find(|array| same_shape(array.shape(), shape));
+                // SAFETY: the back end writes every element, or the array is dropped.
+                Some(unsafe {
+                    allocate(gpu, dtype, whole, first.filter(|_| options.axis.is_some() && map.rows[count + j]))
+                }?)
+            } else {
+                None
+            };
+            results.push((array, own));
+        }
+        let may_fail = self.may_fail || shape.last() == Some(&0);
+        let check = options.reports.filter(|_| may_fail).map(|_| self.check(shape, options.axis));
+        let site = if let (Some(check), Some(op), Some(_)) = (&check, options.reports, gpu) {
+            Some(check.clone().of(op))
+        } else {
+            None
+        };
+        let mut call = Call { routine: self, shape, inputs, results, check };
+        match gpu {
+            _ if layout::count(if map.has_rows() { &shape[..shape.len() - 1] } else { shape })? == 0 => {}
+            None => cpu::routine::run(&mut call)?,
+            Some(gpu) => gpu.routine(&mut call, site)?,
+        }
+        let device = gpu.map_or(super::Device::Cpu, |gpu| gpu.device);
+        let finish = |((array, shape), &dtype): ((Option<Array>, &[usize]), &DType)| match array {
+            Some(array) if same_shape(array.shape(), shape) => array.into_cast(dtype),
+            Some(array) => array.into_cast(dtype)?.reshape(shape),
+            None => Array::zeros_on(device, Kind::of(dtype), shape),
+        };
+        call.results.into_iter().zip(&map.results).map(finish).collect()
+    }
+
+    fn check(&self, shape: &[usize], axis: Option<usize>) -> Check {
+        let Some(last) = shape.len().checked_sub(1).filter(|_| self.map.has_rows()) else { return Check::Divisor };
+        let (axis, mut shape) = (axis.unwrap_or(last), Dims::from_slice(shape));
+        shape[axis..].rotate_right(1);
+        Check::Rows { axis, shape }
+    }
+}
+
+/// The length of the rows, as a value of a formula.
+pub(super) fn length(len: usize, dtype: DType) -> crate::dtype::Bits {
+    (Kind::of(dtype).encode)(Scalar::Integer(len as i128)).0
+}
+
+/// An array whose axes lie in memory in the order of those of `like`.
+///
+/// # Safety
+/// As for `Array::uninit`.
+unsafe fn allocate(
+    gpu: Option<&'static gpu::Gpu>,
+    dtype: DType,
+    shape: &[usize],
+    like: Option<&Array>,
+) -> Result<Array> {
+    let Some(like) = like.map(Array::layout).filter(|like| !like.is_contiguous() && like.is_disjoint()) else {
+        // SAFETY: the caller's.
+        return unsafe { Array::uninit_on(gpu, Kind::of(dtype), shape) };
+    };
+    let (mut order, mut back): (Dims, Dims) = ((0..shape.len()).collect(), shape.into());
+    crate::sort::sort_few(&mut order, |&axis| std::cmp::Reverse(like.strides()[axis]));
+    order.iter().enumerate().for_each(|(place, &axis)| back[axis] = place);
+    // SAFETY: the caller's.
+    let array =
+        unsafe { Array::uninit_on(gpu, Kind::of(dtype), &Dims::from_iter(order.iter().map(|&axis| shape[axis]))) }?;
+    Ok(array.view(array.layout().permute(&back)))
+}

@@ -1,0 +1,196 @@
+//! Differentiates a formula on its tape: the gradients of ops over rows, and all gradients of gradients.
+//!
+//! As in the reverse pass that the macro writes, a gradient that has come through a select is for the elements of that
+//! arm alone. So a NaN in the other arm reaches nothing.
+
+use super::formulas::{Lookup, callee};
+use crate::backend::Kernel;
+use crate::dtype::DType;
+use crate::formula::{Across, Action, Instruction, Recorded, Tape};
+
+/// A gradient on its way back.
+#[derive(Clone, Copy)]
+struct Flow {
+    value: usize,
+    /// The elements that it is for. `None` is all of them.
+    mask: Option<usize>,
+    /// Whether it is known to be zero at the others.
+    is_clean: bool,
+}
+
+impl Flow {
+    fn new(value: usize, mask: Option<usize>) -> Flow {
+        Flow { value, mask, is_clean: false }
+    }
+}
+
+pub struct Reverse<'a> {
+    pub tape: &'a Tape,
+    pub lookup: Lookup,
+}
+
+impl Reverse<'_> {
+    /// The gradients of an op's inputs. One for a single value may be a row, which [`fitted`](Self::fitted) sums.
+    pub fn of_op(
+        &self,
+        kernel: &Kernel,
+        args: &[usize],
+        results: &[usize],
+        seeds: &[Option<usize>],
+    ) -> Vec<Option<usize>> {
+        let (tape, info) = (self.tape, kernel.info);
+        if kernel.record_backward.is_none() {
+            return vec![None; args.len()];
+        }
+        let as_declared = |(&arg, (_, row)): (&usize, (DType, bool))| if row { tape.spread(arg) } else { arg };
+        let args: Vec<usize> = args.iter().zip(kernel.ports()).map(as_declared).collect();
+        let given = seeds.iter().rfold(0, |mask, seed| mask << 1 | u32::from(seed.is_some()));
+        // The formula reads no gradient that is not given.
+        let all = [&args, results, &Vec::from_iter(seeds.iter().map(|seed| seed.unwrap_or(usize::MAX)))].concat();
+        let mut parts = tape.inline(&kernel.gradient_formula(given, true), &all, &|_, _| None);
+        let is_derived = |i: &usize| info.stated >> i & 1 == 0 && info.inputs[*i].dtype.is_differentiable();
+        if info.signature.has_rows() && (0..args.len()).any(|i| is_derived(&i)) {
+            let derived = self.of_formula(&kernel.formula(true), &args, seeds);
+            (0..args.len()).filter(is_derived).for_each(|i| parts[i] = derived[i]);
+        }
+        parts
+    }
+
+    /// The gradients of a formula's inputs.
+    pub fn of_formula(&self, formula: &Recorded, args: &[usize], seeds: &[Option<usize>]) -> Vec<Option<usize>> {
+        let (tape, all) = (self.tape, &formula.instructions);
+        let values = tape.copy(formula, args, &|_, _| None);
+        let (mut flows, mut gradients) = (vec![None; all.len()], vec![None; args.len()]);
+        for (result, seed) in formula.results.iter().zip(seeds) {
+            if let (&Some(result), &Some(seed)) = (result, seed) {
+                self.add(&mut flows[result], values[result], Flow::new(seed, None));
+            }
+        }
+        for (i, Instruction { action, args, .. }) in all.iter().enumerate().rev() {
+            let Some(flow) = flows[i].take() else { continue };
+            let own: Vec<usize> = args.iter().map(|&arg| values[arg]).collect();
+            let parts = match *action {
+                Action::Input(input) => {
+                    gradients[input] = Some(self.clean(flow));
+                    continue;
+                }
+                Action::Whole(handle, result, _) => {
+                    // The op's other results go back with this one, if they are for the same elements.
+                    let mut seeds = vec![None; Kernel::behind(handle).info.results.len()];
+                    seeds[result] = Some(flow);
+                    for other in (0..i).rev().take(result) {
+                        if let Action::Whole(its, result, _) = all[other].action
+                            && std::ptr::addr_eq(its, handle)
+                            && all[other].args == *args
+                        {
+                            seeds[result] = flows[other].take_if(|other| other.mask == flow.mask);
+                        }
+                    }
+                    self.of_whole(Kernel::behind(handle), &own, &seeds, flow.mask)
+                }
+                Action::Call(name) if name != "if_else" => {
+                    let kernel = callee(formula, i, self.lookup).expect("a tape names primitives at their own dtypes");
+                    let parts = self.of_op(kernel, &own, &[values[i]], &[Some(flow.value)]);
+                    parts.into_iter().map(|part| Some(Flow::new(part?, flow.mask))).collect()
+                }
+                action => self.of_step(action, &own, values[i], flow),
+            };
+            for (&arg, part) in args.iter().zip(parts) {
+                if let Some(part) = part {
+                    self.add(&mut flows[arg], values[arg], part);
+                }
+            }
+        }
+        gradients
+    }
+
+    fn of_whole(
+        &self,
+        kernel: &'static Kernel,
+        args: &[usize],
+        seeds: &[Option<Flow>],
+        mask: Option<usize>,
+    ) -> Vec<Option<Flow>> {
+        let (tape, has_rows) = (self.tape, kernel.info.signature.has_rows());
+        let result = |(j, (dtype, row)): (usize, &(DType, bool))| {
+            tape.push(Action::Whole(kernel, j, has_rows.then_some(*row)), args, dtype.compute())
+        };
+        let results: Vec<usize> = kernel.ports()[args.len()..].iter().enumerate().map(result).collect();
+        // An op over rows mixes the elements of a row.
+        let mixes = has_rows && mask.is_some_and(|mask| tape.is_row(mask));
+        let seed = |seed: &Option<Flow>| seed.map(|seed| if mixes { self.clean(seed) } else { seed.value });
+        let mask = mask.map(|mask| if mixes { tape.anywhere(mask) } else { mask });
+        let parts = self.of_op(kernel, args, &results, &Vec::from_iter(seeds.iter().map(seed)));
+        let ports = kernel.ports().into_iter();
+        parts
+            .into_iter()
+            .zip(ports)
+            .map(|(part, (_, row))| Some(Flow::new(if row { tape.spread(part?) } else { part? }, mask)))
+            .collect()
+    }
+
+    /// Of the steps that are no maths.
+    fn of_step(&self, action: Action, args: &[usize], result: usize, flow: Flow) -> Vec<Option<Flow>> {
+        let (tape, Flow { value: seed, mask, .. }, dtype) = (self.tape, flow, self.tape.dtype(result));
+        let value = match action {
+            Action::Call(_) => {
+                let arms = [args[0], tape.call("bitwise_not", &[args[0]])];
+                return [None]
+                    .into_iter()
+                    .chain(arms.map(|arm| Some(Flow::new(seed, Some(tape.both(mask, arm))))))
+                    .collect();
+            }
+            Action::Pick => {
+                let chosen = tape.compare("eq", tape.push(Action::Positions, &[], DType::Int64), args[1]);
+                return vec![Some(Flow::new(tape.spread(seed), Some(tape.both(mask, chosen))))];
+            }
+            Action::Cast if tape.dtype(args[0]).is_differentiable() => {
+                let seed = if dtype.is_float8() { tape.cast(seed, dtype) } else { seed };
+                tape.cast(seed, tape.dtype(args[0]).compute())
+            }
+            Action::Spread => seed,
+            Action::Reduce(Across::Sum) => tape.spread(seed),
+            Action::Reduce(Across::Mean) => tape.spread(tape.call("div", &[seed, tape.push(Action::Len, &[], dtype)])),
+            Action::Reduce(Across::Max | Across::Min) => {
+                // Ties share it evenly.
+                let chosen = tape.cast(tape.compare("eq", args[0], result), dtype);
+                tape.call("mul", &[chosen, tape.call("div", &[seed, tape.reduce(Across::Sum, chosen)])])
+            }
+            _ => return Vec::new(),
+        };
+        vec![Some(Flow::new(value, mask))]
+    }
+
+    fn clean(&self, flow: Flow) -> usize {
+        flow.mask.filter(|_| !flow.is_clean).map_or(flow.value, |mask| self.tape.only(flow.value, mask))
+    }
+
+    /// A gradient for the value `of`, as a row or as one value, whichever that is.
+    pub fn fitted(&self, gradient: usize, of: usize) -> usize {
+        match (self.tape.is_row(gradient), self.tape.is_row(of)) {
+            (true, false) => self.tape.reduce(Across::Sum, gradient),
+            (false, true) => self.tape.spread(gradient),
+            _ => gradient,
+        }
+    }
+
+    /// Adds to the gradient of the value `of`.
+    fn add(&self, total: &mut Option<Flow>, of: usize, mut part: Flow) {
+        let tape = self.tape;
+        if !tape.dtype(of).is_differentiable() {
+            return;
+        }
+        if let Some(mask) = part.mask.filter(|&mask| tape.is_row(mask) && !tape.is_row(of)) {
+            part = Flow { value: self.clean(part), mask: Some(tape.anywhere(mask)), is_clean: true };
+        }
+        part.value = self.fitted(part.value, of);
+        *total = Some(match *total {
+            None => part,
+            Some(old) if old.mask == part.mask => Flow::new(tape.call("add", &[old.value, part.value]), part.mask),
+            Some(old) => {
+                let mask = old.mask.zip(part.mask).and_then(|(a, b)| tape.either(a, b));
+                Flow { value: tape.call("add", &[self.clean(old), self.clean(part)]), mask, is_clean: true }
+            }
+        });
+    }
+}

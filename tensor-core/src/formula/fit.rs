@@ -1,0 +1,56 @@
+//! Checks a dtype in a user's formula, with a message that speaks of dtypes and not of this module's types.
+
+use super::{Mode, Value};
+use crate::dtype::Element;
+use std::marker::PhantomData;
+
+/// Stands for a dtype, which Rust may have yet to infer.
+pub struct Like<T>(PhantomData<T>);
+
+impl<T> Like<T> {
+    pub const ANY: Like<T> = Like(PhantomData);
+}
+
+impl<T: Element> Like<T> {
+    #[inline(always)]
+    pub fn of<M: Mode>(_: Value<M, T>) -> Like<T> {
+        Like::ANY
+    }
+
+    pub fn value<M: Mode>(&self) -> Value<M, T> {
+        unreachable!("only its type is used")
+    }
+}
+
+/// Ties the types of `arguments` to those that `callee` takes.
+#[inline(always)]
+pub fn takes<M, A, R>(_: M, _callee: &impl Fn(M, A) -> R, _arguments: impl Fn() -> A) {}
+
+#[diagnostic::on_unimplemented(
+    message = "expected dtype `{Wanted}`, found `{Found}`",
+    label = "this has dtype `{Found}`",
+    note = "dtypes never mix by themselves: cast, as in `.cast::<{Wanted}>()`; for a bool, compare, as in `x != 0`"
+)]
+pub trait SameDType<Wanted: Element, Found: Element> {
+    fn pass<M: Mode>(value: Value<M, Found>) -> Value<M, Wanted>;
+}
+
+impl<T: Element> SameDType<T, T> for () {
+    #[inline(always)]
+    fn pass<M: Mode>(value: Value<M, T>) -> Value<M, T> {
+        value
+    }
+}
+
+/// Both dtypes are in the receiver, so that they are known before they are compared.
+pub struct Fit<M: Mode, Wanted, Found: Element>(pub Like<Wanted>, pub Value<M, Found>);
+
+impl<M: Mode, Wanted: Element, Found: Element> Fit<M, Wanted, Found> {
+    #[inline(always)]
+    pub fn get(self) -> Value<M, Wanted>
+    where
+        (): SameDType<Wanted, Found>,
+    {
+        <()>::pass(self.1)
+    }
+}

@@ -1,0 +1,141 @@
+//! A formula as a list of primitives.
+
+use crate::dtype::{DType, Kind, Scalar};
+use smallvec::SmallVec;
+use std::any::Any;
+use std::panic::RefUnwindSafe;
+
+/// An op's compiled kernel, which only the back end can look into.
+pub type Handle = &'static (dyn Any + Sync + RefUnwindSafe);
+
+/// One value of a formula.
+#[derive(Clone)]
+pub struct Instruction {
+    pub action: Action,
+    /// Indices of earlier instructions. They broadcast.
+    pub args: SmallVec<[usize; 3]>,
+    /// A compute dtype, except for a cast.
+    pub dtype: DType,
+}
+
+/// A plain formula has no `Whole`, `Detach` or `Spread`: those matter only to a gradient.
+#[derive(Clone, Copy)]
+pub enum Action {
+    /// An input, and for a gradient also a result or a result's gradient.
+    Input(usize),
+    Constant(Scalar),
+    Cast,
+    /// The primitive of this name.
+    Call(&'static str),
+    /// One result of an op with a stated gradient, and whether it is a row, unless the op is elementwise.
+    Whole(Handle, usize, Option<bool>),
+    /// Its argument, with no gradient.
+    Detach,
+    /// One value for each row, as a row.
+    Spread,
+    /// Within an arm, `Max` and `Min` have a second argument: whether the row takes that arm.
+    Reduce(Across),
+    /// Of a row, an i64 index, and whether an index that is out of range is an error.
+    Pick,
+    /// The length of the rows.
+    Len,
+    Positions,
+}
+
+/// What is made of a row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Across {
+    Sum,
+    Mean,
+    Max,
+    Min,
+    Any,
+    All,
+    /// A maximum to shift by. It has no gradient, may miss a NaN, and is negative infinity for an empty row.
+    Peak,
+}
+
+impl Instruction {
+    pub(super) fn repeats(&self, other: &Instruction) -> bool {
+        use Action::*;
+        let bits = |value| (Kind::of(self.dtype).encode)(value).0;
+        self.dtype == other.dtype
+            && self.args == other.args
+            && match (self.action, other.action) {
+                (Call(a), Call(b)) => a == b,
+                (Whole(a, i, _), Whole(b, j, _)) => std::ptr::addr_eq(a, b) && i == j,
+                (Constant(a), Constant(b)) => bits(a) == bits(b),
+                (Reduce(a), Reduce(b)) => a == b,
+                (Input(a), Input(b)) => a == b,
+                (a, b) => std::mem::discriminant(&a) == std::mem::discriminant(&b),
+            }
+    }
+
+    /// Whether it takes a pass over a row.
+    pub fn reduces(&self) -> bool {
+        matches!(self.action, Action::Reduce(_) | Action::Pick)
+    }
+
+    /// Whether it is a row, given which earlier instructions are. An input is not asked.
+    pub fn is_row(&self, rows: &[bool]) -> bool {
+        match self.action {
+            Action::Spread | Action::Positions => true,
+            Action::Whole(_, _, Some(row)) => row,
+            _ => !self.reduces() && self.args.iter().any(|&arg| rows[arg]),
+        }
+    }
+}
+
+/// A whole formula. Its results are in their compute dtypes, and may lack the shape of an input that
+/// they don't depend on. Some instructions may lead to no result.
+#[derive(Clone, Default)]
+pub struct Recorded {
+    pub instructions: Vec<Instruction>,
+    /// `None` for a gradient that is zero.
+    pub results: Vec<Option<usize>>,
+}
+
+impl Recorded {
+    /// For each instruction, whether one of `goals` is computed from it. The walk does not go behind those that `stop`.
+    pub fn behind(&self, goals: &[usize], stop: &dyn Fn(usize) -> bool) -> Vec<bool> {
+        let mut needed = vec![false; self.instructions.len()];
+        goals.iter().for_each(|&goal| needed[goal] = true);
+        for (i, instruction) in self.instructions.iter().enumerate().rev() {
+            if needed[i] && !stop(i) {
+                instruction.args.iter().for_each(|&arg| needed[arg] = true);
+            }
+        }
+        needed
+    }
+
+    /// For each instruction, whether a result needs it.
+    pub fn needed(&self) -> Vec<bool> {
+        self.behind(&Vec::from_iter(self.results.iter().flatten().copied()), &|_| false)
+    }
+
+    /// Without what leads to no result.
+    pub fn pruned(&self) -> Recorded {
+        let (mut instructions, mut places) = (Vec::new(), Vec::new());
+        for (instruction, needed) in self.instructions.iter().zip(self.needed()) {
+            places.push(instructions.len());
+            if needed {
+                let args = instruction.args.iter().map(|&arg| places[arg]).collect();
+                instructions.push(Instruction { args, ..*instruction });
+            }
+        }
+        Recorded { instructions, results: self.results.iter().map(|result| Some(places[(*result)?])).collect() }
+    }
+
+    /// For each instruction, whether it is a row, if these inputs are.
+    pub fn rows(&self, inputs: &[bool]) -> Vec<bool> {
+        let mut rows = Vec::new();
+        for instruction in &self.instructions {
+            rows.push(if let Action::Input(input) = instruction.action {
+                inputs[input]
+            } else {
+                instruction.is_row(&rows)
+            });
+        }
+        rows
+    }
+}

@@ -1,0 +1,91 @@
+//! The mode that writes a formula on a tape.
+
+use super::{Across, Action, Flags, Formula, List, Mode, Tape, Value};
+use crate::dtype::level::Baseline;
+use crate::dtype::{DType, Scalar};
+
+pub fn record_forward<F: Formula<G>, G>(tape: &Tape) {
+    let results = F::apply(Symbols { tape, taken: None }, F::Inputs::symbols(0));
+    F::Results::record(results, tape);
+}
+
+/// `given` is the mask of the results that have a gradient. Of an op over rows it writes only the stated gradients.
+pub fn record_backward<F: Formula<G>, G>(tape: &Tape, given: u32) {
+    let (inputs, results) = (F::Inputs::COUNT, F::Results::COUNT);
+    // A node runs only once a gradient has reached it.
+    let seeds = F::Results::symbolic_seeds(inputs + results, if results == 1 { 1 } else { given });
+    let mode = Symbols { tape, taken: None };
+    F::Inputs::record_adjoints(F::reverse(mode, F::Inputs::symbols(0), F::Results::symbols(inputs), seeds), tape);
+}
+
+#[derive(Clone, Copy)]
+struct Symbols<'a> {
+    tape: &'a Tape,
+    /// The mask of the elements that take the current branch.
+    taken: Option<usize>,
+}
+
+impl Mode for Symbols<'_> {
+    type Isa = Baseline;
+    type Slot = usize;
+    const SYMBOLIC: bool = true;
+
+    #[inline(never)]
+    fn within(self, condition: Value<Self, bool>) -> Self {
+        Symbols { taken: Some(self.tape.both(self.taken, condition.slot())), ..self }
+    }
+
+    fn raise_if(self, _: bool, _: Flags) {}
+
+    fn keeps_ops_whole(self) -> bool {
+        self.tape.keeps_ops_whole && !self.tape.opens.take()
+    }
+
+    #[inline(never)]
+    fn step(self, action: Action, args: &[usize], dtype: DType) -> usize {
+        let (tape, taken) = (self.tape, || self.taken.map(|taken| self.tape.anywhere(taken)));
+        let last = match action {
+            Action::Pick => Some(taken().unwrap_or_else(|| tape.integer(1, DType::Bool))),
+            Action::Reduce(Across::Max | Across::Min) => taken(),
+            _ => None,
+        };
+        tape.push(action, &[args, last.as_slice()].concat(), dtype)
+    }
+
+    #[inline(never)]
+    fn call(self, primitive: &'static str, partial: bool, args: &[usize], dtype: DType) -> usize {
+        let tape = self.tape;
+        // Both arms are computed, so an element that skips this one gets a harmless divisor.
+        if let Some(mut kept) = self.taken.filter(|_| partial && dtype.is_integer()) {
+            if tape.is_row(kept) {
+                // A reduction in the arm sees those elements too.
+                kept = tape.call("bitwise_or", &[kept, tape.compare("ne", args[1], tape.integer(0, dtype))]);
+                kept = if tape.is_row(args[1]) { kept } else { tape.anywhere(kept) };
+            }
+            return tape.call(primitive, &[args[0], tape.call("if_else", &[kept, args[1], tape.integer(1, dtype)])]);
+        }
+        tape.push(Action::Call(primitive), args, dtype)
+    }
+
+    #[inline(never)]
+    fn number(self, value: Scalar, dtype: DType) -> usize {
+        self.tape.number(value, dtype)
+    }
+
+    #[inline(never)]
+    fn cast(self, value: usize, dtype: DType) -> usize {
+        self.tape.cast(value, dtype)
+    }
+
+    fn constant(self, value: usize) -> Option<Scalar> {
+        self.tape.constant(value)
+    }
+
+    fn either(self, a: usize, b: usize) -> Option<usize> {
+        self.tape.either(a, b)
+    }
+
+    fn only(self, value: usize, mask: usize) -> usize {
+        self.tape.only(value, mask)
+    }
+}

@@ -1,0 +1,211 @@
+//! Variables: `let`, their mentions, and assignment.
+
+use super::Lowering;
+use super::facts::Untyped;
+use crate::ops::ir::{Statement, Variable};
+use crate::ops::listed;
+use crate::ops::parse::bare;
+use proc_macro2::Span;
+use quote::quote_spanned;
+use std::rc::Rc;
+use syn::spanned::Spanned;
+use syn::{Block, Expr, ExprAssign, ExprPath, Ident, Local, Pat, Stmt, Type, UnOp};
+
+#[derive(Clone)]
+pub struct Binding {
+    pub name: Ident,
+    pub bound: Bound,
+    pub access: Access,
+}
+
+#[derive(Clone)]
+pub enum Bound {
+    /// One, or a tuple.
+    Values(Vec<Variable>),
+    /// A loop's counter.
+    Counter(i128),
+    /// A number made from a length or a counter, with the names that it saw. Each mention may have another dtype.
+    Number(Rc<(Expr, Vec<Binding>)>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Fixed,
+    Mutable,
+    /// An input that is `&mut`.
+    Reference,
+}
+
+impl From<bool> for Access {
+    fn from(mutable: bool) -> Access {
+        if mutable { Access::Mutable } else { Access::Fixed }
+    }
+}
+
+pub fn is_constant(name: &Ident) -> bool {
+    name.to_string().starts_with(char::is_uppercase)
+}
+
+/// The names that the block's own `let`s bind.
+pub fn lets(block: &Block) -> impl Iterator<Item = Ident> {
+    fn bound(pattern: &Pat) -> Vec<Ident> {
+        match pattern {
+            Pat::Ident(name) => vec![name.ident.clone()],
+            Pat::Type(typed) => bound(&typed.pat),
+            Pat::Tuple(tuple) => tuple.elems.iter().flat_map(bound).collect(),
+            _ => Vec::new(),
+        }
+    }
+    block.stmts.iter().flat_map(|statement| if let Stmt::Local(local) = statement { bound(&local.pat) } else { vec![] })
+}
+
+/// Without the brackets around it.
+pub fn inner(expr: &Expr) -> &Expr {
+    match expr {
+        Expr::Paren(paren) => inner(&paren.expr),
+        Expr::Group(group) => inner(&group.expr),
+        expr => expr,
+    }
+}
+
+impl Lowering<'_> {
+    /// The place in `names` of a variable.
+    pub fn find(&self, expr: &Expr) -> Option<usize> {
+        let Expr::Path(path) = inner(expr) else { return None };
+        self.names.iter().rposition(|binding| path.path.is_ident(&binding.name))
+    }
+
+    /// Likewise, of an input that is `&mut`.
+    pub fn reference(&self, expr: &Expr) -> Option<usize> {
+        self.find(expr).filter(|&place| self.names[place].access == Access::Reference)
+    }
+
+    pub fn read(&mut self, place: usize, span: Span) -> Vec<Variable> {
+        let values = match self.names[place].bound.clone() {
+            Bound::Values(values) => values,
+            Bound::Counter(value) => vec![self.integer(value, span, true)],
+            Bound::Number(number) => {
+                let names = std::mem::replace(&mut self.names, number.1.clone());
+                let values = self.values(&number.0, 1);
+                self.names = names;
+                values
+            }
+        };
+        values.into_iter().map(|value| Variable { span, ..value }).collect()
+    }
+
+    pub fn path(&mut self, path: &ExprPath, count: usize) -> Vec<Variable> {
+        let span = path.span();
+        if let Some(name) = path.path.get_ident() {
+            if let Some(place) = self.names.iter().rposition(|binding| binding.name == *name) {
+                return self.read(place, span);
+            }
+            if !is_constant(name) {
+                let mut known: Vec<String> = Vec::new();
+                for name in self.names.iter().map(|binding| binding.name.to_string()) {
+                    known.extend((!known.contains(&name)).then_some(name));
+                }
+                let known = listed(known);
+                return self.refuse(name, &format!("`{name}` is not defined here; use {known}, or a `const`"), count);
+            }
+        }
+        vec![self.constant(quote_spanned!(span=> const { #path }), span)]
+    }
+
+    pub fn local(&mut self, local: &Local) {
+        let Some(init) = local.init.as_ref().filter(|init| init.diverge.is_none()) else {
+            return self.errors.on(local, "write `let name = value;`");
+        };
+        let pattern = if let Pat::Type(typed) = &local.pat { &typed.pat } else { &local.pat };
+        let count = if let Pat::Tuple(tuple) = pattern { tuple.elems.len() } else { 1 };
+        let (start, errors) = (self.formula.statements.len(), self.errors.0.len());
+        let values = self.values(&init.expr, count);
+        if let (Pat::Ident(name), Some(Untyped { counts: true, .. })) = (&local.pat, self.untyped(&values))
+            && name.mutability.is_none()
+            && self.errors.0.len() == errors
+        {
+            self.formula.statements.truncate(start);
+            let number = || Bound::Number(Rc::new(((*init.expr).clone(), self.names.clone())));
+            let bound = self.counted(&init.expr).map_or_else(number, Bound::Counter);
+            return self.names.push(Binding { name: name.ident.clone(), bound, access: Access::Fixed });
+        }
+        self.bind(&local.pat, values);
+    }
+
+    fn bind(&mut self, pattern: &Pat, values: Vec<Variable>) {
+        match pattern {
+            Pat::Wild(_) => {}
+            Pat::Ident(name) if name.by_ref.is_none() && name.subpat.is_none() => {
+                // A later mention may give it a dtype.
+                values.iter().for_each(|value| self.facts[value.id].untyped = None);
+                let (bound, access) = (Bound::Values(values), name.mutability.is_some().into());
+                self.names.push(Binding { name: name.ident.clone(), bound, access });
+            }
+            Pat::Type(typed) => {
+                let types: Vec<&Type> =
+                    if let Type::Tuple(tuple) = &*typed.ty { tuple.elems.iter().collect() } else { vec![&typed.ty] };
+                let mut values = self.exactly(values, types.len(), pattern.span());
+                for (value, mut ty) in values.iter_mut().zip(types) {
+                    if let Type::Slice(row) = bare(ty) {
+                        (*value, ty) = (self.spread(*value), &row.elem);
+                    }
+                    self.ascribe(*value, ty.clone());
+                }
+                self.bind(&typed.pat, values);
+            }
+            Pat::Tuple(tuple) => {
+                let values = self.exactly(values, tuple.elems.len(), pattern.span());
+                tuple.elems.iter().zip(values).for_each(|(pattern, value)| self.bind(pattern, vec![value]));
+            }
+            _ => self.errors.on(pattern, "`let` binds a name, `_`, or a tuple of those"),
+        }
+    }
+
+    pub fn assignment(&mut self, assign: &ExprAssign) -> Vec<Variable> {
+        let count = match (inner(&assign.left), self.find(&assign.left).map(|place| &self.names[place].bound)) {
+            (Expr::Tuple(tuple), _) => tuple.elems.len(),
+            (_, Some(Bound::Values(old))) => old.len(),
+            _ => 1,
+        };
+        let values = self.values(&assign.right, count);
+        let values = self.exactly(values, count, assign.right.span());
+        self.assign(&assign.left, values);
+        Vec::new()
+    }
+
+    pub fn assign(&mut self, target: &Expr, values: Vec<Variable>) {
+        let (place, access) = match inner(target) {
+            Expr::Tuple(tuple) if tuple.elems.len() == values.len() => {
+                return tuple.elems.iter().zip(values).for_each(|(part, value)| self.assign(part, vec![value]));
+            }
+            Expr::Infer(_) => return,
+            Expr::Unary(unary) if matches!(unary.op, UnOp::Deref(_)) => (self.find(&unary.expr), Access::Reference),
+            Expr::Index(_) => {
+                let message =
+                    "a row is assigned whole; for one element, write `if x.positions() == i { new } else { x }`";
+                return self.errors.on(target, message);
+            }
+            name => (self.find(name), Access::Mutable),
+        };
+        let Some(place) = place else {
+            return self.errors.on(target, "only a `let mut` variable, or an input that is `&mut`, can be assigned");
+        };
+        let Binding { name, bound, access: own } = self.names[place].clone();
+        let message = match (bound, own) {
+            (Bound::Values(old), _) if own == access => {
+                let values = self.exactly(values, old.len(), target.span());
+                for (&value, old) in values.iter().zip(old) {
+                    self.facts[value.id].untyped = None;
+                    self.formula.statements.push(Statement::Assigned { value, old });
+                }
+                return self.names[place].bound = Bound::Values(values);
+            }
+            (_, Access::Reference) => format!("`{name}` is `&mut`; write `*{name}`"),
+            _ if access == Access::Reference || place < self.op.inputs.len() => {
+                format!("`{name}` is read-only; to write its tensor, take it as `{name}: &mut T` and assign `*{name}`")
+            }
+            _ => format!("`{name}` can't be assigned; declare it with `let mut`"),
+        };
+        self.errors.on(target, message);
+    }
+}
