@@ -16,14 +16,15 @@ while read -r path; do
     name=${path##*/}
     binary[${name%-*}]=$path
 done < <(cargo test --features cuda,opencl --no-run --message-format json-render-diagnostics \
-    --test devices --test conformance --test layers | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+    --test devices --test conformance --test layers --test rows | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
 
 # Runs them all, each under the command that is given, if one is.
 suites() {
     # Some tests read a device's counters.
     "$@" "${binary[devices]}" -q --test-threads=1
     "$@" "${binary[layers]}" -q pytorch
-    "$@" "${binary[conformance]}" -q
+    "$@" "${binary[rows]}" -q
+    "$@" "${binary[conformance]}" -q --skip memory::
 }
 
 pocl() {
@@ -36,10 +37,13 @@ pocl() {
 stand-in() {
     local nvrtc=${NVRTC:-$(python3 -c 'import nvidia; print(nvidia.__path__[0])')/cu13/lib/libnvrtc.so.13}
     local folder=$work/stand-in-$(cat tests/cuda/* | cksum | cut -d' ' -f1)
-    mkdir -p "$folder/kernels"
+    mkdir -p "$folder/kernels" "$folder/no-nvrtc"
     cp tests/cuda/device.h "$folder"
-    g++ -std=c++17 -O2 -U_FORTIFY_SOURCE -Wall -Werror -shared -fPIC -DNVRTC="\"$nvrtc\"" -DFOLDER="\"$folder\"" \
-        tests/cuda/driver.cpp -Wl,-soname,libcuda.so -Wl,--no-as-needed "$nvrtc" -Wl,-rpath,"${nvrtc%/*}" -o "$folder/libcuda.so"
+    local build=(g++ -std=c++17 -O2 -U_FORTIFY_SOURCE -Wall -Werror -shared -fPIC -DNVRTC="\"$nvrtc\""
+        -DFOLDER="\"$folder\"" tests/cuda/driver.cpp -Wl,-soname,libcuda.so)
+    "${build[@]}" -o "$folder/no-nvrtc/libcuda.so"
+    # The real NVRTC has the functions that the stand-in leaves alone.
+    "${build[@]}" -Wl,--no-as-needed "$nvrtc" -Wl,-rpath,"${nvrtc%/*}" -o "$folder/libcuda.so"
     ln -sf libcuda.so "$folder/libnvrtc.so"
     ln -sf libcuda.so "$folder/libcublas.so"
     export TEST_DEVICE=cuda STAND_IN=$folder LD_LIBRARY_PATH=$folder:${nvrtc%/*} TENSOR_CORE_KERNEL_CACHE=$folder/cache

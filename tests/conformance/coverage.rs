@@ -7,11 +7,13 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 /// The public methods that compute nothing that PyTorch could be asked for.
-const NO_OPS: [&str; 4] = [
+const NO_OPS: [&str; 5] = [
     // Data in and out, and facts about a tensor.
     "new from_vec to_vec into_vec as_slice as_mut_slice iter as_ndarray item dtype shape dims size rank numel is_contiguous",
     // Where it is.
     "device to cpu cuda",
+    // A cast under another name.
+    "wide",
     // The state of autograd.
     "with_grad requires_grad is_leaf grad set_grad zero_grad retain_grad backward backward_with",
     // Random numbers come from another generator than PyTorch's, and are tested by their distributions.

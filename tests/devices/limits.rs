@@ -41,7 +41,7 @@ fn what_cuda_lacks_is_named() {
     };
     if part("nothing", &[]) {
         assert_unusable(gpu(), &["libcuda", "install"]);
-    } else if part("no-nvrtc", &["libcuda.so"]) {
+    } else if part("no-nvrtc", &[]) {
         assert_unusable(gpu(), &["libnvrtc", "install"]);
     } else if part("no-cublas", &["libcuda.so", "libnvrtc.so"]) {
         let x = Tensor::<f32>::new([[1.0, 2.0]]).to(gpu());

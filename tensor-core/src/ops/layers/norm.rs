@@ -44,7 +44,7 @@ tensor_core_macros::define_builtin_ops! {
     fn centred<T: Float>(x: [T], weight: [T], bias: [T], eps: T) -> [T] {
         let mean = x.sum() / x.len();
         let variance = x.square().sum() / x.len() - mean.square();
-        let (scale, shift, mean, square) = if mean.square() <= 4 * variance && is_in_range(variance + eps) {
+        let (scale, shift, mean, square) = if mean.abs() <= 2 * variance.sqrt() && is_in_range(variance + eps) {
             (1, 0, mean, variance + eps)
         } else {
             // What rounding has left in the mean is taken off too, so a constant row gives zeros.

@@ -1,0 +1,58 @@
+//! Users' ops over rows, and users' elementwise ops beside themselves in a program from a file.
+
+mod meter;
+mod rows;
+#[expect(dead_code, reason = "`sizes` is for the kernels")]
+#[path = "../../timing.rs"]
+mod timing;
+
+use rows::{SHAPES, both_ways, leaf, report};
+use tensor_core::{jit, prelude::*};
+
+define_ops! {
+    fn residual_norm<T: Float>(x: [T], residual: [T], weight: [T]) -> [T] {
+        let sum = x + residual;
+        sum * (sum.square().mean() + 1e-5).rsqrt() * weight
+    }
+
+    fn distil<T: Float>(student: [T], teacher: [T]) -> T {
+        let (log_q, log_p) = ((student * 0.5).log_softmax(), (teacher * 0.5).log_softmax());
+        (log_p.exp() * (log_p - log_q)).sum()
+    }
+
+    fn quantize<T: Float>(x: [T]) -> ([i8], T) {
+        let scale = x.abs().max() / 127;
+        ((x / scale).round().cast::<i8>(), scale)
+    }
+
+    fn gelu(x: f32) -> f32 { 0.5 * x * (1 + (0.797_884_6 * (x + 0.044_715 * x.pow(3))).tanh()) }
+    fn huber(x: f32) -> f32 { if x.abs() < 1 { 0.5 * x * x } else { x.abs() - 0.5 } }
+    fn polynomial(x: f32) -> f32 { ((((x * 0.1 + 0.2) * x - 0.3) * x + 0.4) * x - 0.5) * x + 0.6 }
+}
+
+fn main() -> tensor_core::Result<()> {
+    ops::<f32>();
+    ops::<bf16>();
+    let path = std::env::temp_dir().join(format!("formulas-{}.onnx", std::process::id()));
+    for len in [1 << 16, 1 << 22] {
+        let x = leaf::<f32>(&[len]).detach();
+        for (name, op) in [("gelu", gelu as fn(&_) -> _), ("huber", huber), ("polynomial", polynomial)] {
+            jit::trace(jit::Input::new(&x), op)?.save(&path)?;
+            let (program, inputs) = (jit::Program::load(&path)?, [x.clone().into()]);
+            report(&format!("compiled {name} {len}"), || op(&x));
+            report(&format!("loaded {name} {len}"), || program.run(&inputs));
+        }
+    }
+    _ = std::fs::remove_file(path);
+    Ok(())
+}
+
+fn ops<T: Float>() {
+    for [rows, len] in SHAPES {
+        let (x, other, weight) = (leaf::<T>(&[rows, len]), leaf::<T>(&[rows, len]), leaf::<T>(&[len]));
+        let teacher = other.detach().sin();
+        both_ways("residual_norm", &[&x, &other, &weight], || residual_norm(&x, &other, &weight));
+        both_ways("distil", &[&x], || distil(&x, &teacher));
+        report(&format!("quantize {} {len} forward", T::DTYPE), || quantize(&teacher));
+    }
+}
