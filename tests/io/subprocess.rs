@@ -184,6 +184,8 @@ fn peak_memory() -> usize {
 fn a_load_peaks_within_a_tenth_of_its_data() {
     const BYTES: usize = 64_000_000;
     if let Some(path) = child_path() {
+        // The program's own pages count too, and the system may map megabytes of them when its code first runs.
+        ["edges.safetensors", "fortran.npy"].iter().for_each(|name| _ = io::load(fixture(name)).unwrap());
         let before = peak_memory();
         assert_eq!(io::load(path).unwrap()["x"].numel(), BYTES / 4);
         return assert!(peak_memory() - before < BYTES + BYTES / 10, "{before} to {}", peak_memory());
