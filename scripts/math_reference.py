@@ -155,7 +155,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=int, default=160, help="cases for each real function")
     parser.add_argument(
-        "--output", type=Path, default=Path(__file__).parent.parent / "tests/fixtures/math/reference.bin"
+        "--output", type=Path, default=Path(__file__).parent.parent / "tensor-core/src/dtype/math/tests/reference.bin"
     )
     options = parser.parse_args()
     mp.mp.prec = 120

@@ -127,3 +127,22 @@ fn only_the_seam_names_a_back_end() {
         assert!(!named.contains(&"cpu") && !named.contains(&"gpu"), "{file} reaches past the seam");
     }
 }
+
+/// A package holds only its own folder.
+#[test]
+fn the_crates_read_nothing_outside_themselves() {
+    fn check(path: &Path) {
+        if path.is_dir() {
+            return path.read_dir().unwrap().for_each(|entry| check(&entry.unwrap().path()));
+        }
+        let text = std::fs::read_to_string(path).unwrap_or_default();
+        let reads = |line: &&str| line.contains("CARGO_MANIFEST_DIR") || line.contains("include_");
+        assert_eq!(
+            text.lines().filter(reads).find(|line| line.contains("/../") || line.contains("\"../../")),
+            None,
+            "{path:?}"
+        );
+    }
+    check(&source());
+    check(&source().join("../../tensor-macros/src"));
+}

@@ -18,7 +18,7 @@ impl Vectorized for InPlace<'_> {
 /// The worst error in ULP. Special values must be exact, and the element after the run must stay.
 fn worst(xs: &[f32]) -> f64 {
     let mut found = [xs, &[7.0]].concat();
-    // SAFETY: the test returns early on a CPU without AVX-512.
+    // SAFETY: the test stops early on a CPU without AVX-512.
     unsafe { with_avx512(InPlace(&mut found[..xs.len()])) };
     assert_eq!(found.pop(), Some(7.0));
     let error = |(&x, found): (&f32, f32)| {
@@ -34,10 +34,9 @@ fn worst(xs: &[f32]) -> f64 {
 }
 
 #[test]
-fn the_hand_written_exp_is_within_bounds() {
-    if !Level::available().contains(&Level::Avx512) {
-        return;
-    }
+#[ignore = "needs a CPU with avx512f"]
+fn the_hand_written_exp_is_within_bounds_with_avx512f() {
+    assert!(Level::available().contains(&Level::Avx512), "this CPU lacks AVX-512");
     assert_eq!(worst(&[0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX]), 0.0);
     let around = |x: f32| (x.to_bits() - 300..x.to_bits() + 300).map(f32::from_bits);
     let edges: Vec<f32> = [88.722_84, -87.336_55, -103.972_08, -104.0, 89.0].into_iter().flat_map(around).collect();

@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 /// A table that `scripts/math_reference.py` recorded. `MATH_REFERENCE` names a file to use instead of ours.
 fn recorded(name: &str) -> &'static [Vec<f64>] {
     static TABLES: LazyLock<BTreeMap<String, Vec<Vec<f64>>>> = LazyLock::new(|| {
-        let committed = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/math/reference.bin");
+        let committed = concat!(env!("CARGO_MANIFEST_DIR"), "/src/dtype/math/tests/reference.bin");
         let path = std::env::var_os("MATH_REFERENCE").map_or(committed.into(), PathBuf::from);
         let bytes = std::fs::read(&path).unwrap_or_else(|error| panic!("can't read {}: {error}", path.display()));
         let (mut rest, mut tables) = (&bytes[..], BTreeMap::new());
