@@ -167,3 +167,22 @@ fn poolings_match_their_definition() {
         );
     }
 }
+
+#[test]
+fn squares_and_patches_match_their_definition() {
+    manual_seed(6);
+    let square = |size, padding| Windows { size, kernel: [3; 2], stride: [1; 2], padding, dilation: [1; 2] };
+    convolve::<f32>([1, 1, 27, 50], square([19, 21], [1, 1]));
+    convolve::<f32>([5, 2, 24, 25], square([7, 9], [1, 0]));
+    convolve::<f32>([1, 1, 24, 24], square([3, 531], [2, 1]));
+    convolve::<f32>(
+        [2, 2, 3, 6],
+        Windows { size: [6, 8], kernel: [2, 4], stride: [2, 4], padding: [0; 2], dilation: [1; 2] },
+    );
+
+    // The transforms of a 3 by 3 kernel would make NaN of an infinity.
+    let mut x = Tensor::<f32>::ones([1, 24, 16, 16]);
+    x.slice_assign((0, 0, 5, 6), f32::INFINITY);
+    let y = nn::conv2d(&x, &Tensor::ones([24, 24, 3, 3]), None, &ConvOptions::new());
+    assert_eq!([y.eq(f32::INFINITY), y.eq(216)].map(|mask| mask.sum(..).item()), [24 * 9, 24 * (196 - 9)]);
+}

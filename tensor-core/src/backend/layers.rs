@@ -7,7 +7,7 @@ use crate::dtype::Table;
 use crate::error::Result;
 
 pub use cpu::attention::Attention;
-pub use cpu::batch_norm::LANES as LEAST_RUN;
+pub use cpu::batch_norm::LEAST_RUN;
 pub use cpu::conv::Geometry as ConvGeometry;
 pub use cpu::narrow_keys::attend as attend_to_narrow;
 pub use cpu::pool::{Geometry as PoolGeometry, NOWHERE};

@@ -6,7 +6,7 @@ use crate::dtype::{Float, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Keep;
 use crate::ops::reduce::range::{safe_squares, scale_for};
-use crate::tensor::{Backward, Op, Raw, Tensor};
+use crate::tensor::{Backward, Op, Raw, Tensor, is_grad_enabled};
 
 tensor_core_macros::define_builtin_ops! {
     fn standardise<T: Float>(x: T, mean: T, scale: T, bias: T) -> T { (x - mean) * scale + bias }
@@ -135,6 +135,16 @@ fn recorded<F: Float>(inputs: [&Raw; 3], statistics: Option<(Raw, Raw)>, eps: f6
         None => return of_batch(&x, [&along(&weight), &along(&bias)], &axes, eps),
     };
     let scale = (&variance + eps).rsqrt() * weight;
+    let all = [&x.raw, &mean.raw, &scale.raw, &bias.raw];
+    let is_plain = |raw: &&Raw| raw.trace.is_none() && (raw.origin.is_none() || !is_grad_enabled());
+    if all.iter().all(is_plain)
+        && x.raw.array.numel() > 0
+        && count(&x.raw) >= layers::LEAST_RUN * x.raw.shape()[0]
+        && let Some(kernels) = layers::batch_norm(all.map(|raw| &raw.array)).or_panic()
+    {
+        let result = (kernels.given)(all.map(|raw| &raw.array)).map_err(|error| error.within("batch_norm"));
+        return [result.or_panic().into(), mean.raw, variance.raw];
+    }
     [standardise::run(&x, along(&mean), along(&scale), along(&bias)).raw, mean.raw, variance.raw]
 }
 

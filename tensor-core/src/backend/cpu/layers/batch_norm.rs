@@ -1,13 +1,17 @@
-//! Normalisation of each channel of `[batch, channels, ..]` by the statistics of the batch.
+//! Normalisation of each channel of `[batch, channels, ..]` by the statistics of the batch, or by given ones.
 
+use super::simd::{MOST_LANES, Simd, in_vectors};
 use super::{Fresh, GRAIN, Lane, vectorized};
 use crate::backend::Array;
+use crate::backend::cpu::matmul::Choice;
+use crate::backend::cpu::reduce::lanes::map_run;
 use crate::backend::cpu::threads;
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
+use std::ops::Range;
 
-/// Elements that are summed side by side, and the fewest that a run may have.
-pub const LANES: usize = 16;
+/// With fewer adjacent elements in a channel, ops across the channels beat these loops.
+pub const LEAST_RUN: usize = 8;
 
 /// The input is not empty.
 pub struct Kernels {
@@ -16,11 +20,14 @@ pub struct Kernels {
     pub forward: fn(f64, [&Array; 3]) -> Result<[Array; 4]>,
     /// The gradients of those three, from `eps`, the input, the weight, the three statistics and the result's gradient.
     pub backward: fn(f64, [&Array; 6]) -> Result<[Array; 3]>,
+    /// `(x - mean) * scale + bias`, from those four. The last three broadcast to the channels.
+    pub given: fn([&Array; 4]) -> Result<Array>,
 }
 
 pub static KERNELS: Table<Kernels> = table!(Float, |T| Kernels {
     forward: forward::<<T as Element>::Compute>,
-    backward: backward::<<T as Element>::Compute>
+    backward: backward::<<T as Element>::Compute>,
+    given: given::<<T as Element>::Compute>
 });
 
 /// Where the elements of one channel lie: a run for each sample.
@@ -43,44 +50,55 @@ impl Channel {
         (self.samples * self.run) as f64
     }
 
-    /// The sums of two terms over the channel's elements of `data`.
+    /// The sums of `w` and of `w * d`, where `d` is `x` less both parts of a mean, and `w` is `weights` or else `d`.
     #[inline(always)]
-    fn sums<F: Lane>(self, data: [&[F]; 2], terms: impl Fn(F, F) -> [F; 2]) -> [f64; 2] {
-        /// The vectors that are summed in their own type before the sums move to f64.
-        const BLOCK: usize = 64;
-        // A run's last vector overlaps the one before it.
-        let fresh: [i32; LANES] =
-            std::hint::black_box(std::array::from_fn(|l| -i32::from(l >= LANES - self.run % LANES)));
-        let (mut lanes, mut totals, mut pending) = ([[F::ZERO; LANES]; 2], [0.0; 2], 0);
-        let mut flush = |lanes: [[F; LANES]; 2]| {
-            for (total, lanes) in totals.iter_mut().zip(std::hint::black_box(lanes)) {
-                *total += lanes.into_iter().map(Into::into).sum::<f64>();
-            }
-        };
+    fn sums<F: Lane, V: Choice<Lane = F>>(self, x: &[F], mean: [F; 2], weights: Option<&[F]>) -> [f64; 2] {
+        /// The elements that are summed in their own type before the sums move to f64.
+        const BLOCK: usize = 1024;
+        let (zero, one, below) = (Simd::<V>::splat(F::ZERO), Simd::splat(F::of(1.0)), mean.map(|part| F::ZERO - part));
+        let (mut lanes, mut totals, mut pending, below) =
+            ([[zero; 2]; 2], [0.0; 2], 0, [Simd::splat(below[0]), Simd::splat(below[1])]);
+        /// Lanes that are not `used` hold zeros, and stay so.
+        #[inline(always)]
+        fn add<V: Choice>(
+            [sum, moment]: [Simd<V>; 2],
+            below: [Simd<V>; 2],
+            x: Simd<V>,
+            w: Option<Simd<V>>,
+            used: Simd<V>,
+        ) -> [Simd<V>; 2] {
+            let d = below[1].times_plus(used, below[0].times_plus(used, x));
+            [sum + w.unwrap_or(d), w.unwrap_or(d).times_plus(d, moment)]
+        }
         for start in self.starts() {
-            let [a, b] = [&data[0][start..][..self.run], &data[1][start..][..self.run]];
-            for (a, b) in a.as_chunks::<LANES>().0.chunks(BLOCK).zip(b.as_chunks::<LANES>().0.chunks(BLOCK)) {
-                for (a, b) in a.iter().zip(b) {
-                    for l in 0..LANES {
-                        let [first, second] = terms(a[l], b[l]);
-                        (lanes[0][l], lanes[1][l]) = (lanes[0][l] + first, lanes[1][l] + second);
+            for first in (start..start + self.run).step_by(BLOCK) {
+                let len = BLOCK.min(start + self.run - first);
+                let (x, w, mut at) = (&x[first..][..len], &weights.unwrap_or(x)[first..][..len], 0);
+                while at + 2 * V::LANES <= len {
+                    let (x, w) = (Simd::several::<2>(x, at), Simd::several::<2>(w, at));
+                    for i in 0..2 {
+                        lanes[i] = add(lanes[i], below, x[i], weights.and(Some(w[i])), one);
                     }
+                    at += 2 * V::LANES;
                 }
-                pending += a.len();
+                while at < len {
+                    let used = Simd::first(&[F::of(1.0); MOST_LANES][..V::LANES.min(len - at)]);
+                    lanes = [
+                        lanes[1],
+                        add(lanes[0], below, Simd::first(&x[at..]), weights.and(Some(Simd::first(&w[at..]))), used),
+                    ];
+                    at += V::LANES;
+                }
+                pending += len;
                 if pending >= BLOCK {
-                    flush(lanes);
-                    (lanes, pending) = ([[F::ZERO; LANES]; 2], 0);
+                    for i in 0..2 {
+                        totals[i] += (lanes[0][i] + lanes[1][i]).sum().into();
+                    }
+                    (lanes, pending) = ([[zero; 2]; 2], 0);
                 }
-            }
-            let (a, b) = a.last_chunk::<LANES>().zip(b.last_chunk::<LANES>()).expect("a run fills a vector");
-            for l in 0..LANES {
-                let [first, second] = terms(a[l], b[l]);
-                (lanes[0][l], lanes[1][l]) =
-                    (lanes[0][l] + first.masked(fresh[l]), lanes[1][l] + second.masked(fresh[l]));
             }
         }
-        flush(lanes);
-        totals
+        [totals[0] + (lanes[0][0] + lanes[1][0]).sum().into(), totals[1] + (lanes[0][1] + lanes[1][1]).sum().into()]
     }
 }
 
@@ -113,31 +131,56 @@ fn backward<F: Lane>(eps: f64, [x, weight, mean, rest, variance, grad]: [&Array;
     Ok([dx, dweight, dbias])
 }
 
+fn given<F: Lane>([x, others @ ..]: [&Array; 4]) -> Result<Array> {
+    let (x, channels, out) = (x.contiguous()?, x.shape()[1], Fresh::<F>::new(x.shape())?);
+    let [mean, scale, bias] = others.map(|other| other.broadcast_to(&[channels])?.contiguous());
+    let (others, planes) = ([mean?, scale?, bias?], x.shape()[0] * channels);
+    threads::for_ranges(planes, GRAIN.div_ceil(x.numel() / planes), &|part| {
+        scale_planes(x.data(), part, x.numel() / planes, others.each_ref().map(Array::data), &out);
+    });
+    // SAFETY: the ranges cover the planes.
+    Ok(unsafe { out.finish() })
+}
+
 vectorized! {
-    fn normalise<'a, F, I>(channel: Channel, eps: f64, x: &'a [F], affine: [F; 2], results: &'a [Fresh<F>; 4]) {
+    fn scale_planes<'a, F, I>(x: &'a [F], planes: Range<usize>, run: usize, others: [&'a [F]; 3], out: &'a Fresh<F>) {
+        let mut channel = planes.start % others[0].len();
+        for plane in planes {
+            let (x, mean, scale, bias) = (x[plane * run..][..run].as_ptr(), others[0][channel], others[1][channel], others[2][channel]);
+            // SAFETY: each plane is in one range, and `map_run` stays within it.
+            unsafe {
+                let out = out.part(plane * run, run).as_mut_ptr().cast();
+                map_run(out, run, #[inline(always)] |i| (x.add(i).read() - mean) * scale + bias);
+            }
+            channel = if channel + 1 == others[0].len() { 0 } else { channel + 1 };
+        }
+    }
+}
+
+in_vectors! {
+    fn normalise<'a, F, V>(channel: Channel, eps: f64, x: &'a [F], affine: [F; 2], results: &'a [Fresh<F>; 4]) {
         let (run, [weight, bias]) = (channel.run, affine);
-        let near = F::of(channel.sums([x; 2], #[inline(always)] |x, _| [x, F::ZERO])[0] / channel.count());
-        let [off, squares] = channel.sums([x; 2], #[inline(always)] |x, _| [x - near, (x - near) * (x - near)]);
+        let near = F::of(channel.sums::<F, V>(x, [F::ZERO; 2], None)[0] / channel.count());
+        let [off, squares] = channel.sums::<F, V>(x, [near, F::ZERO], None);
         let off = off / channel.count();
         let (mean, variance) = (F::of(near.into() + off), (squares / channel.count() - off * off).abs());
         let rest = F::of(off - (mean - near).into());
         let scale = F::of(weight.into() / (variance + eps).sqrt());
-        // SAFETY: the parts belong to this channel, which one thread has.
+        // SAFETY: the parts belong to this channel, which one thread has, and `map_run` stays within a run.
         unsafe {
             results[1].part(channel.index, 1)[0].write(mean);
             results[2].part(channel.index, 1)[0].write(rest);
             results[3].part(channel.index, 1)[0].write(F::of(variance));
             for start in channel.starts() {
-                for (out, &x) in results[0].part(start, run).iter_mut().zip(&x[start..][..run]) {
-                    out.write((x - mean - rest) * scale + bias);
-                }
+                let (x, out) = (x[start..][..run].as_ptr(), results[0].part(start, run).as_mut_ptr().cast());
+                map_run(out, run, #[inline(always)] |i| (x.add(i).read() - mean - rest) * scale + bias);
             }
         }
     }
 }
 
-vectorized! {
-    fn differentiate<'a, F, I>(
+in_vectors! {
+    fn differentiate<'a, F, V>(
         channel: Channel,
         eps: f64,
         data: [&'a [F]; 2],
@@ -145,20 +188,20 @@ vectorized! {
         results: &'a [Fresh<F>; 4],
     ) {
         let (run, [x, grad], [weight, mean, rest, variance]) = (channel.run, data, numbers);
-        let [sum, moment] = channel.sums(data, #[inline(always)] |x, grad| [grad, grad * (x - mean - rest)]);
+        let [sum, moment] = channel.sums::<F, V>(x, [mean, rest], Some(grad));
         let inverse = 1.0 / (variance.into() + eps).sqrt();
         let (shift, slope) = (F::of(sum / channel.count()), F::of(moment * inverse * inverse / channel.count()));
         let scale = F::of(weight.into() * inverse);
-        // SAFETY: the parts belong to this channel, which one thread has.
+        // SAFETY: the parts belong to this channel, which one thread has, and `map_run` stays within a run.
         unsafe {
             results[1].part(channel.index, 1)[0].write(F::of(moment * inverse));
             results[2].part(channel.index, 1)[0].write(F::of(sum));
             results[3].part(channel.index, 1)[0].write(F::ZERO);
             for start in channel.starts() {
-                let (x, grad, dx) = (&x[start..][..run], &grad[start..][..run], results[0].part(start, run));
-                for ((dx, &x), &grad) in dx.iter_mut().zip(x).zip(grad) {
-                    dx.write((grad - shift - (x - mean - rest) * slope) * scale);
-                }
+                let (x, grad, dx) = (x[start..][..run].as_ptr(), grad[start..][..run].as_ptr(), results[0].part(start, run));
+                map_run(dx.as_mut_ptr().cast(), run, #[inline(always)] |i| {
+                    (grad.add(i).read() - shift - (x.add(i).read() - mean - rest) * slope) * scale
+                });
             }
         }
     }

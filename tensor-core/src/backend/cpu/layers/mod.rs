@@ -13,37 +13,32 @@ pub mod pool;
 pub mod recurrent;
 pub mod resample;
 mod rows;
+mod simd;
 mod stage;
 
 use super::matmul;
 use super::threads::Shared;
 use crate::backend::Array;
 use crate::dtype::arithmetic::{Basics, Order};
-use crate::dtype::level::Isa;
 use crate::dtype::math::Analytic;
 use crate::dtype::{Float, kind};
 use crate::error::Result;
-use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Deref, DerefMut};
 
 /// The least number of elements that is worth handing to a thread.
 const GRAIN: usize = 8 << 10;
 
 /// f32 or f64.
-pub trait Lane: Float + Analytic + Basics + Order + matmul::Scalar + Into<f64> {
+pub trait Lane: Float + Analytic + Basics + Order + matmul::Scalar + simd::Vectors + Into<f64> {
     const ZERO: Self;
     const LOWEST: Self;
 
     fn of(value: f64) -> Self;
-    /// Itself if `mask` is -1, and zero if it is 0. The compiler can't turn this into a branch.
-    fn masked(self, mask: i32) -> Self;
-    /// `self * factor + sum`, fused where that is one instruction.
-    fn times_plus<I: Isa>(self, factor: Self, sum: Self) -> Self;
 }
 
 macro_rules! lanes {
-    ($($ty:ty: $bits:ty),*) => {$(
+    ($($ty:ty),*) => {$(
         impl Lane for $ty {
             const ZERO: $ty = 0.0;
             const LOWEST: $ty = <$ty>::NEG_INFINITY;
@@ -52,20 +47,10 @@ macro_rules! lanes {
             fn of(value: f64) -> $ty {
                 value as $ty
             }
-
-            #[inline(always)]
-            fn masked(self, mask: i32) -> $ty {
-                <$ty>::from_bits(self.to_bits() & mask as $bits)
-            }
-
-            #[inline(always)]
-            fn times_plus<I: Isa>(self, factor: $ty, sum: $ty) -> $ty {
-                if I::FMA { <$ty>::mul_add(self, factor, sum) } else { self * factor + sum }
-            }
         }
     )*};
 }
-lanes!(f32: u32, f64: u64);
+lanes!(f32, f64);
 
 /// Defines a function whose body is compiled once per vector level.
 macro_rules! vectorized {
@@ -138,31 +123,38 @@ fn total<F: Lane>(parts: &[F], stride: usize, shape: &[usize]) -> Result<Array> 
 
 /// Zeroed working memory that starts on a cache line, and comes from the cache of large blocks.
 struct Scratch<F> {
-    array: Array,
-    range: Range<usize>,
-    lane: PhantomData<F>,
+    _owner: Array,
+    /// Invariant: it lies in `_owner`, which nothing else reaches.
+    part: *mut [F],
 }
+
+// SAFETY: it owns its memory, like a `Vec`.
+unsafe impl<F: Sync> Sync for Scratch<F> {}
 
 impl<F: Lane> Scratch<F> {
     const LINE: usize = 64 / size_of::<F>();
 
     fn new(len: usize) -> Result<Scratch<F>> {
         let array = Array::zeros(kind::<F>(), &[len.saturating_add(Self::LINE)])?;
-        let start = array.as_ptr().addr().wrapping_neg() % 64 / size_of::<F>();
-        Ok(Scratch { array, range: start..start + len, lane: PhantomData })
+        let start = array.as_mut_ptr().wrapping_add(array.as_ptr().addr().wrapping_neg() % 64);
+        Ok(Scratch { part: std::ptr::slice_from_raw_parts_mut(start.cast(), len), _owner: array })
     }
 }
 
-impl<F: Lane> Deref for Scratch<F> {
+impl<F> Deref for Scratch<F> {
     type Target = [F];
 
+    #[inline(always)]
     fn deref(&self) -> &[F] {
-        &self.array.data()[self.range.clone()]
+        // SAFETY: the invariant.
+        unsafe { &*self.part }
     }
 }
 
-impl<F: Lane> DerefMut for Scratch<F> {
+impl<F> DerefMut for Scratch<F> {
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [F] {
-        &mut self.array.data_mut().expect("the array is never shared")[self.range.clone()]
+        // SAFETY: the invariant.
+        unsafe { &mut *self.part }
     }
 }

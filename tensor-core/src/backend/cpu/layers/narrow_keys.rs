@@ -9,24 +9,23 @@ use crate::layout::{Dims, Layout};
 
 /// Each head is widened just before it is read, so the wide copy stays in the processor's cache.
 pub fn attend(job: &Attention) -> Result<Array> {
-    if job.query.dtype() == DType::Float64 { by_head::<f64>(job) } else { by_head::<f32>(job) }
-}
-
-fn by_head<F: Element>(job: &Attention) -> Result<Array> {
-    let (mut shape, last) = (Dims::from_slice(job.query.shape()), job.query.shape().len() - 1);
-    shape[last] = job.value.shape()[last];
-    let (mut result, each) = (Array::zeros(job.query.kind(), &shape)?, shape[last - 1] * shape[last]);
-    threads::try_parts(result.data_mut::<F>().expect("the array is new"), each, 1, |first, part| {
-        for (head, to) in (first..).zip(part.chunks_mut(each)) {
-            let of = |array: &Array| matrix(array, head);
-            let (query, key, value) = (&of(job.query)?, &of(job.key)?.cast(F::DTYPE)?, &of(job.value)?.cast(F::DTYPE)?);
-            let (bias, keep) = (job.bias.map(of).transpose()?, job.keep.map(of).transpose()?);
-            let one = Attention { query, key, value, bias: bias.as_ref(), keep: keep.as_ref(), ..*job };
-            to.copy_from_slice((KERNELS.of::<F>().forward)(&one)?.data());
-        }
-        Ok(())
-    })?;
-    Ok(result)
+    let (shape, dtype) = (job.query.shape(), job.query.dtype());
+    let one = |head: usize| {
+        let of = |array: &Array| matrix(array, head);
+        let (key, value) = (&of(job.key)?.cast(dtype)?, &of(job.value)?.cast(dtype)?);
+        let (query, bias, keep) = (&of(job.query)?, job.bias.map(of).transpose()?, job.keep.map(of).transpose()?);
+        (KERNELS.at(dtype).forward)(&Attention { query, key, value, bias: bias.as_ref(), keep: keep.as_ref(), ..*job })
+    };
+    let (rows, width) = (&shape[..shape.len() - 1], job.value.shape()[shape.len() - 1]);
+    let each = rows[rows.len() - 1] * width * dtype.size();
+    Array::from_bytes_with(job.query.kind(), &[rows, &[width]].concat(), |all| {
+        threads::try_parts(all, each, 1, |first, part| {
+            for (head, to) in (first..).zip(part.chunks_exact_mut(each)) {
+                to.copy_from_slice(one(head)?.bytes().expect("one matrix is contiguous"));
+            }
+            Ok(())
+        })
+    })
 }
 
 fn matrix(array: &Array, mut head: usize) -> Result<Array> {

@@ -2,6 +2,7 @@
 //!
 //! Many small windows are taken side by side, in a [staged](super::stage) band. Few or large ones are taken in turn.
 
+use super::simd::{Simd, in_vectors};
 use super::stage::{Band, Bands, SPARE, Slide, Stage};
 use super::{Fresh, GRAIN, Lane, Scratch, rows, vectorized, zeroed};
 use crate::backend::cpu::threads;
@@ -16,8 +17,8 @@ use std::mem::MaybeUninit;
 /// The place of the maximum of a window that holds only padding. Planes have fewer elements than this.
 pub const NOWHERE: u32 = u32::MAX;
 
-/// The windows that are taken side by side, the most taps that they have, and about the elements of a staged band.
-const STEP: usize = 32;
+/// The windows whose sums are taken side by side, the most taps that they have, and about the elements of a staged band.
+const STEP: usize = 64;
 const MOST_TAPS: usize = 64;
 const STAGED: usize = 4096;
 
@@ -114,7 +115,7 @@ impl Geometry {
             dilation: window.dilation[axis],
             padding: window.padding[axis] as isize,
         });
-        let suits = window.kernel[0] * window.kernel[1] <= MOST_TAPS && output[2] * output[3] >= STEP / 2;
+        let suits = window.kernel[0] * window.kernel[1] <= MOST_TAPS && output[2] * output[3] >= STEP / 4;
         suits.then(|| Bands::staging(slides, STAGED))
     }
 }
@@ -187,7 +188,7 @@ fn max<F: Lane>(geometry: &Geometry, x: &Array, with_places: bool) -> Result<[Ar
     };
     let maxima = match geometry.bands() {
         Some(bands) => by_band::<F>(x, (bands, geometry.output), F::LOWEST, &|len| {
-            let (Window { kernel, dilation, .. }, mut found) = (geometry.window, filled(0, len)?);
+            let (Window { kernel, dilation, .. }, mut found) = (geometry.window, filled(F::ZERO, len)?);
             let reach = |tap: usize| {
                 tap / kernel[1] * dilation[0] % (1 << 32) * geometry.input[3] % (1 << 32)
                     + tap % kernel[1] * dilation[1]
@@ -211,47 +212,40 @@ fn max<F: Lane>(geometry: &Geometry, x: &Array, with_places: bool) -> Result<[Ar
     Ok([maxima?, places])
 }
 
-vectorized! {
+in_vectors! {
     /// `reaches` has how far each tap lies from the window's corner in the plane. The places may be empty.
-    fn max_of_band<'a, F, I>(
+    fn max_of_band<'a, F, V>(
         geometry: &'a Geometry,
         stage: &'a Stage<F>,
         band: Band,
         reaches: &'a [u32],
-        rooms: (&'a mut [F], &'a mut [u32]),
+        rooms: (&'a mut [F], &'a mut [F]),
         results: (&'a mut [MaybeUninit<F>], &'a mut [u32]),
     ) {
         let ((maxima, found), (out, places), staged) = (rooms, results, &*stage.room);
-        for at in (0..stage.span(band)).step_by(STEP) {
-            let (mut best, mut reach) = ([F::LOWEST; STEP], [0; STEP]);
-            if places.is_empty() {
-                for &tap in &stage.taps {
-                    let next = &staged[at + tap..at + tap + STEP];
-                    for l in 0..STEP {
-                        best[l] = select_unpredictable(wins(next[l], best[l]), next[l], best[l]);
-                    }
+        for at in (0..stage.span(band)).step_by(4 * V::LANES) {
+            // The number of the best tap is kept as a float, so that one comparison chooses both.
+            let (mut best, mut winner) = ([Simd::<V>::splat(F::LOWEST); 4], [Simd::splat(F::ZERO); 4]);
+            for (&tap, number) in stage.taps.iter().zip(0i8..) {
+                let (next, number) = (Simd::<V>::several::<4>(staged, at + tap), Simd::splat(number.into()));
+                for i in 0..4 {
+                    (best[i], winner[i]) = (next[i].if_above(best[i], next[i], best[i]), next[i].if_above(best[i], number, winner[i]));
                 }
-            } else {
-                for (&tap, &its) in stage.taps.iter().zip(reaches) {
-                    let next = &staged[at + tap..at + tap + STEP];
-                    for l in 0..STEP {
-                        let wins = wins(next[l], best[l]);
-                        (best[l], reach[l]) = (select_unpredictable(wins, next[l], best[l]), select_unpredictable(wins, its, reach[l]));
-                    }
-                }
-                found[at..][..STEP].copy_from_slice(&reach);
             }
-            maxima[at..][..STEP].copy_from_slice(&best);
+            for i in 0..4 {
+                best[i].store(maxima, at + i * V::LANES);
+                winner[i].store(found, at + i * V::LANES);
+            }
         }
         let (Window { stride, padding, .. }, len) = (geometry.window, band.count[1]);
-        for row in 0..band.count[0] {
+        rows::init_rows(out, maxima, [stage.pitch, len], band.count);
+        for (row, places) in places.chunks_exact_mut(len).enumerate() {
             let maxima = &maxima[row * stage.pitch..][..len];
-            rows::init(&mut out[row * len..][..len], maxima);
-            let Some(places) = places.get_mut(row * len..(row + 1) * len) else { continue };
             let first = [band.first[0] + row, band.first[1]];
             let [top, left] = [0, 1].map(|axis| (first[axis] * stride[axis]).wrapping_sub(padding[axis]));
             let (mut corner, mut lost) = (top.wrapping_mul(geometry.input[3]).wrapping_add(left) as u32, false);
-            for ((place, &reach), &best) in places.iter_mut().zip(&found[row * stage.pitch..]).zip(maxima) {
+            for ((place, &winner), &best) in places.iter_mut().zip(&found[row * stage.pitch..]).zip(maxima) {
+                let reach = reaches[Into::<f64>::into(winner) as i32 as usize];
                 (*place, corner) = (corner.wrapping_add(reach), corner.wrapping_add(stride[1] as u32));
                 lost |= best == F::LOWEST;
             }
@@ -330,9 +324,8 @@ vectorized! {
         for at in (0..stage.span(band)).step_by(STEP) {
             let mut sums = [0.0; STEP];
             for &tap in &stage.taps {
-                let next = &staged[at + tap..at + tap + STEP];
-                for l in 0..STEP {
-                    sums[l] += next[l].into();
+                for (sum, &next) in std::hint::black_box(&mut sums).iter_mut().zip(&staged[at + tap..][..STEP]) {
+                    *sum += next.into();
                 }
             }
             let (means, divisors) = (&mut means[at..][..STEP], &divisors[at..][..STEP]);
@@ -340,9 +333,7 @@ vectorized! {
                 means[l] = F::of(sums[l] / divisors[l]);
             }
         }
-        for row in 0..band.count[0] {
-            rows::init(&mut out[row * band.count[1]..][..band.count[1]], &means[row * stage.pitch..]);
-        }
+        rows::init_rows(out, means, [stage.pitch, band.count[1]], band.count);
     }
 }
 

@@ -67,27 +67,49 @@ pub fn is_finite<F: Lane>(row: &[F]) -> bool {
     finite
 }
 
-/// Fills `to` from the start of `from`. A short run is two moves that overlap, where `memcpy` would be a call.
+/// Copies `sizes[0]` rows of `sizes[1]` elements, neither zero, that are `steps` apart in `from` and in `to`.
+///
+/// A short row is two moves that overlap, where `memcpy` would be a call.
 #[inline(always)]
-pub fn copy<T: Copy>(to: &mut [T], from: &[T]) {
+pub fn copy_rows<T: Copy>(to: &mut [T], from: &[T], steps: [usize; 2], sizes: [usize; 2]) {
     #[inline(always)]
-    fn ends<T: Copy, const N: usize>(to: &mut [T], from: &[T]) {
-        let last = to.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[last..][..N].copy_from_slice(&from[last..][..N]);
+    unsafe fn ends<T: Copy, const N: usize>(
+        mut to: *mut T,
+        mut from: *const T,
+        steps: [usize; 2],
+        [rows, len]: [usize; 2],
+    ) {
+        for _ in 0..rows {
+            // SAFETY: the caller's, and a row has `N` elements or more.
+            unsafe {
+                if N == 0 {
+                    to.copy_from_nonoverlapping(from, len);
+                } else {
+                    to.cast::<[T; N]>().write(from.cast::<[T; N]>().read());
+                    to.wrapping_add(len - N).cast::<[T; N]>().write(from.wrapping_add(len - N).cast::<[T; N]>().read());
+                }
+            }
+            (from, to) = (from.wrapping_add(steps[0]), to.wrapping_add(steps[1]));
+        }
     }
-    let from = &from[..to.len()];
-    match to.len() {
-        4..8 => ends::<T, 4>(to, from),
-        8..16 => ends::<T, 8>(to, from),
-        16..=32 => ends::<T, 16>(to, from),
-        _ => to.copy_from_slice(from),
+    let reach = |step: usize| (sizes[0] - 1).saturating_mul(step).saturating_add(sizes[1]);
+    let (from, to) = (from[..reach(steps[0])].as_ptr(), to[..reach(steps[1])].as_mut_ptr());
+    // SAFETY: both slices hold all the rows.
+    unsafe {
+        match sizes[1] {
+            1..=2 => ends::<T, 1>(to, from, steps, sizes),
+            3 => ends::<T, 2>(to, from, steps, sizes),
+            4..8 => ends::<T, 4>(to, from, steps, sizes),
+            8..=16 => ends::<T, 8>(to, from, steps, sizes),
+            17..=32 => ends::<T, 16>(to, from, steps, sizes),
+            _ => ends::<T, 0>(to, from, steps, sizes),
+        }
     }
 }
 
-/// [`copy`], to memory that is not initialised.
+/// [`copy_rows`], to memory that is not initialised.
 #[inline(always)]
-pub fn init<T: Copy>(to: &mut [MaybeUninit<T>], from: &[T]) {
+pub fn init_rows<T: Copy>(to: &mut [MaybeUninit<T>], from: &[T], steps: [usize; 2], sizes: [usize; 2]) {
     // SAFETY: the layouts are the same, and nothing is written through the shared slice.
-    copy(to, unsafe { std::slice::from_raw_parts(from.as_ptr().cast(), from.len()) });
+    copy_rows(to, unsafe { std::slice::from_raw_parts(from.as_ptr().cast(), from.len()) }, steps, sizes);
 }

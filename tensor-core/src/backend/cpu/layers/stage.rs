@@ -153,22 +153,25 @@ impl<F: Lane> Stage<F> {
     pub fn new(bands: &Bands, [samples, channels]: [usize; 2], padding: F) -> Result<Self> {
         let (slides, lines @ [down, across]) =
             (bands.slides, [0, 1].map(|axis| bands.slides[axis].lines(bands.most[axis])));
-        let plane = [down.phases, across.phases, down.len, across.len].into_iter().fold(1, usize::saturating_mul);
-        let room = Scratch::new(plane.saturating_mul(samples * channels).saturating_add(SPARE))?;
+        // Whole rows share their padding: the end of one is the start of the next.
+        let margins = (0..across.phases).map(|phase| slides[1].inside(0, phase, across.len).0);
+        let shared = margins.map(|inside| inside.start.min(across.len - inside.end)).min().unwrap_or(0);
+        let pitch =
+            if bands.most[1] == slides[1].count { (across.len - shared).max(bands.most[1]) } else { across.len };
+        let plane = [down.phases, across.phases, down.len, pitch].into_iter().fold(1, usize::saturating_mul);
+        let room = Scratch::new(plane.saturating_mul(samples * channels).saturating_add(across.len - pitch + SPARE))?;
         let mut taps = with_room(channels * slides[0].taps * slides[1].taps)?;
         for y in (0..slides[0].taps).filter(|_| channels > 0) {
             for x in 0..slides[1].taps {
                 let phase = y % down.phases * across.phases + x % across.phases;
-                taps.push(
-                    (phase * down.len + y / down.phases * down.shift) * across.len + x / across.phases * across.shift,
-                );
+                taps.push((phase * down.len + y / down.phases * down.shift) * pitch + x / across.phases * across.shift);
             }
         }
         for at in 0..channels.saturating_sub(1) * slides[0].taps * slides[1].taps {
             taps.push(taps[at] + plane);
         }
         let inside = [filled((0..0, 0), down.phases)?, filled((0..0, 0), across.phases)?];
-        Ok(Stage { slides, lines, first: None, inside, padding, room, plane, pitch: across.len, taps })
+        Ok(Stage { slides, lines, first: None, inside, padding, room, plane, pitch, taps })
     }
 
     /// From a band's first position to its last, with the gaps between its rows.
@@ -177,6 +180,7 @@ impl<F: Lane> Stage<F> {
     }
 
     /// Stages a band of `count` planes of `x`, from plane `from` on, as those from `to` on.
+    #[inline(never)]
     pub fn load(&mut self, x: &[F], band: Band, from: usize, to: usize, count: usize) {
         if self.first != Some(band.first) {
             // Nothing overwrites the padding, so it is written only when it moves.
@@ -195,7 +199,7 @@ impl<F: Lane> Stage<F> {
         }
         let image = self.slides[0].size * self.slides[1].size;
         let room = &mut self.room[to * self.plane..][..count * self.plane];
-        copy_planes(&x[from * image..], room, &self.slides, &self.lines, &self.inside);
+        copy_planes(&x[from * image..], room, &self.slides, [self.lines[0].len, self.pitch], &self.inside);
     }
 }
 
@@ -204,25 +208,31 @@ vectorized! {
         x: &'a [F],
         room: &'a mut [F],
         slides: &'a [Slide; 2],
-        lines: &'a [Lines; 2],
+        sizes: [usize; 2],
         inside: &'a [Vec<(Range<usize>, usize)>; 2],
     ) {
-        let (width, stride, pitch) = (slides[1].size, slides[1].stride, lines[1].len);
+        let (width, stride, [height, pitch]) = (slides[1].size, slides[1].stride, sizes);
         let (mut start, mut image) = (0, 0);
         while start < room.len() {
             for (rows, top) in &inside[0] {
                 for (columns, left) in &inside[1] {
-                    let (mut from, mut to) = (image + top * width + left, start + rows.start * pitch + columns.start);
-                    for _ in if columns.is_empty() { 0..0 } else { rows.clone() } {
-                        let (run, x) = (&mut room[to..][..columns.len()], &x[from..]);
-                        match stride {
-                            1 => rows::copy(run, x),
-                            2 if run.len() >= 4 && x.len() >= 2 * run.len() => every_other(run, x),
-                            _ => run.iter_mut().enumerate().for_each(|(i, to)| *to = x[i * stride]),
+                    if !(rows.is_empty() || columns.is_empty()) {
+                        let (x, room) = (&x[image + top * width + left..], &mut room[start + rows.start * pitch + columns.start..]);
+                        let (steps, sizes) = ([slides[0].stride.wrapping_mul(width), pitch], [rows.len(), columns.len()]);
+                        if stride == 1 {
+                            rows::copy_rows(room, x, steps, sizes);
+                        } else {
+                            for row in 0..rows.len() {
+                                let (run, x) = (&mut room[row * pitch..][..columns.len()], &x[row * steps[0]..]);
+                                if stride == 2 && run.len() >= 4 && x.len() >= 2 * run.len() {
+                                    every_other(run, x);
+                                } else {
+                                    run.iter_mut().enumerate().for_each(|(i, to)| *to = x[i * stride]);
+                                }
+                            }
                         }
-                        (from, to) = (from.wrapping_add(slides[0].stride.wrapping_mul(width)), to + pitch);
                     }
-                    start += lines[0].len * pitch;
+                    start += height * pitch;
                 }
             }
             image += slides[0].size * width;

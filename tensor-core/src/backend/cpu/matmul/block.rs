@@ -9,9 +9,9 @@ use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 /// Rows that are packed, multiplied and delivered together: a multiple of every tile and vector.
-const STRIP: usize = 48;
+pub const STRIP: usize = 48;
 /// The most rows whose unrounded sums are kept from one block of `k` to the next.
-const STAGED_ROWS: usize = 16 * STRIP;
+pub const STAGED_ROWS: usize = 16 * STRIP;
 /// The most rows that take `b` in slabs, and the depth of one: as many runs as a CPU prefetches at once.
 const SLAB_ROWS: usize = 24;
 const SLAB_DEPTH: usize = 24;
@@ -45,6 +45,8 @@ pub struct Task {
 pub enum Path {
     /// Tiles of sums in registers, over blocks of `b` that stay in cache.
     Tiles,
+    /// The same, two terms at a time.
+    Pairs,
     /// Few rows by a `b` whose columns are runs.
     Dots,
     /// Few rows by a `b` whose rows are runs.
@@ -82,7 +84,8 @@ impl Task {
         let shuffled = |view: View, count: usize| if view.col == size { 0 } else { 16 * count };
         let direct = m * round_up(n, lanes) * k + shuffled(b, k * n);
         let swapped = n * round_up(m, lanes) * k + shuffled(a.transposed(), k * m) + 32 * m * n;
-        (Path::Tiles, swapped < direct)
+        let pairs = kernels.paired.is_some() && k >= super::pairs::LEAST_DEPTH;
+        (if pairs { Path::Pairs } else { Path::Tiles }, swapped < direct)
     }
 
     pub unsafe fn stream(&self, path: Path, scratch: &mut Scratch) -> Result<()> {
@@ -325,7 +328,7 @@ unsafe fn dots(kernels: &Kernels, job: &Stream) {
 }
 
 /// The rows and columns of a packed block of `b`: whole vectors, whole panels, and half of the second cache.
-fn block_shape([m, k, n]: [usize; 3], width: usize, size: usize) -> (usize, usize) {
+pub fn block_shape([m, k, n]: [usize; 3], width: usize, size: usize) -> (usize, usize) {
     if n * k * size <= L1_BYTES && k <= 1024 {
         return (round_up(k, 16), round_up(n, width));
     }
@@ -353,7 +356,7 @@ pub fn block_bytes() -> usize {
 
 /// The multiple of `unit` that cuts `len` into the fewest equal steps of about `most` at most.
 #[inline]
-fn even_step(len: usize, most: usize, unit: usize) -> usize {
+pub fn even_step(len: usize, most: usize, unit: usize) -> usize {
     round_up(if len <= most { len } else { len.div_ceil(len.div_ceil(most)) }, unit)
 }
 
@@ -365,7 +368,7 @@ fn round_up(len: usize, unit: usize) -> usize {
 
 /// The start and length of each step through `0..len`.
 #[inline(always)]
-fn steps(len: usize, step: usize) -> impl Iterator<Item = Span> {
+pub fn steps(len: usize, step: usize) -> impl Iterator<Item = Span> {
     let mut next = 0;
     std::iter::from_fn(move || {
         let start = next;
@@ -402,9 +405,9 @@ impl Buffer {
 /// A thread's working memory. The block sizes bound it to a few megabytes, whatever the operands.
 #[derive(Default)]
 pub struct Scratch {
-    a: Buffer,
-    b: Buffer,
-    c: Buffer,
+    pub a: Buffer,
+    pub b: Buffer,
+    pub c: Buffer,
     pub turned: Buffer,
 }
 

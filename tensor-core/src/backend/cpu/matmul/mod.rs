@@ -10,6 +10,7 @@ mod block;
 mod loops;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod pairs;
 mod split;
 mod table;
 #[cfg(test)]
@@ -31,6 +32,7 @@ use std::mem::MaybeUninit;
 use table::Kernels;
 pub use table::Scalar;
 pub use tiler::Tiler;
+pub use vector::{Choice, Portable};
 use view::View;
 
 /// A matrix within a slice: element (i, j) is `data[offset + i * row_stride + j * col_stride]`.

@@ -1,6 +1,6 @@
 //! The NEON vectors.
 
-use super::vector::{Access, MAX_LANES, Vector, access, transpose_by, vector};
+use super::vector::{Access, MAX_LANES, Vector, access, choices, transpose_by, vector};
 use half::{bf16, f16};
 use std::arch::{aarch64::*, asm};
 
@@ -43,4 +43,9 @@ access! { float32x4_t, bf16,
         let chosen = vbslq_u32(vceqq_f32(v, v), rounded, vorrq_u32(bits, vdupq_n_u32(0x40_0000)));
         vst1_u16(p.cast(), vshrn_n_u32::<16>(chosen))
     },
+}
+
+choices! { |a, b, then, otherwise|
+    float32x4_t => vbslq_f32(vornq_u32(vcgtq_f32(a, b), vceqq_f32(a, a)), then, otherwise);
+    float64x2_t => vbslq_f64(vornq_u64(vcgtq_f64(a, b), vceqq_f64(a, a)), then, otherwise);
 }

@@ -4,6 +4,7 @@
 
 use super::block::{Blocking, Buffer, Path, Scratch, Task};
 use super::loops::Finish;
+use super::pairs;
 use super::view::View;
 use crate::backend::cpu::threads;
 use crate::error::Result;
@@ -56,7 +57,11 @@ pub unsafe fn run(first: &Task, batch: &mut [Axis]) -> Result<()> {
 
     let parts = (1..=threads).find(|parts| (parts * count).is_multiple_of(threads)).unwrap_or(threads);
     let parts = parts * (work / parts / LARGE_PART).clamp(1, 4);
-    let units = [kernels.tile_rows, kernels.lanes * if path == Path::Tiles { kernels.tile_vectors } else { 1 }, 16];
+    let units = [
+        kernels.tile_rows,
+        kernels.lanes * if matches!(path, Path::Tiles | Path::Pairs) { kernels.tile_vectors } else { 1 },
+        16,
+    ];
     let grid = grid([m, n, k], units, parts, path);
     let parts = grid[0] * grid[1] * grid[2];
 
@@ -96,6 +101,12 @@ pub unsafe fn run(first: &Task, batch: &mut [Axis]) -> Result<()> {
 /// Computes a range of the batch on this thread.
 unsafe fn run_here(first: &Task, batch: &[Axis], range: Range<usize>, path: Path) -> Result<()> {
     Scratch::with(|scratch| {
+        if let Some(paired) = first.kernels.paired.filter(|_| path == Path::Pairs) {
+            // SAFETY: the caller's.
+            return range
+                .into_iter()
+                .try_for_each(|index| unsafe { pairs::run(&nth(first, batch, index), paired, scratch) });
+        }
         let blocking = (path == Path::Tiles).then(|| Blocking::new(first, scratch)).transpose()?;
         for index in range {
             let task = if index == 0 { first } else { &nth(first, batch, index) };

@@ -3,6 +3,8 @@
 use super::loops;
 use super::loops::{Finish, Pack, Stream, Tiles, Wide};
 use super::vector::{Access, Portable};
+#[cfg(target_arch = "x86_64")]
+use super::x86;
 use crate::dtype::level::Level;
 use half::{bf16, f16};
 use num_complex::Complex;
@@ -37,6 +39,8 @@ pub struct Kernels {
     /// For one, two and four rows.
     pub dots: [unsafe fn(&Stream); 3],
     pub axpys: unsafe fn(&Stream),
+    /// For bf16, kernels whose tiles take two terms at a time, as [`pairs`](super::pairs) lays them out.
+    pub paired: Option<&'static Kernels>,
 }
 
 /// Stands in for the sizes of tile that a level has too few registers for.
@@ -47,7 +51,7 @@ fn too_large(_: &Tiles, _: usize, _: usize) {
 /// Compiles the loops for one level, in a module of that name.
 macro_rules! level {
     ($name:ident $(, #[$features:meta])?) => {
-        mod $name {
+        pub(super) mod $name {
             use super::*;
 
             $(#[$features])?
@@ -106,6 +110,7 @@ macro_rules! level {
                         _ => [dots::<T, V, 1, 2>, dots::<T, V, 2, 1>, dots::<T, V, 4, 1>],
                     },
                     axpys: axpys::<T, V>,
+                    paired: None,
                 }
             }
         }
@@ -116,6 +121,21 @@ level!(baseline);
 level!(avx2, #[target_feature(enable = "avx2,fma,f16c")]);
 #[cfg(target_arch = "x86_64")]
 level!(avx512, #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]);
+
+/// The bf16 loops for a CPU with AVX-512 BF16.
+#[cfg(target_arch = "x86_64")]
+pub static WITH_PAIRS: Kernels = {
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+    unsafe fn tiles<const R: usize, const C: usize>(job: &Tiles, start: usize, end: usize) {
+        // SAFETY: the caller's.
+        unsafe { loops::tiles::<super::pairs::Paired<__m512>, R, C>(job, start, end) }
+    }
+    const fn row<const R: usize>() -> [TileLoop; 4] {
+        [tiles::<R, 1>, tiles::<R, 2>, tiles::<R, 3>, tiles::<R, 4>]
+    }
+    const PLAIN: Kernels = avx512::kernels::<bf16, __m512>(6, 4);
+    Kernels { paired: Some(&Kernels { tiles: [row::<2>(), row::<4>(), row::<6>()], ..PLAIN }), ..PLAIN }
+};
 
 /// An element type that matrices can be multiplied in. All-zero bytes are its zero.
 pub trait Scalar: Copy + Send + Sync + 'static {
@@ -130,6 +150,8 @@ macro_rules! floats {
             #[inline(never)]
             fn kernels(level: Level) -> &'static Kernels {
                 match level {
+                    #[cfg(target_arch = "x86_64")]
+                    Level::Avx512 if <$float as crate::Element>::DTYPE == crate::DType::BFloat16 && x86::pairs_pay() => &WITH_PAIRS,
                     #[cfg(target_arch = "x86_64")]
                     Level::Avx512 => &const { avx512::kernels::<$float, $avx512>(6, 4) },
                     #[cfg(target_arch = "x86_64")]

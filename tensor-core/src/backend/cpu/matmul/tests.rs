@@ -122,6 +122,12 @@ fn compute<T: Scalar>(product: &Product<T>, level: Level, out: &mut [T], accumul
 }
 
 fn check<T: Sample>(random: &mut Random, case: Case) {
+    let kernels = |level| (Level::to_string(&level), T::kernels(level));
+    check_with::<T>(random, case, &Vec::from_iter(Level::available().into_iter().map(kernels)));
+}
+
+/// The kernels, each with its name, are for `T` and for this CPU.
+fn check_with<T: Sample>(random: &mut Random, case: Case, all: &[(String, &'static super::Kernels)]) {
     let Case { lens: [m, k, n], counts, orders, bias, accumulate } = case;
     let count = counts[0].max(counts[1]);
     let a = Stored::<T>::new(random, counts[0], m, k, orders[0]);
@@ -148,9 +154,14 @@ fn check<T: Sample>(random: &mut Random, case: Case) {
     let bias = bias.as_ref().map(Stored::matrix);
     let product = Product { batch, bias, ..Product::new([m, k, n], a.matrix(), b.matrix()) };
     let guard = T::of(Exact::new(77, 0));
-    for level in Level::available() {
+    for (level, kernels) in all {
         let mut out: Vec<T> = before.iter().copied().map(T::of).chain([guard; 16]).collect();
-        compute(&product, level, &mut out[..before.len()], accumulate);
+        let operands = (product.a.erase(), product.b.erase(), product.bias.as_ref().map(Matrix::erase));
+        // SAFETY: the caller chose the kernels, and `out` is longer than the result.
+        unsafe {
+            super::compute(kernels, case.lens, operands, batch, (out.as_mut_ptr().cast(), before.len()), accumulate)
+        }
+        .unwrap();
         let wrong = out.iter().zip(expected.iter().chain(&[guard; 16])).position(|(got, want)| got != want);
         assert_eq!(wrong, None, "{} at {level}: {case:?}", std::any::type_name::<T>());
     }
@@ -315,4 +326,41 @@ fn an_operand_that_is_too_short_is_refused() {
 fn an_output_of_the_wrong_length_is_refused() {
     let data = [1.0f32; 6];
     Product::new([2, 3, 2], Matrix::rows(&data, 3), Matrix::rows(&data, 2)).add_to(&mut [0.0; 3]).unwrap();
+}
+
+/// What `vdpbf16ps` does, so that the code around it is tested on any CPU.
+impl super::pairs::PairProduct for super::vector::Portable<f32, 4> {
+    unsafe fn add_pair_products(self, a: Self, b: Self) -> Self {
+        let flushed = |x: f32| if x.is_subnormal() { 0f32.copysign(x) } else { x };
+        let half = |pair: f32, shift: u32| flushed(f32::from_bits(pair.to_bits() << shift & 0xffff_0000));
+        let add = |l: usize, sum: f32, shift| flushed(half(a.0[l], shift).mul_add(half(b.0[l], shift), sum));
+        Self(std::array::from_fn(|l| add(l, add(l, flushed(self.0[l]), 0), 16)))
+    }
+}
+
+fn paired_products(name: &str, kernels: &'static super::Kernels) {
+    let (random, all) = (&mut Random(9), [(name.to_string(), kernels)]);
+    let small = [[9, 32, 9], [13, 33, 70], [70, 35, 13], [50, 64, 17]].repeat(12);
+    for lens in small.into_iter().chain([[50, 1601, 9], [10, 1700, 90], [11, 34, 1100], [800, 1540, 3]]) {
+        let case = Case { counts: [1 + random.below(2), 1], ..random_case(random, lens) };
+        check_with::<bf16>(random, case, &all);
+    }
+}
+
+#[test]
+fn pairs_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
+    use super::table::{Kernels, baseline};
+    type Plain = super::vector::Portable<f32, 4>;
+    const PLAIN: Kernels = baseline::kernels::<bf16, Plain>(4, 2);
+    const PAIRED: Kernels =
+        Kernels { tiles: baseline::kernels::<f32, super::pairs::Paired<Plain>>(4, 2).tiles, ..PLAIN };
+    paired_products("the model", &Kernels { paired: Some(&PAIRED), ..PLAIN });
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs a CPU with avx512_bf16"]
+fn pairs_of_bf16_with_avx512_bf16() {
+    assert!(Level::available().contains(&Level::Avx512) && is_x86_feature_detected!("avx512bf16"));
+    paired_products("AVX-512 BF16", &super::table::WITH_PAIRS);
 }

@@ -63,6 +63,41 @@ pub trait Access<T: Copy + Default>: Vector {
     }
 }
 
+/// A vector of floats whose lanes can be chosen by a comparison.
+pub trait Choice: Vector + Access<<Self as Vector>::Lane> {
+    /// `then` where this is greater than `other` or is NaN, and `otherwise` elsewhere.
+    unsafe fn if_above(self, other: Self, then: Self, otherwise: Self) -> Self;
+}
+
+impl<L: Lane + PartialOrd, const N: usize> Choice for Portable<L, N> {
+    #[inline(always)]
+    #[allow(clippy::eq_op)]
+    unsafe fn if_above(self, other: Self, then: Self, mut otherwise: Self) -> Self {
+        for i in 0..N {
+            let is_above = (self.0[i] > other.0[i]) | (self.0[i] != self.0[i]);
+            otherwise.0[i] = std::hint::select_unpredictable(is_above, then.0[i], otherwise.0[i]);
+        }
+        otherwise
+    }
+}
+
+/// Implements [`Choice`] for register types.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! choices {
+    (|$a:ident, $b:ident, $then:ident, $otherwise:ident| $($vector:ty => $choice:expr;)*) => {$(
+        impl super::vector::Choice for $vector {
+            #[inline(always)]
+            unsafe fn if_above(self, $b: Self, $then: Self, $otherwise: Self) -> Self {
+                let $a = self;
+                // SAFETY: the caller's.
+                unsafe { $choice }
+            }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use choices;
+
 /// Reads `count` elements that lie `step` elements apart, and pads them with zeros.
 #[inline(never)]
 pub unsafe fn gather<T: Copy + Default>(from: *const T, step: isize, count: usize) -> [T; MAX_LANES] {
@@ -114,7 +149,7 @@ lanes!(wrapping_add, wrapping_mul: u32, u64);
 
 /// An array that the compiler is left to vectorise.
 #[derive(Clone, Copy)]
-pub struct Portable<L, const N: usize>([L; N]);
+pub struct Portable<L, const N: usize>(pub [L; N]);
 
 impl<L: Lane, const N: usize> Vector for Portable<L, N> {
     type Lane = L;

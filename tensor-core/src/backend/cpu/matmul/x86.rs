@@ -1,9 +1,12 @@
 //! The AVX2 and AVX-512 vectors.
 
-use super::vector::{Access, MAX_LANES, Vector, access, transpose_by, vector};
+use super::pairs::PairProduct;
+use super::vector::{Access, MAX_LANES, Vector, access, choices, transpose_by, vector};
 use crate::backend::cpu::memory::{load, store};
 use half::{bf16, f16};
 use std::arch::x86_64::*;
+use std::mem::transmute;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
 
@@ -103,6 +106,36 @@ access! { __m256, f16,
 access! { __m256, bf16,
     |v, p| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(load(p)))),
     store(p, narrow_8(v)),
+}
+
+choices! { |a, b, then, otherwise|
+    __m512 => _mm512_mask_blend_ps(
+        _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) | _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a), otherwise, then);
+    __m512d => _mm512_mask_blend_pd(
+        _mm512_cmp_pd_mask::<_CMP_GT_OQ>(a, b) | _mm512_cmp_pd_mask::<_CMP_UNORD_Q>(a, a), otherwise, then);
+    __m256 => _mm256_blendv_ps(
+        otherwise, then, _mm256_or_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b), _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a)));
+    __m256d => _mm256_blendv_pd(
+        otherwise, then, _mm256_or_pd(_mm256_cmp_pd::<_CMP_GT_OQ>(a, b), _mm256_cmp_pd::<_CMP_UNORD_Q>(a, a)));
+}
+
+impl PairProduct for __m512 {
+    #[inline(always)]
+    unsafe fn add_pair_products(self, a: Self, b: Self) -> Self {
+        // SAFETY: the caller's; the three types are 64 bytes of plain data.
+        unsafe { _mm512_dpbf16_ps(self, transmute::<Self, __m512bh>(a), transmute::<Self, __m512bh>(b)) }
+    }
+}
+
+/// Whether the CPU has AVX-512 BF16, and is AMD's. Intel's have two units for a fused multiply-add, which leave the
+/// instruction nothing to gain.
+pub fn pairs_pay() -> bool {
+    static ANSWER: AtomicU8 = AtomicU8::new(0);
+    if ANSWER.load(Relaxed) == 0 {
+        let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        ANSWER.store(1 + u8::from(is_amd && is_x86_feature_detected!("avx512bf16")), Relaxed);
+    }
+    ANSWER.load(Relaxed) == 2
 }
 
 /// The mask of the first `count` lanes.

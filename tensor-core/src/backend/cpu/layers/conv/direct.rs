@@ -4,17 +4,17 @@
 
 use super::Job;
 use crate::backend::Array;
+use crate::backend::cpu::layers::simd::{MOST_LANES, Simd, in_vectors};
 use crate::backend::cpu::layers::stage::{Band, Bands, SPARE, Stage};
-use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows, total, vectorized};
+use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows, total};
+use crate::backend::cpu::matmul::Choice;
 use crate::backend::cpu::threads;
 use crate::error::Result;
-use std::mem::MaybeUninit;
+use std::ops::Range;
 
 /// About the elements that are staged at a time, which should stay in the first cache, and the most planes.
 const STAGED: usize = 4096;
 const CHANNELS: usize = 4;
-/// The partial sums that a weight's gradient keeps from one band to the next.
-const LANES: usize = 8;
 
 fn plan(job: &Job) -> (Bands, usize) {
     let channels = job.channels.min(CHANNELS);
@@ -22,37 +22,44 @@ fn plan(job: &Job) -> (Bands, usize) {
 }
 
 /// A thread's stage, and room for a band of each filter laid out as on the stage.
-fn rooms<F: Lane>(job: &Job, bands: &Bands, channels: usize) -> Result<(Stage<F>, Scratch<F>, usize)> {
-    let stage = Stage::new(bands, [1, channels], F::ZERO)?;
-    let len = stage.span(bands.at(0)).next_multiple_of(SPARE);
+fn rooms<F: Lane>(job: &Job, bands: &Bands, planes: [usize; 2]) -> Result<(Stage<F>, Scratch<F>, usize)> {
+    let stage = Stage::new(bands, planes, F::ZERO)?;
+    let len = stage.span(bands.at(0)).next_multiple_of(SPARE) + SPARE;
     Ok((stage, Scratch::new(job.filters * len)?, len))
 }
 
+/// Some channels of a band of some groups, which are counted through all samples.
+#[derive(Clone)]
+struct Staged {
+    band: Band,
+    start: usize,
+    groups: Range<usize>,
+    channels: Range<usize>,
+}
+
 pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) -> Result<Array> {
-    let ((bands, channels), depth, out) = (plan(job), job.channels * job.taps(), Fresh::<F>::new(&job.output())?);
-    let (count, tasks) = (bands.count(), job.samples * job.groups * bands.count());
+    let ((bands, channels), out) = (plan(job), Fresh::<F>::new(&job.output())?);
+    // Small groups are staged several at a time.
+    let (all, count, size) = (job.samples * job.groups, bands.count(), job.slides[0].size * job.slides[1].size);
+    let together =
+        if count == 1 && channels == job.channels { STAGED / 2 / (channels * size.max(job.positions())) } else { 1 };
+    let (together, weights) = (together.clamp(1, 32), (weight, bias));
+    let tasks = all.div_ceil(together) * count;
     threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
-        let (mut stage, mut sums, len) = rooms::<F>(job, &bands, channels)?;
-        let (sums, mut index, mut plane) = (&mut *sums, tasks.start % count, tasks.start / count);
-        let mut group = plane % job.groups;
-        for _ in tasks {
-            let band = bands.at(index);
+        let (mut stage, mut sums, _) = rooms::<F>(job, &bands, [together, channels])?;
+        for task in tasks {
+            let (band, group) = (bands.at(task % count), task / count * together);
             for first in (0..job.channels).step_by(channels) {
-                let staged = channels.min(job.channels - first);
-                stage.load(x, band, plane * job.channels + first, 0, staged);
-                for filter in 0..job.filters {
-                    let at = group * job.filters + filter;
-                    let weights = &weight[at * depth + first * job.taps()..][..staged * job.taps()];
-                    let start = (first == 0).then(|| bias.map_or(F::ZERO, |bias| bias[at]));
-                    let to = (plane * job.filters + filter) * job.positions() + bands.start(band);
-                    // SAFETY: each band of each plane is in one task.
-                    let to = (first + staged == job.channels).then(|| unsafe { out.part(to, band.len()) });
-                    convolve(&stage, band, weights, start, &mut sums[filter * len..][..len], to);
-                }
-            }
-            index += 1;
-            if index == count {
-                (index, plane, group) = (0, plane + 1, if group + 1 == job.groups { 0 } else { group + 1 });
+                let (groups, channels) = (group..all.min(group + together), first..job.channels.min(first + channels));
+                stage.load(x, band, group * job.channels + first, 0, groups.len() * channels.len());
+                convolve(
+                    job,
+                    &stage,
+                    Staged { band, start: bands.start(band), groups, channels },
+                    weights,
+                    &mut sums,
+                    &out,
+                );
             }
         }
         Ok(())
@@ -61,53 +68,79 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
     Ok(unsafe { out.finish() })
 }
 
-vectorized! {
-    /// Adds the staged taps to `sums`, or to `start` in their place, and then closes the gaps into `out`.
-    fn convolve<'a, F, I>(
+in_vectors! {
+    /// Adds the staged taps to each filter's `sums`. After the last channel it closes their gaps, into `out`.
+    fn convolve<'a, F, V>(
+        job: &'a Job,
         stage: &'a Stage<F>,
-        band: Band,
-        weights: &'a [F],
-        start: Option<F>,
+        staged: Staged,
+        weights: (&'a [F], Option<&'a [F]>),
         sums: &'a mut [F],
-        out: Option<&'a mut [MaybeUninit<F>]>,
+        out: &'a Fresh<F>,
     ) {
-        let (room, step) = (&*stage.room, 4 * SPARE / size_of::<F>());
-        for at in (0..stage.span(band)).step_by(step) {
-            let (mut lanes, sums) = ([start.unwrap_or(F::ZERO); SPARE], &mut sums[at..][..step]);
-            if start.is_none() {
-                lanes[..step].copy_from_slice(sums);
-            }
-            for (&tap, &weight) in stage.taps.iter().zip(weights) {
-                let from = &room[at + tap..at + tap + step];
-                for l in 0..step {
-                    lanes[l] = from[l].times_plus::<I>(weight, lanes[l]);
+        let (Staged { band, start, groups, channels }, (weights, bias), taps) = (staged, weights, job.taps());
+        let (span, len, mut group) = (stage.span(band), sums.len() / job.filters, groups.start % job.groups);
+        for (i, plane) in groups.enumerate() {
+            let room = &stage.room[i * channels.len() * stage.plane..];
+            for filter in 0..job.filters {
+                let (own, sums, mut at) = (group * job.filters + filter, &mut sums[filter * len..][..len], 0);
+                let taps = (&stage.taps[..], &weights[(own * job.channels + channels.start) * taps..][..channels.len() * taps]);
+                let first = (channels.start == 0).then(|| bias.map_or(F::ZERO, |bias| bias[own]));
+                while at < span {
+                    at += match (span - at).div_ceil(V::LANES) {
+                        ..=4 => add_taps::<F, V, 4>(&room[at..], taps, first, &mut sums[at..]),
+                        9..=12 => add_taps::<F, V, 12>(&room[at..], taps, first, &mut sums[at..]),
+                        _ => add_taps::<F, V, 8>(&room[at..], taps, first, &mut sums[at..]),
+                    };
+                }
+                if channels.end == job.channels {
+                    // SAFETY: each band of each plane is in one task.
+                    let out = unsafe { out.part((plane * job.filters + filter) * job.positions() + start, band.len()) };
+                    rows::init_rows(out, sums, [stage.pitch, band.count[1]], band.count);
                 }
             }
-            sums.copy_from_slice(&lanes[..step]);
-        }
-        if let Some(out) = out {
-            for row in 0..band.count[0] {
-                rows::init(&mut out[row * band.count[1]..][..band.count[1]], &sums[row * stage.pitch..]);
-            }
+            group = if group + 1 == job.groups { 0 } else { group + 1 };
         }
     }
 }
 
+/// Adds to `N` vectors of sums, or to `first` in their place. Gives how many sums that is.
+#[inline(always)]
+fn add_taps<F: Lane, V: Choice<Lane = F>, const N: usize>(
+    room: &[F],
+    (taps, weights): (&[usize], &[F]),
+    first: Option<F>,
+    sums: &mut [F],
+) -> usize {
+    let mut totals = if let Some(first) = first { [Simd::<V>::splat(first); N] } else { Simd::several(sums, 0) };
+    for (&tap, &weight) in taps.iter().zip(weights) {
+        let (values, weight) = (Simd::<V>::several::<N>(room, tap), Simd::splat(weight));
+        for i in 0..N {
+            totals[i] = values[i].times_plus(weight, totals[i]);
+        }
+    }
+    let sums = &mut sums[..N * V::LANES];
+    for (i, total) in totals.into_iter().enumerate() {
+        total.store(sums, i * V::LANES);
+    }
+    sums.len()
+}
+
 pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array> {
     let ((bands, channels), depth) = (plan(job), job.channels * job.taps());
-    let (blocks, each) = (job.samples * bands.count(), job.filters * depth);
-    let parts = job.parts(job.groups).min(blocks);
+    let (count, each) = (bands.count(), job.filters * depth);
+    let (blocks, parts) = (job.samples * count, job.parts(job.groups).min(job.samples * count));
     let (tasks, out) = (parts * job.groups, Fresh::<F>::new(&[parts * job.groups, each])?);
     threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
-        let ((mut stage, mut spread, len), mut sums) =
-            (rooms::<F>(job, &bands, channels)?, Scratch::new(each * LANES)?);
-        let (spread, sums, mut shape) = (&mut *spread, sums.as_chunks_mut::<LANES>().0, [0; 2]);
+        let (mut stage, mut spread, len) = rooms::<F>(job, &bands, [1, channels])?;
+        // A weight's partial sums stay apart from one band to the next.
+        let (mut sums, mut shape) = (Scratch::<F>::new(each * MOST_LANES)?, [0; 2]);
+        let sums = sums.as_chunks_mut::<MOST_LANES>().0;
         for task in tasks {
             let (part, group) = (task / job.groups, task % job.groups);
-            sums.fill([F::ZERO; LANES]);
+            sums.fill([F::ZERO; MOST_LANES]);
             for block in blocks * part / parts..blocks * (part + 1) / parts {
-                let ([input, output], band) =
-                    (job.planes(block / bands.count(), group), bands.at(block % bands.count()));
+                let ([input, output], band) = (job.planes(block / count, group), bands.at(block % count));
                 if std::mem::replace(&mut shape, band.count) != band.count {
                     spread.fill(F::ZERO);
                 }
@@ -133,32 +166,28 @@ pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array>
     total(unsafe { out.finish() }.data::<F>(), job.groups * each, &[job.groups, each])
 }
 
-vectorized! {
+in_vectors! {
     /// Opens the gaps of `grad` into `spread`, where they stay zero, and adds its product with each staged tap to `sums`.
-    fn correlate<'a, F, I>(
+    fn correlate<'a, F, V>(
         stage: &'a Stage<F>,
         band: Band,
         grad: Option<&'a [F]>,
         spread: &'a mut [F],
-        sums: &'a mut [[F; LANES]],
+        sums: &'a mut [[F; MOST_LANES]],
     ) {
-        const STEP: usize = 4 * LANES;
         if let Some(grad) = grad {
-            for row in 0..band.count[0] {
-                rows::copy(&mut spread[row * stage.pitch..][..band.count[1]], &grad[row * band.count[1]..]);
-            }
+            rows::copy_rows(spread, grad, [band.count[1], stage.pitch], band.count);
         }
-        let (room, len) = (&*stage.room, stage.span(band).next_multiple_of(STEP));
+        let len = stage.span(band).next_multiple_of(4 * V::LANES);
         for (&tap, sums) in stage.taps.iter().zip(sums) {
-            let mut lanes = [F::ZERO; STEP];
-            for (x, grad) in room[tap..][..len].as_chunks::<STEP>().0.iter().zip(spread.as_chunks::<STEP>().0) {
-                for l in 0..STEP {
-                    lanes[l] = x[l].times_plus::<I>(grad[l], lanes[l]);
+            let (room, spread, mut totals) = (&stage.room[tap..][..len], &spread[..len], [Simd::<V>::splat(F::ZERO); 4]);
+            for (room, spread) in room.chunks_exact(4 * V::LANES).zip(spread.chunks_exact(4 * V::LANES)) {
+                let (x, grad) = (Simd::<V>::several::<4>(room, 0), Simd::several::<4>(spread, 0));
+                for i in 0..4 {
+                    totals[i] = x[i].times_plus(grad[i], totals[i]);
                 }
             }
-            // Seeing the sum below, the compiler would narrow the loop's vectors.
-            let lanes = std::hint::black_box(lanes);
-            *sums = std::array::from_fn(|l| sums[l] + (lanes[l] + lanes[l + LANES] + (lanes[l + 2 * LANES] + lanes[l + 3 * LANES])));
+            (Simd::load(sums, 0) + (totals[0] + totals[1] + (totals[2] + totals[3]))).store(sums, 0);
         }
     }
 }

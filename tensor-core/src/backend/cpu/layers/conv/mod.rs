@@ -1,19 +1,21 @@
 //! 2-d convolution, a [staged](super::stage) band at a time.
 //!
 //! Groups with many filters are matrix products, in `tiled`. Those with few, depthwise ones among them, have loops of
-//! their own in `direct`. The input's gradient is a convolution too, for each phase of the stride.
+//! their own in `direct`, and 3 by 3 kernels take fewer products in `winograd`.
+//! The input's gradient is a convolution too, for each phase of the stride.
 
+mod blocks;
 mod direct;
 mod tiled;
+mod winograd;
 
 use super::stage::{Slide, common_divisor};
 use super::{Lane, rows};
 use crate::backend::Array;
 use crate::backend::cpu::copy::flipped;
 use crate::backend::cpu::threads;
-use crate::dtype::{Element, Table, table};
+use crate::dtype::{DType, Element, Table, table};
 use crate::error::Result;
-use crate::layout::Layout;
 
 /// The most filters of a group that takes the direct loops.
 const FEW_FILTERS: usize = 4;
@@ -71,10 +73,15 @@ impl Job {
         Job { samples: input[0], groups, channels: weight[1], filters: weight[0] / groups, slides }
     }
 
-    /// Where each position reads only its own, a plane is as good as one long row.
+    /// Whether each position reads only its own.
+    fn is_pointwise(&self) -> bool {
+        self.slides.iter().all(|s| (s.taps, s.stride, s.padding, s.size) == (1, 1, 0, s.count))
+    }
+
+    /// If it is pointwise, a plane is as good as one long row.
     fn merged(self) -> Job {
         let [down, across] = self.slides;
-        if !self.slides.iter().all(|s| (s.taps, s.stride, s.padding, s.size) == (1, 1, 0, s.count)) {
+        if !self.is_pointwise() {
             return self;
         }
         let size = down.size * across.size;
@@ -126,6 +133,12 @@ fn forward<F: Lane>(job: Job, x: &Array, weight: &Array, bias: Option<&Array>) -
         return bias.reshape(&[shape[1], 1, 1])?.broadcast_to(&shape)?.copied();
     }
     let (x, weight, bias) = (x.contiguous()?, weight.contiguous()?, bias.map(Array::contiguous).transpose()?);
+    if F::DTYPE == DType::Float32
+        && winograd::suits(&job)
+        && let Some(result) = winograd::forward::<f32>(&job, x.data(), weight.data(), bias.as_ref().map(Array::data))?
+    {
+        return Ok(result);
+    }
     let run = if job.filters <= FEW_FILTERS { direct::forward::<F> } else { tiled::forward::<F> };
     run(&job.merged(), x.data(), weight.data(), bias.as_ref().map(Array::data))?.reshape(&shape)
 }
@@ -149,6 +162,16 @@ fn input_gradient(geometry: &Geometry, weight: &Array, grad: &Array, forward: Fo
         return Array::zeros(grad.kind(), &geometry.input);
     }
     let (weight, grad) = (weight.reshape(&[groups, filters, channels, down.taps, across.taps])?, grad.contiguous()?);
+    if job.slides.iter().all(|s| (s.taps, s.dilation, s.padding, s.size) == (s.stride, 1, 0, s.count * s.stride)) {
+        // The windows tile the image, so each tap of each channel is a filter of one pointwise convolution.
+        let slides = job.slides.map(|slide| Slide { size: slide.count, taps: 1, stride: 1, ..slide });
+        let weight = weight.reshape(&[groups, filters, channels * job.taps()])?.transposed();
+        let parts =
+            forward(Job { channels: filters, filters: channels * job.taps(), slides, ..job }, &grad, &weight, None)?;
+        let parts =
+            parts.reshape(&[job.samples * groups * channels, down.taps, across.taps, down.count, across.count])?;
+        return parts.view(parts.layout().permute(&[0, 3, 1, 4, 2])).contiguous()?.reshape(&geometry.input);
+    }
     let mut result = (geometry.stride != [1, 1]).then(|| Array::zeros(grad.kind(), &geometry.input)).transpose()?;
     for (y, x) in phases(down).flat_map(|y| phases(across).map(move |x| (y, x))) {
         let taps =
@@ -157,8 +180,7 @@ fn input_gradient(geometry: &Geometry, weight: &Array, grad: &Array, forward: Fo
         let part =
             forward(Job { channels: filters, filters: channels, slides: [y.2, x.2], ..job }, &grad, &taps, None)?;
         let Some(result) = &mut result else { return Ok(part) };
-        let region: Layout =
-            result.layout().slice(2, y.1, y.2.count, down.stride).slice(3, x.1, x.2.count, across.stride);
+        let region = result.layout().slice(2, y.1, y.2.count, down.stride).slice(3, x.1, x.2.count, across.stride);
         result.write(&region, &part)?;
     }
     Ok(result.expect("a stride of 1 has a phase"))

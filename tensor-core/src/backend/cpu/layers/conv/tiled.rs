@@ -1,7 +1,8 @@
 //! Convolution as matrix products, whose operand is packed straight from a staged band.
 
 use super::Job;
-use crate::backend::cpu::layers::stage::{Band, Bands, Stage};
+use super::blocks::{Blocks, Route, share};
+use crate::backend::cpu::layers::stage::{Band, Stage};
 use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows, total, vectorized};
 use crate::backend::cpu::matmul::{Matrix, Tiler};
 use crate::backend::cpu::threads;
@@ -10,7 +11,7 @@ use crate::error::Result;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-/// Runs move in chunks of this many elements. What a chunk takes past the end of its run, the next one overwrites.
+/// Runs move in chunks of this many elements.
 const CHUNK: usize = 16;
 /// About the least and the most terms that a tile sums at a time.
 const DEPTHS: [usize; 2] = [288, 768];
@@ -18,39 +19,11 @@ const DEPTHS: [usize; 2] = [288, 768];
 const FILTERS: usize = 256;
 const STRIP: usize = 48;
 
-/// The positions that are multiplied together: a band of one sample, or the small planes of several.
-struct Blocks {
-    bands: Bands,
-    samples: usize,
-    count: usize,
-}
-
-impl Blocks {
-    fn new(job: &Job, positions: usize, lanes: usize) -> Blocks {
-        let bands = Bands::new(job.slides, positions, lanes);
-        let samples = job.samples.div_ceil(job.samples.div_ceil((positions / job.positions()).max(1)));
-        let samples = if bands.count() == 1 { samples } else { 1 };
-        Blocks { bands, samples, count: job.samples.div_ceil(samples) * bands.count() }
-    }
-
-    fn most_positions(&self) -> usize {
-        self.samples * self.bands.most[0] * self.bands.most[1]
-    }
-
-    fn at(&self, job: &Job, index: usize) -> (Range<usize>, Band) {
-        let first = index / self.bands.count() * self.samples;
-        (first..job.samples.min(first + self.samples), self.bands.at(index % self.bands.count()))
-    }
-}
-
 /// Unfolds some channels of a block: a row for each of their taps, and a column for each position.
 struct Unfolder<F> {
     stage: Stage<F>,
     channels: usize,
-    /// The columns of a panel, and the elements from one panel to the next.
-    width: usize,
-    apart: usize,
-    /// Where each chunk of a row comes from and goes to.
+    route: Route,
     moves: Vec<[usize; 2]>,
     panels: Scratch<F>,
 }
@@ -60,38 +33,18 @@ impl<F: Lane> Unfolder<F> {
         let (apart, positions) = (channels * job.taps() * width + CHUNK, blocks.most_positions());
         let stage = Stage::new(&blocks.bands, [blocks.samples, channels], F::ZERO)?;
         let (moves, panels) = (with_room(positions)?, Scratch::new(positions.div_ceil(width).saturating_mul(apart))?);
-        Ok(Unfolder { stage, channels, width, apart, moves, panels })
+        let route = Route { steps: [channels * stage.plane, stage.pitch], width, apart, chunk: CHUNK };
+        Ok(Unfolder { stage, channels, route, moves, panels })
     }
 
-    fn plan(&mut self, samples: usize, band: Band) {
-        let (Stage { plane, pitch, .. }, mut column) = (&self.stage, 0);
-        self.moves.clear();
-        for start in (0..samples).flat_map(|s| (0..band.count[0]).map(move |row| (s, row))) {
-            let (start, mut done) = (start.0 * self.channels * plane + start.1 * pitch, 0);
-            while done < band.count[1] {
-                self.moves.push([start + done, column / self.width * self.apart + column % self.width]);
-                let len = CHUNK.min(band.count[1] - done).min(self.width - column % self.width);
-                (done, column) = (done + len, column + len);
-            }
-        }
-    }
-
-    /// Unfolds the block that was planned, from `first` on among the group's channels. Gives the number of rows.
-    fn unfold(
-        &mut self,
-        job: &Job,
-        x: &[F],
-        (samples, band): &(Range<usize>, Band),
-        group: usize,
-        first: usize,
-    ) -> usize {
+    /// Unfolds the block that was planned, from `first` on among the group's channels.
+    fn unfold(&mut self, job: &Job, x: &[F], (samples, band): &(Range<usize>, Band), group: usize, first: usize) {
         let channels = self.channels.min(job.channels - first);
         for (i, sample) in samples.clone().enumerate() {
             self.stage.load(x, *band, job.planes(sample, group)[0] + first, i * self.channels, channels);
         }
         let taps = &self.stage.taps[..channels * job.taps()];
-        move_chunks(&self.stage.room, taps, &self.moves, &mut self.panels, self.width);
-        taps.len()
+        move_chunks(&self.stage.room, taps, &self.moves, &mut self.panels, self.route.width);
     }
 }
 
@@ -108,9 +61,17 @@ vectorized! {
     }
 }
 
-/// One of `parts` nearly equal parts of `0..len`.
-fn share(len: usize, parts: usize, part: usize) -> Range<usize> {
-    len * part / parts..len * (part + 1) / parts
+/// Where nothing has to be unfolded, the channels of a block from `first` on as they lie.
+fn in_place<'a, F>(
+    job: &Job,
+    x: &'a [F],
+    blocks: &Blocks,
+    block: &(Range<usize>, Band),
+    group: usize,
+    first: usize,
+) -> Option<Matrix<'a, F>> {
+    let start = (job.planes(block.0.start, group)[0] + first) * job.positions() + blocks.bands.start(block.1);
+    (job.is_pointwise() && blocks.samples == 1).then(|| Matrix::rows(&x[start..], job.positions()))
 }
 
 pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) -> Result<Array> {
@@ -135,7 +96,7 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
                 1 => (out.start.get().wrapping_add(start(samples.start)), plane),
                 _ => (gathered.as_mut_ptr(), columns),
             };
-            unfolder.plan(samples.len(), band);
+            unfolder.route.plan(samples.len(), band, &mut unfolder.moves);
             // SAFETY: the sums are this task's own part of the output, or fit the room for them. They are set to the
             // bias, or else the first product overwrites them.
             unsafe {
@@ -145,19 +106,23 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
                     std::slice::from_raw_parts_mut(sums.add(row * stride).cast(), columns).fill(MaybeUninit::new(bias));
                 }
                 for first in (0..job.channels).step_by(channels) {
-                    let sizes = [filters.len(), unfolder.unfold(job, x, &block, group, first), columns];
+                    let sizes = [filters.len(), channels.min(job.channels - first) * job.taps(), columns];
+                    match in_place(job, x, &blocks, &block, group, first) {
+                        Some(rows) => tiler.pack(rows, [sizes[1], columns], &mut unfolder.panels, unfolder.route.apart),
+                        None => unfolder.unfold(job, x, &block, group, first),
+                    }
                     let weights = Matrix::rows(&weight[first_filter * depth + first * job.taps()..], depth);
                     tiler.multiply(
                         sizes,
                         weights,
-                        (&unfolder.panels, unfolder.apart),
+                        (&unfolder.panels, unfolder.route.apart),
                         (sums, stride),
                         first > 0 || bias.is_some(),
                     );
                 }
                 for (i, sample) in samples.enumerate().filter(|_| blocks.samples > 1) {
-                    let to = out.part(start(sample), filters.len() * plane).chunks_exact_mut(plane);
-                    to.zip(gathered[i * plane..].chunks(columns)).for_each(|(to, from)| rows::init(to, from));
+                    let to = out.part(start(sample), filters.len() * plane);
+                    rows::init_rows(to, &gathered[i * plane..], [columns, plane], [filters.len(), plane]);
                 }
             }
         }
@@ -188,16 +153,20 @@ pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array>
             for (seen, index) in share(blocks.count, parts, part).enumerate() {
                 let block = blocks.at(job, index);
                 let (samples, band) = block.clone();
-                unfolder.plan(samples.len(), band);
+                unfolder.route.plan(samples.len(), band, &mut unfolder.moves);
                 for (i, sample) in samples.clone().enumerate() {
                     let start = (job.planes(sample, group)[1] + filter) * plane + blocks.bands.start(band);
                     let to = &mut panels[i * band.len() * tiler.width()..];
                     tiler.pack(Matrix::rows(&grad[start..], plane).transposed(), [band.len(), filters], to, apart);
                 }
                 for first in (0..job.channels).step_by(channels) {
-                    let sizes = [unfolder.unfold(job, x, &block, group, first), samples.len() * band.len(), filters];
+                    let sizes = [channels.min(job.channels - first) * job.taps(), samples.len() * band.len(), filters];
+                    let unfolded = in_place(job, x, &blocks, &block, group, first).unwrap_or_else(|| {
+                        unfolder.unfold(job, x, &block, group, first);
+                        Matrix::rows(&unfolder.panels, width)
+                    });
                     let start = part * len + (group * depth + first * job.taps()) * job.filters + filter;
-                    let (unfolded, to) = (Matrix::rows(&unfolder.panels, width), sums.start.get().wrapping_add(start));
+                    let to = sums.start.get().wrapping_add(start);
                     // SAFETY: these sums are this task's own, and its first block overwrites them.
                     unsafe { tiler.multiply(sizes, unfolded, (&panels, apart), (to, job.filters), seen > 0) };
                 }

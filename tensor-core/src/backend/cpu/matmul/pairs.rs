@@ -1,0 +1,189 @@
+//! bf16 products for a CPU that multiplies two pairs of them and adds both to an f32 in one instruction.
+//!
+//! Two terms that follow each other share 32 bits. To the tiled loops that is an f32, and the product is half as deep.
+//! The instruction takes subnormal inputs for zero, and flushes subnormal sums to zero.
+#![cfg_attr(not(any(test, target_arch = "x86_64")), allow(dead_code))]
+
+use super::block::{STAGED_ROWS, STRIP, Scratch, Task, block_shape, cover, even_step, steps};
+use super::loops::{Pack, Tiles, Wide};
+use super::table::Kernels;
+use super::vector::{Access, MAX_LANES, Vector};
+use super::view::View;
+use crate::backend::cpu::vectorize::{Vectorized, vectorize};
+use crate::dtype::level::Isa;
+use crate::error::Result;
+
+/// With fewer terms, delivering the result takes most of the time.
+pub const LEAST_DEPTH: usize = 32;
+const HALF: usize = 2;
+const PAIR: usize = 4;
+
+pub trait PairProduct: Wide<Lane = f32> {
+    /// `self + a.1 * b.1 + a.0 * b.0` in each lane, where those of `a` and `b` hold two bf16.
+    ///
+    /// # Safety
+    /// The CPU has the instruction.
+    unsafe fn add_pair_products(self, a: Self, b: Self) -> Self;
+}
+
+/// A vector whose `mul_add` takes pairs.
+#[derive(Clone, Copy)]
+pub struct Paired<V>(V);
+
+// SAFETY, for every block: the caller's.
+impl<V: PairProduct> Vector for Paired<V> {
+    type Lane = f32;
+    const LANES: usize = V::LANES;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        Paired(unsafe { V::splat(value) })
+    }
+    #[inline(always)]
+    unsafe fn add(self, other: Self) -> Self {
+        Paired(unsafe { self.0.add(other.0) })
+    }
+    #[inline(always)]
+    unsafe fn mul_add(self, factor: Self, sum: Self) -> Self {
+        Paired(unsafe { sum.0.add_pair_products(self.0, factor.0) })
+    }
+    #[inline(always)]
+    unsafe fn sum(self) -> f32 {
+        unsafe { self.0.sum() }
+    }
+    #[inline(always)]
+    unsafe fn transpose(rows: &mut [Self; MAX_LANES]) {
+        let mut plain = rows.map(|row| row.0);
+        unsafe { V::transpose(&mut plain) };
+        *rows = plain.map(Paired);
+    }
+}
+
+// SAFETY, for every block: the caller's.
+impl<V: PairProduct> Access<f32> for Paired<V> {
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        Paired(unsafe { V::load(from) })
+    }
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        unsafe { self.0.store(to) }
+    }
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        Paired(unsafe { V::load_first(from, count) })
+    }
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        unsafe { self.0.store_first(to, count) }
+    }
+}
+
+/// Computes one product with the tiles of `paired`.
+///
+/// # Safety
+/// The invariant of [`Task`], whose operands are bf16, and the CPU can run `paired` too.
+pub unsafe fn run(task: &Task, paired: &Kernels, scratch: &mut Scratch) -> Result<()> {
+    let (&Task { m, n, k, .. }, lanes) = (task, paired.lanes);
+    let width = lanes * paired.tile_vectors;
+    let (depth, cols) = block_shape([m, k.div_ceil(2), n], width, PAIR);
+    let is_whole = 2 * depth >= k;
+    let most_rows = if is_whole { m } else { even_step(m, STAGED_ROWS, STRIP) };
+    let stage = scratch.c.rows(if is_whole { STRIP } else { most_rows }, cols | lanes, PAIR)?;
+    let panels = View::rows(scratch.b.reserve(depth * cols * PAIR)?, width, PAIR);
+    let (panels, strip) =
+        (View { col: (depth * width * PAIR) as isize, ..panels }, scratch.a.rows(STRIP, depth | lanes, PAIR)?);
+    // SAFETY: the caller's; the blocks lie within the task, and fit the buffers just reserved.
+    unsafe {
+        for (j, cols) in steps(n, cols) {
+            for (first, rows) in steps(m, most_rows) {
+                for (p, terms) in steps(k, 2 * depth) {
+                    pack_panels(paired, Pack { rows: terms, cols, width, from: task.b.from(p, j), to: panels });
+                    for (within, rows) in steps(rows, STRIP) {
+                        let a = pack_strip(task.a.from(first + within, p), [rows, terms], strip);
+                        let sums = stage.from(if is_whole { 0 } else { within }, 0);
+                        for (panel, count, cols) in [(0, cols / width, width), (cols / width, 1, cols % width)] {
+                            let (b, c, depth) = (panels.from(0, panel), sums.from(0, panel * width), terms.div_ceil(2));
+                            if count > 0 && cols > 0 {
+                                let addend = (p > 0).then_some(c);
+                                cover(
+                                    paired,
+                                    &Tiles { rows, cols, depth, panels: count, a, b, ahead: 8 * b.row, c, addend },
+                                );
+                            }
+                        }
+                        if p + terms == k {
+                            task.deliver(sums, (first + within, rows), (j, cols), &mut scratch.turned)?;
+                        }
+                    }
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Lays out `rows × terms` of `a` as pairs in `room`, and gives the view of those.
+unsafe fn pack_strip(a: View, [rows, terms]: [usize; 2], room: View) -> View {
+    // SAFETY: the caller's; there is room for a strip either way round.
+    unsafe {
+        if a.col != HALF as isize {
+            let to = View::rows(room.start, STRIP, PAIR);
+            vectorize(Interleave(Pack { rows: terms, cols: rows, width: STRIP, from: a.transposed(), to }));
+            return to.transposed();
+        }
+        for row in 0..rows {
+            room.at::<u32>(row, (terms - 1) / 2).write(0);
+            room.at::<u16>(row, 0).copy_from_nonoverlapping(a.at(row, 0), terms);
+        }
+    }
+    room
+}
+
+/// As [`Pack`], but two rows of `from` make one of `to`.
+unsafe fn pack_panels(kernels: &Kernels, mut job: Pack) {
+    let pairs = job.rows / 2;
+    // SAFETY: the caller's. The f32 loop only moves bits, and needs no alignment to transpose.
+    unsafe {
+        if job.from.row == HALF as isize && pairs > 1 && job.from.col != PAIR as isize {
+            (kernels.wide.pack)(&Pack { rows: pairs, from: View { row: PAIR as isize, ..job.from }, ..job });
+            job = Pack { rows: job.rows % 2, from: job.from.from(2 * pairs, 0), to: job.to.from(pairs, 0), ..job };
+        }
+    }
+    vectorize(Interleave(job));
+}
+
+/// Invariant: the job is as for [`pack_panels`], whose callers vouch for its views.
+struct Interleave(Pack);
+
+impl Vectorized for Interleave {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<I: Isa>(self) {
+        let Pack { rows, cols, width, from, to } = self.0;
+        for row in (0..rows).step_by(2) {
+            // A last row that has no partner is paired with zeros.
+            let (next, mask) = if row + 1 < rows { (row + 1, u32::MAX) } else { (row, 0xffff) };
+            for (panel, (first, len)) in steps(cols, width).enumerate() {
+                let (low, high, to) =
+                    (from.at::<u16>(row, first), from.at::<u16>(next, first), to.at::<u32>(row / 2, panel));
+                // SAFETY: the invariant of `Interleave`.
+                unsafe {
+                    let pair =
+                        |low: *mut u16, high: *mut u16| (u32::from(low.read()) | u32::from(high.read()) << 16) & mask;
+                    if from.col == HALF as isize {
+                        for j in 0..len {
+                            to.add(j).write(pair(low.add(j), high.add(j)));
+                        }
+                    } else {
+                        for (j, bytes) in (0..len).map(|j| (j, from.col * j as isize)) {
+                            to.add(j).write(pair(low.byte_offset(bytes), high.byte_offset(bytes)));
+                        }
+                    }
+                    to.add(len).write_bytes(0, width - len);
+                }
+            }
+        }
+    }
+}
