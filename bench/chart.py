@@ -23,7 +23,7 @@ def box(x: float, y: float, width: float, height: float, colour: str) -> str:
 
 
 def draw(results: list[Result]) -> str:
-    powers = [math.log2(value) for result in results for value in (result.ratio, result.target)]
+    powers = [math.log2(result.ratio) for result in results]
     low, high = min(-1, math.floor(min(powers))), max(1, math.ceil(max(powers)))
 
     def place(ratio: float) -> float:
@@ -34,7 +34,7 @@ def draw(results: list[Result]) -> str:
     parts = [
         box(0, 0, WIDTH, bottom + 32, "white"),
         text(12, 22, "How many times faster or smaller tensor-core is", weight="bold"),
-        text(12, 40, "Right of 1\u00d7 is ahead. A black mark is the target."),
+        text(12, 40, "Right of 1\u00d7 is ahead."),
     ]
     for power in range(low, high + 1):
         parts.append(box(place(2**power) - 0.5, TOP, 1, bottom - TOP, GRID))
@@ -48,7 +48,6 @@ def draw(results: list[Result]) -> str:
             parts += [
                 text(24, y + 17, result.name),
                 box(start, y + 5, max(end - start, 1), ROW - 10, AHEAD if result.ratio >= 1 else BEHIND),
-                box(place(result.target) - 1, y + 2, 2, ROW - 4, INK),
                 text(WIDTH - 12, y + 17, f"{result.ratio:.2f}\u00d7", "end"),
             ]
             y += ROW
