@@ -23,7 +23,11 @@ fn children_compute_while_the_parent_does() {
     cpu::set_cache_limit(1 << 20);
     let done = AtomicBool::new(false);
     let failed = std::thread::scope(|scope| {
-        scope.spawn(|| while !done.load(Relaxed) && compute() {});
+        scope.spawn(|| {
+            while !done.load(Relaxed) {
+                assert!(compute());
+            }
+        });
         scope.spawn(|| {
             while !done.load(Relaxed) {
                 drop([40, 60, 90, 1000].map(|kib| Tensor::<u8>::zeros([kib << 10])));

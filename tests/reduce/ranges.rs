@@ -34,7 +34,8 @@ fn samples(dtype: DType, len: usize) -> Vec<Sample> {
     };
     let mut all = Vec::new();
     for exponent in [least, least / 2 - digits, -digits, most / 2 - digits / 2, most - digits] {
-        let kinds: [&mut dyn FnMut(usize, &mut dyn FnMut(i128) -> i128) -> i128; 6] = [
+        type Kind<'a> = &'a mut dyn FnMut(usize, &mut dyn FnMut(i128) -> i128) -> i128;
+        let kinds: [Kind; 6] = [
             &mut |_, _| top,
             &mut |_, _| top / 10 * 7,
             &mut |i, draw| top - if i == 0 { 5 } else { draw(4) },
@@ -149,6 +150,8 @@ fn norm(sample: &Sample, p: f64) -> [Exact; 2] {
 
 fn reductions<T: Float>() {
     along_any_axis::<T>("mean", |x, axes| x.mean(axes), &mean);
+    check::<T>("nanmean", &|x| x.pad([1, 0], f64::NAN).nanmean(1), &|_| 4.0, &mean);
+    check::<T>("adaptive_avg_pool1d", &|x| nn::adaptive_avg_pool1d(x, 1), &|_| 4.0, &mean);
     check::<T>("avg_pool1d", &|x| nn::avg_pool1d(x, x.size(1)), &|_| 4.0, &mean);
     let free = |sample: &Sample| sample.whole.len() as f64 - 1.0;
     along_any_axis::<T>("var", |x, axes| x.var(axes), &|s| {
@@ -198,6 +201,7 @@ fn layers<T: Float>() {
         let batch_norm = |x: &Tensor<T>| nn::batch_norm(x, None, None, None, eps);
         check::<T>("batch_norm of runs", &|x| batch_norm(&x.unsqueeze(0)), &upstream, &exact);
         check::<T>("batch_norm of columns", &|x| batch_norm(&x.t()).t(), &upstream, &exact);
+        check::<T>("group_norm", &|x| nn::group_norm(&x.unsqueeze(1), 1, None, None, eps), &upstream, &exact);
     }
 }
 

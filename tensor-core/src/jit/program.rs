@@ -3,7 +3,7 @@
 use super::onnx;
 use super::run::Machine;
 use crate::backend::{Array, Device, settle};
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Result, bail};
 use crate::ir::{Id, printable};
 use crate::tensor::trace::Graph;
 use crate::tensor::{AnyTensor, Raw, trace};
@@ -128,8 +128,8 @@ impl Program {
     }
 
     fn load_from(path: &Path) -> Result<Program> {
-        let file = onnx::read(path).map_err(|error| Error::new(ErrorKind::Io, error.to_string()).with_source(error));
-        file.and_then(|file| onnx::decode(&file))
+        onnx::read(path)
+            .and_then(|file| onnx::decode(&file))
             .map_err(|error| error.within(format_args!("can't load {}", path.display())))
     }
 }

@@ -4,9 +4,10 @@ use super::allocator::watch;
 use super::{LARGE, afresh, backward, bytes, check_peaks, plainly, refuse_each};
 use crate::harness::report;
 use tensor_core::nn::{self, ConvOptions, Masks};
-use tensor_core::{io, prelude::*};
+use tensor_core::{io, jit, prelude::*};
 
 type X = Tensor<f32>;
+type Named<F> = (&'static str, F);
 /// A name, the shape of the input with 0 for the axis that grows, and the op.
 type Layer = (&'static str, &'static [usize], fn(&X) -> X);
 
@@ -25,6 +26,17 @@ const LAYERS: &[Layer] = &[
     ("batch_norm of runs", &[2, 3, 0], |x| nn::BatchNorm::new(3).forward(x)),
     ("batch_norm of columns", &[0, 8], |x| nn::BatchNorm::new(8).forward(x)),
     ("batch_norm of huge values", &[0, 8], |x| nn::BatchNorm::new(8).forward(&(x * 1e30))),
+    ("group_norm", &[2, 4, 0], |x| nn::GroupNorm::new(2, 4).forward(x)),
+    ("instance_norm", &[2, 4, 0], |x| nn::InstanceNorm::new(4).forward(x)),
+    ("normalize", &[0, 8], |x| nn::normalize(x, 2, 1, 1e-12)),
+    ("cosine_similarity", &[0, 8], |x| nn::cosine_similarity(x, x, 1, 1e-8)),
+    ("conv_transpose1d", &[1, 6, 0], |x| nn::ConvTranspose1d::builder(6, 6, 8).stride(2).build().forward(x)),
+    ("conv3d", &[1, 2, 0, 8, 8], |x| nn::Conv3d::builder(2, 2, 3).padding(1).build().forward(x)),
+    ("interpolate", &[1, 2, 0, 32], |x| nn::interpolate(x, [2 * x.size(2), 64], nn::Interpolation::Bilinear)),
+    ("adaptive_max_pool1d", &[1, 2, 0], |x| nn::adaptive_max_pool1d(x, x.size(2) / 3 + 1)),
+    ("pixel_shuffle", &[1, 4, 0, 8], |x| nn::pixel_shuffle(x, 2)),
+    ("nll_loss", &[0, 32], |x| nn::nll_loss(x, &x.argmax(1))),
+    ("kl_div", &[0, 32], |x| nn::kl_div(x, &x.detach())),
     ("linear", &[0, 16], |x| nn::Linear::new(16, 16).forward(x)),
     ("embedding", &[0, 16], |x| nn::Embedding::from_weights(x.clone()).forward(&x.arange_along(0))),
     ("dropout", &[0], |x| nn::dropout(x, 0.5, true)),
@@ -89,7 +101,7 @@ fn layers_take_memory_in_step_with_inputs_and_results() {
 #[test]
 fn views_are_not_copied_whole() {
     const LEN: usize = 3 << 20;
-    let reductions: [(&str, fn(&X) -> AnyTensor); 8] = [
+    let reductions: [Named<fn(&X) -> AnyTensor>; 8] = [
         ("sum", |x| x.sum(..).into()),
         ("sum of columns", |x| x.sum(0).into()),
         ("mean", |x| x.mean(..).into()),
@@ -118,7 +130,7 @@ fn a_loop_over_slices_costs_what_its_steps_do() {
             let ((), usage) = watch(None, || {
                 let (mut out, mut state) = (Tensor::zeros([steps, 256]), Tensor::zeros([256]));
                 for step in 0..steps {
-                    state = state + x.slice(step);
+                    state += x.slice(step);
                     out.slice_assign(step, &state);
                 }
                 out.sum(..).backward();
@@ -151,10 +163,10 @@ fn model() -> Model {
 
 #[test]
 fn a_refused_request_changes_no_model() {
-    let changes: [(&str, fn(&mut Model)); 5] = [
+    let changes: [Named<fn(&mut Model)>; 5] = [
         ("backward", |model| loss(model).backward()),
         ("a write", |model| no_grad(|| model.0.weight *= &model.1.weight.float())),
-        ("slice_assign", |model| no_grad(|| model.0.weight.slice_assign(0, &model.0.weight.slice(1)))),
+        ("slice_assign", |model| no_grad(|| model.0.weight.slice_assign(0, model.0.weight.slice(1)))),
         ("running statistics", |model| drop(model.2.forward(&Tensor::ones([2, 2048])))),
         ("load_state_dict", |model| {
             let doubled = |(key, x): (String, AnyTensor)| (key, AnyTensor::from(x.cast::<f64>() * 2));
@@ -178,6 +190,20 @@ fn a_refused_request_changes_no_model() {
         let weight = Tensor::<f32>::ones([4096]).with_grad();
         let multiply = |y: &mut X| *y *= &weight;
         assert!(refuse_each(LARGE, &|| Tensor::ones([4096]), &multiply, &|y| y.to_vec() == [1.0; 4096]).unwrap() > 0);
+    });
+}
+
+#[test]
+fn a_refused_request_loses_no_program() {
+    plainly(|| {
+        let (layer, x) = (nn::Linear::<f32>::new(256, 256), Tensor::ones([1, 256]));
+        let program = jit::trace(jit::Input::new(&x), |x| layer.forward(x)).unwrap();
+        let path = format!("{}/refused-{}.onnx", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+        program.save(&path).unwrap();
+        let loads = |_: &()| jit::Program::load(&path).is_ok();
+        assert!(refuse_each(128 << 10, &|| (), &|()| program.save(&path).unwrap(), &loads).unwrap() > 0);
+        assert!(refuse_each(128 << 10, &|| (), &|()| drop(jit::Program::load(&path).unwrap()), &loads).unwrap() > 0);
+        std::fs::remove_file(path).unwrap();
     });
 }
 

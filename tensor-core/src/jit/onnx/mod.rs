@@ -24,7 +24,7 @@ mod wire;
 
 use super::program::{Names, Program};
 use super::text::{Text, Words, unknown_op};
-use crate::backend::Array;
+use crate::backend::{Array, with_room};
 use crate::dtype::Kind;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::ir::{Id, Type};
@@ -62,8 +62,13 @@ pub(super) fn encode(program: &Program) -> Result<[Vec<u8>; 3]> {
     let size = plan.weights.iter().map(weights::size).fold(0, usize::saturating_add);
     check_size(size)?;
     let lowered = export::lower(program, &plan)?;
-    let mut graph = wire::Writer(Vec::with_capacity(size));
-    let mut outcome = Ok(());
+    let (mut graph, mut outcome) = (wire::Writer::default(), Ok(()));
+    lowered.graph.write(&mut graph, |_| {});
+    // All the room is asked for at once, in a way that can fail. A number takes ten bytes at most.
+    let head = |name: &String, shape: &[usize]| name.len() + 11 * (shape.len() + 4);
+    let heads = plan.weights.iter().zip(&lowered.weights).map(|(array, name)| head(name, array.shape()));
+    let literals = lowered.literals.iter().map(|(name, literal)| head(name, &literal.shape) + literal.bytes.len());
+    graph.0 = with_room(graph.0.len() + size + heads.chain(literals).sum::<usize>())?;
     lowered.graph.write(&mut graph, |graph| {
         outcome = plan.weights.iter().zip(&lowered.weights).try_for_each(|(array, name)| {
             let array = array.host()?;
@@ -102,12 +107,14 @@ fn check_size(bytes: usize) -> Result<()> {
 }
 
 /// Reads no more than an ONNX file can hold.
-pub(super) fn read(path: &Path) -> std::io::Result<Vec<u8>> {
-    let (file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
-    let len = usize::try_from(file.metadata()?.len()).ok().filter(|&len| len <= MOST_BYTES);
-    bytes
-        .try_reserve_exact(len.ok_or_else(|| std::io::Error::other("it is larger than an ONNX file can be, 2 GiB"))?)?;
-    file.take(MOST_BYTES as u64).read_to_end(&mut bytes)?;
+pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
+    let failed = |error: std::io::Error| Error::new(ErrorKind::Io, error.to_string()).with_source(error);
+    let file = std::fs::File::open(path).map_err(failed)?;
+    let Ok(len @ ..=MOST_BYTES) = usize::try_from(file.metadata().map_err(failed)?.len()) else {
+        return Err(failed(std::io::Error::other("it is larger than an ONNX file can be, 2 GiB")));
+    };
+    let mut bytes = with_room(len)?;
+    file.take(MOST_BYTES as u64).read_to_end(&mut bytes).map_err(failed)?;
     Ok(bytes)
 }
 

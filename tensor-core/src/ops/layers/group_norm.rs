@@ -3,9 +3,10 @@
 use super::batch_norm::raw;
 use super::{composed, fused_gradients, recorded_gradients, typed};
 use crate::backend::layers;
-use crate::dtype::{DType, Float, Scalar};
+use crate::dtype::{Float, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Keep;
+use crate::ops::reduce::range::scale_for;
 use crate::tensor::{Backward, Op, Raw, Tensor, trace};
 
 /// `(x - mean) / sqrt(variance + eps)` over each of `groups` runs of channels in each sample of
@@ -104,13 +105,10 @@ fn recorded<F: Float>(inputs: [&Raw; 3], groups: Option<usize>, eps: f64) -> Raw
     let (scaled, eps) = if x.raw.shape()[1..].contains(&0) {
         (grouped, Tensor::number(F::cast_from_f64(eps)))
     } else {
-        // A power of two rounds nothing, and keeps the squares in range.
-        let (values, far) =
-            (grouped.raw.detached().typed::<F>(), 2f64.powi(if F::DTYPE == DType::Float64 { 400 } else { 48 }));
-        let range = (values.max(Keep(&axes)) - values.min(Keep(&axes))).clamp_min(eps.sqrt());
-        let scale = range.gt(far).if_else(far.powi(-2), range.lt(far.recip()).if_else::<F>(far * far, 1));
-        let scale = range.eq(0).if_else(1, scale);
-        (grouped * &scale, &scale * eps * &scale)
+        let values = grouped.detach();
+        let scale = scale_for((values.max(Keep(&axes)) - values.min(Keep(&axes))).raw, eps.sqrt() / 1e6);
+        let scale = scale.or_panic().typed::<F>();
+        (grouped / &scale, scale.reciprocal() * eps / &scale)
     };
     // The second mean is what rounding took from the first. It makes the deviations of equal values exactly 0.
     let near = &scaled - scaled.raw.detached().typed::<F>().mean(Keep(&axes));

@@ -26,10 +26,8 @@ pub fn recorded<F: Float>(inputs: [&Raw; 3], weighting: &Weighting) -> Raw {
 
     let guarded = careful && !traced && is_grad_enabled();
     let product = if guarded { guarded_scores(&query, &key) } else { query.matmul(key.transpose(-2, -1)) };
-    let mut scores = product * weighting.scale;
-    if let Some(bias) = &bias {
-        scores = scores + bias;
-    }
+    let scaled = product * weighting.scale;
+    let mut scores = if let Some(bias) = &bias { scaled + bias } else { scaled };
     if let Some(hidden) = &hidden {
         scores = scores.masked_fill(hidden, f64::NEG_INFINITY);
     }

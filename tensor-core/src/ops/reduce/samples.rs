@@ -1,8 +1,10 @@
 //! Statistics of samples: sums that skip NaN, covariances and distances.
 
 use super::Along;
+use super::fold::reduce;
 use crate::dtype::{Differentiable, Element, Float, ToScalar};
 use crate::error::OrPanic;
+use crate::ir::Reducer;
 use crate::layout::{self, Axes, Keep};
 use crate::ops::working::{Working, WorkingFloat};
 use crate::tensor::Tensor;
@@ -38,8 +40,15 @@ impl<T: Element> Tensor<T> {
         T: Float,
     {
         let along = Along::new("nanmean", &axes, &self.raw).or_panic();
-        let counted = super::fold::reduce(crate::ir::Reducer::Sum, &self.eq(self).raw, &along).or_panic();
-        (self.cast::<WorkingFloat<T>>().nansum(axes) / counted.typed::<i64>().cast::<WorkingFloat<T>>()).cast()
+        // A mean, unlike a sum, can't overflow. The share of numbers is a mean too, so that a program counts for itself.
+        let numbers = self.cast::<WorkingFloat<T>>().masked_fill(&self.is_nan(), 0);
+        let [mean, share] = [numbers.raw, self.eq(self).cast::<WorkingFloat<T>>().raw];
+        let mean = reduce(Reducer::Mean, &mean, &along).or_panic().typed::<WorkingFloat<T>>();
+        let share = reduce(Reducer::Mean, &share, &along).or_panic().typed::<WorkingFloat<T>>();
+        // The greatest numbers could be rounded up to infinity.
+        let is_over = mean.is_finite() & (mean.detach() / &share).is_inf();
+        let nudge = if size_of::<WorkingFloat<T>>() == size_of::<f64>() { 1.0 + 2e-15 } else { 1.0 + 1e-6 };
+        (mean / is_over.if_else(&share * nudge, &share)).cast()
     }
 
     /// The covariance matrix of variables that are the rows of this matrix, with Bessel's correction. One variable,
@@ -55,7 +64,9 @@ impl<T: Element> Tensor<T> {
         assert!(self.rank() <= 2, "cov: needs [variables, observations], but the shape is {:?}", self.raw.shape());
         let rows = self.cast::<Working<T>>();
         let rows = if self.rank() < 2 { rows.flatten(0, -1).unsqueeze(0) } else { rows };
-        let (centred, freedom) = (&rows - rows.mean(Keep(1)), (rows.size_tensor(1) - 1).clamp_min(0));
+        // The second mean is what rounding took from the first.
+        let near = &rows - rows.detach().mean(Keep(1));
+        let (centred, freedom) = (&near - near.mean(Keep(1)), (rows.size_tensor(1) - 1).clamp_min(0));
         (centred.matmul(centred.conj().t()) / freedom.cast::<Working<T>>()).cast().squeeze(0).squeeze(-1)
     }
 

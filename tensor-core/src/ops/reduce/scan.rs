@@ -4,7 +4,7 @@ use super::compose::{conjugate, op};
 use super::fold::may_have_zero;
 use crate::backend::{Array, Scan, scan};
 use crate::dtype::{Element, Scalar};
-use crate::error::{OrPanic, Result};
+use crate::error::{Error, OrPanic, Result};
 use crate::ir::{Primitive, Reduction};
 use crate::layout::{Axis, Dims, axis_index};
 use crate::tensor::{Backward, Op, Raw, Tensor};
@@ -67,7 +67,7 @@ fn cumprod_gradient(back: &Backward, axis: usize, reverse: bool) -> Result<Raw> 
 /// `y[i] = a[i] * y[i - 1] + b[i]`, for a compute dtype. Its gradient is the same op in the other
 /// direction, which gives products their gradients of every order without a division.
 pub fn recurrence(a: &Raw, b: &Raw, axis: usize, reverse: bool) -> Result<Raw> {
-    let result = scan(Scan::Recurrence, &b.array, Some(&a.array), axis, reverse)?;
+    let result = scan(Scan::Recurrence, &b.array, Some(&a.array), axis, reverse).map_err(named)?;
     Ok(Op::new("cumprod", &[a, b]).finish(result, |save| {
         save.tensor(a);
         save.result(0);
@@ -80,6 +80,11 @@ pub fn recurrence(a: &Raw, b: &Raw, axis: usize, reverse: bool) -> Result<Raw> {
     }))
 }
 
+/// For the steps that several ops share.
+fn named(error: Error) -> Error {
+    error.within("a running total")
+}
+
 /// Moves the elements one place on in the direction of a scan, and puts `first` in the gap.
 pub fn shifted(x: &Raw, axis: usize, reverse: bool, first: i128) -> Result<Raw> {
     if x.array.numel() == 0 {
@@ -87,9 +92,10 @@ pub fn shifted(x: &Raw, axis: usize, reverse: bool, first: i128) -> Result<Raw> 
     }
     let mut shape = Dims::from_slice(x.shape());
     let len = std::mem::replace(&mut shape[axis], 1);
-    let gap = Raw::full(x.device(), x.kind(), &shape, Scalar::Integer(first))?.array;
+    let gap = Raw::full(x.device(), x.kind(), &shape, Scalar::Integer(first)).map_err(named)?.array;
     let rest = x.array.view(x.array.layout().slice(axis, reverse.into(), len - 1, 1));
-    let result = Array::concatenate(x.kind(), x.shape(), axis, &if reverse { [&rest, &gap] } else { [&gap, &rest] })?;
+    let result = Array::concatenate(x.kind(), x.shape(), axis, &if reverse { [&rest, &gap] } else { [&gap, &rest] })
+        .map_err(named)?;
     Ok(Op::new("cumprod", &[x])
         .finish(result, |_| move |back: &Backward| back.each(|_| shifted(back.grad(), axis, !reverse, 0))))
 }

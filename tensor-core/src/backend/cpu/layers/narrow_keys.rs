@@ -3,7 +3,6 @@
 use super::attention::{Attention, KERNELS};
 use crate::backend::Array;
 use crate::backend::cpu::threads;
-use crate::dtype::{DType, Element};
 use crate::error::Result;
 use crate::layout::{Dims, Layout};
 

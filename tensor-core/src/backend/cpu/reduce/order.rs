@@ -9,6 +9,7 @@ use crate::dtype::{Element, Table, kind, table};
 use crate::error::Result;
 use crate::sort::sort_least;
 use std::collections::BinaryHeap;
+use std::ops::Range;
 
 /// The fewest elements that are worth another thread: to search, and to sort.
 const SEARCH_GRAIN: usize = 32768;
@@ -18,8 +19,8 @@ const FEW: usize = 32;
 
 /// The first position along the middle axis of each of `extremes`, which have the compute dtype.
 pub fn positions(array: &Array, split: Split, extremes: &Array) -> Result<Array> {
-    static SEARCHES: Table<fn(Slab, &Array, usize, &mut [i64])> =
-        table!(Ordered, |T| search::<<T as Element>::Compute>);
+    type Search = fn(Slab, &Array, usize, &mut [i64]);
+    static SEARCHES: Table<Search> = table!(Ordered, |T| search::<<T as Element>::Compute>);
     let mut result = Array::zeros(kind::<i64>(), extremes.shape())?;
     let to = result.data_mut::<i64>().expect("the array is new");
     let mut search = |Slab { start: start @ [plane, _, column], split: part, values }| {
@@ -105,9 +106,9 @@ pub fn argsort(array: &Array, count: usize, descending: bool) -> Result<Array> {
     threads::try_parts(to, count, SORT_GRAIN.div_ceil(len.max(1)) * count, |first, part| {
         let rows = (first..).zip(part.chunks_mut(count));
         if count <= len / FEW {
-            let (mut least, mut keys) = (with_room(count)?, [0; 256]);
+            let mut least = with_room(count)?;
             for (row, to) in rows {
-                least = select(least, count, len, &mut keys, &|at, keys| fill(array, row * len + at, keys), flip);
+                least = select(array, row * len..(row + 1) * len, count, descending, least);
                 to.iter_mut().zip(least.drain(..)).for_each(|(to, pair)| *to = pair as i64);
             }
             return Ok(());
@@ -131,30 +132,44 @@ pub fn argsort(array: &Array, count: usize, descending: bool) -> Result<Array> {
     Ok(result)
 }
 
-/// Puts the `count` least of `len` keys in `room`, in order and each above its position. Once the first few have been
-/// seen, most keys cost one comparison.
-fn select(
-    room: Vec<u128>,
-    count: usize,
-    len: usize,
-    keys: &mut [u64; 256],
-    fill: &dyn Fn(usize, &mut [u64]),
-    flip: u64,
-) -> Vec<u128> {
-    let (mut least, mut bar) = (BinaryHeap::from(room), u64::MAX);
-    for start in (0..len).step_by(keys.len()) {
-        let keys = &mut keys[..256.min(len - start)];
-        fill(start, keys);
-        for (key, position) in keys.iter().map(|key| key ^ flip).zip(start..) {
-            if key < bar || position < count {
-                let pair = u128::from(key) << 64 | position as u128;
-                if position < count {
-                    least.push(pair);
-                } else if let Some(mut greatest) = least.peek_mut() {
-                    *greatest = pair;
-                }
-                bar = least.peek().map_or(bar, |greatest| (greatest >> 64) as u64);
+/// The elements that are passed over at a time.
+const CHUNK: usize = 16;
+
+/// Counts the elements of whole chunks, from the start of a range, of which none comes before the element at a position.
+/// The flag says whether the greatest is first.
+type Losers = fn(&Array, Range<usize>, usize, bool) -> usize;
+
+static LOSERS: Table<Losers> = table!(Ordered, |T| losers::<T>);
+
+fn losers<T: Element>(array: &Array, range: Range<usize>, bar: usize, descending: bool) -> usize {
+    // A NaN on either side, or a tie that rounding may have made, is left to the keys.
+    let (values, sign) = (array.data::<T>(), if descending { 1.0 } else { -1.0 });
+    let value = |x: T| convert::<T, f32>(x) * sign;
+    let bar = value(values[bar]);
+    let loses = |chunk: &&[T; CHUNK]| chunk.iter().fold(true, |all, &x| all & (value(x) < bar));
+    values[range].as_chunks().0.iter().take_while(loses).count() * CHUNK
+}
+
+/// Puts the keys of the first `count` elements of a row in `room`, in order and each above its position. Once some have
+/// been seen, most of the others cost one comparison.
+fn select(array: &Array, row: Range<usize>, count: usize, descending: bool, room: Vec<u128>) -> Vec<u128> {
+    let (fill, losers, flip) =
+        (KEYS.at(array.dtype()), LOSERS.at(array.dtype()), if descending { u64::MAX } else { 0 });
+    let (mut least, mut start, mut keys) = (BinaryHeap::from(room), row.start, [0; CHUNK]);
+    while start < row.end && count > 0 {
+        let keys = &mut keys[..CHUNK.min(row.end - start)];
+        fill(array, start, keys);
+        for (key, position) in keys.iter().zip(start - row.start..) {
+            let pair = u128::from(key ^ flip) << 64 | position as u128;
+            if position < count {
+                least.push(pair);
+            } else if let Some(mut greatest) = least.peek_mut().filter(|greatest| pair < **greatest) {
+                *greatest = pair;
             }
+        }
+        start += keys.len();
+        if let Some(&bar) = least.peek().filter(|_| least.len() == count) {
+            start += losers(array, start..row.end, row.start + bar as u64 as usize, descending);
         }
     }
     let mut least = least.into_vec();
