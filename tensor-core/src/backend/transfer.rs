@@ -1,8 +1,12 @@
-//! Moves arrays between devices.
+//! Moves arrays between devices, and in from files.
 
+use super::cpu::threads;
 use super::{Array, Device};
-use crate::error::Result;
+use crate::dtype::{DType, Kind};
+use crate::error::{Error, Result};
 use crate::layout::{Dims, Layout};
+use std::mem::MaybeUninit;
+use std::sync::{Mutex, PoisonError};
 
 impl Array {
     /// This array if it is on `device`, else a copy there. Two GPUs meet through the host.
@@ -55,5 +59,37 @@ impl Array {
     /// Whether two arrays have the same shape and bits. It reads them only if they lie apart.
     pub fn has_same_bits(&self, other: &Array) -> Result<bool> {
         Ok(self.is_same_view(other) || self.shape() == other.shape() && self.host()?.bytes() == other.host()?.bytes())
+    }
+
+    /// [`from_bytes_with`](Self::from_bytes_with) on several threads: `fill` is given each chunk's first byte and the chunk.
+    pub fn from_chunks_with<E: From<Error> + Send>(
+        kind: &'static Kind,
+        shape: &[usize],
+        fill: impl Fn(usize, &mut [u8]) -> Result<(), E> + Sync,
+    ) -> Result<Array, E> {
+        /// A multiple of every element's size, which stays in the cache from being zeroed to being filled.
+        const CHUNK: usize = 256 << 10;
+        // SAFETY: each chunk is zeroed and then filled. Any bytes are valid elements, once bools are set right.
+        let array = unsafe { Array::uninit(kind, shape) }?;
+        // SAFETY: the array is new and contiguous.
+        let all = unsafe { std::slice::from_raw_parts_mut(array.as_mut_ptr().cast(), array.numel() * kind.size) };
+        let failure = Mutex::new(None);
+        threads::for_parts(all, CHUNK, CHUNK, &|first, part: &mut [MaybeUninit<u8>]| {
+            for (chunk, index) in part.chunks_mut(CHUNK).zip(first..) {
+                // SAFETY: the chunk is initialised before it is read.
+                let chunk = unsafe {
+                    chunk.as_mut_ptr().write_bytes(0, chunk.len());
+                    chunk.assume_init_mut()
+                };
+                if let Err(error) = fill(index * CHUNK, chunk) {
+                    *failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+                    return;
+                }
+                if kind.dtype == DType::Bool {
+                    chunk.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+                }
+            }
+        });
+        failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(array), Err)
     }
 }

@@ -75,10 +75,12 @@ impl Located {
     /// Tensors that are read with the same `loaded` share memory where they do in the file.
     pub(super) fn read(&self, loaded: Option<&mut Loaded>) -> Outcome<AnyTensor> {
         let dtype = self.entry.readable_dtype()?;
-        let source = self.source.open()?;
+        let (source, big_endian) = (self.source.open()?, self.order.big_endian);
         match &self.place {
-            Place::Plain(range) => self.decode(&mut source.range(range.clone())),
-            Place::Zipped(member, header) => member.read(&source, *header, |data| self.decode(data)),
+            Place::Plain(range) => self.decode(|shape| source.tensor(dtype, shape, big_endian, range.clone())),
+            Place::Zipped(member, header) => member.read(&source, *header, |data| {
+                self.decode(|shape| read_tensor(dtype, shape, big_endian, &mut |bytes| data.read_exact(bytes)))
+            }),
             Place::View(view) => view.read(&source, dtype, loaded),
             Place::Blocks(range, kind) => read_tensor(dtype, &self.entry.shape, false, &mut |bytes| {
                 dequantize(*kind, &mut source.range(range.clone()), bytes)
@@ -92,19 +94,17 @@ impl Located {
             refuse!(DType: "it is {}, not quantized; `read` gives it", self.entry.readable_dtype()?);
         };
         let (source, shape) = (self.source.open()?, blocks_shape(*kind, &self.entry.shape)?);
-        let blocks =
-            read_tensor(DType::UInt8, &shape, false, &mut |bytes| source.range(range.clone()).read_exact(bytes))?;
+        let blocks = source.tensor(DType::UInt8, &shape, false, range.clone())?;
         Ok(Quantized::from_blocks(blocks.raw.array, *kind))
     }
 
     /// Fortran order becomes a view, so nothing is held twice.
-    fn decode(&self, data: &mut dyn Read) -> Outcome<AnyTensor> {
-        let dtype = self.entry.readable_dtype()?;
+    fn decode(&self, read: impl FnOnce(&[usize]) -> Outcome<AnyTensor>) -> Outcome<AnyTensor> {
         let mut shape = self.entry.shape.clone();
         if self.order.fortran {
             shape.reverse();
         }
-        let tensor = read_tensor(dtype, &shape, self.order.big_endian, &mut |bytes| data.read_exact(bytes))?;
+        let tensor = read(&shape)?;
         if !self.order.fortran {
             return Ok(tensor);
         }

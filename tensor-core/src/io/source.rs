@@ -1,5 +1,7 @@
 //! An open file, and the way from a range of its bytes to a tensor.
 
+use crate::backend::Array;
+use crate::dtype::Kind;
 use crate::io::fault::{Outcome, refuse};
 use crate::{AnyTensor, DType};
 use rawzip::{FileReader, RangeReader};
@@ -80,6 +82,24 @@ impl Source {
 
     pub(super) fn range(&self, range: Range<u64>) -> impl Read + use<'_> {
         RangeReader::new(&self.file, range)
+    }
+
+    /// [`read_tensor`] from bytes that lie in the file as they are, on several threads.
+    pub(super) fn tensor(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        big_endian: bool,
+        range: Range<u64>,
+    ) -> Outcome<AnyTensor> {
+        let array = Array::from_chunks_with(Kind::of(dtype), shape, |at, bytes| -> Outcome<()> {
+            self.range(range.start + at as u64..range.end).read_exact(bytes)?;
+            if big_endian != cfg!(target_endian = "big") {
+                swap_byte_order(bytes, dtype);
+            }
+            Ok(())
+        });
+        Ok(AnyTensor { raw: array?.into() })
     }
 }
 
