@@ -12,7 +12,7 @@ use crate::tensor::Tensor;
 /// PyTorch's count of points, above which Euclidean distances come from a matrix product.
 const FEW_POINTS: usize = 25;
 /// How many differences are held at once, unless a gradient needs all.
-const DIFFERENCES: usize = 1 << 18;
+const DIFFERENCES: usize = 1 << 16;
 
 tensor_core_macros::define_ops! {
     /// The distance of two points from their product and their squared lengths.
@@ -62,11 +62,13 @@ impl<T: Element> Tensor<T> {
         T: Differentiable,
     {
         assert!(self.rank() <= 2, "cov: needs [variables, observations], but the shape is {:?}", self.raw.shape());
-        let rows = self.cast::<Working<T>>();
-        let rows = if self.rank() < 2 { rows.flatten(0, -1).unsqueeze(0) } else { rows };
+        let rows = if self.rank() < 2 { self.flatten(0, -1).unsqueeze(0) } else { self.clone() };
+        let (near, freedom) = (rows.cast::<Working<T>>(), (rows.size_tensor(1) - 1).clamp_min(0));
+        let first = near.detach().mean(Keep(1));
+        let near = near - first;
         // The second mean is what rounding took from the first.
-        let near = &rows - rows.detach().mean(Keep(1));
-        let (centred, freedom) = (&near - near.mean(Keep(1)), (rows.size_tensor(1) - 1).clamp_min(0));
+        let second = near.mean(Keep(1));
+        let centred = near - second;
         (centred.matmul(centred.conj().t()) / freedom.cast::<Working<T>>()).cast().squeeze(0).squeeze(-1)
     }
 
