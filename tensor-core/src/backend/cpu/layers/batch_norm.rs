@@ -4,7 +4,6 @@ use super::simd::{MOST_LANES, Simd, in_vectors};
 use super::{Fresh, GRAIN, Lane, vectorized};
 use crate::backend::Array;
 use crate::backend::cpu::matmul::Choice;
-use crate::backend::cpu::reduce::lanes::map_run;
 use crate::backend::cpu::threads;
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
@@ -204,5 +203,51 @@ in_vectors! {
                 });
             }
         }
+    }
+}
+
+/// Writes `at(i)` to `to[i]` for each `i` below `len`. `at(i)` may read `to[i]`.
+///
+/// # Safety
+/// `to` has room for `len` elements.
+#[inline(always)]
+unsafe fn map_run<A: Element>(to: *mut A, len: usize, at: impl Fn(usize) -> A) {
+    // SAFETY: the caller's, and each width is at most `len`.
+    unsafe {
+        match len {
+            16.. => map_vectors::<A, 16>(to, len, at),
+            4.. => map_vectors::<A, 4>(to, len, at),
+            _ => (0..len).for_each(
+                #[inline(always)]
+                |i| to.add(i).write(at(i)),
+            ),
+        }
+    }
+}
+
+/// The last vector overlaps the one before it, so short rows have no scalar tail.
+///
+/// # Safety
+/// As for [`map_run`], and `len` is at least `N`.
+#[inline(always)]
+unsafe fn map_vectors<A: Element, const N: usize>(to: *mut A, len: usize, at: impl Fn(usize) -> A) {
+    #[inline(always)]
+    fn vector<A: Element, const N: usize>(start: usize, at: &impl Fn(usize) -> A) -> [A; N] {
+        let mut values = [A::default(); N];
+        for (l, value) in values.iter_mut().enumerate() {
+            *value = at(start.wrapping_add(l));
+        }
+        values
+    }
+    let (last, mut i) = (vector::<A, N>(len - N, &at), 0);
+    // SAFETY: each vector ends within `len`.
+    unsafe {
+        while i + N < len {
+            to.add(i).cast::<[A; N]>().write(vector(i, &at));
+            i += N;
+            // Keeps the loop vectoriser from gathering across vectors that are whole already.
+            std::hint::black_box(());
+        }
+        to.add(len - N).cast::<[A; N]>().write(last);
     }
 }
