@@ -65,6 +65,9 @@ def conv() -> Cases:
         yield f"1x1_{mode}", partial(convolution, f32, (8, 512, 28, 28), (128, 512, 1, 1), 1, 0)
         yield f"depthwise_{mode}", partial(convolution, f32, (8, 384, 14, 14), (384, 1, 3, 3), 1, 1)
         yield f"1d_whisper_{mode}", partial(convolution, f32, (1, 384, 3000), (384, 384, 3), 2, 1)
+        yield f"patches_{mode}", partial(convolution, f32, (4, 3, 224, 224), (384, 3, 16, 16), 16, 0)
+        yield f"depthwise_stride_{mode}", partial(convolution, f32, (1, 96, 112, 112), (96, 1, 3, 3), 2, 1)
+        yield f"depthwise_small_{mode}", partial(convolution, f32, (8, 960, 7, 7), (960, 1, 5, 5), 1, 2)
         yield f"transposed_{mode}", transposed
         yield f"3d_{mode}", lambda: op(partial(F.conv3d, padding=1), data(2, 32, 16, 32, 32), data(32, 32, 3, 3, 3))
     yield "3x3_512x7x7_batch1_fwd", partial(convolution, f32, (1, 512, 7, 7), (512, 512, 3, 3), 1, 1)

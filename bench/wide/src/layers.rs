@@ -63,6 +63,11 @@ pub fn conv(b: &Bench) {
         b.case(&format!("conv/1x1_{pass}"), || convolution::<f32>(&[8, 512, 28, 28], &[128, 512, 1, 1], 1, 0));
         b.case(&format!("conv/depthwise_{pass}"), || convolution::<f32>(&[8, 384, 14, 14], &[384, 1, 3, 3], 1, 1));
         b.case(&format!("conv/1d_whisper_{pass}"), || convolution::<f32>(&[1, 384, 3000], &[384, 384, 3], 2, 1));
+        b.case(&format!("conv/patches_{pass}"), || convolution::<f32>(&[4, 3, 224, 224], &[384, 3, 16, 16], 16, 0));
+        b.case(&format!("conv/depthwise_stride_{pass}"), || {
+            convolution::<f32>(&[1, 96, 112, 112], &[96, 1, 3, 3], 2, 1)
+        });
+        b.case(&format!("conv/depthwise_small_{pass}"), || convolution::<f32>(&[8, 960, 7, 7], &[960, 1, 5, 5], 1, 2));
         b.case(&format!("conv/transposed_{pass}"), || {
             let options = nn::ConvOptions::new().stride(2).padding(1);
             op([floats(&[8, 128, 16, 16]), floats(&[128, 64, 4, 4])], move |[x, w]| {
