@@ -202,6 +202,9 @@ fn layers<T: Float>() {
         check::<T>("batch_norm of runs", &|x| batch_norm(&x.unsqueeze(0)), &upstream, &exact);
         check::<T>("batch_norm of columns", &|x| batch_norm(&x.t()).t(), &upstream, &exact);
         check::<T>("group_norm", &|x| nn::group_norm(&x.unsqueeze(1), 1, None, None, eps), &upstream, &exact);
+        check::<T>("layer_norm", &|x| nn::layer_norm(x, [x.size(1)], None, None, eps), &upstream, &exact);
+        let uncentred = |sample: &Sample| normalised(sample, eps, false);
+        check::<T>("rms_norm", &|x| nn::rms_norm(x, [x.size(1)], None, eps), &upstream, &uncentred);
     }
 }
 

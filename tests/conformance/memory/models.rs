@@ -4,7 +4,7 @@ use super::allocator::watch;
 use super::{LARGE, afresh, backward, bytes, check_peaks, plainly, refuse_each};
 use crate::harness::report;
 use tensor_core::nn::{self, ConvOptions, Masks};
-use tensor_core::{io, jit, prelude::*};
+use tensor_core::{io, jit, optim, prelude::*};
 
 type X = Tensor<f32>;
 type Named<F> = (&'static str, F);
@@ -68,6 +68,8 @@ fn layers_survive_a_refused_request() {
     plainly(|| {
         let check = |&(name, shape, op): &Layer| {
             let attempt = |x: &mut X| backward(&[op(x).into()]);
+            // A formula is compiled at its first use, in memory that doesn't grow with the input.
+            attempt(&mut input(shape, 4 << 10).with_grad());
             match refuse_each(LARGE, &|| input(shape, 4 << 10).with_grad(), &attempt, &|x| x.grad().is_none()) {
                 Ok(0) => Some(format!("{name} makes no large request")),
                 outcome => outcome.err().map(|error| format!("{name}: {error}")),
@@ -190,6 +192,35 @@ fn a_refused_request_changes_no_model() {
         let weight = Tensor::<f32>::ones([4096]).with_grad();
         let multiply = |y: &mut X| *y *= &weight;
         assert!(refuse_each(LARGE, &|| Tensor::ones([4096]), &multiply, &|y| y.to_vec() == [1.0; 4096]).unwrap() > 0);
+    });
+}
+
+#[test]
+fn a_refused_request_changes_no_optimizer() {
+    let makers: [fn() -> Box<dyn Optimizer>; 3] = [
+        || Box::new(optim::Sgd::new(0.1)),
+        || Box::new(optim::Sgd::new(0.1).momentum(0.9)),
+        || Box::new(optim::AdamW::new(0.1)),
+    ];
+    plainly(|| {
+        for (make, steps) in makers.into_iter().flat_map(|make| [(make, 0), (make, 1)]) {
+            // With copies held, as for a checkpoint, no step can be made in place.
+            let prepare = || {
+                let (mut model, mut optimizer) = (model(), make());
+                (0..steps).for_each(|_| optimizer.step(&mut model));
+                let held = [model.state_dict(), optimizer.state_dict()];
+                (model, optimizer, held)
+            };
+            let requests = refuse_each(
+                LARGE,
+                &prepare,
+                &|(model, optimizer, _)| optimizer.step(model),
+                &|(model, optimizer, held)| {
+                    is_same(&model.state_dict(), &held[0]) && is_same(&optimizer.state_dict(), &held[1])
+                },
+            );
+            assert!(requests.unwrap() > 0);
+        }
     });
 }
 
