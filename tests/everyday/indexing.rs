@@ -91,8 +91,9 @@ tests! {
     }
 
     fn many_points_have_their_distances_in_blocks() {
-        let (a, b) = (Tensor::<f64>::randn([2, 50, 40]), Tensor::<f64>::randn([300, 40]));
+        let (a, b) = (Tensor::<f64>::randn([2, 20, 70]), Tensor::<f64>::randn([300, 70]));
         assert_close!(a.cdist(&b, 1), (a.unsqueeze(2) - &b).abs().sum(-1));
+        assert_close!(a.cdist(&b, f64::INFINITY), (a.unsqueeze(2) - &b).abs().max(-1));
     }
 
     fn every_nan_is_distinct() {

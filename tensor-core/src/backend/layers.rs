@@ -32,6 +32,7 @@ macro_rules! layers {
 layers! {
     attention: cpu::attention::Kernels = cpu::attention::KERNELS;
     batch_norm: cpu::batch_norm::Kernels = cpu::batch_norm::KERNELS;
+    manhattan: cpu::distances::Manhattan = cpu::distances::KERNELS;
     group_norm: cpu::group_norm::Kernels = cpu::group_norm::KERNELS;
     resample: cpu::resample::Resample = cpu::resample::KERNELS;
     recurrent: cpu::recurrent::Kernels = cpu::recurrent::KERNELS;

@@ -1,5 +1,6 @@
 //! Fourier transforms of rows, on rustfft and realfft.
 
+use super::real_fft::RealPlan;
 use super::threads::for_parts;
 use crate::backend::{Array, with_room};
 use crate::dtype::{DType, Element, kind};
@@ -11,6 +12,7 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
 /// The elements that are worth another thread.
 const GRAIN: usize = 1 << 13;
@@ -105,7 +107,7 @@ impl Transform {
                 Ok(rows)
             }
             Form::FromReal => {
-                let plan = self.planned(|| RealFftPlanner::<F>::new().plan_fft_forward(len));
+                let plan = self.planned(|| Arc::new(RealPlan::<F>::new(len)));
                 let (samples, signals) = (rows.shape()[rows.shape().len() - 1], rows.data::<F>());
                 let (hop, window) = frames.map_or((1, None), |Frames { hop, window }| (hop, Some(window.data::<F>())));
                 let count = (samples - len) / hop + 1;
@@ -118,20 +120,10 @@ impl Transform {
                     (result, all)
                 };
                 for_parts(all, bins, GRAIN / 2, &|first, part| {
-                    let (mut copy, mut scratch) = (plan.make_input_vec(), plan.make_scratch_vec());
+                    let mut room = plan.room();
                     for (frame, spectrum) in (first..).zip(part.chunks_exact_mut(bins)) {
                         let signal = &signals[frame / count * samples + frame % count * hop..][..len];
-                        match window {
-                            Some(window) => {
-                                copy.iter_mut().zip(signal).zip(window).for_each(|((to, &x), &w)| *to = x * w)
-                            }
-                            None => copy.copy_from_slice(signal),
-                        }
-                        spectrum.fill(MaybeUninit::new(zero));
-                        // SAFETY: it has just been filled.
-                        let spectrum = unsafe { spectrum.assume_init_mut() };
-                        plan.process_with_scratch(&mut copy, spectrum, &mut scratch).expect(SIZES);
-                        weigh(spectrum);
+                        weigh(plan.run(signal, window, spectrum, &mut room));
                     }
                 });
                 Ok(result)

@@ -19,6 +19,8 @@ pub mod matmul;
 mod memory;
 pub mod quantized;
 pub mod random;
+#[cfg(feature = "fft")]
+mod real_fft;
 pub mod reduce;
 pub(super) mod routine;
 pub mod threads;

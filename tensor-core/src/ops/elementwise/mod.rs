@@ -57,7 +57,6 @@ static TABLES: &[&Registry] = &[
     &loss::OPS,
     &recurrent::OPS,
     &composed::OPS,
-    &special::OPS,
     &range::OPS,
 ];
 

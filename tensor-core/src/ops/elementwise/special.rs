@@ -1,7 +1,12 @@
 //! Special functions, as formulas over fitted polynomials. `docs/accuracy.md` has their error bounds.
+//!
+//! Their loops are long and few programs need them, so like a user's ops they are compiled where they are used.
+#![allow(missing_docs, reason = "the methods have the docs")]
 
 use super::fitted::*;
-use crate::dtype::{DType, Float};
+use crate::dtype::{DType, Element, Float};
+use crate::ops::working::WorkingFloat;
+use crate::tensor::Tensor;
 use std::f64::consts::{FRAC_2_SQRT_PI, PI};
 
 const HALF_LOG_TAU: f64 = 0.9189385332046728;
@@ -15,8 +20,48 @@ trait Digits: Float {
 
 impl<T: Float> Digits for T {}
 
-tensor_core_macros::define_builtin_ops! {
+impl<T: Element> Tensor<T> {
     /// `1 - erf(x)`, with its small values at large `x` kept accurate.
+    #[track_caller]
+    pub fn erfc(&self) -> Tensor<T>
+    where
+        T: Float,
+    {
+        erfc(self)
+    }
+
+    /// The inverse of [`erf`](Self::erf): infinite at -1 and 1, and NaN beyond them.
+    #[track_caller]
+    pub fn erfinv(&self) -> Tensor<T>
+    where
+        T: Float,
+    {
+        // A half result would be too coarse for its gradient.
+        erfinv(&self.cast::<WorkingFloat<T>>()).cast()
+    }
+
+    /// `log(|Γ(x)|)`, which is infinite at 0 and at the negative integers.
+    #[doc(alias = "gammaln")]
+    #[track_caller]
+    pub fn lgamma(&self) -> Tensor<T>
+    where
+        T: Float,
+    {
+        lgamma(self)
+    }
+
+    /// The derivative of [`lgamma`](Self::lgamma). It is NaN at the negative integers.
+    #[doc(alias = "psi")]
+    #[track_caller]
+    pub fn digamma(&self) -> Tensor<T>
+    where
+        T: Float,
+    {
+        digamma(self)
+    }
+}
+
+tensor_core_macros::define_ops! {
     #[grad(x = -grad * FRAC_2_SQRT_PI * (-x * x).exp())]
     pub fn erfc<T: Float>(x: T) -> T {
         let size = x.abs().minimum(if T::IS_DOUBLE { 28 } else { 11 });
@@ -29,9 +74,7 @@ tensor_core_macros::define_builtin_ops! {
         if size < 1e-6 { 1 - x * FRAC_2_SQRT_PI } else if x < 0 { 2 - tail } else { tail }
     }
 
-    /// The inverse of [`erf`](Self::erf): infinite at -1 and 1, and NaN beyond them.
-    // A half result is too coarse for its gradient.
-    #[grad(x = grad * x.erfinv().square().exp() / FRAC_2_SQRT_PI)]
+    #[grad(x = grad * (out * out).exp() / FRAC_2_SQRT_PI)]
     pub fn erfinv<T: Float>(x: T) -> T {
         let depth = -((1 - x) * (1 + x)).log();
         let root = depth.sqrt();
@@ -45,8 +88,6 @@ tensor_core_macros::define_builtin_ops! {
         x * if depth.is_inf() { depth } else { ratio }
     }
 
-    /// `log(|Γ(x)|)`, which is infinite at 0 and at the negative integers.
-    #[doc(alias = "gammaln")]
     #[grad(x = grad * x.digamma())]
     pub fn lgamma<T: Float>(x: T) -> T {
         let size = x.abs();
@@ -67,8 +108,6 @@ tensor_core_macros::define_builtin_ops! {
         }
     }
 
-    /// The derivative of [`lgamma`](Self::lgamma). It is NaN at the negative integers.
-    #[doc(alias = "psi")]
     pub fn digamma<T: Float>(x: T) -> T {
         // Ten steps of `ψ(z) = ψ(z + 1) - 1 / z` lead to where the asymptotic series is exact.
         let z = if x < 0 { 1 - x } else { x };

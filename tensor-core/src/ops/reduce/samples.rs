@@ -2,12 +2,13 @@
 
 use super::Along;
 use super::fold::reduce;
+use crate::backend::layers;
 use crate::dtype::{Differentiable, Element, Float, ToScalar};
-use crate::error::OrPanic;
+use crate::error::{OrPanic, Result};
 use crate::ir::Reducer;
 use crate::layout::{self, Axes, Keep};
 use crate::ops::working::{Working, WorkingFloat};
-use crate::tensor::Tensor;
+use crate::tensor::{Raw, Tensor};
 
 /// PyTorch's count of points, above which Euclidean distances come from a matrix product.
 const FEW_POINTS: usize = 25;
@@ -97,6 +98,11 @@ impl<T: Element> Tensor<T> {
             let (products, others) = (a.matmul(b.transpose(-2, -1)), b.square().sum(-1).unsqueeze(-2));
             return from_products(&products, a.square().sum(Keep(-1)), others).cast();
         }
+        if p == 1.0
+            && let Some(distances) = manhattan(&a.raw, &b.raw).map_err(|error| error.within("cdist")).or_panic()
+        {
+            return distances.cast(T::DTYPE).or_panic().typed();
+        }
         let (rows, others) = (a.unsqueeze(-2), b.unsqueeze(-3));
         let block = (DIFFERENCES / b.raw.array.numel().max(1)).max(1);
         if a.raw.trace.is_some() || left[left.len() - 2] <= block {
@@ -105,4 +111,19 @@ impl<T: Element> Tensor<T> {
         let blocks: Vec<_> = rows.split(block, -3).into_iter().map(|rows| (rows - &others).norm_p(p, -1)).collect();
         Tensor::cat(&blocks, -2).cast()
     }
+}
+
+/// By the CPU's kernel, if there is nothing to record.
+fn manhattan(a: &Raw, b: &Raw) -> Result<Option<Raw>> {
+    let is_data = |x: &&Raw| x.origin.is_none() && x.trace.is_none() && x.array.numel() > 0;
+    let Some(kernel) = layers::manhattan([&a.array, &b.array])?.filter(|_| [a, b].iter().all(is_data)) else {
+        return Ok(None);
+    };
+    let batch = layout::broadcast([a, b].into_iter().map(|x| &x.shape()[..x.rank() - 2]))?;
+    let [points, others] = [a.clone(), b.transpose(-2, -1)?].map(|x| {
+        let matrix = &x.shape()[x.rank() - 2..];
+        x.array.broadcast_to(&[&batch, matrix].concat())?.reshape(&[&[batch.iter().product()], matrix].concat())
+    });
+    let distances = kernel(&points?, &others?)?;
+    Ok(Some(distances.reshape(&[&batch, &distances.shape()[1..]].concat())?.into()))
 }

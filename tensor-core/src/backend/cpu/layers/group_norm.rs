@@ -74,8 +74,13 @@ vectorized! {
         let len = channels * run;
         let x = &x[index * len..][..len];
         let mean = F::of(rows::sum([x], |[x]| x) / len as f64);
-        let rest = F::of(rows::sum([x], |[x]| x - mean) / len as f64);
-        let variance = rows::sum([x], |[x]| (x - mean - rest) * (x - mean - rest)) / len as f64 + eps;
+        let (mut rest, mut variance) = (F::ZERO, rows::sum([x], |[x]| (x - mean) * (x - mean)) / len as f64);
+        // The mean's rounding shows only beside a smaller deviation.
+        if mean.into() * mean.into() > variance {
+            rest = F::of(rows::sum([x], |[x]| x - mean) / len as f64);
+            variance = rows::sum([x], |[x]| (x - mean - rest) * (x - mean - rest)) / len as f64;
+        }
+        let variance = variance + eps;
         let inverse = variance.sqrt().recip();
         // SAFETY: the parts belong to this group, which one thread has.
         let [out, means, spreads] =

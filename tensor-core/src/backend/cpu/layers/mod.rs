@@ -6,6 +6,7 @@
 pub mod attention;
 pub mod batch_norm;
 pub mod conv;
+pub mod distances;
 pub mod group_norm;
 pub mod narrow_keys;
 mod panels;

@@ -178,22 +178,24 @@ fn is_nan(x: &Array, key: u64) -> bool {
 
 /// How often each of 0, 1, 2 and so on occurs in a vector, in at least `len` counts. `None` if a value is negative.
 pub fn counts(values: &Array, len: usize) -> Result<Option<Array>> {
-    let (mut counts, mut len) = (filled(0i64, len)?, len);
+    let mut counts = filled(0i64, len)?;
     for start in (0..values.numel()).step_by(GRAIN) {
         let block = values.view(values.layout().slice(0, start, GRAIN.min(values.numel() - start), 1));
         for &value in block.into_cast(DType::Int64)?.contiguous()?.data::<i64>() {
-            let Ok(bin) = usize::try_from(value) else { return Ok(None) };
-            if bin >= len {
-                len = bin.saturating_add(1);
-                if len > counts.len() {
-                    let mut more = filled(0, len.max(2 * counts.len()))?;
-                    more[..counts.len()].copy_from_slice(&counts);
-                    counts = more;
-                }
+            if let Some(count) = counts.get_mut(value as usize) {
+                *count += 1;
+                continue;
             }
-            counts[bin] += 1;
+            let Ok(bin) = usize::try_from(value) else { return Ok(None) };
+            if bin >= counts.capacity() {
+                let mut more = with_room(bin.saturating_add(1).max(2 * counts.capacity()))?;
+                more.extend_from_slice(&counts);
+                counts = more;
+            }
+            counts.resize(bin, 0);
+            counts.push(1);
         }
     }
-    counts.truncate(len);
+    let len = counts.len();
     Array::from_vec(counts, &[len]).map(Some)
 }
