@@ -21,7 +21,9 @@ tests! {
             };
             let loss = if saves { checkpoint(&x, twice) } else { twice(&x) }.square().sum(..);
             let curvature = grad(&grad(&loss, &x).square().sum(..), &layer.weight);
-            (layer.zero_grad(), x.zero_grad(), loss.backward());
+            layer.zero_grad();
+            x.zero_grad();
+            loss.backward();
             ([loss, curvature, layer.weight.grad().unwrap(), x.grad().unwrap()], Generator::current())
         });
         plain.0.iter().zip(&saved.0).for_each(|(plain, saved)| assert_close!(saved, plain));

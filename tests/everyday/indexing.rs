@@ -1,3 +1,5 @@
+#![allow(clippy::needless_borrows_for_generic_args, reason = "index tensors are usually borrowed")]
+
 use crate::{assert_fails, assert_panics, tests};
 use tensor_core::{Reduce, jit, prelude::*};
 

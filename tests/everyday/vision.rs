@@ -47,7 +47,9 @@ tests! {
         let agree = |fused: Tensor<f64>, plain: Tensor<f64>| {
             let seed = plain.randn_like();
             assert_close!(fused, plain);
-            (x.zero_grad(), weight.zero_grad(), fused.backward_with(&seed));
+            x.zero_grad();
+            weight.zero_grad();
+            fused.backward_with(&seed);
             assert_close!(x.grad().unwrap(), autograd::grad_with(&plain, &seed, &x));
             weight.grad().inspect(|grad| assert_close!(grad, autograd::grad_with(&plain, &seed, &weight)));
         };

@@ -153,6 +153,7 @@ impl Plan {
     }
 
     /// For each element that the index picks, its row-major position in `x`.
+    #[allow(clippy::assign_op_pattern, reason = "the sums broadcast, which `+=` refuses")]
     #[track_caller]
     pub fn places(&self, x: &Raw) -> Result<Tensor<i64>> {
         // It refuses an integer that is out of range, and a bad step.

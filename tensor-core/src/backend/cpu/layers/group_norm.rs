@@ -10,11 +10,13 @@ use crate::error::Result;
 pub struct Kernels {
     /// From the input, the weight and the bias: the result and two statistics of each group, unless squares have left
     /// the dtype's range.
-    pub forward: fn(usize, f64, [&Array; 3]) -> Result<Option<[Array; 3]>>,
+    pub forward: Forward,
     /// From the input, the weight, those statistics and the result's gradient: the input's gradient, and each sample's
     /// share of those of the weight and of the bias.
     pub backward: fn(usize, [&Array; 5]) -> Result<[Array; 3]>,
 }
+
+type Forward = fn(usize, f64, [&Array; 3]) -> Result<Option<[Array; 3]>>;
 
 pub static KERNELS: Table<Kernels> = table!(Float, |T| Kernels {
     forward: forward::<<T as Element>::Compute>,
