@@ -10,7 +10,7 @@ use crate::tensor::{AnyTensor, Raw, Tensor};
 
 const OP: &str = "nll_loss";
 
-/// [`cross_entropy`](super::cross_entropy) for logits that have been through `log_softmax`: the mean of `-log_p` at
+/// [`cross_entropy`](crate::nn::cross_entropy) for logits that have been through `log_softmax`: the mean of `-log_p` at
 /// the labels. For other settings, see [`NllLoss`].
 ///
 /// # Panics
