@@ -20,8 +20,10 @@ pub struct Program {
     pub(super) graph: Arc<Graph>,
     pub(super) names: Names,
     /// The weights on each device that they had to be moved to.
-    placed: Arc<Mutex<HashMap<Device, Vec<(Id, Array)>>>>,
+    placed: Arc<Mutex<HashMap<Device, Weights>>>,
 }
+
+type Weights = Vec<(Id, Array)>;
 
 #[derive(Clone)]
 pub(super) struct Names {

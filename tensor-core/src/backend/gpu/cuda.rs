@@ -91,7 +91,7 @@ impl Cuda {
         let target = format!("--gpu-architecture=sm_{}", self.architecture);
         // SAFETY: the caller's. The log ends in a zero, and the binary has the size that was asked for.
         unsafe {
-            if let Err(error) = nvrtc::compile_program(program, &[&target, OPTIONS[0], OPTIONS[1]]) {
+            if let Err(error) = nvrtc::compile_program(program, &[target.as_str(), OPTIONS[0], OPTIONS[1]]) {
                 let log = nvrtc::get_program_log(program).map_err(nvrtc_failed)?;
                 let log = CStr::from_ptr(log.as_ptr()).to_string_lossy();
                 let hint = match error.0 {
