@@ -7,6 +7,7 @@ use tensor_core::nn::{self, ConvOptions, Masks};
 use tensor_core::{io, jit, optim, prelude::*};
 
 type X = Tensor<f32>;
+type Reduction = fn(&X) -> AnyTensor;
 type Named<F> = (&'static str, F);
 /// A name, the shape of the input with 0 for the axis that grows, and the op.
 type Layer = (&'static str, &'static [usize], fn(&X) -> X);
@@ -103,7 +104,7 @@ fn layers_take_memory_in_step_with_inputs_and_results() {
 #[test]
 fn views_are_not_copied_whole() {
     const LEN: usize = 3 << 20;
-    let reductions: [Named<fn(&X) -> AnyTensor>; 8] = [
+    let reductions: [Named<Reduction>; 8] = [
         ("sum", |x| x.sum(..).into()),
         ("sum of columns", |x| x.sum(0).into()),
         ("mean", |x| x.mean(..).into()),
