@@ -4,8 +4,9 @@
 #   scripts/test_devices.sh [STAGE..]   the stages pocl, stand-in and oclgrind, which need no GPU; all three by default
 #   scripts/test_devices.sh hardware    on TEST_DEVICE (default cuda), and then under compute-sanitizer for CUDA
 #
-# CONFORMANCE_DTYPES=f32,bf16,i64 shortens it. Without a GPU it needs Debian's pocl-opencl-icd, oclgrind and g++, and
-# NVRTC: `pip install nvidia-cuda-nvrtc` for the Python on the path, or NVRTC=/path/to/libnvrtc.so.13.
+# CONFORMANCE_DTYPES=f32,bf16,i64 shortens it, and leaves most other tests to the stand-in alone. FEATURES names the
+# features to build with, if not just cuda,opencl. Without a GPU it needs Debian's pocl-opencl-icd, oclgrind and g++,
+# and NVRTC: `pip install nvidia-cuda-nvrtc` for the Python on the path, or NVRTC=/path/to/libnvrtc.so.13.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=${CARGO_TARGET_DIR:-$PWD/target}/devices
@@ -15,7 +16,7 @@ declare -A binary
 while read -r path; do
     name=${path##*/}
     binary[${name%-*}]=$path
-done < <(cargo test --features cuda,opencl --no-run --message-format json-render-diagnostics \
+done < <(cargo test --features "${FEATURES:-cuda,opencl}" --no-run --message-format json-render-diagnostics \
     --test devices --test conformance --test layers --test rows | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
 
 # Runs them all, each under the command that is given, if one is.
@@ -30,8 +31,14 @@ suites() {
 pocl() {
     # PoCL keeps its own cache, and compiles each kernel once more if it is asked for the binary.
     export TEST_DEVICE=opencl OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd TENSOR_CORE_KERNEL_CACHE=
-    suites
-    [[ -v CONFORMANCE_DTYPES ]] || "${binary[devices]}" -q --ignored
+    if [[ -v CONFORMANCE_DTYPES ]]; then
+        "${binary[devices]}" -q --test-threads=1 api::
+        "${binary[rows]}" -q api::
+        "${binary[conformance]}" -q --skip memory::
+    else
+        suites
+        "${binary[devices]}" -q --ignored
+    fi
 }
 
 stand-in() {
@@ -49,7 +56,8 @@ stand-in() {
     export TEST_DEVICE=cuda STAND_IN=$folder LD_LIBRARY_PATH=$folder:${nvrtc%/*} TENSOR_CORE_KERNEL_CACHE=$folder/cache
     suites
     # Exact blocks end at their guard pages.
-    STAND_IN_REVERSED=1 TENSOR_CORE_DEVICE_CACHE=0 suites
+    export STAND_IN_REVERSED=1 TENSOR_CORE_DEVICE_CACHE=0
+    if [[ -v CONFORMANCE_DTYPES ]]; then "${binary[devices]}" -q --test-threads=1 kernels::; else suites; fi
 }
 
 oclgrind() {

@@ -14,6 +14,7 @@ pages! {
     autograd: "docs/autograd.md",
     defining_ops: "docs/defining-ops.md",
     deployment: "docs/deployment.md",
+    devices: "docs/devices.md",
     dtypes: "docs/dtypes.md",
     files: "docs/files.md",
     quantized: "docs/quantized.md",

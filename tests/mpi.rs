@@ -1,4 +1,8 @@
-//! Two ranks against one process with twice the batch. The test starts itself with `mpirun`.
+//! Two ranks against one process with twice the batch. The test starts itself with `mpirun`, and runs on
+//! `TEST_DEVICE` or else on the CPU.
+
+#[path = "support/device.rs"]
+mod device;
 
 use std::process::{Command, Output};
 use tensor_core::{Result, assert_close, distributed::World, nn, optim, prelude::*};
@@ -124,9 +128,11 @@ fn main() -> Result<()> {
     }
     assert!(scenario == "train" || world.rank() == 0, "rank 1 gives up");
     world.barrier();
-    two_ranks_match_twice_the_batch(&world)?;
-    every_dtype_is_averaged_and_a_missing_gradient_is_zero(&world)?;
-    different_modules_are_refused_on_every_rank(&world);
+    device::chosen().scope(|| {
+        two_ranks_match_twice_the_batch(&world)?;
+        different_modules_are_refused_on_every_rank(&world);
+        every_dtype_is_averaged_and_a_missing_gradient_is_zero(&world)
+    })?;
     println!("rank {} passed", world.rank());
     Ok(())
 }

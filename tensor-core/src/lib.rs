@@ -78,14 +78,16 @@ pub use ops::random::{Generator, manual_seed};
 pub use ops::{Indices, Quantized, Reduce, TensorOperand, promote, to_tensor, try_to_tensor};
 pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 
-/// Defines elementwise ops as formulas for one element.
+/// Defines ops as formulas for one element, or for one row: `[T]`, a tensor's last axis.
 ///
-/// Each becomes a function on tensors that runs one fused vector loop, with broadcasting and any strides,
-/// and one more for its gradient. The first input is a `&Tensor`; the others take a tensor or a plain number.
+/// Each becomes a function on tensors that runs fused, on any device, with broadcasting and any strides, and so does its
+/// gradient. The first input is a `&Tensor`; the others take a tensor or a plain number. One that is `&mut` is written in
+/// place.
 ///
-/// A body has `let`, arithmetic, comparisons, `if`/`else`, literals, `const`s, casts, the built-in ops as
-/// methods and your own as functions. The gradient is derived from it, unless `#[grad(input = formula)]`
-/// states it; that formula may name the inputs, `out` and `grad`. `docs/defining-ops.md` has the details.
+/// A body has `let`, assignment, arithmetic, comparisons, `if`/`else`, `for` over literals, `const`s, casts, a row's
+/// reductions, the built-in ops as methods and your own as functions. The gradient is derived from it, unless
+/// `#[grad(input = formula)]` states it; that formula may name the inputs, the body's `let`s, `out` and `grad`.
+/// `docs/defining-ops.md` has the details.
 ///
 /// ```
 /// use tensor_core::prelude::*;
@@ -94,6 +96,11 @@ pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 ///     /// Only the branch that is taken reaches the gradient.
 ///     fn root_or_self<T: Float>(x: T) -> T {
 ///         if x > 0 { x.sqrt() } else { x }
+///     }
+///
+///     fn standardize<T: Float>(x: [T]) -> [T] {
+///         let centred = x - x.mean();
+///         centred * centred.square().mean().rsqrt()
 ///     }
 ///
 ///     #[grad(x = grad, scale = 0)]

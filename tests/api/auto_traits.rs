@@ -17,7 +17,7 @@ fn public_types_keep_their_auto_traits() {
         Keep<i32>, Step<std::ops::RangeFull, i32>, cpu::Level, autograd::GradCheck,
         io::Entry, io::Reader, io::SaveOptions, jit::Input<f32>, jit::Program,
         f8e4m3, f8e5m2, tensor_core::Quantization, tensor_core::Quantized,
-        optim::Adam, optim::AdamW, optim::Sgd, optim::Schedule,
+        optim::Adam, optim::AdamW, optim::Sgd, optim::Schedule, optim::RmsProp, optim::Custom, Device, tensor_core::Stats,
         nn::Activation, nn::AvgPool1d, nn::AvgPool2d, nn::BatchNorm<f32>, nn::BatchNormBuilder<f32>,
         nn::BceWithLogitsLoss, nn::Buffer<f32>, nn::Conv1d<f32>, nn::Conv2d<f32>, nn::ConvBuilder<nn::Conv2d<f32>>,
         nn::ConvOptions, nn::CrossEntropyLoss, nn::Dropout, nn::Embedding<f32>, nn::Gru<f32>, nn::KvCache<f32>,

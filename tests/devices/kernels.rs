@@ -186,3 +186,30 @@ fn clipping_sums_squares() {
         vec![Tensor::new(norm as f32), leaves[0].grad().unwrap(), leaves[1].grad().unwrap()]
     });
 }
+
+#[test]
+fn rows_with_their_summed_gradients() {
+    define_ops! {
+        fn mix<T: Float>(x: [T], weight: [T], at: i64, scale: T) -> [T] { (x - x.max()) * weight + x[at] * scale * x.sum() }
+        fn centre(x: &mut [f32], least: &mut f32) { *least += x.min(); *x -= *least; }
+    }
+    assert_equal_on_both(|| {
+        let mut all = Vec::new();
+        for x in [whole::<f32>(&[130, 3]), whole(&[2, 1100]), whole(&[9, 5]).t()] {
+            // With no ties, all is exact.
+            let [rows, len] = x.dims();
+            let x = (x + Tensor::<f32>::arange(0, len, 1).eq(1).float() * 9).with_grad();
+            let (weight, scale) = (whole::<f32>(&[len]).with_grad(), whole::<f32>(&[1]).with_grad());
+            all.extend(with_gradients(
+                mix(&x, &weight, Tensor::<i64>::randint(0, len, [rows]), &scale),
+                &[&x, &weight, &scale],
+            ));
+            let (mut own, mut least) = (x.detach() + 1, whole::<f32>(&[rows]));
+            centre(&mut own, &mut least);
+            all.extend([own, least, x.detach().t().contiguous().softmax(0).argmax(0).float()]);
+        }
+        all
+    });
+    let x = Tensor::<f32>::ones([2, 3]).to(gpu());
+    assert!(message(|| mix(&x, 1, Tensor::<i64>::new([0, i64::MAX]).to(gpu()), 1).to_vec()).contains("out of range"));
+}

@@ -1,7 +1,7 @@
 //! Users' optimizers, and the settings of ours that leave a term out.
 
 use crate::support::{assert_fails, on_device};
-use tensor_core::optim::{Adam, AdamW, Custom, RmsProp, Rule, Sgd, Step};
+use tensor_core::optim::{Adam, AdamW, Custom, Parameter, RmsProp, Rule, Sgd};
 use tensor_core::{nn, prelude::*};
 
 struct Momentum(f64);
@@ -10,7 +10,7 @@ impl Rule for Momentum {
     const NAME: &str = "Momentum";
     const STATE: &[&str] = &["velocity"];
 
-    fn update<T: Float>(&self, step: Step<T>) {
+    fn update<T: Float>(&self, step: Parameter<T>) {
         assert!(self.0 >= 0.0, "{} is unlucky at step {}", step.key, step.count);
         step.state[0] = &step.state[0] * self.0 + (step.grad + &*step.weight * step.weight_decay).wide();
         *step.weight -= step.state[0].cast::<T>() * step.learning_rate;

@@ -163,6 +163,22 @@ fn rows_take_different_arms() {
 }
 
 #[test]
+fn a_condition_may_be_one_for_all_rows() {
+    define_ops! {
+        fn chosen(x: [f32], y: f32, sums: bool, scale: f32) -> (f32, f32) {
+            (if sums { x.sum() } else { 0 } + if sums { scale } else { 1 }, if sums { y } else { scale })
+        }
+    }
+    on_device(|| {
+        let (x, y) = (Tensor::<f32>::ones([3, 700, 8]).narrow(1, 0, 650), Tensor::<f32>::rand([3, 650]));
+        for sums in [Tensor::new(true), Tensor::new(false), Tensor::new([[true], [false], [false]])] {
+            let (first, second) = chosen(&x, &y, &sums, 2);
+            assert!(first.equal(&sums.if_else::<f32>(10, 1).expand([3, 650])) && second.equal(&sums.if_else(&y, 2)));
+        }
+    });
+}
+
+#[test]
 fn reductions_in_every_real_dtype() {
     fn check<T: Real>() {
         for shape in [[20, 5], [3, 2200]] {

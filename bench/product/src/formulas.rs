@@ -31,6 +31,12 @@ define_ops! {
 }
 
 fn main() -> tensor_core::Result<()> {
+    // A process that has traced an op finds its compiled loop again, so another one loads it.
+    if let [_, path, name, len] = &Vec::from_iter(std::env::args())[..] {
+        let (program, x) = (jit::Program::load(path)?, leaf::<f32>(&[len.parse().expect("a length")]).detach());
+        report(&format!("loaded {name} {len}"), || program.run(&[x.clone().into()]));
+        return Ok(());
+    }
     ops::<f32>();
     ops::<bf16>();
     let path = std::env::temp_dir().join(format!("formulas-{}.onnx", std::process::id()));
@@ -38,9 +44,9 @@ fn main() -> tensor_core::Result<()> {
         let x = leaf::<f32>(&[len]).detach();
         for (name, op) in [("gelu", gelu as fn(&_) -> _), ("huber", huber), ("polynomial", polynomial)] {
             jit::trace(jit::Input::new(&x), op)?.save(&path)?;
-            let (program, inputs) = (jit::Program::load(&path)?, [x.clone().into()]);
             report(&format!("compiled {name} {len}"), || op(&x));
-            report(&format!("loaded {name} {len}"), || program.run(&inputs));
+            let mut other = std::process::Command::new(std::env::current_exe().expect("it is running"));
+            assert!(other.arg(&path).args([name, &len.to_string()]).status().is_ok_and(|status| status.success()));
         }
     }
     _ = std::fs::remove_file(path);

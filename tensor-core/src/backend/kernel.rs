@@ -22,6 +22,8 @@ pub struct Kernel {
     pub(super) forward: Option<Loop>,
     /// For bf16 arithmetic, a loop that converts as it goes.
     forward_bf16: Option<Loop>,
+    /// For an optimizer's step, a loop that needs no copy of what it writes.
+    in_place: Option<Loop>,
     /// The gradients of all inputs, and of the first alone: the others are often plain numbers.
     backward: Option<[Loop; 2]>,
     pub(crate) record_forward: fn(&Tape),
@@ -85,6 +87,7 @@ impl Kernel {
         Kernel {
             info,
             forward: Some(Loop::of::<Forward<F, Compute>>(widest)),
+            in_place: None,
             forward_bf16: if all_bf16 && info.basic {
                 Some(Loop::of::<Bf16Pairs<F, Compute>>(Level::Avx512))
             } else {
@@ -106,6 +109,7 @@ impl Kernel {
             info: <F as Formula<G>>::INFO,
             forward: None,
             forward_bf16: None,
+            in_place: None,
             backward: None,
             record_forward: record_forward::<F, Compute>,
             record_backward: Some(record_backward::<F, Compute>),
@@ -115,6 +119,12 @@ impl Kernel {
     #[inline(always)]
     fn body(&self) -> &Loop {
         self.forward.as_ref().expect("the op is elementwise")
+    }
+
+    /// For a built-in op whose results are the new values of its first inputs, and that never runs twice for the baseline.
+    pub(crate) const fn in_place<F: Compilable<G>, G>(self) -> Kernel {
+        assert!(self.info.signature.written + 1 == 1 << self.info.results.len());
+        Kernel { in_place: Some(Loop::of::<Forward<F, G, true>>(Level::Avx2)), ..self }
     }
 
     /// For the kernel of `exp`: where it computes in f32, its forward loop is the one that is written by hand.
@@ -148,7 +158,8 @@ impl Kernel {
         'results: for (j, kind) in result_kinds.iter().enumerate() {
             for (i, input) in inputs.iter_mut().enumerate() {
                 // An input that is `&mut` is for its own new value alone.
-                let is_free = written >> i & 1 == 0 || j == returned + (written & ((1 << i) - 1)).count_ones() as usize;
+                let is_free = written == 0
+                    || written >> i & 1 == 1 && j == returned + (written & ((1 << i) - 1)).count_ones() as usize;
                 // The clone makes the array shared, so no second result takes it.
                 if let Input::Owned(array) = input
                     && is_free
@@ -177,9 +188,15 @@ impl Kernel {
             )?;
             return Ok(results);
         }
+        let is_dense = |array: &Array| array.layout().is_contiguous() && same_shape(array.shape(), shape);
+        let in_place = self.in_place.as_ref().filter(|_| {
+            overwritten == written
+                && result_kinds.iter().all(|kind| !kind.is_narrow)
+                && inputs.iter().filter_map(Input::array).all(is_dense)
+        });
         let mut operands = SmallVec::<[Column; 8]>::new();
         for (i, (input, kind)) in inputs.iter().zip(*input_kinds).enumerate() {
-            operands.push(input.operand(kind, shape, overwritten >> i & 1 == 1));
+            operands.push(input.operand(kind, shape, overwritten >> i & 1 == 1 && in_place.is_none()));
         }
         for result in &results {
             operands.push(Column { source: Source::Result(result), kind: result.kind().compute() });
@@ -190,7 +207,7 @@ impl Kernel {
             operands.iter_mut().for_each(|operand| operand.kind = result_kinds[0]);
         }
         // SAFETY: `Forward` takes the inputs and then the results, and `operand` checked the inputs.
-        let flags = unsafe { elementwise::run(direct.unwrap_or(self.body()), &results[0], &operands) };
+        let flags = unsafe { elementwise::run(direct.or(in_place).unwrap_or(self.body()), &results[0], &operands) };
         drop(operands);
         if flags & ZERO_DIVISOR == 0 || lenient { Ok(results) } else { Err(Check::Divisor.error(0, 0)) }
     }

@@ -43,12 +43,9 @@ pub trait Element:
     message = "this op needs a number dtype, but the dtype is `{Self}`",
     note = "cast first, as in `.long()` or `.float()`; masks combine with `&`, `|`, `^` and `!`"
 )]
-pub trait Number: Element<Compute: Arithmetic, Wide = <Self as Number>::WideNumber> {
+pub trait Number: Element<Compute: Arithmetic> {
     /// The dtype of a real part or a magnitude: f32 for `Complex<f32>`, and a real dtype itself.
     type Part: Real;
-    /// `Wide`, known to be of this class, like those of the classes below.
-    #[doc(hidden)]
-    type WideNumber: Number;
 }
 
 /// The dtypes that have an order: all but the complex ones.
@@ -77,7 +74,7 @@ pub trait Real: Number<Part = Self> + Ordered + Element<Compute: RealMath> {}
     message = "this op needs an integer dtype, but the dtype is `{Self}`",
     note = "cast first, as in `.long()`"
 )]
-pub trait Integer: Real + Number<WideNumber = Self> + Bitwise + Element<Compute: Shift> + Ord {}
+pub trait Integer: Real + Bitwise + Element<Compute: Shift, Wide = Self> + Ord {}
 
 /// The dtypes that can be leaves: the [`Float`]s and complex numbers.
 #[diagnostic::on_unimplemented(
@@ -85,7 +82,7 @@ pub trait Integer: Real + Number<WideNumber = Self> + Bitwise + Element<Compute:
     note = "cast first, as in `.float()`; to divide integers, use `floor_divide`"
 )]
 pub trait Differentiable:
-    Number<Part = <Self as Differentiable>::FloatPart, WideNumber = <Self as Differentiable>::WideDifferentiable>
+    Number<Part = <Self as Differentiable>::FloatPart>
     + Element<Sum = Self, Compute: Analytic>
     + Add<Output = Self>
     + Sub<Output = Self>
@@ -96,8 +93,6 @@ pub trait Differentiable:
     /// `Part`, known to be a float. A bound on `Part` itself would be a cycle.
     #[doc(hidden)]
     type FloatPart: Float;
-    #[doc(hidden)]
-    type WideDifferentiable: Differentiable;
     /// `i`, and 0 for a real dtype.
     #[doc(hidden)]
     const UNIT: Self;
@@ -109,10 +104,7 @@ pub trait Differentiable:
     note = "cast first, as in `.float()`; of complex numbers take `.abs()` or `.real()`"
 )]
 pub trait Float:
-    Real
-    + Differentiable<FloatPart = Self, WideDifferentiable = <Self as Float>::WideFloat>
-    + Element<Compute: FloatMath>
-    + Into<f64>
+    Real + Differentiable<FloatPart = Self> + Element<Compute: FloatMath, Wide = <Self as Float>::WideFloat> + Into<f64>
 {
     /// The least finite value.
     const MIN: Self;
@@ -124,6 +116,7 @@ pub trait Float:
     /// The narrowest complex dtype that holds it.
     #[doc(hidden)]
     type Complex: Differentiable;
+    /// `Wide`, known to be a float. A second such link, through another class, crashes rustdoc on a field of `T::Wide`.
     #[doc(hidden)]
     type WideFloat: Float<WideFloat = Self::WideFloat>;
 }

@@ -176,8 +176,11 @@ impl Text for Map {
         let results = tape.inline(&map.formula, &Vec::from_iter(0..map.inputs.len()), &|_, _| None);
         results.into_iter().for_each(|result| tape.add_result(result));
         map.formula = tape.finish();
-        // A user's op may have the name of one of ours.
-        let ours = built_in(&map.name, &map.inputs).map(Kernel::traced);
-        Ok(ours.filter(|ours| ours.to_text() == map.to_text()).unwrap_or(map))
+        // Only the formula tells two ops of one name apart.
+        let (mut known, text) = (
+            built_in(&name, &map.inputs).into_iter().chain(Kernel::introduced(&name)).map(Kernel::traced),
+            map.to_text(),
+        );
+        Ok(known.find(|known| known.to_text() == text).unwrap_or(map))
     }
 }

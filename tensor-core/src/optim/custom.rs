@@ -26,8 +26,8 @@ use std::sync::Arc;
 ///     const NAME: &str = "Lion";
 ///     const STATE: &[&str] = &["exp_avg"];
 ///
-///     fn update<T: Float>(&self, step: optim::Step<T>) {
-///         lion(step.weight, &mut step.state[0], step.grad, step.learning_rate);
+///     fn update<T: Float>(&self, parameter: optim::Parameter<T>) {
+///         lion(parameter.weight, &mut parameter.state[0], parameter.grad, parameter.learning_rate);
 ///     }
 /// }
 ///
@@ -43,7 +43,7 @@ pub trait Rule: Send + Sync + 'static {
     const STATE: &'static [&'static str];
 
     /// Writes the new weight and state. It runs inside `no_grad`, once for each parameter that has a gradient.
-    fn update<T: Float>(&self, step: Step<'_, T>);
+    fn update<T: Float>(&self, parameter: Parameter<'_, T>);
 }
 
 /// One parameter in one step.
@@ -52,7 +52,7 @@ pub trait Rule: Send + Sync + 'static {
 /// last axis.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Step<'a, T: Float> {
+pub struct Parameter<'a, T: Float> {
     /// The parameter's path, or the first of a tied one's.
     pub key: &'a str,
     /// Its values.
@@ -94,8 +94,8 @@ fn run<R: Rule, T: Float>(
     let (mut weight, mut state) =
         (take(value).typed::<T>(), Vec::from_iter(moments.iter_mut().map(|moment| take(moment).typed())));
     let (learning_rate, weight_decay) = (settings[LEARNING_RATE], settings[WEIGHT_DECAY]);
-    let step = Step { key, weight: &mut weight, grad, state: &mut state, count, learning_rate, weight_decay };
-    let outcome = catch_unwind(AssertUnwindSafe(|| no_grad(|| rule.update(step))));
+    let parameter = Parameter { key, weight: &mut weight, grad, state: &mut state, count, learning_rate, weight_decay };
+    let outcome = catch_unwind(AssertUnwindSafe(|| no_grad(|| rule.update(parameter))));
     *value = weight.raw.array;
     moments.iter_mut().zip(state).for_each(|(moment, tensor)| *moment = tensor.raw.array);
     outcome.unwrap_or_else(|panic| resume_unwind(panic));

@@ -28,7 +28,7 @@ pub(crate) mod wide;
 
 pub use adam::{Adam, AdamW};
 pub use clip::{clip_grad_norm, clip_grad_value};
-pub use custom::{Custom, Rule, Step};
+pub use custom::{Custom, Parameter, Rule};
 pub use rmsprop::RmsProp;
 pub use schedule::Schedule;
 pub use sgd::Sgd;

@@ -86,18 +86,16 @@ fn classes(row: &Row) -> TokenStream {
                 type AsFloat = #as_float;
                 type AsDifferentiable = #as_differentiable;
             },
-            "Number" => quote!(type Part = #part; type WideNumber = #compute;),
+            "Number" => quote!(type Part = #part;),
             "Differentiable" if *family == Complex => {
-                quote!(type FloatPart = #part; type WideDifferentiable = Self; const UNIT: Self = Self::new(0.0, 1.0);)
+                quote!(type FloatPart = #part; const UNIT: Self = Self::new(0.0, 1.0);)
             }
             "Differentiable" if *bytes < 4 => quote!(
                 type FloatPart = Self;
-                type WideDifferentiable = #compute;
                 const UNIT: Self = Self::ZERO;
             ),
             "Differentiable" => quote!(
                 type FloatPart = Self;
-                type WideDifferentiable = Self;
                 const UNIT: Self = 0.0;
             ),
             "Float" => quote! {

@@ -21,12 +21,13 @@ impl Emitter<'_> {
         let (class, tuned) = (&classes[0], op.flags.tuned.iter());
         let inputs = op.inputs.iter().map(|input| self.parameter(input));
         let (result, call) = self.call(quote!(Self::kernel::<#dtype>()));
+        let in_place = (op.returned() == 0).then(|| quote!(.in_place::<#name, (<T as #private::Element>::Compute,)>()));
         let constructor = if op.has_rows() { quote!(of_rows) } else { quote!(of) };
         quote! {
             #[inline(always)]
             pub fn kernels() -> &'static #private::Table<#private::Kernel> {
                 static KERNELS: #private::Table<#private::Kernel> = crate::dtype::table!(#class, |T| {
-                    #private::Kernel::#constructor::<#name, (T,), (<T as #private::Element>::Compute,)>()#(.#tuned())*
+                    #private::Kernel::#constructor::<#name, (T,), (<T as #private::Element>::Compute,)>()#(.#tuned())* #in_place
                 });
                 &KERNELS
             }

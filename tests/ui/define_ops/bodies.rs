@@ -5,7 +5,7 @@ define_ops! {
     fn loops(x: f32) -> f32 { loop {} }
     fn matches(x: i32) -> i32 { match x { _ => 1 } }
     fn returns(x: f32) -> f32 { return x }
-    fn assigns(x: f32) -> f32 { let mut y = x; y = x; y += 1; y }
+    fn assigns(x: f32) -> f32 { let y = x; y += 1; y }
     fn borrows(x: f32) -> f32 { x.pow(&x) + *x }
     fn casts(x: i32) -> f32 { x as f32 }
     fn semicolon(x: f32) -> f32 { x + 1; }

@@ -70,18 +70,21 @@ impl<T: Element, Rest: Columns> Columns for (T, Rest) {
     }
 }
 
-/// Its operands are the inputs, then the results, of their compute dtypes.
-pub struct Forward<F, G>(PhantomData<(F, G)>);
+/// Its operands are the inputs, then the results, of their compute dtypes. `IN_PLACE`, each result is where its `&mut`
+/// input is, which the compiler must know to vectorise the loop.
+pub struct Forward<F, G, const IN_PLACE: bool = false>(PhantomData<(F, G)>);
 
-impl<F: Compilable<G>, G> Body for Forward<F, G> {
+impl<F: Compilable<G>, G, const IN_PLACE: bool> Body for Forward<F, G, IN_PLACE> {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
         let notes = Notes::default();
         let mode = Lanes::<I>::new(&notes);
         // SAFETY: the operands are as described above, with `len` elements each.
         unsafe {
-            let (inputs, results) =
-                (F::Inputs::pointers(operands), F::Results::pointers(operands.add(F::Inputs::COUNT)));
+            let (inputs, results) = (
+                F::Inputs::pointers(operands),
+                F::Results::pointers(operands.add(if IN_PLACE { 0 } else { F::Inputs::COUNT })),
+            );
             let mut i = 0;
             while i < len {
                 F::Results::store(results, i, F::apply(mode, F::Inputs::load(inputs, i)));

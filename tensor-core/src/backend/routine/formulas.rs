@@ -4,9 +4,13 @@ use crate::backend::Kernel;
 use crate::dtype::DType;
 use crate::formula::{Action, Handle, Info, Instruction, Recorded, Tape};
 use crate::ir::Map;
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
 
 /// Finds the built-in op with a name and these inputs. The tables belong to a later layer.
 pub type Lookup = fn(&str, &[DType]) -> Option<&'static Kernel>;
+
+static TRACED: Mutex<BTreeMap<(&str, usize), &Kernel>> = Mutex::new(BTreeMap::new());
 
 impl Kernel {
     /// The kernel that a tape or a program points to.
@@ -28,6 +32,25 @@ impl Kernel {
     pub(crate) fn traced(&'static self) -> Map {
         let map = new_map(self.info.name, &self.ports(), self.info.inputs.len(), self.formula(false));
         Map { kernel: self.forward.and(Some(self)), ..map }
+    }
+
+    /// Notes that a trace has met the op, so that a program from a file can find its loops again.
+    pub(crate) fn introduce(&'static self) {
+        TRACED
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert((self.info.name, std::ptr::from_ref(self).addr()), self);
+    }
+
+    /// The ops of this name that traces have met.
+    pub(crate) fn introduced(name: &str) -> Vec<&'static Kernel> {
+        TRACED
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .values()
+            .copied()
+            .filter(|kernel| kernel.info.name == name)
+            .collect()
     }
 
     /// The op's results from its inputs. If they will be `differentiated`, the ops that it calls keep their stated

@@ -102,8 +102,10 @@ fn guards(formula: &Recorded, classes: &[Class], lookup: Lookup) -> Vec<Guard> {
     let mut guards: Vec<Option<Guard>> = vec![None; all.len()];
     formula.results.iter().flatten().for_each(|&result| guards[result] = Some(None));
     for (i, Instruction { action, args, .. }) in all.iter().enumerate().rev() {
-        // Whether a call fails must not depend on which rows go through a pass together.
-        let own = guards[i].flatten().filter(|_| classes[i] != Class::Uniform && !may_fail(formula, i, lookup));
+        // Whether a call fails must not depend on which rows go through a pass together. An input that was skipped would
+        // still point at other rows.
+        let may_skip = classes[i] != Class::Uniform && !matches!(action, Action::Input(_)) && !may_fail(formula, i, lookup);
+        let own = guards[i].flatten().filter(|_| may_skip);
         guards[i] = Some(own);
         let selects = matches!(action, Action::Call("if_else")) && classes[args[0]] != Class::Element;
         for (k, &arg) in args.iter().enumerate() {

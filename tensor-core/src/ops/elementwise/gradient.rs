@@ -24,7 +24,10 @@ pub enum Of {
 impl Of {
     pub fn traced(self) -> Map {
         match self {
-            Of::Kernel(kernel) => kernel.traced(),
+            Of::Kernel(kernel) => {
+                kernel.introduce();
+                kernel.traced()
+            }
             Of::Routine(routine, _) => routine.map.clone(),
         }
     }

@@ -37,8 +37,9 @@ pub use power::pow_by_number;
 pub use special::*;
 pub use transcendental::*;
 
-use super::layers::{batch_norm, dropout, loss, recurrent};
+use super::layers::{batch_norm, cross_entropy, dropout, loss, norm, recurrent};
 use super::reduce::range;
+use super::reduce::softmax;
 use crate::backend::Kernel;
 use crate::dtype::{DType, Table};
 
@@ -53,7 +54,10 @@ static TABLES: &[&Registry] = &[
     &logic::OPS,
     &transcendental::OPS,
     &batch_norm::OPS,
+    &cross_entropy::OPS,
     &dropout::OPS,
+    &norm::OPS,
+    &softmax::OPS,
     &loss::OPS,
     &recurrent::OPS,
     &composed::OPS,

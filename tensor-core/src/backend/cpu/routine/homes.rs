@@ -1,6 +1,6 @@
 //! Gives a plan's buffers their memory, so that few tiles are in use at a time and those stay in the cache.
 
-use super::machine::Op;
+use super::machine::{Instruction, Op};
 use super::plan::{Home, Id, Plan, Step};
 
 impl Home {
@@ -98,6 +98,15 @@ impl Plan {
             let width = &mut self.widths[buffer.home.region()];
             buffer.offset = free.map_or_else(|| std::mem::replace(width, *width + size), |at| taken.remove(at).2);
             taken.extend(shares.then_some((buffer.home, size, buffer.offset, last)));
+        }
+        let steps = Vec::from_iter(
+            self.buffers.iter().map(|buffer| if buffer.home == Home::Spill { 0 } else { buffer.dtype.size() }),
+        );
+        for (_, step) in self.steps() {
+            if let Step::Run { code, assembled, .. } = step {
+                let ops = code.iter().map(|&(op, id)| (op, (id, if op.takes_number() { 0 } else { steps[id] })));
+                *assembled = Instruction::assemble(&Vec::from_iter(ops));
+            }
         }
     }
 }

@@ -1,11 +1,17 @@
 //! Runs a chain of float arithmetic with its running value in registers.
 //!
-//! Each instruction works on eight vectors, so that finding the next one takes less time than the work does.
+//! Each instruction works on twelve vectors, and the commonest go in pairs, so that finding the next one takes less time
+//! than the work does.
 
-use crate::dtype::level::Level;
+use crate::dtype::Float;
+use crate::dtype::arithmetic::{Arithmetic, Order};
+use crate::dtype::convert::convert;
+use crate::dtype::level::{Baseline, Level};
+use crate::dtype::math::Analytic;
 
 /// The bytes that an instruction works on.
-pub const CHUNK: usize = 256;
+pub const CHUNK: usize = 32 * VECTORS;
+pub const VECTORS: usize = 12;
 /// The most elements in a chunk. A shorter run needs operands that are this long all the same.
 pub const LANES: usize = CHUNK / 4;
 
@@ -25,6 +31,8 @@ macro_rules! ops {
         }
 
         impl Op {
+            const ALL: &[Op] = &[$(Op::$op, Op::$splat,)* Op::Store, Op::Square, Op::Negate, Op::Abs, Op::Sqrt, Op::Mask];
+
             pub fn takes_number(self) -> bool {
                 matches!(self, $(Op::$splat)|*)
             }
@@ -41,99 +49,105 @@ macro_rules! ops {
 ops!(Load LoadNumber, Add AddNumber, Sub SubNumber, SubFrom SubFromNumber, Mul MulNumber, Div DivNumber,
     DivInto DivIntoNumber, Max MaxNumber, Min MinNumber, Then ThenNumber, Else ElseNumber);
 
-/// An instruction, with its operand at `start + row * self.row + column * self.step`.
+/// An operand at `start + row * self.row + column * self.step`.
 #[derive(Clone, Copy)]
-pub struct Bound {
-    pub op: Op,
+pub struct Operand {
     pub start: *mut u8,
     pub row: usize,
     pub step: usize,
 }
 
-/// An eighth of a chunk.
-trait Vector: Copy {
-    const LANES: usize;
-    unsafe fn splat(from: *const u8) -> Self;
-    unsafe fn add(self, other: Self) -> Self;
-    unsafe fn sub(self, other: Self) -> Self;
-    unsafe fn mul(self, other: Self) -> Self;
-    unsafe fn div(self, other: Self) -> Self;
-    /// These two have the primitives' rules for NaN and for zeros.
-    unsafe fn max(self, other: Self) -> Self;
-    unsafe fn min(self, other: Self) -> Self;
-    unsafe fn negate(self) -> Self;
-    unsafe fn abs(self) -> Self;
-    unsafe fn sqrt(self) -> Self;
-    /// `self` where a byte is not zero.
-    unsafe fn or_else(self, other: Self, bytes: *const u8) -> Self;
+/// The ops that may be the first and the second of a pair.
+pub const FIRSTS: [Op; 7] = [Op::Load, Op::Add, Op::AddNumber, Op::Sub, Op::SubNumber, Op::Mul, Op::MulNumber];
+pub const SECONDS: [Op; 7] = [Op::Store, Op::Add, Op::AddNumber, Op::Sub, Op::SubNumber, Op::Mul, Op::MulNumber];
+/// The code of the first pair. Those below are single ops.
+pub const PAIRS: u8 = Op::Mask as u8 + 1;
+
+/// One op or a pair, each with its operand. A `Then` or an `Else` has its mask as the second.
+#[derive(Clone, Copy)]
+pub struct Instruction<T> {
+    pub(super) code: u8,
+    pub operands: [T; 2],
 }
 
-macro_rules! vector {
-    ($vector:ty, $lanes:literal, |$a:ident, $b:ident, $at:ident| $splat:expr, [$($two:ident: $of_two:expr),*], [$($one:ident: $of_one:expr),*], $select:expr) => {
-        // SAFETY, of all these: the CPU has the level, and a pointer has a number or a byte for each lane.
-        #[allow(unused_unsafe, clippy::eq_op)]
-        impl Vector for $vector {
-            const LANES: usize = $lanes;
-
-            #[inline(always)]
-            unsafe fn splat($at: *const u8) -> Self { unsafe { $splat } }
-            $(#[inline(always)]
-            unsafe fn $two(self, $b: Self) -> Self { let $a = self; unsafe { $of_two } })*
-            $(#[inline(always)]
-            unsafe fn $one(self) -> Self { let $a = self; unsafe { $of_one } })*
-            #[inline(always)]
-            unsafe fn or_else(self, $b: Self, $at: *const u8) -> Self { let $a = self; unsafe { $select } }
+impl<T: Copy> Instruction<T> {
+    pub fn assemble(mut ops: &[(Op, T)]) -> Vec<Instruction<T>> {
+        let mut all = Vec::new();
+        while let &[(op, operand), ref rest @ ..] = ops {
+            let place = |op: Op, among: [Op; 7]| among.iter().position(|&own| own == op).map(|place| place as u8);
+            let pair = rest.first().and_then(|&(next, its)| match op {
+                Op::Mask => Some(Instruction { code: next as u8, operands: [its, operand] }),
+                _ => Some(Instruction {
+                    code: PAIRS + place(op, FIRSTS)? * 7 + place(next, SECONDS)?,
+                    operands: [operand, its],
+                }),
+            });
+            ops = &rest[usize::from(pair.is_some())..];
+            all.push(pair.unwrap_or(Instruction { code: op as u8, operands: [operand; 2] }));
         }
-    };
-}
-
-macro_rules! portable {
-    ($($float:ty: $lanes:literal),*) => {$(
-        vector!([$float; $lanes], $lanes, |a, b, at| [at.cast::<$float>().read(); $lanes],
-            [add: each(|l| a[l] + b[l]), sub: each(|l| a[l] - b[l]), mul: each(|l| a[l] * b[l]), div: each(|l| a[l] / b[l]),
-                max: each(|l| if a[l] < b[l] || b[l].is_nan() { b[l] } else { a[l] }),
-                min: each(|l| if a[l] > b[l] || b[l].is_nan() { b[l] } else { a[l] })],
-            [negate: each(|l| -a[l]), abs: each(|l| a[l].abs()), sqrt: each(|l| a[l].sqrt())],
-            each(|l| if at.add(l).read() != 0 { a[l] } else { b[l] }));
-    )*};
-}
-portable!(f32: 8, f64: 4);
-
-#[inline(always)]
-fn each<T: Copy + Default, const N: usize>(lane: impl Fn(usize) -> T) -> [T; N] {
-    let mut lanes = [T::default(); N];
-    for (l, value) in lanes.iter_mut().enumerate() {
-        *value = lane(l);
+        all
     }
-    lanes
+
+    #[inline(always)]
+    pub fn with<U>(&self, operands: [U; 2]) -> Instruction<U> {
+        Instruction { code: self.code, operands }
+    }
 }
 
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use super::{Bound, Vector};
-    use std::arch::x86_64::*;
+pub type Bound = Instruction<Operand>;
 
-    vector!(__m256, 8, |a, b, at| _mm256_set1_ps(at.cast::<f32>().read()),
-        [add: _mm256_add_ps(a, b), sub: _mm256_sub_ps(a, b), mul: _mm256_mul_ps(a, b), div: _mm256_div_ps(a, b),
-            max: _mm256_blendv_ps(_mm256_max_ps(b, a), b, _mm256_cmp_ps::<_CMP_UNORD_Q>(b, b)),
-            min: _mm256_blendv_ps(_mm256_min_ps(b, a), b, _mm256_cmp_ps::<_CMP_UNORD_Q>(b, b))],
-        [negate: _mm256_xor_ps(a, _mm256_set1_ps(-0.0)), abs: _mm256_andnot_ps(_mm256_set1_ps(-0.0), a), sqrt: _mm256_sqrt_ps(a)],
-        _mm256_blendv_ps(b, a, _mm256_castsi256_ps(_mm256_slli_epi32::<31>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(at.cast()))))));
-    vector!(__m256d, 4, |a, b, at| _mm256_set1_pd(at.cast::<f64>().read()),
-        [add: _mm256_add_pd(a, b), sub: _mm256_sub_pd(a, b), mul: _mm256_mul_pd(a, b), div: _mm256_div_pd(a, b),
-            max: _mm256_blendv_pd(_mm256_max_pd(b, a), b, _mm256_cmp_pd::<_CMP_UNORD_Q>(b, b)),
-            min: _mm256_blendv_pd(_mm256_min_pd(b, a), b, _mm256_cmp_pd::<_CMP_UNORD_Q>(b, b))],
-        [negate: _mm256_xor_pd(a, _mm256_set1_pd(-0.0)), abs: _mm256_andnot_pd(_mm256_set1_pd(-0.0), a), sqrt: _mm256_sqrt_pd(a)],
-        _mm256_blendv_pd(b, a, _mm256_castsi256_pd(_mm256_slli_epi64::<63>(_mm256_cvtepu8_epi64(_mm_loadu_si32(at))))));
-
-    #[target_feature(enable = "avx2")]
-    pub unsafe fn run(is_f64: bool, code: &[Bound], rows: usize, columns: usize) {
-        // SAFETY: the caller's.
-        unsafe {
-            if is_f64 {
-                super::execute::<__m256d>(code, rows, columns)
-            } else {
-                super::execute::<__m256>(code, rows, columns)
+/// Without AVX2, each op is a plain loop over a chunk in memory, which is quick to compile.
+unsafe fn portable<T: Float + Arithmetic + Order + Analytic>(code: &[Bound], rows: usize, columns: usize) {
+    let (lanes, mut value) = (CHUNK / size_of::<T>(), [T::default(); LANES]);
+    let (value, last) = (&mut value[..lanes], columns.saturating_sub(lanes));
+    for (row, column) in
+        (0..rows).flat_map(|row| (0..last).step_by(lanes).chain([last]).map(move |column| (row, column)))
+    {
+        for Instruction { code, operands } in code {
+            let [a, b] = operands.map(|operand| operand.start.wrapping_add(row * operand.row + column * operand.step));
+            for (op, at) in [(op_of(*code, false), a), (op_of(*code, true), b)] {
+                let (op, mut repeated) = (Op::ALL[usize::from(op)], [T::default(); LANES]);
+                // SAFETY: the caller's.
+                unsafe {
+                    let other = match op {
+                        Op::Mask => continue,
+                        Op::Store => {
+                            at.cast::<T>().copy_from_nonoverlapping(value.as_ptr(), lanes);
+                            continue;
+                        }
+                        _ if op.takes_number() => {
+                            repeated.fill(at.cast::<T>().read());
+                            &repeated[..lanes]
+                        }
+                        Op::Square | Op::Negate | Op::Abs | Op::Sqrt => &repeated[..lanes],
+                        _ => std::slice::from_raw_parts(at.cast::<T>(), lanes),
+                    };
+                    macro_rules! each {
+                        (|$a:pat_param, $b:pat_param, $l:pat_param| $new:expr) => {
+                            for (l, (value, &other)) in value.iter_mut().zip(other).enumerate() {
+                                let ($a, $b, $l) = (*value, other, l);
+                                *value = $new;
+                            }
+                        };
+                    }
+                    match op.with_number() {
+                        Op::LoadNumber => each!(|_, y, _| y),
+                        Op::AddNumber => each!(|x, y, _| x + y),
+                        Op::SubNumber => each!(|x, y, _| x - y),
+                        Op::SubFromNumber => each!(|x, y, _| y - x),
+                        Op::MulNumber => each!(|x, y, _| x * y),
+                        Op::DivNumber => each!(|x, y, _| x / y),
+                        Op::DivIntoNumber => each!(|x, y, _| y / x),
+                        Op::MaxNumber => each!(|x, y, _| x.larger(y)),
+                        Op::MinNumber => each!(|x, y, _| x.smaller(y)),
+                        Op::ThenNumber => each!(|x, y, l| if b.add(l).read() != 0 { x } else { y }),
+                        Op::ElseNumber => each!(|x, y, l| if b.add(l).read() != 0 { y } else { x }),
+                        Op::Square => each!(|x, _, _| x * x),
+                        Op::Negate => each!(|x, _, _| -x),
+                        Op::Abs => each!(|x, _, _| convert(x.magnitude::<Baseline>())),
+                        _ => each!(|x, _, _| x.sqrt::<Baseline>()),
+                    }
+                }
             }
         }
     }
@@ -141,69 +155,25 @@ mod x86 {
 
 /// # Safety
 /// Each operand has `rows` of `columns` initialised elements, or of [`LANES`] if that is more. What is stored overlaps
-/// no other operand. A `Mask` comes before each `Then` and `Else`.
-pub unsafe fn run(is_f64: bool, code: &[Bound], rows: usize, columns: usize) {
+/// no other operand.
+pub unsafe fn run(is_f64: bool, code: &mut [Bound], rows: usize, columns: usize) {
     // SAFETY: the caller's, and the current level is one that the CPU has.
     unsafe {
         match Level::current() {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 | Level::Avx512 => x86::run(is_f64, code, rows, columns),
-            _ if is_f64 => execute::<[f64; 4]>(code, rows, columns),
-            _ => execute::<[f32; 8]>(code, rows, columns),
+            Level::Avx2 | Level::Avx512 => super::avx2::run(is_f64, code, rows, columns),
+            _ if is_f64 => portable::<f64>(code, rows, columns),
+            _ => portable::<f32>(code, rows, columns),
         }
     }
 }
 
-#[inline(always)]
-unsafe fn execute<V: Vector>(code: &[Bound], rows: usize, columns: usize) {
-    // The last chunk overlaps the one before it.
-    let (lanes, zero) = (8 * V::LANES, 0f64);
-    let last = columns.saturating_sub(lanes);
-    // SAFETY: the caller's.
-    unsafe {
-        let (mut value, mut mask) = ([V::splat((&raw const zero).cast()); 8], std::ptr::null::<u8>());
-        for row in 0..rows {
-            let mut column = 0;
-            loop {
-                for &Bound { op, start, row: down, step } in code {
-                    let at = start.wrapping_add(row.wrapping_mul(down).wrapping_add(step.wrapping_mul(column)));
-                    macro_rules! all {
-                        (|$a:pat_param, $k:pat_param| $new:expr) => { all!(@ $a, $k, $new, 0 1 2 3 4 5 6 7) };
-                        (@ $a:pat_param, $k:pat_param, $new:expr, $($i:literal)*) => {{ $(value[$i] = { let ($a, $k) = (value[$i], $i); $new };)* }};
-                    }
-                    macro_rules! cases {
-                        ($($op:ident $splat:ident: |$a:pat_param, $b:ident, $k:ident| $new:expr;)*) => {
-                            match op {
-                                $(Op::$op => all!(|$a, $k| { let $b = at.cast::<V>().add($k).read_unaligned(); $new }),
-                                Op::$splat => { let $b = V::splat(at); all!(|$a, $k| $new) })*
-                                Op::Store => all!(|a, k| { at.cast::<V>().add(k).write_unaligned(a); a }),
-                                Op::Square => all!(|a, _| a.mul(a)),
-                                Op::Negate => all!(|a, _| a.negate()),
-                                Op::Abs => all!(|a, _| a.abs()),
-                                Op::Sqrt => all!(|a, _| a.sqrt()),
-                                Op::Mask => mask = at,
-                            }
-                        };
-                    }
-                    cases! {
-                        Load LoadNumber: |_, b, _k| b;
-                        Add AddNumber: |a, b, _k| a.add(b);
-                        Sub SubNumber: |a, b, _k| a.sub(b);
-                        SubFrom SubFromNumber: |a, b, _k| b.sub(a);
-                        Mul MulNumber: |a, b, _k| a.mul(b);
-                        Div DivNumber: |a, b, _k| a.div(b);
-                        DivInto DivIntoNumber: |a, b, _k| b.div(a);
-                        Max MaxNumber: |a, b, _k| a.max(b);
-                        Min MinNumber: |a, b, _k| a.min(b);
-                        Then ThenNumber: |a, b, k| a.or_else(b, mask.add(k * V::LANES));
-                        Else ElseNumber: |a, b, k| b.or_else(a, mask.add(k * V::LANES));
-                    }
-                }
-                if column == last {
-                    break;
-                }
-                column = last.min(column.wrapping_add(lanes));
-            }
-        }
-    }
+/// The first or the second op of an instruction, or `Mask`, which does nothing, if it has none.
+pub const fn op_of(code: u8, second: bool) -> u8 {
+    (match code.checked_sub(PAIRS) {
+        None if second => Op::Mask,
+        None => Op::ALL[code as usize],
+        Some(pair) if second => SECONDS[pair as usize % 7],
+        Some(pair) => FIRSTS[pair as usize / 7],
+    }) as u8
 }

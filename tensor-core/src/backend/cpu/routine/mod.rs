@@ -4,6 +4,8 @@
 //! registers, and every other primitive in its own compiled loop. A row is cut into pieces at places that depend on its
 //! length alone, so its result depends neither on the other rows nor on strides or threads.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod blocks;
 mod homes;
 mod machine;
@@ -63,6 +65,8 @@ struct Job<'a> {
     pieces: usize,
     /// Whether the threads share each row, in place of taking their own.
     shares_rows: bool,
+    /// Whether the operands are too large for a core's own caches.
+    streams: bool,
     /// The first bad index with its row's group, or a zero divisor.
     fault: Mutex<Option<(usize, u64)>>,
     refused: Mutex<Option<Error>>,
@@ -123,7 +127,8 @@ pub fn run(call: &mut Call) -> Result<()> {
     };
     let results: SmallVec<[_; 4]> = totals.iter().enumerate().map(result).collect();
     let abreast = (0..layouts.len()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
-    let group = (TILE / len.max(1)).max(if abreast { ABREAST } else { 1 }).min(space.sizes[1]);
+    let group =
+        (if len < PACKED { *T1 } else { *T2 } / len.max(1)).max(if abreast { ABREAST } else { 1 }).min(space.sizes[1]);
     let (packed, keeps) = (len < PACKED, group * len <= KEPT);
 
     let mut key = SmallVec::<[u8; 24]>::from_slice(&[packed.into(), keeps.into(), (len == 0).into()]);
@@ -199,6 +204,7 @@ pub fn run(call: &mut Call) -> Result<()> {
         piece,
         pieces,
         shares_rows,
+        streams: rows * len >= 1 << 18,
         fault,
         refused,
     };
@@ -226,3 +232,10 @@ pub fn run(call: &mut Call) -> Result<()> {
     }
     Ok(())
 }
+
+fn env(n: &str, d: usize) -> usize {
+    std::env::var(n).map_or(d, |v| v.parse().unwrap())
+} // TUNE
+static T1: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| env("T1", TILE)); // TUNE
+static T2: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| env("T2", TILE)); // TUNE
+static PRE: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| env("PRE", 1) == 1); // TUNE

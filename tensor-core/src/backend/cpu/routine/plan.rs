@@ -1,7 +1,7 @@
 //! Turns a schedule into steps on buffers.
 
 use super::blocks::{self, Block};
-use super::machine::Op;
+use super::machine::{self, Op};
 use crate::backend::cpu::cast::{CASTS, staging};
 use crate::backend::cpu::loops::Loop;
 use crate::backend::routine::formulas::{Lookup, callee};
@@ -76,10 +76,14 @@ pub enum Step {
     Run {
         is_f64: bool,
         code: Vec<(Op, Id)>,
+        /// The same for the machine, once the plan is settled. Each buffer has the bytes of its step along a row.
+        assembled: Vec<machine::Instruction<(Id, usize)>>,
     },
     Call {
         body: Loop,
         operands: Vec<Id>,
+        /// Whether it is a function of a float that takes far longer than its loads and stores.
+        costly: bool,
     },
     /// A row of several pieces goes through `partial`, which `again` folds.
     Fold {
@@ -264,7 +268,8 @@ impl Planner<'_> {
             "neg" => Op::Negate,
             "abs" => Op::Abs,
             "sqrt" => Op::Sqrt,
-            "if_else" => Op::Then,
+            // A uniform mask is one bool, where the machine would read a run of them.
+            "if_else" if self.schedule.classes[at] != Class::Uniform => Op::Then,
             _ => return None,
         };
         is_real.then_some(op)
@@ -350,7 +355,7 @@ impl Planner<'_> {
             .chain([apply.unwrap_or((op, to)), (Op::Store, to)]);
         match self.steps.last_mut() {
             Some(Step::Run { code, .. }) if running.is_some() => code.extend(new),
-            _ => self.steps.push(Step::Run { is_f64, code: new.collect() }),
+            _ => self.steps.push(Step::Run { is_f64, code: new.collect(), assembled: Vec::new() }),
         }
         self.running = Some(at);
     }
@@ -370,16 +375,20 @@ impl Planner<'_> {
                 let mut from = self.dense(args[0]);
                 if is_staged {
                     let wide = self.fresh(DType::Float32, self.over);
-                    self.push(Step::Call { body, operands: vec![from, wide] });
+                    self.push(Step::Call { body, operands: vec![from, wide], costly: false });
                     (body, from) = (staging(Kind::of(dtype)).1, wide);
                 }
-                Step::Call { body, operands: vec![from, self.define(at)] }
+                Step::Call { body, operands: vec![from, self.define(at)], costly: false }
             }
             _ => {
                 let body = callee(&self.schedule.formula, at, self.lookup).and_then(|kernel| kernel.forward);
                 let mut operands: Vec<Id> = args.iter().map(|&arg| self.dense(arg)).collect();
                 operands.push(self.define(at));
-                Step::Call { body: body.expect("the formula is sound"), operands }
+                Step::Call {
+                    body: body.expect("the formula is sound"),
+                    operands,
+                    costly: dtype.is_float() && matches!(action, Action::Call("exp" | "log" | "tanh" | "erf")),
+                }
             }
         };
         self.push(step);

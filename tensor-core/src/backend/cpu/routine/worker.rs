@@ -1,12 +1,13 @@
 //! One thread's share of a routine.
 
 use super::blocks::{Place, Terms};
-use super::machine::{self, Bound, CHUNK, LANES, Op};
+use super::machine::{self, Bound, CHUNK, Instruction, LANES};
 use super::plan::{Home, Id, Stage, Step};
 use super::{GRAIN, Job, PIECE};
 use crate::backend::check::OF_DIVISOR;
 use crate::backend::cpu::cast::staging;
 use crate::backend::cpu::copy::{Grid, tile_copier};
+use crate::backend::cpu::elementwise::ahead::{self, Ahead};
 use crate::backend::cpu::loops::Loop;
 use crate::backend::cpu::memory::LINE;
 use crate::backend::cpu::threads;
@@ -68,13 +69,20 @@ impl<'a> Worker<'a> {
     pub unsafe fn with(job: &'a Job<'a>, part: usize, helps: Option<&Worker>, work: &mut dyn FnMut(&mut Worker)) {
         let (plan, len) = (job.plan, job.space.len());
         // A row's last piece may be longer. What is past a buffer's end takes the overrun of the machine and of a spread.
-        let pitch = if job.pieces == 1 { len } else { job.piece + LANES };
-        let padded = |count: usize| count.next_multiple_of(LANES) + LANES;
+        let pitch = if job.pieces == 1 { len } else { (job.piece + LANES).next_multiple_of(LINE) };
+        let padded = |count: usize| (count + LANES).next_multiple_of(LINE);
         let is_helped = job.shares_rows && helps.is_none();
         let tile = if is_helped { 0 } else { padded(job.group * pitch) };
         let partials = if job.pieces == 1 { 0 } else { padded(job.group * job.pieces) };
         let shared = |count: usize| if helps.is_some() { 0 } else { count };
-        let counts = [shared(padded(job.group)), shared(partials), tile, tile, padded(job.group * len), LANES];
+        let counts = [
+            shared(padded(job.group)),
+            shared(partials),
+            tile,
+            tile,
+            padded(job.group * len),
+            LANES.next_multiple_of(LINE),
+        ];
         let mut bases = [0; 7];
         (0..6).for_each(|region| bases[region + 1] = bases[region] + counts[region] * plan.widths[region]);
         let lines = (bases[6] + 2 * tile.max(padded(job.group)) + CHUNK) / LINE;
@@ -278,12 +286,20 @@ impl<'a> Worker<'a> {
                     }
                     Step::Pick { row, index, taken, to } => self.pick([row, index, taken, to]),
                     _ if columns == 0 => {}
-                    Step::Run { is_f64, ref code } => {
+                    Step::Run { is_f64, assembled: ref code, .. } => {
                         self.run(is_f64, code, if job.packed { [1, rows * columns] } else { shape })
                     }
-                    Step::Call { ref body, ref operands } => {
+                    Step::Call { ref body, ref operands, costly } => {
                         let mut places = SmallVec::<[_; 4]>::new();
                         operands.iter().for_each(|&id| places.push((self.place(id), self.slots[id].size)));
+                        if *super::PRE
+                            && costly
+                            && job.streams
+                            && over == Class::Element
+                            && self.run_ahead(body, &places)
+                        {
+                            continue;
+                        }
                         if call(body, &places, rows, columns) & ZERO_DIVISOR != 0 {
                             job.report(OF_DIVISOR, 0);
                         }
@@ -341,15 +357,39 @@ impl<'a> Worker<'a> {
     }
 
     #[inline(always)]
-    unsafe fn run(&self, is_f64: bool, code: &[(Op, Id)], [rows, columns]: [usize; 2]) {
-        let mut bound: SmallVec<[Bound; 32]> = smallvec![];
-        for &(op, id) in code {
+    unsafe fn run(&self, is_f64: bool, code: &[Instruction<(Id, usize)>], [rows, columns]: [usize; 2]) {
+        let mut bound = SmallVec::<[Bound; 24]>::new();
+        let operand = |(id, step): (Id, usize)| {
             let Place { start, row } = self.place(id);
-            let stays = op.takes_number() || self.job.plan.buffers[id].home == Home::Spill;
-            bound.push(Bound { op, start, row, step: if stays { 0 } else { self.slots[id].size } });
-        }
+            machine::Operand { start, row, step }
+        };
+        bound.extend(
+            code.iter().map(|instruction| {
+                instruction.with([operand(instruction.operands[0]), operand(instruction.operands[1])])
+            }),
+        );
         // SAFETY: the caller's; only a buffer's own memory, which is padded, has a short run.
-        unsafe { machine::run(is_f64, &bound, rows, columns) }
+        unsafe { machine::run(is_f64, &mut bound, rows, columns) }
+    }
+
+    /// Runs a costly function of one float, during which memory would be idle, and meanwhile fetches the first input's
+    /// next tile and the first result's current one. Returns whether the tile allowed that.
+    unsafe fn run_ahead(&self, body: &Loop, places: &[(Place, usize)]) -> bool {
+        let (job, count) = (self.job, self.rows * self.columns);
+        let &[(from, size), (to, _)] = places else { return false };
+        let stream = |k: usize, skip: usize| {
+            let (grid, own) = (self.grid(k, Class::Element), job.operands[k].kind.size);
+            let is_dense = grid.column == 1 && grid.row == job.space.len() && job.operands[k].total.is_none();
+            Ahead {
+                loop_size: size,
+                upcoming: grid.start.wrapping_add(skip * own),
+                size: if is_dense { own } else { 0 },
+            }
+        };
+        let is_one_run = self.rows == 1 || from.row == to.row && to.row == self.columns * size;
+        let streams = [stream(0, self.rows * job.space.len()), stream(job.first_result, 0)];
+        // SAFETY: the caller's.
+        is_one_run.then(|| unsafe { ahead::run(body, &mut [from.start, to.start], &streams, count) }).is_some()
     }
 
     unsafe fn pick(&self, ids: [Id; 4]) {
