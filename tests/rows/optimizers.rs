@@ -88,6 +88,17 @@ fn a_zero_setting_leaves_its_term_out() {
 }
 
 #[test]
+fn the_norm_of_huge_and_tiny_gradients() {
+    on_device(|| {
+        for scale in [2f64.powi(700), 2f64.powi(-700)] {
+            let x = Tensor::<f64>::zeros([2]).with_grad();
+            x.set_grad(Some(&(Tensor::new([3.0, 4.0]) * scale)));
+            assert_eq!(tensor_core::optim::clip_grad_norm(&x, 1.0), 5.0 * scale);
+        }
+    });
+}
+
+#[test]
 fn rmsprop_gives_pytorchs_steps() {
     on_device(|| {
         let all = [

@@ -27,6 +27,8 @@ const LAYERS: &[Layer] = &[
     ("batch_norm of runs", &[2, 3, 0], |x| nn::BatchNorm::new(3).forward(x)),
     ("batch_norm of columns", &[0, 8], |x| nn::BatchNorm::new(8).forward(x)),
     ("batch_norm of huge values", &[0, 8], |x| nn::BatchNorm::new(8).forward(&(x * 1e30))),
+    ("layer_norm", &[0, 32], |x| nn::LayerNorm::new(32).forward(x)),
+    ("rms_norm", &[0, 32], |x| nn::RmsNorm::new(32).forward(x)),
     ("group_norm", &[2, 4, 0], |x| nn::GroupNorm::new(2, 4).forward(x)),
     ("instance_norm", &[2, 4, 0], |x| nn::InstanceNorm::new(4).forward(x)),
     ("normalize", &[0, 8], |x| nn::normalize(x, 2, 1, 1e-12)),
@@ -166,7 +168,9 @@ fn model() -> Model {
 
 #[test]
 fn a_refused_request_changes_no_model() {
-    let changes: [Named<fn(&mut Model)>; 5] = [
+    let changes: [Named<fn(&mut Model)>; 7] = [
+        ("clip_grad_norm", |model| _ = optim::clip_grad_norm(model, 1e-3)),
+        ("clip_grad_value", |model| optim::clip_grad_value(model, 1e-3)),
         ("backward", |model| loss(model).backward()),
         ("a write", |model| no_grad(|| model.0.weight *= &model.1.weight.float())),
         ("slice_assign", |model| no_grad(|| model.0.weight.slice_assign(0, model.0.weight.slice(1)))),

@@ -5,7 +5,7 @@
 //!
 //! `planned` takes any operands. `flat` is a short cut around it for contiguous ones.
 
-pub(super) mod ahead;
+mod ahead;
 mod flat;
 mod planned;
 

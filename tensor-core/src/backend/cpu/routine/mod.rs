@@ -29,7 +29,8 @@ use smallvec::SmallVec;
 use std::sync::{Arc, Mutex, PoisonError};
 use worker::Worker;
 
-/// The elements of a piece of a row, and about those of a group of shorter rows.
+/// The elements of a piece of a row, and about those of a group of packed rows. Longer ones go twice as many together,
+/// to share the steps that are for each row.
 const PIECE: usize = 2048;
 const TILE: usize = 4096;
 /// Shorter rows than this go through a step as one run.
@@ -65,8 +66,6 @@ struct Job<'a> {
     pieces: usize,
     /// Whether the threads share each row, in place of taking their own.
     shares_rows: bool,
-    /// Whether the operands are too large for a core's own caches.
-    streams: bool,
     /// The first bad index with its row's group, or a zero divisor.
     fault: Mutex<Option<(usize, u64)>>,
     refused: Mutex<Option<Error>>,
@@ -128,7 +127,7 @@ pub fn run(call: &mut Call) -> Result<()> {
     let results: SmallVec<[_; 4]> = totals.iter().enumerate().map(result).collect();
     let abreast = (0..layouts.len()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
     let group =
-        (if len < PACKED { *T1 } else { *T2 } / len.max(1)).max(if abreast { ABREAST } else { 1 }).min(space.sizes[1]);
+        (if len < PACKED { TILE } else { 2 * TILE } / len.max(1)).max(if abreast { ABREAST } else { 1 }).min(space.sizes[1]);
     let (packed, keeps) = (len < PACKED, group * len <= KEPT);
 
     let mut key = SmallVec::<[u8; 24]>::from_slice(&[packed.into(), keeps.into(), (len == 0).into()]);
@@ -204,7 +203,6 @@ pub fn run(call: &mut Call) -> Result<()> {
         piece,
         pieces,
         shares_rows,
-        streams: rows * len >= 1 << 18,
         fault,
         refused,
     };
@@ -232,10 +230,3 @@ pub fn run(call: &mut Call) -> Result<()> {
     }
     Ok(())
 }
-
-fn env(n: &str, d: usize) -> usize {
-    std::env::var(n).map_or(d, |v| v.parse().unwrap())
-} // TUNE
-static T1: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| env("T1", TILE)); // TUNE
-static T2: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| env("T2", TILE)); // TUNE
-static PRE: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| env("PRE", 1) == 1); // TUNE

@@ -82,8 +82,6 @@ pub enum Step {
     Call {
         body: Loop,
         operands: Vec<Id>,
-        /// Whether it is a function of a float that takes far longer than its loads and stores.
-        costly: bool,
     },
     /// A row of several pieces goes through `partial`, which `again` folds.
     Fold {
@@ -375,10 +373,10 @@ impl Planner<'_> {
                 let mut from = self.dense(args[0]);
                 if is_staged {
                     let wide = self.fresh(DType::Float32, self.over);
-                    self.push(Step::Call { body, operands: vec![from, wide], costly: false });
+                    self.push(Step::Call { body, operands: vec![from, wide] });
                     (body, from) = (staging(Kind::of(dtype)).1, wide);
                 }
-                Step::Call { body, operands: vec![from, self.define(at)], costly: false }
+                Step::Call { body, operands: vec![from, self.define(at)] }
             }
             _ => {
                 let body = callee(&self.schedule.formula, at, self.lookup).and_then(|kernel| kernel.forward);
@@ -387,7 +385,6 @@ impl Planner<'_> {
                 Step::Call {
                     body: body.expect("the formula is sound"),
                     operands,
-                    costly: dtype.is_float() && matches!(action, Action::Call("exp" | "log" | "tanh" | "erf")),
                 }
             }
         };

@@ -7,7 +7,6 @@ use super::{GRAIN, Job, PIECE};
 use crate::backend::check::OF_DIVISOR;
 use crate::backend::cpu::cast::staging;
 use crate::backend::cpu::copy::{Grid, tile_copier};
-use crate::backend::cpu::elementwise::ahead::{self, Ahead};
 use crate::backend::cpu::loops::Loop;
 use crate::backend::cpu::memory::LINE;
 use crate::backend::cpu::threads;
@@ -87,14 +86,14 @@ impl<'a> Worker<'a> {
         (0..6).for_each(|region| bases[region + 1] = bases[region] + counts[region] * plan.widths[region]);
         let lines = (bases[6] + 2 * tile.max(padded(job.group)) + CHUNK) / LINE;
         let mut memory = MEMORY.try_with(|all| all.borrow_mut().pop()).ok().flatten().unwrap_or_default();
-        if memory.try_reserve_exact(lines.saturating_sub(memory.len())).is_err() {
+        let mut slots = SmallVec::<[Slot; 40]>::new();
+        if memory.try_reserve_exact(lines.saturating_sub(memory.len())).is_err() || slots.try_reserve_exact(plan.buffers.len()).is_err() {
             let error = Error::new(ErrorKind::Memory, format!("can't allocate {} bytes of scratch", lines * LINE));
             return *job.refused.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
         }
         memory.resize(memory.len().max(lines), Line([0; LINE]));
         let base = memory.as_mut_ptr().cast::<u8>();
 
-        let mut slots = SmallVec::<[Slot; 40]>::with_capacity(plan.buffers.len());
         for (id, buffer) in plan.buffers.iter().enumerate() {
             let (size, region) = (buffer.dtype.size(), buffer.home.region());
             let start = base.wrapping_add(bases[region] + buffer.offset * counts[region]);
@@ -289,17 +288,9 @@ impl<'a> Worker<'a> {
                     Step::Run { is_f64, assembled: ref code, .. } => {
                         self.run(is_f64, code, if job.packed { [1, rows * columns] } else { shape })
                     }
-                    Step::Call { ref body, ref operands, costly } => {
+                    Step::Call { ref body, ref operands } => {
                         let mut places = SmallVec::<[_; 4]>::new();
                         operands.iter().for_each(|&id| places.push((self.place(id), self.slots[id].size)));
-                        if *super::PRE
-                            && costly
-                            && job.streams
-                            && over == Class::Element
-                            && self.run_ahead(body, &places)
-                        {
-                            continue;
-                        }
                         if call(body, &places, rows, columns) & ZERO_DIVISOR != 0 {
                             job.report(OF_DIVISOR, 0);
                         }
@@ -370,26 +361,6 @@ impl<'a> Worker<'a> {
         );
         // SAFETY: the caller's; only a buffer's own memory, which is padded, has a short run.
         unsafe { machine::run(is_f64, &mut bound, rows, columns) }
-    }
-
-    /// Runs a costly function of one float, during which memory would be idle, and meanwhile fetches the first input's
-    /// next tile and the first result's current one. Returns whether the tile allowed that.
-    unsafe fn run_ahead(&self, body: &Loop, places: &[(Place, usize)]) -> bool {
-        let (job, count) = (self.job, self.rows * self.columns);
-        let &[(from, size), (to, _)] = places else { return false };
-        let stream = |k: usize, skip: usize| {
-            let (grid, own) = (self.grid(k, Class::Element), job.operands[k].kind.size);
-            let is_dense = grid.column == 1 && grid.row == job.space.len() && job.operands[k].total.is_none();
-            Ahead {
-                loop_size: size,
-                upcoming: grid.start.wrapping_add(skip * own),
-                size: if is_dense { own } else { 0 },
-            }
-        };
-        let is_one_run = self.rows == 1 || from.row == to.row && to.row == self.columns * size;
-        let streams = [stream(0, self.rows * job.space.len()), stream(job.first_result, 0)];
-        // SAFETY: the caller's.
-        is_one_run.then(|| unsafe { ahead::run(body, &mut [from.start, to.start], &streams, count) }).is_some()
     }
 
     unsafe fn pick(&self, ids: [Id; 4]) {
