@@ -68,7 +68,7 @@ def main() -> None:
             case(residual_norm, x, other, leaf(shape[1:], dtype))
             case(distil, x, other.detach().sin())
             case(quantize, other.detach().sin())
-    optimizers = {
+    optimizers: dict[str, Callable[..., torch.optim.Optimizer]] = {
         "Sgd": torch.optim.SGD,
         "Sgd with momentum": partial(torch.optim.SGD, momentum=0.9),
         "AdamW": torch.optim.AdamW,

@@ -68,7 +68,7 @@ fn an_arm_that_is_not_taken_has_no_effect_on_any_gradient() {
         fn of_rows<T: Float>(x: [T]) -> [T] { let r = x.sqrt(); if x > 0 { r } else { x + 0 * x.sum() } }
     }
     on_device(|| {
-        let ops: [fn(&Tensor<f64>) -> Tensor<f64>; 5] = [root_first, tests_the_root, one_of_two, assigned, of_rows];
+        let ops = [root_first::<f64>, tests_the_root, one_of_two, assigned, of_rows];
         for op in ops {
             let x = Tensor::<f64>::new([-1.0, 0.25]).with_grad();
             op(&x).sum(..).backward();

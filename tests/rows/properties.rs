@@ -84,7 +84,7 @@ fn a_norm_with_every_kind_of_broadcast() {
             let weights: [&[usize]; 4] = [&[len], &[a, 1, len], &[b, 1], &[1]];
             for (k, weight) in weights.into_iter().enumerate().filter(|(k, _)| len < 2000 || (i + k) % 2 == 0) {
                 let (x, residual, weight) = (leaf(&shape, i + k), leaf(&shape[k % 2..], k), leaf(weight, i));
-                let eps = (Tensor::<f64>::rand(&[&[a, b][..], &[b], &[a, 1], &[]][k][..]) + 0.5).with_grad();
+                let eps = (Tensor::<f64>::rand([&[a, b][..], &[b], &[a, 1], &[]][k]) + 0.5).with_grad();
                 let fused = || {
                     let (normal, sum) = residual_norm(&x, &residual, &weight, &eps);
                     if k == 0 { normal } else { normal * sum }

@@ -51,7 +51,8 @@ fn suite(side: usize) {
     time("matmul bf16", 3, || half.matmul(&half));
 
     let width = side / 8;
-    let mut model = nn::TransformerEncoder::<f32>::builder(width, 8).layers(4).feedforward(4 * width).dropout(0.0).build();
+    let mut model =
+        nn::TransformerEncoder::<f32>::builder(width, 8).layers(4).feedforward(4 * width).dropout(0.0).build();
     let (input, mut optimizer) = (Tensor::<f32>::randn([16, side / 16, width]), optim::AdamW::new(1e-4));
     time("training Transformer step", 3, || {
         nn::mse_loss(&model.forward(&input, &nn::Masks::causal()), &input).backward();

@@ -31,7 +31,9 @@ pub fn clip_grad_norm(module: &(impl Module + ?Sized), max_norm: f64) -> f64 {
 #[track_caller]
 pub fn clip_grad_value(module: &(impl Module + ?Sized), limit: f64) {
     assert!(limit >= 0.0, "clip_grad_value: the limit must not be negative, but it is {limit}");
-    change(&leaves(visit::tensors(module)), clamp::kernels(), &[-limit, limit]).map_err(|error| error.within("clip_grad_value")).or_panic();
+    change(&leaves(visit::tensors(module)), clamp::kernels(), &[-limit, limit])
+        .map_err(|error| error.within("clip_grad_value"))
+        .or_panic();
 }
 
 fn leaves(tensors: Vec<(String, Raw)>) -> Vec<Edge> {
@@ -42,7 +44,8 @@ fn by_norm(leaves: &[Edge], max_norm: f64) -> Result<f64> {
     let gradients = || leaves.iter().filter_map(|leaf| leaf.gradient()?).map(|gradient| wide::widen(&gradient));
     let mut norm = sum_of_squares(gradients())?.sqrt();
     // The squares of an f64 can leave its range.
-    let is_double = |leaf: &Edge| leaf.gradient().flatten().is_some_and(|gradient| gradient.dtype().part() == DType::Float64);
+    let is_double =
+        |leaf: &Edge| leaf.gradient().flatten().is_some_and(|gradient| gradient.dtype().part() == DType::Float64);
     if (norm == f64::INFINITY || norm < 1e-140) && leaves.iter().any(is_double) {
         let scale = 2f64.powi(if norm < 1.0 { 600 } else { -600 });
         let scaled = |gradient: Result<Array>| applied(mul::kernels(), gradient?.cast(DType::Float64)?, &[scale]);

@@ -16,10 +16,13 @@ use crate::dtype::{DType, Scalar};
 use crate::error::{Result, bail};
 use crate::formula::{Across, Action, Instruction};
 use smallvec::SmallVec;
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 /// The terms that a thread adds up before it adds those sums.
 const RUN: usize = 64;
+/// The reductions that share their barriers.
+const TOGETHER: usize = 2;
 
 impl Gpu {
     /// The operands of `space` are the inputs that the routine reads, and then its results. `id` tells it from others.
@@ -56,6 +59,7 @@ impl Gpu {
                 inputs: &ports,
                 has_f64: self.traits.has_f64,
                 checks: site.is_some(),
+                shared: BTreeSet::new(),
                 text: String::new(),
             };
             writer.kernel(
@@ -100,6 +104,8 @@ struct Writer<'a> {
     inputs: &'a [(DType, Class)],
     has_f64: bool,
     checks: bool,
+    /// The declarations of the memory that a group shares.
+    shared: BTreeSet<String>,
     text: String,
 }
 
@@ -137,13 +143,9 @@ impl Writer<'_> {
             (0..=rank).filter(|_| array.is_some()).for_each(|axis| _ = write!(head, ", u64 w{k}_{axis}"));
         }
         append!(head, "{}) {{", if self.text.contains("CLAIMS(") { ", GLOBAL u64* report, u64 site" } else { "" });
-        for dtype in
-            DType::ALL.iter().map(|&dtype| code(dtype)).filter(|dtype| self.text.contains(&format!("all_{dtype}[")))
-        {
-            append!(head, "SHARED {dtype} all_{dtype}[256];");
-        }
+        self.shared.iter().for_each(|arrays| append!(head, "SHARED {arrays};"));
         head += "u32 per_group = 256 / (u32)lanes, lane = THREAD / (u32)apart % (u32)lanes;
-u32 own = apart == 1 ? THREAD / (u32)lanes : THREAD % per_group;
+u32 own = apart == 1 ? THREAD / (u32)lanes : THREAD % per_group, leader = THREAD - lane * (u32)apart;
 for (u64 first = GROUP * per_group; first < rows; first += GROUPS * per_group) {
 b8 active = first + own < rows;
 u64 i1 = LEAST(first + own, rows - 1), n = active ? len : 0;\n";
@@ -234,18 +236,24 @@ u64 i1 = LEAST(first + own, rows - 1), n = active ? len : 0;\n";
         self.text += "}\n";
         folds.iter().for_each(|(at, _, _, join, _)| append!(self.text, "v{at} = {join}(v{at}, part{at});"));
         self.text += "}\n";
-        for (at, _, name, join, _) in folds {
-            append!(
-                self.text,
-                "all_{name}[THREAD] = v{at};
-SYNC();
-for (u32 left = (u32)lanes / 2; left > 0; left /= 2) {{
-if (lane < left) all_{name}[THREAD] = {join}(all_{name}[THREAD], all_{name}[THREAD + left * (u32)apart]);
-SYNC();
-}}
-v{at} = all_{name}[THREAD - lane * (u32)apart];
-SYNC();"
-            );
+        // The threads' results meet in two steps. PoCL takes minutes to compile many barriers in loops.
+        for together in folds.chunks(TOGETHER) {
+            let each = |this: &mut Self, write: &dyn Fn(usize, &str, &str) -> String| {
+                for (slot, (at, _, name, join, _)) in together.iter().enumerate() {
+                    this.shared.insert(format!("{name} all{slot}_{name}[256], some{slot}_{name}[256]"));
+                    append!(this.text, "{}", write(*at, &format!("{slot}_{name}"), join));
+                }
+            };
+            each(self, &|at, array, _| format!("all{array}[THREAD] = v{at};"));
+            self.text += "SYNC();\nif (lane < 16) {\nfor (u32 k = 16; lane + k < lanes; k += 16) {\n";
+            each(self, &|at, array, join| format!("v{at} = {join}(v{at}, all{array}[THREAD + k * (u32)apart]);"));
+            self.text += "}\n";
+            each(self, &|at, array, _| format!("some{array}[THREAD] = v{at};"));
+            self.text += "}\nSYNC();\n";
+            each(self, &|at, array, _| format!("v{at} = some{array}[leader];"));
+            self.text += "for (u32 k = 1; k < LEAST(16, lanes); k++) {\n";
+            each(self, &|at, array, join| format!("v{at} = {join}(v{at}, some{array}[leader + k * (u32)apart]);"));
+            self.text += "}\n";
         }
     }
 }

@@ -104,7 +104,8 @@ fn guards(formula: &Recorded, classes: &[Class], lookup: Lookup) -> Vec<Guard> {
     for (i, Instruction { action, args, .. }) in all.iter().enumerate().rev() {
         // Whether a call fails must not depend on which rows go through a pass together. An input that was skipped would
         // still point at other rows.
-        let may_skip = classes[i] != Class::Uniform && !matches!(action, Action::Input(_)) && !may_fail(formula, i, lookup);
+        let may_skip =
+            classes[i] != Class::Uniform && !matches!(action, Action::Input(_)) && !may_fail(formula, i, lookup);
         let own = guards[i].flatten().filter(|_| may_skip);
         guards[i] = Some(own);
         let selects = matches!(action, Action::Call("if_else")) && classes[args[0]] != Class::Element;

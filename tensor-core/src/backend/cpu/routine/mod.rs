@@ -126,8 +126,9 @@ pub fn run(call: &mut Call) -> Result<()> {
     };
     let results: SmallVec<[_; 4]> = totals.iter().enumerate().map(result).collect();
     let abreast = (0..layouts.len()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
-    let group =
-        (if len < PACKED { TILE } else { 2 * TILE } / len.max(1)).max(if abreast { ABREAST } else { 1 }).min(space.sizes[1]);
+    let group = (if len < PACKED { TILE } else { 2 * TILE } / len.max(1))
+        .max(if abreast { ABREAST } else { 1 })
+        .min(space.sizes[1]);
     let (packed, keeps) = (len < PACKED, group * len <= KEPT);
 
     let mut key = SmallVec::<[u8; 24]>::from_slice(&[packed.into(), keeps.into(), (len == 0).into()]);

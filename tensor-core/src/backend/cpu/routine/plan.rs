@@ -382,10 +382,7 @@ impl Planner<'_> {
                 let body = callee(&self.schedule.formula, at, self.lookup).and_then(|kernel| kernel.forward);
                 let mut operands: Vec<Id> = args.iter().map(|&arg| self.dense(arg)).collect();
                 operands.push(self.define(at));
-                Step::Call {
-                    body: body.expect("the formula is sound"),
-                    operands,
-                }
+                Step::Call { body: body.expect("the formula is sound"), operands }
             }
         };
         self.push(step);

@@ -87,7 +87,9 @@ impl<'a> Worker<'a> {
         let lines = (bases[6] + 2 * tile.max(padded(job.group)) + CHUNK) / LINE;
         let mut memory = MEMORY.try_with(|all| all.borrow_mut().pop()).ok().flatten().unwrap_or_default();
         let mut slots = SmallVec::<[Slot; 40]>::new();
-        if memory.try_reserve_exact(lines.saturating_sub(memory.len())).is_err() || slots.try_reserve_exact(plan.buffers.len()).is_err() {
+        if memory.try_reserve_exact(lines.saturating_sub(memory.len())).is_err()
+            || slots.try_reserve_exact(plan.buffers.len()).is_err()
+        {
             let error = Error::new(ErrorKind::Memory, format!("can't allocate {} bytes of scratch", lines * LINE));
             return *job.refused.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
         }
