@@ -211,5 +211,5 @@ fn rows_with_their_summed_gradients() {
         all
     });
     let x = Tensor::<f32>::ones([2, 3]).to(gpu());
-    assert!(message(|| mix(&x, 1, Tensor::<i64>::new([0, i64::MAX]).to(gpu()), 1).to_vec()).contains("out of range"));
+    assert!(message(|| mix(&x, 1, Tensor::<i64>::new([0, i64::MAX]), 1).to_vec()).contains("out of range"));
 }

@@ -121,10 +121,13 @@ impl Kernel {
         self.forward.as_ref().expect("the op is elementwise")
     }
 
-    /// For a built-in op whose results are the new values of its first inputs, and that never runs twice for the baseline.
+    /// For a built-in op whose results are the new values of its first inputs, that has no gradient, and that never
+    /// runs twice for the baseline. Memory bounds it.
     pub(crate) const fn in_place<F: Compilable<G>, G>(self) -> Kernel {
         assert!(self.info.signature.written + 1 == 1 << self.info.results.len());
-        Kernel { in_place: Some(Loop::of::<Forward<F, G, true>>(Level::Avx2)), ..self }
+        let [forward, in_place] =
+            [Loop::of::<Forward<F, G>>(Level::Baseline), Loop::of::<Forward<F, G, true>>(Level::Avx2)];
+        Kernel { forward: Some(forward), in_place: Some(in_place), backward: None, record_backward: None, ..self }
     }
 
     /// For the kernel of `exp`: where it computes in f32, its forward loop is the one that is written by hand.

@@ -20,9 +20,9 @@ tensor_core_macros::define_builtin_ops! {
 
 tensor_core_macros::define_ops! {
     fn descend<T: Float>(x: &mut T, m: &mut T, v: &mut T, g: T, new1: T, beta2: T, new2: T, rate: T, eps: T) {
-        *m = if new1 == 1 { g } else { *m + (g - *m) * new1 }.detach();
-        *v = plus(new2 * g * g, beta2, *v).detach();
-        *x = plus(*x, -rate, *m / (v.sqrt() + eps)).detach();
+        *m = if new1 == 1 { g } else { *m + (g - *m) * new1 };
+        *v = plus(new2 * g * g, beta2, *v);
+        *x = plus(*x, -rate, *m / (v.sqrt() + eps));
     }
 }
 

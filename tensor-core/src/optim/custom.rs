@@ -14,8 +14,8 @@ use std::sync::Arc;
 /// use tensor_core::{nn, optim, prelude::*};
 ///
 /// define_ops! {
-///     fn lion<T: Float>(weight: &mut T, momentum: &mut T::Wide, g: T, rate: T) {
-///         *weight -= rate * (0.9 * *momentum + 0.1 * g.wide()).sign().cast::<T>();
+///     fn lion<T: Float>(weight: &mut T, momentum: &mut T::Wide, g: T, rate: T, decay: T) {
+///         *weight -= rate * ((0.9 * *momentum + 0.1 * g.wide()).sign().cast::<T>() + decay * *weight);
 ///         *momentum = 0.99 * *momentum + 0.01 * g.wide();
 ///     }
 /// }
@@ -27,7 +27,7 @@ use std::sync::Arc;
 ///     const STATE: &[&str] = &["exp_avg"];
 ///
 ///     fn update<T: Float>(&self, parameter: optim::Parameter<T>) {
-///         lion(parameter.weight, &mut parameter.state[0], parameter.grad, parameter.learning_rate);
+///         lion(parameter.weight, &mut parameter.state[0], parameter.grad, parameter.learning_rate, parameter.weight_decay);
 ///     }
 /// }
 ///
@@ -99,10 +99,11 @@ fn run<R: Rule, T: Float>(
     *value = weight.raw.array;
     moments.iter_mut().zip(state).for_each(|(moment, tensor)| *moment = tensor.raw.array);
     outcome.unwrap_or_else(|panic| resume_unwind(panic));
-    match [&*value].into_iter().chain(&*moments).find(|array| array.shape() != gradient.shape()) {
-        Some(other) => bail!(
+    let mut all = [&*value].into_iter().chain(&*moments).zip(["weight"].iter().chain(R::STATE));
+    match all.find(|(array, _)| array.shape() != gradient.shape()) {
+        Some((other, name)) => bail!(
             Shape,
-            "{} gave {key:?} a weight or a state of shape {:?}, not {:?}",
+            "the rule {} gave the {name} of the parameter {key:?} the shape {:?}; each keeps the parameter's, {:?}",
             R::NAME,
             other.shape(),
             gradient.shape()

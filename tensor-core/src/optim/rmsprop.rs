@@ -9,8 +9,8 @@ use smallvec::smallvec;
 tensor_core_macros::define_builtin_ops! {
     fn plain<T: Float>(x: &mut T::Wide, square: &mut T::Wide, g: T, rate: T::Wide, decay: T::Wide, alpha: T::Wide, new: T::Wide, eps: T::Wide) {
         let g = plus(g.wide(), decay, *x);
-        *square = plus(new * g * g, alpha, *square).detach();
-        *x = plus(*x, -rate, g / (square.sqrt() + eps)).detach();
+        *square = plus(new * g * g, alpha, *square);
+        *x = plus(*x, -rate, g / (square.sqrt() + eps));
     }
 
     fn full<T: Float>(
@@ -18,10 +18,10 @@ tensor_core_macros::define_builtin_ops! {
         rate: T::Wide, decay: T::Wide, alpha: T::Wide, new: T::Wide, eps: T::Wide, momentum: T::Wide, centered: T::Wide,
     ) {
         let g = plus(g.wide(), decay, *x);
-        *square = plus(new * g * g, alpha, *square).detach();
-        *mean = (*mean + (g - *mean) * new).detach();
-        *velocity = plus(g / (plus(*square, -centered, mean.square()).sqrt() + eps), momentum, *velocity).detach();
-        *x = plus(*x, -rate, *velocity).detach();
+        *square = plus(new * g * g, alpha, *square);
+        *mean = *mean + (g - *mean) * new;
+        *velocity = plus(g / (plus(*square, -centered, mean.square()).sqrt() + eps), momentum, *velocity);
+        *x = plus(*x, -rate, *velocity);
     }
 }
 

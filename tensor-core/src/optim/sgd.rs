@@ -7,18 +7,18 @@ use smallvec::smallvec;
 
 tensor_core_macros::define_builtin_ops! {
     fn sgd<T: Float>(x: &mut T::Wide, g: T, rate: T::Wide, decay: T::Wide) {
-        *x = plus(*x, -rate, plus(g.wide(), decay, *x)).detach();
+        *x = plus(*x, -rate, plus(g.wide(), decay, *x));
     }
 
     fn sgd_momentum<T: Float>(x: &mut T::Wide, velocity: &mut T::Wide, g: T, rate: T::Wide, decay: T::Wide, momentum: T::Wide) {
-        *velocity = (momentum * *velocity + plus(g.wide(), decay, *x)).detach();
-        *x = plus(*x, -rate, *velocity).detach();
+        *velocity = momentum * *velocity + plus(g.wide(), decay, *x);
+        *x = plus(*x, -rate, *velocity);
     }
 
     fn sgd_nesterov<T: Float>(x: &mut T::Wide, velocity: &mut T::Wide, g: T, rate: T::Wide, decay: T::Wide, momentum: T::Wide) {
         let g = plus(g.wide(), decay, *x);
-        *velocity = (momentum * *velocity + g).detach();
-        *x = plus(*x, -rate, g + momentum * *velocity).detach();
+        *velocity = momentum * *velocity + g;
+        *x = plus(*x, -rate, g + momentum * *velocity);
     }
 }
 

@@ -33,12 +33,12 @@ printed!([T: Element] Tensor<T>, [] AnyTensor);
 
 fn print(raw: &Raw, in_full: bool, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     trace::read_values("printing", raw);
+    // A formatter has no way to return what went wrong.
+    let array = raw.array.to(Device::Cpu).or_panic();
     write!(f, "Tensor({:?}, {}", raw.shape(), raw.dtype())?;
     if raw.device() != Device::Cpu {
         write!(f, ", {}", raw.device())?;
     }
-    // A formatter has no way to return what went wrong.
-    let array = raw.array.to(Device::Cpu).or_panic();
     match &raw.origin {
         Some(edge) if edge.is_leaf() => f.write_str(", requires_grad")?,
         Some(edge) => write!(f, ", requires_grad from `{}`", edge.maker().0)?,

@@ -97,6 +97,8 @@ pub fn forward(formula: &Formula, home: Home) -> TokenStream {
             let mut function = quote_spanned!(*span=> #owner::forward #turbofish);
             let (mut code, mut values): (_, Vec<_>) =
                 (quote!(), args.iter().map(|arg| mention(arg).into_token_stream()).collect());
+            // Written out at the call, a dtype of the wrong class is reported on the callee's name.
+            let mut given = quote_spanned!(*span=> (#(#values,)*));
             if home == Home::User && (args.len() > 1 || matches!(callee, Callee::User(..))) {
                 // The callee's signature is read first, so that each argument is checked against it alone.
                 let (name, likes) =
@@ -109,11 +111,12 @@ pub fn forward(formula: &Formula, home: Home) -> TokenStream {
                 };
                 values = args.iter().zip(&likes).map(|(arg, like)| fitted(home, quote!(#like), arg)).collect();
                 function = quote!(#name);
+                given = quote!(#arguments);
             }
             quote_spanned! {*span=>
                 #code
                 let #arguments = (#(#values,)*);
-                let #results = #function(#mode, #arguments);
+                let #results = #function(#mode, #given);
                 let (#(#to,)*) = #results;
             }
         }

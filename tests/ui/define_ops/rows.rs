@@ -11,6 +11,7 @@ define_ops! {
     fn indexes_a_value<T: Float>(x: [T], y: T) -> T { x.sum() + y[0] }
     fn index_is_a_row<T: Float>(x: [T]) -> T { x[x.positions()] }
     fn float_index<T: Float>(x: [T], at: T) -> T { x[at] }
+    fn negative<T: Float>(x: [T]) -> T { x[-1] }
     fn part<T: Float>(x: [T]) -> [T] { x[1..] }
     fn not_a_dtype<T: Float>(x: [T], n: usize) -> T { x.sum() / n }
     fn complex<T: Float>(x: T) -> Complex<T> { x.cast() }

@@ -20,7 +20,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 
 /// The terms that a thread adds up before it adds those sums.
-const RUN: usize = 64;
+const RUN: usize = 16;
 /// The reductions that share their barriers.
 const TOGETHER: usize = 2;
 
@@ -127,7 +127,8 @@ impl Writer<'_> {
             append!(this.text, "p{k}[at{k} + {column} * w{k}_0] = cast_{from}_{to}(v{at});");
         };
         // A result may take the place of an input that the row's other threads read.
-        self.text += "SYNC();\nfor (u64 j = lane; j < n; j += lanes) {\n";
+        self.text += "#ifdef __OPENCL_VERSION__\nbarrier(CLK_GLOBAL_MEM_FENCE);\n#else\nSYNC();\n#endif\n";
+        self.text += "for (u64 j = lane; j < n; j += lanes) {\n";
         self.elements(&Vec::from_iter(written(true).map(|(_, at)| at)));
         written(true).for_each(|result| store(&mut self, result, "j"));
         self.text += "}\nif (active && lane == 0) {\n";
@@ -227,6 +228,12 @@ u64 i1 = LEAST(first + own, rows - 1), n = active ? len : 0;\n";
         if folds.is_empty() {
             return;
         }
+        let is_compensated =
+            |at: usize| all[at].dtype.is_differentiable() && matches!(all[at].action, Action::Reduce(Across::Sum));
+        folds
+            .iter()
+            .filter(|fold| is_compensated(fold.0))
+            .for_each(|(at, _, name, _, zero)| append!(self.text, "{name} lost{at} = {zero};"));
         let end = pass.guard.map_or("n".into(), |(at, wanted)| format!("(v{at} == {} ? n : 0)", u8::from(wanted)));
         append!(self.text, "for (u64 run = lane; run < {end}; run += lanes * {RUN}) {{");
         folds.iter().for_each(|(at, _, name, _, start)| append!(self.text, "{name} part{at} = {start};"));
@@ -234,7 +241,16 @@ u64 i1 = LEAST(first + own, rows - 1), n = active ? len : 0;\n";
         self.elements(&Vec::from_iter(folds.iter().map(|fold| fold.1)));
         folds.iter().for_each(|(at, row, _, join, _)| append!(self.text, "part{at} = {join}(part{at}, v{row});"));
         self.text += "}\n";
-        folds.iter().for_each(|(at, _, _, join, _)| append!(self.text, "v{at} = {join}(v{at}, part{at});"));
+        for (at, _, name, join, zero) in &folds {
+            if !is_compensated(*at) {
+                append!(self.text, "v{at} = {join}(v{at}, part{at});");
+                continue;
+            }
+            // Kahan's sum. What is lost means nothing once the total is not finite.
+            append!(self.text, "{name} term{at} = sub_{name}(part{at}, lost{at}), next{at} = {join}(v{at}, term{at});");
+            append!(self.text, "lost{at} = sub_{name}(sub_{name}(next{at}, v{at}), term{at});\nv{at} = next{at};");
+            append!(self.text, "if (is_nan_{name}(sub_{name}(lost{at}, lost{at}))) lost{at} = {zero};");
+        }
         self.text += "}\n";
         // The threads' results meet in two steps. PoCL takes minutes to compile many barriers in loops.
         for together in folds.chunks(TOGETHER) {

@@ -3,7 +3,7 @@
 use super::add;
 use super::built_in;
 use super::gradient::{Derivative, Of};
-use crate::backend::{Array, Input, Kernel, Options, Routine};
+use crate::backend::{Array, Device, Input, Kernel, Options, Routine};
 use crate::dtype::{Bits, Kind, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::formula::FIRST_RESULT;
@@ -197,6 +197,20 @@ pub fn apply_rows(kernel: &'static Kernel, args: &mut [Argument], guise: Guise) 
 #[track_caller]
 fn run_rows(kernel: &'static Kernel, args: &mut [Argument], guise: Guise, results: &mut Results) -> Result<()> {
     let routine = Routine::of_kernel(kernel, built_in);
+    // An index on the CPU goes with any device.
+    if let Some(device) = args.iter().filter_map(Argument::raw).map(Raw::device).find(|&device| device != Device::Cpu) {
+        for (_, arg) in args
+            .iter_mut()
+            .enumerate()
+            .filter(|(i, _)| routine.map.is_per_row(*i) && kernel.info.signature.written >> i & 1 == 0)
+        {
+            if let Some(index) =
+                arg.raw().filter(|raw| raw.dtype().is_integer() && raw.device() == Device::Cpu && raw.rank() > 0)
+            {
+                *arg = Argument::Owned(index.clone().to(device)?);
+            }
+        }
+    }
     let shape = routine.shape(args.iter().map(Argument::shape)).map_err(|error| error.within(guise.name))?;
     let in_place: SmallVec<[usize; 4]> =
         (0..args.len()).filter(|i| kernel.info.signature.written >> i & 1 == 1).collect();

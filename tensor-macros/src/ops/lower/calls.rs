@@ -27,8 +27,8 @@ const OF_ROWS: [(&str, bool); 12] = [
     ("softmax", true),
     ("log_softmax", true),
 ];
-/// Methods of tensors that rows lack.
-const ALONG_AXES: [&str; 9] = ["var", "std", "norm", "prod", "argmax", "argmin", "cumsum", "cumprod", "sort"];
+/// Methods of tensors and slices that rows lack.
+const ALONG_AXES: [&str; 10] = ["iter", "var", "std", "norm", "prod", "argmax", "argmin", "cumsum", "cumprod", "sort"];
 /// Methods of Rust's numbers that have another name here.
 const RUST_NAMES: [(&str, &str); 10] = [
     ("max", "maximum"),
@@ -105,6 +105,10 @@ impl Lowering<'_> {
             let message = "a row is used whole; to use a part, write `if x.positions() < end { x } else { 0 }`";
             return self.refuse(range, message, 1)[0];
         }
+        if self.counted(&index.index).is_some_and(|at| at < 0) && !self.counts(&index.index) {
+            return self.refuse(&index.index, "an index is not negative; count from the end as in `x[x.len() - 1]`", 1)
+                [0];
+        }
         let (row, at) = (self.value(&index.expr), self.value(&index.index));
         if self.facts[at.id].untyped.is_some() {
             self.ascribe(at, parse_quote!(::core::primitive::i64));
@@ -136,7 +140,9 @@ impl Lowering<'_> {
                 )
             }
             _ if ALONG_AXES.contains(&&*name) => {
-                format!("a row has no `{name}`; it has `sum`, `mean`, `max`, `min`, `logsumexp`, `any` and `all`")
+                format!(
+                    "a row has no `{name}`; it has `sum`, `mean`, `max`, `min`, `logsumexp`, `any`, `all`, `softmax`, `log_softmax`, `len` and `positions`"
+                )
             }
             _ => String::new(),
         };
