@@ -125,9 +125,12 @@ impl Kernel {
     /// runs twice for the baseline. Memory bounds it.
     pub(crate) const fn in_place<F: Compilable<G>, G>(self) -> Kernel {
         assert!(self.info.signature.written + 1 == 1 << self.info.results.len());
-        let [forward, in_place] =
-            [Loop::of::<Forward<F, G>>(Level::Baseline), Loop::of::<Forward<F, G, true>>(Level::Avx2)];
-        Kernel { forward: Some(forward), in_place: Some(in_place), backward: None, record_backward: None, ..self }
+        // Measured, one tensor is updated faster from a copy.
+        let (forward, in_place) = match self.info.results {
+            [_] => (Loop::of::<Forward<F, G>>(Level::Avx2), None),
+            _ => (Loop::of::<Forward<F, G>>(Level::Baseline), Some(Loop::of::<Forward<F, G, true>>(Level::Avx2))),
+        };
+        Kernel { forward: Some(forward), in_place, backward: None, record_backward: None, ..self }
     }
 
     /// For the kernel of `exp`: where it computes in f32, its forward loop is the one that is written by hand.

@@ -81,6 +81,7 @@ pub(super) fn lower<'a>(
         let has = match action {
             Action::Input(i) => BTreeSet::from([i]),
             Action::Reduce(_) | Action::Pick => BTreeSet::new(),
+            Action::Call("div") if is_one(steps[0]) => values[steps[1]].1.clone(),
             _ => steps.iter().flat_map(|&step| values[step].1.clone()).collect(),
         };
         values.push(Shaped(value, has));

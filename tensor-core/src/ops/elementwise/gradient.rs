@@ -115,11 +115,13 @@ impl Derivative {
                         back,
                         &mut needed.filter(|i| wanted >> i & 1 == 1),
                     )?,
-                    _ => kernel
-                        .backward(&self.shape, &self.arrays(back), wanted)?
-                        .into_iter()
-                        .map(|array| array.map(Raw::from))
-                        .collect(),
+                    _ => {
+                        let mut parts = Gradients::new();
+                        for array in &mut kernel.backward(&self.shape, &self.arrays(back), wanted)? {
+                            parts.push(array.take().map(Raw::from));
+                        }
+                        parts
+                    }
                 };
                 (parts, info.passes)
             }

@@ -13,11 +13,12 @@ use crate::ops::elementwise::apply_raw;
 use crate::tensor::Raw;
 
 tensor_core_macros::define_builtin_ops! {
-    // Of the bits of `size * (half_range + 1)`, the subtraction leaves the first (Rump, Ogita and Oishi).
+    // Of the bits of `size * (half_range + 1)`, the subtraction leaves the first (Rump, Ogita and Oishi). It has no
+    // factor next to 1, which ONNX Runtime's optimiser would drop in f64.
     #[grad(size = 0, least = 0, most = 0, half_range = 0)]
     fn binade<T: Float>(size: T, least: T, most: T, half_range: T) -> T {
         let raised = size.clamp(least, most) * (half_range + 1);
-        if size == 0 { 1 } else { raised - (1 - 0.5 / half_range) * raised }
+        if size == 0 { 1 } else { raised - (raised - 0.5 / half_range * raised) }
     }
 
     #[grad(mean = 0, shrunk = 0, factor = 0, most = 0)]

@@ -100,12 +100,7 @@ pub unsafe fn run(body: &Loop, len: usize, operands: &[Column]) -> Option<Flags>
     // The cuts fall on cache lines of the widest operand, or else of the result.
     let widest = ports.iter().max_by_key(|port| port.step)?;
     let head = widest.start.align_offset(LINE) / usize::from(widest.step);
-    // What an optimizer updates in place is cold whatever its size, since all other parameters have come between.
-    let is_updated = ports[0].route == Route::Direct
-        && operands
-            .iter()
-            .any(|operand| matches!(operand.source, Source::Result(_)) && operand.start() == ports[0].start);
-    let fetch = is_updated || ahead::pays_for(len * ports.iter().map(|port| usize::from(port.step)).sum::<usize>());
+    let fetch = ahead::pays_for(len * ports.iter().map(|port| usize::from(port.step)).sum::<usize>());
     let (flags, tiles) = (&AtomicU32::new(0), (len - head).div_ceil(tile));
     threads::for_ranges(tiles, GRAIN / tile, &move |tiles| {
         let (from, to) = (head + tiles.start * tile, len.min(head + tiles.end * tile));

@@ -78,7 +78,7 @@ vectorized! {
         let mean = F::of(rows::sum([x], |[x]| x) / len as f64);
         let (mut rest, mut variance) = (F::ZERO, rows::sum([x], |[x]| (x - mean) * (x - mean)) / len as f64);
         // The mean's rounding shows only beside a smaller deviation.
-        if mean.into() * mean.into() > variance {
+        if mean.into().abs() > variance.sqrt() {
             rest = F::of(rows::sum([x], |[x]| x - mean) / len as f64);
             variance = rows::sum([x], |[x]| (x - mean - rest) * (x - mean - rest)) / len as f64;
         }
