@@ -4,8 +4,8 @@
 #   scripts/test_devices.sh [STAGE..]   the stages pocl, stand-in and oclgrind, which need no GPU; all three by default
 #   scripts/test_devices.sh hardware    on TEST_DEVICE (default cuda), and then under compute-sanitizer for CUDA
 #
-# CONFORMANCE_DTYPES=f32,bf16,i64 shortens it, and leaves most other tests to the stand-in alone. FEATURES names the
-# features to build with, if not just cuda,opencl. Without a GPU it needs Debian's pocl-opencl-icd, oclgrind and g++,
+# CONFORMANCE_DTYPES=f32,bf16,i64 gives the short form, which leaves out the layers and most tests of rows. FEATURES names
+# the features to build with, if not just cuda,opencl. Without a GPU it needs Debian's pocl-opencl-icd, oclgrind and g++,
 # and NVRTC: `pip install nvidia-cuda-nvrtc` for the Python on the path, or NVRTC=/path/to/libnvrtc.so.13.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -28,13 +28,18 @@ suites() {
     "$@" "${binary[conformance]}" -q --skip memory::
 }
 
+# The conformance table, the contract of rows, and the tests of devices whose names have the part that is given.
+short() {
+    "${binary[devices]}" -q --test-threads=1 "$1"
+    "${binary[rows]}" -q api::
+    "${binary[conformance]}" -q --skip memory::
+}
+
 pocl() {
     # PoCL keeps its own cache, and compiles each kernel once more if it is asked for the binary.
     export TEST_DEVICE=opencl OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd TENSOR_CORE_KERNEL_CACHE=
     if [[ -v CONFORMANCE_DTYPES ]]; then
-        "${binary[devices]}" -q --test-threads=1 api::
-        "${binary[rows]}" -q api::
-        "${binary[conformance]}" -q --skip memory::
+        short api::
     else
         suites
         "${binary[devices]}" -q --ignored
@@ -54,7 +59,7 @@ stand-in() {
     ln -sf libcuda.so "$folder/libnvrtc.so"
     ln -sf libcuda.so "$folder/libcublas.so"
     export TEST_DEVICE=cuda STAND_IN=$folder LD_LIBRARY_PATH=$folder:${nvrtc%/*} TENSOR_CORE_KERNEL_CACHE=$folder/cache
-    suites
+    if [[ -v CONFORMANCE_DTYPES ]]; then short ::; else suites; fi
     # Exact blocks end at their guard pages.
     export STAND_IN_REVERSED=1 TENSOR_CORE_DEVICE_CACHE=0
     if [[ -v CONFORMANCE_DTYPES ]]; then "${binary[devices]}" -q --test-threads=1 kernels::; else suites; fi
@@ -84,7 +89,7 @@ hardware() {
 
 (($#)) || set -- pocl stand-in oclgrind
 for stage; do
-    [[ $(type -t "$stage") == function && $stage != suites ]] || { echo "no such stage: $stage"; exit 2; }
+    [[ $(type -t "$stage") == function && $stage != suites && $stage != short ]] || { echo "no such stage: $stage"; exit 2; }
     printf '\n== %s (%d s)\n' "$stage" "$SECONDS"
     ("$stage")
 done

@@ -106,7 +106,7 @@ impl<T: Float> KvCache<T> {
         (keys.cast(T::DTYPE).or_panic().typed(), values.cast(T::DTYPE).or_panic().typed())
     }
 
-    /// [`append`](Self::append), then [`scaled_dot_product_attention`](super::scaled_dot_product_attention) to all
+    /// [`append`](Self::append), then [`scaled_dot_product_attention`](crate::nn::scaled_dot_product_attention) to all
     /// positions so far. A causal mask lets the queries see those that were cached before.
     #[track_caller]
     pub fn attend(&mut self, query: &Tensor<T>, key: &Tensor<T>, value: &Tensor<T>, masks: &Masks) -> Tensor<T> {

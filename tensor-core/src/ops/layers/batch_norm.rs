@@ -14,7 +14,7 @@ tensor_core_macros::define_builtin_ops! {
 
 /// `(x - mean) / sqrt(variance + eps) * weight + bias` for each channel of `[batch, channels, ..]`.
 ///
-/// `statistics` holds the mean and the variance. Without it they are those of the batch. [`BatchNorm`] also
+/// `statistics` holds the mean and the variance. Without it they are those of the batch. [`BatchNorm`](crate::nn::BatchNorm) also
 /// keeps running statistics.
 ///
 /// # Panics

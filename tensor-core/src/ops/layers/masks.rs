@@ -27,11 +27,11 @@ impl Masks {
         Masks::default()
     }
 
-    /// Query `i` sees the keys up to `i`. In [`KvCache::attend`](super::KvCache::attend) and a layer's
+    /// Query `i` sees the keys up to `i`. In [`KvCache::attend`](crate::nn::KvCache::attend) and a layer's
     /// `forward_cached` it also sees all that were cached before.
     ///
-    /// [`scaled_dot_product_attention`](super::scaled_dot_product_attention) knows of no cache. Given the keys of
-    /// [`KvCache::append`](super::KvCache::append), its first query sees the first key alone, as in PyTorch.
+    /// [`scaled_dot_product_attention`](crate::nn::scaled_dot_product_attention) knows of no cache. Given the keys of
+    /// [`KvCache::append`](crate::nn::KvCache::append), its first query sees the first key alone, as in PyTorch.
     #[doc(alias = "is_causal", alias = "generate_square_subsequent_mask")]
     pub fn causal() -> Masks {
         Masks { causal: true, ..Masks::default() }
