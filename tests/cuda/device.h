@@ -6,7 +6,7 @@ void __syncthreads();
 void* host_address(const void* on_device);
 #define ONE(name) float name##f(float); double name(double);
 #define TWO(name) float name##f(float, float); double name(double, double);
-ONE(sqrt) ONE(exp) ONE(expm1) ONE(log) ONE(log1p) ONE(log2) ONE(log10) ONE(sin) ONE(cos) ONE(tan) ONE(asin) ONE(acos)
+ONE(sqrt) ONE(exp) ONE(exp2) ONE(expm1) ONE(log) ONE(log1p) ONE(log2) ONE(log10) ONE(sin) ONE(cos) ONE(tan) ONE(asin) ONE(acos)
 ONE(atan) ONE(sinh) ONE(cosh) ONE(tanh) ONE(asinh) ONE(acosh) ONE(atanh) ONE(erf) ONE(floor) ONE(ceil) ONE(trunc)
 ONE(rint) ONE(fabs) TWO(pow) TWO(atan2) TWO(hypot) TWO(copysign) TWO(fmod) TWO(fmax)
 float fmaf(float, float, float);
