@@ -28,7 +28,7 @@ pub fn matmul(b: &Bench) {
         b.case(&format!("matmul/f32_1024_{layout}"), || product::<f32>([1024; 3], layout));
     }
     b.case("matmul/batched_96x128x64", || {
-        op([floats(&[96, 128, 64]), floats(&[96, 128, 64])], |[q, k]| q.matmul(&k.transpose(1, 2)))
+        op([floats(&[96, 128, 64]), floats(&[96, 128, 64])], |[q, k]| q.matmul(k.transpose(1, 2)))
     });
     b.case("matmul/batched_4096x8x8", || op([floats(&[4096, 8, 8]), floats(&[4096, 8, 8])], |[x, y]| x.matmul(y)));
 }
