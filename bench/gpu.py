@@ -10,8 +10,8 @@ import sys
 from compare import table
 from runner import CACHE, HERE, measure, output, script
 
-# For the first word of a case's name, the least ratio.
-TARGETS = {"cast": 1.0, "op": 1.0, "tiny": 1.5, "fused": 3.0, "matmul": 0.95, "training": 0.8}
+# For the first word of a case's name, the least ratio. The other cases are there to show cliffs.
+TARGETS = {"other": 0.0, "cast": 1.0, "op": 1.0, "tiny": 1.5, "fused": 3.0, "matmul": 0.95, "training": 0.8}
 # The bytes that a case reads and writes for each element, and the least share of the card's rate of copying.
 BYTES = {
     "copy": 8,
@@ -46,7 +46,7 @@ def main() -> None:
         ratio, least = times["torch"][name] / time, TARGETS[name.split()[0]]
         share = BYTES[name] / time / (BYTES["copy"] / times["torch"]["copy"]) if name in BYTES else None
         missed |= ratio < least or (share is not None and share < SHARE)
-        figures = [f"{time:.1f}", f"{times['torch'][name]:.1f}", f"{ratio:.2f}", f"{least}"]
+        figures = [f"{time:.1f}", f"{times['torch'][name]:.1f}", f"{ratio:.2f}", f"{least or ''}"]
         rows.append([name, *figures, "" if share is None else f"{share:.0%}"])
     table(options.device, ["Case", "µs", "PyTorch", "Ratio", "Target", f"Of a copy's rate ({SHARE:.0%})"], rows)
     sys.exit(missed)
