@@ -28,7 +28,7 @@ constexpr uintptr_t MARK = uintptr_t(1) << 62;
 constexpr unsigned THREADS = 256;
 
 struct Context { size_t used; } contexts[2];
-struct Kernel { void (*run)(void**); bool waits; Context* context; };
+struct Kernel { void (*run)(void**); bool waits; Context* context; void* library; };
 struct Block { size_t size; Context* context; };
 struct Fiber { jmp_buf resume; bool done; alignas(16) char stack[1 << 16]; } fibers[THREADS];
 
@@ -164,18 +164,18 @@ int cuModuleLoadData(Kernel** module, const char* binary) {
                                 "-fsanitize=alignment,signed-integer-overflow,shift,integer-divide-by-zero,float-cast-overflow "
                                 "-fsanitize-undefined-trap-on-error -include " FOLDER "/device.h -xc++ - -L" FOLDER
                                 " -lcuda -lm -o " + own).c_str(), "w");
-        fprintf(compiler, "%s\nextern \"C\" void entry(void** places) { call_kernel(run, places); }", binary);
+        fprintf(compiler, "%s\nextern \"C\" void entry(void** places) { call_kernel(NAME, places); }", binary);
         if (pclose(compiler) || rename(own.c_str(), path.c_str())) return INVALID_IMAGE;
     }
     void* library = dlopen(path.c_str(), RTLD_NOW);
     if (!library) return INVALID_IMAGE;
-    *module = new Kernel{(void (*)(void**))dlsym(library, "entry"), text.find("SYNC();") != string::npos, current};
+    *module = new Kernel{(void (*)(void**))dlsym(library, "entry"), text.find("SYNC();") != string::npos, current, library};
     return OK;
 }
 
 int cuModuleGetFunction(Kernel** kernel, Kernel* module, const char* name) {
     *kernel = module;
-    return strcmp(name, "run") ? INVALID_VALUE : OK;
+    return dlsym(module->library, name) ? OK : INVALID_VALUE;
 }
 
 int cuMemAlloc_v2(uintptr_t* block, size_t size) {

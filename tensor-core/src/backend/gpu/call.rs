@@ -11,8 +11,8 @@ use crate::dtype::DType;
 use crate::error::{Result, bail};
 use smallvec::SmallVec;
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 /// More work than this is done in a loop, so that no driver meets a launch of 2^31 threads.
 const MOST_GROUPS: usize = 1 << 22;
@@ -72,12 +72,12 @@ pub struct Compiled {
 #[derive(Default)]
 pub struct Cache {
     by_key: Mutex<HashMap<Key, Compiled>>,
-    /// Held while a kernel is compiled, which so happens once. Threads whose kernels are known go on meanwhile.
-    by_text: Mutex<HashMap<String, Handle>>,
+    /// An entry is held while its kernel is compiled, which so happens once. Other threads go on meanwhile.
+    by_text: Mutex<HashMap<String, Arc<Mutex<Option<Handle>>>>>,
 }
 
 impl Gpu {
-    pub(super) fn compiled(&self, key: Key, write: impl FnOnce() -> String) -> Result<Compiled> {
+    pub(super) fn compiled(&self, key: Key, name: &str, write: impl FnOnce() -> String) -> Result<Compiled> {
         if let Some(&known) = lock(&self.kernels.by_key).get(&key) {
             return Ok(known);
         }
@@ -90,22 +90,26 @@ impl Gpu {
                 self.name()
             );
         };
-        let mut by_text = lock(&self.kernels.by_text);
-        let kernel = by_text.get(&text).copied().map_or_else(|| self.retrying(|| self.build(&text)), Ok)?;
-        by_text.insert(text, kernel);
+        let name = format!("kernel_{}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
+        let text = format!("#define NAME {name}\n{text}");
+        let entry = lock(&self.kernels.by_text).entry(text.clone()).or_default().clone();
+        let mut built = lock(&entry);
+        let kernel = built.map_or_else(|| self.retrying(|| self.build(&name, &text)), Ok)?;
+        *built = Some(kernel);
         let compiled = Compiled { kernel, checks: own.contains("CLAIMS(") };
         lock(&self.kernels.by_key).insert(key, compiled);
         Ok(compiled)
     }
 
-    fn build(&self, text: &str) -> Result<Handle> {
+    fn build(&self, name: &str, text: &str) -> Result<Handle> {
         let entry = Entry::new(&self.traits.compiler, text);
         // SAFETY: the entry has checked that the same compiler made these bytes.
-        let stored = entry.as_ref().and_then(Entry::read).and_then(|binary| unsafe { self.driver.load(&binary) }.ok());
+        let stored =
+            entry.as_ref().and_then(Entry::read).and_then(|binary| unsafe { self.driver.load(name, &binary) }.ok());
         if let Some(kernel) = stored {
             return Ok(kernel);
         }
-        let (kernel, binary) = self.driver.compile(text, entry.is_some())?;
+        let (kernel, binary) = self.driver.compile(name, text, entry.is_some())?;
         _ = entry.map(|entry| entry.write(&binary));
         Ok(kernel)
     }
@@ -172,7 +176,7 @@ impl<'a> Call<'a> {
         if threads == 0 {
             return Ok(());
         }
-        let compiled = self.gpu.compiled(Key::Written(kernel), || kernel.text(self.gpu.traits.has_f64))?;
+        let compiled = self.gpu.compiled(Key::Written(kernel), kernel.name, || kernel.text(self.gpu.traits.has_f64))?;
         self.launch(compiled, threads, site)
     }
 

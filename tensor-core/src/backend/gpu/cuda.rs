@@ -139,21 +139,21 @@ impl Driver for Cuda {
         self.synchronize()
     }
 
-    fn compile(&self, text: &str, _: bool) -> Result<(Handle, Vec<u8>)> {
+    fn compile(&self, name: &str, text: &str, _: bool) -> Result<(Handle, Vec<u8>)> {
         let text = CString::new(text).expect("a kernel holds no zero");
         let program = nvrtc::create_program(&text, None).map_err(nvrtc_failed)?;
         // SAFETY: the program is live until it is destroyed, and the binary is its own.
         unsafe {
             let binary = self.cubin(program);
             _ = nvrtc::destroy_program(program);
-            binary.and_then(|binary| Ok((self.load(&binary)?, binary)))
+            binary.and_then(|binary| Ok((self.load(name, &binary)?, binary)))
         }
     }
 
-    unsafe fn load(&self, binary: &[u8]) -> Result<Handle> {
+    unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Handle> {
+        let name = CString::new(name).expect("a name holds no zero");
         // SAFETY: the caller's. The module is never unloaded.
-        let load =
-            || unsafe { cu::module::get_function(cu::module::load_data(binary.as_ptr().cast())?, c"run".into()) };
+        let load = || unsafe { cu::module::get_function(cu::module::load_data(binary.as_ptr().cast())?, name) };
         Ok(self.current(load)?.expose_provenance())
     }
 

@@ -72,12 +72,12 @@ pub trait Driver: Send + Sync {
     /// The block is live and holds the range, and `to` has room for it.
     unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize) -> Result<()>;
 
-    /// The kernel `run` of a text, and the bytes that [`load`](Self::load) takes, if they are wanted.
-    fn compile(&self, text: &str, wants_binary: bool) -> Result<(Handle, Vec<u8>)>;
+    /// The kernel of this name in a text, and the bytes that [`load`](Self::load) takes, if they are wanted.
+    fn compile(&self, name: &str, text: &str, wants_binary: bool) -> Result<(Handle, Vec<u8>)>;
 
     /// # Safety
     /// `compile` made the bytes, with the same `Traits::compiler`.
-    unsafe fn load(&self, binary: &[u8]) -> Result<Handle>;
+    unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Handle>;
 
     /// # Safety
     /// The kernel takes these arguments, and with them stays within live blocks.

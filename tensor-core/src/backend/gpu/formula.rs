@@ -18,10 +18,19 @@ pub enum Source<'a> {
     Forward(&'static Kernel),
     /// The gradients in this mask, from the inputs, the results and the results' gradients.
     Backward(&'static Kernel, u128),
-    Formula(&'a Recorded),
+    Formula(&'a str, &'a Recorded),
 }
 
 impl<'a> Source<'a> {
+    pub(super) fn name(self) -> &'a str {
+        match self {
+            Source::Cast => "cast",
+            Source::Sum => "add",
+            Source::Forward(kernel) | Source::Backward(kernel, _) => kernel.info.name,
+            Source::Formula(name, _) => name,
+        }
+    }
+
     /// Appends words that tell it from any other.
     pub(super) fn identify(self, key: &mut SmallVec<[u64; 16]>) {
         let address = |kernel: &Kernel| std::ptr::from_ref(kernel).addr() as u64;
@@ -30,7 +39,7 @@ impl<'a> Source<'a> {
             Source::Sum => key.push(1),
             Source::Forward(kernel) => key.extend([2, address(kernel)]),
             Source::Backward(kernel, wanted) => key.extend([3, address(kernel), wanted as u64, (wanted >> 64) as u64]),
-            Source::Formula(formula) => {
+            Source::Formula(_, formula) => {
                 key.extend([4, formula.instructions.len() as u64]);
                 for Instruction { action, args, dtype } in &formula.instructions {
                     match *action {
@@ -66,7 +75,7 @@ impl<'a> Source<'a> {
                 formula.results.retain(|_| inputs.next().is_some_and(|i| wanted >> i & 1 == 1));
                 formula.pruned()
             }
-            Source::Formula(formula) => return Cow::Borrowed(formula),
+            Source::Formula(_, formula) => return Cow::Borrowed(formula),
         })
     }
 }

@@ -98,7 +98,7 @@ impl Gpu {
         key.extend(form.inputs.iter().map(|&(dtype, access)| (dtype as u64) << 8 | access as u64));
         key.extend(form.results.iter().map(|&dtype| dtype as u64));
         source.identify(&mut key);
-        let compiled = self.compiled(Key::Map(key), || form.text(source, self.traits.has_f64))?;
+        let compiled = self.compiled(Key::Map(key), source.name(), || form.text(source, self.traits.has_f64))?;
 
         let numbers =
             inputs.iter().take(64).rev().fold(0, |mask, input| mask << 1 | u64::from(input.array().is_none()));

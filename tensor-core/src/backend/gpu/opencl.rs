@@ -111,8 +111,8 @@ pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
 }
 
 /// The kernel is never released, and keeps its program alive.
-fn kernel_of(program: &Program) -> Result<Handle> {
-    Ok(std::mem::ManuallyDrop::new(Kernel::create(program, "run").map_err(failed)?).get().expose_provenance())
+fn kernel_of(name: &str, program: &Program) -> Result<Handle> {
+    Ok(std::mem::ManuallyDrop::new(Kernel::create(program, name).map_err(failed)?).get().expose_provenance())
 }
 
 impl Driver for OpenCl {
@@ -148,15 +148,15 @@ impl Driver for OpenCl {
         queued(unsafe { queue::enqueue_read_buffer(queue, from, CL_BLOCKING, offset, len, to.cast(), 0, null()) })
     }
 
-    fn compile(&self, text: &str, wants_binary: bool) -> Result<(Handle, Vec<u8>)> {
+    fn compile(&self, name: &str, text: &str, wants_binary: bool) -> Result<(Handle, Vec<u8>)> {
         let program = Program::create_and_build_from_source(&self.context, text, self.options)
             .map_err(|log| Error::new(ErrorKind::Device, format!("OpenCL can't compile a kernel: {log}")))?;
         let binaries = if wants_binary { program.get_binaries().unwrap_or_default() } else { Vec::new() };
-        Ok((kernel_of(&program)?, binaries.into_iter().next().unwrap_or_default()))
+        Ok((kernel_of(name, &program)?, binaries.into_iter().next().unwrap_or_default()))
     }
 
-    unsafe fn load(&self, binary: &[u8]) -> Result<Handle> {
-        kernel_of(&Program::create_and_build_from_binary(&self.context, &[binary], self.options).map_err(failed)?)
+    unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Handle> {
+        kernel_of(name, &Program::create_and_build_from_binary(&self.context, &[binary], self.options).map_err(failed)?)
     }
 
     unsafe fn launch(&self, kernel: Handle, groups: usize, arguments: &[Argument]) -> Result<()> {

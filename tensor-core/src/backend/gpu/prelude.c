@@ -1,9 +1,9 @@
-// What makes one text both CUDA and OpenCL C 1.2, with no headers.
+// What makes one text both CUDA and OpenCL C 1.2, with no headers. `NAME` is what a profiler shows.
 #ifdef __OPENCL_VERSION__
 #pragma OPENCL FP_CONTRACT OFF
 typedef ulong u64;
 typedef long i64;
-#define KERNEL __kernel void run
+#define KERNEL __kernel void NAME
 #define FN static inline
 #define GLOBAL __global
 #define SHARED __local
@@ -24,7 +24,7 @@ typedef long i64;
 #else
 typedef unsigned long long u64;
 typedef long long i64;
-#define KERNEL extern "C" __global__ void run
+#define KERNEL extern "C" __global__ void NAME
 #define FN static __device__ inline
 #define GLOBAL
 #define SHARED __shared__

@@ -120,7 +120,7 @@ impl Gpu {
             let layouts: SmallVec<[Laid; 8]> = first.used.iter().map(|&i| laid(feeds[i])).chain(results_laid).collect();
             self.rows((first, *id), &Space::new(shape, &layouts, true), &read, &results, site)?;
         } else if !results.is_empty() {
-            self.map(Source::Formula(&first.formula), &read, &results, site)?;
+            self.map(Source::Formula(&map.name, &first.formula), &read, &results, site)?;
         }
 
         let mut reductions = written[fates.iter().filter(|&&fate| fate != SUMMED).count()..].iter();

@@ -46,7 +46,7 @@ impl Gpu {
         }
         let mut key = SmallVec::from_slice(&[id, rank as u64, (len == 0).into(), site.is_some().into()]);
         key.extend(inputs.iter().map(|input| u64::from(input.array().is_none())));
-        let compiled = self.compiled(Key::Rows(key), || {
+        let compiled = self.compiled(Key::Rows(key), &routine.map.name, || {
             let class = |(input, &i): (&Feed, &usize)| match input {
                 Feed::Number(dtype, _) => (*dtype, Class::Uniform),
                 Feed::Array(array) => (array.dtype(), if routine.map.rows[i] { Class::Element } else { Class::PerRow }),
