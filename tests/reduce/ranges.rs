@@ -154,10 +154,27 @@ fn reductions<T: Float>() {
     check::<T>("adaptive_avg_pool1d", &|x| nn::adaptive_avg_pool1d(x, 1), &|_| 4.0, &mean);
     check::<T>("avg_pool1d", &|x| nn::avg_pool1d(x, x.size(1)), &|_| 4.0, &mean);
     let free = |sample: &Sample| sample.whole.len() as f64 - 1.0;
-    along_any_axis::<T>("var", |x, axes| x.var(axes), &|s| {
+    let variance = |s: &Sample| {
         [
             exact([s.squares() / free(s)], 2 * s.exponent),
             exact(s.deviations().iter().map(|d| 8.0 * d / free(s)), s.exponent),
+        ]
+    };
+    along_any_axis::<T>("var", |x, axes| x.var(axes), &variance);
+    let each_row = |op: fn(&Tensor<T>) -> Tensor<T>| {
+        move |x: &Tensor<T>| Tensor::stack(&Vec::from_iter(x.unstack(0).iter().map(op)), 0)
+    };
+    check::<T>("cov", &each_row(|row| row.cov()), &|_| 4.0, &|s| {
+        // A covariance that overflows has no gradient to speak of.
+        let [value, slopes] = variance(s);
+        let size = if value.1 < scaled(1.0, format(T::DTYPE).2) { slopes.1 } else { f64::INFINITY };
+        [value, (slopes.0, size)]
+    });
+    check::<T>("mse_loss", &each_row(|row| nn::mse_loss(row, &row.zeros_like())), &|_| 4.0, &|s| {
+        let (count, terms) = (s.whole.len() as f64, s.whole.iter().map(|&k| k as f64));
+        [
+            exact([terms.clone().map(|k| k * k).sum::<f64>() / count], 2 * s.exponent),
+            exact(terms.map(|k| 8.0 * k / count), s.exponent),
         ]
     });
     along_any_axis::<T>("std", |x, axes| x.std(axes), &|s| {
@@ -195,7 +212,26 @@ fn normalised(sample: &Sample, eps: f64, centers: bool) -> [Exact; 2] {
     ]
 }
 
+/// The sample divided by its length, and the gradient of the product of that with `upstream`.
+fn unit(sample: &Sample) -> [Exact; 2] {
+    let length = sample.whole.iter().map(|&k| (k as f64).powi(2)).sum::<f64>().sqrt();
+    let values = exact(sample.whole.iter().map(|&k| k as f64 / length), 0);
+    let along: f64 = values.0.iter().enumerate().map(|(i, value)| upstream(i) * value).sum();
+    let slopes = values.0.iter().enumerate().map(|(i, value)| (upstream(i) - value * along) / length);
+    let slopes = (exact(slopes, -sample.exponent).0, scaled(4.0 / length, -sample.exponent));
+    [values, slopes]
+}
+
 fn layers<T: Float>() {
+    check::<T>("normalize", &|x| nn::normalize(x, 2, 1, 0.0), &upstream, &unit);
+    let towards = |len: usize| Vec::from_iter((0..len).map(upstream));
+    let other = |len: usize| Tensor::<f64>::from_vec(towards(len), [len]).cast::<T>();
+    check::<T>("cosine_similarity", &|x| nn::cosine_similarity(x, &other(x.size(1)), 1, 0.0), &|_| 1.0, &|sample| {
+        let ([values, slopes], other) = (unit(sample), towards(sample.whole.len()));
+        let length = other.iter().map(|x| x * x).sum::<f64>().sqrt();
+        let cosine = values.0.iter().zip(&other).map(|(a, b)| a * b).sum::<f64>() / length;
+        [(vec![cosine], 1.0), (slopes.0.iter().map(|slope| slope / length).collect(), slopes.1)]
+    });
     for eps in [1e-5, 1e-12] {
         let exact = |sample: &Sample| normalised(sample, eps, true);
         let batch_norm = |x: &Tensor<T>| nn::batch_norm(x, None, None, None, eps);
@@ -229,6 +265,18 @@ macro_rules! at_every_dtype {
 mod at {
     use super::{device, layers, reductions};
     at_every_dtype!(f16, bf16, f32, f64);
+}
+
+#[test]
+fn one_term_may_overflow_where_the_mean_does_not() {
+    device::chosen().scope(|| {
+        let mut x = Tensor::<f32>::zeros([2, 64]);
+        x.slice_assign((0, 0), 2f32.powi(66));
+        x.slice_assign((1, 0), 2f32.powi(-60));
+        assert_eq!(nn::mse_loss(&x, &x.zeros_like()).item(), 2f32.powi(125));
+        let exact = Tensor::new([[126, 0], [0, -126]].map(|row| row.map(|power| 2f32.powi(power))));
+        assert_close!(x.cov() / exact, [[1, 1], [1, 1]]);
+    });
 }
 
 #[test]

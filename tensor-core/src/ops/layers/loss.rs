@@ -3,10 +3,18 @@
 use crate::dtype::{DType, Float};
 use crate::error::{OrPanic, Result, bail};
 use crate::ops::elementwise::apply_raw;
+use crate::ops::reduce::range::{SHRINK, stays};
+use crate::ops::working::WorkingFloat;
 use crate::tensor::{AnyTensor, Argument, Raw, Tensor};
 
 tensor_core_macros::define_builtin_ops! {
+    #[grad(x = grad * 2 * (x - target), target = grad * 2 * (target - x))]
     fn squared_error<T: Float>(x: T, target: T) -> T { (x - target).square() }
+
+    fn shrunk_error<T: Float>(x: T, target: T) -> T { ((x - target) * SHRINK).square() }
+
+    #[grad(mean = grad, shrunk = 0)]
+    fn regrown_error<T: Float>(mean: T, shrunk: T) -> T { if mean.is_inf() { shrunk / (SHRINK * SHRINK) } else { mean } }
 
     // `log(1 + e^x)` for a miss and `log(1 + e^-x)` for a hit, with neither overflow nor cancellation.
     #[grad(x = grad * ((1 - target) * x.sigmoid() - positive * target * (-x).sigmoid()))]
@@ -99,8 +107,16 @@ impl MseLoss {
     /// The loss of two tensors of one shape.
     #[track_caller]
     pub fn forward<T: Float>(&self, input: &Tensor<T>, target: &Tensor<T>) -> Tensor<T> {
-        let mut pair = widened_pair("mse_loss", &input.raw, &target.raw).or_panic();
-        self.reduction.apply(apply_raw(squared_error::kernel::<T::Compute>(), &mut pair).or_panic())
+        let [x, target] = widened_pair("mse_loss", &input.raw, &target.raw).or_panic().map(|x| x.raw().cloned());
+        let [x, target] = [x, target].map(|x| x.expect("it is a tensor").typed::<WorkingFloat<T>>());
+        let loss: Tensor<WorkingFloat<T>> = self.reduction.apply(squared_error::run(&x, &target).raw);
+        if self.reduction != Reduction::Mean
+            || T::DTYPE == DType::Float16
+            || stays(&loss.raw, f64::is_finite).or_panic()
+        {
+            return loss.cast();
+        }
+        regrown_error::run(loss, shrunk_error::run(x.detach(), target.detach()).mean(..)).cast()
     }
 }
 

@@ -8,9 +8,13 @@ use super::compose::{Term, op};
 use super::fold::folded;
 use crate::backend::{Array, Fold, known, wide_sum};
 use crate::dtype::{DType, Float, Kind};
-use crate::error::Result;
+use crate::error::{OrPanic, Result};
+use crate::layout::Keep;
 use crate::ops::elementwise::apply_raw;
-use crate::tensor::Raw;
+use crate::tensor::{Raw, Tensor};
+
+/// With this factor on each number, no sum of 2^48 squares overflows if their mean does not.
+pub const SHRINK: f64 = 1.0 / (1 << 24) as f64;
 
 tensor_core_macros::define_builtin_ops! {
     // Of the bits of `size * (half_range + 1)`, the subtraction leaves the first (Rump, Ogita and Oishi). It has no
@@ -42,6 +46,18 @@ pub fn scale_for(size: Raw, least: f64) -> Result<Raw> {
 /// The least and the greatest square that can be summed, inverted and differentiated in the compute dtype with no scale.
 pub fn safe_squares(dtype: DType) -> [f64; 2] {
     if dtype.part() == DType::Float64 { [1e-180, 1e180] } else { [1e-22, 1e22] }
+}
+
+/// Whether every value of `x` is known to pass `test`, now and in any run of its trace.
+pub fn stays(x: &Raw, test: impl Fn(f64) -> bool) -> Result<bool> {
+    Ok(x.trace.is_none() && known(&x.array, test)?)
+}
+
+/// The [`scale_for`] the values along an axis, which it keeps. It has no gradient.
+#[track_caller]
+pub fn scale_along<T: Float>(x: &Tensor<T>, axis: usize, least: f64) -> Tensor<T> {
+    let size = x.detach().abs().sum(Keep(axis));
+    scale_for(size.raw, least).or_panic().typed()
 }
 
 /// The mean, in the compute dtype or a wider one.

@@ -2,6 +2,7 @@
 
 use super::Along;
 use super::fold::reduce;
+use super::range::SHRINK;
 use crate::backend::layers;
 use crate::dtype::{Differentiable, Element, Float, ToScalar};
 use crate::error::{OrPanic, Result};
@@ -65,12 +66,16 @@ impl<T: Element> Tensor<T> {
         assert!(self.rank() <= 2, "cov: needs [variables, observations], but the shape is {:?}", self.raw.shape());
         let rows = if self.rank() < 2 { self.flatten(0, -1).unsqueeze(0) } else { self.clone() };
         let (near, freedom) = (rows.cast::<Working<T>>(), (rows.size_tensor(1) - 1).clamp_min(0));
-        let first = near.detach().mean(Keep(1));
-        let near = near - first;
+        // A sum of products may overflow where their mean does not, so large variables are scaled down.
+        let is_large = near.detach().abs().sum(Keep(1)).gt(1 << 30);
+        let shrink = is_large.if_else::<Working<T>>(SHRINK, 1);
+        let near = near * &shrink;
+        let near = &near - near.detach().mean(Keep(1));
         // The second mean is what rounding took from the first.
         let second = near.mean(Keep(1));
         let centred = near - second;
-        (centred.matmul(centred.conj().t()) / freedom.cast::<Working<T>>()).cast().squeeze(0).squeeze(-1)
+        let divisor = &shrink * shrink.t() * freedom.cast::<Working<T>>();
+        (centred.matmul(centred.conj().t()) / divisor).cast().squeeze(0).squeeze(-1)
     }
 
     /// The distance in the `p`-norm from each point of `[.., m, d]` to each of `[.., n, d]`, as `[.., m, n]`. The
