@@ -1,4 +1,4 @@
-//! Checks a dtype in a user's formula, with a message that speaks of dtypes and not of this module's types.
+//! Checks the dtypes and the calls of a user's formula, with messages that don't speak of this module's types.
 
 use super::{Mode, Value};
 use crate::dtype::Element;
@@ -52,5 +52,29 @@ impl<M: Mode, Wanted: Element, Found: Element> Fit<M, Wanted, Found> {
         (): SameDType<Wanted, Found>,
     {
         <()>::pass(self.1)
+    }
+}
+
+/// A number of arguments.
+pub struct Count<const N: usize>;
+
+#[diagnostic::on_unimplemented(
+    message = "this op takes {WANTED} argument(s), and is given {GIVEN}",
+    label = "the value before a method's dot counts too"
+)]
+pub trait SameCount<const WANTED: usize, const GIVEN: usize> {}
+
+impl<const N: usize> SameCount<N, N> for Call<N, N> {}
+
+/// A call with the wrong count has no method `of`. That is one error, and Rust then checks no more of the call.
+pub struct Call<const WANTED: usize, const GIVEN: usize>(pub Count<WANTED>, pub Count<GIVEN>);
+
+impl<const WANTED: usize, const GIVEN: usize> Call<WANTED, GIVEN>
+where
+    Self: SameCount<WANTED, GIVEN>,
+{
+    #[inline(always)]
+    pub fn of<F>(self, function: F) -> F {
+        function
     }
 }

@@ -12,7 +12,7 @@ mod symbols;
 mod tape;
 mod value;
 
-pub use fit::{Fit, Like, takes};
+pub use fit::{Call, Count, Fit, Like, takes};
 pub use recorded::{Across, Action, Handle, Instruction, Recorded};
 pub use structural::{CastTo, accumulate, detach, either, in_arm, merge, only, wide};
 pub use symbols::{record_backward, record_forward};

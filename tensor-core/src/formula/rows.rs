@@ -15,6 +15,7 @@ macro_rules! methods {
 
         impl $name {
             pub const READS: u128 = 0;
+            pub const INPUTS: super::Count<{ [$(stringify!($x)),*].len() }> = super::Count;
 
             pub fn forward<M: Mode, $($T: $class),*>($mode: M, ($($x,)*): ($(Value<M, $from>,)*)) -> (Value<M, $to>,) $body
         }

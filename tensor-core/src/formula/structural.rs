@@ -73,6 +73,7 @@ pub struct CastTo<To>(PhantomData<To>);
 
 impl<To: Element> CastTo<To> {
     pub const READS: u128 = 0;
+    pub const INPUTS: super::Count<1> = super::Count;
 
     #[inline(always)]
     pub fn forward<M: Mode, T: Element>(mode: M, (x,): (Value<M, T>,)) -> (Value<M, To>,) {
@@ -103,6 +104,7 @@ pub struct wide;
 
 impl wide {
     pub const READS: u128 = 0;
+    pub const INPUTS: super::Count<1> = super::Count;
 
     #[inline(always)]
     pub fn forward<M: Mode, T: Element>(_: M, (x,): (Value<M, T>,)) -> (Value<M, T::Wide>,) {
@@ -126,6 +128,7 @@ pub struct detach;
 
 impl detach {
     pub const READS: u128 = 0;
+    pub const INPUTS: super::Count<1> = super::Count;
 
     #[inline(always)]
     pub fn forward<M: Mode, T: Element>(mode: M, (x,): (Value<M, T>,)) -> (Value<M, T>,) {

@@ -21,7 +21,7 @@ pub fn op(op: &Op, lowered: Option<&Lowered>) -> TokenStream {
     };
     let (root, inputs, results) = (mode(0), emitter.input_names(), emitter.result_names());
     let (input_types, result_types) = (emitter.values(emitter.input_types()), emitter.values(emitter.result_types()));
-    let seeds = emitter.seed_names();
+    let (seeds, count) = (emitter.seed_names(), op.inputs.len());
     let option = quote!(::core::option::Option);
     let (formula, callers) = (emitter.formula(lowered, &reads), emitter.callers());
     let (table, signature) = (emitter.table(), emitter.signature());
@@ -39,6 +39,7 @@ pub fn op(op: &Op, lowered: Option<&Lowered>) -> TokenStream {
         #[allow(dead_code, unused_braces, unused_parens, clippy::all, clippy::pedantic)]
         impl #name {
             #vis const READS: ::core::primitive::u128 = 0 #(| #reads)*;
+            #vis const INPUTS: #private::Count<#count> = #private::Count;
             #vis const SIGNATURE: #private::Signature = #signature;
 
             #[inline(always)]
@@ -200,7 +201,7 @@ impl<'a> Emitter<'a> {
         let (derived, mut gradients) = match &lowered.body {
             Some(body) if lowered.stated.iter().any(Option::is_none) && !op.has_rows() => {
                 let (mut code, (reverse, gradients)) =
-                    (pass::forward(body, op.home), emit_reverse::backward(body, count, &seeds));
+                    (pass::forward(body, op.home), emit_reverse::backward(body, op.home, count, &seeds));
                 // The results' dtypes may be all that an inferred cast has to go by.
                 let (types, values) = (self.values(self.result_types()), self.returned(body));
                 code.extend(quote!(let _: (#(#types,)*) = #values; #reverse));

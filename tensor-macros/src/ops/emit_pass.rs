@@ -38,6 +38,18 @@ pub fn owner(callee: &Callee, span: Span) -> TokenStream {
     }
 }
 
+/// A `function` of the callee, for a call with `count` arguments. A user's wrong count gets one message.
+pub fn counted(home: Home, callee: &Callee, function: TokenStream, count: usize, span: Span) -> TokenStream {
+    let (private, owner) = (private(span), owner(callee, span));
+    // The dtype of a cast may be left to inference.
+    let inputs =
+        if let Callee::Cast(_) = callee { quote!(#private::Count::<1>) } else { quote_spanned!(span=> #owner::INPUTS) };
+    match home {
+        Home::User => quote_spanned!(span=> #private::Call(#inputs, #private::Count::<#count>).of(#owner::#function)),
+        Home::Builtin => quote_spanned!(span=> #owner::#function),
+    }
+}
+
 /// `value`, which should have the dtype of `like`. A user's clash gets one message, in the library's words.
 fn fitted(home: Home, like: TokenStream, value: &Variable) -> TokenStream {
     let (name, private) = (mention(value), private(value.span));
@@ -88,13 +100,13 @@ pub fn forward(formula: &Formula, home: Home) -> TokenStream {
             quote!(let #inner = #private::Mode::within(#outer, #condition);)
         }
         Statement::Call { to, callee, args, scope, span } => {
-            let (owner, mode, private) = (owner(callee, *span), mode(*scope), private(*span));
+            let (mode, private) = (mode(*scope), private(*span));
             let (to, [arguments, results]) = (to.iter().map(mention), of_call(index, *span));
             let turbofish = match callee {
                 Callee::User(_, types) if !types.is_empty() => quote_spanned!(*span=> ::<_, #(#types),*>),
                 _ => quote!(),
             };
-            let mut function = quote_spanned!(*span=> #owner::forward #turbofish);
+            let mut function = counted(home, callee, quote_spanned!(*span=> forward #turbofish), args.len(), *span);
             let (mut code, mut values): (_, Vec<_>) =
                 (quote!(), args.iter().map(|arg| mention(arg).into_token_stream()).collect());
             // Written out at the call, a dtype of the wrong class is reported on the callee's name.

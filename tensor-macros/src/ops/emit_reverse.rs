@@ -4,14 +4,15 @@
 //! nothing, and an unused value can't turn a zero into a NaN. An adjoint that has come through an arm of a select also
 //! has a mask of the elements that took the arm. What it holds elsewhere is dropped before it is added to another.
 
-use super::emit_pass::{mode, of_call, owner, private, temporary, value};
+use super::Home;
+use super::emit_pass::{counted, mode, of_call, private, temporary, value};
 use super::ir::{Callee, Formula, Statement};
 use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::Ident;
 
 /// Follows the forward pass, and gives the gradient of each input from those of the results in `seeds`.
-pub fn backward(formula: &Formula, inputs: usize, seeds: &[Ident]) -> (TokenStream, Vec<TokenStream>) {
+pub fn backward(formula: &Formula, home: Home, inputs: usize, seeds: &[Ident]) -> (TokenStream, Vec<TokenStream>) {
     let (root, private) = (mode(0), private(Span::call_site()));
     let mut pass = Reverse { code: TokenStream::new(), flows: vec![Flow::Nothing; formula.sources.len()] };
     let ascribed = formula.statements.iter().filter_map(|statement| match statement {
@@ -29,7 +30,7 @@ pub fn backward(formula: &Formula, inputs: usize, seeds: &[Ident]) -> (TokenStre
         // Results that different arms use go back one by one. Those of a call within an arm share that arm.
         let apart = *scope == 0 && reached.iter().any(|&id| pass.flows[id] == Flow::Masked);
         for together in reached.chunks(if apart { 1 } else { reached.len().max(1) }) {
-            let (owner, mode, [arguments, results]) = (owner(callee, *span), mode(*scope), of_call(index, *span));
+            let (mode, [arguments, results]) = (mode(*scope), of_call(index, *span));
             let parts: Vec<_> = (0..args.len()).map(|k| temporary("part", k, *span)).collect();
             let seed = |id: usize| match together {
                 _ if !together.contains(&id) => quote!(::core::option::Option::None),
@@ -47,8 +48,9 @@ pub fn backward(formula: &Formula, inputs: usize, seeds: &[Ident]) -> (TokenStre
             });
             let masks = together.iter().map(|&id| pass.mask(id)).collect::<Option<Vec<_>>>();
             let mask = masks.and_then(|all| all.into_iter().reduce(|a, b| quote!(#private::either(#root, #a, #b))));
+            let function = counted(home, callee, quote_spanned!(*span=> backward), args.len(), *span);
             let code = quote_spanned! {*span=>
-                let (#(#parts,)*) = #owner::backward(#mode, #arguments, #results, (#(#seeds,)*));
+                let (#(#parts,)*) = #function(#mode, #arguments, #results, (#(#seeds,)*));
             };
             pass.code.extend(code);
             let selects = matches!(callee, Callee::Builtin(name) if name == "if_else");

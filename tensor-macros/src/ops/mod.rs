@@ -28,14 +28,18 @@ pub enum Home {
 
 pub fn expand(input: TokenStream, home: Home) -> TokenStream {
     let mut errors = Errors::default();
-    let (mut out, mut names) = (TokenStream::new(), Vec::new());
+    let (mut out, mut names, mut ops) = (TokenStream::new(), Vec::new(), Vec::new());
     for item in parse::items(input, &mut errors) {
         let before = errors.0.len();
         let Some(op) = parse::op(item, home, &mut errors) else { continue };
         validate::op(&op, &mut errors);
         let lowered = lower::op(&op, &mut errors);
+        ops.push((op, Some(lowered).filter(|_| errors.0.len() == before)));
+    }
+    validate::no_recursion(&mut ops, &mut errors);
+    for (op, lowered) in ops {
         // A faulty op keeps its signature, so that its callers add no errors of their own.
-        out.extend(emit::op(&op, (errors.0.len() == before).then_some(&lowered)));
+        out.extend(emit::op(&op, lowered.as_ref()));
         names.push(op.sig.ident);
     }
     if home == Home::Builtin {

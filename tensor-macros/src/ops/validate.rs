@@ -1,9 +1,9 @@
 //! The rules that a definition must meet, one function each.
 
-use super::ir::{MAX_INPUTS, MAX_RESULTS};
+use super::ir::{Callee, Lowered, MAX_INPUTS, MAX_RESULTS, Statement};
 use super::parse::Op;
 use super::{Errors, listed};
-use syn::{Safety, Type};
+use syn::{Ident, Type};
 
 pub fn op(op: &Op, errors: &mut Errors) {
     let rules = [
@@ -20,9 +20,40 @@ pub fn op(op: &Op, errors: &mut Errors) {
     }
 }
 
+/// Refuses each body that leads back to itself through the ops of this block, and drops it. That breaks the circle.
+pub fn no_recursion(ops: &mut [(Op, Option<Lowered>)], errors: &mut Errors) {
+    fn callees(lowered: &Option<Lowered>) -> impl Iterator<Item = &Ident> {
+        let statements = lowered.iter().flat_map(|lowered| &lowered.body).flat_map(|body| &body.statements);
+        statements.filter_map(|statement| match statement {
+            Statement::Call { callee: Callee::User(path, _), .. } => path.get_ident(),
+            _ => None,
+        })
+    }
+    for at in 0..ops.len() {
+        let leads_back = |first: &&Ident| {
+            let (mut reached, mut done) = (vec![*first], 0);
+            while let Some(&name) = reached.get(done) {
+                for next in ops.iter().filter(|(op, _)| op.sig.ident == *name).flat_map(|(_, lowered)| callees(lowered))
+                {
+                    if !reached.contains(&next) {
+                        reached.push(next);
+                    }
+                }
+                done += 1;
+            }
+            reached.contains(&&ops[at].0.sig.ident)
+        };
+        let call = callees(&ops[at].1).find(leads_back).cloned();
+        if let Some(call) = call {
+            let name = &ops[at].0.sig.ident;
+            errors.on(call, format!("this makes `{name}` call itself, which an op can't; repeat with a `for` loop"));
+            ops[at].1 = None;
+        }
+    }
+}
+
 fn is_a_plain_function(Op { sig, .. }: &Op, errors: &mut Errors) {
-    if sig.constness.is_some() || sig.asyncness.is_some() || sig.abi.is_some() || !matches!(sig.safety, Safety::Default)
-    {
+    if sig.constness.is_some() || sig.asyncness.is_some() || sig.abi.is_some() || sig.unsafety.is_some() {
         errors.on(&sig.ident, "an op is a plain `fn`: remove `const`, `async`, `unsafe` or `extern`");
     }
 }

@@ -154,8 +154,8 @@ impl<W: Walk> VisitMut for Walker<'_, W> {
         for arm in &mut choice.arms {
             self.arm(&mut after, |walker| {
                 walker.0.scope().bind(&arm.pat);
-                if let Pat::Guard(guarded) = &mut arm.pat {
-                    walker.0.expr(&mut guarded.guard);
+                if let Some((_, guard)) = &mut arm.guard {
+                    walker.0.expr(guard);
                 }
                 walker.0.expr(&mut arm.body);
             });

@@ -62,6 +62,7 @@ type Adjoint<M, T> = Option<Value<M, T>>;
 
 impl pow_by_number {
     pub const READS: u128 = 1;
+    pub const INPUTS: crate::formula::Count<2> = crate::formula::Count;
 
     #[inline(always)]
     pub fn forward<M: Mode, T: Number>(mode: M, (x, exponent): Pair<M, T>) -> (Value<M, T>,) {
