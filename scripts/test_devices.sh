@@ -63,6 +63,7 @@ stand-in() {
     # Exact blocks end at their guard pages.
     export STAND_IN_REVERSED=1 TENSOR_CORE_DEVICE_CACHE=0
     if [[ -v CONFORMANCE_DTYPES ]]; then "${binary[devices]}" -q --test-threads=1 kernels::; else suites; fi
+    TENSOR_CORE_DEVICE_INDEX=64 "${binary[devices]}" -q --test-threads=1 kernels::
 }
 
 oclgrind() {

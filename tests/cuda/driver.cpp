@@ -238,7 +238,7 @@ int cublasGemmStridedBatchedEx(Context* handle, int turn_a, int turn_b, int m, i
     auto fits = [&](uintptr_t at, int rows, int columns, int leading, long long apart) {
         return leading >= rows && owns(at, ((batch - 1) * apart + (columns - 1ll) * leading + rows) * size);
     };
-    if (handle != current || a_type != type || b_type != type || compute != (type == 1 ? 70 : 68) ||
+    if (handle != current || a_type != type || b_type != type || !(compute == (type == 1 ? 70 : 68) || (type == 0 && compute == 77)) ||
         !fits(a, turn_a ? k : m, turn_a ? m : k, lda, a_apart) || !fits(b, turn_b ? n : k, turn_b ? k : n, ldb, b_apart) ||
         !fits(c, m, n, ldc, c_apart))
         return 7;

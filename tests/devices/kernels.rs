@@ -74,6 +74,12 @@ fn sorts_are_stable() {
         let x = whole::<f32>(&[2, 75, 2]).masked_fill(&whole::<i8>(&[75, 1]).eq(3), f32::NAN);
         vec![x.sort(1).1, x.sort_descending(1).1, whole::<i64>(&[33]).topk(5, 0).1, whole::<u8>(&[17]).sort(0).1]
     });
+    // More than a group holds, with keys of 32 bits and of 64.
+    assert_equal_on_both(|| {
+        let far = whole::<i64>(&[2050]) * (1i64 << 40) + whole::<i64>(&[2050]);
+        let top = whole::<i32>(&[3, 5]).cast::<u32>();
+        vec![whole::<i16>(&[4100]).sort_descending(0).1, far.sort(0).1, top.sort(1).1, top.sort_descending(0).1]
+    });
 }
 
 #[test]
@@ -168,6 +174,11 @@ fn windows() {
         let results = with_gradients(conv.forward(&x), &[&x]);
         results.into_iter().chain(conv.gradients().iter().map(|(_, gradient)| gradient.cast())).collect()
     });
+    assert_equal_on_both(|| {
+        let [x, weight, bias] = [&[2, 3, 23, 13][..], &[3, 1, 3, 2], &[3]].map(|shape| whole::<f32>(shape).with_grad());
+        let each = nn::ConvOptions::new().stride([2, 1]).padding([1, 2]).dilation([1, 2]).groups(3);
+        with_gradients(nn::conv2d(&x, &weight, Some(&bias), &each), &[&x, &weight, &bias])
+    });
     assert_close_on_both(1e-12, || {
         let x = whole::<f64>(&[1, 2, 7, 6]).with_grad();
         let most = nn::MaxPool2d::new([3, 2]).stride([2, 1]).padding(1).dilation([1, 2]).ceil_mode(true).forward(&x);
@@ -195,7 +206,9 @@ fn rows_with_their_summed_gradients() {
     }
     assert_equal_on_both(|| {
         let mut all = Vec::new();
-        for x in [whole::<f32>(&[130, 3]), whole(&[2, 1100]), whole(&[9, 5]).t()] {
+        // Few elements; rows that stay in registers, with wide loads and without; and rows too long for that.
+        let shapes = [[131, 3], [2, 1100], [6, 700], [131, 33], [1, 4100], [1, 4101]];
+        for x in shapes.map(|shape| whole::<f32>(&shape)).into_iter().chain([whole(&[9, 5]).t()]) {
             // With no ties, all is exact.
             let [rows, len] = x.dims();
             let x = (x + Tensor::<f32>::arange(0, len, 1).eq(1).float() * 9).with_grad();
@@ -212,4 +225,22 @@ fn rows_with_their_summed_gradients() {
     });
     let x = Tensor::<f32>::ones([2, 3]).to(gpu());
     assert!(message(|| mix(&x, 1, Tensor::<i64>::new([0, i64::MAX]), 1).to_vec()).contains("out of range"));
+}
+
+#[test]
+fn attention_takes_nothing_from_hidden_pairs() {
+    assert_close_on_both(1e-5, || {
+        let spoilt = |at: usize, by: f32| {
+            let mut x = Tensor::<f32>::rand([1, 2, 6, 3]);
+            x.slice_assign((.., 0, at, 1), by);
+            x.with_grad()
+        };
+        let third = Tensor::<i64>::arange(0, 6, 1).eq(2).unsqueeze(0);
+        let both = [(4, nn::Masks::causal()), (2, nn::Masks::none().padding(&third))].map(|(at, masks)| {
+            let [query, key, value] = [spoilt(0, 0.5), spoilt(at, f32::NAN), spoilt(at, f32::INFINITY)];
+            let result = nn::scaled_dot_product_attention(&query, &key, &value, &masks);
+            with_gradients(result, &[&query, &key, &value])
+        });
+        both.concat().iter().map(|x| x.nan_to_num(100, 200, 300)).collect()
+    });
 }

@@ -68,3 +68,16 @@ fn a_cache_lives_where_its_keys_are() {
         steps.iter().map(|x| cache.attend(x, x, x, &Masks::causal())).collect()
     });
 }
+
+#[test]
+fn half_types_lose_no_more_than_their_rounding() {
+    // Their products may run on a card's matrix units.
+    assert_equal_on_both(|| {
+        let [x, weight] = [[4, 16, 12, 12], [32, 16, 3, 3]].map(|shape| whole::<f16>(&shape).with_grad());
+        with_gradients(nn::conv2d(&x, &weight, None, &nn::ConvOptions::new()), &[&x, &weight])
+    });
+    assert_close_on_both(1.0 / 128.0, || {
+        let [query, key, value] = [(); 3].map(|()| Tensor::<bf16>::rand([2, 2, 136, 32]).with_grad());
+        with_gradients(attend(&query, &key, &value, &Masks::causal(), 0.0, None), &[&query, &key, &value])
+    });
+}

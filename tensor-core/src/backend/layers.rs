@@ -12,6 +12,7 @@ pub use cpu::conv::Geometry as ConvGeometry;
 pub use cpu::narrow_keys::attend as attend_to_narrow;
 pub use cpu::pool::{Geometry as PoolGeometry, NOWHERE};
 pub use cpu::recurrent::{Pass, Record};
+pub use gpu::attention::Blocks;
 
 /// The CPU's kernels for the dtype of the first array, unless the arrays are on a GPU.
 fn on_cpu<'a, K>(

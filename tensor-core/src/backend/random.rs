@@ -63,7 +63,7 @@ impl Draw {
 
     pub fn whole(self, device: Device, from: Philox, shape: &[usize]) -> Result<Array> {
         if device != Device::Cpu {
-            return self.part(device, from, shape, Part { start: 0, kept: usize::MAX, period: 0 });
+            return self.part(device, from, shape, Part { start: 0, kept: crate::layout::count(shape)?, period: 0 });
         }
         let mut array = Array::zeros(self.kind(), shape)?;
         with!(self, fill(from, &mut array));

@@ -100,8 +100,13 @@ impl ConvOptions {
             Ok([sizes[1], sizes[2]])
         };
         let (stride, padding) = (plane(0, "stride", &self.stride)?, plane(1, "padding", &self.padding)?);
-        let convolution =
-            Convolution { stride, padding, dilation: plane(2, "dilation", &self.dilation)?, groups: self.groups };
+        let convolution = Convolution {
+            stride,
+            padding,
+            dilation: plane(2, "dilation", &self.dilation)?,
+            groups: self.groups,
+            of_halves: false,
+        };
         let image = [weight[0], weight[1], if axes == 1 { 1 } else { weight[axes] }, weight[axes + 1]];
         if transposed {
             let extra = per_axis(op, "output padding", &self.output_padding, axes, 0)?;
@@ -125,6 +130,7 @@ impl ConvOptions {
             bail!(Shape, "{op}: the weight must be [{channels} / groups, {sizes}], not {:?}", weight.shape());
         }
         let (convolution, depth, extra) = self.resolve(form, weight.shape())?;
+        let convolution = Convolution { of_halves: x.kind().is_narrow, ..convolution };
         let weight = if axes == 1 { weight.widened()?.unsqueeze(2)? } else { weight.widened()? };
         let bias = if let Some(bias) = bias { Some(bias.widened()?) } else { None };
         if axes == 3 {

@@ -17,12 +17,16 @@ use std::sync::{Arc, Mutex};
 /// More work than this is done in a loop, so that no driver meets a launch of 2^31 threads.
 const MOST_GROUPS: usize = 1 << 22;
 
-const FILES: [&str; 6] = [
+/// Below this, a kernel may add a few sizes or positions in 32 bits.
+const NEAR: usize = 1 << 30;
+
+const FILES: [&str; 7] = [
     include_str!("kernels/index.c"),
     include_str!("kernels/matmul.c"),
     include_str!("kernels/quantized.c"),
     include_str!("kernels/random.c"),
     include_str!("kernels/reduce.c"),
+    include_str!("kernels/sort.c"),
     include_str!("kernels/windows.c"),
 ];
 
@@ -63,21 +67,22 @@ pub enum Key {
 }
 
 #[derive(Clone, Copy)]
-pub struct Compiled {
+struct Compiled {
     kernel: Handle,
     /// Whether its last arguments are a report and a site.
-    pub checks: bool,
+    checks: bool,
 }
 
 #[derive(Default)]
 pub struct Cache {
-    by_key: Mutex<HashMap<Key, Compiled>>,
+    /// With whether its indices have 64 bits.
+    by_key: Mutex<HashMap<(Key, bool), Compiled>>,
     /// An entry is held while its kernel is compiled, which so happens once. Other threads go on meanwhile.
     by_text: Mutex<HashMap<String, Arc<Mutex<Option<Handle>>>>>,
 }
 
 impl Gpu {
-    pub(super) fn compiled(&self, key: Key, name: &str, write: impl FnOnce() -> String) -> Result<Compiled> {
+    fn compiled(&self, key: (Key, bool), name: &str, write: &dyn Fn() -> String) -> Result<Compiled> {
         if let Some(&known) = lock(&self.kernels.by_key).get(&key) {
             return Ok(known);
         }
@@ -91,7 +96,7 @@ impl Gpu {
             );
         };
         let name = format!("kernel_{}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
-        let text = format!("#define NAME {name}\n{text}");
+        let text = format!("#define NAME {name}\n#define INDEX u{}\n{text}", if key.1 { 64 } else { 32 });
         let entry = lock(&self.kernels.by_text).entry(text.clone()).or_default().clone();
         let mut built = lock(&entry);
         let kernel = built.map_or_else(|| self.retrying(|| self.build(&name, &text)), Ok)?;
@@ -115,7 +120,13 @@ impl Gpu {
     }
 
     pub(super) fn call<'a>(&'static self) -> Call<'a> {
-        Call { gpu: self, arguments: SmallVec::new(), written: SmallVec::new() }
+        Call {
+            gpu: self,
+            arguments: SmallVec::new(),
+            sizes: SmallVec::new(),
+            written: SmallVec::new(),
+            is_far: self.is_far,
+        }
     }
 }
 
@@ -123,12 +134,17 @@ impl Gpu {
 pub struct Call<'a> {
     gpu: &'static Gpu,
     arguments: SmallVec<[Argument; 32]>,
+    /// Those that are indices, with their places.
+    sizes: SmallVec<[(usize, usize); 32]>,
     written: SmallVec<[&'a Memory; 4]>,
+    /// Whether some size or position is too large for indices of 32 bits.
+    is_far: bool,
 }
 
 impl<'a> Call<'a> {
     fn memory(&mut self, array: Option<&'a Array>) -> Option<&'a Memory> {
         let memory = array.map(|array| self.gpu.memory_of(array));
+        self.is_far |= array.is_some_and(|array| array.layout().end().max(array.numel()) >= NEAR);
         self.arguments.push(Argument::Memory(memory.map_or(0, |memory| memory.handle)));
         memory
     }
@@ -158,13 +174,20 @@ impl<'a> Call<'a> {
         self.input(array).sizes([2, 1, 0].map(|back| array.map_or(0, |array| array.layout().stride_from_end(back))))
     }
 
+    /// Each is a `u64`.
     pub fn words(&mut self, words: impl IntoIterator<Item = u64>) -> &mut Self {
         self.arguments.extend(words.into_iter().map(Argument::Word));
         self
     }
 
+    /// Each is an `ix`.
     pub fn sizes(&mut self, sizes: impl IntoIterator<Item = usize>) -> &mut Self {
-        self.words(sizes.into_iter().map(|size| size as u64))
+        for size in sizes {
+            self.is_far |= size >= NEAR;
+            self.sizes.push((self.arguments.len(), size));
+            self.arguments.push(Argument::HalfWord(size as u32));
+        }
+        self
     }
 
     /// Runs a kernel of `kernels/` that has work for this many threads.
@@ -173,16 +196,28 @@ impl<'a> Call<'a> {
     }
 
     pub fn run_checking(&mut self, kernel: Written, threads: usize, site: Option<Site>) -> Result<()> {
-        if threads == 0 {
-            return Ok(());
-        }
-        let compiled = self.gpu.compiled(Key::Written(kernel), kernel.name, || kernel.text(self.gpu.traits.has_f64))?;
-        self.launch(compiled, threads, site)
+        let has_f64 = self.gpu.traits.has_f64;
+        self.launch(Key::Written(kernel), kernel.name, &|| kernel.text(has_f64), threads, site)
     }
 
     /// Without a `site`, errors in the data go unreported.
-    pub fn launch(&mut self, compiled: Compiled, threads: usize, site: Option<Site>) -> Result<()> {
-        let gpu = self.gpu;
+    pub fn launch(
+        &mut self,
+        key: Key,
+        name: &str,
+        write: &dyn Fn() -> String,
+        threads: usize,
+        site: Option<Site>,
+    ) -> Result<()> {
+        needs_driver!();
+        if threads == 0 {
+            return Ok(());
+        }
+        let (gpu, is_far) = (self.gpu, self.is_far || threads >= NEAR);
+        let compiled = gpu.compiled((key, is_far), name, write)?;
+        if is_far {
+            self.sizes.iter().for_each(|&(at, size)| self.arguments[at] = Argument::Word(size as u64));
+        }
         let mut queue = |report: Handle, number: usize| {
             if compiled.checks {
                 self.arguments.extend([Argument::Memory(report), Argument::Word(number as u64)]);

@@ -4,11 +4,13 @@ use super::Gpu;
 use super::call::Written;
 use crate::backend::cpu::layers::conv::{Geometry, Kernels};
 use crate::backend::{Array, Fold};
-use crate::dtype::Bits;
 use crate::error::Result;
 
-/// The most elements of a band's scratch, unless one position or the weight alone has more.
-const SCRATCH: usize = 8 << 20;
+/// The elements of a band's scratch: twice those of the input and the result, within these bounds. One position or the
+/// weight alone may have more.
+const SCRATCH: [usize; 2] = [8 << 20, 64 << 20];
+/// The most positions that one thread sums for a depthwise weight's gradient.
+const SUMMED: usize = 128;
 
 pub static KERNELS: Kernels = Kernels { forward, input_gradient, weight_gradient };
 
@@ -37,11 +39,17 @@ impl Job<'_> {
         Job { gpu, geometry, filters: weight[0] / groups, depth, positions: output[2] * output[3] }
     }
 
-    /// `besides` is the scratch that a sample needs whatever its positions.
-    fn bands(&self, besides: usize) -> impl Iterator<Item = Band> {
-        let (batch, positions) = (self.geometry.input[0], self.positions);
-        let each = (self.geometry.groups * (self.depth + self.filters)).max(1);
-        let (len, samples) = ((SCRATCH / each).clamp(1, positions), (SCRATCH / (each * positions + besides)).max(1));
+    /// Products of one row would leave a library idle, so such a convolution has kernels of its own.
+    fn is_depthwise(&self) -> bool {
+        self.filters == 1 && self.geometry.weight[1] == 1
+    }
+
+    fn bands(&self) -> impl Iterator<Item = Band> {
+        let (Geometry { input, output, groups, .. }, positions) = (self.geometry, self.positions);
+        let whole: usize = [input, output].map(|shape| shape.iter().product::<usize>()).iter().sum();
+        let scratch = whole.saturating_mul(2).clamp(SCRATCH[0], SCRATCH[1]);
+        let (batch, each) = (input[0], (groups * (self.depth + self.filters)).max(1));
+        let (len, samples) = ((scratch / each).clamp(1, positions), (scratch / each / positions).max(1));
         (0..batch).step_by(samples).flat_map(move |sample| {
             let samples = samples.min(batch - sample);
             (0..positions).step_by(len).map(move |first| Band {
@@ -53,18 +61,29 @@ impl Job<'_> {
         })
     }
 
-    fn windows(&self, count: usize, band: Band) -> impl Iterator<Item = usize> {
+    /// Runs a kernel of `windows.c` with `count` threads.
+    fn slide(
+        &self,
+        name: &'static str,
+        out: &Array,
+        inputs: &[Option<&Array>],
+        count: usize,
+        sizes: &[usize],
+    ) -> Result<()> {
         let Geometry { input, weight, output, stride, padding, dilation, .. } = *self.geometry;
-        let planes = [count, input[2], input[3], output[2], output[3], weight[2], weight[3]];
-        planes.into_iter().chain([stride, padding, dilation, [band.first, band.len]].into_iter().flatten())
+        let inputs = inputs.iter().map(|input| input.map(Array::contiguous).transpose()).collect::<Result<Vec<_>>>()?;
+        let mut call = self.gpu.call();
+        inputs.iter().fold(call.out(out), |call, input| call.input(input.as_ref()));
+        call.sizes([count, input[2], input[3], output[2], output[3], weight[2], weight[3]]);
+        call.sizes([&stride, &padding, &dilation, sizes].into_iter().flatten().copied());
+        call.run(Written::new(name, out.dtype()), count)
     }
 
-    /// `[samples, groups, depth, len]`, from a contiguous input.
-    fn unfold(&self, x: &Array, band: Band) -> Result<Array> {
-        let out = Array::on_gpu(self.gpu, x.kind(), &[band.samples, self.geometry.groups, self.depth, band.len])?;
-        let samples = x.view(x.layout().slice(0, band.sample, band.samples, 1));
-        (self.gpu.call().out(&out).input(&samples).sizes(self.windows(out.numel(), band)))
-            .run(Written::new("unfold", x.dtype()), out.numel())?;
+    /// `[groups, depth, samples * len]`, from a contiguous input.
+    fn unfold(&self, x: &Array, Band { sample, samples, first, len }: Band) -> Result<Array> {
+        let out = Array::on_gpu(self.gpu, x.kind(), &[self.geometry.groups, self.depth, samples * len])?;
+        let (x, channels) = (x.view(x.layout().slice(0, sample, samples, 1)), self.geometry.input[1]);
+        self.slide("unfold", &out, &[Some(&x)], channels * samples * len, &[channels, samples, first, len])?;
         Ok(out)
     }
 
@@ -73,30 +92,36 @@ impl Job<'_> {
         weight.reshape(&[self.geometry.groups, self.filters, self.depth])
     }
 
-    /// `[batch, groups, filters, positions]`.
-    fn grouped(&self, output: &Array) -> Result<Array> {
-        output.reshape(&[self.geometry.output[0], self.geometry.groups, self.filters, self.positions])
+    /// A band of a contiguous output, as `[groups, filters, samples, len]`.
+    fn band_of(&self, output: &Array, band: Band) -> Result<Array> {
+        let all = output.reshape(&[self.geometry.output[0], self.geometry.groups, self.filters, self.positions])?;
+        let own = all.layout().slice(0, band.sample, band.samples, 1).slice(3, band.first, band.len, 1);
+        Ok(all.view(own.permute(&[1, 2, 0, 3])))
     }
 
-    fn multiply(&self, a: &Array, b: &Array, band: Band) -> Result<Array> {
-        self.gpu.matmul(a, b, None, &[band.samples, self.geometry.groups])
+    /// The same as `[groups, filters, samples * len]`.
+    fn matrices_of(&self, output: &Array, band: Band) -> Result<Array> {
+        self.band_of(output, band)?.reshape(&[self.geometry.groups, self.filters, band.samples * band.len])
     }
-}
 
-impl Band {
-    fn of(self, grouped: &Array) -> Array {
-        grouped.view(grouped.layout().slice(0, self.sample, self.samples, 1).slice(3, self.first, self.len, 1))
+    fn multiply(&self, a: &Array, b: &Array) -> Result<Array> {
+        self.gpu.product([a, b], None, &[self.geometry.groups], self.geometry.of_halves)
     }
 }
 
 fn forward(geometry: &Geometry, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
+    needs_driver!();
     let job = Job::new(geometry, x);
-    let (x, weights, out) =
-        (x.contiguous()?, job.weights(weight)?, Array::on_gpu(job.gpu, x.kind(), &geometry.output)?);
-    let (grouped, bias) =
-        (job.grouped(&out)?, bias.map(|bias| bias.reshape(&[geometry.groups, job.filters, 1])).transpose()?);
-    for band in job.bands(0) {
-        let (product, to) = (job.multiply(&weights, &job.unfold(&x, band)?, band)?, band.of(&grouped));
+    let (x, out) = (x.contiguous()?, Array::on_gpu(job.gpu, x.kind(), &geometry.output)?);
+    if job.is_depthwise() {
+        let sizes = [geometry.groups, bias.is_some().into()];
+        return job.slide("depthwise", &out, &[Some(&x), Some(weight), bias], out.numel(), &sizes).map(|()| out);
+    }
+    let weights = job.weights(weight)?;
+    let bias = bias.map(|bias| bias.reshape(&[geometry.groups, job.filters, 1, 1])).transpose()?;
+    for band in job.bands() {
+        let to = job.band_of(&out, band)?;
+        let product = job.multiply(&weights, &job.unfold(&x, band)?)?.reshape(to.shape())?;
         match &bias {
             Some(bias) => job.gpu.map(super::Source::Sum, &[&product, bias].map(super::Feed::Array), &[&to], None)?,
             None => job.gpu.copy(&product, &to)?,
@@ -106,25 +131,45 @@ fn forward(geometry: &Geometry, x: &Array, weight: &Array, bias: Option<&Array>)
 }
 
 fn input_gradient(geometry: &Geometry, weight: &Array, grad: &Array) -> Result<Array> {
+    needs_driver!();
     let job = Job::new(geometry, grad);
-    let (weights, grad) = (job.weights(weight)?.transposed(), job.grouped(grad)?);
-    let out = Array::full_on(job.gpu.device, grad.kind(), &geometry.input, Bits::default())?;
-    let per_sample: usize = geometry.input[1..].iter().product();
-    for band in job.bands(0) {
-        let (parts, count) = (job.multiply(&weights, &band.of(&grad), band)?, band.samples * per_sample);
-        (job.gpu.call().out(&out).input(&parts).sizes(job.windows(count, band)).sizes([band.sample * per_sample]))
-            .run(Written::new("refold", out.dtype()), count)?;
+    let (grad, out) = (grad.contiguous()?, Array::on_gpu(job.gpu, grad.kind(), &geometry.input)?);
+    let (channels, per_sample) = (geometry.input[1], geometry.input[1..].iter().product::<usize>());
+    if job.is_depthwise() {
+        return job
+            .slide("depthwise_inputs", &out, &[Some(&grad), Some(weight)], out.numel(), &[channels])
+            .map(|()| out);
+    }
+    let weights = job.weights(weight)?.transposed();
+    for band @ Band { sample, samples, first, len } in job.bands() {
+        let parts = job.multiply(&weights, &job.matrices_of(&grad, band)?)?;
+        let sizes = [channels, samples, first, len, sample * per_sample];
+        job.slide("refold", &out, &[Some(&parts)], samples * per_sample, &sizes)?;
     }
     Ok(out)
 }
 
 fn weight_gradient(geometry: &Geometry, x: &Array, grad: &Array) -> Result<Array> {
+    needs_driver!();
     let job = Job::new(geometry, grad);
-    let (x, grad) = (x.contiguous()?, job.grouped(grad)?);
-    let out = Array::full_on(job.gpu.device, grad.kind(), &geometry.weight, Bits::default())?;
-    for band in job.bands(out.numel()).filter(|_| out.numel() > 0) {
-        let each = job.multiply(&band.of(&grad), &job.unfold(&x, band)?.transposed(), band)?;
-        job.gpu.add_to(&out, &job.gpu.fold(Fold::Sum, &each, &[0], &geometry.weight)?)?;
+    let (x, grad) = (x.contiguous()?, grad.contiguous()?);
+    let lanes = job.positions.div_ceil(SUMMED).next_power_of_two();
+    let shape = [geometry.input[0], geometry.groups * job.depth, lanes];
+    if job.is_depthwise() && (1..=SCRATCH[0]).contains(&shape.into_iter().fold(1, usize::saturating_mul)) {
+        let parts = Array::on_gpu(job.gpu, x.kind(), &shape)?;
+        job.slide("depthwise_weights", &parts, &[Some(&x), Some(&grad)], parts.numel(), &[lanes])?;
+        return job.gpu.fold(Fold::Sum, &parts, &[0, 2], &geometry.weight);
     }
-    Ok(out)
+    let mut total = None;
+    for band in job.bands() {
+        let part = job.multiply(&job.matrices_of(&grad, band)?, &job.unfold(&x, band)?.transposed())?;
+        match &total {
+            Some(total) => job.gpu.add_to(total, &part)?,
+            None => total = Some(part),
+        }
+    }
+    total.map_or_else(
+        || Array::zeros_on(job.gpu.device, x.kind(), &geometry.weight),
+        |sum| sum.reshape(&geometry.weight),
+    )
 }

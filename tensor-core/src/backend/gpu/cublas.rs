@@ -39,14 +39,15 @@ impl Cublas {
     ///
     /// # Safety
     /// As for `Driver::gemm`, with the handle's device current.
-    pub unsafe fn gemm(&self, gemm: &Gemm) -> Result<()> {
-        let Gemm { dtype, batch, sizes, factors: [ref a, ref b], result, adds } = *gemm;
+    pub unsafe fn gemm(&self, gemm: &Gemm, has_tf32: bool) -> Result<()> {
+        let Gemm { dtype, batch, sizes, factors: [ref a, ref b], result, adds, of_halves } = *gemm;
         let (data, [m, k, n]) =
             (TYPES.iter().find(|known| known.0 == dtype).expect("it is taken").1, sizes.map(|n| n as i32));
         let [alpha, beta] =
             [1, adds.into()].map(|factor| (Kind::of(dtype.compute()).encode)(Scalar::Integer(factor)).0);
         let compute = match dtype {
             DType::Float64 => cublasComputeType_t::CUBLAS_COMPUTE_64F,
+            DType::Float32 if of_halves && has_tf32 => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => cublasComputeType_t::CUBLAS_COMPUTE_32F,
         };
         let turn =

@@ -161,6 +161,8 @@ impl Driver for Cuda {
         let word = |argument: &Argument| match *argument {
             Argument::Memory(handle) => handle as u64,
             Argument::Word(word) => word,
+            // The driver reads the low half.
+            Argument::HalfWord(half) => half.into(),
         };
         let mut words: SmallVec<[u64; 64]> = arguments.iter().map(word).collect();
         let mut places: SmallVec<[*mut c_void; 64]> =
@@ -182,6 +184,6 @@ impl Driver for Cuda {
 
     unsafe fn gemm(&self, gemm: &Gemm) -> Result<()> {
         // SAFETY: the caller's.
-        self.current(|| Ok(unsafe { self.cublas().expect("it has a library").gemm(gemm) }))?
+        self.current(|| Ok(unsafe { self.cublas().expect("it has a library").gemm(gemm, self.architecture >= 80) }))?
     }
 }

@@ -9,11 +9,15 @@ pub type Handle = usize;
 /// The threads of a group, which `prelude.c` and the kernels know too.
 pub const GROUP: usize = 256;
 
-/// An argument of a kernel. Each has eight bytes.
+/// From this many elements on, a kernel of its own is worth compiling, in which a thread takes many with wide loads.
+pub const LARGE: usize = 4096;
+
+/// An argument of a kernel.
 #[derive(Clone, Copy)]
 pub enum Argument {
     Memory(Handle),
     Word(u64),
+    HalfWord(u32),
 }
 
 pub struct Traits {
@@ -39,6 +43,8 @@ pub struct Gemm {
     pub factors: [Matrices; 2],
     pub result: Handle,
     pub adds: bool,
+    /// Whether factors of f32 may be rounded to the digits of an f16.
+    pub of_halves: bool,
 }
 
 /// Matrices of which one axis is dense, counted in elements.

@@ -102,6 +102,7 @@ fn open_reports(of: Option<&Gpu>) -> Pending {
 
 /// Waits for the answers of this thread's checks, if it has queued any. That counts as a download.
 pub fn settle_on(of: Option<&Gpu>) -> Result<()> {
+    needs_driver!();
     if let Some(report) = open_reports(of).first() {
         report.memory.gpu.downloads.fetch_add(1, Relaxed);
     }

@@ -112,9 +112,9 @@ pub enum Access {
     /// By any strides, or as a number if its bit in `numbers` is set. So one kernel serves most small calls.
     Either,
     Number,
-    /// One element for all of a thread's lanes.
+    /// One element for all of a job's lanes.
     Repeated,
-    /// A thread's lanes with one wide load.
+    /// A job's lanes with one wide load.
     Run,
 }
 
@@ -123,8 +123,9 @@ pub struct Form {
     pub inputs: SmallVec<[(DType, Access); 6]>,
     pub results: SmallVec<[DType; 2]>,
     pub rank: usize,
-    /// The elements along the innermost axis that one thread takes.
+    /// The elements along the innermost axis that make a job, and the jobs of a thread, which reads for all at once.
     pub lanes: usize,
+    pub jobs: usize,
 }
 
 /// Appends a line.
@@ -132,6 +133,15 @@ macro_rules! append {
     ($text:expr, $($format:tt)*) => { _ = writeln!($text, $($format)*) };
 }
 pub(super) use append;
+
+/// Declares `Run{k}`, which is read or written with one access if the device has one that wide.
+pub(super) fn run_type(k: usize, dtype: DType, lanes: usize) -> String {
+    format!(
+        "typedef struct ALIGNED({}) {{ {} lanes[{lanes}]; }} Run{k};\n",
+        (lanes * dtype.size()).min(16),
+        code(dtype)
+    )
+}
 
 impl Form {
     /// The words of an input that may be a number, after its pointer: its offset and strides, or the number's two.
@@ -145,46 +155,57 @@ impl Form {
         let (mut text, checks) = self.element(&formula, !matches!(source, Source::Backward(..)), has_f64);
         let all: Vec<DType> = self.inputs.iter().map(|input| input.0).chain(self.results.iter().copied()).collect();
         let is_run = |k: usize| self.lanes > 1 && self.inputs.get(k).is_none_or(|input| input.1 == Access::Run);
-        for (k, dtype) in all.iter().enumerate().filter(|(k, _)| is_run(*k)) {
-            let (lanes, align) = (self.lanes, (self.lanes * dtype.size()).min(16));
-            append!(text, "typedef struct ALIGNED({align}) {{ {} lanes[{lanes}]; }} Run{k};", code(*dtype));
+        let (&Form { lanes, jobs, rank, .. }, first) = (self, self.inputs.len());
+        let is_read = |&k: &usize| matches!(self.inputs[k].1, Access::Run | Access::Repeated);
+        for (k, &dtype) in all.iter().enumerate() {
+            text += &run_type(k, dtype, if is_run(k) { lanes } else { 1 });
         }
-        text += "KERNEL(u64 count, u64 numbers";
-        (0..self.rank).for_each(|axis| _ = write!(text, ", u64 size{axis}"));
+        text += "KERNEL(ix count, u64 numbers";
+        (0..rank).for_each(|axis| _ = write!(text, ", ix size{axis}"));
         for (k, dtype) in all.iter().enumerate() {
             _ = write!(text, ",\n    GLOBAL {}* p{k}", code(*dtype));
             (0..self.slots()).for_each(|slot| _ = write!(text, ", u64 w{k}_{slot}"));
         }
         append!(text, "{}) {{", if checks { ", GLOBAL u64* report, u64 site" } else { "" });
-        append!(text, "EACH(job, (count + {0} - 1) / {0}) {{\nu64 i0 = job * {0};\nb8 bad = 0;", self.lanes);
-        for axis in 1..self.rank {
+
+        // Opens a block for a job that starts at element `i0`.
+        let mut job = String::new();
+        for axis in 1..rank {
             let inner = axis - 1;
-            append!(text, "u64 i{axis} = i{inner} < size{inner} ? 0 : i{inner} / size{inner};");
-            append!(text, "i{inner} -= i{axis} * size{inner};");
+            append!(
+                job,
+                "ix i{axis} = i{inner} < size{inner} ? 0 : i{inner} / size{inner};\ni{inner} -= i{axis} * size{inner};"
+            );
         }
         for k in 0..all.len() {
-            let steps: String = (0..self.rank).map(|axis| format!(" + i{axis} * w{k}_{}", axis + 1)).collect();
-            append!(text, "u64 at{k} = w{k}_0{steps};");
+            let step = |axis| {
+                if axis == 0 && is_run(k) { " + i0".into() } else { format!(" + i{axis} * (ix)w{k}_{}", axis + 1) }
+            };
+            append!(job, "ix at{k} = (ix)w{k}_0{};", String::from_iter((0..rank).map(step)));
         }
-        let call = |place: &dyn Fn(usize) -> String| self.call(&formula, place);
-        if self.lanes == 1 {
-            text += &call(&|k| format!("p{k}[at{k}]"));
-        } else {
-            let (lanes, runs) = (self.lanes, (0..all.len()).filter(|&k| is_run(k)));
-            let place = |k, run: String| if is_run(k) { run } else { format!("p{k}[at{k}]") };
-            append!(text, "if (i0 + {lanes} <= size0) {{");
-            for k in runs.clone() {
-                let load = format!(" = *(GLOBAL Run{k}*)(p{k} + at{k})");
-                append!(text, "Run{k} run{k}{};", if k < self.inputs.len() { &load } else { "" });
-            }
-            append!(text, "#pragma unroll\nfor (int lane = 0; lane < {lanes}; lane++)");
-            text += &call(&|k| place(k, format!("run{k}.lanes[lane]")));
-            runs.filter(|&k| k >= self.inputs.len())
-                .for_each(|k| append!(text, "*(GLOBAL Run{k}*)(p{k} + at{k}) = run{k};"));
-            append!(text, "}} else for (u64 lane = 0; i0 + lane < size0; lane++)");
-            text += &call(&|k| place(k, format!("p{k}[at{k} + lane]")));
+        let each = format!(
+            "TIMES(u, {jobs}) if (first + u * 256 < count / {lanes}) {{\nix i0 = (first + u * 256) * {lanes};\n{job}"
+        );
+        append!(text, "b8 bad = 0;\nEACH_FEW(first, count / {lanes}, {jobs}) {{");
+        (0..first).filter(is_read).for_each(|k| append!(text, "Run{k} run{k}[{jobs}];"));
+        text += &each;
+        (0..first).filter(is_read).for_each(|k| append!(text, "run{k}[u] = *(GLOBAL Run{k}*)(p{k} + at{k});"));
+        append!(text, "}}\n{each}");
+        (first..all.len()).for_each(|k| append!(text, "Run{k} run{k};"));
+        append!(text, "TIMES(lane, {lanes})");
+        text += &self.call(&formula, &|k| match self.inputs.get(k) {
+            None => format!("run{k}.lanes[lane]"),
+            Some((_, Access::Run)) => format!("run{k}[u].lanes[lane]"),
+            Some((_, Access::Repeated)) => format!("run{k}[u].lanes[0]"),
+            Some(_) => format!("p{k}[at{k}]"),
+        });
+        (first..all.len()).for_each(|k| append!(text, "*(GLOBAL Run{k}*)(p{k} + at{k}) = run{k};"));
+        text += "}\n}\n";
+        if lanes > 1 && rank == 1 {
+            append!(text, "if (GROUP == 0 && THREAD < count % {lanes}) {{\nix i0 = count - 1 - THREAD;\n{job}");
+            append!(text, "{}}}", self.call(&formula, &|k| format!("p{k}[at{k}]")));
         }
-        text + if checks { "if (bad && CLAIMS(report, site)) report[1] = 0;\n}\n}\n" } else { "}\n}\n" }
+        text + if checks { "if (bad && CLAIMS(report, site)) report[1] = 0;\n}\n" } else { "}\n" }
     }
 
     /// The inputs that the formula reads, each with the dtype that it takes.

@@ -16,7 +16,8 @@ impl Gpu {
         let out = Array::on_gpu(self, kind::<i64>(), &[count])?;
         self.call()
             .out(&out)
-            .words([count as u64, start as u64, step as u64])
+            .sizes([count])
+            .words([start as u64, step as u64])
             .run(Written::new("iota", DType::Int64), count)?;
         Ok(out)
     }
@@ -33,12 +34,13 @@ impl Gpu {
         let ([outer, size, inner], [_, len, _]) = (three(from), three(index));
         let out = Array::on_gpu(self, from.kind(), &[outer, len, inner])?;
         (self.call().out(&out).input3(from).input3(index).sizes([out.numel(), size, len, inner]))
-            .run(Written::new("gather", cell(from.kind()).dtype), out.numel())?;
+            .run(Written::new("gather", cell(from.kind()).dtype), out.numel().div_ceil(4))?;
         Ok(out)
     }
 
     /// `target` fills its buffer as `[outer, size, inner]`, and `index` broadcasts to the shape of `source`.
     pub fn scatter(&'static self, target: &Array, size: usize, index: &Array, source: &Array, add: bool) -> Result<()> {
+        needs_driver!();
         let [outer, len, inner] = three(source);
         let order = (len > SHORT_LINE).then(|| self.argsort(index, false)).transpose()?;
         let order = order.map(|order| order.view(order.layout().permute(&[0, 2, 1])));
@@ -51,6 +53,7 @@ impl Gpu {
 
     /// The coordinates of the true elements, as `[count, rank]`. It waits for the count.
     pub fn nonzero(&'static self, mask: &Array) -> Result<Array> {
+        needs_driver!();
         let (all, shape) = (mask.numel(), mask.shape());
         let seen = self.scan(Scan::Sum, &mask.cast(DType::Int64)?.reshape(&[1, all, 1])?, None, false)?;
         let count = match all {
@@ -80,7 +83,7 @@ impl Gpu {
             Draw::AtLeast { threshold } => ("at_least", [threshold.into(), 0]),
             Draw::Integers { low, span } => ("integers", [low as u64, span as u64]),
         };
-        (self.call().out(&out).words([out.numel() as u64, from.key, from.stream, from.position]))
+        (self.call().out(&out).sizes([out.numel()]).words([from.key, from.stream, from.position]))
             .sizes([draw.per_block(), part.start, part.kept, part.period])
             .words(settings)
             .run(Written { variant, ..Written::new("draw", out.dtype()) }, out.numel().div_ceil(4))?;

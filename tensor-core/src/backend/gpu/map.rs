@@ -1,6 +1,7 @@
 //! Runs a formula over strided arrays, which also gives casts, copies and fills.
 
 use super::call::Key;
+use super::driver::LARGE;
 use super::formula::{Access, Form};
 use super::walk::Walk;
 use super::{Gpu, Source};
@@ -9,9 +10,6 @@ use crate::dtype::{Bits, DType, Kind};
 use crate::error::{Result, bail};
 use crate::layout::{same_shape, stretches_to};
 use smallvec::SmallVec;
-
-/// From this many elements on, a kernel of its own with wide loads is worth compiling.
-const WIDE_FROM: usize = 4096;
 
 /// An input of a map.
 #[derive(Clone, Copy)]
@@ -48,10 +46,15 @@ pub(super) fn cell(kind: &Kind) -> &'static Kind {
     Kind::of(DType::ALL.iter().copied().find(unsigned).unwrap_or(kind.dtype))
 }
 
+fn slots(array: &Array, strides: &[usize]) -> impl Iterator<Item = u64> {
+    [array.layout().offset()].into_iter().chain(strides.iter().copied()).map(|slot| slot as u64)
+}
+
 impl Gpu {
     /// Writes all of `results`, which have one shape and disjoint layouts. An input may share memory with a result only
     /// if it has its layout. Without a `site`, a zero divisor goes unreported.
     pub fn map(&'static self, source: Source, inputs: &[Feed], results: &[&Array], site: Option<Site>) -> Result<()> {
+        needs_driver!();
         let (shape, count) = (results[0].shape(), results[0].numel());
         assert!(results.iter().all(|result| same_shape(result.shape(), shape) && result.layout().is_disjoint()));
         assert!(inputs.iter().filter_map(Feed::array).all(|input| stretches_to(input.shape(), shape)));
@@ -61,13 +64,13 @@ impl Gpu {
         let arrays = || inputs.iter().map(Feed::array).chain(results.iter().copied().map(Some));
         let mut walk = Walk::new(shape, arrays().map(|array| array.map(Array::layout)), 0);
 
-        let largest = arrays().flatten().map(|array| array.kind().size).max().unwrap_or(1);
-        let (lanes, rank) = ((16 / largest).max(4), walk.sizes.len());
+        let sizes = || arrays().flatten().map(|array| array.kind().size);
+        let (lanes, rank, large) = ((16 / sizes().max().unwrap_or(1)).max(4), walk.sizes.len(), count >= LARGE);
         let is_run = |(array, strides): (Option<&Array>, &[usize])| {
             let mut starts = strides[1..].iter().copied().chain(array.map(|array| array.layout().offset()));
             strides[0] == 0 || strides[0] == 1 && starts.all(|start| start % lanes == 0)
         };
-        let wide = count >= WIDE_FROM
+        let wide = large
             && (rank == 1 || walk.sizes[0].is_multiple_of(lanes))
             && arrays().zip(walk.strides.iter().map(|strides| &strides[..])).all(is_run);
         let arguments = |rank: usize| 4 + rank + walk.strides.len() * (2 + rank);
@@ -79,11 +82,11 @@ impl Gpu {
                 self.device
             );
         }
-        let rounded = if wide { rank } else { rank.next_multiple_of(4) };
+        let rounded = if large { rank } else { rank.next_multiple_of(4) };
         walk.pad(if arguments(rounded) > self.traits.arguments { rank } else { rounded });
 
         let access = |k: usize, input: &Feed| match input {
-            _ if !wide && k < 64 => Access::Either,
+            _ if !large && k < 64 => Access::Either,
             Feed::Number(..) => Access::Number,
             Feed::Array(_) if wide && walk.strides[k][0] == 1 => Access::Run,
             Feed::Array(_) => Access::Repeated,
@@ -93,29 +96,37 @@ impl Gpu {
             results: results.iter().map(|result| result.dtype()).collect(),
             rank: walk.sizes.len(),
             lanes: if wide { lanes } else { 1 },
+            jobs: if wide {
+                2
+            } else if large {
+                4
+            } else {
+                1
+            },
         };
-        let mut key = SmallVec::from_slice(&[form.rank, form.lanes, inputs.len(), results.len()].map(|n| n as u64));
+        let mut key =
+            SmallVec::from_slice(&[form.rank, form.lanes, form.jobs, inputs.len(), results.len()].map(|n| n as u64));
         key.extend(form.inputs.iter().map(|&(dtype, access)| (dtype as u64) << 8 | access as u64));
         key.extend(form.results.iter().map(|&dtype| dtype as u64));
         source.identify(&mut key);
-        let compiled = self.compiled(Key::Map(key), source.name(), || form.text(source, self.traits.has_f64))?;
 
         let numbers =
             inputs.iter().take(64).rev().fold(0, |mask, input| mask << 1 | u64::from(input.array().is_none()));
         let mut call = self.call();
-        call.words([count as u64, numbers]).sizes(walk.sizes.iter().copied());
+        call.sizes([count]).words([numbers]).sizes(walk.sizes.iter().copied());
         for (input, strides) in inputs.iter().zip(&walk.strides) {
             match input {
-                Feed::Array(array) => call.input(*array).sizes(strides.iter().copied()),
+                Feed::Array(array) => call.pointer(Some(*array)).words(slots(array, strides)),
                 Feed::Number(_, bits) => {
                     call.pointer(None).words(bits.words().into_iter().chain(std::iter::repeat(0)).take(form.slots()))
                 }
             };
         }
         for (&result, strides) in results.iter().zip(&walk.strides[inputs.len()..]) {
-            call.out(result).sizes([result.layout().offset()]).sizes(strides.iter().copied());
+            call.out(result).words(slots(result, strides));
         }
-        call.launch(compiled, count.div_ceil(form.lanes), site)
+        let write = || form.text(source, self.traits.has_f64);
+        call.launch(Key::Map(key), source.name(), &write, count.div_ceil(form.lanes * form.jobs), site)
     }
 
     pub fn cast(&'static self, from: &Array, to: DType) -> Result<Array> {

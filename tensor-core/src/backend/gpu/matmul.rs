@@ -35,6 +35,19 @@ fn leading(array: &Array) -> Option<(bool, usize)> {
 impl Gpu {
     /// `a · b + bias` as `[batch.., m, n]`. The factors are `[.., m, k]` and `[.., k, n]`, and the bias is `[n]`.
     pub fn matmul(&'static self, a: &Array, b: &Array, bias: Option<&Array>, batch: &[usize]) -> Result<Array> {
+        self.product([a, b], bias, batch, false)
+    }
+
+    /// [`matmul`](Self::matmul). Factors that are `of_halves` may be rounded to the digits of an f16, which lets a card
+    /// use its matrix units.
+    pub fn product(
+        &'static self,
+        [a, b]: [&Array; 2],
+        bias: Option<&Array>,
+        batch: &[usize],
+        of_halves: bool,
+    ) -> Result<Array> {
+        needs_driver!();
         let ([m, k], [_, n]) = (matrix(a), matrix(b));
         let whole = |matrix: [usize; 2]| -> Dims { batch.iter().copied().chain(matrix).collect() };
         assert!(stretches_to(a.shape(), &whole([m, k])) && stretches_to(b.shape(), &whole([k, n])));
@@ -42,7 +55,8 @@ impl Gpu {
         let count: usize = batch.iter().product();
         if count > 1 && b.numel() == k * n && a.numel() == count * m * k {
             // Against one matrix, the batch is more rows.
-            return self.matmul(&a.reshape(&[count * m, k])?, &b.reshape(&[k, n])?, bias, &[])?.reshape(&whole([m, n]));
+            let factors = [&a.reshape(&[count * m, k])?, &b.reshape(&[k, n])?];
+            return self.product(factors, bias, &[], of_halves)?.reshape(&whole([m, n]));
         }
         let out = Array::on_gpu(self, a.kind(), &whole([m, n]))?;
         if out.numel() == 0 {
@@ -67,7 +81,7 @@ impl Gpu {
         let mut walk = walk_of(&factors);
         assert!(walk.sizes.len() <= most);
         if by_library {
-            self.gemm(&factors, &walk, bias, &out)?;
+            self.gemm(&factors, &walk, bias, &out, of_halves)?;
             return Ok(out);
         }
         walk.pad(2);
@@ -88,7 +102,14 @@ impl Gpu {
         Ok(out)
     }
 
-    fn gemm(&'static self, factors: &[Array; 2], walk: &Walk, bias: Option<&Array>, out: &Array) -> Result<()> {
+    fn gemm(
+        &'static self,
+        factors: &[Array; 2],
+        walk: &Walk,
+        bias: Option<&Array>,
+        out: &Array,
+        of_halves: bool,
+    ) -> Result<()> {
         if let Some(bias) = bias {
             self.copy(bias, out)?;
         }
@@ -111,6 +132,7 @@ impl Gpu {
             factors: [0, 1].map(matrices),
             result: result.handle,
             adds: bias.is_some(),
+            of_halves,
         };
         // SAFETY: the matrices are those of live arrays, and the caller has checked the sizes.
         self.retrying(|| unsafe { self.driver.gemm(&gemm) })?;

@@ -49,6 +49,7 @@ impl Gpu {
     }
 
     pub(super) fn block(&'static self, bytes: usize, counted: usize) -> Result<Memory> {
+        needs_driver!();
         let (mut pool, largest) = (lock(&self.pool), self.traits.largest.min(self.traits.memory));
         // Eight sizes to each doubling, so that a block fits again when a shape changes a little.
         let step = if pool.keeps { (1 << bytes.max(1).ilog2() >> 3).max(512) } else { 1 };
@@ -137,6 +138,7 @@ impl Memory {
     /// # Safety
     /// `to` has room for `len` bytes.
     pub unsafe fn download(&self, offset: usize, to: *mut u8, len: usize) -> Result<()> {
+        needs_driver!();
         faults::adopt(self);
         faults::read_reports(None)?;
         self.gpu.downloads.fetch_add(1, Relaxed);

@@ -1,6 +1,19 @@
 //! The GPU back end: one generator of kernels, and two thin drivers that run them.
 #![cfg_attr(not(all(feature = "cuda", feature = "opencl")), allow(dead_code, reason = "only drivers use some of it"))]
+#![cfg_attr(
+    not(any(feature = "cuda", feature = "opencl")),
+    allow(unreachable_code, unused, reason = "see `needs_driver`")
+)]
 
+/// Starts a large function. With no driver there is no [`Gpu`], so the rest is checked but not compiled.
+macro_rules! needs_driver {
+    () => {
+        #[cfg(not(any(feature = "cuda", feature = "opencl")))]
+        unreachable!("there is no GPU");
+    };
+}
+
+pub mod attention;
 mod call;
 pub mod conv;
 #[cfg(feature = "cuda")]
@@ -44,6 +57,8 @@ pub struct Gpu {
     pub device: Device,
     driver: Box<dyn Driver>,
     traits: Traits,
+    /// Whether every kernel has indices of 64 bits.
+    is_far: bool,
     pool: Mutex<memory::Pool>,
     kernels: call::Cache,
     launches: AtomicUsize,
@@ -110,6 +125,7 @@ impl Gpu {
 
     fn new(device: Device) -> Result<Gpu> {
         let ((count, open), (name, index)) = (family(device)?, device.parts());
+        needs_driver!();
         match count()? {
             0 => bail!(Device, "the driver finds no device"),
             count if index >= count => bail!(Device, "there is no such device; the last is {name}:{}", count - 1),
@@ -119,7 +135,17 @@ impl Gpu {
         traits.memory = traits.memory.min(setting("TENSOR_CORE_DEVICE_MEMORY")?.unwrap_or(usize::MAX));
         traits.has_f64 &= setting("TENSOR_CORE_DEVICE_F64")? != Some(0);
         let pool = Mutex::new(memory::Pool::new(setting("TENSOR_CORE_DEVICE_CACHE")? != Some(0)));
-        Ok(Gpu { device, driver, traits, pool, kernels: Default::default(), launches: 0.into(), downloads: 0.into() })
+        let is_far = setting("TENSOR_CORE_DEVICE_INDEX")? == Some(64);
+        Ok(Gpu {
+            device,
+            driver,
+            traits,
+            is_far,
+            pool,
+            kernels: Default::default(),
+            launches: 0.into(),
+            downloads: 0.into(),
+        })
     }
 
     pub fn name(&self) -> &str {

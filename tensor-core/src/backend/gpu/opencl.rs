@@ -174,6 +174,7 @@ impl Driver for OpenCl {
                 let (size, value) = match argument {
                     Argument::Memory(handle) => (size_of::<Handle>(), std::ptr::from_ref(handle).cast()),
                     Argument::Word(word) => (size_of::<u64>(), std::ptr::from_ref(word).cast()),
+                    Argument::HalfWord(half) => (size_of::<u32>(), std::ptr::from_ref(half).cast()),
                 };
                 kernel::set_kernel_arg(kernel, place, size, value).map_err(failed)?;
             }

@@ -28,6 +28,7 @@ fn slide(
     places: Option<&Array>,
     count_padding: Option<bool>,
 ) -> Result<Array> {
+    needs_driver!();
     let gpu = inputs[0].gpu().expect("it is on a device");
     let inputs = inputs.iter().map(|input| input.contiguous()).collect::<Result<Vec<_>>>()?;
     let out = Array::on_gpu(gpu, inputs[0].kind(), &shape)?;

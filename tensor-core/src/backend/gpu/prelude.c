@@ -9,8 +9,8 @@ typedef long i64;
 #define SHARED __local
 #define ALIGNED(n) __attribute__((aligned(n)))
 #define THREAD ((u32)get_local_id(0))
-#define GROUP ((u64)get_group_id(0))
-#define GROUPS ((u64)get_num_groups(0))
+#define GROUP ((ix)get_group_id(0))
+#define GROUPS ((ix)get_num_groups(0))
 #define SYNC() barrier(CLK_LOCAL_MEM_FENCE)
 #define EXCHANGE atomic_cmpxchg
 #define MATH_f32(name) name
@@ -30,8 +30,8 @@ typedef long long i64;
 #define SHARED __shared__
 #define ALIGNED(n) alignas(n)
 #define THREAD ((u32)threadIdx.x)
-#define GROUP ((u64)blockIdx.x)
-#define GROUPS ((u64)gridDim.x)
+#define GROUP ((ix)blockIdx.x)
+#define GROUPS ((ix)gridDim.x)
 #define SYNC() __syncthreads()
 #define EXCHANGE atomicCAS
 #define MATH_f32(name) name##f
@@ -48,6 +48,8 @@ typedef unsigned int u32;
 typedef signed char i8;
 typedef short i16;
 typedef int i32;
+// Sizes, strides and positions. They have 32 bits where that is plenty, which a GPU computes with much faster.
+typedef INDEX ix;
 typedef float f32;
 typedef struct ALIGNED(8) { f32 re, im; } c64;
 #ifdef USES_F64
@@ -56,13 +58,18 @@ typedef struct ALIGNED(16) { f64 re, im; } c128;
 #endif
 
 // A group has 256 threads. A launch may have fewer threads than there is work.
-#define EACH(i, count) for (u64 i = GROUP * 256 + THREAD; i < (count); i += GROUPS * 256)
+#define EACH(i, count) for (ix i = GROUP * 256 + THREAD; i < (count); i += GROUPS * 256)
+// The same for a thread that takes `few` jobs: `first`, `first + 256` and so on.
+#define EACH_FEW(first, count, few) \
+    for (ix first = GROUP * (256 * few) + THREAD; first < (count); first += GROUPS * (256 * few))
+// Several loads in flight hide each other's wait.
+#define TIMES(u, count) _Pragma("unroll") for (u32 u = 0; u < (count); u++)
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 // An array that is read is its memory and an offset, since OpenCL has no pointers into a buffer.
-#define IN(T, x) GLOBAL const T* x, u64 x##_at
+#define IN(T, x) GLOBAL const T* x, ix x##_at
 #define AT(x, i) x[x##_at + (i)]
 // The same, seen as [outer, axis, inner].
-#define IN3(T, x) IN(T, x), u64 x##_outer, u64 x##_axis, u64 x##_inner
+#define IN3(T, x) IN(T, x), ix x##_outer, ix x##_axis, ix x##_inner
 #define AT3(x, o, j, i) AT(x, (o) * x##_outer + (j) * x##_axis + (i) * x##_inner)
 // True for the one thread that gets to report an error in the data. Site 0 reports nothing.
 #define CLAIMS(report, site) ((site) != 0 && EXCHANGE((GLOBAL u32*)(report), 0u, (u32)(site)) == 0)

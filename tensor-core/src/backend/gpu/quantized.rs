@@ -32,6 +32,7 @@ impl Gpu {
         blocks: &Array,
         lens: [usize; 3],
     ) -> Result<Array> {
+        needs_driver!();
         let ([m, k, n], rounded) = (lens, Array::on_gpu(self, x.kind(), x.shape())?);
         let spans = x.numel() / 32;
         self.call().out(&rounded).input(x).sizes([spans]).run(Written::new("round_inputs", DType::Float32), spans)?;

@@ -2,7 +2,7 @@
 
 use super::Gpu;
 use super::call::Written;
-use super::driver::GROUP;
+use super::driver::{GROUP, LARGE};
 use crate::backend::{Array, Fold, Scan};
 use crate::dtype::{DType, Kind, kind};
 use crate::error::Result;
@@ -12,8 +12,8 @@ const FOLDED: usize = 32;
 const SCANNED: usize = 256;
 /// With this many lines, a scan has threads enough without cutting them.
 const MANY_LINES: usize = 1 << 14;
-/// The length of the runs that `sort_runs` makes.
-const RUN: usize = 16;
+/// The elements that a group of `sort_runs` holds.
+const SORTED: usize = 2048;
 
 pub(super) fn three(array: &Array) -> [usize; 3] {
     array.shape().try_into().expect("the array has three axes")
@@ -34,6 +34,7 @@ impl Gpu {
         mut axes: &[usize],
         shape: &[usize],
     ) -> Result<Array> {
+        needs_driver!();
         let (mut array, mut sizes) = (array.clone(), array.shape().to_vec());
         while let Some(&last) = axes.last() {
             let run = axes.iter().rev().zip((0..=last).rev()).take_while(|(a, b)| **a == *b).count();
@@ -58,9 +59,10 @@ impl Gpu {
 
     /// To `[outer, 1, inner]`. A pass folds parts of the axis, and the next pass folds their results.
     fn folded(&'static self, x: &Array, how: [&'static str; 2], to: DType, extremes: Option<&Array>) -> Result<Array> {
+        needs_driver!();
         let ([outer, len, inner], [variant, join]) = (three(x), how);
         let most = if inner == 1 { GROUP } else { GROUP / inner.next_power_of_two().min(32) };
-        let lanes = len.div_ceil(4).next_power_of_two().min(most);
+        let lanes = len.div_ceil(if x.numel() < LARGE { 4 } else { 16 }).next_power_of_two().min(most);
         let (span, parts) = (lanes * FOLDED, len.div_ceil(lanes * FOLDED));
         let out = Array::on_gpu(self, Kind::of(to), &[outer, parts, inner])?;
         (self.call().out(&out).input3(x).input(extremes).sizes([outer * inner, len, inner, parts, span, lanes]))
@@ -70,6 +72,7 @@ impl Gpu {
 
     /// Takes a compute dtype, and keeps the running totals with as many digits as the device has.
     pub fn scan(&'static self, scan: Scan, x: &Array, links: Option<&Array>, reverse: bool) -> Result<Array> {
+        needs_driver!();
         let ([outer, len, inner], wide) = (three(x), self.widest(x.dtype()));
         let out = Array::on_gpu(self, x.kind(), x.shape())?;
         let whole = scan == Scan::Recurrence || outer * inner >= MANY_LINES || out.numel() == 0;
@@ -98,22 +101,21 @@ impl Gpu {
 
     /// The positions along the middle axis in sorted order, as `[outer, inner, len]`. It is a stable merge sort.
     pub fn argsort(&'static self, x: &Array, descending: bool) -> Result<Array> {
+        needs_driver!();
         let ([outer, len, inner], count) = (three(x), x.numel());
-        let pair = || -> Result<[Array; 2]> {
-            let shape = [outer, inner, len];
-            Ok([Array::on_gpu(self, kind::<u64>(), &shape)?, Array::on_gpu(self, kind::<i64>(), &shape)?])
-        };
-        let (mut sorted, mut run) = (pair()?, RUN);
-        (self.call().out(&sorted[0]).out(&sorted[1]).input3(x).sizes([count, len, inner]))
+        let new = |kind| Array::on_gpu(self, kind, &[outer, inner, len]);
+        let mut run = len.next_power_of_two().min(SORTED);
+        let (mut keys, mut order) = ((run < len).then(|| new(kind::<u64>())).transpose()?, new(kind::<i64>())?);
+        let (runs, variant) = (outer * inner * len.div_ceil(run), if x.kind().size <= 4 { "packed" } else { "" });
+        (self.call().out(keys.as_ref()).out(&order).input3(x).sizes([runs, len, inner, run, keys.is_some().into()]))
             .words([if descending { u64::MAX } else { 0 }])
-            .run(Written::new("sort_runs", x.dtype()), count)?;
+            .run(Written { variant, ..Written::new("sort_runs", x.dtype()) }, runs.div_ceil(SORTED / run) * GROUP)?;
         while run < len {
-            let next = pair()?;
-            (self.call().out(&next[0]).out(&next[1]).input(&sorted[0]).input(&sorted[1]).sizes([count, len, run]))
+            let next = (new(kind::<u64>())?, new(kind::<i64>())?);
+            (self.call().out(&next.0).out(&next.1).input(keys.as_ref()).input(&order).sizes([count, len, run]))
                 .run(Written::new("merge_runs", DType::Int64), count)?;
-            (sorted, run) = (next, 2 * run);
+            (keys, order, run) = (Some(next.0), next.1, 2 * run);
         }
-        let [_, order] = sorted;
         Ok(order)
     }
 }

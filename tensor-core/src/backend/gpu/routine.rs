@@ -16,8 +16,8 @@ use smallvec::SmallVec;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// A sum is cut into parts of at least this many terms, and at most this many parts.
-const FEWEST_TERMS: usize = 64;
+/// A sum is cut into parts of a multiple of this many terms, and at most this many parts.
+const TERMS: usize = 128;
 const MOST_PARTS: usize = 1024;
 
 /// A routine's kernels, for one choice of the results that are summed. Each has a number that no other has.
@@ -81,6 +81,7 @@ const SUMMED: u8 = 2;
 impl Gpu {
     /// There is a row at least.
     pub(in crate::backend) fn routine(&'static self, call: &mut Call, site: Option<Site>) -> Result<()> {
+        needs_driver!();
         let (routine, map, shape) = (call.routine, &call.routine.map, call.shape);
         let per_row = |j: usize| map.is_per_row(map.inputs.len() + j);
         let fate = |(j, (array, _)): (usize, &(Option<Array>, _))| {
@@ -93,7 +94,7 @@ impl Gpu {
             }
         };
         let fates: SmallVec<[u8; 8]> = call.results.iter().enumerate().map(fate).collect();
-        let split = routine.splits.get(&fates, || Arc::new(Split::new(routine, &fates)));
+        let split = routine.splits.get(&fates, &|| Arc::new(Split::new(routine, &fates)));
         let (first, id) = &split.first;
 
         let mut written = SmallVec::<[Array; 4]>::new();
@@ -118,7 +119,7 @@ impl Gpu {
                 .enumerate()
                 .map(|(j, result)| Some((result.layout(), first.map.is_per_row(map.inputs.len() + j))));
             let layouts: SmallVec<[Laid; 8]> = first.used.iter().map(|&i| laid(feeds[i])).chain(results_laid).collect();
-            self.rows((first, *id), &Space::new(shape, &layouts, true), &read, &results, site)?;
+            self.rows((first, *id), (&Space::new(shape, &layouts, true), len), &read, &results, site)?;
         } else if !results.is_empty() {
             self.map(Source::Formula(&map.name, &first.formula), &read, &results, site)?;
         }
@@ -158,17 +159,17 @@ impl Gpu {
         let longest = (0..all.sizes.len()).filter(|&axis| all.repeats(axis, k)).max_by_key(|&axis| all.sizes[axis]);
         let longest = longest.expect("some axis is summed");
         let terms = all.sizes[longest];
-        let parts =
-            (1..=(terms / FEWEST_TERMS).min(MOST_PARTS)).rev().find(|&parts| terms.is_multiple_of(parts)).unwrap_or(1);
+        let len = terms.div_ceil(MOST_PARTS).next_multiple_of(TERMS).min(terms);
+        let parts = terms.div_ceil(len);
 
         // The kernel's result is contiguous, with the parts outermost.
         let (mut space, mut count, mut is_summed) = (Space::empty(k + 1), 1, SmallVec::<[bool; 8]>::new());
         let strides = |axis: usize, times: usize, own: usize| {
             (0..k).map(|k| all.stride(axis, k) * times).chain([own]).collect::<Dims>().into_iter()
         };
-        space.push(terms / parts, strides(longest, 1, 0));
+        space.push(len, strides(longest, 1, 0));
         for axis in (0..all.sizes.len()).filter(|&axis| axis != longest).chain([longest]) {
-            let (size, times) = if axis == longest { (parts, terms / parts) } else { (all.sizes[axis], 1) };
+            let (size, times) = if axis == longest { (parts, len) } else { (all.sizes[axis], 1) };
             if size > 1 || axis == longest {
                 space.push(size, strides(axis, times, count));
                 is_summed.push(size > 1 && all.stride(axis, k) == 0);
@@ -182,7 +183,7 @@ impl Gpu {
         )?;
         self.rows(
             (sum, *id),
-            &space,
+            (&space, terms - (parts - 1) * len),
             &sum.used.iter().map(|&i| feeds[i].0).collect::<SmallVec<[Feed; 8]>>(),
             &[&partial],
             None,

@@ -26,7 +26,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 pub struct Cache<T>(RwLock<Vec<(Vec<u8>, T)>>);
 
 impl<T: Clone> Cache<T> {
-    pub fn get(&self, key: &[u8], make: impl FnOnce() -> T) -> T {
+    pub fn get(&self, key: &[u8], make: &dyn Fn() -> T) -> T {
         let find = |all: &[(Vec<u8>, T)]| all.iter().find(|(own, _)| own == key).map(|(_, made)| made.clone());
         let known = find(&self.0.read().unwrap_or_else(PoisonError::into_inner));
         known.unwrap_or_else(|| {
@@ -126,31 +126,34 @@ impl Routine {
 
     /// The gradients of the `wanted` inputs, from the inputs, the results, and the gradients of the `given` results.
     pub fn gradient(&self, wanted: &[bool], given: &[bool]) -> &'static Routine {
-        self.gradients.get(&wanted.iter().chain(given).map(|&flag| flag.into()).collect::<SmallVec<[u8; 16]>>(), || {
-            let (map, count) = (&self.map, wanted.len());
-            let mut ports = map.ports();
-            let results = map.results.iter().copied().zip(map.rows[count..].iter().copied());
-            ports.extend(results.clone().chain(results));
-            let (tape, values) = (Tape::new(&ports, true), Vec::from_iter(0..ports.len()));
-            let (args, results, seeds) =
-                (&values[..count], &values[count..][..given.len()], &values[count + given.len()..]);
-            let seeds: Vec<_> = seeds.iter().zip(given).map(|(&seed, given)| given.then_some(seed)).collect();
-            let reverse = Reverse { tape: &tape, lookup: self.lookup };
-            let parts = match &self.origin {
-                Origin::Kernel(kernel) => reverse.of_op(kernel, args, results, &seeds),
-                Origin::Formula(formula) => reverse.of_formula(formula, args, &seeds),
-                Origin::Program => unreachable!("a program runs on untracked tensors"),
-            };
-            for input in (0..count).filter(|&input| wanted[input]) {
-                let zero = || tape.integer(0, map.inputs[input].compute());
-                tape.add_result(Some(reverse.fitted(parts[input].unwrap_or_else(zero), input)));
-                ports.push(ports[input]);
-            }
-            let formula = tape.finish();
-            let plain = formulas::plain(&formula, &ports[..values.len()]);
-            let routine = Routine::new(formulas::new_map("gradient", &ports, values.len(), plain), self.lookup);
-            Box::leak(Box::new(Routine { origin: Origin::Formula(formula), ..routine }))
-        })
+        self.gradients.get(
+            &wanted.iter().chain(given).map(|&flag| flag.into()).collect::<SmallVec<[u8; 16]>>(),
+            &|| {
+                let (map, count) = (&self.map, wanted.len());
+                let mut ports = map.ports();
+                let results = map.results.iter().copied().zip(map.rows[count..].iter().copied());
+                ports.extend(results.clone().chain(results));
+                let (tape, values) = (Tape::new(&ports, true), Vec::from_iter(0..ports.len()));
+                let (args, results, seeds) =
+                    (&values[..count], &values[count..][..given.len()], &values[count + given.len()..]);
+                let seeds: Vec<_> = seeds.iter().zip(given).map(|(&seed, given)| given.then_some(seed)).collect();
+                let reverse = Reverse { tape: &tape, lookup: self.lookup };
+                let parts = match &self.origin {
+                    Origin::Kernel(kernel) => reverse.of_op(kernel, args, results, &seeds),
+                    Origin::Formula(formula) => reverse.of_formula(formula, args, &seeds),
+                    Origin::Program => unreachable!("a program runs on untracked tensors"),
+                };
+                for input in (0..count).filter(|&input| wanted[input]) {
+                    let zero = || tape.integer(0, map.inputs[input].compute());
+                    tape.add_result(Some(reverse.fitted(parts[input].unwrap_or_else(zero), input)));
+                    ports.push(ports[input]);
+                }
+                let formula = tape.finish();
+                let plain = formulas::plain(&formula, &ports[..values.len()]);
+                let routine = Routine::new(formulas::new_map("gradient", &ports, values.len(), plain), self.lookup);
+                Box::leak(Box::new(Routine { origin: Origin::Formula(formula), ..routine }))
+            },
+        )
     }
 
     /// The shape that the op works on, given those of its inputs. For an op over rows, its last axis is theirs.

@@ -194,6 +194,13 @@ pub fn apply_rows(kernel: &'static Kernel, args: &mut [Argument], guise: Guise) 
     Ok(results.pop().expect("the kernel has a result"))
 }
 
+/// The same with several results.
+#[track_caller]
+pub fn apply_each(kernel: &'static Kernel, args: &mut [Argument]) -> Result<Results> {
+    let mut results = Results::new();
+    run(kernel, args, false, &mut results).map(|()| results)
+}
+
 #[track_caller]
 fn run_rows(kernel: &'static Kernel, args: &mut [Argument], guise: Guise, results: &mut Results) -> Result<()> {
     let routine = Routine::of_kernel(kernel, built_in);

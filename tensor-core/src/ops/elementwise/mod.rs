@@ -26,7 +26,7 @@ mod transcendental;
 
 pub use activation::*;
 pub(crate) use apply::{Guise, apply_rows};
-pub use apply::{apply, apply_all, apply_raw};
+pub use apply::{apply, apply_all, apply_each, apply_raw};
 pub use arithmetic::*;
 pub use compare::*;
 pub use complex_parts::*;

@@ -12,6 +12,7 @@ use crate::layout::{self, Dims};
 use crate::tensor::{Backward, Op, Raw, Tensor, is_grad_enabled, trace};
 
 pub(super) const OP: &str = "scaled_dot_product_attention";
+const FEW_QUERIES: usize = 128;
 
 /// `softmax(query · keyᵀ / sqrt(depth)) · value`, over the keys that `masks` leaves to each query.
 ///
@@ -115,7 +116,7 @@ pub(super) fn weigh(given: [&Raw; 3], mut weighting: Weighting, scores: Dims, dr
     let is_data = |x: &Raw| x.trace.is_none() && (x.origin.is_none() || !is_grad_enabled()) && x.array.numel() > 0;
     let narrow = key.dtype() != wide
         && query.device() == Device::Cpu
-        && scores[scores.len() - 2] <= blocks::QUERIES
+        && scores[scores.len() - 2] <= FEW_QUERIES
         && given.into_iter().chain(&weighting.bias).all(is_data);
     let own = if narrow { key.dtype() } else { wide };
     let mut inputs = [query.widened()?, key.cast(own)?, value.cast(own)?];
@@ -125,13 +126,10 @@ pub(super) fn weigh(given: [&Raw; 3], mut weighting: Weighting, scores: Dims, dr
     let traced = all().any(|input| input.trace.is_some());
     let learned = is_grad_enabled() && weighting.bias.as_ref().is_some_and(|bias| bias.origin.is_some());
     let plain = traced || learned || inputs.iter().any(|input| input.array.numel() == 0);
-    if !plain && !has_kernel && scores[scores.len() - 2] > blocks::QUERIES {
-        return blocks::attend(inputs.each_ref(), weighting, scores, dropout)?.cast(query.dtype());
-    }
-    if dropout != 0.0 {
+    if dropout != 0.0 && (plain || has_kernel) {
         weighting.keep = Some(composed!(inputs[0], kept(query.device(), &scores, dropout))?);
     }
-    if plain || !has_kernel {
+    if plain {
         return composed!(inputs[0], recorded(inputs.each_ref(), &weighting)).cast(query.dtype());
     }
     let leading = &scores[..scores.len() - 2];
@@ -140,6 +138,10 @@ pub(super) fn weigh(given: [&Raw; 3], mut weighting: Weighting, scores: Dims, dr
         if own != leading {
             *input = input.expand(&[leading, matrix].concat())?;
         }
+    }
+    if !has_kernel {
+        return blocks::attend(inputs.each_ref(), weighting, scores, dropout, query.kind().is_narrow)?
+            .cast(query.dtype());
     }
     if narrow {
         return Raw::from(

@@ -14,6 +14,8 @@ pub struct Convolution {
     pub padding: [usize; 2],
     pub dilation: [usize; 2],
     pub groups: usize,
+    /// Whether the operands were widened from a half type.
+    pub of_halves: bool,
 }
 
 pub fn name(axes: usize) -> &'static str {
@@ -48,7 +50,7 @@ impl Convolution {
     }
 
     fn geometry(self, axes: usize, x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Geometry> {
-        let (op, Convolution { stride, padding, dilation, groups }) = (name(axes), self);
+        let (op, Convolution { stride, padding, dilation, groups, of_halves }) = (name(axes), self);
         let (Ok(input), Ok(weight)) = (<[usize; 4]>::try_from(x.shape()), <[usize; 4]>::try_from(weight.shape()))
         else {
             bail!(Shape, "{op}: input {:?} and weight {:?} must have four axes", x.shape(), weight.shape());
@@ -92,7 +94,16 @@ impl Convolution {
             bail!(Shape, "{op}: with a padding of {:?}, the element count overflows", &padding[2 - axes..]);
         }
         let [height, width] = [0, 1].map(|axis| (padded[axis] - reach[axis]) as usize / stride[axis] + 1);
-        Ok(Geometry { input, weight, output: [input[0], weight[0], height, width], stride, padding, dilation, groups })
+        Ok(Geometry {
+            input,
+            weight,
+            output: [input[0], weight[0], height, width],
+            stride,
+            padding,
+            dilation,
+            groups,
+            of_halves,
+        })
     }
 }
 

@@ -19,7 +19,7 @@ impl Convolution {
         [x, weight]: [&Raw; 2],
         bias: Option<&Raw>,
     ) -> Result<Raw> {
-        let Convolution { stride, padding, dilation, groups } = self;
+        let Convolution { stride, padding, dilation, groups, .. } = self;
         let [input, kernel] = [x, weight].map(|raw| <[usize; 4]>::try_from(raw.shape()).expect("it has four axes"));
         let [shown_input, shown_weight] = [input, kernel].map(|shape| [&shape[..2], &shape[4 - axes..]].concat());
         self.check_transposed(op, axes, extra, kernel)?;

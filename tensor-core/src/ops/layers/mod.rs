@@ -45,7 +45,8 @@ impl Layer {
         Ok(match (*self, inputs) {
             (Layer::LayerNorm { axes, eps }, &[x, weight, bias]) => vec![norm::layer(axes, eps, [x, weight, bias])?],
             (Layer::Conv { stride, padding, dilation, groups }, &[x, weight, ref bias @ ..]) if bias.len() < 2 => {
-                vec![Convolution { stride, padding, dilation, groups }.apply(2, x, weight, bias.first().copied())?]
+                let convolution = Convolution { stride, padding, dilation, groups, of_halves: false };
+                vec![convolution.apply(2, x, weight, bias.first().copied())?]
             }
             (Layer::MaxPool(window), &[x]) => vec![pool::max(2, window, x)?],
             (Layer::AvgPool { window, count_padding }, &[x]) => vec![pool::average(2, window, count_padding, x)?],

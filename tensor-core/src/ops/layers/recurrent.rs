@@ -209,9 +209,13 @@ fn recorded<F: Float>(layer: Recurrent, inputs: &[Raw], lengths: Option<&Raw>) -
             let (x, h) = (from_input.chunk(3, 1), from_state.chunk(3, 1));
             vec![gru_cell::run(&x[0] + &h[0], &x[1] + &h[1], &x[2], &h[2], &state[0])]
         };
-        let ended = padded.as_ref().map_or_else(|| Tensor::number(false), |padded| padded.select(1, step));
-        outputs[step] = next[0].masked_fill(&ended, 0).unsqueeze(1);
-        state = state.iter().zip(&next).map(|(old, next)| ended.if_else(old, next)).collect();
+        (outputs[step], state) = match padded.as_ref().map(|padded| padded.select(1, step)) {
+            None => (next[0].unsqueeze(1), next),
+            Some(ended) => (
+                next[0].masked_fill(&ended, 0).unsqueeze(1),
+                state.iter().zip(&next).map(|(old, next)| ended.if_else(old, next)).collect(),
+            ),
+        };
     }
     [Tensor::cat(&outputs, 1)].into_iter().chain(state).map(|tensor| tensor.raw).collect()
 }

@@ -1,4 +1,4 @@
-//! Attention with recorded ops: for devices, traces, a learned bias and higher derivatives.
+//! Attention with recorded ops: for traces, a learned bias and higher derivatives.
 //!
 //! A hidden key has a weight of zero, which does not stop a NaN or an infinity in a matrix product. So those are taken
 //! out of the products, and put back where they are seen.

@@ -134,7 +134,7 @@ pub fn run(call: &mut Call) -> Result<()> {
     let mut key = SmallVec::<[u8; 24]>::from_slice(&[packed.into(), keeps.into(), (len == 0).into()]);
     key.extend((0..count).map(|k| class(k) as u8));
     key.extend(results.iter().map(|&(_, added, across)| u8::from(added) + u8::from(across)));
-    let plan = routine.plans.get(&key, || {
+    let plan = routine.plans.get(&key, &|| {
         let classes = Vec::from_iter(routine.used.iter().enumerate().map(|(k, &i)| (map.inputs[i], class(k))));
         let ports = Vec::from_iter(map.results.iter().zip(&results).map(|(&dtype, result)| (dtype, result.2)));
         let schedule = Schedule::new(&routine.formula, &classes, &ports, len == 0, routine.lookup);

@@ -1,17 +1,17 @@
 // Kernels of positions. One that is out of range reads zero and writes nothing; `check` reports it.
 
 //# iota
-KERNEL(GLOBAL i64* out, u64 count, u64 start, u64 step) {
+KERNEL(GLOBAL i64* out, ix count, u64 start, u64 step) {
     EACH(i, count) out[i] = (i64)(start + step * i);
 }
 
 //# check
 #define BAD(i) !(AT(x, i) >= of_words_$T(low, 0) && AT(x, i) <= of_words_$T(high, 0))
-KERNEL(IN($T, x), u64 count, u64 low, u64 high, GLOBAL u64* report, u64 site) {
+KERNEL(IN($T, x), ix count, u64 low, u64 high, GLOBAL u64* report, u64 site) {
     EACH(i, count) {
         if (BAD(i) && CLAIMS(report, site)) {
             // The message names the first bad value, whichever thread came first.
-            u64 first = 0;
+            ix first = 0;
             while (!BAD(first)) first++;
             report[1] = first;
             report[2] = ((GLOBAL const u64*)x)[x_at + first];
@@ -20,10 +20,16 @@ KERNEL(IN($T, x), u64 count, u64 low, u64 high, GLOBAL u64* report, u64 site) {
 }
 
 //# gather
-KERNEL(GLOBAL $T* out, IN3($T, x), IN3(i64, index), u64 count, u64 size, u64 len, u64 inner) {
-    EACH(job, count) {
-        u64 i = job % inner, j = job / inner % len, o = job / inner / len, at = (u64)AT3(index, o, j, i);
-        out[job] = at < size ? AT3(x, o, at, i) : of_words_$T(0, 0);
+// A thread takes four elements, a group's width apart.
+KERNEL(GLOBAL $T* out, IN3($T, x), IN3(i64, index), ix count, ix size, ix len, ix inner) {
+    EACH_FEW(first, count, 4) {
+        $T found[4];
+        TIMES(u, 4) {
+            ix job = LEAST(first + u * 256, count - 1), i = job % inner, j = job / inner % len, o = job / inner / len;
+            u64 at = (u64)AT3(index, o, j, i);
+            found[u] = at < size ? AT3(x, o, (ix)at, i) : of_words_$T(0, 0);
+        }
+        TIMES(u, 4) if (first + u * 256 < count) out[first + u * 256] = found[u];
     }
 }
 
@@ -35,22 +41,22 @@ KERNEL(GLOBAL $T* out, IN3($T, x), IN3(i64, index), u64 count, u64 size, u64 len
 #else
 #define PUT(to, value) to = value
 #endif
-#define SOURCE(k) (sorted ? (u64)AT3(order, o, k, i) : (k))
+#define SOURCE(k) (sorted ? (ix)AT3(order, o, k, i) : (k))
 #define TARGET(k) ((u64)AT3(index, o, SOURCE(k), i))
-KERNEL(GLOBAL $T* out, IN3($T, x), IN3(i64, index), IN3(i64, order), u64 count, u64 size, u64 len, u64 inner, u64 sorted) {
+KERNEL(GLOBAL $T* out, IN3($T, x), IN3(i64, index), IN3(i64, order), ix count, ix size, ix len, ix inner, ix sorted) {
     EACH(job, count) {
-        u64 starts = sorted ? len : 1, i = job % inner, k = job / inner % starts, o = job / inner / starts;
+        ix starts = sorted ? len : 1, i = job % inner, k = job / inner % starts, o = job / inner / starts;
         u64 own = TARGET(k);
         if (k > 0 && TARGET(k - 1) == own) continue;
         for (; k < len && (!sorted || TARGET(k) == own); k++) {
-            if (TARGET(k) < size) PUT(out[(o * size + TARGET(k)) * inner + i], AT3(x, o, SOURCE(k), i));
+            if (TARGET(k) < size) PUT(out[(o * size + (ix)TARGET(k)) * inner + i], AT3(x, o, SOURCE(k), i));
         }
     }
 }
 
 //# coordinates
 // One column of the coordinates of the true elements, from the running count of them.
-KERNEL(GLOBAL i64* out, IN(i64, seen), u64 count, u64 columns, u64 column, u64 size, u64 inner) {
+KERNEL(GLOBAL i64* out, IN(i64, seen), ix count, ix columns, ix column, ix size, ix inner) {
     EACH(i, count) {
         i64 earlier = i > 0 ? AT(seen, i - 1) : 0;
         if (AT(seen, i) > earlier) out[earlier * columns + column] = (i64)(i / inner % size);

@@ -1,21 +1,21 @@
 // Matrix products over a batch of two axes. `$T` is read and written, and `$C` is summed.
 
-#define MATRICES(x) IN($T, x), u64 x##_outer, u64 x##_inner, u64 x##_row, u64 x##_column
+#define MATRICES(x) IN($T, x), ix x##_outer, ix x##_inner, ix x##_row, ix x##_column
 #define ELEMENT(x, r, c) cast_$T_$C(AT(x, which / inner * x##_outer + which % inner * x##_inner + (r) * x##_row + (c) * x##_column))
-#define PRODUCT GLOBAL $T* out, MATRICES(a), MATRICES(b), IN($T, bias), u64 biased, u64 batch, u64 inner, u64 m, u64 k, u64 n
+#define PRODUCT GLOBAL $T* out, MATRICES(a), MATRICES(b), IN($T, bias), ix biased, ix batch, ix inner, ix m, ix k, ix n
 #define STORE(r, c, sum) out[(which * m + (r)) * n + (c)] = cast_$C_$T(biased ? add_$C(sum, cast_$T_$C(AT(bias, c))) : (sum))
 
 //# tiled
 // A group makes 64 by 64 results, a thread 4 by 4 of them, from 16 steps of `k` at a time.
 KERNEL(PRODUCT) {
     SHARED $C left[16][65], right[16][65];
-    u64 down = (m + 63) / 64, across = (n + 63) / 64;
+    ix down = (m + 63) / 64, across = (n + 63) / 64;
     u32 x = THREAD % 16, y = THREAD / 16;
-    for (u64 tile = GROUP; tile < batch * down * across; tile += GROUPS) {
-        u64 which = tile / across / down, top = tile / across % down * 64, side = tile % across * 64;
+    for (ix tile = GROUP; tile < batch * down * across; tile += GROUPS) {
+        ix which = tile / across / down, top = tile / across % down * 64, side = tile % across * 64;
         $C zero = cast_i32_$C(0), sums[16], totals[16];
         for (int i = 0; i < 16; i++) sums[i] = totals[i] = zero;
-        for (u64 first = 0; first < k; first += 16) {
+        for (ix first = 0; first < k; first += 16) {
             for (u32 at = THREAD; at < 1024; at += 256) {
                 // Neighbouring threads read along whichever axis is dense.
                 u32 r = a_column == 1 ? at / 16 : at % 64, p = a_column == 1 ? at % 16 : at / 64;
@@ -25,8 +25,7 @@ KERNEL(PRODUCT) {
             }
             SYNC();
             for (int p = 0; p < 16; p++) {
-#pragma unroll
-                for (int i = 0; i < 16; i++) sums[i] = mul_add_$C(left[p][y + i / 4 * 16], right[p][x + i % 4 * 16], sums[i]);
+                TIMES(i, 16) sums[i] = mul_add_$C(left[p][y + i / 4 * 16], right[p][x + i % 4 * 16], sums[i]);
             }
             // Sums of sums keep the error of a long product small.
             if (first % 256 == 240) {
@@ -38,7 +37,7 @@ KERNEL(PRODUCT) {
             SYNC();
         }
         for (int i = 0; i < 16; i++) {
-            u64 r = top + y + i / 4 * 16, c = side + x + i % 4 * 16;
+            ix r = top + y + i / 4 * 16, c = side + x + i % 4 * 16;
             if (r < m && c < n) STORE(r, c, add_$C(totals[i], sums[i]));
         }
     }
@@ -46,15 +45,15 @@ KERNEL(PRODUCT) {
 
 //# thin
 // For products that would leave a tile mostly empty: `lanes` threads share one result.
-KERNEL(PRODUCT, u64 lanes) {
+KERNEL(PRODUCT, ix lanes) {
     SHARED $C all[256];
     u32 per_group = 256 / (u32)lanes, lane = THREAD % (u32)lanes;
-    for (u64 first = GROUP * per_group; first < batch * m * n; first += GROUPS * per_group) {
-        u64 job = first + THREAD / (u32)lanes, which = job / n / m, r = job / n % m, c = job % n;
+    for (ix first = GROUP * per_group; first < batch * m * n; first += GROUPS * per_group) {
+        ix job = first + THREAD / (u32)lanes, which = job / n / m, r = job / n % m, c = job % n;
         $C total = cast_i32_$C(0);
-        for (u64 start = lane; start < k && which < batch; start += 256 * lanes) {
+        for (ix start = lane; start < k && which < batch; start += 256 * lanes) {
             $C sum = cast_i32_$C(0);
-            for (u64 p = start; p < LEAST(k, start + 256 * lanes); p += lanes) sum = mul_add_$C(ELEMENT(a, r, p), ELEMENT(b, p, c), sum);
+            for (ix p = start; p < LEAST(k, start + 256 * lanes); p += lanes) sum = mul_add_$C(ELEMENT(a, r, p), ELEMENT(b, p, c), sum);
             total = add_$C(total, sum);
         }
         all[THREAD] = total;
@@ -64,5 +63,25 @@ KERNEL(PRODUCT, u64 lanes) {
             SYNC();
         }
         if (lane == 0 && which < batch) STORE(r, c, all[THREAD]);
+    }
+}
+
+//# mend
+// Puts or adds a product into `to`. What is not finite is summed again, without the terms whose left factor is -0.
+KERNEL(GLOBAL $T* to, ix to_at, ix to_outer, IN($T, product), IN3($T, a), IN3($T, b), ix count, ix m, ix k,
+       ix n, ix adds) {
+    EACH_FEW(first, count, 4) {
+        $T sums[4];
+        TIMES(u, 4) if (first + u * 256 < count) sums[u] = AT(product, first + u * 256);
+        TIMES(u, 4) if (first + u * 256 < count) {
+            ix job = first + u * 256, c = job % n, r = job / n % m, which = job / n / m;
+            $T sum = finite_$T(sums[u]) ? sums[u] : 0;
+            for (ix p = 0; p < k && !finite_$T(sums[u]); p++) {
+                $T left = AT3(a, which, r, p);
+                if (left != 0 || copysign_$T(1, left) > 0) sum += left * AT3(b, which, p, c);
+            }
+            GLOBAL $T* place = &AT(to, which * to_outer + r * n + c);
+            *place = adds ? *place + sum : sum;
+        }
     }
 }

@@ -21,7 +21,7 @@
 #define VALUE_Q6_K HALF(208) * (f32)(i8)b[192 + e / 16] * (f32)((FIELD(0, 4, 64, e) | FIELD(128, 2, 32, e) << 4) - 32)
 
 //# dequantize
-KERNEL(GLOBAL f32* out, IN(u8, blocks), u64 len, u64 size, u64 count) {
+KERNEL(GLOBAL f32* out, IN(u8, blocks), ix len, ix size, ix count) {
     EACH(i, count) {
         GLOBAL const u8* b = &AT(blocks, (len == 32 ? i / 32 : i / 256) * size);
         u32 e = (u32)(i & (len - 1));
@@ -31,32 +31,31 @@ KERNEL(GLOBAL f32* out, IN(u8, blocks), u64 len, u64 size, u64 count) {
 
 //# round_inputs
 // To the values that the CPU multiplies by: 255 steps for each 32 inputs.
-KERNEL(GLOBAL f32* out, IN(f32, x), u64 spans) {
+KERNEL(GLOBAL f32* out, IN(f32, x), ix spans) {
     EACH(span, spans) {
         u32 most = 0;
-        for (u64 i = span * 32; i < span * 32 + 32; i++) {
+        for (ix i = span * 32; i < span * 32 + 32; i++) {
             u32 bits = BITS_f32(AT(x, i)) & 0x7fffffff;
             most = bits > most ? bits : most;
         }
         f32 top = OF_BITS_f32(most), scale = div_f32(top, 127.0f);
-        for (u64 i = span * 32; i < span * 32 + 32; i++) out[i] = most == 0 ? 0.0f : round_f32(div_f32(AT(x, i), top) * 127.0f) * scale;
+        for (ix i = span * 32; i < span * 32 + 32; i++) out[i] = most == 0 ? 0.0f : round_f32(div_f32(AT(x, i), top) * 127.0f) * scale;
     }
 }
 
 //# quantized_thin
 // 32 threads share one result, and each takes 16 elements at a time.
-KERNEL(GLOBAL f32* out, IN(f32, x), IN(u8, blocks), u64 len, u64 size, u64 m, u64 k, u64 n) {
+KERNEL(GLOBAL f32* out, IN(f32, x), IN(u8, blocks), ix len, ix size, ix m, ix k, ix n) {
     SHARED f32 all[256];
     u32 lane = THREAD % 32;
-    for (u64 first = GROUP * 8; first < m * n; first += GROUPS * 8) {
-        u64 job = first + THREAD / 32, row = job % m, column = job / m;
+    for (ix first = GROUP * 8; first < m * n; first += GROUPS * 8) {
+        ix job = first + THREAD / 32, row = job % m, column = job / m;
         f32 total = 0.0f;
-        for (u64 at = lane * 16; at < k && column < n; at += 512) {
-            GLOBAL const u8* b = &AT(blocks, (len == 32 ? (column * k + at) / 32 : (column * k + at) / 256) * size);
+        for (ix at = lane * 16; at < k && column < n; at += 512) {
+            GLOBAL const u8* b = &AT(blocks, (len == 32 ? column * (k / 32) + at / 32 : column * (k / 256) + at / 256) * size);
             u32 group = (u32)(at & (len - 1)) / 16;
             f32 sum = 0.0f;
-#pragma unroll
-            for (u32 i = 0; i < 16; i++) {
+            TIMES(i, 16) {
                 u32 e = group * 16 + i;
                 sum = mul_add_f32(VALUE_$V, AT(x, row * k + at + i), sum);
             }

@@ -50,16 +50,27 @@ FN $T drawn(const u32* words, u32 lane, u64 first, u64 second) {
 #endif
 
 // The result is `kept` elements out of every `period` of the whole draw, from `start`.
-KERNEL(GLOBAL $T* out, u64 count, u64 key, u64 stream, u64 position, u64 per_block, u64 start, u64 kept, u64 period,
+typedef struct ALIGNED(4 * sizeof($T) < 16 ? 4 * sizeof($T) : 16) { $T lanes[4]; } Run;
+KERNEL(GLOBAL $T* out, ix count, u64 key, u64 stream, u64 position, ix per_block, ix start, ix kept, ix period,
        u64 first, u64 second) {
     EACH(job, (count + 3) / 4) {
         u32 words[4];
-        u64 held = ~(u64)0;
-        for (u64 i = 4 * job; i < LEAST(count, 4 * job + 4); i++) {
-            u64 at = start + i / kept * period + i % kept, block = at >> (per_block / 2);
+        ix line = 4 * job / kept, column = 4 * job % kept;
+        u64 at = start + (u64)line * period + column, held = ~(u64)0;
+        if (per_block == 4 && at % 4 == 0 && column + 4 <= kept && 4 * job + 4 <= count) {
+            Run run;
+            philox(words, key, stream, position + at / 4);
+            TIMES(lane, 4) run.lanes[lane] = drawn(words, lane, first, second);
+            ((GLOBAL Run*)out)[job] = run;
+            continue;
+        }
+        for (ix i = 4 * job; i < LEAST(count, 4 * job + 4); i++) {
+            u64 block = at >> (per_block / 2);
             if (block != held) philox(words, key, stream, position + block);
             held = block;
             out[i] = drawn(words, (u32)(at & (per_block - 1)), first, second);
+            at++;
+            if (++column == kept) column = 0, at += (u64)period - kept;
         }
     }
 }

@@ -1,18 +1,18 @@
 // Windows that slide over planes of `height` by `width`, to `rows` by `columns` positions. All arrays are contiguous.
 
-#define WINDOWS u64 count, u64 height, u64 width, u64 rows, u64 columns, u64 kernel_y, u64 kernel_x, u64 stride_y, \
-    u64 stride_x, u64 padding_y, u64 padding_x, u64 dilation_y, u64 dilation_x
+#define WINDOWS ix count, ix height, ix width, ix rows, ix columns, ix kernel_y, ix kernel_x, ix stride_y, \
+    ix stride_x, ix padding_y, ix padding_x, ix dilation_y, ix dilation_x
 // Where step `k` of window `w` lies along an axis. In the padding before, it wraps to a huge number.
 #define PLACE(axis, w, k) ((w) * stride_##axis + (k) * dilation_##axis - padding_##axis)
 // Runs over the steps of the window at `job` that lie in the plane, with `y` and `x` their place.
 #define EACH_STEP \
-    for (u64 ky = 0, y; y = PLACE(y, job / columns % rows, ky), ky < kernel_y; ky++) \
-        for (u64 kx = 0, x; x = PLACE(x, job % columns, kx), kx < kernel_x && y < height; kx++) \
+    for (ix ky = 0, y; y = PLACE(y, job / columns % rows, ky), ky < kernel_y; ky++) \
+        for (ix kx = 0, x; x = PLACE(x, job % columns, kx), kx < kernel_x && y < height; kx++) \
             if (x < width)
 // Runs in order over the windows `w` along an axis that may cover the place `at`, with `k` the step that would.
 #define SPAN(axis) ((kernel_##axis - 1) * dilation_##axis + 1)
 #define COVERING(axis, w, k, at, windows) \
-    for (u64 from = (at) + padding_##axis, w = from < SPAN(axis) ? 0 : (from - SPAN(axis)) / stride_##axis + 1, k; \
+    for (ix from = (at) + padding_##axis, w = from < SPAN(axis) ? 0 : (from - SPAN(axis)) / stride_##axis + 1, k; \
          k = (from - w * stride_##axis) / dilation_##axis, w < (windows) && w * stride_##axis <= from; w++) \
         if (PLACE(axis, w, k) == (at))
 #define EACH_WINDOW COVERING(y, row, ky, job / width % height, rows) COVERING(x, column, kx, job % width, columns)
@@ -27,25 +27,76 @@
 #define DIVISOR(row, column) ($T)(COUNTED(y, row, height) * COUNTED(x, column, width))
 
 //# unfold
-// To [planes, steps, len], for `len` positions from `first`.
-KERNEL(GLOBAL $T* out, IN($T, image), WINDOWS, u64 first, u64 len) {
+// To [channels, steps, samples, len], for `len` positions from `first`. A thread takes one window.
+KERNEL(GLOBAL $T* out, IN($T, image), WINDOWS, ix channels, ix samples, ix first, ix len) {
     EACH(job, count) {
-        u64 at = first + job % len, step = job / len, plane = step / kernel_x / kernel_y;
-        u64 y = PLACE(y, at / columns, step / kernel_x % kernel_y), x = PLACE(x, at % columns, step % kernel_x);
-        out[job] = y < height && x < width ? AT(image, (plane * height + y) * width + x) : 0;
+        ix at = first + job % len, sample = job / len % samples, channel = job / len / samples;
+        ix plane = (sample * channels + channel) * height, to = (channel * kernel_y * kernel_x * samples + sample) * len + job % len;
+        for (ix ky = 0; ky < kernel_y; ky++) {
+            for (ix kx = 0; kx < kernel_x; kx += 4) {
+                $T values[4];
+                TIMES(u, 4) {
+                    ix y = PLACE(y, at / columns, ky), x = PLACE(x, at % columns, kx + u);
+                    values[u] = kx + u < kernel_x && y < height && x < width ? AT(image, (plane + y) * width + x) : 0;
+                }
+                TIMES(u, 4) if (kx + u < kernel_x) out[to] = values[u], to += samples * len;
+            }
+        }
     }
 }
 
 //# refold
-// The transpose of `unfold`, added to the planes from `start`.
-KERNEL(GLOBAL $T* out, IN($T, parts), WINDOWS, u64 first, u64 len, u64 start) {
+// The transpose of `unfold`, to the planes from `start`. It adds to what earlier positions gave.
+KERNEL(GLOBAL $T* out, IN($T, parts), WINDOWS, ix channels, ix samples, ix first, ix len, ix start) {
     EACH(job, count) {
-        $T sum = out[start + job];
+        ix sample = job / width / height / channels, channel = job / width / height % channels;
+        $T sum = first > 0 ? out[start + job] : 0;
         EACH_WINDOW {
-            u64 at = row * columns + column - first;
-            if (at < len) sum += AT(parts, ((job / width / height * kernel_y + ky) * kernel_x + kx) * len + at);
+            ix at = row * columns + column - first;
+            if (at < len) sum += AT(parts, (((channel * kernel_y + ky) * kernel_x + kx) * samples + sample) * len + at);
         }
         out[start + job] = sum;
+    }
+}
+
+//# depthwise
+// Each channel has one filter of its own. Padding is multiplied too, since a weight may not be finite.
+KERNEL(GLOBAL $T* out, IN($T, image), IN($T, weight), IN($T, bias), WINDOWS, ix channels, ix biased) {
+    EACH(job, count) {
+        ix channel = job / columns / rows % channels, step = channel * kernel_y * kernel_x;
+        $T sum = 0;
+        for (ix ky = 0; ky < kernel_y; ky++) {
+            for (ix kx = 0; kx < kernel_x; kx++) {
+                ix y = PLACE(y, job / columns % rows, ky), x = PLACE(x, job % columns, kx);
+                sum = mul_add_$T(y < height && x < width ? AT(image, PIXEL) : 0, AT(weight, step++), sum);
+            }
+        }
+        out[job] = biased ? sum + AT(bias, channel) : sum;
+    }
+}
+
+//# depthwise_inputs
+KERNEL(GLOBAL $T* out, IN($T, grad), IN($T, weight), WINDOWS, ix channels) {
+    EACH(job, count) {
+        ix channel = job / width / height % channels;
+        $T sum = 0;
+        EACH_WINDOW sum = mul_add_$T(AT(grad, WINDOW), AT(weight, (channel * kernel_y + ky) * kernel_x + kx), sum);
+        out[job] = sum;
+    }
+}
+
+//# depthwise_weights
+// To [planes, steps, lanes]: a thread sums every so many of a plane's positions.
+KERNEL(GLOBAL $T* out, IN($T, image), IN($T, grad), WINDOWS, ix lanes) {
+    EACH(job, count) {
+        ix step = job / lanes, plane = step / kernel_x / kernel_y, ky = step / kernel_x % kernel_y, kx = step % kernel_x;
+        $T sum = 0;
+        for (ix at = job % lanes; at < rows * columns; at += lanes) {
+            ix y = PLACE(y, at / columns, ky), x = PLACE(x, at % columns, kx);
+            $T value = y < height && x < width ? AT(image, (plane * height + y) * width + x) : 0;
+            sum = mul_add_$T(value, AT(grad, plane * rows * columns + at), sum);
+        }
+        out[job] = sum;
     }
 }
 
@@ -80,13 +131,13 @@ KERNEL(GLOBAL $T* out, IN($T, values), IN(u32, places), WINDOWS) {
 //# from_maxima
 KERNEL(GLOBAL $T* out, IN($T, image), IN(u32, places), WINDOWS) {
     EACH(job, count) {
-        u64 place = AT(places, job);
+        ix place = AT(places, job);
         out[job] = place < height * width ? AT(image, job / columns / rows * height * width + place) : 0;
     }
 }
 
 //# average_pool
-KERNEL(GLOBAL $T* out, IN($T, image), WINDOWS, u64 count_padding) {
+KERNEL(GLOBAL $T* out, IN($T, image), WINDOWS, ix count_padding) {
     EACH(job, count) {
         $W sum = 0;
         EACH_STEP sum += AT(image, PIXEL);
@@ -107,7 +158,7 @@ KERNEL(GLOBAL $T* out, IN($T, image), WINDOWS, u64 count_padding) {
 }
 
 //# spread
-KERNEL(GLOBAL $T* out, IN($T, values), WINDOWS, u64 count_padding) {
+KERNEL(GLOBAL $T* out, IN($T, values), WINDOWS, ix count_padding) {
     EACH(job, count) {
         $T sum = 0;
         EACH_WINDOW sum += AT(values, WINDOW) / DIVISOR(row, column);

@@ -101,7 +101,7 @@ FN $T remainder_$T($T x, $T by) {
 }
 
 //# ordered
-// Integers in the order of the values, with NaN last and both zeros alike.
+// Integers in the order of the values, with NaN last and both zeros alike. A dtype of up to 32 bits is told by the low 32.
 FN u64 key_f32(f32 x) {
     u32 bits = x == 0 ? 0 : BITS_f32(x);
     return x != x ? ~(u64)0 : bits >> 31 ? ~bits : bits | 0x80000000u;
@@ -110,5 +110,4 @@ FN u64 key_f64(f64 x) {
     u64 bits = x == 0 ? 0 : BITS_f64(x);
     return x != x ? ~(u64)0 : bits >> 63 ? ~bits : bits | (u64)1 << 63;
 }
-FN u64 key_u64(u64 x) { return x; }
-FN u64 key_$T($T x) { return (u64)(i64)x ^ (u64)1 << 63; }
+FN u64 key_$T($T x) { return ($U)x ^ (($T)-1 < 1 ? ($U)1 << (8 * sizeof($U) - 1) : 0); }

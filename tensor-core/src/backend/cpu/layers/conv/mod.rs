@@ -32,6 +32,8 @@ pub struct Geometry {
     pub padding: [usize; 2],
     pub dilation: [usize; 2],
     pub groups: usize,
+    /// Whether the operands were widened from a half type.
+    pub of_halves: bool,
 }
 
 pub struct Kernels {
@@ -61,7 +63,7 @@ struct Job {
 }
 
 impl Job {
-    fn new(&Geometry { input, weight, output, stride, padding, dilation, groups }: &Geometry) -> Job {
+    fn new(&Geometry { input, weight, output, stride, padding, dilation, groups, .. }: &Geometry) -> Job {
         let slides = [0, 1].map(|axis| Slide {
             size: input[2 + axis],
             count: output[2 + axis],
