@@ -45,6 +45,12 @@ pub enum ErrorKind {
 
 impl Error {
     #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments) -> Error {
+        Error::new(kind, fmt::format(message))
+    }
+
+    #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
         Error(Box::new(Details { kind, message: message.into(), source: None }))
     }
@@ -95,7 +101,7 @@ impl std::error::Error for Error {
 /// `bail!(Shape, "format {string}")` returns an [`Error`] of that kind.
 macro_rules! bail {
     ($kind:ident, $($message:tt)*) => {
-        return Err($crate::Error::new($crate::ErrorKind::$kind, format!($($message)*)))
+        return Err($crate::Error::formatted($crate::ErrorKind::$kind, format_args!($($message)*)))
     };
 }
 pub(crate) use bail;
