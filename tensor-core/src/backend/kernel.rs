@@ -125,11 +125,8 @@ impl Kernel {
     /// runs twice for the baseline. Memory bounds it.
     pub(crate) const fn in_place<F: Compilable<G>, G>(self) -> Kernel {
         assert!(self.info.signature.written + 1 == 1 << self.info.results.len());
-        // Measured, one tensor is updated faster from a copy.
-        let (forward, in_place) = match self.info.results {
-            [_] => (Loop::of::<Forward<F, G>>(Level::Avx2), None),
-            _ => (Loop::of::<Forward<F, G>>(Level::Baseline), Some(Loop::of::<Forward<F, G, true>>(Level::Avx2))),
-        };
+        let (forward, in_place) =
+            (Loop::of::<Forward<F, G>>(Level::Baseline), Some(Loop::of::<Forward<F, G, true>>(Level::Avx2)));
         Kernel { forward: Some(forward), in_place, backward: None, record_backward: None, ..self }
     }
 

@@ -13,7 +13,8 @@ use smallvec::SmallVec;
 tensor_core_macros::define_ops! {
     /// A term whose setting is zero is left out, so an infinity in it makes no NaN.
     pub(super) fn plus<T: Float>(sum: T, setting: T, term: T) -> T {
-        if setting == 0 { sum } else { sum + setting * term }
+        // A choice between sums would become a masked store, which is slow on AMD.
+        sum + if setting == 0 { -0.0 } else { setting * term }
     }
 }
 

@@ -3,6 +3,7 @@
 //! A fresh large block costs a page fault for every page, which takes longer than most ops on it. So freed blocks
 //! are kept for reuse, within a cap and little above the most that was ever in use.
 
+use super::threads::{Shared, for_ranges};
 use std::alloc::{self, Layout};
 use std::collections::VecDeque;
 use std::ptr::NonNull;
@@ -139,6 +140,9 @@ pub fn clear() {
     cache().shrink_to(0);
 }
 
+/// The fewest bytes to zero that are worth another thread.
+const ZEROED: usize = 256 << 10;
+
 /// A block that is counted as in use until it is [released](release).
 pub fn obtain(layout: Layout, zeroed: bool) -> Option<Block> {
     let reused = {
@@ -152,8 +156,9 @@ pub fn obtain(layout: Layout, zeroed: bool) -> Option<Block> {
         reused
     };
     if let Some(block) = reused.as_ref().filter(|_| zeroed) {
+        let start = Shared(block.start.as_ptr());
         // SAFETY: the block is at least this large, and ours alone.
-        unsafe { block.start.write_bytes(0, layout.size()) };
+        for_ranges(layout.size(), ZEROED, &|part| unsafe { start.get().add(part.start).write_bytes(0, part.len()) });
     }
     let block = reused.or_else(|| allocate(layout, zeroed)).or_else(|| {
         clear();

@@ -1,5 +1,6 @@
 //! Copies between any two layouts. The loops depend on an element's size alone.
 
+use super::memory::{load, store};
 use super::threads::Shared;
 use super::vectorize::{Vectorized, vectorize};
 use super::{matmul, threads};
@@ -8,6 +9,7 @@ use crate::dtype::Kind;
 use crate::dtype::level::Isa;
 use crate::error::Result;
 use crate::layout::{Dims, Layout, Plan};
+use std::hint::black_box;
 
 /// Bytes in a tile, and the least that is worth another thread.
 const TILE_BYTES: usize = 16 << 10;
@@ -42,8 +44,9 @@ pub unsafe fn copy_tile<const N: usize>(from: Grid, to: Grid, rows: usize, colum
     unsafe {
         let copy = |row, column| at(to, row, column).write(at(from, row, column).read());
         if to.column == 1 && from.column == 1 && columns * N >= 32 {
-            (0..rows).for_each(|row| at(to, row, 0).copy_from_nonoverlapping(at(from, row, 0), columns));
-        } else if to.column == 1 && from.column == 0 && columns >= 8 {
+            let in_bytes = |grid: Grid| Grid { row: grid.row.wrapping_mul(N), ..grid };
+            vectorize(Runs { from: in_bytes(from), to: in_bytes(to), rows, bytes: columns * N });
+        } else if to.column == 1 && from.column == 0 && columns * N >= 32 {
             vectorize(Fill::<N> { from, to, rows, columns });
         } else if to.column == 1 && from.column == usize::MAX && columns >= 8 {
             for row in 0..rows {
@@ -61,7 +64,51 @@ pub unsafe fn copy_tile<const N: usize>(from: Grid, to: Grid, rows: usize, colum
     }
 }
 
-/// Repeats the first element of each row. Only `copy_tile` makes one, under its own contract.
+/// Copies rows of 32 bytes or more. A call of `memcpy` would take longer than a short row does. Only `copy_tile` makes
+/// one, under its own contract.
+struct Runs {
+    from: Grid,
+    to: Grid,
+    rows: usize,
+    bytes: usize,
+}
+
+impl Vectorized for Runs {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<I: Isa>(self) {
+        let Runs { mut from, mut to, rows, bytes } = self;
+        for _ in 0..rows {
+            // SAFETY: the contract of `copy_tile`.
+            overlapping(bytes, |at| unsafe { store(to.start.add(at), load::<[u64; 4]>(from.start.add(at))) });
+            (from.start, to.start) = (from.start.wrapping_add(from.row), to.start.wrapping_add(to.row));
+        }
+    }
+}
+
+/// Visits 32 bytes at a time, of that many or more. The last visit overlaps the one before it.
+#[inline(always)]
+fn overlapping(bytes: usize, visit: impl Fn(usize)) {
+    let (mut at, last) = (0usize, bytes.wrapping_sub(32));
+    while at.wrapping_add(96) < last {
+        visit(at);
+        visit(at.wrapping_add(32));
+        visit(at.wrapping_add(64));
+        visit(at.wrapping_add(96));
+        at = at.wrapping_add(128);
+        // Keeps the compiler from making a call of the loop.
+        black_box(());
+    }
+    while at < last {
+        visit(at);
+        at = at.wrapping_add(32);
+        black_box(());
+    }
+    visit(last);
+}
+
+/// Repeats the first element of each row, of 32 bytes or more. Only `copy_tile` makes one, under its own contract.
 struct Fill<const N: usize> {
     from: Grid,
     to: Grid,
@@ -79,10 +126,9 @@ impl<const N: usize> Vectorized for Fill<N> {
             // SAFETY: the contract of `copy_tile`.
             unsafe {
                 let value = from.start.cast::<[u8; N]>().wrapping_add(row.wrapping_mul(from.row)).read();
-                let start = to.start.cast::<[u8; N]>().add(row.wrapping_mul(to.row));
-                for column in 0..columns {
-                    start.add(column).write(value);
-                }
+                let (start, run) = (to.start.cast::<[u8; N]>().add(row.wrapping_mul(to.row)), [value; 32]);
+                let run = load::<[u64; 4]>(run.as_ptr());
+                overlapping(columns * N, |at| store(start.byte_add(at), run));
             }
         }
     }

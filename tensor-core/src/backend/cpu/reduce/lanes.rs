@@ -45,10 +45,22 @@ macro_rules! joins {
 joins! {
     Sum for Basics, commutes = true, common = true: |_| convert(0u8), |a, b| a.plus(b);
     Product for Arithmetic, commutes = true, common = false: |_| convert(1u8), |a, b| a.times(b);
-    Maximum for Order, commutes = false, common = true: |first| first, |a, b| a.larger(b);
-    Minimum for Order, commutes = false, common = true: |first| first, |a, b| a.smaller(b);
+    Maximum for Order, commutes = false, common = true: |first| first, |a, b| or_nan(if b > a { b } else { a }, b);
+    Minimum for Order, commutes = false, common = true: |first| first, |a, b| or_nan(if b < a { b } else { a }, b);
     /// The maximum of what is not NaN, and negative infinity of nothing.
     Greatest for Order, commutes = false, common = true: |_| convert(f32::NEG_INFINITY), |a, b| if b > a { b } else { a };
+}
+
+/// `value`, or a NaN if `other` is one. Setting all its bits takes less than a choice would.
+#[inline(always)]
+#[allow(clippy::eq_op)]
+fn or_nan<A: Element>(value: A, other: A) -> A {
+    let is_nan = other != other;
+    match const { (A::DTYPE.is_float(), size_of::<A>()) } {
+        (false, _) => value,
+        (_, 8) => convert(f64::from_bits(convert::<A, f64>(value).to_bits() | u64::from(is_nan).wrapping_neg())),
+        _ => convert(f32::from_bits(convert::<A, f32>(value).to_bits() | u32::from(is_nan).wrapping_neg())),
+    }
 }
 
 /// Joins `at(0)` to `at(len - 1)`, and calls `at` with no other index. `len` is not 0.

@@ -181,21 +181,25 @@ pub fn counts(values: &Array, len: usize) -> Result<Option<Array>> {
     let mut counts = filled(0i64, len)?;
     for start in (0..values.numel()).step_by(GRAIN) {
         let block = values.view(values.layout().slice(0, start, GRAIN.min(values.numel() - start), 1));
-        for &value in block.into_cast(DType::Int64)?.contiguous()?.data::<i64>() {
-            if let Some(count) = counts.get_mut(value as usize) {
-                *count += 1;
-                continue;
-            }
-            let Ok(bin) = usize::try_from(value) else { return Ok(None) };
+        let block = block.into_cast(DType::Int64)?.contiguous()?;
+        let mut rest = block.data::<i64>();
+        while let Some(at) = tally(&mut counts, rest) {
+            let Ok(bin) = usize::try_from(rest[at]) else { return Ok(None) };
             if bin >= counts.capacity() {
                 let mut more = with_room(bin.saturating_add(1).max(2 * counts.capacity()))?;
                 more.extend_from_slice(&counts);
                 counts = more;
             }
-            counts.resize(bin, 0);
-            counts.push(1);
+            counts.resize(bin + 1, 0);
+            rest = &rest[at..];
         }
     }
     let len = counts.len();
     Array::from_vec(counts, &[len]).map(Some)
+}
+
+/// Counts the values up to the first that has no bin, and gives its position.
+#[inline(never)]
+fn tally(counts: &mut [i64], values: &[i64]) -> Option<usize> {
+    values.iter().position(|&value| counts.get_mut(value as usize).map(|count| *count += 1).is_none())
 }
