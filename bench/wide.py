@@ -21,6 +21,7 @@ import runner
 import torch
 import wide_cases
 import wide_everyday
+import wide_models
 from torch import Tensor
 from wide_inputs import PERIOD, Work, restart, values
 
@@ -56,7 +57,7 @@ def torch_side(args: argparse.Namespace) -> None:
     """Prints what the binary prints."""
     torch.set_num_threads(args.threads)
     values()
-    for family in [*wide_cases.FAMILIES, *wide_everyday.FAMILIES]:
+    for family in [*wide_cases.FAMILIES, *wide_everyday.FAMILIES, wide_models.models]:
         for case, make in family():
             name = f"{family.__name__}/{case}"
             if not name.startswith(tuple(args.prefix.split(","))):
@@ -97,6 +98,9 @@ def agree(name: str, ours: list[Any], theirs: list[Any]) -> bool:
     if name.startswith("random/"):
         return "multinomial" in name or math.isclose(ours[3], theirs[3], rel_tol=0.01)
     tolerance = {"bfloat16": 0.05, "float16": 0.005, "float32": 1e-4, "complex64": 1e-4}.get(ours[0], 1e-9) * theirs[3]
+    if name.startswith("models/") and name.endswith("_fwdbwd"):
+        # Rounding opens or shuts a few ReLUs. PyTorch's own gradients in f32 and f64 differ by 0.6%.
+        tolerance = 0.02 * theirs[3]
     return abs(ours[3] - theirs[3]) <= tolerance and abs(ours[4] - theirs[4]) <= tolerance
 
 

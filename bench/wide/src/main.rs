@@ -6,9 +6,10 @@
 mod everyday;
 mod harness;
 mod layers;
+mod models;
 mod tensors;
 
-use {everyday::*, layers::*, tensors::*};
+use {everyday::*, layers::*, models::*, tensors::*};
 
 fn main() {
     let bench = harness::Bench::from_arguments();
@@ -34,6 +35,7 @@ fn main() {
         losses,
         linalg,
         fft,
+        models,
     ];
     for family in families {
         family(&bench);
