@@ -38,21 +38,18 @@ fn exp(x: __m512) -> __m512 {
     _mm512_maskz_scalef_ps(wanted, _mm512_fmadd_ps(_mm512_mul_ps(power, r), series, power), n)
 }
 
-/// Writes `exp(from - shift)`.
-///
 /// # Safety
 /// The CPU has AVX-512. `from` has `len` elements, and `to`, which may be `from`, has room for as many.
 #[inline(always)]
-pub unsafe fn exp_run(mut from: *const f32, shift: f32, mut to: *mut f32, mut len: usize) {
+pub unsafe fn exp_run(mut from: *const f32, mut to: *mut f32, mut len: usize) {
     const LANES: usize = 16;
     // SAFETY: the caller's; lanes that are masked off touch no memory.
     unsafe {
-        let shift = _mm512_set1_ps(shift);
         // Four chains at a time keep the CPU busy.
         while len >= 4 * LANES {
             let mut values: [__m512; 4] = load(from);
             for value in &mut values {
-                *value = exp(_mm512_sub_ps(*value, shift));
+                *value = exp(*value);
             }
             store(to, values);
             (from, to, len) = (from.add(4 * LANES), to.add(4 * LANES), len.wrapping_sub(4 * LANES));
@@ -60,7 +57,7 @@ pub unsafe fn exp_run(mut from: *const f32, shift: f32, mut to: *mut f32, mut le
         while len > 0 {
             let count = len.min(LANES);
             let mask = (u32::from(u16::MAX) >> (LANES - count)) as u16;
-            _mm512_mask_storeu_ps(to, mask, exp(_mm512_sub_ps(_mm512_mask_loadu_ps(shift, mask, from), shift)));
+            _mm512_mask_storeu_ps(to, mask, exp(_mm512_maskz_loadu_ps(mask, from)));
             (from, to, len) = (from.add(count), to.add(count), len - count);
         }
     }
@@ -73,7 +70,7 @@ impl Body for ExpRun {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
         // SAFETY: there are two f32 operands of `len` elements, and `Loop::with_avx512` sees to the level.
-        unsafe { exp_run(operands.read().cast(), 0.0, operands.add(1).read().cast(), len) };
+        unsafe { exp_run(operands.read().cast(), operands.add(1).read().cast(), len) };
         0
     }
 }

@@ -63,7 +63,7 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Column]) -> Flags {
     let room = (SCRATCH_BYTES - 2 * LINE * count) / bytes.max(1);
     let most = match count {
         _ if plan.is_transposed() => TRANSPOSED_TILE,
-        0 | 1 => LARGE_TILE,
+        0 => LARGE_TILE,
         _ => SMALL_TILE,
     };
     let (tiles, largest) = plan.cut(most.min(1 << room.ilog2()));

@@ -29,8 +29,8 @@ use smallvec::SmallVec;
 use std::sync::{Arc, Mutex, PoisonError};
 use worker::Worker;
 
-/// The elements of a piece of a row, and about those of a group of packed rows. Longer ones go twice as many together,
-/// to share the steps that are for each row.
+/// The elements of a piece of a row, and about those of a group of packed rows. Longer ones go several times as many
+/// together, to share the steps that are for each row.
 const PIECE: usize = 2048;
 const TILE: usize = 4096;
 /// Shorter rows than this go through a step as one run.
@@ -126,7 +126,11 @@ pub fn run(call: &mut Call) -> Result<()> {
     };
     let results: SmallVec<[_; 4]> = totals.iter().enumerate().map(result).collect();
     let abreast = (0..layouts.len()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
-    let group = (if len < PACKED { TILE } else { 2 * TILE } / len.max(1))
+    // The order of a total must not depend on the threads.
+    let is_light =
+        totals.len() == 1 && totals[0].is_none() && (0..count).filter(|&k| is_row(k) && varies(k, 1)).count() == 1;
+    let tiles = if is_light { (rows * len / (4 * TILE) / threads::num_threads()).clamp(2, 8) } else { 2 };
+    let group = (if len < PACKED { TILE } else { tiles * TILE } / len.max(1))
         .max(if abreast { ABREAST } else { 1 })
         .min(space.sizes[1]);
     let (packed, keeps) = (len < PACKED, group * len <= KEPT);

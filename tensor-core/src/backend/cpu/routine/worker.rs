@@ -356,11 +356,9 @@ impl<'a> Worker<'a> {
             let Place { start, row } = self.place(id);
             machine::Operand { start, row, step }
         };
-        bound.extend(
-            code.iter().map(|instruction| {
-                instruction.with([operand(instruction.operands[0]), operand(instruction.operands[1])])
-            }),
-        );
+        for instruction in code {
+            bound.push(instruction.with([operand(instruction.operands[0]), operand(instruction.operands[1])]));
+        }
         // SAFETY: the caller's; only a buffer's own memory, which is padded, has a short run.
         unsafe { machine::run(is_f64, &mut bound, rows, columns) }
     }

@@ -11,7 +11,7 @@ impl Vectorized for InPlace<'_> {
     fn run<I: Isa>(self) {
         let (at, len) = (self.0.as_mut_ptr(), self.0.len());
         // SAFETY: it runs only in `with_avx512`, on one slice.
-        unsafe { exp_run(at, 0.0, at, len) }
+        unsafe { exp_run(at, at, len) }
     }
 }
 
