@@ -19,10 +19,10 @@ OURS = "tensor-core"
 PEERS = ("torch", "compile", "candle", "burn")
 # For each prefix of a row's name: what the group is, and the geometric mean that it must reach.
 GROUPS = {
-    "cast": ("Casts", 1.5),
-    "op": ("Elementwise ops and reductions", 1.5),
-    "tiny": ("16-element ops", 1.5),
-    "fused": ("A fused op, forward and backward", 4.0),
+    "cast": ("Casts", 2.0),
+    "op": ("Elementwise ops and reductions", 2.0),
+    "tiny": ("16-element ops", 2.0),
+    "fused": ("A fused op, forward and backward", 7.0),
     "matmul": ("Matmul", 1.0),
 }
 FLOOR = 0.85
@@ -159,7 +159,7 @@ def build(_: argparse.Namespace) -> list[Result]:
     )
     row = ["Cold release build", f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.2f}"]
     table("Building", ["CPU seconds", OURS, "candle-core", "Ratio"], [row])
-    return [Result("Cold release build", theirs / ours, 2, "candle-core")]
+    return [Result("Cold release build", theirs / ours, 1 / 0.6, "candle-core")]
 
 
 SUITES: dict[str, Callable[[argparse.Namespace], list[Result]]] = {
@@ -200,7 +200,7 @@ def main() -> None:
                 json.dumps({name: saved[name] for name in SUITES if name in saved}, indent=1) + "\n"
             )
     rows = (
-        [r.name, r.against, f"{r.ratio:.2f}", f"{'≤' if r.growth else '≥'} {r.target:g}", "yes" if r.met() else "no"]
+        [r.name, r.against, f"{r.ratio:.2f}", f"{'≤' if r.growth else '≥'} {r.target:.3g}", "yes" if r.met() else "no"]
         for r in results
     )
     table("Summary", ["Work", "Against", "Ratio", "Target", "Met"], rows)

@@ -37,7 +37,7 @@ pub use power::pow_by_number;
 pub use special::*;
 pub use transcendental::*;
 
-use super::layers::{batch_norm, cross_entropy, dropout, loss, norm, recurrent};
+use super::layers::{batch_norm, blocks, cross_entropy, dropout, loss, norm, recurrent};
 use super::reduce::range;
 use super::reduce::softmax;
 use crate::backend::Kernel;
@@ -54,6 +54,7 @@ static TABLES: &[&Registry] = &[
     &logic::OPS,
     &transcendental::OPS,
     &batch_norm::OPS,
+    &blocks::OPS,
     &cross_entropy::OPS,
     &dropout::OPS,
     &norm::OPS,

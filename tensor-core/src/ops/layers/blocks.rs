@@ -56,7 +56,7 @@ struct Weigher {
 
 /// The inputs have the leading axes of `scores`, and may have been widened from half types.
 #[track_caller]
-pub fn attend(inputs: [&Raw; 3], weighting: Weighting, scores: Dims, p: f64, of_halves: bool) -> Result<Raw> {
+pub(super) fn attend(inputs: [&Raw; 3], weighting: Weighting, scores: Dims, p: f64, of_halves: bool) -> Result<Raw> {
     dropout::check(p);
     let (Weighting { scale, causal, bias, .. }, device, axis) = (weighting, inputs[0].device(), scores.len() - 2);
     let dropout = if p == 0.0 { None } else { Some((p, reserve("dropout", dropout::plan(p).0, &scores)?)) };

@@ -5,7 +5,7 @@
 pub mod adaptive;
 pub mod attention;
 pub mod batch_norm;
-mod blocks;
+pub mod blocks;
 pub mod conv;
 mod conv_forms;
 pub mod cross_entropy;

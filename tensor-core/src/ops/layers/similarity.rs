@@ -16,7 +16,7 @@ tensor_core_macros::define_ops! {
 /// The vectors, their lengths, and those bounded below by `eps`. Where a length may be out of range, all three are scaled.
 #[track_caller]
 fn measured<F: Float>(x: Tensor<F>, p: f64, axis: usize, eps: f64) -> [Tensor<F>; 3] {
-    let plain = (x.raw.trace.is_none() && x.device() == Device::Cpu).then(|| x.norm_p(p, Keep(axis)));
+    let plain = if x.raw.trace.is_none() && x.device() == Device::Cpu { Some(x.norm_p(p, Keep(axis))) } else { None };
     match plain.filter(|length| stays(&length.raw, |length| (1e-30..1e30).contains(&length.max(eps))).or_panic()) {
         Some(length) => [x, length.clone(), length.clamp_min(eps)],
         None => {
