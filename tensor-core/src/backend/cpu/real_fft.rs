@@ -2,7 +2,7 @@
 //!
 //! realfft does the same, but its last pass is scalar, and takes as long as the transform.
 
-use super::vectorize::{Vectorized, vectorize};
+use super::vectorize::{Vectorized, up_to_avx2};
 use crate::dtype::Element;
 use crate::dtype::level::Isa;
 use num_complex::Complex;
@@ -62,7 +62,7 @@ impl<F: FftNum + Element> RealPlan<F> {
         assert_eq!(middle.len(), packed.len() - 1);
         first.write(Complex::new(packed[0].re + packed[0].im, zero));
         last.write(Complex::new(packed[0].re - packed[0].im, zero));
-        vectorize(Unpack { packed: &packed[1..], weights: &self.weights[1..], bins: middle });
+        up_to_avx2(Unpack { packed: &packed[1..], weights: &self.weights[1..], bins: middle });
         // SAFETY: the ends have just been written, and the middle from slices as long as it is.
         unsafe { spectrum.assume_init_mut() }
     }
@@ -80,11 +80,9 @@ impl<F: FftNum> Vectorized for Unpack<'_, F> {
 
     #[inline(always)]
     fn run<I: Isa>(self) {
-        let len = self.bins.len();
-        let (packed, weights) = (&self.packed[..len], &self.weights[..len]);
-        for (k, bin) in self.bins.iter_mut().enumerate() {
-            let mirrored = packed[len - 1 - k].conj();
-            bin.write(mirrored + weights[k] * (packed[k] - mirrored));
+        let pairs = self.packed.iter().zip(self.packed.iter().rev());
+        for ((bin, weight), (&own, mirrored)) in self.bins.iter_mut().zip(self.weights).zip(pairs) {
+            bin.write(mirrored.conj() + weight * (own - mirrored.conj()));
         }
     }
 }

@@ -30,6 +30,19 @@ pub fn vectorize<W: Vectorized>(work: W) -> W::Output {
     }
 }
 
+/// Like [`vectorize`], for work that AVX-512 would not speed up: memory bounds it, or its runs are short or unaligned.
+#[inline(always)]
+pub fn up_to_avx2<W: Vectorized>(work: W) -> W::Output {
+    match Level::current() {
+        // SAFETY: the current level is one that the CPU has.
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2 | Level::Avx512 => unsafe { with_avx2(work) },
+        #[cfg(target_arch = "aarch64")]
+        Level::Neon => work.run::<Neon>(),
+        _ => work.run::<Baseline>(),
+    }
+}
+
 /// Runs `work` compiled for AVX2.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma,f16c")]

@@ -142,6 +142,7 @@ fn given<F: Lane>([x, others @ ..]: [&Array; 4]) -> Result<Array> {
 }
 
 vectorized! {
+    up_to_avx2;
     fn scale_planes<'a, F, I>(x: &'a [F], planes: Range<usize>, run: usize, others: [&'a [F]; 3], out: &'a Fresh<F>) {
         let mut channel = planes.start % others[0].len();
         for plane in planes {
@@ -157,6 +158,7 @@ vectorized! {
 }
 
 in_vectors! {
+    up_to_avx2;
     fn normalise<'a, F, V>(channel: Channel, eps: f64, x: &'a [F], affine: [F; 2], results: &'a [Fresh<F>; 4]) {
         let (run, [weight, bias]) = (channel.run, affine);
         let near = F::of(channel.sums::<F, V>(x, [F::ZERO; 2], None)[0] / channel.count());
@@ -179,6 +181,7 @@ in_vectors! {
 }
 
 in_vectors! {
+    up_to_avx2;
     fn differentiate<'a, F, V>(
         channel: Channel,
         eps: f64,

@@ -27,6 +27,7 @@ fn manhattan<F: Lane>(points: &Array, others: &Array) -> Result<Array> {
 }
 
 vectorized! {
+    up_to_avx2;
     fn from_point<'a, F, I>(point: &'a [F], others: &'a [F], totals: &'a mut [F]) {
         let n = totals.len();
         for (part, totals) in totals.chunks_mut(256).enumerate() {

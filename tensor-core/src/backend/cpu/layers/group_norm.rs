@@ -71,6 +71,7 @@ fn backward<F: Lane>(groups: usize, [x, weight, means, spreads, grad]: [&Array; 
 }
 
 vectorized! {
+    up_to_avx2;
     fn normalise<'a, F, I>(group: Group, eps: f64, data: [&'a [F]; 3], results: &'a [Fresh<F>; 3]) {
         let (Group { index, first_channel, channels, run }, [x, weight, bias]) = (group, data);
         let len = channels * run;
@@ -99,6 +100,7 @@ vectorized! {
 }
 
 vectorized! {
+    up_to_avx2;
     fn differentiate<'a, F, I>(group: Group, data: [&'a [F]; 3], statistics: [F; 3], results: &'a [Fresh<F>; 3]) {
         let (Group { index, first_channel, channels, run }, [x, weight, grad]) = (group, data);
         let (len, [mean, rest, _], inverse): (_, _, f64) = (channels * run, statistics, statistics[2].into());

@@ -53,9 +53,9 @@ macro_rules! lanes {
 }
 lanes!(f32, f64);
 
-/// Defines a function whose body is compiled once per vector level.
+/// Defines a function whose body is compiled once per vector level. With `up_to_avx2;` first, AVX-512 is left out.
 macro_rules! vectorized {
-    ($(#[$docs:meta])* $visibility:vis fn $name:ident<$a:lifetime, $F:ident, $I:ident>($($arg:ident: $ty:ty),* $(,)?) $body:block) => {
+    ($levels:ident; $(#[$docs:meta])* $visibility:vis fn $name:ident<$a:lifetime, $F:ident, $I:ident>($($arg:ident: $ty:ty),* $(,)?) $body:block) => {
         $(#[$docs])*
         $visibility fn $name<$a, $F: Lane>($($arg: $ty),*) {
             struct Work<$a, $F> { $($arg: $ty),* }
@@ -69,9 +69,10 @@ macro_rules! vectorized {
                     $body
                 }
             }
-            $crate::backend::cpu::vectorize::vectorize(Work { $($arg),* })
+            $crate::backend::cpu::vectorize::$levels(Work { $($arg),* })
         }
     };
+    ($($function:tt)*) => { $crate::backend::cpu::layers::vectorized! { vectorize; $($function)* } };
 }
 use vectorized;
 

@@ -81,6 +81,7 @@ fn along_rows<F: Lane>(map: &Sparse<F>, [size, len]: [usize; 2], from: &[F], to:
 }
 
 vectorized! {
+    up_to_avx2;
     fn across_rows<'a, F, I>(map: &'a Sparse<F>, sizes: [usize; 3], rows: [usize; 2], x: &'a [F], result: &'a Fresh<F>) {
         let [size, len, inner] = sizes;
         for row in rows[0]..rows[1] {

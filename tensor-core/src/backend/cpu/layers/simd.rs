@@ -39,8 +39,9 @@ vectors! {
 
 /// Like `vectorized!`, for a body that is given its level's vector type, to use as `Simd<V>`.
 macro_rules! in_vectors {
-    ($(#[$docs:meta])* fn $name:ident<$a:lifetime, $F:ident, $V:ident>($($arg:ident: $ty:ty),* $(,)?) $body:block) => {
+    ($levels:ident; $(#[$docs:meta])* fn $name:ident<$a:lifetime, $F:ident, $V:ident>($($arg:ident: $ty:ty),* $(,)?) $body:block) => {
         $crate::backend::cpu::layers::vectorized! {
+            $levels;
             $(#[$docs])*
             fn $name<$a, $F, I>($($arg: $ty),*) {
                 use $crate::dtype::level::Level;
@@ -58,6 +59,7 @@ macro_rules! in_vectors {
             }
         }
     };
+    ($($function:tt)*) => { $crate::backend::cpu::layers::simd::in_vectors! { vectorize; $($function)* } };
 }
 pub(super) use in_vectors;
 

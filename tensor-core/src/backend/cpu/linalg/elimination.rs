@@ -1,16 +1,17 @@
-//! Gaussian elimination and substitution, with the columns shared among our threads.
+//! Gaussian elimination, Cholesky's and substitution, with the columns shared among our threads.
 //!
 //! The cuts depend on the sizes alone, so no result depends on the thread count.
 
 use super::Field;
 use crate::backend::cpu::threads::for_each;
 use faer::dyn_stack::{MemBuffer, MemStack};
+use faer::linalg::cholesky::llt::factor::{LltError, cholesky_in_place, cholesky_in_place_scratch};
 use faer::linalg::lu::partial_pivoting::factor::{lu_in_place, lu_in_place_scratch};
 use faer::linalg::matmul::matmul;
 use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_unit_lower_triangular_in_place};
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, MatMut, MatRef, Par};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 /// The columns that are factored together, and that make one task.
 const PANEL: usize = 64;
@@ -41,6 +42,34 @@ pub fn eliminate<T: Field>(mut a: MatMut<T>, mut b: MatMut<T>) -> usize {
         pivots = next.into_inner().expect("no task has panicked").unwrap_or(pivots);
     }
     swaps
+}
+
+/// Turns the lower triangle of `a` into its factor, and spoils the upper one. An error is the order of the first leading
+/// minor that is not positive.
+pub fn cholesky<T: Field>(mut a: MatMut<T>) -> Result<(), usize> {
+    let (n, failed) = (a.nrows(), OnceLock::new());
+    let factor = |start: usize, panel: MatMut<T>| {
+        let (width, settings) = (panel.ncols(), Default::default());
+        let (mut top, below) = panel.split_at_row_mut(width);
+        let mut buffer = MemBuffer::new(cholesky_in_place_scratch::<T>(width, Par::Seq, settings));
+        match cholesky_in_place(top.rb_mut(), Default::default(), Par::Seq, MemStack::new(&mut buffer), settings) {
+            Ok(_) => solve_lower_triangular_in_place(top.rb().conjugate(), below.transpose_mut(), Par::Seq),
+            Err(LltError::NonPositivePivot { index }) => _ = failed.set(start + index + 1),
+        }
+    };
+    factor(0, a.rb_mut().get_mut(.., ..PANEL.min(n)));
+    for next in (PANEL..n).step_by(PANEL).take_while(|_| failed.get().is_none()) {
+        let (panel, rest) = a.rb_mut().get_mut(next.., next - PANEL..).split_at_col_mut(PANEL);
+        for_panels([rest], &|task, columns| {
+            let (mut columns, panel) = (columns.get_mut(task * PANEL.., ..), panel.rb().get(task * PANEL.., ..));
+            let top = panel.get(..columns.ncols(), ..).adjoint();
+            matmul(columns.rb_mut(), Accum::Add, panel, top, T::cast_from_f64(-1.0), Par::Seq);
+            if task == 0 {
+                factor(next, columns);
+            }
+        });
+    }
+    failed.into_inner().map_or(Ok(()), Err)
 }
 
 /// Solves with one triangle of `a`, in place.

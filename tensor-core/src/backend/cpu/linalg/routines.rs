@@ -1,10 +1,9 @@
 //! Each routine, for one place of a batch.
 
-use super::elimination::{eliminate, substitute};
+use super::elimination::{cholesky, eliminate, substitute};
 use super::householder::{narrow, qr, wide};
 use super::{Fault, Field, Routine, scratch, zeros};
 use faer::dyn_stack::MemStack;
-use faer::linalg::cholesky::llt::factor::{LltError, cholesky_in_place, cholesky_in_place_scratch};
 use faer::linalg::evd::{ComputeEigenvectors, self_adjoint_evd, self_adjoint_evd_scratch};
 use faer::linalg::matmul::matmul;
 use faer::linalg::svd::{self, ComputeSvdVectors, SvdParams};
@@ -34,7 +33,10 @@ pub fn apply<T: Field>(routine: Routine, matrices: &mut [MatMut<T>]) -> Result<(
             }
         }
         (Routine::Cholesky, [a]) if a.nrows() <= SMALL => small_cholesky(a.rb_mut())?,
-        (Routine::Cholesky, [a]) => cholesky(a.rb_mut())?,
+        (Routine::Cholesky, [a]) => {
+            cholesky(a.rb_mut()).map_err(Fault::Indefinite)?;
+            keep_lower(a.rb_mut());
+        }
         (Routine::Qr, [a, q, r]) => qr(a.rb_mut(), q.rb_mut(), r.rb_mut())?,
         (Routine::Svd, [a, u, s, v]) => {
             let scale = normalize(a.rb_mut())?;
@@ -81,14 +83,6 @@ fn small_cholesky<T: Field>(mut a: MatMut<T>) -> Result<(), Fault> {
             (j + 1..=i).for_each(|k| a[(i, k)] = a[(i, k)] - below * T::conj_impl(&a[(k, j)]));
         }
     }
-    Ok(())
-}
-
-fn cholesky<T: Field>(mut a: MatMut<T>) -> Result<(), Fault> {
-    let mut buffer = scratch(cholesky_in_place_scratch::<T>(a.nrows(), Par::Seq, Default::default()))?;
-    cholesky_in_place(a.rb_mut(), Default::default(), Par::Seq, MemStack::new(&mut buffer), Default::default())
-        .map_err(|LltError::NonPositivePivot { index }| Fault::Indefinite(index + 1))?;
-    keep_lower(a);
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use super::fold::{Block, Fold, Folds, fold_around, sum};
 use crate::backend::Array;
-use crate::backend::cpu::vectorize::{Vectorized, vectorize};
+use crate::backend::cpu::vectorize::{Vectorized, up_to_avx2};
 use crate::dtype::convert::convert;
 use crate::dtype::level::Isa;
 use crate::dtype::{Element, kind, table};
@@ -38,7 +38,7 @@ pub fn squared_deviations(x: &Array, means: Option<&Array>, axes: &[usize], shap
 /// # Safety
 /// The block's elements and centers are valid for `T`, and nothing else uses its results.
 unsafe fn run<T: Element>(block: Block) {
-    vectorize(Work::<T>(block, PhantomData));
+    up_to_avx2(Work::<T>(block, PhantomData));
 }
 
 /// Invariant: only [`run`] makes one, under its contract.

@@ -1,10 +1,10 @@
 //! The loops over a tile of rows that are no elementwise ops.
 
 use crate::backend::cpu::reduce::lanes::{Greatest, Join, Maximum, Minimum, Sum, fold_run};
-use crate::backend::cpu::vectorize::Vectorized;
+use crate::backend::cpu::vectorize::{Vectorized, up_to_avx2, vectorize};
 use crate::dtype::arithmetic::Arithmetic;
 use crate::dtype::convert::convert;
-use crate::dtype::level::{Baseline, Isa, Level};
+use crate::dtype::level::{Baseline, Isa};
 use crate::dtype::{DType, Element, Table, table};
 use crate::formula::Across;
 use std::marker::PhantomData;
@@ -39,17 +39,6 @@ pub struct Terms {
 /// `a` and `b` are tiles of the dtype that it is for, and `to` has what it writes.
 pub type Block = unsafe fn(Terms);
 
-/// The loads bound these loops, so AVX-512 would gain little.
-#[inline(always)]
-fn vectorized<W: Vectorized>(work: W) -> W::Output {
-    match Level::current() {
-        // SAFETY: the current level is one that the CPU has.
-        #[cfg(target_arch = "x86_64")]
-        Level::Avx2 | Level::Avx512 => unsafe { crate::backend::cpu::vectorize::with_avx2(work) },
-        _ => work.run::<Baseline>(),
-    }
-}
-
 /// Writes one element for each row. Only a sum of floats takes products, and only `Max` and `Min` need a column.
 pub fn folder(across: Across, dtype: DType, of_products: bool) -> Block {
     static SUMS: Table<Block> = table!(Number, |T| fold::<Sum, <<T as Element>::Sum as Element>::Compute, 0>);
@@ -78,7 +67,7 @@ unsafe fn fold<J: Join<T>, T: Element, const EMPTY: i8>(terms: Terms) {
         // SAFETY: the caller's.
         (0..terms.rows).for_each(|row| unsafe { terms.to.at::<T>(row).write(empty) });
     } else if const { T::DTYPE.is_float() } {
-        vectorized(Fold::<J, T>(terms, PhantomData));
+        vectorize(Fold::<J, T>(terms, PhantomData));
     } else {
         Fold::<J, T>(terms, PhantomData).run::<Baseline>();
     }
@@ -86,7 +75,7 @@ unsafe fn fold<J: Join<T>, T: Element, const EMPTY: i8>(terms: Terms) {
 
 unsafe fn dot<T: Element + Arithmetic>(terms: Terms) {
     // SAFETY: the caller's.
-    if terms.columns == 0 { unsafe { fold::<Sum, T, 0>(terms) } } else { vectorized(Dot::<T>(terms, PhantomData)) }
+    if terms.columns == 0 { unsafe { fold::<Sum, T, 0>(terms) } } else { vectorize(Dot::<T>(terms, PhantomData)) }
 }
 
 /// Folds the terms `at(row, column)`.
@@ -162,9 +151,9 @@ impl<T: Element + Arithmetic> Vectorized for Dot<T> {
 /// Adds each term to its total, of the dtype `to`. Rows may share their totals. Complex numbers go as pairs of floats.
 pub fn adder(from: DType, to: DType) -> Block {
     match (from.part(), to.part()) {
-        (DType::Float32, DType::Float32) => |terms| vectorized(Add::<f32, f32>(terms, PhantomData)),
-        (DType::Float32, DType::Float64) => |terms| vectorized(Add::<f32, f64>(terms, PhantomData)),
-        (DType::Float64, DType::Float64) => |terms| vectorized(Add::<f64, f64>(terms, PhantomData)),
+        (DType::Float32, DType::Float32) => |terms| up_to_avx2(Add::<f32, f32>(terms, PhantomData)),
+        (DType::Float32, DType::Float64) => |terms| up_to_avx2(Add::<f32, f64>(terms, PhantomData)),
+        (DType::Float64, DType::Float64) => |terms| up_to_avx2(Add::<f64, f64>(terms, PhantomData)),
         _ => unreachable!("only gradients are summed"),
     }
 }
@@ -248,10 +237,10 @@ pub fn spreader(size: usize) -> Block {
         }
     }
     match size {
-        1 => |terms| vectorized(Spread::<1, 32>(terms)),
+        1 => |terms| up_to_avx2(Spread::<1, 32>(terms)),
         2 => |terms| Spread::<2, 16>(terms).run::<Baseline>(),
-        4 => |terms| vectorized(Spread::<4, 8>(terms)),
-        8 => |terms| vectorized(Spread::<8, 4>(terms)),
+        4 => |terms| up_to_avx2(Spread::<4, 8>(terms)),
+        8 => |terms| up_to_avx2(Spread::<8, 4>(terms)),
         _ => |terms| Spread::<16, 2>(terms).run::<Baseline>(),
     }
 }

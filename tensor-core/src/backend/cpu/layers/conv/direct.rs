@@ -69,6 +69,7 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
 }
 
 in_vectors! {
+    up_to_avx2;
     /// Adds the staged taps to each filter's `sums`. After the last channel it closes their gaps, into `out`.
     fn convolve<'a, F, V>(
         job: &'a Job,
@@ -167,6 +168,7 @@ pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array>
 }
 
 in_vectors! {
+    up_to_avx2;
     /// Opens the gaps of `grad` into `spread`, where they stay zero, and adds its product with each staged tap to `sums`.
     fn correlate<'a, F, V>(
         stage: &'a Stage<F>,
