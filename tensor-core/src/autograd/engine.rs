@@ -58,7 +58,8 @@ impl Frontier {
         for (input, ((edge, part), needed)) in node.inputs.iter().zip(&mut parts).zip(&needs).enumerate() {
             if let (Some(edge), Some(part), true) = (edge, part.take(), needed) {
                 let device = node.devices.get(input).copied().unwrap_or_default();
-                part.to(device).and_then(|part| self.add(edge, part)).map_err(blame)?;
+                let part = if part.device() == device { part } else { part.to(device).map_err(blame)? };
+                self.add(edge, part).map_err(blame)?;
             }
         }
         Ok(())
@@ -105,7 +106,7 @@ fn derive(
 /// Adds into the gradient of each leaf and retained tensor, and frees the saved tensors.
 pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
     no_grad(|| {
-        let (mut frontier, mut arrived) = (Frontier::default(), Vec::new());
+        let (mut frontier, mut arrived) = (Frontier::default(), (Vec::new(), Vec::new()));
         frontier.add(root, seed.detached())?;
         while let Some(mut waiting) = frontier.pop() {
             let node = &waiting.node;
@@ -116,14 +117,13 @@ pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
             }
             frontier.step(waiting, true, |_| true)?;
         }
-        keep(arrived).map_err(|error| error.within("backward"))
+        keep(&arrived.0, arrived.1).map_err(|error| error.within("backward"))
     })
 }
 
 /// Adds all the gradients to those that their tensors keep, or none. They come youngest first, which is also the order
 /// in which every pass takes the locks.
-fn keep(arrived: Vec<(Edge, Array)>) -> Result<()> {
-    let (edges, gradients): (Vec<_>, Vec<_>) = arrived.into_iter().unzip();
+fn keep(edges: &[Edge], gradients: Vec<Array>) -> Result<()> {
     let (mut states, mut sums) = (Vec::<MutexGuard<State>>::new(), Vec::new());
     for (i, (edge, gradient)) in edges.iter().zip(gradients).enumerate() {
         if i == 0 || !Arc::ptr_eq(&edges[i - 1].node, &edge.node) {
