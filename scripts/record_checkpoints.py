@@ -9,13 +9,18 @@ import json
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 OUT = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "io"
 INTEGERS = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
+
+
+class Pair(NamedTuple):
+    first: object
+    second: object
 
 
 def samples() -> dict[str, NDArray[Any]]:
@@ -80,6 +85,9 @@ def record_torch(out: Path) -> None:
 
     torch.save(torch.nn.ReLU(), out / "model.pt")
     torch.save({"model": torch.nn.Linear(1, 1), "epoch": 1}, out / "model_in_dict.pt")
+    named = {"pair": Pair(torch.ones(1), {"w": torch.zeros(1)}), "max": torch.tensor([[3.0, 5.0]]).max(1)}
+    torch.save(named, out / "named_tuples.pt")
+    (out / "dumped.pkl").write_bytes(pickle.dumps({"w": torch.ones(1)}))
     odd = {
         "dense": torch.ones(1),
         "model": torch.nn.ReLU(),

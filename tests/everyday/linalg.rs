@@ -54,6 +54,9 @@ tests! {
         a.slice_assign((5, 5), f32::NAN);
         assert_fails("at [5, 5] of shape [40, 30, 2, 2] holds a NaN", linalg::try_eigh(&a));
         assert_fails("at [5, 5]", linalg::try_cholesky(&a));
+        let mut large = Tensor::<f32>::eye(200);
+        large.slice_assign((136, 136), -1);
+        assert_fails("137", linalg::try_cholesky(&large));
     }
 
     fn a_singular_determinant_has_its_cofactors_as_gradient() {

@@ -241,3 +241,17 @@ fn damage_to_a_storage_shows_in_a_read_of_any_part_of_it() {
     let path = scratch.write("x", replaced("torch/views.pt", &11f32.to_le_bytes(), &12f32.to_le_bytes()));
     assert_fails(Reader::open(path).unwrap().read("parameter"), &["\"parameter\"", "checksum"]);
 }
+
+#[test]
+fn named_tuples_load_as_tuples() {
+    let file = io::load(fixture("torch/named_tuples.pt")).unwrap();
+    for (key, value) in [("pair.0", 1.0), ("pair.1.w", 0.0), ("max.0", 5.0), ("max.1", 1.0)] {
+        assert_eq!(file[key].cast::<f32>().to_vec(), [value], "{key}");
+    }
+    assert_eq!(file.len(), 4);
+}
+
+#[test]
+fn tensors_from_plain_pickle_are_refused() {
+    assert_fails(io::load(fixture("torch/dumped.pkl")), &["pickle.dump", "torch.save"]);
+}

@@ -310,3 +310,13 @@ fn strided_reductions_have_the_bits_of_contiguous_ones() {
         assert!(strided.half().argmax(axes).equal(&dense.half().float().argmax(axes)), "{shape:?}");
     }
 }
+
+#[test]
+fn a_quantile_lies_between_distant_neighbours() {
+    device::chosen().scope(|| {
+        let x = Tensor::<f32>::new([3e38, -3e38]).with_grad();
+        assert_eq!(x.quantile([0.0, 0.5, 1.0], 0).to_vec(), [-3e38, 0.0, 3e38]);
+        x.quantile(0.25, 0).backward();
+        assert_eq!(x.grad().unwrap().to_vec(), [0.25, 0.75]);
+    });
+}

@@ -134,3 +134,40 @@ fn state_as_pytorch_keeps_it_loads_under_our_keys() {
         );
     });
 }
+
+struct Odd(u8);
+
+impl Rule for Odd {
+    const NAME: &str = "Odd";
+    const STATE: &[&str] = &["rows"];
+
+    fn update<T: Float>(&self, step: Parameter<T>) {
+        *step.weight -= 1;
+        match self.0 {
+            0 => *step.weight = step.weight.cpu(),
+            1 => *step.weight = step.weight.t(),
+            2 => step.state[0] = step.grad.wide().mean(Keep(-1)),
+            other => panic!("halfway through {other}"),
+        }
+    }
+}
+
+#[test]
+fn a_mistaken_rule_loses_nothing() {
+    fn check<T: Float>() {
+        let mut x = Tensor::<T>::ones([2, 3]).with_grad();
+        let device = x.device();
+        x.set_grad(Some(&x.ones_like()));
+        for (mistake, words) in [(1, "the weight of"), (2, "the rows of"), (3, "halfway")] {
+            let mut optimizer = Custom::new(Odd(mistake), 0.1);
+            for _ in 0..2 {
+                assert_fails(|| optimizer.step(&mut x), &[words]);
+                assert_eq!((x.shape(), x.float().to_vec()), (&[2, 3][..], vec![1.0; 6]));
+            }
+        }
+        Custom::new(Odd(0), 0.1).step(&mut x);
+        assert_eq!((x.device(), x.float().to_vec()), (device, vec![0.0; 6]));
+    }
+    on_device(check::<f32>);
+    on_device(check::<bf16>);
+}

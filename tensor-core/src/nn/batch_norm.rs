@@ -99,7 +99,7 @@ impl<T: Float> BatchNorm<T> {
     /// Takes `[batch, channels, ..]`, and keeps the shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor<T>) -> Tensor<T> {
-        check(&x.raw, "layer's number", &[self.channels]).or_panic();
+        check(&x.raw, "layer's shape", &[self.channels]).or_panic();
         let (weight, bias) = (self.weight.as_ref(), self.bias.as_ref());
         let (Some(means), Some(variances)) = (&self.running_mean, &self.running_var) else {
             return batch_norm(x, None, weight, bias, self.eps);

@@ -59,7 +59,7 @@ pub struct Parameter<'a, T: Float> {
     pub weight: &'a mut Tensor<T>,
     /// Its gradient.
     pub grad: &'a Tensor<T>,
-    /// A tensor for each of [`Rule::STATE`].
+    /// A tensor for each of [`Rule::STATE`]. `.wide()` gives a tensor their type, and `.cast()` takes it back.
     pub state: &'a mut [Tensor<T::Wide>],
     /// How many steps this parameter has taken, with this one.
     pub count: usize,
@@ -89,6 +89,8 @@ fn run<R: Rule, T: Float>(
     settings: &[f64],
 ) -> Result<()> {
     let (grad, stand_in) = (&Raw::from(gradient.cast(T::DTYPE)?).typed(), Array::zeros(value.kind(), &[0])?);
+    // A mistake in a rule shows in the first step, so that one can be taken back, at the price of a copy.
+    let (before, device) = ((count == 1).then(|| (value.clone(), moments.to_vec())), value.device());
     // The tensors alone hold the buffers, so that they can be written where they are.
     let take = |array: &mut Array| Raw::from(std::mem::replace(array, stand_in.clone()));
     let (mut weight, mut state) =
@@ -98,18 +100,26 @@ fn run<R: Rule, T: Float>(
     let outcome = catch_unwind(AssertUnwindSafe(|| no_grad(|| rule.update(parameter))));
     *value = weight.raw.array;
     moments.iter_mut().zip(state).for_each(|(moment, tensor)| *moment = tensor.raw.array);
-    outcome.unwrap_or_else(|panic| resume_unwind(panic));
-    let mut all = [&*value].into_iter().chain(&*moments).zip(["weight"].iter().chain(R::STATE));
-    match all.find(|(array, _)| array.shape() != gradient.shape()) {
-        Some((other, name)) => bail!(
-            Shape,
-            "the rule {} gave the {name} of the parameter {key:?} the shape {:?}; each keeps the parameter's, {:?}",
-            R::NAME,
-            other.shape(),
-            gradient.shape()
-        ),
-        None => Ok(()),
+    let outcome = outcome.map(|()| {
+        for (array, name) in [&mut *value].into_iter().chain(&mut *moments).zip(["weight"].iter().chain(R::STATE)) {
+            if array.shape() != gradient.shape() {
+                bail!(
+                    Shape,
+                    "the rule {} gave the {name} of the parameter {key:?} the shape {:?}; each keeps the parameter's, {:?}",
+                    R::NAME,
+                    array.shape(),
+                    gradient.shape()
+                );
+            }
+            *array = array.to(device)?;
+        }
+        Ok(())
+    });
+    if let Some((weight, state)) = before.filter(|_| !matches!(outcome, Ok(Ok(())))) {
+        *value = weight;
+        moments.clone_from_slice(&state);
     }
+    outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 /// The optimizer of a [`Rule`]. It keeps ties, state by key, master copies and a state dict, as the built-in ones do.

@@ -157,7 +157,8 @@ impl Stft {
         let envelope = overlap(window.square().expand([count, self.n_fft]))?;
         if envelope.lt(LEAST_OVERLAP).any(..).item() {
             let sample = envelope.argmin(..).item();
-            bail!(Value, "istft: no window covers sample {sample}; use a smaller hop than {}, or centre", self.hop);
+            let cure = if margin == 0 && sample == 0 { "centre the frames" } else { "use a smaller hop" };
+            bail!(Value, "istft: no window covers sample {sample} with a value that is not zero; {cure}");
         }
         let frames = to_real("istft", &spectra.transpose(-2, -1)?, self.n_fft, &[-1])?.typed::<T>();
         Ok((overlap(frames * (window / self.gain()))? / envelope).pad([0, length - kept], 0))

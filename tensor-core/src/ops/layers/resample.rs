@@ -36,7 +36,7 @@ impl Span {
             Length::Times(factor) => ((old as f64 * factor) as usize, Some(factor)),
         };
         if old == 0 || new == 0 {
-            bail!(Shape, "{op}: axis {axis} of shape {:?} can't go from {old} positions to {new}", x.shape());
+            bail!(Shape, "{op}: axis {axis} can't go from {old} positions to {new}");
         }
         let mut span = Span { op, x: x.clone(), axis, count: Tensor::number(new as i64), outputs: size.clone(), size };
         span.outputs = match factor.filter(|_| span.is_free()) {

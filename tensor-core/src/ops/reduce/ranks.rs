@@ -70,7 +70,10 @@ impl<T: Element> Tensor<T> {
         let (sorted, last) = (rows.sort(-1).0, rows.raw.extent(rows.rank() - 1).or_panic() - 1);
         let place = q.flatten(0, -1).to(last.device()) * last.double();
         let (below, above) = (sorted.index_select(-1, &place.long()), sorted.index_select(-1, &place.ceil().long()));
-        let values = below.lerp(above, (&place - place.floor()).cast::<WorkingFloat<T>>().to(self.device()));
+        let share = (&place - place.floor()).cast::<WorkingFloat<T>>().to(self.device());
+        // Neighbours whose distance overflows are halved.
+        let scale = (&above - &below).is_inf().cast::<WorkingFloat<T>>() + 1;
+        let values = (below / &scale).lerp(above / &scale, share) * scale;
         // A NaN sorts last.
         let greatest = sorted.narrow(-1, -1, 1);
         let values = greatest.is_nan().if_else(greatest, values).cast::<T>().movedim(-1, 0);

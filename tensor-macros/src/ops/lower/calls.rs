@@ -141,7 +141,7 @@ impl Lowering<'_> {
             }
             _ if ALONG_AXES.contains(&&*name) => {
                 format!(
-                    "a row has no `{name}`; it has `sum`, `mean`, `max`, `min`, `logsumexp`, `any`, `all`, `softmax`, `log_softmax`, `len` and `positions`"
+                    "a row has no `{name}`; it has `sum`, `mean`, `max`, `min`, `peak`, `logsumexp`, `any`, `all`, `softmax`, `log_softmax`, `len` and `positions`"
                 )
             }
             _ => String::new(),

@@ -37,6 +37,8 @@ pub fn sizes(pickle: &Pickle, id: Id) -> Outcome<Vec<usize>> {
 }
 
 const MODEL: &str = "a pickled model needs its Python code; save its `state_dict()` instead";
+const MODULE: &str =
+    "a pickled module needs its Python code; `io::Reader` reads the other tensors, or save its `state_dict()`";
 
 /// What is not in a dict or a list is named `stem`.
 pub fn flatten(pickle: &Pickle, dialect: &mut dyn Dialect, source: &Arc<Source>, stem: &str) -> Outcome<Contents> {
@@ -125,7 +127,7 @@ impl Walk<'_> {
                 return Ok(());
             }
             self.totals.skipped_model = true;
-            return self.add_tensor(&|_| Ok(unreadable("torch.nn.Module", MODEL)));
+            return self.add_tensor(&|_| Ok(unreadable("torch.nn.Module", MODULE)));
         };
         if let (Object::Call { items: None, .. }, rest) = (pickle.get(id), pickle.items(container)) {
             // Python 2 gave an `OrderedDict` a list of pairs.

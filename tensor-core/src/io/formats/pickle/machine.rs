@@ -184,7 +184,14 @@ impl Machine<'_, '_> {
             b'o' => self.pop_to_mark().map(|_| Object::Nothing)?,
             b'R' | 0x81 | 0x92 => {
                 let _keywords = if opcode == 0x92 { Some(self.pop()?) } else { None };
-                Object::Call { arguments: self.pop()?, callee: self.pop()?, state: None, items: None }
+                let (arguments, callee) = (self.pop()?, self.pop()?);
+                // A named tuple is made of its items, and one of PyTorch's, as from `max`, of a tuple of them.
+                let items =
+                    self.pickle.items(arguments).first().and_then(|&first| match self.pickle.global(callee)? {
+                        ("torch.return_types", _) => Some(first),
+                        _ => (opcode == 0x81).then_some(arguments),
+                    });
+                Object::Call { arguments, callee, state: None, items }
             }
             b'b' => {
                 let (given, top) = (self.pop()?, self.top()?);
@@ -261,7 +268,7 @@ impl Machine<'_, '_> {
         let mut target = self.top()?;
         if let Object::Call { callee, arguments, state, items } = *self.pickle.get(target) {
             let empty = if as_dict { Object::Dict(Vec::new()) } else { Object::List(Vec::new()) };
-            let items = items.map_or_else(|| self.add(empty), Ok)?;
+            let items = items.filter(|&items| items != arguments).map_or_else(|| self.add(empty), Ok)?;
             self.pickle.objects[target as usize] = Object::Call { callee, arguments, state, items: Some(items) };
             target = items;
         }

@@ -9,7 +9,7 @@ mod torch;
 pub(in crate::io) use torch::{folder, open_zip};
 
 use crate::io::contents::Contents;
-use crate::io::fault::Outcome;
+use crate::io::fault::{Outcome, refuse};
 use crate::io::source::Source;
 use std::sync::Arc;
 
@@ -19,6 +19,9 @@ pub(in crate::io) fn open(source: &Arc<Source>, stem: &str) -> Outcome<Contents>
     let first = machine::run(&mut input)?;
     if first.plain(first.root).as_deref() == Some(torch::MAGIC) {
         torch::open_older(source, input, stem)
+    } else if (0..first.objects.len() as u32).any(|id| first.global(id) == Some(("torch.storage", "_load_from_bytes")))
+    {
+        refuse!("it holds PyTorch tensors as `pickle.dump` writes them; save them with `torch.save` instead");
     } else {
         paddle::open(source, first, stem)
     }

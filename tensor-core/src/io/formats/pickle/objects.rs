@@ -31,7 +31,7 @@ pub enum Object {
         module: Id,
         name: Id,
     },
-    /// A subclass of list or dict has `items`, which are a list or a dict.
+    /// A subclass of tuple, list or dict has `items`, which are one of those.
     Call {
         callee: Id,
         arguments: Id,
