@@ -4,7 +4,7 @@
 //! that it needs again, and each of the threads computes the row's own values.
 
 use super::call::Key;
-use super::driver::{GROUP, LARGE};
+use super::driver::GROUP;
 use super::formula::{append, constant, expression, run_type};
 use super::text::code;
 use super::{Feed, Gpu};
@@ -19,8 +19,10 @@ use smallvec::SmallVec;
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-/// The elements of a thread's batch, where there are many.
+/// The elements of a thread's batch, and the least of a row that has batches. The order of a row's sums follows from
+/// these, and so not from the count of rows.
 const BATCH: usize = 16;
+const LONG: usize = 256;
 /// The reductions that share their barriers.
 const TOGETHER: usize = 2;
 
@@ -57,7 +59,7 @@ impl Gpu {
         }
         // Neighbours in a group read neighbours in memory.
         let abreast = (0..operands).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
-        let large = rows * len >= LARGE;
+        let large = len >= LONG;
         let most = if abreast { GROUP / space.sizes[1].next_power_of_two().min(32) } else { GROUP };
         let lanes = len.div_ceil(if large { BATCH } else { 4 }).next_power_of_two().min(most);
         let is_row = |k: usize| {
