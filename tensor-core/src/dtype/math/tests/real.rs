@@ -107,7 +107,7 @@ fn apply<F: FloatMath>(level: Level, function: Function, xs: &[F], ys: &[F]) -> 
         #[cfg(target_arch = "x86_64")]
         Level::Avx512 => unsafe { crate::backend::cpu::vectorize::with_avx512(map) },
         #[cfg(target_arch = "aarch64")]
-        Level::Neon => map.run::<level::Neon>(),
+        Level::Neon => map.run::<crate::dtype::level::Neon>(),
         _ => map.run::<Baseline>(),
     };
     if level != Level::Baseline && matches!(function, Function::sin | Function::cos | Function::tan) {
