@@ -58,8 +58,7 @@ impl Frontier {
         for (input, ((edge, part), needed)) in node.inputs.iter().zip(&mut parts).zip(&needs).enumerate() {
             if let (Some(edge), Some(part), true) = (edge, part.take(), needed) {
                 let device = node.devices.get(input).copied().unwrap_or_default();
-                let part = if part.device() == device { part } else { part.to(device).map_err(blame)? };
-                self.add(edge, part).map_err(blame)?;
+                part.to(device).and_then(|part| self.add(edge, part)).map_err(blame)?;
             }
         }
         Ok(())
