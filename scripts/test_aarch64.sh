@@ -11,3 +11,5 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch
 (($#)) || set -- --tests
 # The emulator can't start the compiler or other programs, which these two kinds of test do.
 cargo test --target aarch64-unknown-linux-gnu --no-fail-fast "$@" -- --skip subprocess --skip mistakes_do_not_compile
+# The emulated processor has every extension.
+cargo test --target aarch64-unknown-linux-gnu --lib _with_bfmmla -- --ignored

@@ -45,7 +45,7 @@ pub struct Task {
 pub enum Path {
     /// Tiles of sums in registers, over blocks of `b` that stay in cache.
     Tiles,
-    /// The same, two terms at a time.
+    /// The same, several terms at a time.
     Pairs,
     /// Few rows by a `b` whose columns are runs.
     Dots,

@@ -12,6 +12,8 @@ mod loops;
 mod neon;
 mod pairs;
 mod split;
+#[cfg(any(test, target_arch = "aarch64"))]
+mod squares;
 mod table;
 #[cfg(test)]
 mod tests;

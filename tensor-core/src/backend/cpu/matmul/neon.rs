@@ -1,5 +1,6 @@
 //! The NEON vectors.
 
+use super::squares::SquareProduct;
 use super::vector::{Access, MAX_LANES, Vector, access, choices, transpose_by, vector};
 use half::{bf16, f16};
 use std::arch::{aarch64::*, asm};
@@ -48,4 +49,25 @@ access! { float32x4_t, bf16,
 choices! { |a, b, then, otherwise|
     float32x4_t => vbslq_f32(vornq_u32(vcgtq_f32(a, b), vceqq_f32(a, a)), then, otherwise);
     float64x2_t => vbslq_f64(vornq_u64(vcgtq_f64(a, b), vceqq_f64(a, a)), then, otherwise);
+}
+
+impl SquareProduct for float32x4_t {
+    #[inline]
+    #[target_feature(enable = "bf16")]
+    unsafe fn add_square(mut self, rows: Self, columns: Self) -> Self {
+        // SAFETY: the caller's.
+        unsafe {
+            asm!(
+                "bfmmla {0:v}.4s, {1:v}.8h, {2:v}.8h",
+                inout(vreg) self, in(vreg) rows, in(vreg) columns,
+                options(pure, nomem, nostack, preserves_flags)
+            );
+        }
+        self
+    }
+}
+
+/// Whether the CPU has BFMMLA, and is not Apple's, whose four units for a fused multiply-add leave it nothing to gain.
+pub fn squares_pay() -> bool {
+    !cfg!(target_vendor = "apple") && std::arch::is_aarch64_feature_detected!("bf16")
 }

@@ -1,7 +1,7 @@
-//! bf16 products for a CPU that multiplies two pairs of them and adds both to an f32 in one instruction.
+//! bf16 products for a CPU that multiplies pairs of them and adds those to an f32 in one instruction.
 //!
-//! Two terms that follow each other share 32 bits. To the tiled loops that is an f32, and the product is half as deep.
-//! The instruction takes subnormal inputs for zero, and flushes subnormal sums to zero.
+//! Two or four terms that follow each other are packed as one word, so to the tiled loops the product is less deep.
+//! The instructions take subnormal inputs for zero, and flush subnormal sums to zero.
 #![cfg_attr(not(any(test, target_arch = "x86_64")), allow(dead_code))]
 
 use super::block::{STAGED_ROWS, STRIP, Scratch, Task, block_shape, cover, even_step, steps};
@@ -9,6 +9,7 @@ use super::loops::{Pack, Tiles, Wide};
 use super::table::Kernels;
 use super::vector::{Access, MAX_LANES, Vector};
 use super::view::View;
+use crate::backend::cpu::memory::load;
 use crate::backend::cpu::vectorize::{Vectorized, vectorize};
 use crate::dtype::level::Isa;
 use crate::error::Result;
@@ -16,7 +17,13 @@ use crate::error::Result;
 /// With fewer terms, delivering the result takes most of the time.
 pub const LEAST_DEPTH: usize = 32;
 const HALF: usize = 2;
-const PAIR: usize = 4;
+const SUM: usize = 4;
+
+/// Tiles that take words, and the [`run`] that packs those.
+pub struct Pairing {
+    pub kernels: Kernels,
+    pub run: unsafe fn(&Task, &Kernels, &mut Scratch) -> Result<()>,
+}
 
 pub trait PairProduct: Wide<Lane = f32> {
     /// `self + a.1 * b.1 + a.0 * b.0` in each lane, where those of `a` and `b` hold two bf16.
@@ -79,31 +86,35 @@ impl<V: PairProduct> Access<f32> for Paired<V> {
     }
 }
 
-/// Computes one product with the tiles of `paired`.
+/// Computes one product with the tiles of `paired`, whose words have `TERMS` terms.
 ///
 /// # Safety
 /// The invariant of [`Task`], whose operands are bf16, and the CPU can run `paired` too.
-pub unsafe fn run(task: &Task, paired: &Kernels, scratch: &mut Scratch) -> Result<()> {
+pub unsafe fn run<const TERMS: usize>(task: &Task, paired: &Kernels, scratch: &mut Scratch) -> Result<()> {
     let (&Task { m, n, k, .. }, lanes) = (task, paired.lanes);
-    let width = lanes * paired.tile_vectors;
-    let (depth, cols) = block_shape([m, k.div_ceil(2), n], width, PAIR);
-    let is_whole = 2 * depth >= k;
+    let (width, word) = (lanes * paired.tile_vectors, TERMS * HALF);
+    let (depth, cols) = block_shape([m, k.div_ceil(TERMS), n], width, word);
+    let is_whole = TERMS * depth >= k;
     let most_rows = if is_whole { m } else { even_step(m, STAGED_ROWS, STRIP) };
-    let stage = scratch.c.rows(if is_whole { STRIP } else { most_rows }, cols | lanes, PAIR)?;
-    let panels = View::rows(scratch.b.reserve(depth * cols * PAIR)?, width, PAIR);
+    let stage = scratch.c.rows(if is_whole { STRIP } else { most_rows }, cols | lanes, SUM)?;
+    let panels = View::rows(scratch.b.reserve(depth * cols * word)?, width, word);
     let (panels, strip) =
-        (View { col: (depth * width * PAIR) as isize, ..panels }, scratch.a.rows(STRIP, depth | lanes, PAIR)?);
+        (View { col: (depth * width * word) as isize, ..panels }, scratch.a.rows(STRIP, depth | lanes, word)?);
     // SAFETY: the caller's; the blocks lie within the task, and fit the buffers just reserved.
     unsafe {
         for (j, cols) in steps(n, cols) {
             for (first, rows) in steps(m, most_rows) {
-                for (p, terms) in steps(k, 2 * depth) {
-                    pack_panels(paired, Pack { rows: terms, cols, width, from: task.b.from(p, j), to: panels });
+                for (p, terms) in steps(k, TERMS * depth) {
+                    pack_panels::<TERMS>(
+                        paired,
+                        Pack { rows: terms, cols, width, from: task.b.from(p, j), to: panels },
+                    );
                     for (within, rows) in steps(rows, STRIP) {
-                        let a = pack_strip(task.a.from(first + within, p), [rows, terms], strip);
+                        let a = pack_strip::<TERMS>(task.a.from(first + within, p), [rows, terms], strip);
                         let sums = stage.from(if is_whole { 0 } else { within }, 0);
                         for (panel, count, cols) in [(0, cols / width, width), (cols / width, 1, cols % width)] {
-                            let (b, c, depth) = (panels.from(0, panel), sums.from(0, panel * width), terms.div_ceil(2));
+                            let (b, c, depth) =
+                                (panels.from(0, panel), sums.from(0, panel * width), terms.div_ceil(TERMS));
                             if count > 0 && cols > 0 {
                                 let addend = (p > 0).then_some(c);
                                 cover(
@@ -123,63 +134,65 @@ pub unsafe fn run(task: &Task, paired: &Kernels, scratch: &mut Scratch) -> Resul
     Ok(())
 }
 
-/// Lays out `rows × terms` of `a` as pairs in `room`, and gives the view of those.
-unsafe fn pack_strip(a: View, [rows, terms]: [usize; 2], room: View) -> View {
+/// Lays out `rows × terms` of `a` as words in `room`, and gives the view of those.
+unsafe fn pack_strip<const TERMS: usize>(a: View, [rows, terms]: [usize; 2], room: View) -> View {
     // SAFETY: the caller's; there is room for a strip either way round.
     unsafe {
         if a.col != HALF as isize {
-            let to = View::rows(room.start, STRIP, PAIR);
-            vectorize(Interleave(Pack { rows: terms, cols: rows, width: STRIP, from: a.transposed(), to }));
+            let to = View::rows(room.start, STRIP, TERMS * HALF);
+            vectorize(Interleave::<TERMS>(Pack { rows: terms, cols: rows, width: STRIP, from: a.transposed(), to }));
             return to.transposed();
         }
         for row in 0..rows {
-            room.at::<u32>(row, (terms - 1) / 2).write(0);
+            room.at::<[u16; TERMS]>(row, (terms - 1) / TERMS).write([0; TERMS]);
             room.at::<u16>(row, 0).copy_from_nonoverlapping(a.at(row, 0), terms);
         }
     }
     room
 }
 
-/// As [`Pack`], but two rows of `from` make one of `to`.
-unsafe fn pack_panels(kernels: &Kernels, mut job: Pack) {
+/// As [`Pack`], but `TERMS` rows of `from` make one of `to`.
+unsafe fn pack_panels<const TERMS: usize>(kernels: &Kernels, mut job: Pack) {
     let pairs = job.rows / 2;
     // SAFETY: the caller's. The f32 loop only moves bits, and needs no alignment to transpose.
     unsafe {
-        if job.from.row == HALF as isize && pairs > 1 && job.from.col != PAIR as isize {
-            (kernels.wide.pack)(&Pack { rows: pairs, from: View { row: PAIR as isize, ..job.from }, ..job });
+        if TERMS == 2 && job.from.row == HALF as isize && pairs > 1 && job.from.col != SUM as isize {
+            (kernels.wide.pack)(&Pack { rows: pairs, from: View { row: SUM as isize, ..job.from }, ..job });
             job = Pack { rows: job.rows % 2, from: job.from.from(2 * pairs, 0), to: job.to.from(pairs, 0), ..job };
         }
     }
-    vectorize(Interleave(job));
+    vectorize(Interleave::<TERMS>(job));
 }
 
 /// Invariant: the job is as for [`pack_panels`], whose callers vouch for its views.
-struct Interleave(Pack);
+struct Interleave<const TERMS: usize>(Pack);
 
-impl Vectorized for Interleave {
+impl<const TERMS: usize> Vectorized for Interleave<TERMS> {
     type Output = ();
 
     #[inline(always)]
     fn run<I: Isa>(self) {
         let Pack { rows, cols, width, from, to } = self.0;
-        for row in (0..rows).step_by(2) {
-            // A last row that has no partner is paired with zeros.
-            let (next, mask) = if row + 1 < rows { (row + 1, u32::MAX) } else { (row, 0xffff) };
-            for (panel, (first, len)) in steps(cols, width).enumerate() {
-                let (low, high, to) =
-                    (from.at::<u16>(row, first), from.at::<u16>(next, first), to.at::<u32>(row / 2, panel));
+        for (panel, (first, len)) in steps(cols, width).enumerate() {
+            for (row, count) in steps(rows, TERMS) {
+                let (start, to) = (from.at::<u16>(row, first), to.at::<[u16; TERMS]>(row / TERMS, panel));
                 // SAFETY: the invariant of `Interleave`.
                 unsafe {
-                    let pair =
-                        |low: *mut u16, high: *mut u16| (u32::from(low.read()) | u32::from(high.read()) << 16) & mask;
-                    if from.col == HALF as isize {
-                        for j in 0..len {
-                            to.add(j).write(pair(low.add(j), high.add(j)));
+                    // Zeros fill up the last word.
+                    let word = |start: *mut u16, count: usize| {
+                        let mut word = [0; TERMS];
+                        for (i, term) in word.iter_mut().enumerate().take(count) {
+                            *term = start.wrapping_byte_offset(from.row.wrapping_mul(i as isize)).read();
                         }
+                        word
+                    };
+                    let at = |j: usize| start.wrapping_byte_offset(from.col.wrapping_mul(j as isize));
+                    if count == TERMS && from.col == HALF as isize {
+                        (0..len).for_each(|j| to.add(j).write(word(start.add(j), TERMS)));
+                    } else if count == TERMS && from.row == HALF as isize {
+                        (0..len).for_each(|j| to.add(j).write(load(at(j))));
                     } else {
-                        for (j, bytes) in (0..len).map(|j| (j, from.col * j as isize)) {
-                            to.add(j).write(pair(low.byte_offset(bytes), high.byte_offset(bytes)));
-                        }
+                        (0..len).for_each(|j| to.add(j).write(word(at(j), count)));
                     }
                     to.add(len).write_bytes(0, width - len);
                 }

@@ -4,7 +4,6 @@
 
 use super::block::{Blocking, Buffer, Path, Scratch, Task};
 use super::loops::Finish;
-use super::pairs;
 use super::view::View;
 use crate::backend::cpu::threads;
 use crate::error::Result;
@@ -105,7 +104,7 @@ unsafe fn run_here(first: &Task, batch: &[Axis], range: Range<usize>, path: Path
             // SAFETY: the caller's.
             return range
                 .into_iter()
-                .try_for_each(|index| unsafe { pairs::run(&nth(first, batch, index), paired, scratch) });
+                .try_for_each(|index| unsafe { (paired.run)(&nth(first, batch, index), &paired.kernels, scratch) });
         }
         let blocking = (path == Path::Tiles).then(|| Blocking::new(first, scratch)).transpose()?;
         for index in range {

@@ -2,6 +2,7 @@
 
 use super::loops;
 use super::loops::{Finish, Pack, Stream, Tiles, Wide};
+use super::pairs::Pairing;
 use super::vector::{Access, Portable};
 #[cfg(target_arch = "x86_64")]
 use super::x86;
@@ -39,8 +40,8 @@ pub struct Kernels {
     /// For one, two and four rows.
     pub dots: [unsafe fn(&Stream); 3],
     pub axpys: unsafe fn(&Stream),
-    /// For bf16, kernels whose tiles take two terms at a time, as [`pairs`](super::pairs) lays them out.
-    pub paired: Option<&'static Kernels>,
+    /// For bf16, tiles that take several terms at a time.
+    pub paired: Option<&'static Pairing>,
 }
 
 /// Stands in for the sizes of tile that a level has too few registers for.
@@ -134,7 +135,24 @@ pub static WITH_PAIRS: Kernels = {
         [tiles::<R, 1>, tiles::<R, 2>, tiles::<R, 3>, tiles::<R, 4>]
     }
     const PLAIN: Kernels = avx512::kernels::<bf16, __m512>(6, 4);
-    Kernels { paired: Some(&Kernels { tiles: [row::<2>(), row::<4>(), row::<6>()], ..PLAIN }), ..PLAIN }
+    const PAIRED: Kernels = Kernels { tiles: [row::<2>(), row::<4>(), row::<6>()], ..PLAIN };
+    Kernels { paired: Some(&Pairing { kernels: PAIRED, run: super::pairs::run::<2> }), ..PLAIN }
+};
+
+/// The bf16 loops for a CPU with BFMMLA.
+#[cfg(target_arch = "aarch64")]
+pub static WITH_PAIRS: Kernels = {
+    #[target_feature(enable = "bf16")]
+    unsafe fn tiles<const R: usize, const C: usize>(job: &Tiles, start: usize, end: usize) {
+        // SAFETY: the caller's.
+        unsafe { super::squares::tiles::<float32x4_t, R, C>(job, start, end) }
+    }
+    const fn row<const R: usize>() -> [TileLoop; 4] {
+        [tiles::<R, 1>, tiles::<R, 2>, tiles::<R, 3>, tiles::<R, 4>]
+    }
+    const PLAIN: Kernels = baseline::kernels::<bf16, float32x4_t>(6, 4);
+    const PAIRED: Kernels = Kernels { tiles: [row::<1>(), row::<2>(), row::<3>()], ..PLAIN };
+    Kernels { paired: Some(&Pairing { kernels: PAIRED, run: super::pairs::run::<4> }), ..PLAIN }
 };
 
 /// An element type that matrices can be multiplied in. All-zero bytes are its zero.
@@ -156,6 +174,8 @@ macro_rules! floats {
                     Level::Avx512 => &const { avx512::kernels::<$float, $avx512>(6, 4) },
                     #[cfg(target_arch = "x86_64")]
                     Level::Avx2 => &const { avx2::kernels::<$float, $avx2>(6, 2) },
+                    #[cfg(target_arch = "aarch64")]
+                    Level::Neon if <$float as crate::Element>::DTYPE == crate::DType::BFloat16 && super::neon::squares_pay() => &WITH_PAIRS,
                     #[cfg(target_arch = "aarch64")]
                     Level::Neon => &const { baseline::kernels::<$float, $neon>(6, 4) },
                     _ => &const { baseline::kernels::<$float, $portable>(4, 2) },

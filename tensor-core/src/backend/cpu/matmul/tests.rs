@@ -1,5 +1,6 @@
 //! Every path, type and level against a naive product, on values whose sums are exact.
 
+use super::pairs::Pairing;
 use super::{BatchAxis, Level, Matrix, Product, Scalar};
 use crate::backend::cpu::threads;
 use Order::*;
@@ -354,7 +355,42 @@ fn pairs_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
     const PLAIN: Kernels = baseline::kernels::<bf16, Plain>(4, 2);
     const PAIRED: Kernels =
         Kernels { tiles: baseline::kernels::<f32, super::pairs::Paired<Plain>>(4, 2).tiles, ..PLAIN };
-    paired_products("the model", &Kernels { paired: Some(&PAIRED), ..PLAIN });
+    const PAIRING: Pairing = Pairing { kernels: PAIRED, run: super::pairs::run::<2> };
+    paired_products("the model", &Kernels { paired: Some(&PAIRING), ..PLAIN });
+}
+
+/// What `bfmmla` does, but for its rounding to odd: the sums here are exact.
+impl super::squares::SquareProduct for super::vector::Portable<f32, 4> {
+    unsafe fn add_square(self, rows: Self, columns: Self) -> Self {
+        use super::pairs::PairProduct;
+        let lanes = |of: Self, lanes: [usize; 4], pair: usize| Self(lanes.map(|word| of.0[2 * word + pair]));
+        // SAFETY: the model runs anywhere.
+        (0..2).fold(self, |sum, pair| unsafe {
+            sum.add_pair_products(lanes(rows, [0, 0, 1, 1], pair), lanes(columns, [0, 1, 0, 1], pair))
+        })
+    }
+}
+
+#[test]
+fn squares_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
+    use super::squares::tiles;
+    use super::table::{Kernels, baseline};
+    type V = super::vector::Portable<f32, 4>;
+    const fn row<const R: usize>() -> [unsafe fn(&super::loops::Tiles, usize, usize); 4] {
+        [tiles::<V, R, 1>, tiles::<V, R, 2>, tiles::<V, R, 3>, tiles::<V, R, 4>]
+    }
+    const PLAIN: Kernels = baseline::kernels::<bf16, V>(6, 4);
+    const SQUARES: Kernels = Kernels { tiles: [row::<1>(), row::<2>(), row::<3>()], ..PLAIN };
+    const PAIRING: Pairing = Pairing { kernels: SQUARES, run: super::pairs::run::<4> };
+    paired_products("the model", &Kernels { paired: Some(&PAIRING), ..PLAIN });
+}
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+#[ignore = "needs a CPU with bf16"]
+fn squares_of_bf16_with_bfmmla() {
+    assert!(std::arch::is_aarch64_feature_detected!("bf16"));
+    paired_products("BFMMLA", &super::table::WITH_PAIRS);
 }
 
 #[test]
