@@ -1,7 +1,6 @@
 //! Runs a loop over operands that are each contiguous or one value, as most are. That needs no plan.
 
-use super::ahead::Ahead;
-use super::{Aligned, Column, GRAIN, LARGE_TILE, SMALL_TILE, Source, ahead};
+use super::{Aligned, Column, GRAIN, LARGE_TILE, SMALL_TILE, Source};
 use crate::backend::Array;
 use crate::backend::cpu::cast::staging;
 use crate::backend::cpu::copy::{Grid, tile_copier};
@@ -94,20 +93,19 @@ pub unsafe fn run(body: &Loop, len: usize, operands: &[Column]) -> Option<Flags>
     let tile = if block_bytes == 0 { LARGE_TILE } else { SMALL_TILE.min(1 << room.ilog2()) };
     if len <= tile {
         // SAFETY: the caller's.
-        return Some(unsafe { visit::<false>(body, ports, (0, len), len) });
+        return Some(unsafe { visit(body, ports, (0, len), len) });
     }
 
     // The cuts fall on cache lines of the widest operand, or else of the result.
     let widest = ports.iter().max_by_key(|port| port.step)?;
     let head = widest.start.align_offset(LINE) / usize::from(widest.step);
-    let fetch = ahead::pays_for(len * ports.iter().map(|port| usize::from(port.step)).sum::<usize>());
     let (flags, tiles) = (&AtomicU32::new(0), (len - head).div_ceil(tile));
     threads::for_ranges(tiles, GRAIN / tile, &move |tiles| {
         let (from, to) = (head + tiles.start * tile, len.min(head + tiles.end * tile));
         // SAFETY: the caller's; the head and the ranges cover each element once.
         let found = unsafe {
-            let first = if tiles.start == 0 && head > 0 { visit::<false>(body, ports, (0, head), head) } else { 0 };
-            first | if fetch { visit::<true> } else { visit::<false> }(body, ports, (from, to), tile)
+            let first = if tiles.start == 0 && head > 0 { visit(body, ports, (0, head), head) } else { 0 };
+            first | visit(body, ports, (from, to), tile)
         };
         if found != 0 {
             flags.fetch_or(found, Relaxed);
@@ -121,7 +119,7 @@ pub unsafe fn run(body: &Loop, len: usize, operands: &[Column]) -> Option<Flags>
 /// # Safety
 /// As for [`run`]; no other thread has these elements, and the blocks of a tile fit [`SCRATCH_BYTES`].
 #[inline(never)]
-unsafe fn visit<const FETCH: bool>(body: &Loop, ports: &[Port], (mut from, to): (usize, usize), tile: usize) -> Flags {
+unsafe fn visit(body: &Loop, ports: &[Port], (mut from, to): (usize, usize), tile: usize) -> Flags {
     let mut scratch = MaybeUninit::<Aligned<SCRATCH_BYTES>>::uninit();
     let (mut pointers, mut free) = ([std::ptr::null_mut(); MOST_OPERANDS], scratch.as_mut_ptr().cast::<u8>());
     let mut flags = 0;
@@ -145,7 +143,7 @@ unsafe fn visit<const FETCH: bool>(body: &Loop, ports: &[Port], (mut from, to): 
                     Route::Repeated | Route::Narrowed | Route::Discarded => {}
                 }
             }
-            flags |= if FETCH { run_ahead(body, ports, &pointers, from, len) } else { body.run(&pointers, len) };
+            flags |= body.run(&pointers, len);
             for (port, &block) in ports.iter().zip(&pointers).filter(|(port, _)| port.route == Route::Narrowed) {
                 staging(port.kind).1.run(&[block, port.at(from)], len);
             }
@@ -153,28 +151,4 @@ unsafe fn visit<const FETCH: bool>(body: &Loop, ports: &[Port], (mut from, to): 
         }
     }
     flags
-}
-
-/// # Safety
-/// As for [`Loop::run`].
-#[inline(always)]
-unsafe fn run_ahead(
-    body: &Loop,
-    ports: &[Port],
-    pointers: &[*mut u8; MOST_OPERANDS],
-    from: usize,
-    len: usize,
-) -> Flags {
-    let (mut all, mut moving) = ([MaybeUninit::uninit(); MOST_OPERANDS], *pointers);
-    for (slot, port) in all.iter_mut().zip(ports) {
-        // A block is filled before its tile's loop, and emptied after it.
-        let upcoming = match port.route {
-            Route::Copied | Route::Widened => port.at(from + len),
-            Route::Narrowed => port.at(from),
-            _ => port.at(from).wrapping_add(ahead::DISTANCE),
-        };
-        slot.write(Ahead { loop_size: port.loop_size.into(), upcoming, size: port.step.into() });
-    }
-    // SAFETY: the caller's, and there is an entry for each port.
-    unsafe { ahead::run(body, &mut moving, all[..ports.len()].assume_init_ref(), len) }
 }

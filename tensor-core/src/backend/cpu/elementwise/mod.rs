@@ -5,7 +5,6 @@
 //!
 //! `planned` takes any operands. `flat` is a short cut around it for contiguous ones.
 
-mod ahead;
 mod flat;
 mod planned;
 

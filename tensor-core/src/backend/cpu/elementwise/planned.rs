@@ -1,7 +1,6 @@
 //! Walks operands of any layout, a tile at a time.
 
-use super::ahead::Ahead;
-use super::{Aligned, Column, GRAIN, LARGE_TILE, SMALL_TILE, Source, TRANSPOSED_TILE, ahead};
+use super::{Aligned, Column, GRAIN, LARGE_TILE, SMALL_TILE, Source, TRANSPOSED_TILE};
 use crate::backend::Array;
 use crate::backend::cpu::cast::staging;
 use crate::backend::cpu::copy::{Grid, tile_copier};
@@ -31,8 +30,6 @@ struct Port {
     conversion: Option<&'static Loop>,
     /// Whether the elements that one call of the loop takes are adjacent in memory.
     dense: bool,
-    /// Whether it is read or written once from start to end, so that what comes next is known.
-    streams: bool,
 }
 
 // SAFETY: threads write disjoint tiles of the results, and only read the rest.
@@ -67,14 +64,12 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Column]) -> Flags {
         _ => SMALL_TILE,
     };
     let (tiles, largest) = plan.cut(most.min(1 << room.ilog2()));
-    let streamed: usize = ports.iter().filter(|port| port.streams).map(|port| port.kind.size).sum();
-    let fetch = !plan.is_transposed() && ahead::pays_for(streamed * result.numel());
     let flags = AtomicU32::new(0);
     threads::for_ranges(tiles, GRAIN.div_ceil(largest), &|tiles| {
         let mut scratch = MaybeUninit::<Aligned<SCRATCH_BYTES>>::uninit();
         let mut worker = Worker::new(body, &plan, &ports, by_row, scratch.as_mut_ptr().cast(), largest);
         // SAFETY: the plan's tiles cover each element once, and the blocks have room for the largest.
-        plan.walk(tiles, &mut |tile| unsafe { worker.visit(tile, fetch) });
+        plan.walk(tiles, &mut |tile| unsafe { worker.visit(tile) });
         if worker.flags != 0 {
             flags.fetch_or(worker.flags, Relaxed);
         }
@@ -89,7 +84,6 @@ impl Port {
         let conversion =
             staging.map(|(widen, narrow)| if matches!(operand.source, Source::Result(_)) { narrow } else { widen });
         let dense = plan.column_stride(k) == 1 && (by_row || plan.row_stride(k) == plan.columns());
-        let streams = dense && (plan.row_stride(k) > 0 || plan.columns() > LARGE_TILE);
         let route = match operand.source {
             Source::Input(_) | Source::Result(_) if dense && conversion.is_none() => Route::Direct,
             Source::Input(_) | Source::Number(_) | Source::Overwritten(_) => Route::Load,
@@ -97,20 +91,7 @@ impl Port {
             Source::Zeros => Route::Zeros,
             Source::Discard => Route::Discard,
         };
-        Port { start: operand.start(), kind, loop_size: operand.kind.size, route, conversion, dense, streams }
-    }
-
-    /// What to prefetch while the loop is at the element `at` of `tile`.
-    #[inline(always)]
-    fn ahead(&self, at: usize, tile: &Tile) -> Ahead {
-        let size = if self.streams { self.kind.size } else { 0 };
-        // A block is filled before its tile's loop and emptied after it.
-        let distance = match self.route {
-            Route::Load => tile.rows * tile.columns * size,
-            Route::Store => 0,
-            _ => ahead::DISTANCE,
-        };
-        Ahead { loop_size: self.loop_size, upcoming: self.start.wrapping_add(at * size).wrapping_add(distance), size }
+        Port { start: operand.start(), kind, loop_size: operand.kind.size, route, conversion, dense }
     }
 
     fn has_block(&self) -> bool {
@@ -132,7 +113,6 @@ struct Worker<'a> {
     largest: usize,
     blocks: SmallVec<[Block; 12]>,
     pointers: SmallVec<[*mut u8; 16]>,
-    ahead: Vec<Ahead>,
     flags: Flags,
 }
 
@@ -152,12 +132,12 @@ impl<'a> Worker<'a> {
         };
         let (blocks, pointers) = (ports.iter().map(block).collect(), smallvec![scratch; ports.len()]);
         assert!(used <= SCRATCH_BYTES);
-        Worker { body, plan, ports, by_row, largest, blocks, pointers, ahead: Vec::new(), flags: 0 }
+        Worker { body, plan, ports, by_row, largest, blocks, pointers, flags: 0 }
     }
 
     /// # Safety
     /// The tile is the plan's, and no other thread has it.
-    unsafe fn visit(&mut self, tile: &Tile, fetch: bool) {
+    unsafe fn visit(&mut self, tile: &Tile) {
         let (plan, ports) = (self.plan, self.ports);
         for (k, port) in ports.iter().enumerate().filter(|(_, port)| port.route == Route::Load) {
             let holds = (tile.starts[k], tile.rows, tile.columns);
@@ -180,15 +160,7 @@ impl<'a> Worker<'a> {
             }
             // SAFETY: each pointer has `len` elements of this tile. A result that overwrites an input
             // is apart from that input's block.
-            self.flags |= if fetch {
-                self.ahead.clear();
-                for (k, port) in ports.iter().enumerate() {
-                    self.ahead.push(port.ahead(tile.starts[k] + row * plan.row_stride(k), tile));
-                }
-                unsafe { ahead::run(self.body, pointers, &self.ahead, len) }
-            } else {
-                unsafe { self.body.run(pointers, len) }
-            };
+            self.flags |= unsafe { self.body.run(pointers, len) };
         }
         for (k, port) in ports.iter().enumerate().filter(|(_, port)| port.route == Route::Store) {
             // SAFETY: the caller's.
