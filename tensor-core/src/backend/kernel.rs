@@ -4,7 +4,7 @@ use super::Array;
 use super::Check;
 use super::cpu::elementwise;
 use super::cpu::elementwise::{Column, Source};
-use super::cpu::formula_loops::{Backward, Bf16Pairs, Columns, Forward};
+use super::cpu::formula_loops::{Backward, Bf16Pairs, Columns, Forward, Step};
 use super::cpu::loops::Loop;
 use super::device::common;
 use super::gpu::{self, Feed, Gpu};
@@ -126,7 +126,7 @@ impl Kernel {
     pub(crate) const fn in_place<F: Compilable<G>, G>(self) -> Kernel {
         assert!(self.info.signature.written + 1 == 1 << self.info.results.len());
         let (forward, in_place) =
-            (Loop::of::<Forward<F, G>>(Level::Baseline), Some(Loop::of::<Forward<F, G, true>>(Level::Avx2)));
+            (Loop::of::<Forward<F, G>>(Level::Baseline), Some(Loop::of::<Step<F, G>>(Level::Avx2)));
         Kernel { forward: Some(forward), in_place, backward: None, record_backward: None, ..self }
     }
 
@@ -196,6 +196,7 @@ impl Kernel {
             overwritten == written
                 && result_kinds.iter().all(|kind| !kind.is_narrow)
                 && inputs.iter().filter_map(Input::array).all(is_dense)
+                && inputs[result_kinds.len() + 1..].iter().all(|input| input.array().is_none())
         });
         let mut operands = SmallVec::<[Column; 8]>::new();
         for (i, (input, kind)) in inputs.iter().zip(*input_kinds).enumerate() {

@@ -11,6 +11,7 @@ use std::marker::PhantomData;
 /// Dtypes in a nested list, `(A, (B, ()))`, as the operands of a loop.
 pub trait Columns: List {
     type Pointers: Copy;
+    type Fixed: Copy;
 
     /// # Safety
     /// There are `COUNT` pointers at `operands`.
@@ -18,6 +19,14 @@ pub trait Columns: List {
     /// # Safety
     /// Each pointer has a valid element `i` of its compute dtype.
     unsafe fn load<M: Mode>(from: Self::Pointers, i: usize) -> Self::Values<M>;
+    /// Like `load` for the first `runs` pointers. The other values are taken from `fixed`.
+    ///
+    /// # Safety
+    /// As for `load`.
+    unsafe fn load_runs<M: Mode>(from: Self::Pointers, i: usize, runs: usize, fixed: Self::Fixed) -> Self::Values<M>;
+    /// # Safety
+    /// Each pointer has a valid first element.
+    unsafe fn fix(from: Self::Pointers) -> Self::Fixed;
     /// # Safety
     /// Each pointer has room for an element `i` of its compute dtype.
     unsafe fn store<M: Mode>(to: Self::Pointers, i: usize, values: Self::Values<M>);
@@ -28,11 +37,16 @@ pub trait Columns: List {
 
 impl Columns for () {
     type Pointers = ();
+    type Fixed = ();
 
     #[inline(always)]
     unsafe fn pointers(_: *const *mut u8) {}
     #[inline(always)]
     unsafe fn load<M: Mode>((): (), _: usize) {}
+    #[inline(always)]
+    unsafe fn load_runs<M: Mode>((): (), _: usize, _: usize, (): ()) {}
+    #[inline(always)]
+    unsafe fn fix((): ()) {}
     #[inline(always)]
     unsafe fn store<M: Mode>((): (), _: usize, (): ()) {}
     #[inline(always)]
@@ -41,6 +55,7 @@ impl Columns for () {
 
 impl<T: Element, Rest: Columns> Columns for (T, Rest) {
     type Pointers = (*mut T::Compute, Rest::Pointers);
+    type Fixed = (T::Compute, Rest::Fixed);
 
     #[inline(always)]
     unsafe fn pointers(operands: *const *mut u8) -> Self::Pointers {
@@ -52,6 +67,21 @@ impl<T: Element, Rest: Columns> Columns for (T, Rest) {
     unsafe fn load<M: Mode>((first, rest): Self::Pointers, i: usize) -> Self::Values<M> {
         // SAFETY: the caller's.
         unsafe { (Value::new(first.add(i).read()), Rest::load::<M>(rest, i)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_runs<M: Mode>(from: Self::Pointers, i: usize, runs: usize, fixed: Self::Fixed) -> Self::Values<M> {
+        // SAFETY: the caller's.
+        unsafe {
+            let first = if runs > 0 { from.0.add(i).read() } else { fixed.0 };
+            (Value::new(first), Rest::load_runs::<M>(from.1, i, runs.saturating_sub(1), fixed.1))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn fix((first, rest): Self::Pointers) -> Self::Fixed {
+        // SAFETY: the caller's.
+        unsafe { (first.read(), Rest::fix(rest)) }
     }
 
     #[inline(always)]
@@ -70,24 +100,44 @@ impl<T: Element, Rest: Columns> Columns for (T, Rest) {
     }
 }
 
-/// Its operands are the inputs, then the results, of their compute dtypes. `IN_PLACE`, each result is where its `&mut`
-/// input is, which the compiler must know to vectorise the loop.
-pub struct Forward<F, G, const IN_PLACE: bool = false>(PhantomData<(F, G)>);
+/// Its operands are the inputs, then the results, of their compute dtypes.
+pub struct Forward<F, G>(PhantomData<(F, G)>);
 
-impl<F: Compilable<G>, G, const IN_PLACE: bool> Body for Forward<F, G, IN_PLACE> {
+impl<F: Compilable<G>, G> Body for Forward<F, G> {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
         let notes = Notes::default();
         let mode = Lanes::<I>::new(&notes);
         // SAFETY: the operands are as described above, with `len` elements each.
         unsafe {
-            let (inputs, results) = (
-                F::Inputs::pointers(operands),
-                F::Results::pointers(operands.add(if IN_PLACE { 0 } else { F::Inputs::COUNT })),
-            );
+            let (inputs, results) =
+                (F::Inputs::pointers(operands), F::Results::pointers(operands.add(F::Inputs::COUNT)));
             let mut i = 0;
             while i < len {
                 F::Results::store(results, i, F::apply(mode, F::Inputs::load(inputs, i)));
+                i = i.wrapping_add(1);
+            }
+        }
+        notes.finish()
+    }
+}
+
+/// An optimizer's step. Its operands are the inputs that it overwrites, the gradient, and settings, which are the same
+/// throughout. Kept in registers, those leave the processor room to wait for more memory at once.
+pub struct Step<F, G>(PhantomData<(F, G)>);
+
+impl<F: Compilable<G>, G> Body for Step<F, G> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
+        let notes = Notes::default();
+        let mode = Lanes::<I>::new(&notes);
+        // SAFETY: the operands are as described above, with `len` elements each, which is not 0.
+        unsafe {
+            let (inputs, results) = (F::Inputs::pointers(operands), F::Results::pointers(operands));
+            let (settings, mut i) = (F::Inputs::fix(inputs), 0);
+            while i < len {
+                let values = F::Inputs::load_runs(inputs, i, const { F::Results::COUNT + 1 }, settings);
+                F::Results::store(results, i, F::apply(mode, values));
                 i = i.wrapping_add(1);
             }
         }
