@@ -1,8 +1,7 @@
-//! Tensors that are too large for the processor's caches, whose loops are cut up and prefetched.
+//! Tensors that are too large for the processor's caches, whose loops are cut up among threads.
 
 use tensor_core::prelude::*;
 
-/// With two f32 operands, or three of a half type, this is more than a pass takes without prefetching.
 const ROWS: usize = 2_203;
 const COLUMNS: usize = 1_031;
 
@@ -40,5 +39,20 @@ fn a_zero_divisor_is_found_anywhere() {
         divisors[place] = 0;
         let divisors = Tensor::from_vec(divisors, [len]);
         crate::support::assert_panics(&["division by zero"], || divisors.floor_divide(&divisors));
+    }
+}
+
+#[test]
+fn large_parts_of_a_join_keep_their_places() {
+    // Uneven widths and a small part between large ones, in runs both short and long.
+    for (rows, widths) in [(3001, [33, 1, 70, 6]), (20_001, [1, 1, 0, 1]), (17, [1500, 0, 2001, 1100])] {
+        let total: usize = widths.iter().sum();
+        let (all, mut start) = (Tensor::<i32>::arange(0, rows * total, 1).reshape([rows, total]), 0);
+        let mut parts = widths.map(|width| {
+            start += width;
+            all.narrow(1, start - width, width).contiguous()
+        });
+        parts[2] = parts[2].t().contiguous().t();
+        assert!(Tensor::cat(&parts, 1).to_vec().into_iter().eq(0..(rows * total) as i32), "{widths:?}");
     }
 }

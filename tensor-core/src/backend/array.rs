@@ -432,9 +432,7 @@ impl Array {
     /// # Safety
     /// Nothing else reads or writes this array's buffer.
     unsafe fn write_unshared(&self, region: &Layout, from: &Array) -> Result<()> {
-        self.check_bounds(region);
-        assert!(std::ptr::eq(self.kind, from.kind) && region.is_disjoint());
-        assert!(layout::stretches_to(from.shape(), region.shape()));
+        self.check_write(region, from);
         self.device().admit(from)?;
         if let Some(gpu) = self.gpu() {
             let to = self.view(region.clone());
@@ -449,15 +447,40 @@ impl Array {
     /// Joins `parts` along `axis` into an array of `shape`. They must fill it exactly.
     pub fn concatenate(kind: &'static Kind, shape: &[usize], axis: usize, parts: &[&Array]) -> Result<Array> {
         assert_eq!(parts.iter().map(|part| part.shape()[axis] as u128).sum::<u128>(), shape[axis] as u128);
-        let gpu = parts.iter().find_map(|part| part.gpu());
+        let (whole, mut start) = (Layout::contiguous(shape)?, 0);
+        let mut placed = parts.iter().map(|&part| {
+            start += part.shape()[axis];
+            (whole.slice(axis, start - part.shape()[axis], part.shape()[axis], 1), part)
+        });
         // SAFETY: the array is new, and the parts' regions tile it, as just checked.
         unsafe {
-            let (joined, mut start) = (Array::uninit_on(gpu, kind, shape)?, 0);
-            for part in parts {
-                joined.write_unshared(&joined.layout.slice(axis, start, part.shape()[axis], 1), part)?;
-                start += part.shape()[axis];
-            }
-            Ok(joined)
+            let joined = Array::uninit_on(parts.iter().find_map(|part| part.gpu()), kind, shape)?;
+            joined.write_together(&mut placed).map(|()| joined)
         }
+    }
+
+    /// Writes each part to its region.
+    ///
+    /// # Safety
+    /// Nothing else reads or writes this array's buffer, and the regions are views of it that don't overlap.
+    pub(super) unsafe fn write_together(&self, parts: &mut dyn Iterator<Item = (Layout, &Array)>) -> Result<()> {
+        let mut large = Vec::new();
+        for (region, part) in parts {
+            if self.gpu().is_none() && part.gpu().is_none() && region.numel() * self.kind.size >= copy::GRAIN_BYTES {
+                self.check_write(&region, part);
+                large.push((region, part));
+            } else {
+                // SAFETY: the caller's.
+                unsafe { self.write_unshared(&region, part) }?;
+            }
+        }
+        // SAFETY: the caller's, and the checks above.
+        if large.is_empty() { Ok(()) } else { unsafe { copy::copy_together(self.kind, &large, self.buffer.start()) } }
+    }
+
+    fn check_write(&self, region: &Layout, from: &Array) {
+        self.check_bounds(region);
+        assert!(std::ptr::eq(self.kind, from.kind) && region.is_disjoint());
+        assert!(layout::stretches_to(from.shape(), region.shape()));
     }
 }

@@ -4,16 +4,19 @@ use super::memory::{load, store};
 use super::threads::Shared;
 use super::vectorize::{Vectorized, vectorize};
 use super::{matmul, threads};
-use crate::backend::Array;
+use crate::backend::{Array, with_room};
 use crate::dtype::Kind;
 use crate::dtype::level::Isa;
 use crate::error::Result;
 use crate::layout::{Dims, Layout, Plan};
 use std::hint::black_box;
+use std::ops::Range;
 
 /// Bytes in a tile, and the least that is worth another thread.
 const TILE_BYTES: usize = 16 << 10;
-const GRAIN_BYTES: usize = 64 << 10;
+pub const GRAIN_BYTES: usize = 64 << 10;
+/// From this many bytes on, a run shares few of its cache lines with the runs beside it.
+const LONG_RUN: usize = 4 << 10;
 
 /// A tile's first element, and the steps to the next row and column, in elements.
 #[derive(Clone, Copy)]
@@ -58,6 +61,14 @@ pub unsafe fn copy_tile<const N: usize>(from: Grid, to: Grid, rows: usize, colum
             let transposes = matches!(N, 4 | 8) && from.row == 1 && to.column == 1 && rows >= 4;
             let done = if transposes { matmul::transpose(N, from, to, rows, columns) } else { 0 };
             (done..columns).for_each(|column| (0..rows).for_each(|row| copy(row, column)));
+        } else if from.column == 1 {
+            for row in 0..rows {
+                for first in (0..columns & !3).step_by(4) {
+                    let four = at(from, row, first).cast::<[[u8; N]; 4]>().read();
+                    (0..4).for_each(|i| at(to, row, first.wrapping_add(i)).write(four[i]));
+                }
+                (columns & !3..columns).for_each(|column| copy(row, column));
+            }
         } else {
             (0..rows).for_each(|row| (0..columns).for_each(|column| copy(row, column)));
         }
@@ -152,10 +163,68 @@ pub unsafe fn copy(kind: &Kind, from: (*const u8, &Layout), to: (*mut u8, &Layou
         // SAFETY: the caller's.
         return unsafe { to.0.copy_from_nonoverlapping(from.0, to.1.numel() * size) };
     }
-    let mut plan = Plan::new(&[Some(from.1), Some(to.1)], to.1);
-    let (tiles, largest) = plan.cut(TILE_BYTES / size);
-    let bases = [Shared(from.0.cast_mut()), Shared(to.0)];
-    threads::for_ranges(tiles, GRAIN_BYTES.div_ceil(largest * size), &|tiles| {
+    // SAFETY: the caller's.
+    unsafe { Transfer::new(size, from, to).run_all() }
+}
+
+/// Several copies into one array. They advance together, so that where their targets share cache lines, each line is
+/// fetched once.
+///
+/// # Safety
+/// As for [`copy`], for each part. `to` is the buffer of all their regions, which are not empty and don't overlap.
+pub unsafe fn copy_together(kind: &Kind, parts: &[(Layout, &Array)], to: *mut u8) -> Result<()> {
+    let mut transfers = with_room(parts.len())?;
+    transfers.extend(parts.iter().map(|(region, part)| {
+        let to = (to.wrapping_add(region.offset() * kind.size), region);
+        Transfer::new(kind.size, (part.as_ptr(), part.layout()), to)
+    }));
+    if transfers.iter().all(|each| each.plan.column_stride(1) == 1 && each.plan.columns() * kind.size >= LONG_RUN) {
+        // SAFETY: the caller's.
+        transfers.iter().for_each(|transfer| unsafe { transfer.run_all() });
+        return Ok(());
+    }
+    let turns = transfers.iter().map(|transfer| transfer.tiles).max().unwrap_or(0);
+    let bytes: usize = parts.iter().map(|(region, _)| region.numel() * kind.size).sum();
+    threads::for_ranges(turns, GRAIN_BYTES.div_ceil(bytes / turns.max(1) + 1), &|range| {
+        for turn in range {
+            for transfer in &transfers {
+                let cut = |turn: usize| (transfer.tiles as u128 * turn as u128 / turns as u128) as usize;
+                // SAFETY: the caller's, and the turns' tiles are disjoint.
+                unsafe { transfer.run(cut(turn)..cut(turn + 1)) }
+            }
+        }
+    });
+    Ok(())
+}
+
+/// A copy, cut into tiles.
+struct Transfer {
+    size: usize,
+    plan: Plan,
+    bases: [Shared<u8>; 2],
+    tiles: usize,
+    grain: usize,
+}
+
+impl Transfer {
+    fn new(size: usize, from: (*const u8, &Layout), to: (*mut u8, &Layout)) -> Transfer {
+        let mut plan = Plan::new(&[Some(from.1), Some(to.1)], to.1);
+        let (tiles, largest) = plan.cut(TILE_BYTES / size);
+        let (bases, grain) = ([Shared(from.0.cast_mut()), Shared(to.0)], GRAIN_BYTES.div_ceil(largest * size));
+        Transfer { size, plan, bases, tiles, grain }
+    }
+
+    /// # Safety
+    /// It was made of what [`copy`] takes.
+    unsafe fn run_all(&self) {
+        // SAFETY: the caller's, and the ranges are disjoint.
+        threads::for_ranges(self.tiles, self.grain, &|tiles| unsafe { self.run(tiles) });
+    }
+
+    /// # Safety
+    /// Likewise, and no other thread has these tiles.
+    unsafe fn run(&self, tiles: Range<usize>) {
+        let Transfer { size, ref plan, ref bases, .. } = *self;
         plan.walk(tiles, &mut |tile| {
             let grid = |k: usize| Grid {
                 start: bases[k].get().wrapping_add(tile.starts[k].wrapping_mul(size)),
@@ -163,9 +232,9 @@ pub unsafe fn copy(kind: &Kind, from: (*const u8, &Layout), to: (*mut u8, &Layou
                 column: plan.column_stride(k),
             };
             // SAFETY: the plan's tiles cover each element of the caller's layouts once.
-            unsafe { tile_copier(kind.size)(grid(0), grid(1), tile.rows, tile.columns) }
+            unsafe { tile_copier(size)(grid(0), grid(1), tile.rows, tile.columns) }
         });
-    });
+    }
 }
 
 /// A copy of an array that is not empty, with `axes` reversed.
