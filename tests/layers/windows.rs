@@ -186,3 +186,16 @@ fn squares_and_patches_match_their_definition() {
     let y = nn::conv2d(&x, &Tensor::ones([24, 24, 3, 3]), None, &ConvOptions::new());
     assert_eq!([y.eq(f32::INFINITY), y.eq(216)].map(|mask| mask.sum(..).item()), [24 * 9, 24 * (196 - 9)]);
 }
+
+#[test]
+fn deep_filters_and_large_phases_match_their_definition() {
+    manual_seed(7);
+    let windows =
+        |size, kernel, stride, padding| Windows { size, kernel: [kernel; 2], stride, padding, dilation: [1; 2] };
+    // More channels than are transformed at a time, whatever the cache.
+    convolve::<f32>([1, 1, 1030, 25], windows([7, 7], 3, [1, 1], [1, 1]));
+    convolve::<f32>([1, 3, 25, 29], windows([8, 7], 3, [1, 1], [1, 1]));
+    // The phases of the input's gradient are written together. In the second, some positions have none.
+    convolve::<f32>([1, 5, 1, 1], windows([131, 134], 3, [2, 2], [1, 1]));
+    convolve::<f32>([1, 7, 1, 1], windows([131, 134], 2, [2, 3], [5, 0]));
+}

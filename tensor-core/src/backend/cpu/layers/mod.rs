@@ -137,9 +137,21 @@ impl<F: Lane> Scratch<F> {
     const LINE: usize = 64 / size_of::<F>();
 
     fn new(len: usize) -> Result<Scratch<F>> {
-        let array = Array::zeros(kind::<F>(), &[len.saturating_add(Self::LINE)])?;
+        Ok(Scratch::within(Array::zeros(kind::<F>(), &[len.saturating_add(Self::LINE)])?, len))
+    }
+
+    /// Not zeroed, for blocks so large that it would show.
+    ///
+    /// # Safety
+    /// No element is read before it is written.
+    unsafe fn unset(len: usize) -> Result<Scratch<F>> {
+        // SAFETY: the caller's.
+        Ok(Scratch::within(unsafe { Array::uninit(kind::<F>(), &[len.saturating_add(Self::LINE)]) }?, len))
+    }
+
+    fn within(array: Array, len: usize) -> Scratch<F> {
         let start = array.as_mut_ptr().wrapping_add(array.as_ptr().addr().wrapping_neg() % 64);
-        Ok(Scratch { part: std::ptr::slice_from_raw_parts_mut(start.cast(), len), _owner: array })
+        Scratch { part: std::ptr::slice_from_raw_parts_mut(start.cast(), len), _owner: array }
     }
 }
 

@@ -102,6 +102,7 @@ pub fn copy_rows<T: Copy>(to: &mut [T], from: &[T], steps: [usize; 2], sizes: [u
             4..8 => ends::<T, 4>(to, from, steps, sizes),
             8..=16 => ends::<T, 8>(to, from, steps, sizes),
             17..=32 => ends::<T, 16>(to, from, steps, sizes),
+            33..=64 => ends::<T, 32>(to, from, steps, sizes),
             _ => ends::<T, 0>(to, from, steps, sizes),
         }
     }

@@ -4,12 +4,15 @@
 //! a row of the output is then a run in memory, and the runs of one tap are all the same distance from those of another.
 
 use super::{Lane, Scratch, rows, vectorized};
+use crate::backend::cpu::memory::{LINE, prefetch};
 use crate::backend::{filled, with_room};
 use crate::error::Result;
 use std::ops::Range;
 
 /// Loops over a staged plane may read this far past its end.
 pub const SPARE: usize = 64;
+/// The most elements of a band that are asked for ahead. The processor finds the rest by itself.
+const FETCHED: usize = 1024;
 
 /// How windows slide along one axis.
 #[derive(Clone, Copy)]
@@ -183,16 +186,29 @@ impl<F: Lane> Stage<F> {
     #[inline(never)]
     pub fn load(&mut self, x: &[F], band: Band, from: usize, to: usize, count: usize) {
         if self.first != Some(band.first) {
-            // Nothing overwrites the padding, so it is written only when it moves.
-            let mut moved = self.first.is_none();
-            for axis in 0..2 {
-                for (phase, inside) in self.inside[axis].iter_mut().enumerate() {
-                    let now = self.slides[axis].inside(band.first[axis], phase, self.lines[axis].len);
-                    moved |= now.0 != inside.0;
-                    *inside = now;
+            // Nothing overwrites the padding, so it is written only where it is new.
+            let (mut is_stale, [down, across]) = (self.first.is_none(), self.lines);
+            for (phase, inside) in self.inside[1].iter_mut().enumerate() {
+                let now = self.slides[1].inside(band.first[1], phase, across.len);
+                is_stale |= std::mem::replace(inside, now).0 != inside.0;
+            }
+            for (phase, inside) in self.inside[0].iter_mut().enumerate() {
+                let before = std::mem::replace(inside, self.slides[0].inside(band.first[0], phase, down.len)).0;
+                let (above, below) =
+                    (before.start..inside.0.start.min(before.end), inside.0.end.max(before.start)..before.end);
+                for rows in [above, below].into_iter().filter(|rows| !is_stale && !rows.is_empty()) {
+                    for plane in self.room.chunks_exact_mut(self.plane) {
+                        for part in plane
+                            .chunks_exact_mut(down.len * self.pitch)
+                            .skip(phase * across.phases)
+                            .take(across.phases)
+                        {
+                            part[rows.start * self.pitch..rows.end * self.pitch].fill(self.padding);
+                        }
+                    }
                 }
             }
-            if moved {
+            if is_stale {
                 self.room.fill(self.padding);
             }
             self.first = Some(band.first);
@@ -213,7 +229,15 @@ vectorized! {
     ) {
         let (width, stride, [height, pitch]) = (slides[1].size, slides[1].stride, sizes);
         let (mut start, mut image) = (0, 0);
+        // A band of whole rows is a short run in each plane, so the next plane's is asked for ahead.
+        let rows = inside[0].iter().filter(|(rows, _)| !rows.is_empty() && pitch.saturating_mul(stride) >= width);
+        let top = rows.clone().map(|&(_, top)| top).min().unwrap_or(0);
+        let end = rows.map(|(rows, top)| top + (rows.len() - 1) * slides[0].stride + 1).max().unwrap_or(0);
+        let (next, fetched) = ((slides[0].size + top) * width, FETCHED.min((end - top) * width));
         while start < room.len() {
+            for at in (0..fetched).step_by(LINE / size_of::<F>()) {
+                prefetch(x.as_ptr().wrapping_add(image + next + at).cast());
+            }
             for (rows, top) in &inside[0] {
                 for (columns, left) in &inside[1] {
                     if !(rows.is_empty() || columns.is_empty()) {

@@ -42,7 +42,8 @@ pub struct Route {
 }
 
 impl Route {
-    /// Lists where each chunk comes from and goes to. There are no more of those than positions.
+    /// Lists where each chunk comes from and goes to. A last one rounds the positions up to whole vectors, with values
+    /// that nobody wants. But for that, there are no more chunks than positions.
     pub fn plan(self, samples: usize, band: Band, moves: &mut Vec<[usize; 2]>) {
         let (Route { steps, width, apart, chunk }, mut column) = (self, 0);
         moves.clear();
@@ -55,6 +56,9 @@ impl Route {
                 let len = chunk.min(band.count[1] - done).min(width - column % width);
                 (done, column) = (done + len, column + len);
             }
+        }
+        if column % width > 0 {
+            moves.push([0, column / width * apart + column % width]);
         }
     }
 }

@@ -16,6 +16,7 @@ use crate::backend::cpu::copy::flipped;
 use crate::backend::cpu::threads;
 use crate::dtype::{DType, Element, Table, table};
 use crate::error::Result;
+use crate::layout::Layout;
 
 /// The most filters of a group that takes the direct loops.
 const FEW_FILTERS: usize = 4;
@@ -174,18 +175,25 @@ fn input_gradient(geometry: &Geometry, weight: &Array, grad: &Array, forward: Fo
             parts.reshape(&[job.samples * groups * channels, down.taps, across.taps, down.count, across.count])?;
         return parts.view(parts.layout().permute(&[0, 3, 1, 4, 2])).contiguous()?.reshape(&geometry.input);
     }
-    let mut result = (geometry.stride != [1, 1]).then(|| Array::zeros(grad.kind(), &geometry.input)).transpose()?;
+    let (whole, mut parts) = (Layout::contiguous(&geometry.input)?, Vec::new());
     for (y, x) in phases(down).flat_map(|y| phases(across).map(move |x| (y, x))) {
         let taps =
             weight.layout().slice(3, y.0, y.2.taps, down.period()[0]).slice(4, x.0, x.2.taps, across.period()[0]);
         let taps = flipped(&weight.view(taps.permute(&[0, 2, 1, 3, 4])), &[3, 4])?;
         let part =
             forward(Job { channels: filters, filters: channels, slides: [y.2, x.2], ..job }, &grad, &taps, None)?;
-        let Some(result) = &mut result else { return Ok(part) };
-        let region = result.layout().slice(2, y.1, y.2.count, down.stride).slice(3, x.1, x.2.count, across.stride);
-        result.write(&region, &part)?;
+        if geometry.stride == [1, 1] {
+            return Ok(part);
+        }
+        parts.push((whole.slice(2, y.1, y.2.count, down.stride).slice(3, x.1, x.2.count, across.stride), part));
     }
-    Ok(result.expect("a stride of 1 has a phase"))
+    let is_covered = parts.iter().map(|(_, part)| part.numel()).sum::<usize>() == whole.numel();
+    // SAFETY: the result is new, and no two phases share a position. Those that no phase has are zeroed.
+    unsafe {
+        let (kind, shape) = (grad.kind(), &geometry.input);
+        let result = if is_covered { Array::uninit(kind, shape) } else { Array::zeros(kind, shape) }?;
+        result.write_together(&mut parts.iter().map(|(region, part)| (region.clone(), part))).map(|()| result)
+    }
 }
 
 /// As in any matrix product, the order of the sum depends on the shapes and the thread count alone.

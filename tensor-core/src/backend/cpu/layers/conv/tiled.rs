@@ -32,7 +32,9 @@ impl<F: Lane> Unfolder<F> {
     fn new(job: &Job, blocks: &Blocks, channels: usize, width: usize) -> Result<Self> {
         let (apart, positions) = (channels * job.taps() * width + CHUNK, blocks.most_positions());
         let stage = Stage::new(&blocks.bands, [blocks.samples, channels], F::ZERO)?;
-        let (moves, panels) = (with_room(positions)?, Scratch::new(positions.div_ceil(width).saturating_mul(apart))?);
+        // SAFETY: the products read whole vectors of what was just unfolded or packed, and both write those.
+        let panels = unsafe { Scratch::unset(positions.div_ceil(width).saturating_mul(apart)) }?;
+        let moves = with_room(positions + 1)?;
         let route = Route { steps: [channels * stage.plane, stage.pitch], width, apart, chunk: CHUNK };
         Ok(Unfolder { stage, channels, route, moves, panels })
     }
@@ -86,7 +88,8 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
         let mut unfolder = Unfolder::<F>::new(job, &blocks, channels, tiler.width())?;
         // The results of several samples don't lie evenly in the output, so they gather here first.
         let gathered = if blocks.samples > 1 { job.filters.div_ceil(parts) * blocks.most_positions() } else { 0 };
-        let mut gathered = Scratch::<F>::new(gathered)?;
+        // SAFETY: it is written as the output would be.
+        let mut gathered = unsafe { Scratch::<F>::unset(gathered) }?;
         for task in tasks {
             let (block, group) = (blocks.at(job, task / parts % blocks.count), task / parts / blocks.count);
             let ((samples, band), filters) = (block.clone(), share(job.filters, parts, task % parts));

@@ -10,9 +10,11 @@ use crate::backend::cpu::layers::simd::{MOST_LANES, Simd, in_vectors};
 use crate::backend::cpu::layers::stage::{Band, Slide, Stage};
 use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows};
 use crate::backend::cpu::matmul::{Matrix, Tiler};
+use crate::backend::cpu::memory::{LINE, prefetch};
 use crate::backend::cpu::threads;
 use crate::backend::{Array, with_room};
 use crate::error::Result;
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -20,6 +22,8 @@ const ENTRIES: usize = 16;
 /// The channels that are staged at a time, and the filters that are multiplied at a time.
 const CHANNELS: usize = 8;
 const FILTERS: usize = 48;
+/// How many bytes ahead the weights are asked for: those of a whole model come from main memory.
+const AHEAD: usize = 3072;
 
 fn squares(job: &Job) -> Job {
     Job {
@@ -32,7 +36,7 @@ fn squares(job: &Job) -> Job {
 pub fn suits(job: &Job) -> bool {
     job.slides.iter().all(|slide| (slide.taps, slide.stride, slide.dilation) == (3, 1, 1) && slide.count >= 4)
         && job.channels.min(job.filters) >= 24
-        && job.samples * squares(job).positions() >= 48
+        && job.samples * squares(job).positions() >= 16
 }
 
 /// From one entry's matrix to the next. An odd number of cache lines keeps them from competing for the same sets.
@@ -40,22 +44,46 @@ fn entry_step(len: usize) -> usize {
     (len + MOST_LANES).next_multiple_of(MOST_LANES) | MOST_LANES
 }
 
+/// A matrix of filters by channels for each entry.
+struct Transformed<F> {
+    all: Fresh<F>,
+    /// From one filter to the next, and from one entry to the next.
+    steps: [usize; 2],
+}
+
+impl<F: Lane> Transformed<F> {
+    fn new(filters: usize, channels: usize) -> Result<Self> {
+        let pitch = channels.next_multiple_of(MOST_LANES);
+        let steps = [pitch, entry_step(filters * pitch)];
+        Ok(Transformed { all: Fresh::new(&[ENTRIES + 1, steps[1]])?, steps })
+    }
+
+    /// # Safety
+    /// Nothing writes meanwhile, and only what has been written is read.
+    unsafe fn matrix(&self, entry: usize, filter: usize) -> Matrix<'_, F> {
+        // SAFETY: the caller's; it lies within the array.
+        let all = unsafe { std::slice::from_raw_parts(self.all.start.get(), self.all.array.numel()) };
+        let first = &all[all.as_ptr().align_offset(64) + entry * self.steps[1]..];
+        Matrix::rows(&first[filter * self.steps[0]..], self.steps[0])
+    }
+}
+
 /// `None` if a result is not finite: the transforms turn an infinity into NaN.
 pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) -> Result<Option<Array>> {
     let (tiler, squares, channels) = (Tiler::<F>::new(), squares(job), job.channels);
     let (all, width, lanes) = (job.groups * job.filters, tiler.width(), tiler.lanes());
-    let (filters_step, least) = (entry_step(all * channels), if channels < 256 { 64 } else { 128 });
-    let transformed = Fresh::<F>::new(&[ENTRIES, filters_step])?;
-    threads::for_ranges((all * channels).div_ceil(MOST_LANES), 64, &|part| {
-        let pairs = part.start * MOST_LANES..(all * channels).min(part.end * MOST_LANES);
-        transform_filters(weight, pairs, &transformed, filters_step);
-    });
-    // SAFETY: each entry's matrix has been written, and nothing writes to it again.
-    let filters_of = |entry: usize| unsafe {
-        std::slice::from_raw_parts(transformed.start.get().add(entry * filters_step), all * channels)
-    };
-
+    let least = if channels < 256 { 64 } else { 128 };
     let blocks = Blocks::new(&squares, (tiler.block() / (ENTRIES * channels)).clamp(least, 256), lanes);
+    // Filters that few blocks use are transformed as they are needed, a cache's worth at a time.
+    let is_shared = blocks.count > 2;
+    let (filters_at_once, depth) =
+        if is_shared { (FILTERS, channels) } else { (FILTERS / 4, channels.min(tiler.block() / ENTRIES / 16)) };
+    let shared = is_shared.then(|| Transformed::new(all, depth)).transpose()?;
+    if let Some(shared) = &shared {
+        threads::for_ranges(all, 1024usize.div_ceil(channels), &|filters| {
+            transform_filters(&weight[filters.start * channels * 9..], [channels, depth], filters, shared);
+        });
+    }
     let parts = job.parts(job.groups * blocks.count).min(job.filters.div_ceil(16));
     let (tasks, out, is_spoilt) =
         (job.groups * blocks.count * parts, Fresh::new(&job.output())?, AtomicBool::new(false));
@@ -64,10 +92,13 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
             (Stage::new(&blocks.bands, [blocks.samples, CHANNELS], F::ZERO)?, blocks.most_positions());
         let route =
             Route { steps: [CHANNELS * stage.plane, stage.pitch], width, apart: (channels + 1) * width, chunk: lanes };
-        let (stride, mut moves) = (most.next_multiple_of(MOST_LANES), with_room(most)?);
+        let (stride, mut moves) = (most.next_multiple_of(MOST_LANES), with_room(most + 1)?);
         let steps = [most.div_ceil(width) * route.apart, FILTERS * stride].map(entry_step);
-        let (mut windows, mut sums) = (Scratch::new(ENTRIES * steps[0])?, Scratch::new(ENTRIES * steps[1])?);
-        let mut room = Scratch::new(8 * stride)?;
+        // SAFETY: each transform and product writes the whole vectors that the next one reads.
+        let (mut windows, mut sums) =
+            unsafe { (Scratch::unset(ENTRIES * steps[0])?, Scratch::unset(ENTRIES * steps[1])?) };
+        let own_filters = Transformed::new(if is_shared { 0 } else { filters_at_once }, depth)?;
+        let mut room = Scratch::new(4 * stride)?;
         for task in tasks {
             let ((samples, band), group) =
                 (blocks.at(&squares, task / parts % blocks.count), task / parts / blocks.count);
@@ -80,14 +111,23 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
                 transform_windows(&stage, staged, &moves, &mut windows[first * width..], [width, steps[0]]);
             }
             let own = share(job.filters, parts, task % parts);
-            for first in own.clone().step_by(FILTERS) {
-                let (filters, mut is_finite) = (first..own.end.min(first + FILTERS), true);
-                for entry in 0..ENTRIES {
-                    let sizes = [filters.len(), channels, samples.len() * band.len()];
-                    let left = Matrix::rows(&filters_of(entry)[(group * job.filters + first) * channels..], channels);
-                    let to = (sums[entry * steps[1]..][..FILTERS * stride].as_mut_ptr(), stride);
-                    // SAFETY: there is room for that many filters and positions.
-                    unsafe { tiler.multiply(sizes, left, (&windows[entry * steps[0]..], route.apart), to, false) };
+            let columns = (samples.len() * band.len()).next_multiple_of(lanes);
+            for first in own.clone().step_by(filters_at_once) {
+                let (filters, mut is_finite) = (first..own.end.min(first + filters_at_once), true);
+                for channel in (0..channels).step_by(depth) {
+                    let (filter, sizes) =
+                        (group * job.filters + first, [filters.len(), depth.min(channels - channel), columns]);
+                    let (transformed, row) = shared.as_ref().map_or((&own_filters, 0), |shared| (shared, filter));
+                    if !is_shared {
+                        let weight = &weight[(filter * channels + channel) * 9..];
+                        transform_filters(weight, [channels, sizes[1]], 0..filters.len(), transformed);
+                    }
+                    for entry in 0..ENTRIES {
+                        let right = (&windows[entry * steps[0] + channel * width..], route.apart);
+                        let to = (sums[entry * steps[1]..][..FILTERS * stride].as_mut_ptr(), stride);
+                        // SAFETY: those filters are transformed, and there is room for their sums.
+                        unsafe { tiler.multiply(sizes, transformed.matrix(entry, row), right, to, channel > 0) };
+                    }
                 }
                 let block = Block { job, samples: samples.clone(), group, filters, band, steps: [stride, steps[1]] };
                 transform_sums(block, &sums, bias, &mut room, &out, &mut is_finite);
@@ -126,23 +166,34 @@ macro_rules! both_ways {
 }
 
 in_vectors! {
-    /// `pairs` counts the channels of all filters, and starts on a whole vector.
-    fn transform_filters<'a, F, V>(weight: &'a [F], pairs: Range<usize>, to: &'a Fresh<F>, step: usize) {
-        let (zero, half, mut taps) = (Simd::<V>::splat(F::ZERO), Simd::splat(F::of(0.5)), [[F::ZERO; 64]; 9]);
-        for first in pairs.clone().step_by(64) {
-            let count = (pairs.end - first).min(64);
-            for (i, filter) in weight[first * 9..][..count * 9].as_chunks::<9>().0.iter().enumerate() {
-                for tap in 0..9 {
-                    taps[tap][i % 64] = filter[tap];
+    /// Writes `filters` from the first `sizes[1]` channels of those in `weight`, which have `sizes[0]`.
+    fn transform_filters<'a, F, V>(weight: &'a [F], sizes: [usize; 2], filters: Range<usize>, to: &'a Transformed<F>) {
+        let (zero, half, mut last) = (Simd::<V>::splat(F::ZERO), Simd::splat(F::of(0.5)), [F::ZERO; 10 * MOST_LANES]);
+        let ([pitch, step], start) = (to.steps, to.all.start.get().align_offset(64));
+        for (i, filter) in filters.enumerate() {
+            for at in (0..sizes[1]).step_by(V::LANES) {
+                let mut from = &weight[(i * sizes[0] + at) * 9..];
+                for line in 0..(9 * size_of::<V>()).div_ceil(LINE) {
+                    prefetch(from.as_ptr().cast::<u8>().wrapping_add(AHEAD + line * LINE));
                 }
-            }
-            for at in (0..count).step_by(V::LANES) {
-                let square = both_ways!(zero, 3 => 4, |y, x| Simd::load(&taps[3 * y + x], at), |[a, b, c]| {
-                    [a, (a + c + b).times_plus(half, zero), (a + c - b).times_plus(half, zero), c]
+                if from.len() < 10 * V::LANES {
+                    last[..from.len()].copy_from_slice(from);
+                    from = &last;
+                }
+                let mut taps = [zero; 9];
+                for first in (0..9).step_by(V::LANES) {
+                    let count = V::LANES.min(9 - first);
+                    taps[first..][..count].copy_from_slice(&Simd::across(&from[first..], 9)[..count]);
+                }
+                let square = both_ways!(zero, 3 => 4, |y, x| taps[3 * y + x], |[a, b, c]| {
+                    let mean = (a + c).times_plus(half, zero);
+                    [a, b.times_plus(half, mean), b.times_plus(zero - half, mean), c]
                 });
+                // SAFETY: each filter is one caller's, and its rows have room for whole vectors.
+                let first = unsafe { to.all.start.get().add(start + filter * pitch + at) };
                 for entry in 0..ENTRIES {
-                    // SAFETY: the ranges are disjoint, and after the last there is room for a vector. It is only written.
-                    let to = unsafe { to.part(entry * step + first + at, V::LANES) };
+                    // SAFETY: as above.
+                    let to = unsafe { std::slice::from_raw_parts_mut(first.add(entry * step).cast(), V::LANES) };
                     square[entry / 4][entry % 4].init(to);
                 }
             }
@@ -153,16 +204,21 @@ in_vectors! {
 in_vectors! {
     /// `steps` lead from one channel's row to the next, and from one entry's panels to the next.
     fn transform_windows<'a, F, V>(stage: &'a Stage<F>, channels: usize, moves: &'a [[usize; 2]], to: &'a mut [F], steps: [usize; 2]) {
-        let taps: &[usize; ENTRIES] = stage.taps.first_chunk().expect("a window has 16 taps");
+        // On a stage, the fourth tap of an axis is as far from the third as the second is from the first.
+        let (taps, zero) = (&stage.taps[..ENTRIES], Simd::<V>::splat(F::ZERO));
+        let ([across, down], [right, below]) = ([taps[1], taps[4]], [taps[2], taps[8]]);
         for channel in 0..channels {
+            let (room, to) = (&stage.room[channel * stage.plane..], &mut to[channel * steps[0]..]);
             for &[source, target] in moves {
-                let (from, to) = (&stage.room[channel * stage.plane + source..], &mut to[channel * steps[0] + target..]);
-                let square = both_ways!(Simd::<V>::splat(F::ZERO), 4 => 4, |y, x| Simd::load(from, taps[4 * y + x]), |[a, b, c, d]| {
+                let from = black_box(room[source..][..taps[ENTRIES - 1] + V::LANES].as_ptr());
+                let tap = |y: usize, x: usize| {
+                    from.wrapping_add([0, down, below, down.wrapping_add(below)][y]).wrapping_add([0, across, right, across.wrapping_add(right)][x])
+                };
+                // SAFETY: the last tap is the furthest.
+                let square = both_ways!(zero, 4 => 4, |y, x| Simd::load(unsafe { std::slice::from_raw_parts(tap(y, x), V::LANES) }, 0), |[a, b, c, d]| {
                     [a - c, b + c, c - b, b - d]
                 });
-                for entry in 0..ENTRIES {
-                    square[entry / 4][entry % 4].store(to, entry * steps[1]);
-                }
+                Simd::store_spaced(square.as_flattened(), &mut to[target..], steps[1]);
             }
         }
     }
@@ -184,29 +240,24 @@ in_vectors! {
         block: Block<'a>,
         sums: &'a [F],
         bias: Option<&'a [F]>,
-        room: &'a mut [F],
+        lines: &'a mut [F],
         out: &'a Fresh<F>,
         is_finite: &'a mut bool,
     ) {
         let Block { job, samples, group, filters, band, steps: [stride, step] } = block;
-        let ((corners, lines), zero) = (room.split_at_mut(4 * stride), Simd::<V>::splat(F::ZERO));
+        let zero = Simd::<V>::splat(F::ZERO);
         let ([height, width], [top, left]) = (job.slides.map(|slide| slide.count), band.first.map(|first| 2 * first));
         let (sizes, mut check) = ([(height - top).min(2 * band.count[0]), (width - left).min(2 * band.count[1])], zero);
         for (i, filter) in filters.enumerate() {
             let bias = Simd::splat(bias.map_or(F::ZERO, |bias| bias[group * job.filters + filter]));
             for at in (0..samples.len() * band.len()).step_by(V::LANES) {
-                let sums = &sums[i * stride + at..];
-                let square = both_ways!(zero, 4 => 2, |y, x| Simd::load(sums, (4 * y + x) * step), |[a, b, c, d]| {
+                let sums = Simd::spaced::<ENTRIES>(&sums[i * stride + at..], step);
+                let square = both_ways!(zero, 4 => 2, |y, x| sums[4 * y + x], |[a, b, c, d]| {
                     [a + b + c, b - c - d]
                 });
                 check = (square[0][0] + square[0][1] + (square[1][0] + square[1][1])).times_plus(zero, check);
-                for corner in 0..4 {
-                    (square[corner / 2][corner % 2] + bias).store(corners, corner * stride + at);
-                }
-            }
-            for (line, corners) in lines.chunks_exact_mut(2 * stride).zip(corners.chunks_exact(2 * stride)) {
-                for (pair, (&left, &right)) in line.as_chunks_mut().0.iter_mut().zip(corners.iter().zip(&corners[stride..])) {
-                    *pair = [left, right];
+                for (below, [left, right]) in square.into_iter().enumerate() {
+                    (left + bias).store_zipped(right + bias, &mut lines[2 * (below * stride + at)..][..2 * V::LANES]);
                 }
             }
             for (i, sample) in samples.clone().enumerate() {
