@@ -266,6 +266,21 @@ fn all_289_pairs_agree_with_exact_arithmetic() {
     every_dtype!(row [] ());
 }
 
+/// One value beyond i32 changes the loop that casts its neighbours.
+#[test]
+fn floats_cast_alike_with_and_without_a_huge_neighbour() {
+    fn row<From: Stored>() {
+        let is_small =
+            |parts: &Parts| truncate(exact(*parts, From::DTYPE)[0]).is_some_and(|whole| whole.abs() < 1 << 31);
+        let (small, huge): (Vec<_>, Vec<_>) = samples(From::DTYPE).into_iter().partition(is_small);
+        check_row::<From>([&small[..70], &huge[..1], &small[70..99]].concat(), false);
+        check_row::<From>(small, false);
+    }
+    row::<bf16>();
+    row::<f32>();
+    row::<f64>();
+}
+
 #[test]
 fn every_half_value_casts_exactly() {
     let all = || (0..=0xffff).map(|bits| [bits, 0]).collect();

@@ -8,7 +8,7 @@ use crate::dtype::convert::{Convert, Odd, convert};
 use crate::dtype::level::{Isa, Level};
 use crate::dtype::{DType, Element, Kind, Table, kind, table};
 use crate::error::Result;
-use crate::formula::Flags;
+use crate::formula::{Flags, NEEDS_BASELINE};
 use std::marker::PhantomData;
 
 /// One cell of the matrix.
@@ -76,8 +76,13 @@ impl Cast {
 pub(super) const fn direct<From: Element, To: Element>() -> Loop {
     // Memory bounds the casts among integers and bool, and AVX2 has all that they need.
     match (From::DTYPE, To::DTYPE) {
-        (DType::Float16, DType::Float32) => Loop::of::<super::f16::Widen>(Level::Avx512),
-        (DType::Float32, DType::Float16) => Loop::of::<super::f16::Narrow>(Level::Avx512),
+        (DType::Float16, DType::Float32) => Loop::of::<super::halves::Widen>(Level::Avx512),
+        (DType::Float32, DType::Float16) => Loop::of::<super::halves::Narrow>(Level::Avx512),
+        (DType::Float32, DType::BFloat16) => Loop::of::<super::halves::Shorten>(Level::Avx512),
+        (
+            DType::BFloat16 | DType::Float32 | DType::Float64,
+            DType::UInt16 | DType::UInt32 | DType::UInt64 | DType::Int64,
+        ) => Loop::of::<Truncated<From, To>>(Level::Avx512),
         (from, to) if !from.is_differentiable() && to.is_integer() && from.size() >= to.size() => match from.size() {
             1 => low_bits::<u8>(to),
             2 => low_bits::<u16>(to),
@@ -116,6 +121,30 @@ impl<From: Convert, To: Convert> Body for Each<From, To> {
             }
         }
         0
+    }
+}
+
+/// A cast of floats by way of i64, for which AVX2 has no instruction. It goes by i32, and leaves a run with a value
+/// beyond that to the baseline.
+struct Truncated<From, To>(PhantomData<(From, To)>);
+
+impl<From: Convert, To: Convert> Body for Truncated<From, To> {
+    #[inline(always)]
+    unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
+        // SAFETY: there are two operands of `len` elements, a source and a target.
+        unsafe {
+            if const { !matches!(I::LEVEL, Level::Avx2) } {
+                return Each::<From, To>::run::<I>(operands, len);
+            }
+            let (from, to) = (operands.read().cast::<From>(), operands.add(1).read().cast::<To>());
+            let (mut least, mut i) = (0, 0);
+            while i < len {
+                let whole: i32 = convert(from.add(i).read());
+                to.add(i).write(convert(whole));
+                (least, i) = (whole.min(least), i.wrapping_add(1));
+            }
+            if least == i32::MIN { NEEDS_BASELINE } else { 0 }
+        }
     }
 }
 

@@ -6,10 +6,10 @@ pub(super) mod copy;
 pub(super) mod elementwise;
 #[cfg(target_arch = "x86_64")]
 pub mod exp_run;
-mod f16;
 #[cfg(feature = "fft")]
 pub mod fft;
 pub mod formula_loops;
+mod halves;
 pub mod index;
 pub mod layers;
 #[cfg(feature = "linalg")]

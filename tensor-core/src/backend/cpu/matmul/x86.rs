@@ -169,17 +169,11 @@ fn narrow_16(v: __m512) -> __m256i {
     _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(chosen))
 }
 
-/// As [`narrow_16`].
 #[inline]
 #[target_feature(enable = "avx2")]
 fn narrow_8(v: __m256) -> __m128i {
-    let bits = _mm256_castps_si256(v);
-    let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
-    let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
-    let nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(v, v));
-    let chosen = _mm256_blendv_epi8(rounded, _mm256_or_si256(bits, _mm256_set1_epi32(0x40_0000)), nan);
-    let high = _mm256_srli_epi32::<16>(chosen);
-    _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256::<1>(high))
+    let words = crate::backend::cpu::halves::rounded_to_bf16(v);
+    _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words))
 }
 
 /// The size of a core's second-level cache in bytes, or zero if the CPU does not say.

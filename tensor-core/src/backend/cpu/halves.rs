@@ -1,4 +1,4 @@
-//! f16 to and from f32 with the CPU's own instructions, which the compiler does not find by itself.
+//! Half types to and from f32, with instructions that the compiler does not find by itself.
 
 use super::cast::Each;
 use super::loops::Body;
@@ -56,4 +56,25 @@ conversion! { Narrow, f32 => half::f16, |from, to|
         std::arch::asm!("fcvtn {0:v}.4h, {1:v}.4s", out(vreg) narrow, in(vreg) vld1q_f32(from), options(pure, nomem, nostack));
         vst1_u16(to.cast(), narrow);
     };
+}
+
+conversion! { Shorten, f32 => half::bf16, |from, to|
+    #[cfg(target_arch = "x86_64")] Avx2, 16: {
+        let packed = _mm256_packus_epi32(rounded_to_bf16(load(from)), rounded_to_bf16(load(from.add(8))));
+        store(to, _mm256_permute4x64_epi64::<0b11_01_10_00>(packed));
+    };
+}
+
+/// In the lower half of each word. Ties go to even, and each NaN becomes the default one.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn rounded_to_bf16(x: __m256) -> __m256i {
+    let bits = _mm256_castps_si256(_mm256_blendv_ps(
+        x,
+        _mm256_set1_ps(f32::from_bits(0x7fc0_0000)),
+        _mm256_cmp_ps::<_CMP_UNORD_Q>(x, x),
+    ));
+    let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+    _mm256_srli_epi32::<16>(_mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd))
 }
