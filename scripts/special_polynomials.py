@@ -60,12 +60,14 @@ def fitted(
     print(f"{name}: {terms} terms")
     lines = [
         f"let t = (x - {centre}) / (x + {centre});" if divides else f"let t = x - {centre};",
+        "let cube = t * t * t;",
         f"let p: T = {float(weights[0])!r};",
     ]
-    for start in range(1, terms, PER_LINE):
-        steps = [f" * t {'-' if w < 0 else '+'} {abs(float(w))!r}" for w in weights[start : start + PER_LINE]]
-        lines.append(f"let p = {'(' * (PER_LINE - 1)}p{')'.join(steps)};")
-    lines[-1] = lines[-1].removeprefix("let p = ").removesuffix(";")
+    terms_of = [f"{'-' if w < 0 else '+'} {abs(float(w))!r}" for w in weights]
+    # Only one product of each line waits for the line before. The last, where rounding matters most, is Horner's.
+    for start in range(1, terms - PER_LINE, PER_LINE):
+        lines.append(f"let p = p * cube + (({float(weights[start])!r} * t {terms_of[start + 1]}) * t {terms_of[start + 2]});")
+    lines.append("((p * t {}) * t {}) * t {}".format(*terms_of[-PER_LINE:]))
     body = "".join(f"        {line}\n" for line in lines)
     return f"    /// {doc}, for `x` from {span[0]} to {span[1]}.\n    pub fn {name}<T: Float>(x: T) -> T {{\n{body}    }}\n"
 

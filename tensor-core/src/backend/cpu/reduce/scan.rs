@@ -63,19 +63,27 @@ fn scan<T: Running>(
     let (plane, place) = (len * inner, |i: usize| if reverse { len - 1 - i } else { i });
     threads::try_parts(result.data_mut::<T>().expect("the array is new"), plane, GRAIN, |first, part| {
         let mut totals = filled(T::Total::default(), inner)?;
-        let inputs = a[first * plane..].chunks(plane).zip(b[first * plane..].chunks(plane));
-        for (to, (a, b)) in part.chunks_mut(plane).zip(inputs) {
+        let (a, b) = (&a[first * plane..], &b[first * plane..]);
+        if inner == 1 {
+            // Each step waits for the one before, so two rows go side by side. A last one is taken twice.
+            for (to, (a, b)) in part.chunks_mut(2 * len).zip(a.chunks(2 * len).zip(b.chunks(2 * len))) {
+                let (a, b, rows) = (&a[..to.len()], &b[..to.len()], [0, to.len() - len]);
+                let mut totals = rows.map(|row| open(convert(b[row + place(0)])));
+                (to[place(0)], to[rows[1] + place(0)]) = (convert(totals[0]), convert(totals[1]));
+                for at in (1..len).map(place) {
+                    for (total, row) in totals.iter_mut().zip(rows) {
+                        *total = step(*total, convert(a[row + at]), convert(b[row + at]));
+                        to[row + at] = convert(*total);
+                    }
+                }
+            }
+            return Ok(());
+        }
+        for (to, (a, b)) in part.chunks_mut(plane).zip(a.chunks(plane).zip(b.chunks(plane))) {
             let start = place(0) * inner;
             for ((to, total), &b) in to[start..].iter_mut().zip(&mut totals).zip(&b[start..]) {
                 *total = open(convert(b));
                 *to = convert(*total);
-            }
-            if let [mut total] = totals[..] {
-                for at in (1..len).map(place) {
-                    total = step(total, convert(a[at]), convert(b[at]));
-                    to[at] = convert(total);
-                }
-                continue;
             }
             for at in (1..len).map(|i| place(i) * inner) {
                 for ((to, total), (&a, &b)) in to[at..].iter_mut().zip(&mut totals).zip(a[at..].iter().zip(&b[at..])) {

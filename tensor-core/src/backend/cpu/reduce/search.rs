@@ -98,11 +98,10 @@ fn meet<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2
         for (plane, to) in (first..).zip(part.chunks_mut(size * inner)) {
             let (index, source) = (&index[plane * len * inner..][..len * inner], &source[plane * len * inner..]);
             if inner == 1 {
-                for (&at, &new) in index.iter().zip(source) {
-                    // An extreme soon stops changing, so the branch is predicted.
-                    if beats(new, to[at as usize], greatest) {
-                        to[at as usize] = new;
-                    }
+                if greatest {
+                    meet_along::<T, true>(to, index, source)
+                } else {
+                    meet_along::<T, false>(to, index, source)
                 }
                 continue;
             }
@@ -114,6 +113,17 @@ fn meet<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2
             }
         }
     });
+}
+
+fn meet_along<T: Ordered, const GREATEST: bool>(to: &mut [T], index: &[i64], source: &[T]) {
+    for (&at, &new) in index.iter().zip(source) {
+        let old = &mut to[at as usize];
+        // An extreme soon stops changing, so this one test is predicted.
+        if if GREATEST { new < *old } else { *old < new } {
+            continue;
+        }
+        *old = std::hint::select_unpredictable(beats(new, *old, GREATEST), new, *old);
+    }
 }
 
 /// A position of the lower median of each row, or of a NaN, in a last axis of size 1. The rows are not empty.
