@@ -13,7 +13,7 @@ fn factors_multiply_back<T: Differentiable>(tolerance: f64) {
         let error: f64 = ((got - wanted).abs().max(..) / wanted.abs().max(..)).item().into();
         assert!(error < tolerance, "{what} in {} is off by {error}", T::DTYPE);
     };
-    for shape in [[2, 70, 45], [1, 140, 40], [1, 40, 90]] {
+    for shape in [[2, 70, 45], [1, 140, 40], [1, 40, 90], [1, 110, 101]] {
         let (a, identity) = (random(shape), Tensor::eye(shape[1].min(shape[2])));
         let ((q, r), (u, s, vh)) = (linalg::qr(&a), linalg::svd(&a));
         near("qr", q.matmul(&r), &a);

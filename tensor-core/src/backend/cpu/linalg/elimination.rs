@@ -80,7 +80,7 @@ pub fn substitute<T: Field>(a: MatRef<T>, b: MatMut<T>, upper: bool, unit: bool)
 }
 
 /// Calls `work` on each run of columns, with its number.
-fn for_panels<T: Field, const N: usize>(matrices: [MatMut<T>; N], work: &(dyn Fn(usize, MatMut<T>) + Sync)) {
+pub fn for_panels<T: Field, const N: usize>(matrices: [MatMut<T>; N], work: &(dyn Fn(usize, MatMut<T>) + Sync)) {
     let mut panels = Vec::new();
     for mut rest in matrices {
         while rest.ncols() > 0 {

@@ -3,11 +3,13 @@
 //! faer's own QR skips a column whose remainder is below `16 * rows * epsilon` of its norm. In f32 that loses up
 //! to 0.2% of a column of 1,000 rows.
 
+use super::elimination::for_panels;
 use super::{Fault, Field, zeros};
 use faer::linalg::matmul::matmul;
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, MatMut, MatRef, Par};
 use num_complex::Complex;
+use std::sync::OnceLock;
 
 /// The columns that are reflected together.
 const PANEL: usize = 32;
@@ -21,15 +23,21 @@ pub fn qr<T: Field>(mut a: MatMut<T>, mut q: MatMut<T>, mut r: MatMut<T>) -> Res
         let (mut v, mut t) = (zeros(rows - start, width)?, zeros(width, width)?);
         let (panel, rest) = a.rb_mut().get_mut(start.., start..).split_at_col_mut(width);
         factor(panel, v.as_mut(), t.as_mut())?;
-        reflect(v.as_ref(), t.adjoint().to_owned().as_ref(), rest)?;
+        reflect_on_threads(v.as_ref(), t.adjoint().to_owned().as_ref(), rest)?;
         panels.push((start, v, t));
     }
     r.copy_from_triangular_upper(a.rb().get(..size, ..));
     q.rb_mut().diagonal_mut().fill(T::cast_from_f64(1.0));
     for (start, v, t) in panels.into_iter().rev() {
-        reflect(v.as_ref(), t.as_ref(), q.rb_mut().get_mut(start.., start..))?;
+        reflect_on_threads(v.as_ref(), t.as_ref(), q.rb_mut().get_mut(start.., start..))?;
     }
     Ok(())
+}
+
+fn reflect_on_threads<T: Field>(v: MatRef<T>, t: MatRef<T>, target: MatMut<T>) -> Result<(), Fault> {
+    let failed = OnceLock::new();
+    for_panels([target], &|_, columns| _ = reflect(v, t, columns).map_err(|fault| failed.set(fault)));
+    failed.into_inner().map_or(Ok(()), Err)
 }
 
 /// Multiplies `target` by `I - v t vᴴ`.

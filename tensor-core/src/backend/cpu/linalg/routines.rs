@@ -4,7 +4,7 @@ use super::elimination::{cholesky, eliminate, substitute};
 use super::householder::{narrow, qr, wide};
 use super::{Fault, Field, Routine, scratch, zeros};
 use faer::dyn_stack::MemStack;
-use faer::linalg::evd::{ComputeEigenvectors, self_adjoint_evd, self_adjoint_evd_scratch};
+use faer::linalg::evd::{ComputeEigenvectors, SelfAdjointEvdParams, self_adjoint_evd, self_adjoint_evd_scratch};
 use faer::linalg::matmul::matmul;
 use faer::linalg::svd::{self, ComputeSvdVectors, SvdParams};
 use faer::reborrow::ReborrowMut;
@@ -12,6 +12,8 @@ use faer::{Accum, Auto, MatMut, MatRef, Par};
 
 /// Up to this order, plain loops are done before faer has set up.
 const SMALL: usize = 16;
+/// From this order on, divide and conquer beats the QR iteration.
+const UNDIVIDED: usize = 64;
 
 pub fn apply<T: Field>(routine: Routine, matrices: &mut [MatMut<T>]) -> Result<(), Fault> {
     match (routine, matrices) {
@@ -52,10 +54,11 @@ pub fn apply<T: Field>(routine: Routine, matrices: &mut [MatMut<T>]) -> Result<(
         (Routine::Eigh, [a, values, vectors]) => {
             keep_lower(a.rb_mut());
             let scale = normalize(a.rb_mut())?;
-            let need = self_adjoint_evd_scratch::<T>(a.nrows(), ComputeEigenvectors::Yes, Par::Seq, Default::default());
+            let settings = SelfAdjointEvdParams { recursion_threshold: UNDIVIDED, ..Auto::<T>::auto() }.into();
+            let need = self_adjoint_evd_scratch::<T>(a.nrows(), ComputeEigenvectors::Yes, Par::Seq, settings);
             let (diagonal, mut buffer) = (values.rb_mut().col_mut(0).as_diagonal_mut(), scratch(need)?);
             let stack = MemStack::new(&mut buffer);
-            self_adjoint_evd(a.as_ref(), diagonal, Some(vectors.rb_mut()), Par::Seq, stack, Default::default())
+            self_adjoint_evd(a.as_ref(), diagonal, Some(vectors.rb_mut()), Par::Seq, stack, settings)
                 .map_err(|_| Fault::NoConvergence)?;
             rescale(values.rb_mut(), scale);
         }
@@ -120,7 +123,7 @@ fn tall_svd<T: Field>(a: MatMut<T>, u: MatMut<T>, s: MatMut<T>, v: MatMut<T>) ->
         return Ok(());
     }
     // faer must not take that step with its own QR.
-    let settings = SvdParams { qr_ratio_threshold: f64::INFINITY, ..Auto::<T>::auto() };
+    let settings = SvdParams { qr_ratio_threshold: f64::INFINITY, recursion_threshold: UNDIVIDED, ..Auto::<T>::auto() };
     let thin = ComputeSvdVectors::Thin;
     let mut buffer = scratch(svd::svd_scratch::<T>(rows, columns, thin, thin, Par::Seq, settings.into()))?;
     let (s, stack) = (s.col_mut(0).as_diagonal_mut(), MemStack::new(&mut buffer));
