@@ -56,3 +56,16 @@ fn large_parts_of_a_join_keep_their_places() {
         assert!(Tensor::cat(&parts, 1).to_vec().into_iter().eq(0..(rows * total) as i32), "{widths:?}");
     }
 }
+
+#[test]
+fn a_value_for_each_channel_meets_its_own_elements() {
+    for [samples, channels, side] in [[3, 131, 7], [5, 40, 13], [2, 3001, 2]] {
+        let shape = [2, samples, channels, side, side];
+        let x = Tensor::<i32>::arange(0, shape.iter().product::<usize>(), 1).reshape(shape);
+        let shifts = Tensor::<i32>::arange(0, 2 * channels, 1).reshape([2, 1, channels, 1, 1]) * 7;
+        let plane = |i: usize| i / (side * side);
+        let expected =
+            (0..x.numel()).map(|i| (i + 7 * (plane(i) / (samples * channels) * channels + plane(i) % channels)) as i32);
+        assert!((&x + shifts).to_vec().into_iter().eq(expected), "{shape:?}");
+    }
+}

@@ -18,6 +18,8 @@ pub struct Plan {
     strides: SmallVec<[usize; 24]>,
     operands: usize,
     transposed: bool,
+    /// Whether the walk steps along the third axis before it steps down the rows.
+    across_first: bool,
     tile_rows: usize,
     tile_columns: usize,
 }
@@ -58,7 +60,8 @@ impl Plan {
             strides.extend((0..operands).map(|k| usize::from(sizes.is_empty() && layouts[k].is_some())));
             sizes.push(1);
         }
-        let mut plan = Plan { sizes, strides, operands, transposed: false, tile_rows: 1, tile_columns: 1 };
+        let mut plan =
+            Plan { sizes, strides, operands, transposed: false, across_first: false, tile_rows: 1, tile_columns: 1 };
         plan.choose_rows();
         plan
     }
@@ -100,6 +103,12 @@ impl Plan {
         self.transposed
     }
 
+    /// Where `operand` is the same all along the third axis, as a channel's scale is in each sample, visits the tiles
+    /// that share its elements one after another.
+    pub fn linger_on(&mut self, operand: usize) {
+        self.across_first |= self.sizes.len() > 2 && self.stride(2, operand) == 0 && self.row_stride(operand) != 0;
+    }
+
     /// Cuts the walk into tiles of at most `capacity` elements. Returns how many there are, and the
     /// size of the largest.
     pub fn cut(&mut self, capacity: usize) -> (usize, usize) {
@@ -120,9 +129,11 @@ impl Plan {
         let step = |axis| [self.tile_columns, self.tile_rows].get(axis).copied().unwrap_or(1);
         let mut position: Dims = smallvec![0; self.sizes.len()];
         let mut rest = tiles.start;
-        for (axis, at) in position.iter_mut().enumerate().take_while(|_| tiles.start > 0) {
+        let order =
+            (0..self.sizes.len()).map(|axis| if self.across_first && matches!(axis, 1 | 2) { 3 - axis } else { axis });
+        for axis in order.clone().take_while(|_| tiles.start > 0) {
             let steps = self.sizes[axis].div_ceil(step(axis));
-            (*at, rest) = (rest % steps * step(axis), rest / steps);
+            (position[axis], rest) = (rest % steps * step(axis), rest / steps);
         }
         let mut starts: SmallVec<[usize; 12]> = smallvec![0; self.operands];
         let (sizes, position, starts) = (&self.sizes[..], &mut position[..], &mut starts[..]);
@@ -136,7 +147,8 @@ impl Plan {
             }
             let (columns, rows) = (step(0).min(sizes[0] - position[0]), step(1).min(sizes[1] - position[1]));
             visit(&Tile { rows, columns, starts });
-            for (axis, at) in position.iter_mut().enumerate() {
+            for axis in order.clone() {
+                let at = &mut position[axis];
                 *at += step(axis);
                 if *at < sizes[axis] {
                     break;

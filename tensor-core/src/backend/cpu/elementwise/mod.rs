@@ -14,7 +14,7 @@ use crate::dtype::{Bits, Kind};
 use crate::formula::Flags;
 use std::mem::MaybeUninit;
 
-/// The most elements in a tile: with a transposed operand, with no blocks, and else.
+/// The most elements in a tile: with a transposed operand, with no blocks, and with several.
 const TRANSPOSED_TILE: usize = 8192;
 const LARGE_TILE: usize = 4096;
 const SMALL_TILE: usize = 1024;

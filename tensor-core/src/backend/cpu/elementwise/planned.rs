@@ -54,6 +54,11 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Column]) -> Flags {
     let by_row = plan.columns() >= LONG_ROW || plan.columns() == result.numel();
     let ports: SmallVec<[Port; 12]> =
         operands.iter().enumerate().map(|(k, operand)| Port::new(operand, &plan, k, by_row)).collect();
+    for (k, port) in ports.iter().enumerate() {
+        if port.route == Route::Load && !port.dense && plan.columns() < SMALL_TILE {
+            plan.linger_on(k);
+        }
+    }
     let blocks = ports.iter().filter(|port| port.has_block());
     let (count, bytes) = blocks.fold((0, 0), |(count, bytes), port| (count + 1, bytes + port.block_size()));
     // Each block starts on a cache line, and one more line keeps blocks from falling in the same cache set.
@@ -61,6 +66,7 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Column]) -> Flags {
     let most = match count {
         _ if plan.is_transposed() => TRANSPOSED_TILE,
         0 => LARGE_TILE,
+        1 => 2 * SMALL_TILE,
         _ => SMALL_TILE,
     };
     let (tiles, largest) = plan.cut(most.min(1 << room.ilog2()));
