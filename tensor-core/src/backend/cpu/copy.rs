@@ -46,7 +46,10 @@ pub unsafe fn copy_tile<const N: usize>(from: Grid, to: Grid, rows: usize, colum
     // SAFETY: every position is inside the tile, which the caller vouches for.
     unsafe {
         let copy = |row, column| at(to, row, column).write(at(from, row, column).read());
-        if to.column == 1 && from.column == 1 && columns * N >= 32 {
+        if to.row == 1 && to.column > 1 && rows > 1 {
+            let turned = |grid: Grid| Grid { row: grid.column, column: grid.row, ..grid };
+            copy_tile::<N>(turned(from), turned(to), columns, rows);
+        } else if to.column == 1 && from.column == 1 && columns * N >= 32 {
             let in_bytes = |grid: Grid| Grid { row: grid.row.wrapping_mul(N), ..grid };
             vectorize(Runs { from: in_bytes(from), to: in_bytes(to), rows, bytes: columns * N });
         } else if to.column == 1 && from.column == 0 && columns * N >= 32 {
@@ -57,20 +60,18 @@ pub unsafe fn copy_tile<const N: usize>(from: Grid, to: Grid, rows: usize, colum
                 let to = at(to, row, 0);
                 from.iter().rev().enumerate().for_each(|(column, &value)| to.add(column).write(value));
             }
-        } else if (from.row == 1 && rows > 1) || columns < 4 {
+        } else if (from.row == 1 && rows >= 4) || columns < 4 {
             let transposes = matches!(N, 4 | 8) && from.row == 1 && to.column == 1 && rows >= 4;
             let done = if transposes { matmul::transpose(N, from, to, rows, columns) } else { 0 };
             (done..columns).for_each(|column| (0..rows).for_each(|row| copy(row, column)));
-        } else if from.column == 1 {
+        } else {
             for row in 0..rows {
                 for first in (0..columns & !3).step_by(4) {
-                    let four = at(from, row, first).cast::<[[u8; N]; 4]>().read();
+                    let four = [0, 1, 2, 3].map(|i| at(from, row, first.wrapping_add(i)).read());
                     (0..4).for_each(|i| at(to, row, first.wrapping_add(i)).write(four[i]));
                 }
                 (columns & !3..columns).for_each(|column| copy(row, column));
             }
-        } else {
-            (0..rows).for_each(|row| (0..columns).for_each(|column| copy(row, column)));
         }
     }
 }
