@@ -59,13 +59,47 @@ fn large_parts_of_a_join_keep_their_places() {
 
 #[test]
 fn a_value_for_each_channel_meets_its_own_elements() {
-    for [samples, channels, side] in [[3, 131, 7], [5, 40, 13], [2, 3001, 2]] {
-        let shape = [2, samples, channels, side, side];
+    for [samples, channels, side] in [[12, 131, 7], [5, 40, 13], [6, 3001, 2]] {
+        let shape = [samples, channels, side, side];
         let x = Tensor::<i32>::arange(0, shape.iter().product::<usize>(), 1).reshape(shape);
-        let shifts = Tensor::<i32>::arange(0, 2 * channels, 1).reshape([2, 1, channels, 1, 1]) * 7;
-        let plane = |i: usize| i / (side * side);
-        let expected =
-            (0..x.numel()).map(|i| (i + 7 * (plane(i) / (samples * channels) * channels + plane(i) % channels)) as i32);
+        let shifts = Tensor::<i32>::arange(0, channels, 1).reshape([channels, 1, 1]) * 7;
+        let expected = (0..x.numel()).map(|i| (i + 7 * (i / (side * side) % channels)) as i32);
         assert!((&x + shifts).to_vec().into_iter().eq(expected), "{shape:?}");
+    }
+}
+
+#[test]
+fn rows_of_any_length_and_layout_give_each_element_its_own_result() {
+    fn check<T: Differentiable>(shape: [usize; 3]) {
+        let pick = |end: usize| Tensor::<i64>::randint(0, end, ()).item() as usize;
+        let operand = || {
+            let own = shape.map(|size| if pick(4) == 0 { 1 } else { size });
+            let values = Tensor::<i32>::randint(-50, 50, own);
+            let stored = |x: Tensor<i32>| x.cast::<T>().contiguous();
+            let laid = match pick(4) {
+                0 => stored(values.transpose(1, 2)).transpose(1, 2),
+                1 => stored(values.pad([0, 3], 0)).narrow(2, 0, own[2]),
+                _ => stored(values.clone()),
+            };
+            let values = values.to_vec();
+            let at = move |i: usize| {
+                let index = [i / shape[2] / shape[1], i / shape[2] % shape[1], i % shape[2]];
+                values[(0..3).fold(0, |at, axis| at * own[axis] + index[axis] % own[axis])]
+            };
+            (laid, at)
+        };
+        let [(x, xs), (y, ys), (z, zs)] = [(); 3].map(|()| operand());
+        let mut result = x.expand(shape) + &y;
+        result -= &z;
+        let expected = (0..result.numel()).map(|i| xs(i) + ys(i) - zs(i));
+        assert!(result.int().to_vec().into_iter().eq(expected), "{} {shape:?}", T::DTYPE);
+    }
+    manual_seed(3);
+    for columns in [3, 49, 63, 64, 257, 600, 900, 1023, 1024, 1500] {
+        for [samples, rows] in [[1, 40], [6, 3], [2, 9]] {
+            check::<f32>([samples, rows, columns]);
+            check::<f16>([samples, rows, columns]);
+            check::<Complex<f64>>([samples, rows, columns]);
+        }
     }
 }

@@ -104,9 +104,15 @@ impl Plan {
     }
 
     /// Where `operand` is the same all along the third axis, as a channel's scale is in each sample, visits the tiles
-    /// that share its elements one after another.
-    pub fn linger_on(&mut self, operand: usize) {
-        self.across_first |= self.sizes.len() > 2 && self.stride(2, operand) == 0 && self.row_stride(operand) != 0;
+    /// that share its elements one after another. Each of `shares` of the walk keeps the samples that it had, which
+    /// the op before left in its thread's cache.
+    pub fn linger_on(&mut self, operand: usize, shares: usize) {
+        let [_, _, samples] = self.sizes[..] else { return };
+        if self.stride(2, operand) == 0 && self.row_stride(operand) != 0 && samples.is_multiple_of(shares) {
+            (self.sizes[2], self.across_first) = (samples / shares, true);
+            self.sizes.push(shares);
+            (0..self.operands).for_each(|k| self.strides.push(self.stride(2, k).wrapping_mul(samples / shares)));
+        }
     }
 
     /// Cuts the walk into tiles of at most `capacity` elements. Returns how many there are, and the
@@ -122,6 +128,11 @@ impl Plan {
             columns.div_ceil(self.tile_columns) * rows.div_ceil(self.tile_rows) * outer,
             self.tile_rows * self.tile_columns,
         )
+    }
+
+    /// Whether the tiles that [`cut`](Self::cut) made are as wide as the rows.
+    pub fn has_whole_rows(&self) -> bool {
+        self.tile_columns == self.sizes[0]
     }
 
     /// Visits some of the tiles that [`cut`](Self::cut) made, in order.

@@ -15,7 +15,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// From this length on, a loop is called once per row and not once per tile.
+/// From this length on, rows with gaps between them are not copied together, but get a call of the loop each.
 const LONG_ROW: usize = 64;
 const SCRATCH_BYTES: usize = 48 << 10;
 
@@ -51,25 +51,24 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Column]) -> Flags {
     let layouts: SmallVec<[Option<&Layout>; 12]> =
         operands.iter().map(|operand| Some(operand.array()?.layout())).collect();
     let mut plan = Plan::new(&layouts, result.layout());
-    let by_row = plan.columns() >= LONG_ROW || plan.columns() == result.numel();
-    let ports: SmallVec<[Port; 12]> =
-        operands.iter().enumerate().map(|(k, operand)| Port::new(operand, &plan, k, by_row)).collect();
+    let has_gaps = |k| plan.column_stride(k) == 1 && ![0, plan.columns()].contains(&plan.row_stride(k));
+    let long = if (0..operands.len()).any(has_gaps) { LONG_ROW } else { SMALL_TILE };
+    let mut by_row = plan.columns() >= long || plan.columns() == result.numel();
+    let (ports, (tiles, largest)) = loop {
+        let ports: SmallVec<[Port; 12]> =
+            operands.iter().enumerate().map(|(k, operand)| Port::new(operand, &plan, k, by_row)).collect();
+        let cut = plan.cut(capacity(&plan, &ports));
+        // Only whole rows make one run.
+        if by_row || plan.has_whole_rows() {
+            break (ports, cut);
+        }
+        by_row = true;
+    };
     for (k, port) in ports.iter().enumerate() {
-        if port.route == Route::Load && !port.dense && plan.columns() < SMALL_TILE {
-            plan.linger_on(k);
+        if port.route == Route::Load && !port.dense && plan.columns() < LONG_ROW {
+            plan.linger_on(k, threads::num_threads());
         }
     }
-    let blocks = ports.iter().filter(|port| port.has_block());
-    let (count, bytes) = blocks.fold((0, 0), |(count, bytes), port| (count + 1, bytes + port.block_size()));
-    // Each block starts on a cache line, and one more line keeps blocks from falling in the same cache set.
-    let room = (SCRATCH_BYTES - 2 * LINE * count) / bytes.max(1);
-    let most = match count {
-        _ if plan.is_transposed() => TRANSPOSED_TILE,
-        0 => LARGE_TILE,
-        1 => 2 * SMALL_TILE,
-        _ => SMALL_TILE,
-    };
-    let (tiles, largest) = plan.cut(most.min(1 << room.ilog2()));
     let flags = AtomicU32::new(0);
     threads::for_ranges(tiles, GRAIN.div_ceil(largest), &|tiles| {
         let mut scratch = MaybeUninit::<Aligned<SCRATCH_BYTES>>::uninit();
@@ -81,6 +80,21 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Column]) -> Flags {
         }
     });
     flags.into_inner()
+}
+
+/// The most elements in a tile.
+fn capacity(plan: &Plan, ports: &[Port]) -> usize {
+    let blocks = ports.iter().filter(|port| port.has_block());
+    let (count, bytes) = blocks.fold((0, 0), |(count, bytes), port| (count + 1, bytes + port.block_size()));
+    // Each block starts on a cache line, and one more line keeps blocks from falling in the same cache set.
+    let room = (SCRATCH_BYTES - 2 * LINE * count) / bytes.max(1);
+    let most = match count {
+        _ if plan.is_transposed() => TRANSPOSED_TILE,
+        0 => LARGE_TILE,
+        1 => 2 * SMALL_TILE,
+        _ => SMALL_TILE,
+    };
+    most.min(1 << room.ilog2())
 }
 
 impl Port {
