@@ -199,3 +199,21 @@ fn deep_filters_and_large_phases_match_their_definition() {
     convolve::<f32>([1, 5, 1, 1], windows([131, 134], 3, [2, 2], [1, 1]));
     convolve::<f32>([1, 7, 1, 1], windows([131, 134], 2, [2, 3], [5, 0]));
 }
+
+#[test]
+fn an_infinite_weight_reaches_only_the_places_that_it_meets() {
+    for (channels, groups) in [(1, 1), (24, 1), (24, 24)] {
+        let x = Tensor::<f32>::ones([1, channels, 8, 8]).with_grad();
+        let mut weight = Tensor::ones([channels, channels / groups, 3, 3]);
+        weight.slice_assign((.., .., 0, 0), f32::INFINITY);
+        let y = nn::conv2d(&x, &weight, None, &ConvOptions::new().padding(1).groups(groups));
+        y.backward_with(&y.ones_like());
+        // The first tap never meets the last row or column.
+        let taps = |at: usize| if at.is_multiple_of(7) { 2 } else { 3 };
+        let expected = (0..x.numel()).map(|i| match (i / 8 % 8, i % 8) {
+            (row, column) if row < 7 && column < 7 => f32::INFINITY,
+            (row, column) => (taps(row) * taps(column) * channels / groups) as f32,
+        });
+        assert_eq!(x.grad().unwrap().to_vec(), Vec::from_iter(expected), "{channels} channels in {groups} groups");
+    }
+}

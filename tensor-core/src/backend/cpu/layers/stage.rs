@@ -58,7 +58,7 @@ impl Slide {
     }
 
     /// The part of a phase that lies inside the image, and where it starts there.
-    fn inside(self, first: usize, phase: usize, len: usize) -> (Range<usize>, usize) {
+    pub fn inside(self, first: usize, phase: usize, len: usize) -> (Range<usize>, usize) {
         let origin = (first * self.stride + phase * self.dilation) as isize - self.padding;
         let before = |end: isize| ((end - origin).max(0) as usize).div_ceil(self.stride).min(len);
         let part = before(0)..before(self.size as isize);
@@ -245,14 +245,12 @@ vectorized! {
                         let (steps, sizes) = ([slides[0].stride.wrapping_mul(width), pitch], [rows.len(), columns.len()]);
                         if stride == 1 {
                             rows::copy_rows(room, x, steps, sizes);
+                        } else if stride == 2 && sizes[1] >= 4 && x.len() >= (sizes[0] - 1) * steps[0] + 2 * sizes[1] {
+                            if sizes[1] >= 8 { every_other::<F, 8>(room, x, steps, sizes) } else { every_other::<F, 4>(room, x, steps, sizes) }
                         } else {
                             for row in 0..rows.len() {
                                 let (run, x) = (&mut room[row * pitch..][..columns.len()], &x[row * steps[0]..]);
-                                if stride == 2 && run.len() >= 4 && x.len() >= 2 * run.len() {
-                                    every_other(run, x);
-                                } else {
-                                    run.iter_mut().enumerate().for_each(|(i, to)| *to = x[i * stride]);
-                                }
+                                run.iter_mut().enumerate().for_each(|(i, to)| *to = x[i * stride]);
                             }
                         }
                     }
@@ -264,20 +262,26 @@ vectorized! {
     }
 }
 
-/// The last vector overlaps the one before it, so short rows have no scalar tail.
+/// As [`rows::copy_rows`], of the first of each pair, for rows of `N` or more. The last vector overlaps the one before it.
 #[inline(always)]
-fn every_other<F: Lane>(to: &mut [F], from: &[F]) {
-    #[inline(always)]
-    fn vectors<F: Lane, const N: usize>(to: &mut [F], from: &[F]) {
-        let (last, mut at) = (to.len() - N, 0);
-        loop {
-            let pairs: [[F; 2]; N] = *from[2 * at..].as_chunks().0.first_chunk().expect("there is a pair for each");
-            to[at..][..N].copy_from_slice(&pairs.map(|[first, _]| first));
-            if at == last {
-                return;
-            }
-            at = last.min(at + N);
+fn every_other<F: Lane, const N: usize>(to: &mut [F], from: &[F], steps: [usize; 2], [rows, len]: [usize; 2]) {
+    let (mut from, last) =
+        (from[..(rows - 1) * steps[0] + 2 * len].as_ptr(), len.checked_sub(N).expect("a row has a vector"));
+    let mut to = to[..(rows - 1) * steps[1] + len].as_mut_ptr();
+    for _ in 0..rows {
+        // SAFETY: both slices hold all the rows.
+        let vector = |at: usize| unsafe {
+            let pairs = from.cast::<[F; 2]>().add(at).cast::<[[F; 2]; N]>().read();
+            to.add(at).cast::<[F; N]>().write(pairs.map(|[first, _]| first));
+        };
+        let mut at = 0;
+        while at < last {
+            vector(at);
+            at = at.wrapping_add(N);
+            // Keeps the loop vectoriser from gathering across vectors that are whole already.
+            std::hint::black_box(());
         }
+        vector(last);
+        (from, to) = (from.wrapping_add(steps[0]), to.wrapping_add(steps[1]));
     }
-    if to.len() >= 8 { vectors::<F, 8>(to, from) } else { vectors::<F, 4>(to, from) }
 }

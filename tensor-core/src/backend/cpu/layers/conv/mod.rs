@@ -2,21 +2,20 @@
 //!
 //! Groups with many filters are matrix products, in `tiled`. Those with few, depthwise ones among them, have loops of
 //! their own in `direct`, and 3 by 3 kernels take fewer products in `winograd`.
-//! The input's gradient is a convolution too, for each phase of the stride.
+//! The input's gradient, in `transposed`, is made of convolutions too.
 
 mod blocks;
 mod direct;
 mod tiled;
+mod transposed;
 mod winograd;
 
 use super::stage::{Slide, common_divisor};
 use super::{Lane, rows};
 use crate::backend::Array;
-use crate::backend::cpu::copy::flipped;
 use crate::backend::cpu::threads;
 use crate::dtype::{DType, Element, Table, table};
 use crate::error::Result;
-use crate::layout::Layout;
 
 /// The most filters of a group that takes the direct loops.
 const FEW_FILTERS: usize = 4;
@@ -48,7 +47,7 @@ pub struct Kernels {
 
 pub static KERNELS: Table<Kernels> = table!(Float, |T| Kernels {
     forward: |geometry, x, weight, bias| forward::<<T as Element>::Compute>(Job::new(geometry), x, weight, bias),
-    input_gradient: |geometry, weight, grad| input_gradient(geometry, weight, grad, forward::<<T as Element>::Compute>),
+    input_gradient: transposed::input_gradient::<<T as Element>::Compute>,
     weight_gradient: weight_gradient::<<T as Element>::Compute>
 });
 
@@ -127,8 +126,6 @@ impl Job {
     }
 }
 
-type Forward = fn(Job, &Array, &Array, Option<&Array>) -> Result<Array>;
-
 fn forward<F: Lane>(job: Job, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
     let shape = job.output();
     if shape.contains(&0) || job.channels == 0 {
@@ -144,56 +141,6 @@ fn forward<F: Lane>(job: Job, x: &Array, weight: &Array, bias: Option<&Array>) -
     }
     let run = if job.filters <= FEW_FILTERS { direct::forward::<F> } else { tiled::forward::<F> };
     run(&job.merged(), x.data(), weight.data(), bias.as_ref().map(Array::data))?.reshape(&shape)
-}
-
-/// The positions of the input that lie a stride apart are reached by the same taps. Their gradient is the convolution of
-/// the result's with those taps reversed, from filters to channels.
-fn input_gradient(geometry: &Geometry, weight: &Array, grad: &Array, forward: Forward) -> Result<Array> {
-    /// The first tap and the first position of each phase, and how its windows slide over the result's gradient.
-    fn phases(slide: Slide) -> impl Iterator<Item = (usize, usize, Slide)> + Clone {
-        let ([period, dilation], stride) = (slide.period(), slide.stride as i128);
-        (0..period.min(slide.taps)).filter_map(move |tap| {
-            let reach = (tap * slide.dilation) as i128 - slide.padding as i128;
-            let (first, taps) = (reach.rem_euclid(stride) as usize, (slide.taps - tap).div_ceil(period));
-            let count = slide.size.saturating_sub(first).div_ceil(slide.stride);
-            let padding = ((taps - 1) * dilation) as isize + reach.div_euclid(stride) as isize;
-            (count > 0).then_some((tap, first, Slide { size: slide.count, count, taps, stride: 1, dilation, padding }))
-        })
-    }
-    let job @ Job { groups, channels, filters, slides: [down, across], .. } = Job::new(geometry);
-    if weight.numel() == 0 || geometry.input.contains(&0) {
-        return Array::zeros(grad.kind(), &geometry.input);
-    }
-    let (weight, grad) = (weight.reshape(&[groups, filters, channels, down.taps, across.taps])?, grad.contiguous()?);
-    if job.slides.iter().all(|s| (s.taps, s.dilation, s.padding, s.size) == (s.stride, 1, 0, s.count * s.stride)) {
-        // The windows tile the image, so each tap of each channel is a filter of one pointwise convolution.
-        let slides = job.slides.map(|slide| Slide { size: slide.count, taps: 1, stride: 1, ..slide });
-        let weight = weight.reshape(&[groups, filters, channels * job.taps()])?.transposed();
-        let parts =
-            forward(Job { channels: filters, filters: channels * job.taps(), slides, ..job }, &grad, &weight, None)?;
-        let parts =
-            parts.reshape(&[job.samples * groups * channels, down.taps, across.taps, down.count, across.count])?;
-        return parts.view(parts.layout().permute(&[0, 3, 1, 4, 2])).contiguous()?.reshape(&geometry.input);
-    }
-    let (whole, mut parts) = (Layout::contiguous(&geometry.input)?, Vec::new());
-    for (y, x) in phases(down).flat_map(|y| phases(across).map(move |x| (y, x))) {
-        let taps =
-            weight.layout().slice(3, y.0, y.2.taps, down.period()[0]).slice(4, x.0, x.2.taps, across.period()[0]);
-        let taps = flipped(&weight.view(taps.permute(&[0, 2, 1, 3, 4])), &[3, 4])?;
-        let part =
-            forward(Job { channels: filters, filters: channels, slides: [y.2, x.2], ..job }, &grad, &taps, None)?;
-        if geometry.stride == [1, 1] {
-            return Ok(part);
-        }
-        parts.push((whole.slice(2, y.1, y.2.count, down.stride).slice(3, x.1, x.2.count, across.stride), part));
-    }
-    let is_covered = parts.iter().map(|(_, part)| part.numel()).sum::<usize>() == whole.numel();
-    // SAFETY: the result is new, and no two phases share a position. Those that no phase has are zeroed.
-    unsafe {
-        let (kind, shape) = (grad.kind(), &geometry.input);
-        let result = if is_covered { Array::uninit(kind, shape) } else { Array::zeros(kind, shape) }?;
-        result.write_together(&mut parts.iter().map(|(region, part)| (region.clone(), part))).map(|()| result)
-    }
 }
 
 /// As in any matrix product, the order of the sum depends on the shapes and the thread count alone.
