@@ -65,16 +65,27 @@ fn scan<T: Running>(
         let mut totals = filled(T::Total::default(), inner)?;
         let (a, b) = (&a[first * plane..], &b[first * plane..]);
         if inner == 1 {
-            // Each step waits for the one before, so two rows go side by side. A last one is taken twice.
+            // Each step waits for the one before, so two rows go side by side.
             for (to, (a, b)) in part.chunks_mut(2 * len).zip(a.chunks(2 * len).zip(b.chunks(2 * len))) {
-                let (a, b, rows) = (&a[..to.len()], &b[..to.len()], [0, to.len() - len]);
-                let mut totals = rows.map(|row| open(convert(b[row + place(0)])));
-                (to[place(0)], to[rows[1] + place(0)]) = (convert(totals[0]), convert(totals[1]));
+                let (to, other) = to.split_at_mut(len);
+                let ((a, other_a), (b, other_b)) = (a.split_at(len), b.split_at(len));
+                let mut total = open(convert(b[place(0)]));
+                to[place(0)] = convert(total);
+                let mut advance = |at: usize| {
+                    total = step(total, convert(a[at]), convert(b[at]));
+                    to[at] = convert(total);
+                };
+                if other.is_empty() {
+                    (1..len).map(place).for_each(advance);
+                    continue;
+                }
+                let (other, a, b) = (&mut other[..len], &other_a[..len], &other_b[..len]);
+                let mut total = open(convert(b[place(0)]));
+                other[place(0)] = convert(total);
                 for at in (1..len).map(place) {
-                    for (total, row) in totals.iter_mut().zip(rows) {
-                        *total = step(*total, convert(a[row + at]), convert(b[row + at]));
-                        to[row + at] = convert(*total);
-                    }
+                    advance(at);
+                    total = step(total, convert(a[at]), convert(b[at]));
+                    other[at] = convert(total);
                 }
             }
             return Ok(());

@@ -94,7 +94,7 @@ fn meet<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2
     let (Split { len: size, inner, .. }, len) = (Split::at(target.shape(), axis), source.shape()[axis]);
     let (index, source) = (index.data::<i64>(), source.data::<T>());
     let all = target.data_mut::<T>().expect("the target is unshared");
-    threads::for_parts(all, size * inner, GRAIN, &|first, part| {
+    threads::for_parts(all, size * inner, size * inner * GRAIN.div_ceil((len * inner).max(1)), &|first, part| {
         for (plane, to) in (first..).zip(part.chunks_mut(size * inner)) {
             let (index, source) = (&index[plane * len * inner..][..len * inner], &source[plane * len * inner..]);
             if inner == 1 {
@@ -118,11 +118,11 @@ fn meet<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2
 fn meet_along<T: Ordered, const GREATEST: bool>(to: &mut [T], index: &[i64], source: &[T]) {
     for (&at, &new) in index.iter().zip(source) {
         let old = &mut to[at as usize];
-        // An extreme soon stops changing, so this one test is predicted.
-        if if GREATEST { new < *old } else { *old < new } {
-            continue;
+        // An extreme soon stops changing, so the first test is predicted.
+        let is_behind = if GREATEST { new < *old } else { *old < new };
+        if !is_behind && beats(new, *old, GREATEST) {
+            *old = new;
         }
-        *old = std::hint::select_unpredictable(beats(new, *old, GREATEST), new, *old);
     }
 }
 
