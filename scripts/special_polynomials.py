@@ -66,7 +66,9 @@ def fitted(
     terms_of = [f"{'-' if w < 0 else '+'} {abs(float(w))!r}" for w in weights]
     # Only one product of each line waits for the line before. The last, where rounding matters most, is Horner's.
     for start in range(1, terms - PER_LINE, PER_LINE):
-        lines.append(f"let p = p * cube + (({float(weights[start])!r} * t {terms_of[start + 1]}) * t {terms_of[start + 2]});")
+        lines.append(
+            f"let p = p * cube + (({float(weights[start])!r} * t {terms_of[start + 1]}) * t {terms_of[start + 2]});"
+        )
     lines.append("((p * t {}) * t {}) * t {}".format(*terms_of[-PER_LINE:]))
     body = "".join(f"        {line}\n" for line in lines)
     return f"    /// {doc}, for `x` from {span[0]} to {span[1]}.\n    pub fn {name}<T: Float>(x: T) -> T {{\n{body}    }}\n"

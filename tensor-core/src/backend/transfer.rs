@@ -5,7 +5,9 @@ use super::{Array, Device};
 use crate::dtype::{DType, Kind};
 use crate::error::{Error, Result};
 use crate::layout::{Dims, Layout};
-use std::mem::MaybeUninit;
+use rawzip::{FileReader, RangeReader};
+use std::io::Read;
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 impl Array {
@@ -61,35 +63,37 @@ impl Array {
         Ok(self.is_same_view(other) || self.shape() == other.shape() && self.host()?.bytes() == other.host()?.bytes())
     }
 
-    /// [`from_bytes_with`](Self::from_bytes_with) on several threads: `fill` is given each chunk's first byte and the chunk.
-    pub fn from_chunks_with<E: From<Error> + Send>(
+    /// Reads the elements from a range of a file, on several threads. `mend` may reorder the bytes of each.
+    pub fn from_file<E: From<Error> + From<std::io::Error> + Send>(
         kind: &'static Kind,
         shape: &[usize],
-        fill: impl Fn(usize, &mut [u8]) -> Result<(), E> + Sync,
+        (file, range): (&FileReader, Range<u64>),
+        mend: &(dyn Fn(&mut [u8]) + Sync),
     ) -> Result<Array, E> {
-        /// A multiple of every element's size, which stays in the cache from being zeroed to being filled.
+        /// A multiple of every element's size.
         const CHUNK: usize = 256 << 10;
-        // SAFETY: each chunk is zeroed and then filled. Any bytes are valid elements, once bools are set right.
-        let array = unsafe { Array::uninit(kind, shape) }?;
-        // SAFETY: the array is new and contiguous.
-        let all = unsafe { std::slice::from_raw_parts_mut(array.as_mut_ptr().cast(), array.numel() * kind.size) };
+        // SAFETY: the array is new and contiguous, and is given out only once it is filled. Any bytes are valid elements,
+        // once bools are set right. The reader hands them to the system, which only writes, so they need no zeroing.
+        let (array, all) = unsafe {
+            let array = Array::uninit(kind, shape)?;
+            let all = std::slice::from_raw_parts_mut(array.as_mut_ptr(), array.numel() * kind.size);
+            (array, all)
+        };
         let failure = Mutex::new(None);
-        threads::for_parts(all, CHUNK, CHUNK, &|first, part: &mut [MaybeUninit<u8>]| {
+        threads::for_parts(all, CHUNK, CHUNK, &|first, part| {
             for (chunk, index) in part.chunks_mut(CHUNK).zip(first..) {
-                // SAFETY: the chunk is initialised before it is read.
-                let chunk = unsafe {
-                    chunk.as_mut_ptr().write_bytes(0, chunk.len());
-                    chunk.assume_init_mut()
-                };
-                if let Err(error) = fill(index * CHUNK, chunk) {
+                if let Err(error) =
+                    RangeReader::new(file, range.start + (index * CHUNK) as u64..range.end).read_exact(chunk)
+                {
                     *failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
                     return;
                 }
+                mend(chunk);
                 if kind.dtype == DType::Bool {
                     chunk.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
                 }
             }
         });
-        failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(array), Err)
+        failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(array), |error| Err(error.into()))
     }
 }

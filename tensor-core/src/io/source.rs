@@ -92,13 +92,12 @@ impl Source {
         big_endian: bool,
         range: Range<u64>,
     ) -> Outcome<AnyTensor> {
-        let array = Array::from_chunks_with(Kind::of(dtype), shape, |at, bytes| -> Outcome<()> {
-            self.range(range.start + at as u64..range.end).read_exact(bytes)?;
+        let mend = |bytes: &mut [u8]| {
             if big_endian != cfg!(target_endian = "big") {
                 swap_byte_order(bytes, dtype);
             }
-            Ok(())
-        });
+        };
+        let array: Outcome<Array> = Array::from_file(Kind::of(dtype), shape, (&self.file, range), &mend);
         Ok(AnyTensor { raw: array?.into() })
     }
 }
