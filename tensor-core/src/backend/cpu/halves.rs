@@ -18,6 +18,7 @@ macro_rules! conversion {
 
         impl Body for $name {
             #[inline(always)]
+            #[allow(unused_mut, reason = "a target may have no instructions for it")]
             unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
                 // SAFETY: there are two operands of `len` elements, each vector ends within them, and the
                 // CPU has the level `I`.
