@@ -173,8 +173,8 @@ impl<const TERMS: usize> Vectorized for Interleave<TERMS> {
     #[inline(always)]
     fn run<I: Isa>(self) {
         let Pack { rows, cols, width, from, to } = self.0;
-        for (panel, (first, len)) in steps(cols, width).enumerate() {
-            for (row, count) in steps(rows, TERMS) {
+        for (row, count) in steps(rows, TERMS) {
+            for (panel, (first, len)) in steps(cols, width).enumerate() {
                 let (start, to) = (from.at::<u16>(row, first), to.at::<[u16; TERMS]>(row / TERMS, panel));
                 // SAFETY: the invariant of `Interleave`.
                 unsafe {
