@@ -182,36 +182,45 @@ impl<F: Lane> Stage<F> {
         (band.count[0] - 1) * self.pitch + band.count[1]
     }
 
+    /// Nothing overwrites the padding, so it is written only where it is new.
+    fn move_to(&mut self, first: [usize; 2]) {
+        let (mut is_stale, [down, across]) = (self.first.replace(first).is_none(), self.lines);
+        for (phase, inside) in self.inside[1].iter_mut().enumerate() {
+            let now = self.slides[1].inside(first[1], phase, across.len);
+            is_stale |= inside.0 != now.0;
+            *inside = now;
+        }
+        for phase in 0..down.phases {
+            let (now, start) = self.slides[0].inside(first[0], phase, down.len);
+            let (before, _) = std::mem::replace(&mut self.inside[0][phase], (now.clone(), start));
+            if !is_stale {
+                self.pad_rows(phase, before.start..now.start.min(before.end));
+                self.pad_rows(phase, now.end.max(before.start)..before.end);
+            }
+        }
+        if is_stale {
+            self.room.fill(self.padding);
+        }
+    }
+
+    /// Pads some rows of one phase down, in each phase across of each plane.
+    fn pad_rows(&mut self, phase: usize, rows: Range<usize>) {
+        let [down, across] = self.lines;
+        if rows.is_empty() {
+            return;
+        }
+        for plane in self.room.chunks_exact_mut(self.plane) {
+            for part in plane.chunks_exact_mut(down.len * self.pitch).skip(phase * across.phases).take(across.phases) {
+                part[rows.start * self.pitch..rows.end * self.pitch].fill(self.padding);
+            }
+        }
+    }
+
     /// Stages a band of `count` planes of `x`, from plane `from` on, as those from `to` on.
     #[inline(never)]
     pub fn load(&mut self, x: &[F], band: Band, from: usize, to: usize, count: usize) {
         if self.first != Some(band.first) {
-            // Nothing overwrites the padding, so it is written only where it is new.
-            let (mut is_stale, [down, across]) = (self.first.is_none(), self.lines);
-            for (phase, inside) in self.inside[1].iter_mut().enumerate() {
-                let now = self.slides[1].inside(band.first[1], phase, across.len);
-                is_stale |= std::mem::replace(inside, now).0 != inside.0;
-            }
-            for (phase, inside) in self.inside[0].iter_mut().enumerate() {
-                let before = std::mem::replace(inside, self.slides[0].inside(band.first[0], phase, down.len)).0;
-                let (above, below) =
-                    (before.start..inside.0.start.min(before.end), inside.0.end.max(before.start)..before.end);
-                for rows in [above, below].into_iter().filter(|rows| !is_stale && !rows.is_empty()) {
-                    for plane in self.room.chunks_exact_mut(self.plane) {
-                        for part in plane
-                            .chunks_exact_mut(down.len * self.pitch)
-                            .skip(phase * across.phases)
-                            .take(across.phases)
-                        {
-                            part[rows.start * self.pitch..rows.end * self.pitch].fill(self.padding);
-                        }
-                    }
-                }
-            }
-            if is_stale {
-                self.room.fill(self.padding);
-            }
-            self.first = Some(band.first);
+            self.move_to(band.first);
         }
         let image = self.slides[0].size * self.slides[1].size;
         let room = &mut self.room[to * self.plane..][..count * self.plane];

@@ -46,7 +46,7 @@ fn entry_step(len: usize) -> usize {
 
 /// A matrix of filters by channels for each entry.
 struct Transformed<F> {
-    all: Fresh<F>,
+    all: Scratch<F>,
     /// From one filter to the next, and from one entry to the next.
     steps: [usize; 2],
 }
@@ -55,16 +55,14 @@ impl<F: Lane> Transformed<F> {
     fn new(filters: usize, channels: usize) -> Result<Self> {
         let pitch = channels.next_multiple_of(MOST_LANES);
         let steps = [pitch, entry_step(filters * pitch)];
-        Ok(Transformed { all: Fresh::new(&[ENTRIES + 1, steps[1]])?, steps })
+        // SAFETY: only `matrix` reads it.
+        Ok(Transformed { all: unsafe { Scratch::unset(ENTRIES * steps[1]) }?, steps })
     }
 
     /// # Safety
     /// Nothing writes meanwhile, and only what has been written is read.
     unsafe fn matrix(&self, entry: usize, filter: usize) -> Matrix<'_, F> {
-        // SAFETY: the caller's; it lies within the array.
-        let all = unsafe { std::slice::from_raw_parts(self.all.start.get(), self.all.array.numel()) };
-        let first = &all[all.as_ptr().align_offset(64) + entry * self.steps[1]..];
-        Matrix::rows(&first[filter * self.steps[0]..], self.steps[0])
+        Matrix::rows(&self.all[entry * self.steps[1] + filter * self.steps[0]..], self.steps[0])
     }
 }
 
@@ -169,7 +167,8 @@ in_vectors! {
     /// Writes `filters` from the first `sizes[1]` channels of those in `weight`, which have `sizes[0]`.
     fn transform_filters<'a, F, V>(weight: &'a [F], sizes: [usize; 2], filters: Range<usize>, to: &'a Transformed<F>) {
         let (zero, half, mut last) = (Simd::<V>::splat(F::ZERO), Simd::splat(F::of(0.5)), [F::ZERO; 10 * MOST_LANES]);
-        let ([pitch, step], start) = (to.steps, to.all.start.get().align_offset(64));
+        let ([pitch, step], start) = (to.steps, to.all.part.cast::<F>());
+        assert!(sizes[1] <= pitch && filters.end * pitch <= step);
         for (i, filter) in filters.enumerate() {
             for at in (0..sizes[1]).step_by(V::LANES) {
                 let mut from = &weight[(i * sizes[0] + at) * 9..];
@@ -190,7 +189,7 @@ in_vectors! {
                     [a, b.times_plus(half, mean), b.times_plus(zero - half, mean), c]
                 });
                 // SAFETY: each filter is one caller's, and its rows have room for whole vectors.
-                let first = unsafe { to.all.start.get().add(start + filter * pitch + at) };
+                let first = unsafe { start.add(filter * pitch + at) };
                 for entry in 0..ENTRIES {
                     // SAFETY: as above.
                     let to = unsafe { std::slice::from_raw_parts_mut(first.add(entry * step).cast(), V::LANES) };
