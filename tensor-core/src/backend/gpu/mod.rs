@@ -25,6 +25,8 @@ mod driver;
 pub mod faults;
 mod formula;
 mod index;
+#[cfg(feature = "cuda")]
+mod loader;
 mod map;
 mod matmul;
 mod memory;
