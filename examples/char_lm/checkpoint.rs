@@ -5,7 +5,7 @@ use clap::Parser;
 use std::path::Path;
 use tensor_core::{Generator, io, prelude::*};
 
-pub fn save(path: &Path, run: &Run) -> Result<()> {
+pub fn save<T: Float>(path: &Path, run: &Run<T>) -> Result<()> {
     let mut file = TensorMap::new();
     for (prefix, state) in [("model", run.model.state_dict()), ("optimizer", run.optimizer.state_dict())] {
         file.extend(state.into_iter().map(|(name, tensor)| (format!("{prefix}.{name}"), tensor)));
@@ -17,11 +17,16 @@ pub fn save(path: &Path, run: &Run) -> Result<()> {
     Ok(io::save(path, &file)?)
 }
 
-pub fn resume(path: &Path, text: &Path) -> Result<Run> {
+/// The settings come first, since they name the dtype of the run.
+pub fn open(path: &Path) -> Result<(Settings, TensorMap)> {
     let file = io::load(path)?;
     let flags = file.metadata().get("settings").ok_or("it is not a checkpoint of this example")?;
     let settings = Settings::try_parse_from(["char_lm"].into_iter().chain(flags.split(' ')))
         .map_err(|_| format!("its settings are damaged: {flags}"))?;
+    Ok((settings, file))
+}
+
+pub fn resume<T: Float>(settings: Settings, file: TensorMap, text: &Path) -> Result<Run<T>> {
     let mut run = Run::new(settings, text)?;
     if file.get::<u32>("text_checksum")?.try_item()? != run.corpus.checksum {
         return Err(format!("it was trained on another text than {}", text.display()).into());

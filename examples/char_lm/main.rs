@@ -8,6 +8,8 @@ mod cli;
 mod corpus;
 #[path = "../common/device.rs"]
 mod device;
+#[path = "../common/dtype.rs"]
+mod dtype;
 mod model;
 #[path = "../common/number.rs"]
 mod number;
@@ -22,7 +24,7 @@ use corpus::Corpus;
 use model::{Kind, Model};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use tensor_core::{Generator, optim, prelude::*};
+use tensor_core::{DType, Generator, optim, prelude::*, with_dtype};
 
 /// Trains a model to predict the next character of a text, and prints what it writes as it learns.
 #[derive(Parser)]
@@ -63,6 +65,9 @@ struct Settings {
     /// The architecture
     #[arg(long, default_value = "lstm")]
     model: Kind,
+    /// The dtype of the weights and of the work: f32, bf16, f16 or f64
+    #[arg(long, default_value = "f32", value_parser = dtype::float)]
+    dtype: DType,
     /// Features for each character
     #[arg(long, default_value_t = 128, value_parser = value_parser!(u16).range(1..))]
     width: u16,
@@ -95,27 +100,27 @@ struct Settings {
 impl Settings {
     /// The flags that parse to these settings.
     fn to_flags(&self) -> String {
-        let Settings { model, width, layers, heads, context, batch, steps, rate, dropout, seed } = self;
+        let Settings { model, dtype, width, layers, heads, context, batch, steps, rate, dropout, seed } = self;
         let model = format!("{model:?}").to_lowercase();
         format!(
-            "--model={model} --width={width} --layers={layers} --heads={heads} --context={context} --batch={batch} \
-             --steps={steps} --rate={rate} --dropout={dropout} --seed={seed}"
+            "--model={model} --dtype={dtype} --width={width} --layers={layers} --heads={heads} --context={context} \
+             --batch={batch} --steps={steps} --rate={rate} --dropout={dropout} --seed={seed}"
         )
     }
 }
 
 /// The state of training, beside the thread's random generator.
-struct Run {
+struct Run<T> {
     settings: Settings,
     corpus: Corpus,
-    model: Model,
+    model: Model<T>,
     optimizer: optim::AdamW,
     /// One for each step so far.
     losses: Vec<f32>,
 }
 
-impl Run {
-    fn new(settings: Settings, text: &Path) -> Result<Run> {
+impl<T: Float> Run<T> {
+    fn new(settings: Settings, text: &Path) -> Result<Run<T>> {
         if settings.model == Kind::Transformer && !settings.width.is_multiple_of(settings.heads) {
             return Err(format!("--width {} must be a multiple of --heads {}", settings.width, settings.heads).into());
         }
@@ -171,25 +176,32 @@ impl Run {
 
 fn main() -> std::process::ExitCode {
     let arguments = Arguments::parse();
-    cli::exit(arguments.on.device.scope(|| train(&arguments)))
+    cli::exit(arguments.on.device.scope(|| start(&arguments)))
 }
 
-fn train(arguments: &Arguments) -> Result<()> {
-    let mut run = match &arguments.checkpoint {
-        Some(path) if arguments.resume => checkpoint::resume(path, &arguments.text)
-            .map_err(|error| format!("can't resume from {}: {error}", path.display()))?,
-        Some(path) if path.exists() => {
-            return Err(
-                format!("{} exists; add --resume to go on from it, or name another file", path.display()).into()
-            );
+fn start(arguments: &Arguments) -> Result<()> {
+    let Arguments { settings, text, .. } = arguments;
+    match &arguments.checkpoint {
+        Some(path) if arguments.resume => {
+            let failed = |error| format!("can't resume from {}: {error}", path.display());
+            let (settings, file) = checkpoint::open(path).map_err(failed)?;
+            with_dtype!(settings.dtype, |T: Float| {
+                train::<T>(checkpoint::resume(settings, file, text).map_err(failed)?, arguments)
+            })?
         }
-        _ => Run::new(arguments.settings.clone(), &arguments.text)?,
-    };
+        Some(path) if path.exists() => {
+            Err(format!("{} exists; add --resume to go on from it, or name another file", path.display()).into())
+        }
+        _ => with_dtype!(settings.dtype, |T: Float| train::<T>(Run::new(settings.clone(), text)?, arguments))?,
+    }
+}
+
+fn train<T: Float>(mut run: Run<T>, arguments: &Arguments) -> Result<()> {
     let prompt = match &arguments.prompt {
         Some(text) => corpus::encode(&run.corpus.alphabet, text).map_err(|error| format!("--prompt: {error}"))?,
         None => run.corpus.held_out(1).slice((0, ..8)).to_vec(),
     };
-    let save = |run: &Run| arguments.checkpoint.as_ref().map_or(Ok(()), |path| checkpoint::save(path, run));
+    let save = |run: &Run<T>| arguments.checkpoint.as_ref().map_or(Ok(()), |path| checkpoint::save(path, run));
     if !arguments.resume {
         // A path that can't be written should fail now, and not after minutes of training.
         save(&run)?;

@@ -10,22 +10,22 @@ pub enum Kind {
 }
 
 #[derive(Module)]
-pub struct Model {
-    characters: nn::Embedding<f32>,
-    body: Body,
+pub struct Model<T> {
+    characters: nn::Embedding<T>,
+    body: Body<T>,
     dropout: nn::Dropout,
-    output: nn::Linear<f32>,
+    output: nn::Linear<T>,
 }
 
 #[derive(Module)]
 #[expect(clippy::large_enum_variant, reason = "a run has only one")]
-enum Body {
-    Lstm(nn::Lstm<f32>),
-    Transformer { positions: nn::Embedding<f32>, encoder: nn::TransformerEncoder<f32>, norm: nn::LayerNorm<f32> },
+enum Body<T> {
+    Lstm(nn::Lstm<T>),
+    Transformer { positions: nn::Embedding<T>, encoder: nn::TransformerEncoder<T>, norm: nn::LayerNorm<T> },
 }
 
-impl Model {
-    pub fn new(settings: &Settings, alphabet: usize) -> Model {
+impl<T: Float> Model<T> {
+    pub fn new(settings: &Settings, alphabet: usize) -> Model<T> {
         let (width, layers) = (usize::from(settings.width), usize::from(settings.layers));
         let body = match settings.model {
             Kind::Lstm => Body::Lstm(nn::Lstm::builder(width, width).layers(layers).build()),
@@ -48,7 +48,8 @@ impl Model {
         }
     }
 
-    /// From `[batch, length]` characters to `[batch, length, alphabet]` scores of the one after each.
+    /// From `[batch, length]` characters to `[batch, length, alphabet]` scores of the one after each. They are f32, so
+    /// that the loss keeps its digits.
     pub fn forward(&self, ids: &Tensor<i64>) -> Tensor<f32> {
         let x = self.characters.forward(ids);
         let x = match &self.body {
@@ -58,7 +59,7 @@ impl Model {
                 norm.forward(&encoder.forward(&x, &nn::Masks::causal()))
             }
         };
-        self.output.forward(&self.dropout.forward(&x))
+        self.output.forward(&self.dropout.forward(&x)).float()
     }
 
     /// The mean loss of predicting each character of the windows from those before it, in nats.

@@ -6,6 +6,8 @@
 mod cli;
 #[path = "../common/device.rs"]
 mod device;
+#[path = "../common/dtype.rs"]
+mod dtype;
 #[allow(dead_code, reason = "this model has no tokenizer")]
 #[path = "../common/hub.rs"]
 mod hub;
@@ -17,14 +19,13 @@ mod resnet;
 
 use clap::Parser;
 use cli::Result;
-use hub::Precision;
 use picture::Preparation;
 use pretrained::Config;
 use resnet::ResNet;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use tensor_core::prelude::*;
+use tensor_core::{DType, prelude::*, with_dtype};
 
 /// timm's ImageNet checkpoints don't name their classes. This model's settings do, in the same order.
 const NAMES_FROM: &str = "microsoft/resnet-50";
@@ -43,9 +44,9 @@ struct Arguments {
     /// A file with the name of a class on each line [default: the model's own, or ImageNet's]
     #[arg(long)]
     labels: Option<PathBuf>,
-    /// The dtype of the weights and of the work
-    #[arg(long, default_value = "f32")]
-    dtype: Precision,
+    /// The dtype of the weights and of the work: f32, bf16, f16 or f64
+    #[arg(long, default_value = "f32", value_parser = dtype::float)]
+    dtype: DType,
     /// How many classes to print
     #[arg(long, default_value = "5")]
     top: NonZeroUsize,
@@ -55,12 +56,7 @@ struct Arguments {
 
 fn main() -> std::process::ExitCode {
     let arguments = Arguments::parse();
-    cli::exit(arguments.on.device.scope(|| match arguments.dtype {
-        Precision::F16 => run::<f16>(&arguments),
-        Precision::Bf16 => run::<bf16>(&arguments),
-        Precision::F32 => run::<f32>(&arguments),
-        Precision::F64 => run::<f64>(&arguments),
-    }))
+    cli::exit(arguments.on.device.scope(|| with_dtype!(arguments.dtype, |T: Float| run::<T>(&arguments))?))
 }
 
 fn run<T: Float>(arguments: &Arguments) -> Result<()> {

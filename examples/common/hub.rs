@@ -14,19 +14,6 @@ use ureq::tls::{RootCerts, TlsConfig};
 
 const FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
 
-/// The dtypes that a model can run in.
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Precision {
-    #[value(alias = "float16")]
-    F16,
-    #[value(alias = "bfloat16")]
-    Bf16,
-    #[value(alias = "float32")]
-    F32,
-    #[value(alias = "float64")]
-    F64,
-}
-
 /// [`folder_with`] the files of a language model.
 pub fn folder(model: &str) -> Result<PathBuf> {
     folder_with(model, &FILES)

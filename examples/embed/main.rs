@@ -7,6 +7,8 @@ mod bert;
 mod cli;
 #[path = "../common/device.rs"]
 mod device;
+#[path = "../common/dtype.rs"]
+mod dtype;
 #[path = "../common/hub.rs"]
 mod hub;
 #[path = "../common/pretrained.rs"]
@@ -15,12 +17,11 @@ mod pretrained;
 use bert::Bert;
 use clap::Parser;
 use cli::Result;
-use hub::Precision;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
-use tensor_core::{io, prelude::*};
+use tensor_core::{DType, io, prelude::*, with_dtype};
 use tokenizers::{Tokenizer, TruncationParams};
 
 const DEMO: [&str; 4] = [
@@ -44,9 +45,9 @@ struct Arguments {
     /// A name on Hugging Face, or a folder with config.json, tokenizer.json and model.safetensors
     #[arg(long, default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     model: String,
-    /// The dtype of the weights and of the work
-    #[arg(long, default_value = "f32")]
-    dtype: Precision,
+    /// The dtype of the weights and of the work: f32, bf16, f16 or f64
+    #[arg(long, default_value = "f32", value_parser = dtype::float)]
+    dtype: DType,
     /// Cut a longer sentence to this many tokens
     #[arg(long, default_value_t = 256, value_parser = clap::value_parser!(u16).range(3..))]
     max_tokens: u16,
@@ -62,12 +63,7 @@ struct Arguments {
 
 fn main() -> std::process::ExitCode {
     let arguments = Arguments::parse();
-    cli::exit(arguments.on.device.scope(|| match arguments.dtype {
-        Precision::F16 => run::<f16>(&arguments),
-        Precision::Bf16 => run::<bf16>(&arguments),
-        Precision::F32 => run::<f32>(&arguments),
-        Precision::F64 => run::<f64>(&arguments),
-    }))
+    cli::exit(arguments.on.device.scope(|| with_dtype!(arguments.dtype, |T: Float| run::<T>(&arguments))?))
 }
 
 fn run<T: Float>(arguments: &Arguments) -> Result<()> {

@@ -7,6 +7,8 @@ mod cli;
 mod dataset;
 #[path = "../common/device.rs"]
 mod device;
+#[path = "../common/dtype.rs"]
+mod dtype;
 #[path = "../common/number.rs"]
 mod number;
 #[path = "../common/report.rs"]
@@ -16,7 +18,7 @@ use clap::Parser;
 use cli::Result;
 use dataset::{CLASSES, Dataset, SIDE};
 use std::{num::NonZeroUsize, path::PathBuf};
-use tensor_core::{io, nn, optim, prelude::*};
+use tensor_core::{DType, io, nn, optim, prelude::*, with_dtype};
 
 /// Trains a convolutional network to tell ten kinds of clothes apart.
 #[derive(Parser)]
@@ -40,26 +42,29 @@ struct Arguments {
     /// Save the weights after each epoch, to a .safetensors or .npz file
     #[arg(long)]
     output: Option<PathBuf>,
+    /// The dtype of the weights and of the work: f32, bf16, f16 or f64
+    #[arg(long, default_value = "f32", value_parser = dtype::float)]
+    dtype: DType,
     #[command(flatten)]
     on: device::Flag,
 }
 
 #[derive(Module)]
-struct Stage {
-    conv: nn::Conv2d<f32>,
-    norm: nn::BatchNorm<f32>,
+struct Stage<T> {
+    conv: nn::Conv2d<T>,
+    norm: nn::BatchNorm<T>,
 }
 
 #[derive(Module)]
-struct Net {
-    stages: Vec<Stage>,
-    hidden: nn::Linear<f32>,
+struct Net<T> {
+    stages: Vec<Stage<T>>,
+    hidden: nn::Linear<T>,
     dropout: nn::Dropout,
-    output: nn::Linear<f32>,
+    output: nn::Linear<T>,
 }
 
-impl Net {
-    fn new() -> Net {
+impl<T: Float> Net<T> {
+    fn new() -> Net<T> {
         let stage = |inputs, outputs| Stage {
             conv: nn::Conv2d::builder(inputs, outputs, 3).padding(1).build(),
             norm: nn::BatchNorm::new(outputs),
@@ -73,26 +78,26 @@ impl Net {
         }
     }
 
-    /// From `[batch, 28, 28]` pixels to a score for each class.
+    /// From `[batch, 28, 28]` pixels to a score for each class, in f32 so that the loss keeps its digits.
     fn forward(&self, images: &Tensor<u8>) -> Tensor<f32> {
-        let mut x = images.unsqueeze(1).float() / 255;
+        let mut x = images.unsqueeze(1).cast::<T>() / 255;
         for stage in &self.stages {
             // Pooling first leaves the other two a quarter of the elements.
             x = stage.norm.forward(&nn::max_pool2d(&stage.conv.forward(&x), 2)).relu();
         }
-        self.output.forward(&self.dropout.forward(&self.hidden.forward(&x.flatten(1, -1)).relu()))
+        self.output.forward(&self.dropout.forward(&self.hidden.forward(&x.flatten(1, -1)).relu())).float()
     }
 }
 
 fn main() -> std::process::ExitCode {
     let arguments = Arguments::parse();
-    cli::exit(arguments.on.device.scope(|| run(&arguments)))
+    cli::exit(arguments.on.device.scope(|| with_dtype!(arguments.dtype, |T: Float| run::<T>(&arguments))?))
 }
 
-fn run(arguments: &Arguments) -> Result<()> {
+fn run<T: Float>(arguments: &Arguments) -> Result<()> {
     let (train, test) = (Dataset::read(&arguments.data, "train")?, Dataset::read(&arguments.data, "t10k")?);
     manual_seed(arguments.seed);
-    let mut net = Net::new();
+    let mut net = Net::<T>::new();
     let count = train.labels.numel();
     println!("{count} training images, {} test images, {} parameters", test.labels.numel(), net.parameter_count());
 
@@ -135,7 +140,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-fn classify(net: &Net, images: &Tensor<u8>) -> Tensor<i64> {
+fn classify<T: Float>(net: &Net<T>, images: &Tensor<u8>) -> Tensor<i64> {
     let classes: Vec<_> = images.split(250, 0).iter().map(|batch| no_grad(|| net.forward(batch)).argmax(-1)).collect();
     Tensor::cat(&classes, 0)
 }

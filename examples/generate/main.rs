@@ -6,6 +6,8 @@
 mod cli;
 #[path = "../common/device.rs"]
 mod device;
+#[path = "../common/dtype.rs"]
+mod dtype;
 mod gpt2;
 #[path = "../common/hub.rs"]
 mod hub;
@@ -19,11 +21,10 @@ mod sample;
 use clap::Parser;
 use cli::Result;
 use gpt2::Gpt2;
-use hub::Precision;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::time::Instant;
-use tensor_core::prelude::*;
+use tensor_core::{DType, prelude::*, with_dtype};
 
 /// Continues a text with a GPT-2 model, and prints each token as it comes.
 #[derive(Parser)]
@@ -35,9 +36,9 @@ struct Arguments {
     /// A name on Hugging Face, or a folder with config.json, tokenizer.json and model.safetensors
     #[arg(long, default_value = "distilbert/distilgpt2")]
     model: String,
-    /// The dtype of the weights and of the work
-    #[arg(long, default_value = "f32")]
-    dtype: Precision,
+    /// The dtype of the weights and of the work: f32, bf16, f16 or f64
+    #[arg(long, default_value = "f32", value_parser = dtype::float)]
+    dtype: DType,
     /// The most tokens to add
     #[arg(long, default_value = "32")]
     tokens: NonZeroUsize,
@@ -59,12 +60,7 @@ struct Arguments {
 
 fn main() -> std::process::ExitCode {
     let arguments = Arguments::parse();
-    cli::exit(arguments.on.device.scope(|| match arguments.dtype {
-        Precision::F16 => run::<f16>(&arguments),
-        Precision::Bf16 => run::<bf16>(&arguments),
-        Precision::F32 => run::<f32>(&arguments),
-        Precision::F64 => run::<f64>(&arguments),
-    }))
+    cli::exit(arguments.on.device.scope(|| with_dtype!(arguments.dtype, |T: Float| run::<T>(&arguments))?))
 }
 
 fn run<T: Float>(arguments: &Arguments) -> Result<()> {

@@ -7,6 +7,8 @@ mod audio;
 mod cli;
 #[path = "../common/device.rs"]
 mod device;
+#[path = "../common/dtype.rs"]
+mod dtype;
 #[allow(dead_code, reason = "this model has a file more than the others")]
 #[path = "../common/hub.rs"]
 mod hub;
@@ -19,11 +21,10 @@ mod whisper;
 use audio::Recording;
 use clap::Parser;
 use cli::Result;
-use hub::Precision;
 use search::Search;
 use std::io::Write;
 use std::path::PathBuf;
-use tensor_core::{io, prelude::*};
+use tensor_core::{DType, io, prelude::*, with_dtype};
 use whisper::Whisper;
 
 /// Prints what is said in a WAV file, a line for each 30 seconds.
@@ -38,9 +39,9 @@ struct Arguments {
     /// The spoken language, such as en or de [default: the likeliest in the first 30 seconds]
     #[arg(long)]
     language: Option<String>,
-    /// The dtype of the weights and of the work
-    #[arg(long, default_value = "f32")]
-    dtype: Precision,
+    /// The dtype of the weights and of the work: f32, bf16, f16 or f64
+    #[arg(long, default_value = "f32", value_parser = dtype::float)]
+    dtype: DType,
     /// Save the log-mel spectrogram, as "features", to a .safetensors, .npy or .npz file
     #[arg(long)]
     features: Option<PathBuf>,
@@ -50,12 +51,7 @@ struct Arguments {
 
 fn main() -> std::process::ExitCode {
     let arguments = Arguments::parse();
-    cli::exit(arguments.on.device.scope(|| match arguments.dtype {
-        Precision::F16 => run::<f16>(&arguments),
-        Precision::Bf16 => run::<bf16>(&arguments),
-        Precision::F32 => run::<f32>(&arguments),
-        Precision::F64 => run::<f64>(&arguments),
-    }))
+    cli::exit(arguments.on.device.scope(|| with_dtype!(arguments.dtype, |T: Float| run::<T>(&arguments))?))
 }
 
 fn run<T: Float>(arguments: &Arguments) -> Result<()> {
