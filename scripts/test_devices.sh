@@ -47,18 +47,7 @@ pocl() {
 }
 
 stand-in() {
-    local nvrtc=${NVRTC:-$(python3 -c 'import nvidia; print(nvidia.__path__[0])')/cu13/lib/libnvrtc.so.13}
-    local folder=$work/stand-in-$(cat tests/cuda/* | cksum | cut -d' ' -f1)
-    mkdir -p "$folder/kernels" "$folder/no-nvrtc"
-    cp tests/cuda/device.h "$folder"
-    local build=(g++ -std=c++17 -O2 -U_FORTIFY_SOURCE -Wall -Werror -shared -fPIC -DNVRTC="\"$nvrtc\""
-        -DFOLDER="\"$folder\"" tests/cuda/driver.cpp -Wl,-soname,libcuda.so)
-    "${build[@]}" -o "$folder/no-nvrtc/libcuda.so"
-    # The real NVRTC has the functions that the stand-in leaves alone.
-    "${build[@]}" -Wl,--no-as-needed "$nvrtc" -Wl,-rpath,"${nvrtc%/*}" -o "$folder/libcuda.so"
-    ln -sf libcuda.so "$folder/libnvrtc.so"
-    ln -sf libcuda.so "$folder/libcublas.so"
-    export TEST_DEVICE=cuda STAND_IN=$folder LD_LIBRARY_PATH=$folder:${nvrtc%/*} TENSOR_CORE_KERNEL_CACHE=$folder/cache
+    source scripts/stand_in.sh
     if [[ -v CONFORMANCE_DTYPES ]]; then short ::; else suites; fi
     # Exact blocks end at their guard pages.
     export STAND_IN_REVERSED=1 TENSOR_CORE_DEVICE_CACHE=0

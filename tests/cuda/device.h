@@ -1,9 +1,12 @@
-// What NVRTC gives a kernel, for g++. `driver.cpp` puts it before each text.
+// What NVRTC gives a kernel, for g++. `executor.cpp` puts it before each text.
+#define HOST_MODEL
 struct Dim { unsigned x, y, z; };
 extern "C" {
-extern Dim threadIdx, blockIdx, gridDim;
+extern Dim threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 void* host_address(const void* on_device);
+void host_addresses(void* fields, unsigned long bytes);
+char* shared_memory();
 #define ONE(name) float name##f(float); double name(double);
 #define TWO(name) float name##f(float, float); double name(double, double);
 ONE(sqrt) ONE(exp) ONE(exp2) ONE(expm1) ONE(log) ONE(log1p) ONE(log2) ONE(log10) ONE(sin) ONE(cos) ONE(tan) ONE(asin) ONE(acos)
@@ -14,6 +17,7 @@ double fma(double, double, double);
 }
 #define __global__
 #define __device__
+#define __launch_bounds__(...)
 #define __shared__ static
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
@@ -27,7 +31,13 @@ static inline unsigned atomicCAS(unsigned* at, unsigned expected, unsigned value
 }
 
 // A kernel's pointers become the host's as they are passed.
-template <class T> struct Passed { static T from(void* place) { return *(T*)place; } };
+template <class T> struct Passed {
+    static T from(void* place) {
+        T value = *(T*)place;
+        if (__is_class(T) && alignof(T) >= 8) host_addresses(&value, sizeof value);
+        return value;
+    }
+};
 template <class T> struct Passed<T*> { static T* from(void* place) { return (T*)host_address(*(T**)place); } };
 template <int... I> struct Indices {};
 template <class... A, int... I> void call_with(void (*kernel)(A...), void** places, Indices<I...>) {

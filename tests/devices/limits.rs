@@ -41,9 +41,9 @@ fn what_cuda_lacks_is_named() {
     };
     if part("nothing", &[]) {
         assert_unusable(gpu(), &["libcuda", "install"]);
-    } else if part("no-nvrtc", &[]) {
+    } else if part("no-nvrtc", &["libcuda.so", "libcuda.so.1"]) {
         assert_unusable(gpu(), &["libnvrtc", "install"]);
-    } else if part("no-cublas", &["libcuda.so", "libnvrtc.so"]) {
+    } else if part("no-cublas", &["libcuda.so", "libcuda.so.1", "libnvrtc.so", "libnvrtc.so.13"]) {
         let x = Tensor::<f32>::new([[1.0, 2.0]]).to(gpu());
         assert_eq!(x.matmul(x.t()).item(), 5.0);
     } else if is_apart(&[("STAND_IN_EMPTY", "1")]) {

@@ -43,8 +43,10 @@ pub struct Stats {
     pub memory: usize,
     /// The most bytes that they have held, since [`Device::reset_peak_memory`].
     pub peak_memory: usize,
-    /// The kernels that were queued.
+    /// The kernels that were queued. A call of a vendor's library counts as one.
     pub launches: usize,
+    /// What those have read and written, by the sizes of their operands.
+    pub bytes: usize,
     /// The times that the host waited for an answer.
     pub downloads: usize,
 }

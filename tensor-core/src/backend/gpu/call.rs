@@ -4,7 +4,7 @@
 //! functions derive them from arrays that the seam has checked.
 
 use super::disk::Entry;
-use super::driver::{Argument, GROUP, Handle};
+use super::driver::{Argument, Grid, Handle};
 use super::{Gpu, Memory, faults, lock, text};
 use crate::backend::{Array, Site};
 use crate::dtype::DType;
@@ -14,11 +14,8 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-/// More work than this is done in a loop, so that no driver meets a launch of 2^31 threads.
-const MOST_GROUPS: usize = 1 << 22;
-
 /// Below this, a kernel may add a few sizes or positions in 32 bits.
-const NEAR: usize = 1 << 30;
+const LIMIT_32_BIT: usize = 1 << 30;
 
 const FILES: [&str; 7] = [
     include_str!("kernels/index.c"),
@@ -64,6 +61,9 @@ pub enum Key {
     Written(Written),
     Map(SmallVec<[u64; 16]>),
     Rows(SmallVec<[u64; 16]>),
+    /// Any other family of kernels, and the numbers that decide the text and the options of one.
+    #[allow(dead_code)]
+    Other(&'static str, SmallVec<[u64; 16]>),
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +82,7 @@ pub struct Cache {
 }
 
 impl Gpu {
-    fn compiled(&self, key: (Key, bool), name: &str, write: &dyn Fn() -> String) -> Result<Compiled> {
+    fn compiled(&self, key: (Key, bool), name: &str, options: &[&str], write: &dyn Fn() -> String) -> Result<Compiled> {
         if let Some(&known) = lock(&self.kernels.by_key).get(&key) {
             return Ok(known);
         }
@@ -97,16 +97,18 @@ impl Gpu {
         };
         let name = format!("kernel_{}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
         let text = format!("#define NAME {name}\n#define INDEX u{}\n{text}", if key.1 { 64 } else { 32 });
+        // The options are part of what the caches go by.
+        let text = options.iter().map(|option| format!("// {option}\n")).collect::<String>() + &text;
         let entry = lock(&self.kernels.by_text).entry(text.clone()).or_default().clone();
         let mut built = lock(&entry);
-        let kernel = built.map_or_else(|| self.retrying(|| self.build(&name, &text)), Ok)?;
+        let kernel = built.map_or_else(|| self.retrying(|| self.build(&name, &text, options)), Ok)?;
         *built = Some(kernel);
         let compiled = Compiled { kernel, checks: own.contains("CLAIMS(") };
         lock(&self.kernels.by_key).insert(key, compiled);
         Ok(compiled)
     }
 
-    fn build(&self, name: &str, text: &str) -> Result<Handle> {
+    fn build(&self, name: &str, text: &str, options: &[&str]) -> Result<Handle> {
         let entry = Entry::new(&self.traits.compiler, text);
         // SAFETY: the entry has checked that the same compiler made these bytes.
         let stored =
@@ -114,7 +116,7 @@ impl Gpu {
         if let Some(kernel) = stored {
             return Ok(kernel);
         }
-        let (kernel, binary) = self.driver.compile(name, text, entry.is_some())?;
+        let (kernel, binary) = self.driver.compile(name, text, options, entry.is_some())?;
         _ = entry.map(|entry| entry.write(&binary));
         Ok(kernel)
     }
@@ -125,7 +127,9 @@ impl Gpu {
             arguments: SmallVec::new(),
             sizes: SmallVec::new(),
             written: SmallVec::new(),
-            is_far: self.is_far,
+            options: &[],
+            bytes: 0,
+            is_64_bit: self.always_64_bit,
         }
     }
 }
@@ -137,14 +141,18 @@ pub struct Call<'a> {
     /// Those that are indices, with their places.
     sizes: SmallVec<[(usize, usize); 32]>,
     written: SmallVec<[&'a Memory; 4]>,
+    options: &'a [&'a str],
+    /// The sizes of the operands, added up.
+    bytes: usize,
     /// Whether some size or position is too large for indices of 32 bits.
-    is_far: bool,
+    is_64_bit: bool,
 }
 
 impl<'a> Call<'a> {
     fn memory(&mut self, array: Option<&'a Array>) -> Option<&'a Memory> {
         let memory = array.map(|array| self.gpu.memory_of(array));
-        self.is_far |= array.is_some_and(|array| array.layout().end().max(array.numel()) >= NEAR);
+        self.is_64_bit |= array.is_some_and(|array| array.layout().end().max(array.numel()) >= LIMIT_32_BIT);
+        self.bytes += array.map_or(0, stored_bytes);
         self.arguments.push(Argument::Memory(memory.map_or(0, |memory| memory.handle)));
         memory
     }
@@ -159,6 +167,39 @@ impl<'a> Call<'a> {
     /// A pointer to the memory of an array that is read.
     pub fn pointer(&mut self, array: Option<&'a Array>) -> &mut Self {
         self.memory(array);
+        self
+    }
+
+    /// Moves the pointer that was just added to the first element of its array. Only CUDA has such pointers.
+    #[allow(dead_code)]
+    pub fn at_start(&mut self, array: impl Into<Option<&'a Array>>) -> &mut Self {
+        assert!(self.gpu.traits.architecture > 0, "OpenCL has no pointers into a buffer");
+        let Some(Argument::Memory(pointer)) = self.arguments.last_mut() else { unreachable!("it follows a pointer") };
+        *pointer += array.into().map_or(0, |array| array.layout().offset() * array.dtype().size());
+        self
+    }
+
+    /// Makes the arguments that `fields` adds one struct, which the kernel takes by value. Only CUDA can.
+    #[allow(dead_code)]
+    pub fn structure(&mut self, fields: impl FnOnce(&mut Self)) -> &mut Self {
+        let start = self.arguments.len();
+        self.arguments.push(Argument::Struct(0));
+        fields(self);
+        self.arguments[start] = Argument::Struct(self.arguments.len() - start - 1);
+        self
+    }
+
+    /// NVRTC's options for this kernel, such as `--gpu-architecture=sm_90a`. Each replaces the usual one of its name.
+    #[allow(dead_code)]
+    pub fn options(&mut self, options: &'a [&'a str]) -> &mut Self {
+        self.options = options;
+        self
+    }
+
+    /// Each is a `u32`, or the bits of an `i32` or an `f32`.
+    #[allow(dead_code)]
+    pub fn half_words(&mut self, halves: impl IntoIterator<Item = u32>) -> &mut Self {
+        self.arguments.extend(halves.into_iter().map(Argument::HalfWord));
         self
     }
 
@@ -183,21 +224,21 @@ impl<'a> Call<'a> {
     /// Each is an `ix`.
     pub fn sizes(&mut self, sizes: impl IntoIterator<Item = usize>) -> &mut Self {
         for size in sizes {
-            self.is_far |= size >= NEAR;
+            self.is_64_bit |= size >= LIMIT_32_BIT;
             self.sizes.push((self.arguments.len(), size));
             self.arguments.push(Argument::HalfWord(size as u32));
         }
         self
     }
 
-    /// Runs a kernel of `kernels/` that has work for this many threads.
-    pub fn run(&mut self, kernel: Written, threads: usize) -> Result<()> {
-        self.run_checking(kernel, threads, None)
+    /// Runs a kernel of `kernels/`, on a [`Grid`] or with work for a number of threads.
+    pub fn run(&mut self, kernel: Written, grid: impl Into<Grid>) -> Result<()> {
+        self.run_checking(kernel, grid, None)
     }
 
-    pub fn run_checking(&mut self, kernel: Written, threads: usize, site: Option<Site>) -> Result<()> {
+    pub fn run_checking(&mut self, kernel: Written, grid: impl Into<Grid>, site: Option<Site>) -> Result<()> {
         let has_f64 = self.gpu.traits.has_f64;
-        self.launch(Key::Written(kernel), kernel.name, &|| kernel.text(has_f64), threads, site)
+        self.launch(Key::Written(kernel), kernel.name, &|| kernel.text(has_f64), grid, site)
     }
 
     /// Without a `site`, errors in the data go unreported.
@@ -206,33 +247,49 @@ impl<'a> Call<'a> {
         key: Key,
         name: &str,
         write: &dyn Fn() -> String,
-        threads: usize,
+        grid: impl Into<Grid>,
+        site: Option<Site>,
+    ) -> Result<()> {
+        self.launch_on(key, name, write, grid.into(), site)
+    }
+
+    fn launch_on(
+        &mut self,
+        key: Key,
+        name: &str,
+        write: &dyn Fn() -> String,
+        grid: Grid,
         site: Option<Site>,
     ) -> Result<()> {
         needs_driver!();
-        if threads == 0 {
+        if grid.groups == 0 {
             return Ok(());
         }
-        let (gpu, is_far) = (self.gpu, self.is_far || threads >= NEAR);
-        let compiled = gpu.compiled((key, is_far), name, write)?;
-        if is_far {
+        let (gpu, is_64_bit) = (self.gpu, self.is_64_bit || grid.groups * grid.threads >= LIMIT_32_BIT);
+        let compiled = gpu.compiled((key, is_64_bit), name, self.options, write)?;
+        if is_64_bit {
             self.sizes.iter().for_each(|&(at, size)| self.arguments[at] = Argument::Word(size as u64));
         }
         let mut queue = |report: Handle, number: usize| {
             if compiled.checks {
                 self.arguments.extend([Argument::Memory(report), Argument::Word(number as u64)]);
             }
-            let groups = threads.div_ceil(GROUP).min(MOST_GROUPS);
             // SAFETY: see the top of this file.
-            gpu.retrying(|| unsafe { gpu.driver.launch(compiled.kernel, groups, &self.arguments) })
+            gpu.retrying(|| unsafe { gpu.driver.launch(compiled.kernel, grid, &self.arguments) })
         };
         match site.filter(|_| compiled.checks) {
             Some(site) => faults::watched(gpu, site, |report, number| queue(report.handle, number))?,
             None => queue(0, 0)?,
         }
-        gpu.launched(&self.written);
+        gpu.launched(&self.written, self.bytes);
         Ok(())
     }
+}
+
+/// The bytes of an array's elements, with those that a broadcast repeats counted once.
+fn stored_bytes(array: &Array) -> usize {
+    let axes = array.shape().iter().zip(array.layout().strides());
+    axes.fold(array.dtype().size(), |bytes, (&size, &stride)| bytes * if stride == 0 { size.min(1) } else { size })
 }
 
 impl Gpu {
@@ -244,8 +301,25 @@ impl Gpu {
         memory
     }
 
-    pub(super) fn launched(&self, written: &[&Memory]) {
+    /// Lets `work` queue a call of a vendor's library, which counts as one launch that moves these arrays. It is run
+    /// again if it finds no memory.
+    pub(super) fn library_call(
+        &self,
+        _library: &'static str,
+        read: &[&Array],
+        written: &[&Array],
+        work: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let operands = || read.iter().chain(written);
+        let memories: SmallVec<[&Memory; 8]> = operands().map(|array| self.memory_of(array)).collect();
+        self.retrying(work)?;
+        self.launched(&memories[read.len()..], operands().map(|array| stored_bytes(array)).sum());
+        Ok(())
+    }
+
+    fn launched(&self, written: &[&Memory], bytes: usize) {
         self.launches.fetch_add(1, Relaxed);
+        self.bytes.fetch_add(bytes, Relaxed);
         written.iter().for_each(|memory| faults::stamp(memory));
     }
 }

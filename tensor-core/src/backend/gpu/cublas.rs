@@ -20,13 +20,14 @@ const TYPES: [(DType, cudaDataType); 4] = [
 
 impl Cublas {
     /// For the current device. `None` if the library is missing or can't start: our own kernels then serve.
-    pub fn new() -> Option<Cublas> {
+    pub fn new(stream: usize) -> Option<Cublas> {
         // SAFETY: the library is asked for first, and the handle is the one that it made.
         unsafe {
             let handle = sys::is_culib_present().then(cudarc::cublas::result::create_handle)?.ok()?;
             // Half types are summed in f32 all the way, as on the CPU.
             let mode = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
             sys::cublasSetMathMode(handle, mode).result().ok()?;
+            sys::cublasSetStream_v2(handle, with_exposed_provenance_mut(stream)).result().ok()?;
             Some(Cublas(Mutex::new(handle.expose_provenance())))
         }
     }

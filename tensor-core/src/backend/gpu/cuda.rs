@@ -1,24 +1,29 @@
-//! The CUDA driver. All work goes into the default stream of the device's primary context.
+//! The CUDA driver. All work goes into one stream of our own, in the device's primary context.
 
 use super::cublas::Cublas;
-use super::driver::{Argument, Driver, GROUP, Gemm, Handle, Traits};
+use super::driver::{Argument, Driver, Gemm, Grid, Handle, Traits};
+use super::lock;
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, bail};
-use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
+use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 use cudarc::driver::{DriverError, result as cu, sys};
 use cudarc::nvrtc::{result as nvrtc, sys as nvrtc_sys};
 use smallvec::SmallVec;
+use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
-use std::ptr::{null_mut, with_exposed_provenance_mut};
-use std::sync::OnceLock;
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::{Mutex, OnceLock};
 
 /// A fused product and sum would round otherwise than the CPU does.
 const OPTIONS: [&str; 2] = ["--fmad=false", "--std=c++17"];
 
 struct Cuda {
     context: usize,
+    stream: usize,
     /// As in `sm_90`.
-    architecture: i32,
+    architecture: usize,
+    /// The dynamic shared memory that each kernel has asked for so far.
+    shared_limits: Mutex<HashMap<Handle, usize>>,
     cublas: OnceLock<Option<Cublas>>,
 }
 
@@ -57,23 +62,59 @@ pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
     if major < 12 {
         bail!(Device, "NVRTC has version {major}.{minor}; install version 12 or 13");
     }
-    // SAFETY: the device is the driver's own.
+    // SAFETY: the device and its context are the driver's own.
     let describe = || unsafe {
         let device = cu::device::get(index as i32)?;
-        let architecture = 10
-            * cu::device::get_attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-            + cu::device::get_attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        Ok((
-            cu::device::get_name(device)?,
+        let number = |attribute| cu::device::get_attribute(device, attribute).map(|value| value as usize);
+        let architecture = 10 * number(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + number(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let memory = cu::device::total_mem(device)?;
+        let traits = Traits {
+            name: cu::device::get_name(device)?,
+            compiler: format!("NVRTC {major}.{minor} sm_{architecture} {}", OPTIONS.join(" ")),
             architecture,
-            cu::device::total_mem(device)?,
-            cu::primary_ctx::retain(device)?,
-        ))
+            multiprocessors: number(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_memory: number(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            has_f64: true,
+            is_processor: false,
+            memory,
+            largest: memory,
+            arguments: 512,
+        };
+        let context = cu::primary_ctx::retain(device)?;
+        cu::ctx::set_current(context)?;
+        // It neither waits for what other libraries in the process put into the default stream, nor holds that up.
+        let stream = cu::stream::create(cu::stream::StreamKind::NonBlocking)?;
+        Ok((traits, context.expose_provenance(), stream.expose_provenance()))
     };
-    let (name, architecture, memory, context) = describe().map_err(failed)?;
-    let compiler = format!("NVRTC {major}.{minor} sm_{architecture} {}", OPTIONS.join(" "));
-    let traits = Traits { name, compiler, has_f64: true, is_processor: false, memory, largest: memory, arguments: 512 };
-    Ok((Box::new(Cuda { context: context.expose_provenance(), architecture, cublas: OnceLock::new() }), traits))
+    let (traits, context, stream) = describe().map_err(failed)?;
+    let (architecture, shared_limits) = (traits.architecture, Mutex::default());
+    Ok((Box::new(Cuda { context, stream, architecture, shared_limits, cublas: OnceLock::new() }), traits))
+}
+
+/// The arguments as the driver reads them, and the word at which each of the kernel's parameters starts.
+fn packed(arguments: &[Argument]) -> (SmallVec<[u64; 64]>, SmallVec<[usize; 64]>) {
+    let (mut words, mut starts) = (SmallVec::<[u64; 64]>::new(), SmallVec::new());
+    // The fields left in the current struct, and whether the upper half of the last word is free for one.
+    let (mut fields, mut has_room) = (0, false);
+    for argument in arguments {
+        if fields == 0 {
+            starts.push(words.len());
+            (fields, has_room) = (1, false);
+        }
+        fields -= 1;
+        match *argument {
+            Argument::Struct(count) => fields += count,
+            Argument::Memory(handle) => words.push(handle as u64),
+            Argument::Word(word) => words.push(word),
+            Argument::HalfWord(half) => match words.last_mut().filter(|_| has_room) {
+                Some(word) => *word |= u64::from(half) << 32,
+                None => words.push(half.into()),
+            },
+        }
+        has_room = !has_room && matches!(argument, Argument::HalfWord(_));
+    }
+    (words, starts)
 }
 
 impl Cuda {
@@ -83,15 +124,39 @@ impl Cuda {
         unsafe { cu::ctx::set_current(with_exposed_provenance_mut(self.context)) }.and_then(|()| call()).map_err(failed)
     }
 
+    fn stream(&self) -> sys::CUstream {
+        with_exposed_provenance_mut(self.stream)
+    }
+
+    /// Lets a kernel have this much dynamic shared memory. Unasked, it gets 48 KB less its static shared memory.
+    ///
+    /// # Safety
+    /// The kernel is loaded.
+    unsafe fn allow_shared(&self, kernel: Handle, bytes: usize) -> Result<()> {
+        let mut limits = lock(&self.shared_limits);
+        let limit = limits.entry(kernel).or_default();
+        if bytes > *limit {
+            let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            let kernel = with_exposed_provenance_mut(kernel);
+            // SAFETY: the caller's.
+            self.current(|| unsafe { cu::function::set_function_attribute(kernel, attribute, bytes as i32) })?;
+            *limit = bytes;
+        }
+        Ok(())
+    }
+
     /// Machine code, so that the driver may be older than NVRTC.
     ///
     /// # Safety
     /// The program is live.
-    unsafe fn cubin(&self, program: nvrtc_sys::nvrtcProgram) -> Result<Vec<u8>> {
+    unsafe fn cubin(&self, program: nvrtc_sys::nvrtcProgram, own: &[&str]) -> Result<Vec<u8>> {
         let target = format!("--gpu-architecture=sm_{}", self.architecture);
+        let is_kept = |usual: &&str| own.iter().all(|option| option.split('=').next() != usual.split('=').next());
+        let usual = OPTIONS.into_iter().chain([target.as_str()]);
+        let options: Vec<&str> = usual.filter(is_kept).chain(own.iter().copied()).collect();
         // SAFETY: the caller's. The log ends in a zero, and the binary has the size that was asked for.
         unsafe {
-            if let Err(error) = nvrtc::compile_program(program, &[target.as_str(), OPTIONS[0], OPTIONS[1]]) {
+            if let Err(error) = nvrtc::compile_program(program, &options) {
                 let log = nvrtc::get_program_log(program).map_err(nvrtc_failed)?;
                 let log = CStr::from_ptr(log.as_ptr()).to_string_lossy();
                 let hint = match error.0 {
@@ -111,7 +176,7 @@ impl Cuda {
     }
 
     fn cublas(&self) -> Option<&Cublas> {
-        self.cublas.get_or_init(|| self.current(|| Ok(Cublas::new())).ok()?).as_ref()
+        self.cublas.get_or_init(|| self.current(|| Ok(Cublas::new(self.stream))).ok()?).as_ref()
     }
 }
 
@@ -128,23 +193,23 @@ impl Driver for Cuda {
 
     unsafe fn upload(&self, memory: Handle, bytes: &[u8]) -> Result<()> {
         // SAFETY: the caller's. The driver has staged pageable memory when the call returns.
-        self.current(|| unsafe { cu::memcpy_htod_async(memory as u64, bytes, null_mut()) })
+        self.current(|| unsafe { cu::memcpy_htod_async(memory as u64, bytes, self.stream()) })
     }
 
     unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize) -> Result<()> {
         // SAFETY: the caller's, and the copy is over before this returns.
         self.current(|| {
-            unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), (memory + offset) as u64, len, null_mut()) }.result()
+            unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), (memory + offset) as u64, len, self.stream()) }.result()
         })?;
         self.synchronize()
     }
 
-    fn compile(&self, name: &str, text: &str, _: bool) -> Result<(Handle, Vec<u8>)> {
+    fn compile(&self, name: &str, text: &str, options: &[&str], _: bool) -> Result<(Handle, Vec<u8>)> {
         let text = CString::new(text).expect("a kernel holds no zero");
         let program = nvrtc::create_program(&text, None).map_err(nvrtc_failed)?;
         // SAFETY: the program is live until it is destroyed, and the binary is its own.
         unsafe {
-            let binary = self.cubin(program);
+            let binary = self.cubin(program, options);
             _ = nvrtc::destroy_program(program);
             binary.and_then(|binary| Ok((self.load(name, &binary)?, binary)))
         }
@@ -157,24 +222,23 @@ impl Driver for Cuda {
         Ok(self.current(load)?.expose_provenance())
     }
 
-    unsafe fn launch(&self, kernel: Handle, groups: usize, arguments: &[Argument]) -> Result<()> {
-        let word = |argument: &Argument| match *argument {
-            Argument::Memory(handle) => handle as u64,
-            Argument::Word(word) => word,
-            // The driver reads the low half.
-            Argument::HalfWord(half) => half.into(),
-        };
-        let mut words: SmallVec<[u64; 64]> = arguments.iter().map(word).collect();
-        let mut places: SmallVec<[*mut c_void; 64]> =
-            words.iter_mut().map(|word| std::ptr::from_mut(word).cast()).collect();
-        let (kernel, grid, group) = (with_exposed_provenance_mut(kernel), (groups as u32, 1, 1), (GROUP as u32, 1, 1));
+    unsafe fn launch(&self, kernel: Handle, grid: Grid, arguments: &[Argument]) -> Result<()> {
+        if grid.shared > 0 {
+            // SAFETY: the caller's.
+            unsafe { self.allow_shared(kernel, grid.shared) }?;
+        }
+        let (mut words, starts) = packed(arguments);
+        let first = words.as_mut_ptr();
+        let mut places: SmallVec<[*mut c_void; 64]> = starts.iter().map(|&at| first.wrapping_add(at).cast()).collect();
+        let [groups, threads] = [grid.groups, grid.threads].map(|count| (count as u32, 1, 1));
+        let (kernel, shared) = (with_exposed_provenance_mut(kernel), grid.shared as u32);
         // SAFETY: the caller's. The driver copies the arguments.
-        self.current(|| unsafe { cu::launch_kernel(kernel, grid, group, 0, null_mut(), &mut places) })
+        self.current(|| unsafe { cu::launch_kernel(kernel, groups, threads, shared, self.stream(), &mut places) })
     }
 
     fn synchronize(&self) -> Result<()> {
-        // SAFETY: the default stream is always there.
-        self.current(|| unsafe { cu::stream::synchronize(null_mut()) })
+        // SAFETY: the stream is never destroyed.
+        self.current(|| unsafe { cu::stream::synchronize(self.stream()) })
     }
 
     fn has_gemm(&self, dtype: DType) -> bool {

@@ -6,7 +6,7 @@ use crate::error::Result;
 /// A driver's name for a block of memory, or for a loaded kernel. No memory is 0.
 pub type Handle = usize;
 
-/// The threads of a group, which `prelude.c` and the kernels know too.
+/// The threads of a group, unless a launch states another number. `prelude.c` and the kernels know it too.
 pub const GROUP: usize = 256;
 
 /// From this many elements on, a kernel of its own is worth compiling, in which a thread takes many with wide loads.
@@ -18,12 +18,38 @@ pub enum Argument {
     Memory(Handle),
     Word(u64),
     HalfWord(u32),
+    /// This many of the next arguments are the fields of one struct, laid out as in C. Only CUDA takes it.
+    Struct(usize),
 }
 
+/// The shape of a launch.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub groups: usize,
+    /// Of each group.
+    pub threads: usize,
+    /// The bytes of dynamic shared memory of each group, which a kernel finds with `shared_memory()`. Only CUDA has it.
+    pub shared: usize,
+}
+
+/// Groups of the usual size for this many threads. Past a limit the kernel loops, so no driver meets 2^31 threads.
+impl From<usize> for Grid {
+    fn from(threads: usize) -> Grid {
+        Grid { groups: threads.div_ceil(GROUP).min(1 << 22), threads: GROUP, shared: 0 }
+    }
+}
+
+#[allow(dead_code)]
 pub struct Traits {
     pub name: String,
     /// Differs wherever a compiled kernel would.
     pub compiler: String,
+    /// The compute capability of a CUDA device, such as 90 for `sm_90`. It is 0 on OpenCL.
+    pub architecture: usize,
+    /// The streaming multiprocessors, or OpenCL's compute units.
+    pub multiprocessors: usize,
+    /// The most bytes of shared memory that a group can have.
+    pub shared_memory: usize,
     pub has_f64: bool,
     /// Whether it is the host's own processor.
     pub is_processor: bool,
@@ -79,7 +105,8 @@ pub trait Driver: Send + Sync {
     unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize) -> Result<()>;
 
     /// The kernel of this name in a text, and the bytes that [`load`](Self::load) takes, if they are wanted.
-    fn compile(&self, name: &str, text: &str, wants_binary: bool) -> Result<(Handle, Vec<u8>)>;
+    /// An option replaces the driver's own of that name.
+    fn compile(&self, name: &str, text: &str, options: &[&str], wants_binary: bool) -> Result<(Handle, Vec<u8>)>;
 
     /// # Safety
     /// `compile` made the bytes, with the same `Traits::compiler`.
@@ -87,7 +114,7 @@ pub trait Driver: Send + Sync {
 
     /// # Safety
     /// The kernel takes these arguments, and with them stays within live blocks.
-    unsafe fn launch(&self, kernel: Handle, groups: usize, arguments: &[Argument]) -> Result<()>;
+    unsafe fn launch(&self, kernel: Handle, grid: Grid, arguments: &[Argument]) -> Result<()>;
 
     fn synchronize(&self) -> Result<()>;
 

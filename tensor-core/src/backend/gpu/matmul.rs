@@ -135,8 +135,6 @@ impl Gpu {
             of_halves,
         };
         // SAFETY: the matrices are those of live arrays, and the caller has checked the sizes.
-        self.retrying(|| unsafe { self.driver.gemm(&gemm) })?;
-        self.launched(&[result]);
-        Ok(())
+        self.library_call("cuBLAS", &[&factors[0], &factors[1]], &[out], || unsafe { self.driver.gemm(&gemm) })
     }
 }

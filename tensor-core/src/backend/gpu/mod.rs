@@ -60,10 +60,11 @@ pub struct Gpu {
     driver: Box<dyn Driver>,
     traits: Traits,
     /// Whether every kernel has indices of 64 bits.
-    is_far: bool,
+    always_64_bit: bool,
     pool: Mutex<memory::Pool>,
     kernels: call::Cache,
     launches: AtomicUsize,
+    bytes: AtomicUsize,
     downloads: AtomicUsize,
 }
 
@@ -137,15 +138,16 @@ impl Gpu {
         traits.memory = traits.memory.min(setting("TENSOR_CORE_DEVICE_MEMORY")?.unwrap_or(usize::MAX));
         traits.has_f64 &= setting("TENSOR_CORE_DEVICE_F64")? != Some(0);
         let pool = Mutex::new(memory::Pool::new(setting("TENSOR_CORE_DEVICE_CACHE")? != Some(0)));
-        let is_far = setting("TENSOR_CORE_DEVICE_INDEX")? == Some(64);
+        let always_64_bit = setting("TENSOR_CORE_DEVICE_INDEX")? == Some(64);
         Ok(Gpu {
             device,
             driver,
             traits,
-            is_far,
+            always_64_bit,
             pool,
             kernels: Default::default(),
             launches: 0.into(),
+            bytes: 0.into(),
             downloads: 0.into(),
         })
     }
@@ -164,9 +166,9 @@ impl Gpu {
     }
 
     pub fn stats(&self) -> Stats {
-        let (pool, [launches, downloads]) =
-            (lock(&self.pool), [&self.launches, &self.downloads].map(|n| n.load(Relaxed)));
-        Stats { memory: pool.used, peak_memory: pool.peak, launches, downloads }
+        let (pool, [launches, bytes, downloads]) =
+            (lock(&self.pool), [&self.launches, &self.bytes, &self.downloads].map(|n| n.load(Relaxed)));
+        Stats { memory: pool.used, peak_memory: pool.peak, launches, bytes, downloads }
     }
 
     pub fn synchronize(&self) -> Result<()> {

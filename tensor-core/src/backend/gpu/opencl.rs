@@ -1,6 +1,6 @@
 //! The OpenCL driver.
 
-use super::driver::{Argument, Driver, GROUP, Handle, Traits};
+use super::driver::{Argument, Driver, GROUP, Grid, Handle, Traits};
 use super::lock;
 use crate::error::{Error, ErrorKind, Result, bail};
 use opencl3::command_queue::{self as queue, CommandQueue};
@@ -90,6 +90,9 @@ pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
         let traits = Traits {
             name: device.name()?,
             compiler: format!("{} {} {} {options}", device.name()?, device.version()?, device.driver_version()?),
+            architecture: 0,
+            multiprocessors: device.max_compute_units()? as usize,
+            shared_memory: device.local_mem_size()? as usize,
             has_f64: device.extensions()?.contains("cl_khr_fp64"),
             is_processor: is_processor(&device),
             memory: device.global_mem_size()?.try_into().unwrap_or(usize::MAX),
@@ -148,7 +151,8 @@ impl Driver for OpenCl {
         queued(unsafe { queue::enqueue_read_buffer(queue, from, CL_BLOCKING, offset, len, to.cast(), 0, null()) })
     }
 
-    fn compile(&self, name: &str, text: &str, wants_binary: bool) -> Result<(Handle, Vec<u8>)> {
+    fn compile(&self, name: &str, text: &str, options: &[&str], wants_binary: bool) -> Result<(Handle, Vec<u8>)> {
+        assert!(options.is_empty(), "only CUDA kernels have options");
         let program = Program::create_and_build_from_source(&self.context, text, self.options)
             .map_err(|log| Error::new(ErrorKind::Device, format!("OpenCL can't compile a kernel: {log}")))?;
         let binaries = if wants_binary { program.get_binaries().unwrap_or_default() } else { Vec::new() };
@@ -159,7 +163,8 @@ impl Driver for OpenCl {
         kernel_of(name, &Program::create_and_build_from_binary(&self.context, &[binary], self.options).map_err(failed)?)
     }
 
-    unsafe fn launch(&self, kernel: Handle, groups: usize, arguments: &[Argument]) -> Result<()> {
+    unsafe fn launch(&self, kernel: Handle, grid: Grid, arguments: &[Argument]) -> Result<()> {
+        assert!(grid.shared == 0, "only CUDA kernels have dynamic shared memory");
         if self.is_processor {
             _ = UNFINISHED.try_with(|queues| {
                 if !queues.borrow().iter().any(|known| Arc::ptr_eq(&known.0, &self.queue)) {
@@ -175,10 +180,12 @@ impl Driver for OpenCl {
                     Argument::Memory(handle) => (size_of::<Handle>(), std::ptr::from_ref(handle).cast()),
                     Argument::Word(word) => (size_of::<u64>(), std::ptr::from_ref(word).cast()),
                     Argument::HalfWord(half) => (size_of::<u32>(), std::ptr::from_ref(half).cast()),
+                    Argument::Struct(_) => unreachable!("only CUDA kernels take structs"),
                 };
                 kernel::set_kernel_arg(kernel, place, size, value).map_err(failed)?;
             }
-            queued(queue::enqueue_nd_range_kernel(queue, kernel, 1, null(), &(groups * GROUP), &GROUP, 0, null()))?;
+            let threads = grid.groups * grid.threads;
+            queued(queue::enqueue_nd_range_kernel(queue, kernel, 1, null(), &threads, &grid.threads, 0, null()))?;
         }
         // Some drivers start nothing until they are told to.
         self.queue.flush().map_err(failed)

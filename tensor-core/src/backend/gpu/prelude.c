@@ -4,6 +4,7 @@
 typedef ulong u64;
 typedef long i64;
 #define KERNEL __kernel void NAME
+#define BOUNDED_KERNEL(threads, resident) KERNEL
 #define FN static inline
 #define GLOBAL __global
 #define SHARED __local
@@ -25,6 +26,8 @@ typedef long i64;
 typedef unsigned long long u64;
 typedef long long i64;
 #define KERNEL extern "C" __global__ void NAME
+// The same for groups of `threads`, of which `resident` should fit on a multiprocessor at once.
+#define BOUNDED_KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident) NAME
 #define FN static __device__ inline
 #define GLOBAL
 #define SHARED __shared__
@@ -39,6 +42,13 @@ typedef long long i64;
 #define OF_BITS_f32 __uint_as_float
 #define BITS_f64(x) ((u64)__double_as_longlong(x))
 #define OF_BITS_f64(x) __longlong_as_double((i64)(x))
+#ifndef HOST_MODEL
+// The group's dynamic shared memory.
+FN char* shared_memory() {
+    extern __shared__ __align__(1024) char memory[];
+    return memory;
+}
+#endif
 #endif
 #define MATH_f64(name) name
 

@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Runs a command on the stand-in for the CUDA driver and NVIDIA's libraries (tests/cuda), which computes on the host.
+#
+#   scripts/stand_in.sh cargo test --features cuda --test devices -- --test-threads=1 kernels::
+#
+# It needs g++ and NVRTC: `pip install nvidia-cuda-nvrtc` for the Python on the path, or NVRTC=/path/to/libnvrtc.so.13.
+# Other scripts `source` it, for its environment alone.
+#
+#   STAND_IN_ARCHITECTURE=80   the compute capability that it claims, if not 90
+#   STAND_IN_REVERSED=1        runs the groups and their threads from last to first
+#   STAND_IN_EMPTY=1           has no device
+#   STAND_IN_DRY=1             executes nothing, and needs no NVRTC; see dry_run.sh
+set -euo pipefail
+
+use_stand_in() {
+    local sources cache=${XDG_CACHE_HOME:-$HOME/.cache}/tensor-core/stand-in
+    sources=$(cd "$(dirname "${BASH_SOURCE[0]}")/../tests/cuda" && pwd)
+    local libraries=(libcuda.so.1 libnvrtc.so{,.13} libcublas.so{,.13})
+    local compile=(g++ -std=c++17 -O2 -U_FORTIFY_SOURCE -Wall -Werror -fPIC)
+    digest() { cat "$@" | sha256sum | cut -c-16; }
+
+    # What is built is named by a digest of its inputs and then moved into place, so runs may overlap.
+    export STAND_IN=$cache/$(digest "$sources"/* "${BASH_SOURCE[0]}")
+    if [[ ! -d $STAND_IN ]]; then
+        local file object objects=() fresh
+        mkdir -p "$cache/objects"
+        fresh=$(mktemp -d -p "$cache")
+        for file in "$sources"/*.cpp; do
+            object=$cache/objects/$("${compile[@]}" -E -P "$file" | digest - <(echo "${compile[@]}")).o
+            [[ -e $object ]] || { "${compile[@]}" -c "$file" -o "$fresh/object" && mv "$fresh/object" "$object"; } || exit 1
+            objects+=("$object")
+        done
+        g++ -shared "${objects[@]}" -Wl,-soname,libcuda.so -o "$fresh/libcuda.so"
+        for file in "${libraries[@]}"; do ln -s libcuda.so "$fresh/$file"; done
+        cp "$sources"/*.h "$fresh"
+        mv -T "$fresh" "$STAND_IN" 2>/dev/null || rm -r "$fresh"
+    fi
+    export TEST_DEVICE=cuda TENSOR_CORE_PYTHON= LD_LIBRARY_PATH=$STAND_IN${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    if [[ -v STAND_IN_DRY ]]; then
+        # A cached kernel counts as one that NVRTC has compiled.
+        export TENSOR_CORE_KERNEL_CACHE=
+        return
+    fi
+    NVRTC=${NVRTC:-$(python3 -c 'import nvidia; print(nvidia.__path__[0])')/cu13/lib/libnvrtc.so.13}
+    # Kernels that were compiled for the host depend only on `device.h` and what it includes.
+    STAND_IN_KERNELS=$cache/kernels-$(g++ -E -P -dD -xc++ "$sources/device.h" | digest)
+    mkdir -p "$STAND_IN_KERNELS"
+    export NVRTC STAND_IN_KERNELS LD_LIBRARY_PATH=$LD_LIBRARY_PATH:${NVRTC%/*} TENSOR_CORE_KERNEL_CACHE=$cache/compiled
+}
+
+use_stand_in
+if [[ ${BASH_SOURCE[0]} == "$0" ]]; then exec "${@:?give a command to run}"; fi
