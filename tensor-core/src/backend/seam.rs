@@ -6,6 +6,7 @@ use super::device::common;
 use super::{Array, Device, Factor, Multiplier, cpu};
 use crate::dtype::{DType, Kind, kind};
 use crate::error::Result;
+use crate::formula::ScalarOp;
 use crate::layout::Dims;
 use std::ops::Range;
 
@@ -24,8 +25,8 @@ impl Fold {
     }
 
     /// The primitive that joins two results.
-    pub(super) fn primitive(self) -> &'static str {
-        ["add", "mul", "maximum", "minimum"][self as usize]
+    pub(super) fn primitive(self) -> ScalarOp {
+        [ScalarOp::Add, ScalarOp::Mul, ScalarOp::Maximum, ScalarOp::Minimum][self as usize]
     }
 
     #[inline]
@@ -46,7 +47,7 @@ pub fn fold(fold: Fold, x: &Array, axes: &[usize], shape: &[usize]) -> Result<Ar
 /// A sum in more than the range of the compute dtype, where a device has that. The array is not empty.
 pub fn wide_sum(x: &Array, axes: &[usize], shape: &[usize]) -> Result<Option<Array>> {
     let Some(gpu) = x.gpu().filter(|gpu| gpu.widest(x.dtype()) != x.dtype().compute()) else { return Ok(None) };
-    gpu.fold_into(["add"; 2], gpu.widest(x.dtype()), x, axes, shape).map(Some)
+    gpu.fold_into(("add", ScalarOp::Add), gpu.widest(x.dtype()), x, axes, shape).map(Some)
 }
 
 /// The sum of the squares of real numbers as f64, or of their distances from the mean, which `means` comes near.
@@ -55,7 +56,7 @@ pub fn squared_deviations(x: &Array, means: Option<&Array>, axes: &[usize], shap
     match x.gpu() {
         None => cpu::reduce::squared_deviations(x, means, axes, shape).map(Some),
         Some(gpu) if means.is_none() && !axes.is_empty() && gpu.widest(x.dtype()) != x.dtype().compute() => {
-            gpu.fold_into(["squares", "add"], DType::Float64, x, axes, shape).map(Some)
+            gpu.fold_into(("squares", ScalarOp::Add), DType::Float64, x, axes, shape).map(Some)
         }
         Some(_) => Ok(None),
     }

@@ -7,6 +7,7 @@
 mod fit;
 mod recorded;
 pub mod rows;
+mod scalar_op;
 mod structural;
 mod symbols;
 mod tape;
@@ -14,6 +15,8 @@ mod value;
 
 pub use fit::{Call, Count, Fit, Like, takes};
 pub use recorded::{Across, Action, Handle, Instruction, Recorded};
+pub use scalar_op::ScalarOp;
+pub(crate) use scalar_op::with_scalar_ops;
 pub use structural::{CastTo, accumulate, detach, either, in_arm, merge, only, wide};
 pub use symbols::{record_backward, record_forward};
 pub use tape::Tape;
@@ -65,10 +68,17 @@ pub struct Info {
     pub signature: Signature,
     /// Whether it is one instruction on two floats, whose NaN is an input's or else the processor's default one.
     pub basic: bool,
-    /// Whether it is a primitive that refuses an integer zero divisor.
-    pub partial: bool,
+    /// The primitive that it is, unless it is composed of others.
+    pub primitive: Option<ScalarOp>,
     /// Whether a plain number is rounded to the tensor's dtype first.
     pub compares: bool,
+}
+
+impl Info {
+    /// Whether it is a primitive that refuses an integer zero divisor.
+    pub(crate) fn divides(&self) -> bool {
+        self.primitive.is_some_and(ScalarOp::divides)
+    }
 }
 
 /// Masks of an op's inputs and results. The new values of the inputs that it writes are its last results.

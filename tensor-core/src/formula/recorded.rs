@@ -1,5 +1,6 @@
 //! A formula as a list of primitives.
 
+use super::ScalarOp;
 use crate::dtype::{DType, Kind, Scalar};
 use smallvec::SmallVec;
 use std::any::Any;
@@ -25,8 +26,7 @@ pub enum Action {
     Input(usize),
     Constant(Scalar),
     Cast,
-    /// The primitive of this name.
-    Call(&'static str),
+    Call(ScalarOp),
     /// One result of an op with a stated gradient, and whether it is a row, unless the op is elementwise.
     Whole(Handle, usize, Option<bool>),
     /// Its argument, with no gradient.

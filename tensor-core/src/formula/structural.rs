@@ -1,6 +1,6 @@
 //! The steps of a formula that are no maths, with the same `forward` and `backward` as an op.
 
-use super::{Action, Mode, Value};
+use super::{Action, Mode, ScalarOp, Value};
 use crate::dtype::Element;
 use crate::dtype::arithmetic::Basics;
 use std::marker::PhantomData;
@@ -11,7 +11,7 @@ type Adjoint<M, T> = Option<Value<M, T>>;
 #[inline(always)]
 pub fn accumulate<M: Mode, T: Element>(mode: M, a: Adjoint<M, T>, b: Adjoint<M, T>) -> Adjoint<M, T> {
     match (a, b) {
-        (Some(a), Some(b)) if M::SYMBOLIC => Some(Value::called(mode, "add", false, &[a.slot(), b.slot()])),
+        (Some(a), Some(b)) if M::SYMBOLIC => Some(Value::called(mode, ScalarOp::Add, &[a.slot(), b.slot()])),
         (Some(a), Some(b)) => Some(Value::new(a.get().plus(b.get()))),
         (one, None) | (None, one) => one,
     }
@@ -25,12 +25,12 @@ type Mask<M> = Option<Value<M, bool>>;
 pub fn in_arm<M: Mode>(mode: M, outer: Mask<M>, condition: Value<M, bool>, then: bool) -> Mask<M> {
     let own = match then {
         true => condition,
-        false if M::SYMBOLIC => Value::called(mode, "bitwise_not", false, &[condition.slot()]),
+        false if M::SYMBOLIC => Value::called(mode, ScalarOp::BitwiseNot, &[condition.slot()]),
         false => Value::new(!condition.get()),
     };
     Some(match outer {
         None => own,
-        Some(outer) if M::SYMBOLIC => Value::called(mode, "bitwise_and", false, &[outer.slot(), own.slot()]),
+        Some(outer) if M::SYMBOLIC => Value::called(mode, ScalarOp::BitwiseAnd, &[outer.slot(), own.slot()]),
         Some(outer) => Value::new(outer.get() & own.get()),
     })
 }

@@ -1,6 +1,6 @@
 //! The mode that writes a formula on a tape.
 
-use super::{Across, Action, Flags, Formula, List, Mode, Tape, Value};
+use super::{Across, Action, Flags, Formula, List, Mode, ScalarOp, Tape, Value};
 use crate::dtype::level::Baseline;
 use crate::dtype::{DType, Scalar};
 
@@ -53,16 +53,18 @@ impl Mode for Symbols<'_> {
     }
 
     #[inline(never)]
-    fn call(self, primitive: &'static str, partial: bool, args: &[usize], dtype: DType) -> usize {
+    fn call(self, primitive: ScalarOp, args: &[usize], dtype: DType) -> usize {
         let tape = self.tape;
         // Both arms are computed, so an element that skips this one gets a harmless divisor.
-        if let Some(mut kept) = self.taken.filter(|_| partial && dtype.is_integer()) {
+        if let Some(mut kept) = self.taken.filter(|_| primitive.divides() && dtype.is_integer()) {
             if tape.is_row(kept) {
                 // A reduction in the arm sees those elements too.
-                kept = tape.call("bitwise_or", &[kept, tape.compare("ne", args[1], tape.integer(0, dtype))]);
+                kept = tape
+                    .call(ScalarOp::BitwiseOr, &[kept, tape.compare(ScalarOp::Ne, args[1], tape.integer(0, dtype))]);
                 kept = if tape.is_row(args[1]) { kept } else { tape.anywhere(kept) };
             }
-            return tape.call(primitive, &[args[0], tape.call("if_else", &[kept, args[1], tape.integer(1, dtype)])]);
+            return tape
+                .call(primitive, &[args[0], tape.call(ScalarOp::IfElse, &[kept, args[1], tape.integer(1, dtype)])]);
         }
         tape.push(Action::Call(primitive), args, dtype)
     }

@@ -1,6 +1,6 @@
 //! Writes a formula down.
 
-use super::{Across, Action, Instruction, Recorded};
+use super::{Across, Action, Instruction, Recorded, ScalarOp};
 use crate::dtype::{DType, Kind, Scalar};
 use std::cell::{Cell, RefCell};
 
@@ -111,11 +111,11 @@ impl Tape {
     }
 
     /// A primitive whose result has the dtype of its last argument.
-    pub(crate) fn call(&self, primitive: &'static str, args: &[usize]) -> usize {
+    pub(crate) fn call(&self, primitive: ScalarOp, args: &[usize]) -> usize {
         self.push(Action::Call(primitive), args, self.dtype(args[args.len() - 1]))
     }
 
-    pub(crate) fn compare(&self, primitive: &'static str, a: usize, b: usize) -> usize {
+    pub(crate) fn compare(&self, primitive: ScalarOp, a: usize, b: usize) -> usize {
         self.push(Action::Call(primitive), &[a, b], DType::Bool)
     }
 
@@ -140,37 +140,37 @@ impl Tape {
     }
 
     /// The arguments of a call of this primitive.
-    fn args_of<const N: usize>(&self, primitive: &str, value: usize) -> Option<[usize; N]> {
+    fn args_of<const N: usize>(&self, primitive: ScalarOp, value: usize) -> Option<[usize; N]> {
         let Instruction { action, args, .. } = &self.formula.borrow().instructions[value];
-        args[..].try_into().ok().filter(|_| matches!(action, Action::Call(name) if *name == primitive))
+        args[..].try_into().ok().filter(|_| matches!(action, Action::Call(own) if *own == primitive))
     }
 
     /// Of two masks, where `None` holds everywhere.
     pub(crate) fn both(&self, outer: Option<usize>, inner: usize) -> usize {
-        outer.filter(|&outer| outer != inner).map_or(inner, |outer| self.call("bitwise_and", &[outer, inner]))
+        outer.filter(|&outer| outer != inner).map_or(inner, |outer| self.call(ScalarOp::BitwiseAnd, &[outer, inner]))
     }
 
     /// Likewise. It sees that the two arms of a branch make up what is around them.
     pub(crate) fn either(&self, a: usize, b: usize) -> Option<usize> {
         let parts =
-            |mask| self.args_of("bitwise_and", mask).map_or((None, mask), |[outer, inner]| (Some(outer), inner));
+            |mask| self.args_of(ScalarOp::BitwiseAnd, mask).map_or((None, mask), |[outer, inner]| (Some(outer), inner));
         let ((outer_a, inner_a), (outer_b, inner_b)) = (parts(a), parts(b));
-        let negates = |x, y| self.args_of("bitwise_not", x) == Some([y]);
+        let negates = |x, y| self.args_of(ScalarOp::BitwiseNot, x) == Some([y]);
         match () {
             () if a == b || outer_b == Some(a) => Some(a),
             () if outer_a == Some(b) => Some(b),
             () if negates(a, b) || negates(b, a) => None,
             () if outer_a == outer_b && (negates(inner_a, inner_b) || negates(inner_b, inner_a)) => outer_a,
-            () => Some(self.call("bitwise_or", &[a, b])),
+            () => Some(self.call(ScalarOp::BitwiseOr, &[a, b])),
         }
     }
 
     /// `value` where `mask` holds, and zero elsewhere.
     pub(crate) fn only(&self, value: usize, mask: usize) -> usize {
         let zero = self.integer(0, self.dtype(value));
-        let is_done = self.args_of("if_else", value).is_some_and(|[own, then, otherwise]| {
-            own == mask && otherwise == zero || self.args_of("bitwise_not", mask) == Some([own]) && then == zero
+        let is_done = self.args_of(ScalarOp::IfElse, value).is_some_and(|[own, then, otherwise]| {
+            own == mask && otherwise == zero || self.args_of(ScalarOp::BitwiseNot, mask) == Some([own]) && then == zero
         });
-        if is_done { value } else { self.call("if_else", &[mask, value, zero]) }
+        if is_done { value } else { self.call(ScalarOp::IfElse, &[mask, value, zero]) }
     }
 }

@@ -5,7 +5,7 @@ use crate::Operand;
 use crate::dtype::convert::convert;
 use crate::dtype::level::{Isa, Level};
 use crate::dtype::{DType, Element, Number, Scalar, ToScalar};
-use crate::formula::{Action, Handle};
+use crate::formula::{Action, Handle, ScalarOp};
 use std::cell::Cell;
 use std::marker::PhantomData;
 
@@ -35,8 +35,7 @@ pub trait Mode: Copy {
     }
 
     fn step(self, action: Action, args: &[Self::Slot], dtype: DType) -> Self::Slot;
-    /// A `partial` primitive refuses a zero as its second argument.
-    fn call(self, primitive: &'static str, partial: bool, args: &[Self::Slot], dtype: DType) -> Self::Slot;
+    fn call(self, primitive: ScalarOp, args: &[Self::Slot], dtype: DType) -> Self::Slot;
     fn number(self, value: Scalar, dtype: DType) -> Self::Slot;
     /// Rounds to `dtype`, and holds the result in that dtype's compute dtype.
     fn cast(self, value: Self::Slot, dtype: DType) -> Self::Slot;
@@ -104,7 +103,7 @@ impl<I: Isa> Mode for Lanes<'_, I> {
     }
 
     fn step(self, _: Action, _: &[()], _: DType) {}
-    fn call(self, _: &'static str, _: bool, _: &[()], _: DType) {}
+    fn call(self, _: ScalarOp, _: &[()], _: DType) {}
     fn number(self, _: Scalar, _: DType) {}
     fn cast(self, (): (), _: DType) {}
     fn constant(self, (): ()) -> Option<Scalar> {
@@ -142,8 +141,8 @@ impl<M: Mode, T: Element> Value<M, T> {
 
     /// The result of a primitive, on a tape.
     #[inline(always)]
-    pub fn called(mode: M, primitive: &'static str, partial: bool, args: &[M::Slot]) -> Self {
-        Value::symbol(mode.call(primitive, partial, args, T::Compute::DTYPE))
+    pub fn called(mode: M, primitive: ScalarOp, args: &[M::Slot]) -> Self {
+        Value::symbol(mode.call(primitive, args, T::Compute::DTYPE))
     }
 
     /// One result of an op that a tape keeps whole.

@@ -6,7 +6,7 @@ use crate::dtype::{Bits, DType};
 use crate::error::{Result, bail};
 use crate::ir::Map;
 use crate::layout;
-use crate::ops::elementwise::built_in;
+use crate::ops::elementwise::primitive_kernel;
 
 pub(super) fn run(map: &Map, mut arrays: Vec<Array>) -> Result<Vec<Array>> {
     if arrays.len() != map.inputs.len() {
@@ -26,7 +26,7 @@ pub(super) fn run(map: &Map, mut arrays: Vec<Array>) -> Result<Vec<Array>> {
     let results = match map.kernel {
         Some(kernel) => Kernel::behind(kernel).forward(&layout::broadcast(shapes)?, &mut inputs, false, false),
         None => {
-            let routine = Routine::of_map(map, built_in);
+            let routine = Routine::of_map(map, primitive_kernel);
             routine.run(&routine.shape(shapes)?, &mut inputs, Options { reports: Some(UNNAMED), ..Options::default() })
         }
     };

@@ -4,12 +4,12 @@ use super::program::Names;
 use super::text::{Parsed, Text, Words, fields, unknown_op, variants};
 use crate::backend::{Kernel, is_sound};
 use crate::dtype::{DType, Scalar};
-use crate::formula::{Across, Action, Instruction, Recorded, Tape};
+use crate::formula::{Across, Action, Instruction, Recorded, ScalarOp, Tape};
 use crate::ir::{
     Block, Cell, Layer, Map, Movement, Node, Origin, Primitive, Product, Reducer, Reduction, Type, View, Window,
 };
 use crate::layout::Cut;
-use crate::ops::elementwise::built_in;
+use crate::ops::elementwise::{built_in, primitive_kernel};
 use crate::tensor::trace::Graph;
 
 fields! {
@@ -114,8 +114,8 @@ impl Text for Map {
             Action::Input(index) => SavedStep::Input { index },
             Action::Constant(value) => SavedStep::Constant { value, dtype },
             Action::Cast => SavedStep::Convert { step: args[0], to: dtype },
-            Action::Call(name) => SavedStep::Call {
-                primitive: (name.into(), args.iter().map(|&arg| all[arg].dtype).collect()),
+            Action::Call(op) => SavedStep::Call {
+                primitive: (op.name().into(), args.iter().map(|&arg| all[arg].dtype).collect()),
                 steps: args.to_vec(),
             },
             Action::Reduce(across) => SavedStep::Reduce { across, steps: args.to_vec() },
@@ -145,8 +145,10 @@ impl Text for Map {
                 SavedStep::Call { primitive: (name, dtypes), steps }
                     if steps.iter().map(dtype_of).eq(dtypes.iter().copied().map(Some)) =>
                 {
-                    let info = built_in(&name, &dtypes).ok_or_else(|| unknown_op(&name))?.info;
-                    (Action::Call(info.name), steps, info.results[0].dtype)
+                    let known =
+                        ScalarOp::named(name.as_bytes()).and_then(|op| Some((op, primitive_kernel(op, &dtypes)?)));
+                    let (op, kernel) = known.ok_or_else(|| unknown_op(&name))?;
+                    (Action::Call(op), steps, kernel.info.results[0].dtype)
                 }
                 SavedStep::Reduce { across, steps } => {
                     (Action::Reduce(across), steps.clone(), steps.first().and_then(dtype_of).ok_or_else(damaged)?)
@@ -168,7 +170,7 @@ impl Text for Map {
         let formula = Recorded { instructions, results: steps };
         let mut map =
             Map { name: name.clone(), inputs, results, rows, formula, kernel: None, prepared: Default::default() };
-        if map.results.is_empty() || !is_sound(&map, built_in) {
+        if map.results.is_empty() || !is_sound(&map, primitive_kernel) {
             return Err(damaged());
         }
         // A file may have a step twice.

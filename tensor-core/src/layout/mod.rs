@@ -3,6 +3,7 @@
 mod arguments;
 mod plan;
 mod slices;
+mod space;
 
 pub use arguments::{Axes, Axis, Keep, Shape};
 pub(crate) use arguments::{axis_index, sizes_of};
@@ -10,6 +11,7 @@ pub(crate) use plan::{Plan, Tile};
 pub(crate) use slices::sealed::Item as SliceItem;
 pub(crate) use slices::{Cut, Cuts, Entries, Entry, resolve};
 pub use slices::{Ellipsis, NewAxis, Slices, Step};
+pub(crate) use space::{RowLayout, Space};
 
 use crate::error::{Result, bail};
 use smallvec::{SmallVec, smallvec};

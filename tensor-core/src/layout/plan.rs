@@ -2,7 +2,7 @@
 //!
 //! It knows no op and no dtype, so it is compiled once.
 
-use super::{Dims, Layout};
+use super::{Dims, Layout, Space};
 use crate::sort::sort_few;
 use smallvec::{SmallVec, smallvec};
 use std::ops::Range;
@@ -13,10 +13,7 @@ const TRANSPOSED_COLUMNS: usize = 256;
 /// A walk over several operands of one broadcast shape.
 pub struct Plan {
     /// The merged axes, innermost first. There are at least two: columns and rows.
-    sizes: Dims,
-    /// `strides[axis * operands + operand]`, in elements.
-    strides: SmallVec<[usize; 24]>,
-    operands: usize,
+    space: Space,
     transposed: bool,
     /// Whether the walk steps along the third axis before it steps down the rows.
     across_first: bool,
@@ -43,60 +40,44 @@ impl Plan {
         if !leader.is_contiguous() {
             sort_few(&mut order, |&back| leader.stride_from_end(back));
         }
-        let (mut sizes, mut strides) = (Dims::new(), SmallVec::<[usize; 24]>::new());
-        for back in order {
-            let inner = &strides[strides.len().saturating_sub(operands)..];
-            match sizes.last_mut() {
-                Some(run) if (0..operands).all(|k| stride(k, back) == inner[k].wrapping_mul(*run)) => {
-                    *run *= size(back)
-                }
-                _ => {
-                    sizes.push(size(back));
-                    strides.extend((0..operands).map(|k| stride(k, back)));
-                }
-            }
+        let mut space = Space::empty(operands);
+        space.coalesce(order.iter().map(|&back| (back, size(back))), stride);
+        if space.sizes.is_empty() {
+            space.push(1, layouts.iter().map(|layout| layout.is_some().into()));
         }
-        while sizes.len() < 2 {
-            strides.extend((0..operands).map(|k| usize::from(sizes.is_empty() && layouts[k].is_some())));
-            sizes.push(1);
-        }
-        let mut plan =
-            Plan { sizes, strides, operands, transposed: false, across_first: false, tile_rows: 1, tile_columns: 1 };
+        space.pad(2);
+        let mut plan = Plan { space, transposed: false, across_first: false, tile_rows: 1, tile_columns: 1 };
         plan.choose_rows();
         plan
     }
 
     /// Rows run along the axis where a transposed operand is dense, or else make tiny tiles larger.
     fn choose_rows(&mut self) {
-        let outer = || 1..self.sizes.len();
-        let dense = |k| outer().find(|&axis| self.stride(axis, k) == 1 && self.sizes[axis] > 1);
-        let transposed = (0..self.operands).filter(|&k| self.column_stride(k) > 1).find_map(dense);
-        let longest = outer().max_by_key(|&axis| self.sizes[axis]).filter(|_| self.sizes[0] * self.sizes[1] < 64);
+        let outer = || 1..self.space.sizes.len();
+        let dense = |k| outer().find(|&axis| self.space.stride(axis, k) == 1 && self.space.sizes[axis] > 1);
+        let transposed = (0..self.space.operands()).filter(|&k| self.column_stride(k) > 1).find_map(dense);
+        let longest = outer()
+            .max_by_key(|&axis| self.space.sizes[axis])
+            .filter(|_| self.space.sizes[0] * self.space.sizes[1] < 64);
         self.transposed = transposed.is_some();
         if let Some(axis) = longest.or(transposed) {
-            self.sizes.swap(1, axis);
-            (0..self.operands).for_each(|k| self.strides.swap(self.operands + k, axis * self.operands + k));
+            self.space.swap(1, axis);
         }
     }
 
     #[inline]
-    fn stride(&self, axis: usize, operand: usize) -> usize {
-        self.strides[axis * self.operands + operand]
-    }
-
-    #[inline]
     pub fn column_stride(&self, operand: usize) -> usize {
-        self.stride(0, operand)
+        self.space.stride(0, operand)
     }
 
     #[inline]
     pub fn row_stride(&self, operand: usize) -> usize {
-        self.stride(1, operand)
+        self.space.stride(1, operand)
     }
 
     /// The length of the innermost run.
     pub fn columns(&self) -> usize {
-        self.sizes[0]
+        self.space.sizes[0]
     }
 
     pub fn is_transposed(&self) -> bool {
@@ -107,23 +88,23 @@ impl Plan {
     /// that share its elements one after another. Each of `shares` of the walk keeps the samples that it had, which
     /// the op before left in its thread's cache.
     pub fn linger_on(&mut self, operand: usize, shares: usize) {
-        let [_, _, samples] = self.sizes[..] else { return };
-        if self.stride(2, operand) == 0 && self.row_stride(operand) != 0 && samples.is_multiple_of(shares) {
-            (self.sizes[2], self.across_first) = (samples / shares, true);
-            self.sizes.push(shares);
-            (0..self.operands).for_each(|k| self.strides.push(self.stride(2, k).wrapping_mul(samples / shares)));
+        let [_, _, samples] = self.space.sizes[..] else { return };
+        if self.space.stride(2, operand) == 0 && self.row_stride(operand) != 0 && samples.is_multiple_of(shares) {
+            (self.space.sizes[2], self.across_first) = (samples / shares, true);
+            let strides = (0..self.space.operands()).map(|k| self.space.stride(2, k).wrapping_mul(samples / shares));
+            self.space.push(shares, Dims::from_iter(strides).into_iter());
         }
     }
 
     /// Cuts the walk into tiles of at most `capacity` elements. Returns how many there are, and the
     /// size of the largest.
     pub fn cut(&mut self, capacity: usize) -> (usize, usize) {
-        let (columns, rows) = (self.sizes[0], self.sizes[1]);
+        let (columns, rows) = (self.space.sizes[0], self.space.sizes[1]);
         let tall = (capacity / TRANSPOSED_COLUMNS).clamp(16, 32);
         let widest = if self.transposed { (capacity / rows.min(tall)).max(1) } else { capacity };
         self.tile_columns = columns.min(widest);
         self.tile_rows = rows.min(capacity / self.tile_columns);
-        let outer: usize = self.sizes[2..].iter().product();
+        let outer: usize = self.space.sizes[2..].iter().product();
         (
             columns.div_ceil(self.tile_columns) * rows.div_ceil(self.tile_rows) * outer,
             self.tile_rows * self.tile_columns,
@@ -132,25 +113,25 @@ impl Plan {
 
     /// Whether the tiles that [`cut`](Self::cut) made are as wide as the rows.
     pub fn has_whole_rows(&self) -> bool {
-        self.tile_columns == self.sizes[0]
+        self.tile_columns == self.space.sizes[0]
     }
 
     /// Visits some of the tiles that [`cut`](Self::cut) made, in order.
     pub fn walk(&self, tiles: Range<usize>, visit: &mut dyn FnMut(&Tile)) {
         let step = |axis| [self.tile_columns, self.tile_rows].get(axis).copied().unwrap_or(1);
-        let mut position: Dims = smallvec![0; self.sizes.len()];
+        let mut position: Dims = smallvec![0; self.space.sizes.len()];
         let mut rest = tiles.start;
-        let order =
-            (0..self.sizes.len()).map(|axis| if self.across_first && matches!(axis, 1 | 2) { 3 - axis } else { axis });
+        let order = (0..self.space.sizes.len())
+            .map(|axis| if self.across_first && matches!(axis, 1 | 2) { 3 - axis } else { axis });
         for axis in order.clone().take_while(|_| tiles.start > 0) {
-            let steps = self.sizes[axis].div_ceil(step(axis));
+            let steps = self.space.sizes[axis].div_ceil(step(axis));
             (position[axis], rest) = (rest % steps * step(axis), rest / steps);
         }
-        let mut starts: SmallVec<[usize; 12]> = smallvec![0; self.operands];
-        let (sizes, position, starts) = (&self.sizes[..], &mut position[..], &mut starts[..]);
+        let mut starts: SmallVec<[usize; 12]> = smallvec![0; self.space.operands()];
+        let (sizes, position, starts) = (&self.space.sizes[..], &mut position[..], &mut starts[..]);
         for _ in tiles {
             starts.fill(0);
-            for (at, strides) in position.iter().zip(self.strides.chunks_exact(self.operands)) {
+            for (at, strides) in position.iter().zip(self.space.strides_by_axis()) {
                 starts
                     .iter_mut()
                     .zip(strides)

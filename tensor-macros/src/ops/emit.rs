@@ -75,7 +75,7 @@ pub fn op(op: &Op, lowered: Option<&Lowered>) -> TokenStream {
     }
 }
 
-/// Lists the built-in ops of one table, so that a tape or a saved program can find them by name.
+/// Lists the built-in ops of one table, so that a saved program can find them by name.
 pub fn registry(names: &[Ident]) -> TokenStream {
     let labels = names.iter().map(Ident::to_string);
     quote! {
@@ -111,6 +111,14 @@ impl<'a> Emitter<'a> {
 
     pub fn result_types(&self) -> Vec<&'a Type> {
         self.op.results.iter().map(|result| &result.ty).collect()
+    }
+
+    /// The variant of `ScalarOp` for a `#[primitive]`: its name in camel case.
+    fn primitive(&self) -> TokenStream {
+        let (private, name) = (&self.private, self.name.to_string());
+        let variant: String = name.split('_').map(|word| word[..1].to_uppercase() + &word[1..]).collect();
+        let variant = Ident::new(&variant, self.name.span());
+        quote!(#private::ScalarOp::#variant)
     }
 
     fn signature(&self) -> TokenStream {
@@ -155,12 +163,12 @@ impl<'a> Emitter<'a> {
         let (root, inputs, body) = (mode(0), self.input_names(), &op.body);
         let names = op.inputs.iter().map(|input| &input.name);
         let (first, dtype) = (&inputs[0], &op.generics[0].name);
-        let (label, partial) = (self.name.to_string(), op.flags.partial);
+        let primitive = self.primitive();
         let identity = op.flags.complex_only.then(|| quote!(if !#dtype::IS_COMPLEX { return (#first,); }));
         quote! {
             #identity
             if __M::SYMBOLIC {
-                (#private::Value::called(#root, #label, #partial, &[#(#inputs.slot()),*]),)
+                (#private::Value::called(#root, #primitive, &[#(#inputs.slot()),*]),)
             } else {
                 #[allow(unused_variables)]
                 let (mode, #(#names),*) = (#root, #(#inputs.get()),*);
@@ -281,7 +289,10 @@ impl<'a> Emitter<'a> {
         });
         let stated = mask(op.inputs.iter().map(|input| op.stated.iter().any(|stated| stated.input == input.name)));
         let label = name.to_string();
-        let Flags { basic, partial, compares, .. } = op.flags;
+        let Flags { basic, compares, .. } = op.flags;
+        let option = quote!(::core::option::Option);
+        let primitive = op.flags.primitive.then(|| self.primitive());
+        let primitive = primitive.map_or(quote!(#option::None), |variant| quote!(#option::Some(#variant)));
         let list = quote!(#private::List);
         quote! {
             impl<#params> #private::Formula<(#args)> for #name {
@@ -296,7 +307,7 @@ impl<'a> Emitter<'a> {
                     stated: #stated,
                     signature: #name::SIGNATURE,
                     basic: #basic,
-                    partial: #partial,
+                    primitive: #primitive,
                     compares: #compares,
                 };
 

@@ -80,8 +80,6 @@ pub struct Flags {
     pub basic: bool,
     /// A `const` method that each kernel passes through, and that may replace a loop.
     pub tuned: Option<Ident>,
-    /// The primitive refuses some values.
-    pub partial: bool,
     /// The primitive is the identity on all but complex numbers.
     pub complex_only: bool,
     /// A plain number is rounded to the tensor's dtype first.
@@ -132,7 +130,6 @@ pub fn op(Item { attrs, vis, sig, body }: Item, home: Home, errors: &mut Errors)
             ("primitive", Home::Builtin) => op.flags.primitive = true,
             ("tuned", Home::Builtin) => op.flags.tuned = Some(attr.parse_args().expect("`tuned` names a method")),
             ("basic", Home::Builtin) => op.flags.basic = true,
-            ("partial", Home::Builtin) => op.flags.partial = true,
             ("complex_only", Home::Builtin) => op.flags.complex_only = true,
             ("compares", Home::Builtin) => op.flags.compares = true,
             _ => op.attrs.push(attr),

@@ -3,7 +3,7 @@
 use super::text::{self, code};
 use crate::backend::Kernel;
 use crate::dtype::{DType, Kind};
-use crate::formula::{Action, Instruction, Recorded};
+use crate::formula::{Action, Instruction, Recorded, ScalarOp};
 use smallvec::SmallVec;
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -45,7 +45,7 @@ impl<'a> Source<'a> {
                     match *action {
                         Action::Input(input) => key.extend([0, input as u64]),
                         Action::Constant(value) => key.extend([1].into_iter().chain(words(value, *dtype))),
-                        Action::Call(name) => key.extend([2, name.as_ptr().addr() as u64, name.len() as u64]),
+                        Action::Call(op) => key.extend([2, op as u64]),
                         Action::Cast => key.push(3),
                         _ => unreachable!("the formula is plain and elementwise"),
                     }
@@ -65,7 +65,7 @@ impl<'a> Source<'a> {
             Source::Cast => Recorded { instructions: vec![input(0, first)], results: vec![Some(0)] },
             Source::Sum => {
                 let dtype = first.compute();
-                let sum = Instruction { action: Action::Call("add"), args: [0, 1][..].into(), dtype };
+                let sum = Instruction { action: Action::Call(ScalarOp::Add), args: [0, 1][..].into(), dtype };
                 Recorded { instructions: vec![input(0, dtype), input(1, dtype), sum], results: vec![Some(2)] }
             }
             Source::Forward(kernel) => kernel.formula(false),
@@ -90,18 +90,17 @@ pub(super) fn constant(value: crate::dtype::Scalar, dtype: DType) -> String {
 }
 
 /// A constant, a cast or a call, of the earlier values `v0`, `v1` and so on, and the test for data that it refuses.
-pub(super) fn expression(formula: &Recorded, at: usize, has_f64: bool) -> (String, Option<String>) {
+pub(super) fn expression(formula: &Recorded, at: usize) -> (String, Option<String>) {
     let (Instruction { action, args, dtype }, dtype_of) =
         (&formula.instructions[at], |at: usize| code(formula.instructions[at].dtype));
     let list = args.iter().map(|arg| format!("v{arg}")).collect::<Vec<_>>().join(", ");
     match *action {
         Action::Constant(value) => (constant(value, *dtype), None),
         Action::Cast => (format!("cast_{}_{}({list})", dtype_of(args[0]), code(*dtype)), None),
-        Action::Call(name) => {
-            let function = format!("{name}_{}", dtype_of(args[args.len() - 1]));
-            let refuses = text::definition(&format!("refuses_{function}"), has_f64).is_some();
-            (format!("{function}({list})"), refuses.then(|| format!("refuses_{function}({list})")))
-        }
+        Action::Call(op) => (
+            format!("{}_{}({list})", op.name(), dtype_of(args[args.len() - 1])),
+            (op.divides() && dtype.is_integer()).then(|| format!("v{} == 0", args[1])),
+        ),
         _ => unreachable!("the formula is plain"),
     }
 }
@@ -150,9 +149,9 @@ impl Form {
     }
 
     /// The kernel takes `count, numbers, sizes..`, and then for each input and result a pointer and its slots.
-    pub fn text(&self, source: Source, has_f64: bool) -> String {
+    pub fn text(&self, source: Source) -> String {
         let formula = source.formula(self.inputs.first().map_or(DType::Bool, |input| input.0));
-        let (mut text, checks) = self.element(&formula, !matches!(source, Source::Backward(..)), has_f64);
+        let (mut text, checks) = self.element(&formula, !matches!(source, Source::Backward(..)));
         let all: Vec<DType> = self.inputs.iter().map(|input| input.0).chain(self.results.iter().copied()).collect();
         let is_run = |k: usize| self.lanes > 1 && self.inputs.get(k).is_none_or(|input| input.1 == Access::Run);
         let (&Form { lanes, jobs, rank, .. }, first) = (self, self.inputs.len());
@@ -242,7 +241,7 @@ impl Form {
     }
 
     /// The formula as a function, and whether it may find its data bad.
-    fn element(&self, formula: &Recorded, refuses: bool, has_f64: bool) -> (String, bool) {
+    fn element(&self, formula: &Recorded, refuses: bool) -> (String, bool) {
         let (mut text, mut checks) = (String::from("FN void element(b8* bad"), false);
         Form::read(formula).for_each(|(i, _, dtype)| _ = write!(text, ", {} v{i}", code(dtype)));
         self.results.iter().enumerate().for_each(|(j, &dtype)| _ = write!(text, ", {}* r{j}", code(dtype)));
@@ -251,7 +250,7 @@ impl Form {
         for i in
             (0..formula.instructions.len()).filter(|&i| !matches!(formula.instructions[i].action, Action::Input(_)))
         {
-            let (value, refusal) = expression(formula, i, has_f64);
+            let (value, refusal) = expression(formula, i);
             if let Some(refusal) = refusal.filter(|_| refuses) {
                 append!(text, "*bad |= {refusal};");
                 checks = true;

@@ -3,12 +3,11 @@
 use super::call::Key;
 use super::driver::LARGE;
 use super::formula::{Access, Form};
-use super::walk::Walk;
 use super::{Gpu, Source};
 use crate::backend::{Array, Site};
 use crate::dtype::{Bits, DType, Kind};
 use crate::error::{Result, bail};
-use crate::layout::{same_shape, stretches_to};
+use crate::layout::{Space, same_shape, stretches_to};
 use smallvec::SmallVec;
 
 /// An input of a map.
@@ -62,20 +61,19 @@ impl Gpu {
             return Ok(());
         }
         let arrays = || inputs.iter().map(Feed::array).chain(results.iter().copied().map(Some));
-        let mut walk = Walk::new(shape, arrays().map(|array| array.map(Array::layout)), 0);
+        let mut walk = Space::of_layouts(shape, arrays().map(|array| array.map(Array::layout)), 0);
 
         let sizes = || arrays().flatten().map(|array| array.kind().size);
         let (lanes, rank, large) = ((16 / sizes().max().unwrap_or(1)).max(4), walk.sizes.len(), count >= LARGE);
-        let is_run = |(array, strides): (Option<&Array>, &[usize])| {
+        let is_run = |(k, array): (usize, Option<&Array>)| {
+            let strides = walk.strides_of(k);
             let mut starts = strides[1..].iter().copied().chain(array.map(|array| array.layout().offset()));
             strides[0] == 0 || strides[0] == 1 && starts.all(|start| start % lanes == 0)
         };
-        let wide = large
-            && (rank == 1 || walk.sizes[0].is_multiple_of(lanes))
-            && arrays().zip(walk.strides.iter().map(|strides| &strides[..])).all(is_run);
-        let arguments = |rank: usize| 4 + rank + walk.strides.len() * (2 + rank);
+        let wide = large && (rank == 1 || walk.sizes[0].is_multiple_of(lanes)) && arrays().enumerate().all(is_run);
+        let arguments = |rank: usize| 4 + rank + walk.operands() * (2 + rank);
         if arguments(rank) > self.traits.arguments {
-            let (operands, most) = (walk.strides.len(), self.traits.arguments);
+            let (operands, most) = (walk.operands(), self.traits.arguments);
             bail!(
                 Device,
                 "{operands} operands of {rank} axes need more than the {most} arguments that a kernel on {} takes",
@@ -88,7 +86,7 @@ impl Gpu {
         let access = |k: usize, input: &Feed| match input {
             _ if !large && k < 64 => Access::Either,
             Feed::Number(..) => Access::Number,
-            Feed::Array(_) if wide && walk.strides[k][0] == 1 => Access::Run,
+            Feed::Array(_) if wide && walk.stride(0, k) == 1 => Access::Run,
             Feed::Array(_) => Access::Repeated,
         };
         let form = Form {
@@ -114,18 +112,18 @@ impl Gpu {
             inputs.iter().take(64).rev().fold(0, |mask, input| mask << 1 | u64::from(input.array().is_none()));
         let mut call = self.call();
         call.sizes([count]).words([numbers]).sizes(walk.sizes.iter().copied());
-        for (input, strides) in inputs.iter().zip(&walk.strides) {
+        for (k, input) in inputs.iter().enumerate() {
             match input {
-                Feed::Array(array) => call.pointer(Some(*array)).words(slots(array, strides)),
+                Feed::Array(array) => call.pointer(Some(*array)).words(slots(array, &walk.strides_of(k))),
                 Feed::Number(_, bits) => {
                     call.pointer(None).words(bits.words().into_iter().chain(std::iter::repeat(0)).take(form.slots()))
                 }
             };
         }
-        for (&result, strides) in results.iter().zip(&walk.strides[inputs.len()..]) {
-            call.out(result).words(slots(result, strides));
+        for (k, &result) in (inputs.len()..).zip(results) {
+            call.out(result).words(slots(result, &walk.strides_of(k)));
         }
-        let write = || form.text(source, self.traits.has_f64);
+        let write = || form.text(source);
         call.launch(Key::Map(key), source.name(), &write, count.div_ceil(form.lanes * form.jobs), site)
     }
 

@@ -3,9 +3,9 @@
 use super::Gpu;
 use super::call::Written;
 use super::driver::{GROUP, Gemm, Matrices};
-use super::walk::Walk;
 use crate::backend::Array;
 use crate::error::Result;
+use crate::layout::Space;
 use crate::layout::{Dims, stretches_to};
 
 /// The rows and columns of a tile of `tiled`.
@@ -70,7 +70,8 @@ impl Gpu {
                 *factor = factor.copied()?;
             }
         }
-        let walk_of = |factors: &[Array]| Walk::new(batch, factors.iter().map(|factor| Some(factor.layout())), 2);
+        let walk_of =
+            |factors: &[Array]| Space::of_layouts(batch, factors.iter().map(|factor| Some(factor.layout())), 2);
         if walk_of(&factors).sizes.len() > most {
             for factor in &mut factors {
                 if walk_of(std::slice::from_ref(factor)).sizes.len() > 1 {
@@ -87,8 +88,8 @@ impl Gpu {
         walk.pad(2);
         let (bias, mut call) = (bias.map(Array::contiguous).transpose()?, self.call());
         call.out(&out);
-        for (factor, strides) in factors.iter().zip(&walk.strides) {
-            call.input(factor).sizes([strides[1], strides[0]]).sizes(matrix_strides(factor));
+        for (k, factor) in factors.iter().enumerate() {
+            call.input(factor).sizes([walk.stride(1, k), walk.stride(0, k)]).sizes(matrix_strides(factor));
         }
         call.input(bias.as_ref()).sizes([bias.is_some().into(), count, walk.sizes[0], m, k, n]);
         let tiles = m.div_ceil(TILE) * n.div_ceil(TILE);
@@ -105,7 +106,7 @@ impl Gpu {
     fn gemm(
         &'static self,
         factors: &[Array; 2],
-        walk: &Walk,
+        walk: &Space,
         bias: Option<&Array>,
         out: &Array,
         of_halves: bool,
@@ -114,7 +115,7 @@ impl Gpu {
             self.copy(bias, out)?;
         }
         let matrices = |i: usize| {
-            let (factor, apart) = (&factors[i], walk.strides[i][0]);
+            let (factor, apart) = (&factors[i], walk.stride(0, i));
             let (by_columns, leading) = leading(factor).expect("any other factor was copied");
             Matrices {
                 memory: self.memory_of(factor).handle,

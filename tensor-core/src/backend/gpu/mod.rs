@@ -38,7 +38,6 @@ mod reduce;
 mod routine;
 mod rows;
 mod text;
-mod walk;
 
 pub use formula::Source;
 pub use map::Feed;

@@ -6,6 +6,7 @@ use super::driver::{GROUP, LARGE};
 use crate::backend::{Array, Fold, Scan};
 use crate::dtype::{DType, Kind, kind};
 use crate::error::Result;
+use crate::formula::ScalarOp;
 
 /// The most elements that one thread of a fold takes, and that one of a scan runs along.
 const FOLDED: usize = 32;
@@ -22,13 +23,13 @@ pub(super) fn three(array: &Array) -> [usize; 3] {
 impl Gpu {
     /// Folds the sorted `axes` of an array that is not empty, into a result of `shape`.
     pub fn fold(&'static self, fold: Fold, array: &Array, axes: &[usize], shape: &[usize]) -> Result<Array> {
-        self.fold_into([fold.primitive(); 2], fold.result(array.dtype()), array, axes, shape)
+        self.fold_into((fold.primitive().name(), fold.primitive()), fold.result(array.dtype()), array, axes, shape)
     }
 
     /// `how` is the kernel's variant for the first pass, and the primitive that joins two results of dtype `to`.
     pub fn fold_into(
         &'static self,
-        mut how: [&'static str; 2],
+        mut how: (&'static str, ScalarOp),
         to: DType,
         array: &Array,
         mut axes: &[usize],
@@ -39,7 +40,7 @@ impl Gpu {
         while let Some(&last) = axes.last() {
             let run = axes.iter().rev().zip((0..=last).rev()).take_while(|(a, b)| **a == *b).count();
             array = self.folded(&array.reshape(&sizes)?.around(last + 1 - run..last + 1)?, how, to, None)?;
-            how = [how[1]; 2];
+            how = (how.1.name(), how.1);
             sizes.drain(last + 1 - run..=last);
             axes = &axes[..axes.len() - run];
         }
@@ -48,26 +49,32 @@ impl Gpu {
 
     /// The first position along the middle axis of each of `extremes`, which is contiguous.
     pub fn positions(&'static self, array: &Array, extremes: &Array) -> Result<Array> {
-        self.folded(array, ["first", "minimum"], DType::Int64, Some(extremes))?.reshape(extremes.shape())
+        self.folded(array, ("first", ScalarOp::Minimum), DType::Int64, Some(extremes))?.reshape(extremes.shape())
     }
 
     /// The sum of the squares of real numbers, with as many digits as the device has. The array is not empty.
     pub fn sum_of_squares(&'static self, array: &Array) -> Result<Array> {
         let line = array.reshape(&[1, array.numel(), 1])?;
-        self.folded(&line, ["squares", "add"], self.widest(array.dtype()), None)
+        self.folded(&line, ("squares", ScalarOp::Add), self.widest(array.dtype()), None)
     }
 
     /// To `[outer, 1, inner]`. A pass folds parts of the axis, and the next pass folds their results.
-    fn folded(&'static self, x: &Array, how: [&'static str; 2], to: DType, extremes: Option<&Array>) -> Result<Array> {
+    fn folded(
+        &'static self,
+        x: &Array,
+        how: (&'static str, ScalarOp),
+        to: DType,
+        extremes: Option<&Array>,
+    ) -> Result<Array> {
         needs_driver!();
-        let ([outer, len, inner], [variant, join]) = (three(x), how);
+        let ([outer, len, inner], (variant, join)) = (three(x), how);
         let most = if inner == 1 { GROUP } else { GROUP / inner.next_power_of_two().min(32) };
         let lanes = len.div_ceil(if x.numel() < LARGE { 4 } else { 16 }).next_power_of_two().min(most);
         let (span, parts) = (lanes * FOLDED, len.div_ceil(lanes * FOLDED));
         let out = Array::on_gpu(self, Kind::of(to), &[outer, parts, inner])?;
         (self.call().out(&out).input3(x).input(extremes).sizes([outer * inner, len, inner, parts, span, lanes]))
-            .run(Written { name: "fold", dtypes: [x.dtype(), to], variant, join }, out.numel() * lanes)?;
-        if parts == 1 { Ok(out) } else { self.folded(&out, [join; 2], to, None) }
+            .run(Written { name: "fold", dtypes: [x.dtype(), to], variant, join: join.name() }, out.numel() * lanes)?;
+        if parts == 1 { Ok(out) } else { self.folded(&out, (join.name(), join), to, None) }
     }
 
     /// Takes a compute dtype, and keeps the running totals with as many digits as the device has.

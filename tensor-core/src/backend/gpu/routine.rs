@@ -5,13 +5,12 @@
 
 use super::{Feed, Gpu, Source};
 use crate::backend::routine::formulas::new_map;
-use crate::backend::routine::space::{Laid, Space};
 use crate::backend::routine::{Call, length};
 use crate::backend::{Array, Fold, Routine, Site};
 use crate::dtype::{DType, Kind};
 use crate::error::Result;
 use crate::formula::{Across, Action, Instruction, Recorded};
-use crate::layout::{Dims, Layout};
+use crate::layout::{Dims, Layout, RowLayout, Space};
 use smallvec::SmallVec;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -118,8 +117,9 @@ impl Gpu {
                 .iter()
                 .enumerate()
                 .map(|(j, result)| Some((result.layout(), first.map.is_per_row(map.inputs.len() + j))));
-            let layouts: SmallVec<[Laid; 8]> = first.used.iter().map(|&i| laid(feeds[i])).chain(results_laid).collect();
-            self.rows((first, *id), (&Space::new(shape, &layouts, true), len), &read, &results, site)?;
+            let layouts: SmallVec<[RowLayout; 8]> =
+                first.used.iter().map(|&i| laid(feeds[i])).chain(results_laid).collect();
+            self.rows((first, *id), (&Space::of_rows(shape, &layouts, true), len), &read, &results, site)?;
         } else if !results.is_empty() {
             self.map(Source::Formula(&map.name, &first.formula), &read, &results, site)?;
         }
@@ -153,9 +153,9 @@ impl Gpu {
         own: &[usize],
     ) -> Result<Array> {
         let (total, k) = (Layout::contiguous(own)?, sum.used.len());
-        let layouts: SmallVec<[Laid; 8]> =
+        let layouts: SmallVec<[RowLayout; 8]> =
             sum.used.iter().map(|&i| laid(feeds[i])).chain([Some((&total, false))]).collect();
-        let all = Space::new(shape, &layouts, false);
+        let all = Space::of_rows(shape, &layouts, false);
         let longest = (0..all.sizes.len()).filter(|&axis| all.repeats(axis, k)).max_by_key(|&axis| all.sizes[axis]);
         let longest = longest.expect("some axis is summed");
         let terms = all.sizes[longest];
@@ -194,6 +194,6 @@ impl Gpu {
     }
 }
 
-fn laid<'a>((feed, per_row): (Feed<'a>, bool)) -> Laid<'a> {
+fn laid<'a>((feed, per_row): (Feed<'a>, bool)) -> RowLayout<'a> {
     Some((feed.array()?.layout(), per_row))
 }

@@ -10,11 +10,11 @@ use super::text::code;
 use super::{Feed, Gpu};
 use crate::backend::check::OF_DIVISOR;
 use crate::backend::routine::schedule::{Class, Pass, Schedule};
-use crate::backend::routine::space::Space;
 use crate::backend::{Array, Routine, Site};
 use crate::dtype::{DType, Scalar};
 use crate::error::{Result, bail};
-use crate::formula::{Across, Action, Instruction};
+use crate::formula::{Across, Action, Instruction, ScalarOp};
+use crate::layout::Space;
 use smallvec::SmallVec;
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -87,13 +87,12 @@ impl Gpu {
             };
             let ports = Vec::from_iter(inputs.iter().zip(&routine.used).map(class));
             let dtypes = Vec::from_iter(results.iter().map(|result| (result.dtype(), false)));
-            let schedule = &Schedule::new(&routine.formula, &ports, &dtypes, len == 0, routine.lookup);
+            let schedule = &Schedule::new(&routine.formula, &ports, &dtypes, len == 0);
             let writer = Writer {
                 schedule,
                 inputs: &ports,
                 batch,
                 held: BTreeSet::new(),
-                has_f64: self.traits.has_f64,
                 checks,
                 shared: BTreeSet::new(),
                 text: String::new(),
@@ -134,7 +133,6 @@ struct Writer<'a> {
     batch: Batch,
     /// The inputs whose one batch has been read.
     held: BTreeSet<usize>,
-    has_f64: bool,
     checks: bool,
     /// The declarations of the memory that a group shares.
     shared: BTreeSet<String>,
@@ -270,7 +268,7 @@ ix i1 = LEAST(first + own, rows - 1), n = !active ? 0 : i1 < last ? len : last_l
             Action::Positions => "(i64)j".into(),
             _ => {
                 let value;
-                (value, refusal) = expression(&self.schedule.formula, at, self.has_f64);
+                (value, refusal) = expression(&self.schedule.formula, at);
                 value
             }
         };
@@ -284,12 +282,12 @@ ix i1 = LEAST(first + own, rows - 1), n = !active ? 0 : i1 < last ? len : last_l
         let mut folds = Vec::new();
         for &at in &pass.reductions {
             let Instruction { action, ref args, dtype } = all[at];
-            let (join, start) =
-                if let Action::Reduce(across) = action { fold(across, dtype) } else { ("", Scalar::Integer(0)) };
+            let fold = if let Action::Reduce(across) = action { Some(fold(across, dtype)) } else { None };
+            let start = fold.map_or(Scalar::Integer(0), |(_, start)| start);
             let (row, name, start) = (args[0], code(dtype), constant(start, dtype));
             append!(self.text, "{name} v{at} = {start};");
-            if !join.is_empty() {
-                folds.push((at, row, name, format!("{join}_{name}"), start));
+            if let Some((join, _)) = fold {
+                folds.push((at, row, name, format!("{}_{name}", join.name()), start));
                 continue;
             }
             self.report(
@@ -345,15 +343,15 @@ ix i1 = LEAST(first + own, rows - 1), n = !active ? 0 : i1 < last ? len : last_l
 }
 
 /// The primitive that joins two results, and what changes nothing when it is joined.
-fn fold(across: Across, dtype: DType) -> (&'static str, Scalar) {
+fn fold(across: Across, dtype: DType) -> (ScalarOp, Scalar) {
     let (least, most) = match dtype {
         DType::Bool => (Scalar::Integer(0), Scalar::Integer(1)),
         _ if dtype.is_integer() => (Scalar::Integer(dtype.integer_range().0), Scalar::Integer(dtype.integer_range().1)),
         _ => (Scalar::Float(f64::NEG_INFINITY), Scalar::Float(f64::INFINITY)),
     };
     match across {
-        Across::Sum | Across::Mean => ("add", Scalar::Integer(0)),
-        Across::Max | Across::Any | Across::Peak => ("maximum", least),
-        Across::Min | Across::All => ("minimum", most),
+        Across::Sum | Across::Mean => (ScalarOp::Add, Scalar::Integer(0)),
+        Across::Max | Across::Any | Across::Peak => (ScalarOp::Maximum, least),
+        Across::Min | Across::All => (ScalarOp::Minimum, most),
     }
 }

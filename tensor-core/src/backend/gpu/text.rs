@@ -13,6 +13,7 @@
 //! `cast_FROM_TO` names a cell of the cast matrix.
 
 use crate::dtype::DType;
+use crate::formula::ScalarOp;
 use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 use std::sync::LazyLock;
@@ -24,6 +25,42 @@ const FILES: [&str; 4] = [
     include_str!("library/complex.c"),
     include_str!("library/analytic.c"),
 ];
+
+// A primitive that the library does not spell is an error at compile time. `analytic.c` holds only helpers.
+const _: () = {
+    let (spelled, mut i) = (spelled(FILES[0].as_bytes()) | spelled(FILES[2].as_bytes()), 0);
+    while i < ScalarOp::ALL.len() {
+        assert!(spelled >> i & 1 == 1, "{}", ScalarOp::ALL[i].name());
+        i += 1;
+    }
+};
+
+/// The mask of the primitives that a library file defines, by name or among the words of a heading.
+const fn spelled(mut text: &[u8]) -> u128 {
+    let (mut mask, mut words_left) = (0, 0);
+    while !text.is_empty() {
+        let (mut len, mut stem) = (0, 0);
+        while !matches!(text[len], b' ' | b'(' | b'\r' | b'\n') {
+            stem = if text[len] == b'_' { len } else { stem };
+            len += 1;
+        }
+        // A definition's name ends in its dtype, and a heading's words have none.
+        let (word, name) = (text.split_at(len).0, text.split_at(if words_left == 1 { stem } else { len }).0);
+        if words_left > 0
+            && let Some(op) = ScalarOp::named(name)
+        {
+            mask |= 1 << op as usize;
+        }
+        words_left = match word {
+            _ if text[len] == b'\n' => 0,
+            b"FN" => 2,
+            b"//#" => i32::MAX,
+            _ => words_left - 1,
+        };
+        text = text.split_at(len + 1).1;
+    }
+    mask
+}
 
 /// The definitions of each name, with their classes.
 static LIBRARY: LazyLock<HashMap<String, Vec<(&str, String)>>> = LazyLock::new(|| {

@@ -2,13 +2,13 @@
 
 use crate::backend::Kernel;
 use crate::dtype::DType;
-use crate::formula::{Action, Handle, Info, Instruction, Recorded, Tape};
+use crate::formula::{Action, Handle, Info, Instruction, Recorded, ScalarOp, Tape};
 use crate::ir::Map;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 
-/// Finds the built-in op with a name and these inputs. The tables belong to a later layer.
-pub type Lookup = fn(&str, &[DType]) -> Option<&'static Kernel>;
+/// Finds the kernel of a primitive for these inputs. The tables belong to a later layer.
+pub type Lookup = fn(ScalarOp, &[DType]) -> Option<&'static Kernel>;
 
 static TRACED: Mutex<BTreeMap<(&str, usize), &Kernel>> = Mutex::new(BTreeMap::new());
 
@@ -102,16 +102,17 @@ pub(super) fn plain(formula: &Recorded, inputs: &[(DType, bool)]) -> Recorded {
 
 /// The kernel of a call in a formula.
 pub(in crate::backend) fn callee(formula: &Recorded, call: usize, lookup: Lookup) -> Option<&'static Kernel> {
-    let Instruction { action: Action::Call(name), args, .. } = &formula.instructions[call] else { return None };
-    lookup(name, &Vec::from_iter(args.iter().map(|&arg| formula.instructions[arg].dtype)))
+    let Instruction { action: Action::Call(op), args, .. } = &formula.instructions[call] else { return None };
+    lookup(*op, &Vec::from_iter(args.iter().map(|&arg| formula.instructions[arg].dtype)))
 }
 
 /// Whether an instruction may find its data bad.
-pub(in crate::backend) fn may_fail(formula: &Recorded, at: usize, lookup: Lookup) -> bool {
+pub(in crate::backend) fn may_fail(formula: &Recorded, at: usize) -> bool {
     let Instruction { action, args, dtype } = &formula.instructions[at];
     match action {
         Action::Pick => !matches!(formula.instructions[args[2]].action, Action::Constant(taken) if !taken.to::<bool>()),
-        _ => dtype.is_integer() && callee(formula, at, lookup).is_some_and(|kernel| kernel.info.partial),
+        Action::Call(op) => op.divides() && dtype.is_integer(),
+        _ => false,
     }
 }
 

@@ -4,7 +4,6 @@
 pub(super) mod formulas;
 mod reverse;
 pub(super) mod schedule;
-pub(super) mod space;
 
 pub use formulas::is_sound;
 
@@ -95,7 +94,7 @@ impl Routine {
                 used.push(std::mem::replace(input, used.len()));
             }
         }
-        let may_fail = (0..formula.instructions.len()).any(|at| formulas::may_fail(&formula, at, lookup));
+        let may_fail = (0..formula.instructions.len()).any(|at| formulas::may_fail(&formula, at));
         let (gradients, plans, splits) = (Cache(RwLock::default()), Cache(RwLock::default()), Cache(RwLock::default()));
         Routine { map, origin: Origin::Program, lookup, used, formula, may_fail, gradients, plans, splits }
     }

@@ -6,7 +6,7 @@
 use super::formulas::{Lookup, callee};
 use crate::backend::Kernel;
 use crate::dtype::DType;
-use crate::formula::{Across, Action, Instruction, Recorded, Tape};
+use crate::formula::{Across, Action, Instruction, Recorded, ScalarOp, Tape};
 
 /// A gradient on its way back.
 #[derive(Clone, Copy)]
@@ -88,7 +88,7 @@ impl Reverse<'_> {
                     }
                     self.of_whole(Kernel::behind(handle), &own, &seeds, flow.mask)
                 }
-                Action::Call(name) if name != "if_else" => {
+                Action::Call(op) if op != ScalarOp::IfElse => {
                     let kernel = callee(formula, i, self.lookup).expect("a tape names primitives at their own dtypes");
                     let parts = self.of_op(kernel, &own, &[values[i]], &[Some(flow.value)]);
                     parts.into_iter().map(|part| Some(Flow::new(part?, flow.mask))).collect()
@@ -134,14 +134,14 @@ impl Reverse<'_> {
         let (tape, Flow { value: seed, mask, .. }, dtype) = (self.tape, flow, self.tape.dtype(result));
         let value = match action {
             Action::Call(_) => {
-                let arms = [args[0], tape.call("bitwise_not", &[args[0]])];
+                let arms = [args[0], tape.call(ScalarOp::BitwiseNot, &[args[0]])];
                 return [None]
                     .into_iter()
                     .chain(arms.map(|arm| Some(Flow::new(seed, Some(tape.both(mask, arm))))))
                     .collect();
             }
             Action::Pick => {
-                let chosen = tape.compare("eq", tape.push(Action::Positions, &[], DType::Int64), args[1]);
+                let chosen = tape.compare(ScalarOp::Eq, tape.push(Action::Positions, &[], DType::Int64), args[1]);
                 return vec![Some(Flow::new(tape.spread(seed), Some(tape.both(mask, chosen))))];
             }
             Action::Cast if tape.dtype(args[0]).is_differentiable() => {
@@ -150,11 +150,13 @@ impl Reverse<'_> {
             }
             Action::Spread => seed,
             Action::Reduce(Across::Sum) => tape.spread(seed),
-            Action::Reduce(Across::Mean) => tape.spread(tape.call("div", &[seed, tape.push(Action::Len, &[], dtype)])),
+            Action::Reduce(Across::Mean) => {
+                tape.spread(tape.call(ScalarOp::Div, &[seed, tape.push(Action::Len, &[], dtype)]))
+            }
             Action::Reduce(Across::Max | Across::Min) => {
                 // Ties share it evenly.
-                let chosen = tape.cast(tape.compare("eq", args[0], result), dtype);
-                tape.call("mul", &[chosen, tape.call("div", &[seed, tape.reduce(Across::Sum, chosen)])])
+                let chosen = tape.cast(tape.compare(ScalarOp::Eq, args[0], result), dtype);
+                tape.call(ScalarOp::Mul, &[chosen, tape.call(ScalarOp::Div, &[seed, tape.reduce(Across::Sum, chosen)])])
             }
             _ => return Vec::new(),
         };
@@ -186,10 +188,12 @@ impl Reverse<'_> {
         part.value = self.fitted(part.value, of);
         *total = Some(match *total {
             None => part,
-            Some(old) if old.mask == part.mask => Flow::new(tape.call("add", &[old.value, part.value]), part.mask),
+            Some(old) if old.mask == part.mask => {
+                Flow::new(tape.call(ScalarOp::Add, &[old.value, part.value]), part.mask)
+            }
             Some(old) => {
                 let mask = old.mask.zip(part.mask).and_then(|(a, b)| tape.either(a, b));
-                Flow { value: tape.call("add", &[self.clean(old), self.clean(part)]), mask, is_clean: true }
+                Flow { value: tape.call(ScalarOp::Add, &[self.clean(old), self.clean(part)]), mask, is_clean: true }
             }
         });
     }

@@ -1,8 +1,8 @@
 //! Orders a formula into passes over its rows, for the CPU and for GPUs alike.
 
-use super::formulas::{Lookup, may_fail};
+use super::formulas::may_fail;
 use crate::dtype::{DType, Scalar};
-use crate::formula::{Across, Action, Instruction, Recorded, Tape};
+use crate::formula::{Across, Action, Instruction, Recorded, ScalarOp, Tape};
 
 /// How often a value changes.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord)]
@@ -35,13 +35,7 @@ pub struct Schedule {
 
 impl Schedule {
     /// Each result has its dtype, and whether it is summed along its row. The rows may be `empty`.
-    pub fn new(
-        formula: &Recorded,
-        inputs: &[(DType, Class)],
-        results: &[(DType, bool)],
-        empty: bool,
-        lookup: Lookup,
-    ) -> Schedule {
+    pub fn new(formula: &Recorded, inputs: &[(DType, Class)], results: &[(DType, bool)], empty: bool) -> Schedule {
         let formula = lowered(formula, inputs, results, empty);
         let mut classes = Vec::<Class>::new();
         for instruction in &formula.instructions {
@@ -52,7 +46,7 @@ impl Schedule {
                 _ => instruction.args.iter().map(|&arg| classes[arg]).max().unwrap_or(Class::Uniform),
             });
         }
-        let guards = guards(&formula, &classes, lookup);
+        let guards = guards(&formula, &classes);
         let passes = passes(&formula, &classes, &guards);
         Schedule { formula, classes, guards, passes }
     }
@@ -72,9 +66,13 @@ fn lowered(formula: &Recorded, inputs: &[(DType, Class)], results: &[(DType, boo
             // A sum that overflows is taken again at a smaller scale.
             let (sum, len) = (tape.reduce(Across::Sum, row), tape.push(Action::Len, &[], dtype));
             let [small, large] = [-48, 48].map(|power| tape.number(Scalar::Float(2f64.powi(power)), dtype));
-            let scaled = tape.call("div", &[tape.reduce(Across::Sum, tape.call("mul", &[row, small])), len]);
-            let is_finite = tape.compare("eq", tape.call("sub", &[sum, sum]), tape.integer(0, dtype));
-            Some(tape.call("if_else", &[is_finite, tape.call("div", &[sum, len]), tape.call("mul", &[scaled, large])]))
+            let scaled =
+                tape.call(ScalarOp::Div, &[tape.reduce(Across::Sum, tape.call(ScalarOp::Mul, &[row, small])), len]);
+            let is_finite = tape.compare(ScalarOp::Eq, tape.call(ScalarOp::Sub, &[sum, sum]), tape.integer(0, dtype));
+            Some(tape.call(
+                ScalarOp::IfElse,
+                &[is_finite, tape.call(ScalarOp::Div, &[sum, len]), tape.call(ScalarOp::Mul, &[scaled, large])],
+            ))
         }
         (Action::Reduce(Across::Max | Across::Min), &[row, taken]) if empty => {
             Some(tape.push(Action::Pick, &[row, tape.integer(0, DType::Int64), taken], dtype))
@@ -97,21 +95,20 @@ fn lowered(formula: &Recorded, inputs: &[(DType, Class)], results: &[(DType, boo
 }
 
 /// For each instruction, the outermost arm that all its uses are in, if skipping that arm saves a pass.
-fn guards(formula: &Recorded, classes: &[Class], lookup: Lookup) -> Vec<Guard> {
+fn guards(formula: &Recorded, classes: &[Class]) -> Vec<Guard> {
     let all = &formula.instructions;
     let mut guards: Vec<Option<Guard>> = vec![None; all.len()];
     formula.results.iter().flatten().for_each(|&result| guards[result] = Some(None));
     for (i, Instruction { action, args, .. }) in all.iter().enumerate().rev() {
         // Whether a call fails must not depend on which rows go through a pass together. An input that was skipped would
         // still point at other rows.
-        let may_skip =
-            classes[i] != Class::Uniform && !matches!(action, Action::Input(_)) && !may_fail(formula, i, lookup);
+        let may_skip = classes[i] != Class::Uniform && !matches!(action, Action::Input(_)) && !may_fail(formula, i);
         let own = guards[i].flatten().filter(|_| may_skip);
         guards[i] = Some(own);
-        let selects = matches!(action, Action::Call("if_else")) && classes[args[0]] != Class::Element;
+        let selects = matches!(action, Action::Call(ScalarOp::IfElse)) && classes[args[0]] != Class::Element;
         for (k, &arg) in args.iter().enumerate() {
             let arm = (selects && k > 0).then(|| match &all[args[0]] {
-                Instruction { action: Action::Call("bitwise_not"), args, .. } => (args[0], k != 1),
+                Instruction { action: Action::Call(ScalarOp::BitwiseNot), args, .. } => (args[0], k != 1),
                 _ => (args[0], k == 1),
             });
             let guard = own.or(arm);

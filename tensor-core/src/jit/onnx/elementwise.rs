@@ -3,152 +3,119 @@
 use super::builder::{Symbol, bits, is_unsigned};
 use super::math;
 use crate::DType;
+use crate::formula::ScalarOp;
 use std::f64::consts::{LN_2, LN_10};
 
-/// `None` for a name that is not a primitive of these operands.
-pub(super) fn primitive<'a>(name: &str, operands: &[Symbol<'a>]) -> Option<Symbol<'a>> {
-    match *operands {
-        [x] if x.dtype.is_float() => float_function(name, x).or_else(|| unary(name, x)),
-        [x] => unary(name, x),
-        [a, b] if a.dtype == DType::Bool => logic(name, a, b),
-        [a, b] if a.dtype.is_float() => float_binary(name, a, b).or_else(|| binary(name, a, b)),
-        [a, b] => integer_binary(name, a, b).or_else(|| binary(name, a, b)),
-        [condition, a, b] if name == "if_else" => Some(b.unless(condition, a)),
-        _ => None,
-    }
-}
-
-fn unary<'a>(name: &str, x: Symbol<'a>) -> Option<Symbol<'a>> {
-    Some(match name {
-        "neg" => -x,
-        "abs" => x.abs(),
-        // ONNX's `Sign` keeps NaN.
-        "sign" => x.gt(0).convert(x.dtype) - x.lt(0).convert(x.dtype),
-        "bitwise_not" if x.dtype == DType::Bool => !x,
-        "bitwise_not" => x.unary("BitwiseNot"),
-        "conj" | "floor" | "ceil" | "trunc" | "round" => x,
-        "imag" => x.like(0).expand(x.shape()),
-        "is_nan" | "is_inf" => x.builder.int(DType::Bool, 0).expand(x.shape()),
-        _ => return None,
-    })
-}
-
-fn float_function<'a>(name: &str, x: Symbol<'a>) -> Option<Symbol<'a>> {
-    let single_or = |op, double: fn(Symbol) -> Symbol| if x.dtype == DType::Float64 { double(x) } else { x.unary(op) };
+/// The operands have dtypes that the primitive takes, and none is complex.
+pub(super) fn primitive<'a>(op: ScalarOp, operands: &[Symbol<'a>]) -> Symbol<'a> {
+    use ScalarOp::*;
+    let (a, b) = (operands[0], operands[operands.len() - 1]);
+    let (is_bool, is_float, unsigned) = (a.dtype == DType::Bool, a.dtype.is_float(), is_unsigned(a.dtype));
+    let single_or = |op, double: fn(Symbol) -> Symbol| if a.dtype == DType::Float64 { double(a) } else { a.unary(op) };
     // In f64, so that the formula's own roundings don't show in an f32 result.
-    let composed = |formula: fn(Symbol) -> Symbol| formula(x.convert(DType::Float64)).convert(x.dtype);
-    Some(match name {
-        "exp" => x.unary("Exp"),
-        "log" => x.unary("Log"),
-        "sqrt" => x.unary("Sqrt"),
-        "sin" => x.unary("Sin"),
-        "cos" => x.unary("Cos"),
-        "tanh" => x.unary("Tanh"),
-        "floor" => x.unary("Floor"),
-        "ceil" => x.unary("Ceil"),
-        "round" => x.unary("Round"),
-        "trunc" => x.unary("Ceil").unless(x.gt(0), x.unary("Floor")),
-        "expm1" => composed(math::expm1),
-        "log1p" => composed(math::log1p),
-        "log2" => composed(|x| x.unary("Log") / LN_2),
-        "log10" => composed(|x| x.unary("Log") / LN_10),
-        "tan" => single_or("Tan", math::tan),
-        "asin" => single_or("Asin", math::asin),
-        "acos" => single_or("Acos", math::acos),
-        "atan" => single_or("Atan", math::atan),
-        "sinh" => composed(math::sinh),
-        "cosh" => composed(math::cosh),
-        "asinh" => single_or("Asinh", math::asinh),
-        "acosh" => single_or("Acosh", math::acosh),
-        "atanh" => single_or("Atanh", math::atanh),
-        "exp2" => x.widened(|x| x.like(2).binary("Pow", x)),
-        "erf" => single_or("Erf", math::erf),
-        "is_nan" => x.is_nan(),
-        "is_inf" => x.is_inf(),
-        _ => return None,
-    })
-}
-
-fn binary<'a>(name: &str, a: Symbol<'a>, b: Symbol<'a>) -> Option<Symbol<'a>> {
-    Some(match name {
-        "add" => a + b,
-        "sub" => a - b,
-        "mul" => a * b,
-        "eq" => a.eq(b),
-        "ne" => !a.eq(b),
-        "lt" => a.lt(b),
-        "gt" => a.gt(b),
-        "le" => a.compare("LessOrEqual", b),
-        "ge" => a.compare("GreaterOrEqual", b),
-        _ => return None,
-    })
-}
-
-fn logic<'a>(name: &str, a: Symbol<'a>, b: Symbol<'a>) -> Option<Symbol<'a>> {
-    Some(match name {
-        "bitwise_and" | "minimum" => a & b,
-        "bitwise_or" | "maximum" => a | b,
-        "bitwise_xor" => a ^ b,
-        "eq" | "ne" | "lt" | "gt" | "le" | "ge" => return binary(name, a.widen(), b.widen()),
-        _ => return None,
-    })
-}
-
-/// Whether a remainder of truncating division has the wrong sign.
-fn opposes<'a>(rest: Symbol<'a>, divisor: Symbol<'a>) -> Symbol<'a> {
-    !rest.eq(0) & (rest.lt(0) ^ divisor.lt(0))
-}
-
-fn float_binary<'a>(name: &str, a: Symbol<'a>, b: Symbol<'a>) -> Option<Symbol<'a>> {
+    let composed = |formula: fn(Symbol) -> Symbol| formula(a.convert(DType::Float64)).convert(a.dtype);
     let fmod = || a.op("Mod", &[b], vec![("fmod", 1.into())]);
-    Some(match name {
-        "div" => a / b,
-        "pow" => a.binary("Pow", b),
-        "maximum" => a.binary("Max", b),
-        "minimum" => a.binary("Min", b),
-        "atan2" => math::atan2(a, b),
-        "remainder" => {
-            let rest = fmod();
-            rest.unless(opposes(rest, b), rest + b)
-        }
+    match op {
+        Add => a + b,
+        Sub => a - b,
+        Mul => a * b,
+        Div => a / b,
+        Neg => -a,
+        Abs => a.abs(),
+        // ONNX's `Sign` keeps NaN.
+        Sign => a.gt(0).convert(a.dtype) - a.lt(0).convert(a.dtype),
+        Pow if is_float => a.binary("Pow", b),
+        Pow => integer_power(a, b),
         // `floor(a / b)` would be wrong where the quotient rounds up to a whole number.
-        "floor_divide" => {
+        FloorDivide if is_float => {
             let rest = fmod();
             let quotient = (a - rest) / b - opposes(rest, b).convert(a.dtype);
             let floor = quotient.unary("Floor");
             let whole = floor + (quotient - floor).gt(0.5).convert(a.dtype);
             (whole.unless(b.eq(0), a / b)).unless(quotient.eq(0), 0)
         }
-        _ => return None,
-    })
-}
-
-fn integer_binary<'a>(name: &str, a: Symbol<'a>, b: Symbol<'a>) -> Option<Symbol<'a>> {
-    let unsigned = is_unsigned(a.dtype);
-    Some(match name {
-        "maximum" => a.unless(a.lt(b), b),
-        "minimum" => a.unless(a.gt(b), b),
-        "bitwise_and" => a.binary("BitwiseAnd", b),
-        "bitwise_or" => a.binary("BitwiseOr", b),
-        "bitwise_xor" => a.binary("BitwiseXor", b),
-        "floor_divide" if unsigned => a / b,
-        "remainder" if unsigned => a.binary("Mod", b),
+        FloorDivide if unsigned => a / b,
         // `MIN / -1` would kill the process.
-        "floor_divide" => {
+        FloorDivide => {
             let divisor = b.unless(b.eq(-1), 1);
             let quotient = a / divisor;
             (quotient - opposes(a - quotient * divisor, b).convert(a.dtype)).unless(b.eq(-1), -a)
         }
-        "remainder" => a.binary("Mod", b.unless(b.eq(-1), 1)),
-        "pow" => integer_power(a, b),
-        "shift_left" => shift(a, b, "LEFT"),
-        "shift_right" if unsigned => shift(a, b, "RIGHT"),
-        "shift_right" => {
+        Remainder if is_float => {
+            let rest = fmod();
+            rest.unless(opposes(rest, b), rest + b)
+        }
+        Remainder if unsigned => a.binary("Mod", b),
+        Remainder => a.binary("Mod", b.unless(b.eq(-1), 1)),
+        Floor | Ceil | Trunc | Round if !is_float => a,
+        Floor => a.unary("Floor"),
+        Ceil => a.unary("Ceil"),
+        Trunc => a.unary("Ceil").unless(a.gt(0), a.unary("Floor")),
+        Round => a.unary("Round"),
+
+        Eq | Ne | Lt | Le | Gt | Ge if is_bool => primitive(op, &[a.widen(), b.widen()]),
+        Eq => a.eq(b),
+        Ne => !a.eq(b),
+        Lt => a.lt(b),
+        Le => a.compare("LessOrEqual", b),
+        Gt => a.gt(b),
+        Ge => a.compare("GreaterOrEqual", b),
+        IsNan | IsInf if !is_float => a.builder.int(DType::Bool, 0).expand(a.shape()),
+        IsNan => a.is_nan(),
+        IsInf => a.is_inf(),
+        Maximum | BitwiseOr if is_bool => a | b,
+        Maximum if is_float => a.binary("Max", b),
+        Maximum => a.unless(a.lt(b), b),
+        Minimum | BitwiseAnd if is_bool => a & b,
+        Minimum if is_float => a.binary("Min", b),
+        Minimum => a.unless(a.gt(b), b),
+
+        BitwiseAnd => a.binary("BitwiseAnd", b),
+        BitwiseOr => a.binary("BitwiseOr", b),
+        BitwiseXor if is_bool => a ^ b,
+        BitwiseXor => a.binary("BitwiseXor", b),
+        BitwiseNot if is_bool => !a,
+        BitwiseNot => a.unary("BitwiseNot"),
+        ShiftLeft => shift(a, b, "LEFT"),
+        ShiftRight if unsigned => shift(a, b, "RIGHT"),
+        ShiftRight => {
             let sign = -a.lt(0).convert(a.dtype);
             shift(a.binary("BitwiseXor", sign), b, "RIGHT").binary("BitwiseXor", sign)
         }
-        _ => return None,
-    })
+        IfElse => b.unless(a, operands[1]),
+
+        Sqrt => a.unary("Sqrt"),
+        Exp => a.unary("Exp"),
+        Exp2 => a.widened(|x| x.like(2).binary("Pow", x)),
+        Expm1 => composed(math::expm1),
+        Log => a.unary("Log"),
+        Log1p => composed(math::log1p),
+        Log2 => composed(|x| x.unary("Log") / LN_2),
+        Log10 => composed(|x| x.unary("Log") / LN_10),
+        Erf => single_or("Erf", math::erf),
+        Sin => a.unary("Sin"),
+        Cos => a.unary("Cos"),
+        Tan => single_or("Tan", math::tan),
+        Asin => single_or("Asin", math::asin),
+        Acos => single_or("Acos", math::acos),
+        Atan => single_or("Atan", math::atan),
+        Atan2 => math::atan2(a, b),
+        Sinh => composed(math::sinh),
+        Cosh => composed(math::cosh),
+        Tanh => a.unary("Tanh"),
+        Asinh => single_or("Asinh", math::asinh),
+        Acosh => single_or("Acosh", math::acosh),
+        Atanh => single_or("Atanh", math::atanh),
+
+        Conj => a,
+        Imag => a.like(0).expand(a.shape()),
+        Complex => unreachable!("a complex value has been refused"),
+    }
+}
+
+/// Whether a remainder of truncating division has the wrong sign.
+fn opposes<'a>(rest: Symbol<'a>, divisor: Symbol<'a>) -> Symbol<'a> {
+    !rest.eq(0) & (rest.lt(0) ^ divisor.lt(0))
 }
 
 /// A logical shift, which gives 0 for a count that is negative or too large.

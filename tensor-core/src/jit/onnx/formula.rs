@@ -7,7 +7,7 @@ use super::reduce::reduce;
 use super::{elementwise, native};
 use crate::backend::Array;
 use crate::error::{Result, bail};
-use crate::formula::{Across, Action, Instruction};
+use crate::formula::{Across, Action, Instruction, ScalarOp};
 use crate::ir::{Map, Reducer, Type};
 use std::collections::BTreeSet;
 
@@ -55,11 +55,8 @@ pub(super) fn lower<'a>(
             Action::Constant(value) => scalar(builder, value, dtype),
             Action::Cast => cast(arg(0), dtype),
             // ONNX Runtime's optimiser rewrites `1 / x * y`, and can leave a graph that does not load.
-            Action::Call("div") if is_one(steps[0]) => arg(1).unary("Reciprocal"),
-            Action::Call(name) => match elementwise::primitive(name, &Vec::from_iter((0..steps.len()).map(arg))) {
-                Some(value) => value,
-                None => bail!(Trace, "ONNX can't express `{name}`"),
-            },
+            Action::Call(ScalarOp::Div) if is_one(steps[0]) => arg(1).unary("Reciprocal"),
+            Action::Call(op) => elementwise::primitive(op, &Vec::from_iter((0..steps.len()).map(arg))),
             Action::Len => cast(len(), dtype),
             Action::Positions => len().range(),
             Action::Reduce(Across::Peak) => row().reduce("ReduceMax", &[rank - 1], true),
@@ -81,7 +78,7 @@ pub(super) fn lower<'a>(
         let has = match action {
             Action::Input(i) => BTreeSet::from([i]),
             Action::Reduce(_) | Action::Pick => BTreeSet::new(),
-            Action::Call("div") if is_one(steps[0]) => values[steps[1]].1.clone(),
+            Action::Call(ScalarOp::Div) if is_one(steps[0]) => values[steps[1]].1.clone(),
             _ => steps.iter().flat_map(|&step| values[step].1.clone()).collect(),
         };
         values.push(Shaped(value, has));

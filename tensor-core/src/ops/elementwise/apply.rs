@@ -1,8 +1,8 @@
 //! Applies a kernel to tensors and numbers, and records it.
 
 use super::add;
-use super::built_in;
 use super::gradient::{Derivative, Of};
+use super::primitive_kernel;
 use crate::backend::{Array, Device, Input, Kernel, Options, Routine};
 use crate::dtype::{Bits, Kind, Scalar};
 use crate::error::{OrPanic, Result, bail};
@@ -72,7 +72,7 @@ pub(super) fn assign(op: &str, kernel: &'static Kernel, target: &mut Raw, other:
     {
         target.device().admit(&other.array).map_err(|error| error.within(op))?;
     }
-    let in_place = !(kernel.info.partial && target.dtype().is_integer()) && target.array.is_writable();
+    let in_place = !(kernel.info.divides() && target.dtype().is_integer()) && target.array.is_writable();
     let origin = target.begin_write(op)?;
     let first = if in_place {
         let stand_in = Array::zeros(target.kind(), &[0])?.into();
@@ -203,7 +203,7 @@ pub fn apply_each(kernel: &'static Kernel, args: &mut [Argument]) -> Result<Resu
 
 #[track_caller]
 fn run_rows(kernel: &'static Kernel, args: &mut [Argument], guise: Guise, results: &mut Results) -> Result<()> {
-    let routine = Routine::of_kernel(kernel, built_in);
+    let routine = Routine::of_kernel(kernel, primitive_kernel);
     // An index on the CPU goes with any device.
     if let Some(device) = args.iter().filter_map(Argument::raw).map(Raw::device).find(|&device| device != Device::Cpu) {
         for (_, arg) in args

@@ -64,7 +64,6 @@ tensor_core_macros::define_builtin_ops! {
 
     /// Divides and rounds down. An integer zero divisor is an error. The gradient is 0.
     #[primitive]
-    #[partial]
     #[grad(x = 0, divisor = 0)]
     pub fn floor_divide<T: Real>(x: T, divisor: T) -> T {
         mode.raise_if(const { T::DTYPE.is_integer() } && divisor == Default::default(), ZERO_DIVISOR);
@@ -75,7 +74,6 @@ tensor_core_macros::define_builtin_ops! {
     /// Rust's numbers. An integer zero divisor is an error.
     #[doc(alias = "mod")]
     #[primitive]
-    #[partial]
     #[grad(x = grad, divisor = -grad * x.floor_divide(divisor))]
     pub fn remainder<T: Real>(x: T, divisor: T) -> T {
         mode.raise_if(const { T::DTYPE.is_integer() } && divisor == Default::default(), ZERO_DIVISOR);

@@ -1,7 +1,7 @@
 //! The backward pass of an op from a formula: its compiled loop, or the routine of its gradient.
 
 use super::apply::{Guise, Results, run_routine};
-use super::built_in;
+use super::primitive_kernel;
 use crate::backend::{Array, Device, Input, Kernel, Options, Routine};
 use crate::dtype::{Bits, Kind, Scalar};
 use crate::error::Result;
@@ -110,7 +110,7 @@ impl Derivative {
                 let parts = match wanted {
                     0 => Gradients::new(),
                     _ if back.is_recording() || sums || (0..info.results.len()).any(unused) => self.by_routine(
-                        Routine::of_kernel(kernel, built_in),
+                        Routine::of_kernel(kernel, primitive_kernel),
                         None,
                         back,
                         &mut needed.filter(|i| wanted >> i & 1 == 1),

@@ -1,7 +1,7 @@
 //! Applies an op that writes some of its inputs.
 
 use super::apply::{Results, run};
-use super::built_in;
+use super::primitive_kernel;
 use crate::backend::{Array, Kernel, Routine};
 use crate::dtype::Element;
 use crate::error::{OrPanic, Result, bail};
@@ -34,7 +34,8 @@ pub fn apply_in_place<const N: usize>(
 #[inline(never)]
 #[track_caller]
 fn write(kernel: &'static Kernel, targets: &mut [Target], read: &mut [Argument]) -> Result<Results> {
-    let (routine, op, count) = (Routine::of_kernel(kernel, built_in), kernel.info.name, kernel.info.inputs.len());
+    let (routine, op, count) =
+        (Routine::of_kernel(kernel, primitive_kernel), kernel.info.name, kernel.info.inputs.len());
     let places: SmallVec<[usize; 4]> = (0..count).filter(|i| kernel.info.signature.written >> i & 1 == 1).collect();
     assert!(places.len() == targets.len() && places.len() + read.len() == count);
     let mut shapes: SmallVec<[&[usize]; 8]> = read.iter().map(Argument::shape).collect();

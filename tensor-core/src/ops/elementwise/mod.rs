@@ -4,10 +4,11 @@
 //! - The kernels of an op, which has one dtype parameter, are compiled here for its whole class.
 //! - A `pub` or `pub(crate)` op is a method. Every op has `name::run`, which takes owned operands too and
 //!   reuses their buffers, and `name::kernels()` for [`apply_raw`].
-//! - `#[primitive]`: the body is plain Rust on one element, and the gradient must be stated.
+//! - `#[primitive]`: the body is plain Rust on one element, and the gradient must be stated. It needs a variant of
+//!   `ScalarOp`.
 //! - `#[grad(where T: Float, ..)]`: the gradients are written for a narrower class than the op has.
 //! - `#[tuned(method)]`: each kernel passes through this `const` method, which may replace a loop.
-//! - `#[basic]`, `#[partial]`, `#[complex_only]` and `#[compares]`: see `formula::Info`.
+//! - `#[basic]`, `#[complex_only]` and `#[compares]`: see `formula::Info`.
 
 mod activation;
 mod apply;
@@ -42,6 +43,7 @@ use super::reduce::range;
 use super::reduce::softmax;
 use crate::backend::Kernel;
 use crate::dtype::{DType, Table};
+use crate::formula::{ScalarOp, with_scalar_ops};
 
 /// The ops of one table, by name. `define_builtin_ops!` writes one as `OPS`.
 pub type Registry = &'static [(&'static str, fn() -> &'static Table<Kernel>)];
@@ -68,6 +70,18 @@ static TABLES: &[&Registry] = &[
 /// The kernel of the built-in op `name` for inputs of these dtypes.
 pub fn built_in(name: &str, inputs: &[DType]) -> Option<&'static Kernel> {
     let (_, table) = TABLES.iter().flat_map(|ops| **ops).find(|(known, _)| *known == name)?;
+    taking(table(), inputs)
+}
+
+/// The kernel of a primitive for inputs of these dtypes.
+pub fn primitive_kernel(op: ScalarOp, inputs: &[DType]) -> Option<&'static Kernel> {
+    macro_rules! table {
+        ($($variant:ident = $name:ident,)*) => { match op { $(ScalarOp::$variant => $name::kernels(),)* } };
+    }
+    taking(with_scalar_ops!(table), inputs)
+}
+
+fn taking(table: &'static Table<Kernel>, inputs: &[DType]) -> Option<&'static Kernel> {
     let takes = |kernel: &&Kernel| kernel.info.inputs.iter().map(|kind| &kind.dtype).eq(inputs);
-    inputs.iter().filter_map(|&dtype| table().get(dtype)).find(takes)
+    inputs.iter().filter_map(|&dtype| table.get(dtype)).find(takes)
 }

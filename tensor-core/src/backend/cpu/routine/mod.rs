@@ -18,11 +18,10 @@ use super::elementwise::GRAIN;
 use super::threads;
 use crate::backend::routine::Call;
 use crate::backend::routine::schedule::{Class, Schedule};
-use crate::backend::routine::space::{Laid, Space};
 use crate::backend::{Array, Fold, Input, fold};
 use crate::dtype::{Bits, DType, Kind};
 use crate::error::{Error, Result};
-use crate::layout::Layout;
+use crate::layout::{Layout, RowLayout, Space};
 use blocks::Block;
 use machine::LANES;
 use smallvec::SmallVec;
@@ -94,7 +93,7 @@ pub fn run(call: &mut Call) -> Result<()> {
     for (array, shape) in &call.results {
         totals.push(if array.is_some() { None } else { Some(Layout::contiguous(shape)?) });
     }
-    let mut layouts: SmallVec<[Laid; 8]> =
+    let mut layouts: SmallVec<[RowLayout; 8]> =
         inputs.clone().map(|(i, input)| Some((input.array()?.layout(), map.is_per_row(i)))).collect();
     for (j, ((array, _), total)) in call.results.iter().zip(&totals).enumerate() {
         layouts.push(
@@ -105,7 +104,7 @@ pub fn run(call: &mut Call) -> Result<()> {
                 .map(|layout| (layout, map.is_per_row(map.inputs.len() + j))),
         );
     }
-    let mut space = Space::new(call.shape, &layouts, map.has_rows());
+    let mut space = Space::of_rows(call.shape, &layouts, map.has_rows());
     let (len, rows) = (space.len(), space.rows());
     if space.sizes[1] * len < PACKED {
         space.swap(1, (1..space.sizes.len()).max_by_key(|&axis| space.sizes[axis]).unwrap_or(1));
@@ -141,7 +140,7 @@ pub fn run(call: &mut Call) -> Result<()> {
     let plan = routine.plans.get(&key, &|| {
         let classes = Vec::from_iter(routine.used.iter().enumerate().map(|(k, &i)| (map.inputs[i], class(k))));
         let ports = Vec::from_iter(map.results.iter().zip(&results).map(|(&dtype, result)| (dtype, result.2)));
-        let schedule = Schedule::new(&routine.formula, &classes, &ports, len == 0, routine.lookup);
+        let schedule = Schedule::new(&routine.formula, &classes, &ports, len == 0);
         let results = &Vec::from_iter(results.iter().map(|&(class, added, _)| (class, added)));
         Arc::new(Plan::new(&schedule, plan::Form { packed, keeps, results }, routine.lookup))
     });

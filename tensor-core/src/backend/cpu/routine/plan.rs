@@ -7,7 +7,7 @@ use crate::backend::cpu::loops::Loop;
 use crate::backend::routine::formulas::{Lookup, callee};
 use crate::backend::routine::schedule::{Class, Guard, Schedule};
 use crate::dtype::{Bits, DType, Kind};
-use crate::formula::{Across, Action, Instruction};
+use crate::formula::{Across, Action, Instruction, ScalarOp};
 
 /// An index among a plan's buffers.
 pub type Id = usize;
@@ -252,22 +252,22 @@ impl Planner<'_> {
 
     /// What the machine does for an instruction, if it can do it.
     fn op(&self, at: usize) -> Option<Op> {
-        let Instruction { action: Action::Call(name), args, dtype } = self.instruction(at) else { return None };
+        let Instruction { action: Action::Call(primitive), args, dtype } = self.instruction(at) else { return None };
         let is_real =
             matches!(dtype, DType::Float32 | DType::Float64) && self.instruction(args[args.len() - 1]).dtype == *dtype;
-        let op = match *name {
-            "mul" if args[0] == args[1] => Op::Square,
-            "add" => Op::Add,
-            "sub" => Op::Sub,
-            "mul" => Op::Mul,
-            "div" => Op::Div,
-            "maximum" => Op::Max,
-            "minimum" => Op::Min,
-            "neg" => Op::Negate,
-            "abs" => Op::Abs,
-            "sqrt" => Op::Sqrt,
+        let op = match primitive {
+            ScalarOp::Mul if args[0] == args[1] => Op::Square,
+            ScalarOp::Add => Op::Add,
+            ScalarOp::Sub => Op::Sub,
+            ScalarOp::Mul => Op::Mul,
+            ScalarOp::Div => Op::Div,
+            ScalarOp::Maximum => Op::Max,
+            ScalarOp::Minimum => Op::Min,
+            ScalarOp::Neg => Op::Negate,
+            ScalarOp::Abs => Op::Abs,
+            ScalarOp::Sqrt => Op::Sqrt,
             // A uniform mask is one bool, where the machine would read a run of them.
-            "if_else" if self.schedule.classes[at] != Class::Uniform => Op::Then,
+            ScalarOp::IfElse if self.schedule.classes[at] != Class::Uniform => Op::Then,
             _ => return None,
         };
         is_real.then_some(op)
@@ -275,7 +275,7 @@ impl Planner<'_> {
 
     /// The index in `positions() == index`.
     fn marks(&self, at: usize) -> Option<usize> {
-        let Instruction { action: Action::Call("eq"), args, .. } = self.instruction(at) else { return None };
+        let Instruction { action: Action::Call(ScalarOp::Eq), args, .. } = self.instruction(at) else { return None };
         let is_index = matches!(self.instruction(args[0]).action, Action::Positions)
             && self.schedule.classes[args[1]] != Class::Element;
         is_index.then_some(args[1])

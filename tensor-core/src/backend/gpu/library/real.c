@@ -29,10 +29,6 @@ FN $T of_words_$T(u64 low, u64 high) { return ($T)low; }
 //# integer: floor ceil trunc round
 FN $T $N_$T($T x) { return x; }
 
-//# integer: floor_divide remainder
-// A primitive with a `refuses_` twin is an error where that holds.
-FN b8 refuses_$N_$T($T x, $T by) { return by == 0; }
-
 //# integer
 // Signed overflow is undefined, so all that wraps is done unsigned.
 FN $T add_$T($T a, $T b) { return ($T)(($U)a + ($U)b); }
