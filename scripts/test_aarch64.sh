@@ -3,7 +3,7 @@
 #
 # Needs Debian's qemu-user and gcc-aarch64-linux-gnu, and Rust's standard library for the target: by
 # `rustup target add aarch64-unknown-linux-gnu`, or conda-forge's rust-std-aarch64-unknown-linux-gnu with
-# RUSTC naming that environment's compiler. Arguments replace the choice of tests, as in `--test suite`.
+# RUSTC naming that environment's compiler. Arguments replace the choice of tests, as in `--test dtypes`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc

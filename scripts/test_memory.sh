@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests under AddressSanitizer, which unlike valgrind runs the AVX-512 loops too.
 #
-# Needs a nightly toolchain. Arguments replace the choice of tests, as in `--test suite`.
+# Needs a nightly toolchain. Arguments replace the choice of tests, as in `--test dtypes`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 target=$(rustc -vV | sed -n 's/^host: //p')

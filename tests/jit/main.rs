@@ -1,5 +1,6 @@
 //! Static mode: tracing, `#[to_static]`, and programs saved as ONNX.
 
+mod api;
 mod control;
 mod exports;
 mod files;

@@ -1,11 +1,21 @@
 //! Random tensors, modules, losses and optimizers. `scripts/training_fixtures.py` records PyTorch's results.
 
+mod api;
+mod autograd;
 mod checkpoints;
+#[path = "../support/checks.rs"]
+mod checks;
+#[path = "../support/device.rs"]
+mod device;
+mod functional;
 mod layers;
 mod losses;
+mod module_tools;
 mod modules;
 mod optimizers;
 mod random;
+#[path = "../support/seeded.rs"]
+mod seeded;
 mod sequences;
 mod support;
 mod threads;

@@ -1,4 +1,4 @@
-use crate::{assert_fails, tests};
+use crate::seeded::{assert_fails, tests};
 use tensor_core::linalg::{self, Triangle};
 use tensor_core::{autograd, prelude::*};
 

@@ -1,4 +1,4 @@
-use crate::support::{assert_panics, assert_says};
+use crate::checks::{assert_panics, assert_says};
 use tensor_core::autograd::{enable_grad, grad, grad_with, is_grad_enabled, try_grad};
 use tensor_core::prelude::*;
 

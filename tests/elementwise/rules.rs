@@ -1,6 +1,6 @@
 //! The rules that all elementwise ops share. Each op's own values are in the conformance suite.
 
-use crate::support::{assert_panics, at_every_level};
+use crate::checks::{assert_panics, at_every_level};
 use tensor_core::prelude::*;
 
 fn address<T: Element>(x: &Tensor<T>) -> *const T {

@@ -1,4 +1,4 @@
-use crate::support::assert_says;
+use crate::checks::assert_says;
 use tensor_core::prelude::*;
 
 #[test]

@@ -1,3 +1,6 @@
+//! Vector levels, messages and random inputs.
+#![allow(dead_code, reason = "each test binary uses a part")]
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
 use tensor_core::cpu::Level;

@@ -1,6 +1,6 @@
 //! The special functions against exact values, which `scripts/special_reference.py` writes.
 
-use crate::tests;
+use crate::seeded::tests;
 use tensor_core::{io, prelude::*};
 
 /// In epsilons of the exact value, or of `floor` if that is larger.

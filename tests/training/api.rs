@@ -1,5 +1,5 @@
 //! Layers and optimizers, as an outside crate uses them.
-use tensor_core::{nn, optim, prelude::*};
+use tensor_core::{autograd, nn, optim, prelude::*};
 
 #[derive(Module)]
 struct Net<T: Float> {
@@ -51,4 +51,15 @@ fn sequence_models_are_batch_first_and_shareable() {
     let run = || transformer.forward(&source, &target, &nn::Masks::causal());
     let elsewhere = std::thread::scope(|scope| scope.spawn(run).join().unwrap());
     assert_eq!(elsewhere.to_vec(), run().to_vec());
+}
+
+#[test]
+fn a_checkpoint_recomputes() {
+    let (layer, x) = (nn::Linear::<f64>::new(3, 3), Tensor::<f64>::randn([2, 3]));
+    layer.forward(&x).tanh().sum(..).backward();
+    let expected = layer.weight.grad().unwrap();
+    layer.zero_grad();
+    let shared = layer.clone();
+    autograd::checkpoint(&x, move |x| shared.forward(x).tanh()).sum(..).backward();
+    assert_close!(layer.weight.grad().unwrap(), expected);
 }

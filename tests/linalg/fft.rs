@@ -1,4 +1,4 @@
-use crate::{assert_fails, assert_panics, tests};
+use crate::seeded::{assert_fails, assert_panics, tests};
 use std::f64::consts::TAU;
 use tensor_core::{fft, jit, prelude::*};
 

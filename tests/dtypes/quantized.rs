@@ -3,7 +3,7 @@
 #[path = "../support/quantized.rs"]
 mod weights;
 
-use crate::support::{assert_panics, at_every_level};
+use crate::checks::{assert_panics, at_every_level};
 use tensor_core::Quantization::{self, *};
 use tensor_core::{Quantized, autograd, jit, nn, optim, prelude::*};
 use weights::*;

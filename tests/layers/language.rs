@@ -1,4 +1,4 @@
-use crate::{assert_fails, assert_panics, tests};
+use crate::seeded::{assert_fails, assert_panics, tests};
 use tensor_core::nn::{self, Masks, scaled_dot_product_attention as attention};
 use tensor_core::{jit, prelude::*};
 

@@ -1,4 +1,4 @@
-use crate::{assert_fails, assert_panics, tests};
+use crate::seeded::{assert_fails, assert_panics, tests};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use tensor_core::autograd::{self, checkpoint, grad};

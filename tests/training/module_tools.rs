@@ -1,4 +1,4 @@
-use crate::{assert_fails, tests};
+use crate::seeded::{assert_fails, tests};
 use tensor_core::{Generator, nn, optim, prelude::*, with_dtype};
 
 #[derive(Clone, Module)]

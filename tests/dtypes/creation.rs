@@ -1,4 +1,4 @@
-use crate::support::{assert_panics, assert_says};
+use crate::checks::{assert_panics, assert_says};
 use tensor_core::{ErrorKind, prelude::*, try_to_tensor};
 
 /// `num_traits::FromPrimitive` has methods of these names.

@@ -1,6 +1,6 @@
 //! Users' ops, against plain Rust and finite differences.
 
-use crate::support::{Random, assert_panics, at_every_level};
+use crate::checks::{Random, assert_panics, at_every_level};
 use tensor_core::autograd::grad;
 use tensor_core::prelude::*;
 

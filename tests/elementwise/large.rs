@@ -38,7 +38,7 @@ fn a_zero_divisor_is_found_anywhere() {
         let mut divisors = vec![1i32; len];
         divisors[place] = 0;
         let divisors = Tensor::from_vec(divisors, [len]);
-        crate::support::assert_panics(&["division by zero"], || divisors.floor_divide(&divisors));
+        crate::checks::assert_panics(&["division by zero"], || divisors.floor_divide(&divisors));
     }
 }
 

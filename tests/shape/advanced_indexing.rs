@@ -1,6 +1,6 @@
 #![allow(clippy::needless_borrows_for_generic_args, reason = "index tensors are usually borrowed")]
 
-use crate::{assert_fails, assert_panics, tests};
+use crate::seeded::{assert_fails, assert_panics, tests};
 use tensor_core::{Reduce, jit, prelude::*};
 
 fn counting(shape: [usize; 2]) -> Tensor<i64> {

@@ -1,4 +1,4 @@
-use crate::{assert_panics, tests};
+use crate::seeded::{assert_panics, tests};
 use tensor_core::nn::{self, Interpolation};
 use tensor_core::{autograd, jit, prelude::*};
 

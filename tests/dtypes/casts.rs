@@ -1,6 +1,6 @@
 //! The cast matrix against exact integer arithmetic, which shares no code with the library.
 
-use crate::support::{Random, assert_says, at_every_level};
+use crate::checks::{Random, assert_says, at_every_level};
 use tensor_core::prelude::*;
 
 /// A real number, exactly: `mantissa * 2^exponent`.

@@ -51,13 +51,13 @@ fn a_value_read_outside_to_static_is_refused_with_its_line() {
                 if x.sum(..).item() > 0.0 { x * 2 } else { -x }
             },
         );
-    assert!(traced.err().unwrap().to_string().contains("static_mode.rs"));
+    assert!(traced.err().unwrap().to_string().contains("api.rs"));
 }
 
 #[test]
 fn a_free_size_is_never_baked_in() {
     let traced = jit::trace(jit::Input::new(&Tensor::<f32>::ones([2])).free(0), |x: &Tensor<f32>| x / x.numel());
-    assert!(traced.err().unwrap().to_string().contains("static_mode.rs"));
+    assert!(traced.err().unwrap().to_string().contains("api.rs"));
 }
 
 #[test]
