@@ -1,54 +1,62 @@
 #!/usr/bin/env python3
 """Times this library beside PyTorch on one GPU, and prints a Markdown table.
 
-A ratio is PyTorch's time over ours. TORCH_PYTHON names a Python whose torch has CUDA.
+A ratio is PyTorch's time over ours. TORCH_PYTHON names a Python whose torch has CUDA, and that has torchvision.
 """
 
 import argparse
+import csv
 import sys
 
 from compare import table
-from runner import CACHE, HERE, measure, output, script
+from runner import CACHE, HERE, PYTHON, measure, output, script
 
-# For the first word of a case's name, the least ratio. The other cases are there to show cliffs.
-TARGETS = {"other": 0.0, "cast": 1.0, "op": 1.0, "tiny": 1.5, "fused": 3.0, "matmul": 0.95, "training": 0.8}
-# The bytes that a case reads and writes for each element, and the least share of the card's rate of copying.
-BYTES = {
-    "copy": 8,
-    "cast f32 to bf16": 6,
-    "cast bf16 to f32": 6,
-    "cast f32 to u8": 5,
-    "op add f32": 12,
-    "op exp f32": 8,
-    "op gelu bf16": 4,
-}
-SHARE = 0.8
+
+def build() -> str:
+    target = CACHE / "gpu" / "target"
+    places = ["--manifest-path", str(HERE.parent / "Cargo.toml"), "--target-dir", str(target)]
+    features = ["--features", "cuda,opencl,fft,linalg"]
+    output(["cargo", "build", "--release", "-q", "--example", "gpu_bench", *features, *places])
+    return str(target / "release" / "examples" / "gpu_bench")
+
+
+def is_h100(device: str) -> bool:
+    ask = "import sys, torch; print(torch.cuda.get_device_name(sys.argv[1]))"
+    return device.startswith("cuda") and "H100" in output([PYTHON, "-c", ask, device])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="runs only the cases whose names hold one of these")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--torch-device", default="cuda", help="the same card, as PyTorch names it")
-    parser.add_argument("--side", default="4096", help="of a matrix; a vector has four times its elements")
-    parser.add_argument("--binary", help="product's `gpu`, if it was built elsewhere with the feature `gpu`")
+    parser.add_argument("--peers", nargs="+", choices=["eager", "compile"], default=["eager", "compile"])
+    parser.add_argument("--binary", help="the example `gpu_bench`, if it was built elsewhere")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    target = CACHE / "gpu" / "target"
-    if not options.binary:
-        manifest = ["--manifest-path", str(HERE / "product" / "Cargo.toml"), "--target-dir", str(target)]
-        output(["cargo", "build", "--release", "-q", "--features", "gpu", "--bin", "gpu", *manifest])
-    ours = [options.binary or str(target / "release" / "gpu"), options.device, options.side]
-    theirs = [*script("torch_gpu.py"), options.torch_device, options.side]
-    times = measure({"ours": ours, "torch": theirs}, options.rounds)
+    ours = [options.binary or build(), "--device", options.device, *options.parts]
+    peers = {peer: [*script("torch_gpu.py"), options.torch_device, peer, *options.parts] for peer in options.peers}
+    times = measure({"ours": ours, **peers}, options.rounds)
+    own, eager, has_goals = times["ours"], times.get("eager", {}), is_h100(options.torch_device)
 
     rows, missed = [], False
-    for name, time in times["ours"].items():
-        ratio, least = times["torch"][name] / time, TARGETS[name.split()[0]]
-        share = BYTES[name] / time / (BYTES["copy"] / times["torch"]["copy"]) if name in BYTES else None
-        missed |= ratio < least or (share is not None and share < SHARE)
-        figures = [f"{time:.1f}", f"{times['torch'][name]:.1f}", f"{ratio:.2f}", f"{least or ''}"]
-        rows.append([name, *figures, "" if share is None else f"{share:.0%}"])
-    table(options.device, ["Case", "µs", "PyTorch", "Ratio", "Target", f"Of a copy's rate ({SHARE:.0%})"], rows)
+    for target in csv.DictReader((HERE / "gpu" / "targets.csv").read_text(encoding="utf-8").splitlines()):
+        name = target["case"]
+        if name not in own:
+            continue
+        time, copy = own[name], times[options.peers[0]]
+        share = own[f"{name} bytes"] / time / (copy["copy bytes"] / copy["copy"])
+        misses = [
+            has_goals and target["H100 µs"] and time > float(target["H100 µs"]),
+            target["of eager"] and name in eager and eager[name] / time < float(target["of eager"]),
+            target["of a copy"] and share < float(target["of a copy"]),
+        ]
+        missed |= any(misses)
+        ratios = [f"{times[peer][name] / time:.2f}" if name in times[peer] else "" for peer in peers]
+        goals = [target[column] for column in ("H100 µs", "of eager", "of a copy")]
+        rows.append([name, f"{time:.1f}", *ratios, f"{share:.2f}", *goals, "missed" if any(misses) else ""])
+    header = ["Case", "µs", *(f"Ratio to {peer}" for peer in peers), "Of a copy's rate"]
+    table(options.device, [*header, "Goal on an H100", "Least ratio to eager", "Least of a copy", ""], rows)
     sys.exit(missed)
 
 

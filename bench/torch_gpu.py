@@ -1,114 +1,198 @@
-"""PyTorch's side of the GPU suite: the cases of product/src/gpu.rs, and the card's rate of copying."""
+"""PyTorch's side of the GPU benchmark, and the card's rate of copying: `torch_gpu.py DEVICE eager|compile [PART..]`."""
 
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
 import torch
 from stopwatch import microseconds
+from torch import Tensor
 from torch.nn import functional as F
+from torch_gpu_models import HALF, MODELS, Function, Work, fast, randn
 
-DEVICE, SIDE = torch.device(sys.argv[1]), int(sys.argv[2])
+Case = Callable[[bool], Work]
+Shapes = Sequence[Sequence[int]]
+SINGLE = torch.float32
+VECTOR, SQUARE, MATRIX, TOKENS = [1 << 26], [4096, 4096], [16384, 2048], [32768, 4096]
+HEADS_64, HEADS_128, IMAGES = [16, 12, 1024, 64], [2, 32, 4096, 128], [64, 64, 56, 56]
 
 
-def time(name: str, calls: int, work: Callable[[], object]) -> None:
-    def batch() -> None:
+def forward(shapes: Shapes, op: Function, dtype: torch.dtype = HALF) -> Case:
+    def build(compiles: bool) -> Work:
+        inputs, function = [randn(*shape, dtype=dtype) for shape in shapes], fast(op, compiles)
+        return lambda: function(*inputs)
+
+    return build
+
+
+def single(shape: Sequence[int], op: Function) -> Case:
+    return forward([shape], op, SINGLE)
+
+
+def both_ways(shapes: Shapes, op: Function, dtype: torch.dtype = HALF, channels_last: bool = False) -> Case:
+    def build(compiles: bool) -> Work:
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        leaves = [randn(*shape, dtype=dtype).to(memory_format=layout).requires_grad_() for shape in shapes]
+        grad, function = torch.randn_like(op(*leaves)), fast(op, compiles)
+        return lambda: torch.autograd.grad(function(*leaves), leaves, grad)
+
+    return build
+
+
+def conv(images: list[int], groups: int, dtype: torch.dtype) -> Case:
+    shapes = [images, [images[1], images[1] // groups, 3, 3]]
+    return both_ways(shapes, lambda x, w: F.conv2d(x, w, padding=1, groups=groups), dtype, dtype == HALF)
+
+
+def add_norm(x: Tensor, skip: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    h = x + skip
+    return F.rms_norm(h, gain.shape, gain, 1e-5), h
+
+
+def distill(student: Tensor, teacher: Tensor) -> Tensor:
+    s, t = student.log_softmax(-1), teacher.log_softmax(-1)
+    return (t.exp() * (t - s)).sum(-1)
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    scale = x.abs().amax(-1, True) / 127
+    return (x / scale).round().char(), scale
+
+
+def causal(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+
+def cross_entropy(compiles: bool) -> Work:
+    labels = torch.randint(50257, [4096])
+    return both_ways([[4096, 50257]], lambda x: F.cross_entropy(x, labels))(compiles)
+
+
+def embedding(compiles: bool) -> Work:
+    tokens = torch.randint(50257, [16384])
+    return both_ways([[50257, 1024]], lambda table: F.embedding(tokens, table), SINGLE)(compiles)
+
+
+def lstm(compiles: bool) -> Work:
+    layer, x = torch.nn.LSTM(512, 512, batch_first=True), torch.randn(64, 64, 512, requires_grad=True)
+    grad = torch.randn_like(x)
+    return lambda: torch.autograd.grad(layer(x)[0], [x, *layer.parameters()], grad)
+
+
+def index_add(compiles: bool) -> Work:
+    targets, shapes = torch.randint(100_000, [1_000_000]), [[100_000, 128], [1_000_000, 128]]
+    return forward(shapes, lambda nodes, messages: nodes.index_add(0, targets, messages), SINGLE)(compiles)
+
+
+def cholesky(compiles: bool) -> Work:
+    x = torch.randn(2048, 2048)
+    positive = x @ x.T + torch.eye(2048) * 2048
+    return lambda: torch.linalg.cholesky(positive)
+
+
+def upload(compiles: bool) -> Work:
+    x = torch.randn(1 << 25, device="cpu")
+    return lambda: x.to(torch.get_default_device())
+
+
+CASES: dict[str, Case] = {
+    **MODELS,
+    "user/gated_both": both_ways([VECTOR] * 2, lambda x, y: x * x.sigmoid() * y.tanh() + 0.5 * x, SINGLE),
+    "user/swiglu_both": both_ways([[16384, 8192]] * 2, lambda gate, up: F.silu(gate) * up),
+    "user/add_norm": forward([TOKENS, TOKENS, [4096]], add_norm),
+    "user/add_norm_both": both_ways([TOKENS, TOKENS, [4096]], lambda *inputs: add_norm(*inputs)[0]),
+    "user/distill_both": both_ways([[4096, 128256]] * 2, distill),
+    "user/quantize": forward([TOKENS], quantize),
+    "attention/d64": forward([HEADS_64] * 3, causal),
+    "attention/d64_both": both_ways([HEADS_64] * 3, causal),
+    "attention/d128": forward([HEADS_128] * 3, causal),
+    "attention/d128_both": both_ways([HEADS_128] * 3, causal),
+    "attention/f32_both": both_ways([[8, 12, 1024, 64]] * 3, causal, SINGLE),
+    "layer/linear_both": both_ways([[16384, 768], [3072, 768], [3072]], F.linear),
+    "layer/conv_both": conv([128, 128, 28, 28], 1, HALF),
+    "layer/conv_f32_both": conv(IMAGES, 1, SINGLE),
+    "layer/depthwise_f32_both": conv(IMAGES, 64, SINGLE),
+    "layer/batch_norm_both": both_ways(
+        [[128, 256, 56, 56], [256], [256]], lambda x, w, b: F.batch_norm(x, None, None, w, b, True)
+    ),
+    "layer/group_norm_both": both_ways([[16, 320, 64, 64], [320], [320]], lambda x, w, b: F.group_norm(x, 32, w, b)),
+    "layer/layer_norm_both": both_ways([[16384, 1024], [1024], [1024]], lambda x, w, b: F.layer_norm(x, [1024], w, b)),
+    "layer/dropout_both": both_ways([[16384, 1024]], lambda x: F.dropout(x, 0.1), SINGLE),
+    "layer/max_pool_both": both_ways([IMAGES], lambda x: F.max_pool2d(x, 2), SINGLE),
+    "layer/cross_entropy_both": cross_entropy,
+    "layer/embedding_both": embedding,
+    "layer/lstm_both": lstm,
+    "cast/f32_to_bf16": single(VECTOR, lambda x: x.bfloat16()),
+    "cast/bf16_to_f32": forward([VECTOR], lambda x: x.float()),
+    "cast/f32_to_u8": single(VECTOR, lambda x: x.byte()),
+    "op/add": forward([VECTOR] * 2, torch.add, SINGLE),
+    "op/tiny_add": forward([[16]] * 2, torch.add, SINGLE),
+    "op/bias_add": forward([MATRIX, [2048]], torch.add, SINGLE),
+    "op/exp": single(VECTOR, torch.exp),
+    "op/gelu": forward([VECTOR], F.gelu),
+    "op/matmul_f32": forward([SQUARE] * 2, torch.matmul, SINGLE),
+    "op/matmul_bf16": forward([SQUARE] * 2, torch.matmul),
+    "op/transpose": single(MATRIX, lambda x: x.t().contiguous()),
+    "op/permute_heads": forward([[64, 1024, 16, 64]], lambda x: x.transpose(1, 2).contiguous()),
+    "op/cat": forward([MATRIX] * 2, lambda a, b: torch.cat([a, b], 1)),
+    "op/sum": single(MATRIX, torch.sum),
+    "op/sum_rows": single(MATRIX, lambda x: x.sum(1)),
+    "op/sum_columns": single(MATRIX, lambda x: x.sum(0)),
+    "op/argmax_rows": single(MATRIX, lambda x: x.argmax(1)),
+    "op/var_rows": single(MATRIX, lambda x: x.var(1)),
+    "op/softmax_rows": single(MATRIX, lambda x: x.softmax(-1)),
+    "op/softmax_one_row": single([1, 1 << 22], lambda x: x.softmax(-1)),
+    "op/cumsum_rows": single(MATRIX, lambda x: x.cumsum(1)),
+    "op/cumsum_one_row": single(VECTOR, lambda x: x.cumsum(0)),
+    "op/sort_rows": single(MATRIX, lambda x: x.sort(stable=True)),
+    "op/sort_one_row": single([1 << 24], lambda x: x.sort(stable=True)),
+    "op/topk_logits": single([64, 128256], lambda x: x.topk(50)),
+    "op/sample_logits": single([64, 128256], lambda x: x.softmax(-1).multinomial(1, True)),
+    "op/randn": single(MATRIX, torch.randn_like),
+    "op/index_add": index_add,
+    "op/rfft": single(SQUARE, torch.fft.rfft),
+    "op/cholesky": cholesky,
+    "op/upload": upload,
+    "op/download": single([1 << 25], lambda x: x.cpu()),
+}
+
+
+def clock(name: str, work: Work) -> None:
+    """Prints the time of a call among several that are waited for once."""
+
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
         for _ in range(calls):
             work()
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize(DEVICE)
+        if torch.get_default_device().type == "cuda":
+            torch.cuda.synchronize(torch.get_default_device())
+        return time.perf_counter() - start
 
-    print(f"{name}\t{microseconds(batch, 0.1) / calls:.3f}", flush=True)
-
-
-def both_ways(
-    name: str, shapes: list[list[int]], op: Callable[..., torch.Tensor], dtype: torch.dtype = torch.float32
-) -> None:
-    leaves = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
-    grad = torch.ones_like(op(*leaves))
-
-    def work() -> None:
-        op(*leaves).backward(grad)
-        for leaf in leaves:
-            leaf.grad = None
-
-    time(name, 5, work)
+    batch(3)
+    calls = min(1000, max(1, int(0.03 / batch(1))))
+    print(f"{name}\t{microseconds(lambda: batch(calls), 0.1) / calls:.3f}", flush=True)
 
 
-def suite() -> None:
-    x, y, copy = (torch.randn(4 * SIDE * SIDE) for _ in range(3))
-    half, small = x.bfloat16(), torch.randn(16)
-    time("copy", 10, lambda: copy.copy_(x))
-    time("cast f32 to bf16", 10, x.bfloat16)
-    time("cast bf16 to f32", 10, half.float)
-    time("cast f32 to u8", 10, x.byte)
-    time("op add f32", 10, lambda: x + y)
-    time("op exp f32", 10, x.exp)
-    time("op gelu bf16", 10, lambda: F.gelu(half))
-    time("tiny add", 1000, lambda: small + small)
-
-    a, b = x.detach().requires_grad_(), y.detach().requires_grad_()
-    time("fused gated", 10, lambda: torch.autograd.grad(a * a.sigmoid() * b.tanh() + 0.5 * a, [a, b], x))
-    matrix = torch.randn(SIDE, SIDE)
-    narrow = matrix.bfloat16()
-    time("matmul f32", 3, lambda: matrix @ matrix)
-    time("matmul bf16", 3, lambda: narrow @ narrow)
-
-    transformer("training Transformer step", torch.float32)
-    transformer("other Transformer step in bf16", torch.bfloat16)
-    tensors()
-    layers()
+def copy() -> None:
+    source, target = torch.randn(VECTOR), torch.empty(VECTOR)
+    clock("copy", lambda: target.copy_(source))
+    print(f"copy bytes\t{2 * source.nbytes}")
 
 
-def transformer(name: str, dtype: torch.dtype) -> None:
-    width, length = SIDE // 8, SIDE // 16
-    layer = torch.nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0.0, batch_first=True, dtype=dtype)
-    model, data = torch.nn.TransformerEncoder(layer, 4), torch.randn(16, length, width, dtype=dtype)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    mask = torch.nn.Transformer.generate_square_subsequent_mask(length, DEVICE, dtype)
-
-    def step() -> None:
-        F.mse_loss(model(data, mask, is_causal=True), data).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    time(name, 3, step)
-
-
-def tensors() -> None:
-    x, row = torch.randn(4 * SIDE, SIDE // 2), torch.randn(SIDE // 2)
-    time("other bias add", 10, lambda: x + row)
-    time("other transposed copy", 10, lambda: x.t().contiguous())
-    time("other sum", 10, x.sum)
-    time("other sum of rows", 10, lambda: x.sum(1))
-    time("other sum of columns", 10, lambda: x.sum(0))
-    time("other argmax of rows", 10, lambda: x.argmax(1))
-    time("other variance of rows", 10, lambda: x.var(1))
-    time("other cumsum of rows", 5, lambda: x.cumsum(1))
-    time("other sort of rows", 1, lambda: x.sort(dim=1, stable=True))
-    time("other randn", 10, lambda: torch.randn_like(x))
-    time("other softmax", 10, lambda: x.softmax(-1))
-
-
-def layers() -> None:
-    rows, width, half = 4 * SIDE, SIDE // 4, torch.bfloat16
-    shapes = [[rows, width], [width], [width]]
-    both_ways("other layer norm in bf16", shapes, lambda x, w, b: F.layer_norm(x, [width], w, b), half)
-    both_ways("other dropout", [[rows, width]], lambda x: F.dropout(x, 0.1))
-    labels, tokens = torch.randint(0, 50257, [SIDE]), torch.randint(0, 50257, [rows])
-    both_ways("other cross-entropy in bf16", [[SIDE, 50257]], lambda x: F.cross_entropy(x, labels), half)
-    both_ways("other embedding", [[50257, width]], lambda table: F.embedding(tokens, table))
-    heads, images = [8, 12, SIDE // 4, 64], [SIDE // 64, 64, 56, 56]
-    both_ways("other attention", [heads] * 3, lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True))
-    both_ways("other convolution", [images, [64, 64, 3, 3]], lambda x, w: F.conv2d(x, w, padding=1))
-    both_ways("other depthwise convolution", [images, [64, 1, 3, 3]], lambda x, w: F.conv2d(x, w, padding=1, groups=64))
-    both_ways("other batch norm", [images, [64], [64]], lambda x, w, b: F.batch_norm(x, None, None, w, b, True))
-    both_ways("other max pooling", [images], lambda x: F.max_pool2d(x, 2))
-    lstm = torch.nn.LSTM(SIDE // 8, SIDE // 8)
-    both_ways("other LSTM", [[64, 64, SIDE // 8]], lambda x: lstm(x)[0])
+def main() -> None:
+    device, mode, *parts = sys.argv[1:]
+    torch.set_default_device(device)
+    # Its convolutions would otherwise round f32 to 10 bits.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    copy()
+    for name, build in CASES.items():
+        if not parts or any(part in name for part in parts):
+            clock(name, build(mode == "compile"))
+            # Past a few shapes of one function, the compiler would fall back to eager.
+            torch.compiler.reset()
+            torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":
-    torch.set_default_device(DEVICE)
-    # Its convolutions would otherwise round f32 to 10 bits.
-    torch.backends.cudnn.allow_tf32 = False
-    suite()
+    main()
