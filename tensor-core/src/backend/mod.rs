@@ -1,4 +1,4 @@
-//! Memory, and all that computes on it: the only layer that may use `unsafe`.
+//! Memory, and all that computes on it: the home of `unsafe`. Outside it there are three small blocks, in `dtype/`.
 //!
 //! The files here are the seam. They check what they are given, and hand it to `cpu` or to `gpu`.
 #![allow(unsafe_code)]
@@ -27,12 +27,11 @@ pub use cpu::fft;
 #[cfg(feature = "linalg")]
 pub use cpu::linalg;
 pub use cpu::matmul::{Factor, MULTIPLIERS, Multiplier};
-pub use cpu::random::Philox;
 #[cfg(feature = "mpi")]
 pub use cpu::threads::share_cores;
 pub use device::{Device, Stats};
 pub use kernel::{Compilable, Input, Kernel, kernel, row_kernel};
-pub use random::{Draw, Part};
+pub use random::{Draw, Part, Philox};
 pub use routine::{Options, Routine, is_sound};
 pub use seam::{
     Fold, Index, Scan, argsort, flip, fold, gather, iota, known, matmul, nonzero, positions, scan, scatter,

@@ -1,10 +1,20 @@
 //! Random arrays, with the same bits on every device but for the last of normal numbers.
 
-use super::cpu::random::{AtLeast, Distribution, Integers, Normal32, Normal64, Philox, Uniform32, Uniform64};
+use super::cpu::random::{AtLeast, Distribution, Integers, Normal32, Normal64, Uniform32, Uniform64};
 use super::{Array, Device};
 use crate::dtype::{Element, Kind, kind};
 use crate::error::Result;
 use crate::layout::count;
+
+/// The state of a Philox generator: a place in its sequence of random blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Philox {
+    pub key: u64,
+    /// The upper half of the counter.
+    pub stream: u64,
+    /// The lower half of the counter.
+    pub position: u64,
+}
 
 /// A distribution of `cpu/random.rs`.
 #[derive(Clone, Copy)]

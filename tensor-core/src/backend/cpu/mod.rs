@@ -23,5 +23,6 @@ pub mod random;
 mod real_fft;
 pub mod reduce;
 pub(super) mod routine;
+mod simd;
 pub mod threads;
 pub mod vectorize;

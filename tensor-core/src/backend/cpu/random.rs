@@ -5,6 +5,7 @@
 
 use super::threads;
 use super::vectorize::{Vectorized, vectorize};
+use crate::backend::Philox;
 use crate::dtype::level::{Baseline, Isa};
 use crate::dtype::math::Analytic;
 
@@ -14,16 +15,6 @@ const KEY_STEPS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
 const BATCH: usize = 256;
 /// The fewest elements that are worth another thread.
 const GRAIN: usize = 16384;
-
-/// A place in a sequence of random blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Philox {
-    pub key: u64,
-    /// The upper half of the counter.
-    pub stream: u64,
-    /// The lower half of the counter.
-    pub position: u64,
-}
 
 impl Philox {
     /// The block `ahead` places on, as two pairs of words.

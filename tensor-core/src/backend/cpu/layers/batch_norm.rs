@@ -1,9 +1,9 @@
 //! Normalisation of each channel of `[batch, channels, ..]` by the statistics of the batch, or by given ones.
 
-use super::simd::{MOST_LANES, Simd, in_vectors};
+use super::simd::in_vectors;
 use super::{Fresh, GRAIN, Lane, vectorized};
 use crate::backend::Array;
-use crate::backend::cpu::matmul::Choice;
+use crate::backend::cpu::simd::{FloatVector, MAX_LANES, Simd};
 use crate::backend::cpu::threads;
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
@@ -51,7 +51,7 @@ impl Channel {
 
     /// The sums of `w` and of `w * d`, where `d` is `x` less both parts of a mean, and `w` is `weights` or else `d`.
     #[inline(always)]
-    fn sums<F: Lane, V: Choice<Lane = F>>(self, x: &[F], mean: [F; 2], weights: Option<&[F]>) -> [f64; 2] {
+    fn sums<F: Lane, V: FloatVector<Lane = F>>(self, x: &[F], mean: [F; 2], weights: Option<&[F]>) -> [f64; 2] {
         /// The elements that are summed in their own type before the sums move to f64.
         const BLOCK: usize = 1024;
         let (zero, one, below) = (Simd::<V>::splat(F::ZERO), Simd::splat(F::of(1.0)), mean.map(|part| F::ZERO - part));
@@ -59,15 +59,15 @@ impl Channel {
             ([[zero; 2]; 2], [0.0; 2], 0, [Simd::splat(below[0]), Simd::splat(below[1])]);
         /// Lanes that are not `used` hold zeros, and stay so.
         #[inline(always)]
-        fn add<V: Choice>(
+        fn add<V: FloatVector>(
             [sum, moment]: [Simd<V>; 2],
             below: [Simd<V>; 2],
             x: Simd<V>,
             w: Option<Simd<V>>,
             used: Simd<V>,
         ) -> [Simd<V>; 2] {
-            let d = below[1].times_plus(used, below[0].times_plus(used, x));
-            [sum + w.unwrap_or(d), w.unwrap_or(d).times_plus(d, moment)]
+            let d = below[1].mul_add(used, below[0].mul_add(used, x));
+            [sum + w.unwrap_or(d), w.unwrap_or(d).mul_add(d, moment)]
         }
         for start in self.starts() {
             for first in (start..start + self.run).step_by(BLOCK) {
@@ -81,7 +81,7 @@ impl Channel {
                     at += 2 * V::LANES;
                 }
                 while at < len {
-                    let used = Simd::first(&[F::of(1.0); MOST_LANES][..V::LANES.min(len - at)]);
+                    let used = Simd::first(&[F::of(1.0); MAX_LANES][..V::LANES.min(len - at)]);
                     lanes = [
                         lanes[1],
                         add(lanes[0], below, Simd::first(&x[at..]), weights.and(Some(Simd::first(&w[at..]))), used),

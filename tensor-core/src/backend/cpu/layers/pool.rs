@@ -2,9 +2,10 @@
 //!
 //! Many small windows are taken side by side, in a [staged](super::stage) band. Few or large ones are taken in turn.
 
-use super::simd::{Simd, in_vectors};
+use super::simd::in_vectors;
 use super::stage::{Band, Bands, SPARE, Slide, Stage};
 use super::{Fresh, GRAIN, Lane, Scratch, rows, vectorized, zeroed};
+use crate::backend::cpu::simd::Simd;
 use crate::backend::cpu::threads;
 use crate::backend::cpu::threads::Shared;
 use crate::backend::{Array, filled};

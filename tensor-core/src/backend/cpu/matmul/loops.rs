@@ -6,9 +6,9 @@
 // Indices into small arrays of registers read better than zipped iterators, and unroll as well.
 #![allow(clippy::needless_range_loop)]
 
-use super::vector::{Access, Lane, MAX_LANES, Vector, gather};
 use super::view::View;
 use crate::backend::cpu::memory::{load, prefetch};
+use crate::backend::cpu::simd::{Access, Lane, MAX_LANES, Vector, gather};
 
 /// How many bytes ahead to prefetch along a run that is read once.
 pub const STREAM_AHEAD: usize = 384;

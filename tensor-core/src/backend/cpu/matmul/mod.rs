@@ -2,7 +2,7 @@
 //!
 //! This file checks that a [`Product`] stays within its slices. `split` shares it among threads,
 //! `block` picks a path and cuts it into cache-sized blocks, and `loops` does the arithmetic in the
-//! vectors of `vector`, compiled per type and level by `table`. Operands are read where they lie or
+//! vectors of `simd`, compiled per type and level by `table`. Operands are read where they lie or
 //! packed a block at a time, never copied whole. Half types are summed in f32 and rounded once.
 
 mod arrays;
@@ -18,7 +18,6 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod tiler;
-mod vector;
 mod view;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -34,7 +33,6 @@ use std::mem::MaybeUninit;
 use table::Kernels;
 pub use table::Scalar;
 pub use tiler::Tiler;
-pub use vector::{Choice, Portable};
 use view::View;
 
 /// A matrix within a slice: element (i, j) is `data[offset + i * row_stride + j * col_stride]`.

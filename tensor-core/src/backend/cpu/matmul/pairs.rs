@@ -7,9 +7,9 @@
 use super::block::{STAGED_ROWS, STRIP, Scratch, Task, block_shape, cover, even_step, steps};
 use super::loops::{Pack, Tiles, Wide};
 use super::table::Kernels;
-use super::vector::{Access, MAX_LANES, Vector};
 use super::view::View;
 use crate::backend::cpu::memory::load;
+use crate::backend::cpu::simd::{Access, MAX_LANES, Vector};
 use crate::backend::cpu::vectorize::{Vectorized, vectorize};
 use crate::dtype::level::Isa;
 use crate::error::Result;
@@ -49,6 +49,10 @@ impl<V: PairProduct> Vector for Paired<V> {
     #[inline(always)]
     unsafe fn add(self, other: Self) -> Self {
         Paired(unsafe { self.0.add(other.0) })
+    }
+    #[inline(always)]
+    unsafe fn mul(self, other: Self) -> Self {
+        Paired(unsafe { self.0.mul(other.0) })
     }
     #[inline(always)]
     unsafe fn mul_add(self, factor: Self, sum: Self) -> Self {

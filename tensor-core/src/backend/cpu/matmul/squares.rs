@@ -1,8 +1,8 @@
 //! The tiles of a bf16 product for Arm's BFMMLA, which multiplies two rows by two columns, four terms deep.
 
 use super::loops::{Tiles, Wide};
-use super::vector::Access;
 use crate::backend::cpu::memory::load;
+use crate::backend::cpu::simd::Access;
 
 /// A vector of four f32, which holds a square of sums row by row, or two words of four bf16.
 pub trait SquareProduct: Wide<Lane = f32> {

@@ -3,9 +3,9 @@
 use super::loops;
 use super::loops::{Finish, Pack, Stream, Tiles, Wide};
 use super::pairs::Pairing;
-use super::vector::{Access, Portable};
 #[cfg(target_arch = "x86_64")]
 use super::x86;
+use crate::backend::cpu::simd::{Access, Portable};
 use crate::dtype::level::Level;
 use half::{bf16, f16};
 use num_complex::Complex;

@@ -170,8 +170,8 @@ fn check_with<T: Sample>(random: &mut Random, case: Case, all: &[(String, &'stat
 
 fn random_case(random: &mut Random, lens: [usize; 3]) -> Case {
     let mut order = || {
-        let choices = if random.below(2) == 0 { 2 } else { ORDERS.len() };
-        ORDERS[random.below(choices)]
+        let float_vectors = if random.below(2) == 0 { 2 } else { ORDERS.len() };
+        ORDERS[random.below(float_vectors)]
     };
     let orders = [order(), order()];
     let bias = [None, None, Some(SameRow), Some(SameRow), Some(SameColumn), Some(Reversed)][random.below(6)];
@@ -330,7 +330,7 @@ fn an_output_of_the_wrong_length_is_refused() {
 }
 
 /// What `vdpbf16ps` does, so that the code around it is tested on any CPU.
-impl super::pairs::PairProduct for super::vector::Portable<f32, 4> {
+impl super::pairs::PairProduct for crate::backend::cpu::simd::Portable<f32, 4> {
     unsafe fn add_pair_products(self, a: Self, b: Self) -> Self {
         let flushed = |x: f32| if x.is_subnormal() { 0f32.copysign(x) } else { x };
         let half = |pair: f32, shift: u32| flushed(f32::from_bits(pair.to_bits() << shift & 0xffff_0000));
@@ -351,7 +351,7 @@ fn paired_products(name: &str, kernels: &'static super::Kernels) {
 #[test]
 fn pairs_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
     use super::table::{Kernels, baseline};
-    type Plain = super::vector::Portable<f32, 4>;
+    type Plain = crate::backend::cpu::simd::Portable<f32, 4>;
     const PLAIN: Kernels = baseline::kernels::<bf16, Plain>(4, 2);
     const PAIRED: Kernels =
         Kernels { tiles: baseline::kernels::<f32, super::pairs::Paired<Plain>>(4, 2).tiles, ..PLAIN };
@@ -360,7 +360,7 @@ fn pairs_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
 }
 
 /// What `bfmmla` does, but for its rounding to odd: the sums here are exact.
-impl super::squares::SquareProduct for super::vector::Portable<f32, 4> {
+impl super::squares::SquareProduct for crate::backend::cpu::simd::Portable<f32, 4> {
     unsafe fn add_square(self, rows: Self, columns: Self) -> Self {
         use super::pairs::PairProduct;
         let lanes = |of: Self, lanes: [usize; 4], pair: usize| Self(lanes.map(|word| of.0[2 * word + pair]));
@@ -375,7 +375,7 @@ impl super::squares::SquareProduct for super::vector::Portable<f32, 4> {
 fn squares_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
     use super::squares::tiles;
     use super::table::{Kernels, baseline};
-    type V = super::vector::Portable<f32, 4>;
+    type V = crate::backend::cpu::simd::Portable<f32, 4>;
     const fn row<const R: usize>() -> [unsafe fn(&super::loops::Tiles, usize, usize); 4] {
         [tiles::<V, R, 1>, tiles::<V, R, 2>, tiles::<V, R, 3>, tiles::<V, R, 4>]
     }

@@ -1,12 +1,13 @@
 //! The layout of each kind of block, read for a vector of rows at once. `gpu/kernels/quantized.c` is its twin.
 
-use super::lanes::Lanes;
+use super::lanes::{Floats, WordVector};
+use crate::backend::cpu::simd::Simd;
 use crate::dtype::Quantization;
 use std::marker::PhantomData;
 
 /// The same block of each of a vector's rows.
 #[derive(Clone, Copy)]
-pub struct Block<V> {
+pub struct BlockRows<V> {
     first: *const u8,
     stride: usize,
     lanes: PhantomData<V>,
@@ -16,10 +17,10 @@ pub struct Block<V> {
 type Words<V> = [V; 4];
 
 /// 16 elements of each row, each of which is `step * (code - ZERO)`, or else `step * code + least`.
-pub struct Group<V: Lanes> {
+pub struct Group<V: WordVector> {
     pub codes: Words<V>,
-    pub step: V::Floats,
-    pub least: Option<V::Floats>,
+    pub step: Floats<V>,
+    pub least: Option<Floats<V>>,
 }
 
 pub trait Format {
@@ -29,7 +30,7 @@ pub trait Format {
     const CODES: Codes;
 
     /// The group from element `first` of the block on. It reads no byte outside the block.
-    fn group<V: Lanes>(block: Block<V>, first: usize) -> Group<V>;
+    fn group<V: WordVector>(block: BlockRows<V>, first: usize) -> Group<V>;
 }
 
 /// What a dot product must know of a format.
@@ -56,12 +57,12 @@ macro_rules! each {
     (@ $i:ident $word:expr; $($at:literal)*) => { [$({ let $i: usize = $at; $word }),*] };
 }
 
-impl<V: Lanes> Block<V> {
+impl<V: WordVector> BlockRows<V> {
     /// # Safety
     /// `V::COUNT` blocks lie `stride` apart from `first` on, of the format that is going to read them.
     #[inline(always)]
     pub unsafe fn new(first: *const u8, stride: usize) -> Self {
-        Block { first, stride, lanes: PhantomData }
+        BlockRows { first, stride, lanes: PhantomData }
     }
 
     #[inline(always)]
@@ -71,7 +72,7 @@ impl<V: Lanes> Block<V> {
     }
 
     #[inline(always)]
-    fn half(self, at: usize) -> V::Floats {
+    fn half(self, at: usize) -> Floats<V> {
         // SAFETY: as in `words`.
         unsafe { V::halves(self.first.wrapping_add(at), self.stride) }
     }
@@ -88,23 +89,23 @@ impl<V: Lanes> Block<V> {
 
 /// Puts byte `at`, and what follows it in its word, in the low bits.
 #[inline(always)]
-fn from<V: Lanes>(words: &Words<V>, at: usize) -> V {
+fn from<V: WordVector>(words: &Words<V>, at: usize) -> V {
     words[at / 4 % 4].right(at % 4 * 8)
 }
 
 #[inline(always)]
-fn joined<V: Lanes>(low: Words<V>, bits: usize, high: Words<V>) -> Words<V> {
+fn joined<V: WordVector>(low: Words<V>, bits: usize, high: Words<V>) -> Words<V> {
     each!(|i| low[i].or(high[i].left(bits)))
 }
 
 #[inline(always)]
-fn negated<V: Lanes>(unit: V::Floats, number: V) -> Option<V::Floats> {
-    Some(V::times(V::times(unit, V::floats(-1.0)), number.float()))
+fn negated<V: WordVector>(unit: Floats<V>, number: V) -> Option<Floats<V>> {
+    Some(unit * Simd::splat(-1.0) * number.float())
 }
 
 /// From byte `at`: the fifth bit of each of 32 elements in order, then their lower four bits.
 #[inline(always)]
-fn five_bits<V: Lanes>(block: Block<V>, at: usize, first: usize) -> Words<V> {
+fn five_bits<V: WordVector>(block: BlockRows<V>, at: usize, first: usize) -> Words<V> {
     let fifths = from(&block.words(0), at + first / 8);
     let spread = each!(|i| {
         let four = fifths.right(4 * i).and(15);
@@ -117,14 +118,14 @@ fn five_bits<V: Lanes>(block: Block<V>, at: usize, first: usize) -> Words<V> {
 /// Q4_K and Q5_K start with two units, and twelve bytes of 6-bit numbers: the step and the negated least value of each
 /// 32 elements. Those of the last four have their upper bits above those of the first four.
 #[inline(always)]
-fn with_six_bit_scales<V: Lanes>(block: Block<V>, first: usize, codes: Words<V>) -> Group<V> {
+fn with_six_bit_scales<V: WordVector>(block: BlockRows<V>, first: usize, codes: Words<V>) -> Group<V> {
     let (head, at) = (block.words(0), first / 32 % 4 * 8);
     let (step, least, rest) = (head[1].right(at), head[2].right(at), head[3].right(at));
     let (step, least) = match first {
         ..128 => (step.and(63), least.and(63)),
         _ => (step.right(2).and(48).or(rest.and(15)), least.right(2).and(48).or(rest.right(4).and(15))),
     };
-    Group { codes, step: V::times(block.half(0), step.float()), least: negated(block.half(2), least) }
+    Group { codes, step: block.half(0) * step.float(), least: negated(block.half(2), least) }
 }
 
 macro_rules! formats {
@@ -139,7 +140,7 @@ macro_rules! formats {
                 const CODES: Codes = Codes::$codes;
 
                 #[inline(always)]
-                fn group<V: Lanes>($block: Block<V>, $first: usize) -> Group<V> {
+                fn group<V: WordVector>($block: BlockRows<V>, $first: usize) -> Group<V> {
                     $group
                 }
             }
@@ -180,7 +181,7 @@ formats! {
     Q2_K: Small, zero = None, |block, first| {
         let both = from(&block.words(0), first / 16);
         let least = negated(block.half(82), both.right(4).and(15));
-        Group { codes: block.fields(16, 2, 32, first), step: V::times(block.half(80), both.and(15).float()), least }
+        Group { codes: block.fields(16, 2, 32, first), step: block.half(80) * both.and(15).float(), least }
     };
     // 32 bytes of third bits, 64 of lower bits, the lower four and the upper two bits of each step, and their unit.
     Q3_K: Small, zero = Some(4), |block, first| {
@@ -188,7 +189,7 @@ formats! {
         let low = from(&tail, 4 + group % 8).right(group / 8 * 4).and(15);
         let high = from(&tail, 12 + group % 4).right(group / 4 * 2).and(3);
         let codes = joined(block.fields(32, 2, 32, first), 2, block.fields(0, 1, 32, first));
-        let step = V::times(block.half(108), V::plus(low.or(high.left(4)).float(), V::floats(-32.0)));
+        let step = block.half(108) * (low.or(high.left(4)).float() + Simd::splat(-32.0));
         Group { codes, step, least: None }
     };
     Q4_K: Nibbles, zero = None, |block, first| with_six_bit_scales(block, first, block.fields(16, 4, 32, first));
@@ -199,7 +200,7 @@ formats! {
     // 128 bytes of lower bits, 64 of upper bits, a signed step for each group, and their unit.
     Q6_K: Large, zero = Some(32), |block, first| {
         let top = from(&block.words(192), first / 16).left(24).float();
-        let step = V::times(block.half(208), V::times(top, V::floats(1.0 / 16_777_216.0)));
+        let step = block.half(208) * (top * Simd::splat(1.0 / 16_777_216.0));
         Group { codes: joined(block.fields(0, 4, 64, first), 4, block.fields(128, 2, 32, first)), step, least: None }
     };
 }

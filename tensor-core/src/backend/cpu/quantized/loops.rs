@@ -1,26 +1,27 @@
 //! The inner loops of a product. One unpacks a panel of weights and one multiplies inputs by it; a third does both at
 //! once for a single row of inputs. All take the same steps, so a row's result does not depend on the rows beside it.
 
-use super::formats::{Block, Format};
+use super::formats::{BlockRows, Format};
 use super::inputs::{Input, SPAN};
-use super::lanes::{Dot, Lanes};
+use super::lanes::{Dot, Floats, WordVector};
 use crate::backend::cpu::memory::{LINE, prefetch};
+use crate::backend::cpu::simd::Simd;
 use std::mem::MaybeUninit;
 
 /// The vectors of weight rows in a panel.
 pub const VECTORS: usize = 2;
 
 /// Two groups of a vector of rows.
-pub struct Column<V: Lanes> {
+pub struct Column<V: WordVector> {
     codes: [[V; 4]; 2],
     /// The second group has its own only if it is summed by itself.
-    steps: [MaybeUninit<V::Floats>; 2],
-    leasts: [MaybeUninit<V::Floats>; 2],
+    steps: [MaybeUninit<Floats<V>>; 2],
+    leasts: [MaybeUninit<Floats<V>>; 2],
 }
 
 pub type Span<V> = [Column<V>; VECTORS];
 /// The results for one row of inputs.
-pub type Sums<V> = [<V as Lanes>::Floats; VECTORS];
+pub type Sums<V> = [Floats<V>; VECTORS];
 
 /// As many blocks from each row of a vector.
 #[derive(Clone, Copy)]
@@ -33,10 +34,10 @@ pub struct Runs {
 }
 
 /// The loops of one format on one CPU.
-pub struct Loops<V: Lanes> {
+pub struct Loops<V: WordVector> {
     pub unpack: Unpack<V>,
     pub multiply: Multiply<V>,
-    pub stream: unsafe fn(&[u8], Runs, &[Input], &mut V::Floats),
+    pub stream: unsafe fn(&[u8], Runs, &[Input], &mut Floats<V>),
 }
 
 pub type Unpack<V> = unsafe fn(&[u8], Runs, *mut Column<V>);
@@ -55,7 +56,7 @@ fn kept<T>(value: Option<T>, is_read: bool) -> MaybeUninit<T> {
 /// # Safety
 /// `blocks` starts with the runs, which are of this format.
 #[inline(always)]
-unsafe fn column<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, block: usize, span: usize) -> Column<V> {
+unsafe fn column<F: Format, V: WordVector>(blocks: &[u8], runs: Runs, block: usize, span: usize) -> Column<V> {
     let (size, spans) = const { (F::KIND.block_size(), F::KIND.block_len() / SPAN) };
     let ahead =
         runs.ahead.wrapping_add(block.wrapping_mul(size * V::COUNT).wrapping_add(span * (size * V::COUNT / spans)));
@@ -63,7 +64,7 @@ unsafe fn column<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, block: usize, s
         prefetch(ahead.wrapping_add(line * LINE));
     }
     // SAFETY: the caller's.
-    let block = unsafe { Block::new(blocks.as_ptr().wrapping_add(block.wrapping_mul(size)), runs.stride) };
+    let block = unsafe { BlockRows::new(blocks.as_ptr().wrapping_add(block.wrapping_mul(size)), runs.stride) };
     let (low, high) = (F::group::<V>(block, span * SPAN), F::group::<V>(block, span * SPAN + 16));
     let halves = const { F::CODES.by_halves() };
     debug_assert_eq!(low.least.is_some(), F::ZERO.is_none());
@@ -77,7 +78,7 @@ unsafe fn column<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, block: usize, s
 /// # Safety
 /// As for [`column`], and `to` is a column of the first of as many spans as a run has.
 #[inline(always)]
-pub unsafe fn unpack<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, mut to: *mut Column<V>) {
+pub unsafe fn unpack<F: Format, V: WordVector>(blocks: &[u8], runs: Runs, mut to: *mut Column<V>) {
     for block in 0..runs.count {
         for span in 0..const { F::KIND.block_len() / SPAN } {
             // SAFETY: the caller's.
@@ -92,13 +93,13 @@ pub unsafe fn unpack<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, mut to: *mu
 /// # Safety
 /// As for [`column`] and [`add_span`], with an input for each span of a run.
 #[inline(always)]
-pub unsafe fn stream<F: Format, V: Lanes, D: Dot<V>, const HALVES: bool, const LEAST: bool>(
+pub unsafe fn stream<F: Format, V: WordVector, D: Dot<V>, const HALVES: bool, const LEAST: bool>(
     blocks: &[u8],
     runs: Runs,
     inputs: &[Input],
-    sum: &mut V::Floats,
+    sum: &mut Floats<V>,
 ) {
-    let (mut inputs, mut total) = (inputs.as_ptr(), [[V::floats(0.0)]]);
+    let (mut inputs, mut total) = (inputs.as_ptr(), [[Simd::splat(0.0)]]);
     for block in 0..runs.count {
         for span in 0..const { F::KIND.block_len() / SPAN } {
             // SAFETY: the caller's.
@@ -113,7 +114,7 @@ pub unsafe fn stream<F: Format, V: Lanes, D: Dot<V>, const HALVES: bool, const L
             inputs = inputs.wrapping_add(1);
         }
     }
-    *sum = V::plus(total[0][0], *sum);
+    *sum = total[0][0] + *sum;
 }
 
 /// Adds to each of `sums` the product of the panel and a row of inputs.
@@ -121,7 +122,7 @@ pub unsafe fn stream<F: Format, V: Lanes, D: Dot<V>, const HALVES: bool, const L
 /// # Safety
 /// As for [`add_span`], with an input in each row for each span.
 #[inline(always)]
-pub unsafe fn multiply<V: Lanes, D: Dot<V>, const HALVES: bool, const LEAST: bool>(
+pub unsafe fn multiply<V: WordVector, D: Dot<V>, const HALVES: bool, const LEAST: bool>(
     panel: &[Span<V>],
     inputs: &[Input],
     stride: usize,
@@ -144,20 +145,20 @@ pub unsafe fn multiply<V: Lanes, D: Dot<V>, const HALVES: bool, const LEAST: boo
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn tile<V: Lanes, D: Dot<V>, const HALVES: bool, const LEAST: bool, const ROWS: usize>(
+unsafe fn tile<V: WordVector, D: Dot<V>, const HALVES: bool, const LEAST: bool, const ROWS: usize>(
     panel: &[Span<V>],
     mut inputs: *const Input,
     stride: usize,
     sums: &mut [Sums<V>; ROWS],
 ) {
-    let mut totals = [[V::floats(0.0); VECTORS]; ROWS];
+    let mut totals = [[Simd::splat(0.0); VECTORS]; ROWS];
     for span in panel {
         // SAFETY: the caller's.
         unsafe { add_span::<V, D, HALVES, LEAST, ROWS, VECTORS>(span, inputs, stride, &mut totals) };
         inputs = inputs.wrapping_add(1);
     }
     for (sum, total) in sums.as_flattened_mut().iter_mut().zip(totals.as_flattened()) {
-        *sum = V::plus(*total, *sum);
+        *sum = *total + *sum;
     }
 }
 
@@ -166,7 +167,7 @@ unsafe fn tile<V: Lanes, D: Dot<V>, const HALVES: bool, const LEAST: bool, const
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "the loops are unrolled, and the arrays become registers")]
 unsafe fn add_span<
-    V: Lanes,
+    V: WordVector,
     D: Dot<V>,
     const HALVES: bool,
     const LEAST: bool,
@@ -176,7 +177,7 @@ unsafe fn add_span<
     columns: &[Column<V>; COLUMNS],
     inputs: *const Input,
     stride: usize,
-    totals: &mut [[V::Floats; COLUMNS]; ROWS],
+    totals: &mut [[Floats<V>; COLUMNS]; ROWS],
 ) {
     let (parts, words) = if HALVES { (2, 4) } else { (1, 8) };
     for part in 0..parts {
@@ -199,11 +200,9 @@ unsafe fn add_span<
                 let dot = if D::SHIFTED && !LEAST { dot.add(V::splat(offset)) } else { dot };
                 // SAFETY: the caller's.
                 unsafe {
-                    *total =
-                        V::mul_add(dot.float(), V::times(column.steps[part].assume_init(), V::floats(scale)), *total);
+                    *total = dot.float().mul_add(column.steps[part].assume_init() * Simd::splat(scale), *total);
                     if LEAST {
-                        *total =
-                            V::mul_add(column.leasts[part].assume_init(), V::floats(f32::from_bits(offset)), *total);
+                        *total = column.leasts[part].assume_init().mul_add(Simd::splat(f32::from_bits(offset)), *total);
                     }
                 }
             }
@@ -219,7 +218,7 @@ macro_rules! compile {
             use super::*;
             use $crate::backend::cpu::quantized::formats::{Codes, Format, with_format};
             use $crate::backend::cpu::quantized::loops::{self, Loops, Runs, Span, Sums};
-            use $crate::backend::cpu::quantized::{inputs::Input, lanes::Dot};
+            use $crate::backend::cpu::quantized::{inputs::Input, lanes::{Dot, Floats}};
 
             $(#[$features])?
             unsafe fn multiply<D: Dot<$V>, const HALVES: bool, const LEAST: bool>(
@@ -237,7 +236,7 @@ macro_rules! compile {
                 blocks: &[u8],
                 runs: Runs,
                 inputs: &[Input],
-                sum: &mut <$V as Lanes>::Floats,
+                sum: &mut Floats<$V>,
             ) {
                 // SAFETY: the caller's.
                 unsafe { loops::stream::<F, $V, D, HALVES, LEAST>(blocks, runs, inputs, sum) }

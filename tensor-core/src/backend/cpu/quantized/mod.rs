@@ -25,7 +25,7 @@ use crate::dtype::{Quantization, kind};
 use crate::error::Result;
 use formats::{Codes, Format, with_format};
 use inputs::{Input, Round};
-use lanes::{Lanes, Portable};
+use lanes::{ByBytes, WordVector};
 use loops::{Column, Loops, Runs, Span, Sums, VECTORS, compile};
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -40,7 +40,7 @@ const GRAIN: usize = 1 << 14;
 /// product, and the start of a share is not fetched ahead.
 const STREAM: usize = 1 << 17;
 
-compile!(mod portable<u32>: loops::unpack, [Portable<true>, Portable<true>, Portable<true>, Portable<false>]);
+compile!(mod portable<u32>: loops::unpack, [ByBytes<true>, ByBytes<true>, ByBytes<true>, ByBytes<false>]);
 
 /// `x · weightᵀ`, where `x` is `[m, k]` in f32 and `blocks` has the `n` rows of the weight. No size is 0.
 pub fn linear(of: Quantization, x: &[f32], blocks: &[u8], [m, k, n]: [usize; 3]) -> Result<Array> {
@@ -84,7 +84,7 @@ struct Product<'a> {
 impl Product<'_> {
     /// # Safety
     /// The CPU has the loops, and they are those of the kind.
-    unsafe fn run<V: Lanes>(&self, loops: Loops<V>) -> Result<()> {
+    unsafe fn run<V: WordVector>(&self, loops: Loops<V>) -> Result<()> {
         let width = VECTORS * V::COUNT;
         let (size, rest) = (width * self.row_size, &self.blocks[self.n / width * width * self.row_size..]);
         let pad = |bytes: &mut [u8]| {
@@ -111,7 +111,7 @@ impl Product<'_> {
     ///
     /// # Safety
     /// As for `run`, and nothing else uses those results.
-    unsafe fn part<V: Lanes>(&self, loops: &Loops<V>, blocks: &[u8], rows: Range<usize>, columns: Range<usize>) {
+    unsafe fn part<V: WordVector>(&self, loops: &Loops<V>, blocks: &[u8], rows: Range<usize>, columns: Range<usize>) {
         let stride = self.row_size;
         let mut ahead = blocks.as_ptr_range().end;
         let (size, spans) = (self.kind.block_size(), self.kind.block_len() / SPAN);

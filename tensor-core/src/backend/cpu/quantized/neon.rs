@@ -1,17 +1,17 @@
 //! Four rows in a NEON vector, with dot products by `sdot` where the CPU has it.
 
-use super::lanes::{Dot, Lanes, inlined};
+use super::lanes::{Dot, Floats, WordVector, inlined};
 use super::loops::{Loops, compile};
 use crate::backend::cpu::memory::load;
+use crate::backend::cpu::simd::Simd;
 use crate::dtype::Quantization;
 use std::arch::aarch64::*;
 use std::arch::asm;
 
 type V = uint32x4_t;
 
-impl Lanes for V {
-    const COUNT: usize = 4;
-    type Floats = float32x4_t;
+impl WordVector for V {
+    type Float = float32x4_t;
 
     inlined! { unsafe:
         @unsafe fn words(first: *const u8, stride: usize) -> [V; 4] {
@@ -26,18 +26,14 @@ impl Lanes for V {
         fn or(self, other: V) -> V { vorrq_u32(self, other) }
         fn left(self, bits: usize) -> V { vshlq_u32(self, vdupq_n_s32(bits as i32)) }
         fn right(self, bits: usize) -> V { vshlq_u32(self, vdupq_n_s32((bits as i32).wrapping_neg())) }
-        fn float(self) -> float32x4_t { vcvtq_f32_s32(vreinterpretq_s32_u32(self)) }
-        @unsafe fn halves(first: *const u8, stride: usize) -> float32x4_t {
+        fn float(self) -> Floats<V> { Simd(vcvtq_f32_s32(vreinterpretq_s32_u32(self))) }
+        @unsafe fn halves(first: *const u8, stride: usize) -> Floats<V> {
             let at = |row: usize| load::<u16>(first.wrapping_add(row.wrapping_mul(stride)));
             let narrow: uint16x4_t = load([at(0), at(1), at(2), at(3)].as_ptr());
             let wide;
             asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack));
-            wide
+            Simd(wide)
         }
-        fn floats(value: f32) -> float32x4_t { vdupq_n_f32(value) }
-        fn plus(a: float32x4_t, b: float32x4_t) -> float32x4_t { vaddq_f32(a, b) }
-        fn times(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmulq_f32(a, b) }
-        fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t { vfmaq_f32(c, a, b) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! From f32 to blocks and back, with the bits of llama.cpp's reference code.
 
-use super::formats::{Block, Format, with_format};
+use super::formats::{BlockRows, Format, with_format};
 use super::inputs::SPAN;
 use crate::dtype::Quantization;
 use crate::dtype::convert::convert;
@@ -16,10 +16,10 @@ fn decode_as<F: Format>(blocks: &[u8], values: &mut [f32]) {
     for (block, values) in blocks.chunks_exact(F::KIND.block_size()).zip(values.chunks_exact_mut(F::KIND.block_len())) {
         for (at, values) in values.as_chunks_mut::<16>().0.iter_mut().enumerate() {
             // SAFETY: it is one block of this format.
-            let group = F::group::<u32>(unsafe { Block::new(block.as_ptr(), 0) }, 16 * at);
+            let group = F::group::<u32>(unsafe { BlockRows::new(block.as_ptr(), 0) }, 16 * at);
+            let ([step], [least]) = (group.step.0.0, group.least.map_or([-0.0], |least| least.0.0));
             for (value, &code) in values.iter_mut().zip(group.codes.map(u32::to_le_bytes).as_flattened()) {
-                *value = group.step * (f32::from(code as i8) - f32::from(F::ZERO.unwrap_or(0)))
-                    + group.least.unwrap_or(-0.0);
+                *value = step * (f32::from(code as i8) - f32::from(F::ZERO.unwrap_or(0))) + least;
             }
         }
     }

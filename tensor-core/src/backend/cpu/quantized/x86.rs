@@ -1,9 +1,10 @@
 //! Eight rows in an AVX2 vector, with dot products by AVX2 or by either encoding of VNNI.
 
 use super::formats::Format;
-use super::lanes::{Dot, Lanes, inlined};
+use super::lanes::{Dot, Floats, WordVector, inlined};
 use super::loops::{self, Column, Loops, Runs, compile};
 use crate::backend::cpu::memory::load;
+use crate::backend::cpu::simd::Simd;
 use crate::dtype::Quantization;
 use crate::dtype::level::Level;
 use std::arch::is_x86_feature_detected as has;
@@ -15,13 +16,12 @@ type V = __m256i;
 #[inline(always)]
 unsafe fn two_rows(first: *const u8, stride: usize, row: usize) -> V {
     let low = first.wrapping_add(row.wrapping_mul(stride));
-    // SAFETY: as for `Lanes::words`.
+    // SAFETY: as for `WordVector::words`.
     unsafe { _mm256_set_m128i(load(low.wrapping_add(stride.wrapping_mul(4))), load(low)) }
 }
 
-impl Lanes for V {
-    const COUNT: usize = 8;
-    type Floats = __m256;
+impl WordVector for V {
+    type Float = __m256;
 
     inlined! { unsafe:
         @unsafe fn words(first: *const u8, stride: usize) -> [V; 4] {
@@ -32,9 +32,9 @@ impl Lanes for V {
             let (first, second) = (_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
             [first, second, _mm256_unpacklo_epi64(ba, dc), _mm256_unpackhi_epi64(ba, dc)]
         }
-        @unsafe fn halves(first: *const u8, stride: usize) -> __m256 {
+        @unsafe fn halves(first: *const u8, stride: usize) -> Floats<V> {
             let at = |row: usize| load::<i16>(first.wrapping_add(row.wrapping_mul(stride)));
-            _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)))
+            Simd(_mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7))))
         }
         fn splat(word: u32) -> V { _mm256_set1_epi32(word as i32) }
         fn add(self, other: V) -> V { _mm256_add_epi32(self, other) }
@@ -42,11 +42,7 @@ impl Lanes for V {
         fn or(self, other: V) -> V { _mm256_or_si256(self, other) }
         fn left(self, bits: usize) -> V { _mm256_sll_epi32(self, _mm_cvtsi32_si128(bits as i32)) }
         fn right(self, bits: usize) -> V { _mm256_srl_epi32(self, _mm_cvtsi32_si128(bits as i32)) }
-        fn float(self) -> __m256 { _mm256_cvtepi32_ps(self) }
-        fn floats(value: f32) -> __m256 { _mm256_set1_ps(value) }
-        fn plus(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
-        fn times(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
-        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn float(self) -> Floats<V> { Simd(_mm256_cvtepi32_ps(self)) }
     }
 }
 
@@ -105,7 +101,7 @@ compile!(#[target_feature(enable = "avx2,fma,f16c,avx512vl,avx512vnni")]
     mod avx512_vnni<V>: unpack, [Vnni<true, 0>, Vnni<true, 0>, Vnni<true, 0>, Vnni<true, SIGNS>]);
 
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn unpack<F: Format, V: Lanes>(blocks: &[u8], runs: Runs, to: *mut Column<V>) {
+unsafe fn unpack<F: Format, V: WordVector>(blocks: &[u8], runs: Runs, to: *mut Column<V>) {
     // SAFETY: the caller's.
     unsafe { loops::unpack::<F, V>(blocks, runs, to) }
 }

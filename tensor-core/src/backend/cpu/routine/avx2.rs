@@ -1,15 +1,12 @@
 //! The machine with AVX2.
 
 use super::machine::{Bound, FIRSTS, Instruction, Op, PAIRS, SECONDS, VECTORS, op_of};
+use crate::backend::cpu::simd::Vector;
 use std::arch::x86_64::*;
 
-/// A part of a chunk.
-trait Vector: Copy {
-    const LANES: usize;
-    unsafe fn splat(from: *const u8) -> Self;
-    unsafe fn add(self, other: Self) -> Self;
+/// What the machine needs of a vector, besides sums and products.
+trait MachineOps: Vector {
     unsafe fn sub(self, other: Self) -> Self;
-    unsafe fn mul(self, other: Self) -> Self;
     unsafe fn div(self, other: Self) -> Self;
     /// These two have the primitives' rules for NaN and for zeros.
     unsafe fn max(self, other: Self) -> Self;
@@ -21,15 +18,11 @@ trait Vector: Copy {
     unsafe fn or_else(self, other: Self, bytes: *const u8) -> Self;
 }
 
-macro_rules! vector {
-    ($vector:ty, $lanes:literal, |$a:ident, $b:ident, $at:ident| $splat:expr, [$($two:ident: $of_two:expr),*], [$($one:ident: $of_one:expr),*], $select:expr) => {
-        // SAFETY, of all these: the CPU has the level, and a pointer has a number or a byte for each lane.
+macro_rules! machine_ops {
+    ($vector:ty, |$a:ident, $b:ident, $at:ident| [$($two:ident: $of_two:expr),*], [$($one:ident: $of_one:expr),*], $select:expr) => {
+        // SAFETY, of all these: the CPU has the level, and a pointer has a byte for each lane.
         #[allow(unused_unsafe, clippy::eq_op)]
-        impl Vector for $vector {
-            const LANES: usize = $lanes;
-
-            #[inline(always)]
-            unsafe fn splat($at: *const u8) -> Self { unsafe { $splat } }
+        impl MachineOps for $vector {
             $(#[inline(always)]
             unsafe fn $two(self, $b: Self) -> Self { let $a = self; unsafe { $of_two } })*
             $(#[inline(always)]
@@ -40,14 +33,14 @@ macro_rules! vector {
     };
 }
 
-vector!(__m256, 8, |a, b, at| _mm256_set1_ps(at.cast::<f32>().read()),
-    [add: _mm256_add_ps(a, b), sub: _mm256_sub_ps(a, b), mul: _mm256_mul_ps(a, b), div: _mm256_div_ps(a, b),
+machine_ops!(__m256, |a, b, at|
+    [sub: _mm256_sub_ps(a, b), div: _mm256_div_ps(a, b),
         max: _mm256_blendv_ps(_mm256_max_ps(b, a), b, _mm256_cmp_ps::<_CMP_UNORD_Q>(b, b)),
         min: _mm256_blendv_ps(_mm256_min_ps(b, a), b, _mm256_cmp_ps::<_CMP_UNORD_Q>(b, b))],
     [negate: _mm256_xor_ps(a, _mm256_set1_ps(-0.0)), abs: _mm256_andnot_ps(_mm256_set1_ps(-0.0), a), sqrt: _mm256_sqrt_ps(a)],
     _mm256_blendv_ps(b, a, _mm256_castsi256_ps(_mm256_slli_epi32::<31>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(at.cast()))))));
-vector!(__m256d, 4, |a, b, at| _mm256_set1_pd(at.cast::<f64>().read()),
-    [add: _mm256_add_pd(a, b), sub: _mm256_sub_pd(a, b), mul: _mm256_mul_pd(a, b), div: _mm256_div_pd(a, b),
+machine_ops!(__m256d, |a, b, at|
+    [sub: _mm256_sub_pd(a, b), div: _mm256_div_pd(a, b),
         max: _mm256_blendv_pd(_mm256_max_pd(b, a), b, _mm256_cmp_pd::<_CMP_UNORD_Q>(b, b)),
         min: _mm256_blendv_pd(_mm256_min_pd(b, a), b, _mm256_cmp_pd::<_CMP_UNORD_Q>(b, b))],
     [negate: _mm256_xor_pd(a, _mm256_set1_pd(-0.0)), abs: _mm256_andnot_pd(_mm256_set1_pd(-0.0), a), sqrt: _mm256_sqrt_pd(a)],
@@ -61,7 +54,7 @@ pub unsafe fn run(is_f64: bool, code: &mut [Bound], rows: usize, columns: usize)
 
 /// Applies an op to the running value. It is inlined where the op is a constant, so only that arm stays.
 #[inline(always)]
-unsafe fn apply<V: Vector, const OP: u8>(value: &mut [V; VECTORS], at: *mut u8, mask: *const u8) {
+unsafe fn apply<V: MachineOps, const OP: u8>(value: &mut [V; VECTORS], at: *mut u8, mask: *const u8) {
     macro_rules! all {
         (|$a:pat_param, $k:pat_param| $new:expr) => { all!(@ $a, $k, $new, 0 1 2 3 4 5 6 7 8 9 10 11) };
         (@ $a:pat_param, $k:pat_param, $new:expr, $($i:literal)*) => {{ $(value[$i] = { let ($a, $k) = (value[$i], $i); $new };)* }};
@@ -71,7 +64,7 @@ unsafe fn apply<V: Vector, const OP: u8>(value: &mut [V; VECTORS], at: *mut u8, 
             $(if const { OP == Op::$op as u8 } {
                 all!(|$a, $k| { let $b = at.cast::<V>().add($k).read_unaligned(); $new })
             } else if const { OP == Op::$splat as u8 } {
-                let $b = V::splat(at);
+                let $b = V::splat(at.cast::<V::Lane>().read());
                 all!(|$a, $k| $new)
             })*
             $(if const { OP == Op::$lone as u8 } { $step })*
@@ -102,13 +95,13 @@ unsafe fn apply<V: Vector, const OP: u8>(value: &mut [V; VECTORS], at: *mut u8, 
 }
 
 #[inline(always)]
-unsafe fn execute<V: Vector>(code: &mut [Bound], rows: usize, columns: usize) {
+unsafe fn execute<V: MachineOps>(code: &mut [Bound], rows: usize, columns: usize) {
     // The last chunk overlaps the one before it.
-    let (lanes, zero) = (VECTORS * V::LANES, 0f64);
+    let lanes = VECTORS * V::LANES;
     let last = columns.saturating_sub(lanes);
     // SAFETY: the caller's, and `assemble` makes no other codes.
     unsafe {
-        let mut value = [V::splat((&raw const zero).cast()); VECTORS];
+        let mut value = [V::zero(); VECTORS];
         for _ in 0..rows {
             let mut column = 0;
             loop {

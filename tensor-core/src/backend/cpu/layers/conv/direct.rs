@@ -4,10 +4,10 @@
 
 use super::Job;
 use crate::backend::Array;
-use crate::backend::cpu::layers::simd::{MOST_LANES, Simd, in_vectors};
+use crate::backend::cpu::layers::simd::in_vectors;
 use crate::backend::cpu::layers::stage::{Band, Bands, SPARE, Stage};
 use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows, total};
-use crate::backend::cpu::matmul::Choice;
+use crate::backend::cpu::simd::{FloatVector, MAX_LANES, Simd};
 use crate::backend::cpu::threads;
 use crate::error::Result;
 use std::ops::Range;
@@ -107,7 +107,7 @@ in_vectors! {
 
 /// Adds to `N` vectors of sums, or to `first` in their place. Gives how many sums that is.
 #[inline(always)]
-fn add_taps<F: Lane, V: Choice<Lane = F>, const N: usize>(
+fn add_taps<F: Lane, V: FloatVector<Lane = F>, const N: usize>(
     room: &[F],
     (taps, weights): (&[usize], &[F]),
     first: Option<F>,
@@ -117,7 +117,7 @@ fn add_taps<F: Lane, V: Choice<Lane = F>, const N: usize>(
     for (&tap, &weight) in taps.iter().zip(weights) {
         let (values, weight) = (Simd::<V>::several::<N>(room, tap), Simd::splat(weight));
         for i in 0..N {
-            totals[i] = values[i].times_plus(weight, totals[i]);
+            totals[i] = values[i].mul_add(weight, totals[i]);
         }
     }
     let sums = &mut sums[..N * V::LANES];
@@ -135,11 +135,11 @@ pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array>
     threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
         let (mut stage, mut spread, len) = rooms::<F>(job, &bands, [1, channels])?;
         // A weight's partial sums stay apart from one band to the next.
-        let (mut sums, mut shape) = (Scratch::<F>::new(each * MOST_LANES)?, [0; 2]);
-        let sums = sums.as_chunks_mut::<MOST_LANES>().0;
+        let (mut sums, mut shape) = (Scratch::<F>::new(each * MAX_LANES)?, [0; 2]);
+        let sums = sums.as_chunks_mut::<MAX_LANES>().0;
         for task in tasks {
             let (part, group) = (task / job.groups, task % job.groups);
-            sums.fill([F::ZERO; MOST_LANES]);
+            sums.fill([F::ZERO; MAX_LANES]);
             for block in blocks * part / parts..blocks * (part + 1) / parts {
                 let ([input, output], band) = (job.planes(block / count, group), bands.at(block % count));
                 if std::mem::replace(&mut shape, band.count) != band.count {
@@ -175,7 +175,7 @@ in_vectors! {
         band: Band,
         grad: Option<&'a [F]>,
         spread: &'a mut [F],
-        sums: &'a mut [[F; MOST_LANES]],
+        sums: &'a mut [[F; MAX_LANES]],
     ) {
         if let Some(grad) = grad {
             rows::copy_rows(spread, grad, [band.count[1], stage.pitch], band.count);
@@ -186,7 +186,7 @@ in_vectors! {
             for (room, spread) in room.chunks_exact(4 * V::LANES).zip(spread.chunks_exact(4 * V::LANES)) {
                 let (x, grad) = (Simd::<V>::several::<4>(room, 0), Simd::several::<4>(spread, 0));
                 for i in 0..4 {
-                    totals[i] = x[i].times_plus(grad[i], totals[i]);
+                    totals[i] = x[i].mul_add(grad[i], totals[i]);
                 }
             }
             (Simd::load(sums, 0) + (totals[0] + totals[1] + (totals[2] + totals[3]))).store(sums, 0);

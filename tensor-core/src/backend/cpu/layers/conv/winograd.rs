@@ -6,11 +6,12 @@
 
 use super::Job;
 use super::blocks::{Blocks, Route, share};
-use crate::backend::cpu::layers::simd::{MOST_LANES, Simd, in_vectors};
+use crate::backend::cpu::layers::simd::in_vectors;
 use crate::backend::cpu::layers::stage::{Band, Slide, Stage};
 use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows};
 use crate::backend::cpu::matmul::{Matrix, Tiler};
 use crate::backend::cpu::memory::{LINE, prefetch};
+use crate::backend::cpu::simd::{MAX_LANES, Simd};
 use crate::backend::cpu::threads;
 use crate::backend::{Array, with_room};
 use crate::error::Result;
@@ -41,7 +42,7 @@ pub fn suits(job: &Job) -> bool {
 
 /// From one entry's matrix to the next. An odd number of cache lines keeps them from competing for the same sets.
 fn entry_step(len: usize) -> usize {
-    (len + MOST_LANES).next_multiple_of(MOST_LANES) | MOST_LANES
+    (len + MAX_LANES).next_multiple_of(MAX_LANES) | MAX_LANES
 }
 
 /// A matrix of filters by channels for each entry.
@@ -53,7 +54,7 @@ struct Transformed<F> {
 
 impl<F: Lane> Transformed<F> {
     fn new(filters: usize, channels: usize) -> Result<Self> {
-        let pitch = channels.next_multiple_of(MOST_LANES);
+        let pitch = channels.next_multiple_of(MAX_LANES);
         let steps = [pitch, entry_step(filters * pitch)];
         // SAFETY: only `matrix` reads it.
         Ok(Transformed { all: unsafe { Scratch::unset(ENTRIES * steps[1]) }?, steps })
@@ -90,7 +91,7 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
             (Stage::new(&blocks.bands, [blocks.samples, CHANNELS], F::ZERO)?, blocks.most_positions());
         let route =
             Route { steps: [CHANNELS * stage.plane, stage.pitch], width, apart: (channels + 1) * width, chunk: lanes };
-        let (stride, mut moves) = (most.next_multiple_of(MOST_LANES), with_room(most + 1)?);
+        let (stride, mut moves) = (most.next_multiple_of(MAX_LANES), with_room(most + 1)?);
         let steps = [most.div_ceil(width) * route.apart, FILTERS * stride].map(entry_step);
         // SAFETY: each transform and product writes the whole vectors that the next one reads.
         let (mut windows, mut sums) =
@@ -166,7 +167,7 @@ macro_rules! both_ways {
 in_vectors! {
     /// Writes `filters` from the first `sizes[1]` channels of those in `weight`, which have `sizes[0]`.
     fn transform_filters<'a, F, V>(weight: &'a [F], sizes: [usize; 2], filters: Range<usize>, to: &'a Transformed<F>) {
-        let (zero, half, mut last) = (Simd::<V>::splat(F::ZERO), Simd::splat(F::of(0.5)), [F::ZERO; 10 * MOST_LANES]);
+        let (zero, half, mut last) = (Simd::<V>::splat(F::ZERO), Simd::splat(F::of(0.5)), [F::ZERO; 10 * MAX_LANES]);
         let ([pitch, step], start) = (to.steps, to.all.part.cast::<F>());
         assert!(sizes[1] <= pitch && filters.end * pitch <= step);
         for (i, filter) in filters.enumerate() {
@@ -185,8 +186,8 @@ in_vectors! {
                     taps[first..][..count].copy_from_slice(&Simd::across(&from[first..], 9)[..count]);
                 }
                 let square = both_ways!(zero, 3 => 4, |y, x| taps[3 * y + x], |[a, b, c]| {
-                    let mean = (a + c).times_plus(half, zero);
-                    [a, b.times_plus(half, mean), b.times_plus(zero - half, mean), c]
+                    let mean = (a + c).mul_add(half, zero);
+                    [a, b.mul_add(half, mean), b.mul_add(zero - half, mean), c]
                 });
                 // SAFETY: each filter is one caller's, and its rows have room for whole vectors.
                 let first = unsafe { start.add(filter * pitch + at) };
@@ -254,7 +255,7 @@ in_vectors! {
                 let square = both_ways!(zero, 4 => 2, |y, x| sums[4 * y + x], |[a, b, c, d]| {
                     [a + b + c, b - c - d]
                 });
-                check = (square[0][0] + square[0][1] + (square[1][0] + square[1][1])).times_plus(zero, check);
+                check = (square[0][0] + square[0][1] + (square[1][0] + square[1][1])).mul_add(zero, check);
                 for (below, [left, right]) in square.into_iter().enumerate() {
                     (left + bias).store_zipped(right + bias, &mut lines[2 * (below * stride + at)..][..2 * V::LANES]);
                 }

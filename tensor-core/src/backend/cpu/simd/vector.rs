@@ -11,9 +11,9 @@ use std::ops::{Add, Mul};
 /// No vector has more lanes.
 pub const MAX_LANES: usize = 16;
 
-/// A register of sums.
+/// A register of numbers. Every other trait for vectors adds to this one.
 pub trait Vector: Copy {
-    /// The type that products are summed in.
+    /// The type of each number.
     type Lane: Lane;
     /// A power of two, up to [`MAX_LANES`].
     const LANES: usize;
@@ -22,6 +22,7 @@ pub trait Vector: Copy {
 
     unsafe fn splat(value: Self::Lane) -> Self;
     unsafe fn add(self, other: Self) -> Self;
+    unsafe fn mul(self, other: Self) -> Self;
     /// `self * factor + sum`, fused where that is one instruction.
     unsafe fn mul_add(self, factor: Self, sum: Self) -> Self;
     /// The sum of the lanes.
@@ -64,12 +65,12 @@ pub trait Access<T: Copy + Default>: Vector {
 }
 
 /// A vector of floats whose lanes can be chosen by a comparison.
-pub trait Choice: Vector + Access<<Self as Vector>::Lane> {
+pub trait FloatVector: Vector + Access<<Self as Vector>::Lane> {
     /// `then` where this is greater than `other` or is NaN, and `otherwise` elsewhere.
     unsafe fn if_above(self, other: Self, then: Self, otherwise: Self) -> Self;
 }
 
-impl<L: Lane + PartialOrd, const N: usize> Choice for Portable<L, N> {
+impl<L: Lane + PartialOrd, const N: usize> FloatVector for Portable<L, N> {
     #[inline(always)]
     #[allow(clippy::eq_op)]
     unsafe fn if_above(self, other: Self, then: Self, mut otherwise: Self) -> Self {
@@ -81,11 +82,11 @@ impl<L: Lane + PartialOrd, const N: usize> Choice for Portable<L, N> {
     }
 }
 
-/// Implements [`Choice`] for register types.
+/// Implements [`FloatVector`] for register types.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-macro_rules! choices {
+macro_rules! float_vectors {
     (|$a:ident, $b:ident, $then:ident, $otherwise:ident| $($vector:ty => $choice:expr;)*) => {$(
-        impl super::vector::Choice for $vector {
+        impl super::vector::FloatVector for $vector {
             #[inline(always)]
             unsafe fn if_above(self, $b: Self, $then: Self, $otherwise: Self) -> Self {
                 let $a = self;
@@ -96,7 +97,7 @@ macro_rules! choices {
     )*};
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub(super) use choices;
+pub(super) use float_vectors;
 
 /// Reads `count` elements that lie `step` elements apart, and pads them with zeros.
 #[inline(never)]
@@ -149,6 +150,7 @@ lanes!(wrapping_add, wrapping_mul: u32, u64);
 
 /// An array that the compiler is left to vectorise.
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub struct Portable<L, const N: usize>(pub [L; N]);
 
 impl<L: Lane, const N: usize> Vector for Portable<L, N> {
@@ -164,6 +166,13 @@ impl<L: Lane, const N: usize> Vector for Portable<L, N> {
     unsafe fn add(mut self, other: Self) -> Self {
         for i in 0..N {
             self.0[i] = self.0[i].plus(other.0[i]);
+        }
+        self
+    }
+    #[inline(always)]
+    unsafe fn mul(mut self, other: Self) -> Self {
+        for i in 0..N {
+            self.0[i] = self.0[i].times(other.0[i]);
         }
         self
     }
@@ -242,7 +251,7 @@ fn widen_f16(x: f16) -> f32 {
 /// Implements [`Vector`] for a register type, from an intrinsic or an expression per method.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! vector {
-    ($vector:ty = [$lane:ty; $lanes:literal], $splat:ident, $add:ident,
+    ($vector:ty = [$lane:ty; $lanes:literal], $splat:ident, $add:ident, $mul:ident,
      mul_add: |$a:ident, $b:ident, $c:ident| $mul_add:expr,
      sum: |$v:ident| $sum:expr,
      transpose: |$rows:ident| $transpose:expr $(,)?) => {
@@ -259,6 +268,11 @@ macro_rules! vector {
             unsafe fn add(self, other: Self) -> Self {
                 // SAFETY: the caller's.
                 unsafe { $add(self, other) }
+            }
+            #[inline(always)]
+            unsafe fn mul(self, other: Self) -> Self {
+                // SAFETY: the caller's.
+                unsafe { $mul(self, other) }
             }
             #[inline(always)]
             unsafe fn mul_add(self, $b: Self, $c: Self) -> Self {
