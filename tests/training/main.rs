@@ -14,6 +14,7 @@ mod module_tools;
 mod modules;
 mod optimizers;
 mod random;
+mod released;
 #[path = "../support/seeded.rs"]
 mod seeded;
 mod sequences;
