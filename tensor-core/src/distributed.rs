@@ -18,7 +18,7 @@
 
 use crate::backend::{Array, filled, share_cores, with_room};
 use crate::dtype::{DType, Differentiable, Float};
-use crate::error::{Result, bail};
+use crate::error::{OrPanic, Result, bail};
 use crate::nn::{Module, visit};
 use crate::optim::wide;
 use crate::tensor::{Raw, Tensor};
@@ -33,8 +33,8 @@ const MESSAGE: usize = 1 << 24;
 
 /// The processes that `mpirun` started, or this one alone. It stays on the thread that made it.
 ///
-/// Every process must make the same calls in the same order. Dropping it waits for the others; in a panic,
-/// it ends them all instead.
+/// Every process must make the same calls in the same order. Dropping it waits for the others, whose calls
+/// fail from then on; in a panic, it ends them all instead.
 pub struct World {
     all: SimpleCommunicator,
     _universe: Universe,
@@ -78,8 +78,12 @@ impl World {
     }
 
     /// Waits until every process has called it.
+    ///
+    /// # Panics
+    /// If another rank has ended, or has made a different call.
+    #[track_caller]
     pub fn barrier(&self) {
-        self.all.barrier();
+        self.agree("barrier", [].into_iter()).or_panic();
     }
 
     /// Gives every tensor of the module, buffers too, the values that it has on rank 0. Identities and ties stay.
@@ -102,7 +106,8 @@ impl World {
         Ok(())
     }
 
-    /// Replaces each parameter's gradient with its mean over the ranks. Half types are averaged in f32.
+    /// Replaces each parameter's gradient with its mean over the ranks. That of a half type is f32, as a sum of
+    /// several is.
     ///
     /// A rank that has no gradient for a parameter counts as zeros. If none has, there stays none.
     ///
@@ -136,9 +141,10 @@ impl World {
         self.agree("average", [("", &arrays[0])].into_iter())?;
         self.average_arrays(&mut arrays)?;
         let [mean] = arrays;
-        Ok(Raw::from(mean).typed())
+        Ok(Raw::from(mean.into_cast(T::DTYPE)?).typed())
     }
 
+    /// Half types become f32.
     fn average_arrays(&self, arrays: &mut [Array]) -> Result<()> {
         self.average_as::<f32>(arrays)?;
         self.average_as::<f64>(arrays)
@@ -163,7 +169,7 @@ impl World {
             let shape = wide::form(array).1;
             let values = sums.view(sums.layout().slice(0, start, shape.iter().product(), 1));
             start += values.numel();
-            **array = wide::narrow(&values.reshape(&shape)?.copied()?, array.kind())?.to(array.device())?;
+            **array = wide::narrow(&values.reshape(&shape)?.copied()?, array.kind().compute())?.to(array.device())?;
         }
         Ok(())
     }
@@ -182,7 +188,7 @@ impl World {
             tensors.map(|(path, array)| (path, array.dtype(), array.shape())).collect();
         let prints: Vec<_> = tensors.iter().map(|tensor| fingerprint(&format!("{tensor:?}"))).collect();
         match self.first_difference(&[fingerprint(op), prints.len() as u64]) {
-            Some(0) => bail!(Value, "{op}: another rank has made a different call"),
+            Some(0) => bail!(Value, "{op}: another rank has ended, or has made a different call"),
             Some(_) => bail!(
                 Shape,
                 "{op}: the ranks have different numbers of tensors; rank {} has {}",
@@ -221,6 +227,8 @@ impl Drop for World {
         if std::thread::panicking() {
             self.all.abort(101);
         }
+        // Each call starts with such a message, so a rank that goes on gets an error and does not wait for ever.
+        while self.first_difference(&[fingerprint("end"), 0]).is_some() {}
     }
 }
 

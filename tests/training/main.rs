@@ -1,13 +1,16 @@
 //! Random tensors, modules, losses and optimizers. `scripts/training_fixtures.py` records PyTorch's results.
 
+mod accumulation;
 mod api;
 mod autograd;
 mod checkpoints;
 #[path = "../support/checks.rs"]
 mod checks;
+mod clones;
 #[path = "../support/device.rs"]
 mod device;
 mod functional;
+mod hooks;
 mod layers;
 mod losses;
 mod module_tools;

@@ -61,6 +61,20 @@ tests! {
         assert!(first.into_iter().eq(0..50) && batches.epoch() == 2 && generator == Generator::current());
     }
 
+    fn no_epoch_is_empty() {
+        let mut batches = nn::Batches::new(7, 3).shuffle(7);
+        for number in 0..3 {
+            assert_eq!((batches.by_ref().take(3).count(), batches.epoch()), (3, number));
+        }
+        let mut resumed = nn::Batches::new(7, 3);
+        resumed.load_state(&batches.state()).unwrap();
+        assert_eq!((resumed.epoch(), epoch(&mut resumed).len(), batches.clone().count()), (3, 3, 3));
+        // An epoch that is taken in pieces still ends in an empty one.
+        let mut batches = nn::Batches::new(8, 2);
+        assert_eq!([(); 4].map(|()| batches.by_ref().take(2).count()), [2, 2, 0, 2]);
+        crate::support::assert_panics("3 samples fill no batch of 4", || nn::Batches::new(3, 4).drop_last(true));
+    }
+
     fn batches_resume_from_any_step() {
         let mut batches = nn::Batches::new(7, 3).shuffle(7);
         for _ in 0..9 {

@@ -1,6 +1,7 @@
 //! Trades memory for time: a function runs again in the backward pass.
 
 use super::bundle::{Tensors, pack, unpack};
+use super::replay::Run;
 use super::{GradInputs, engine};
 use crate::backend::{Array, Device};
 use crate::dtype::kind;
@@ -14,8 +15,10 @@ use std::collections::{HashMap, HashSet};
 ///
 /// Gradients of any order reach the inputs and every tracked tensor that `function` captures, such as the weights of a
 /// cloned layer. The second run draws the same random numbers, so dropout drops the same elements. It must compute
-/// the same, and whatever else it does happens twice. A clone of a `BatchNorm` updates its own running statistics, not
-/// the original's.
+/// the same. A [`Buffer`](crate::nn::Buffer), such as a `BatchNorm`'s running statistics, is updated once, and in the
+/// layer that was cloned too. Whatever else the function does happens twice.
+///
+/// The function outlives this call, so it can't borrow. To use `self` or a layer in it, see [`checkpoint_with`].
 ///
 /// ```
 /// use tensor_core::{autograd, nn, prelude::*};
@@ -34,10 +37,31 @@ pub fn checkpoint<I: GradInputs<Gradients: Tensors>, Results: Tensors>(
 ) -> Results {
     let (raws, setting) = (inputs.raws(), Setting::current());
     let arguments = inputs.rebuild(&mut raws.iter().map(|&raw| raw.clone()));
-    let ((mut results, form), (_, arguments_form)) = (unpack(function(&arguments)), unpack(arguments));
+    let mut first = None;
+    let state = Run::First(Vec::new()).scope(&mut || first = Some(unpack(function(&arguments))));
+    let ((mut results, form), (_, arguments_form)) = (first.expect("the function has run"), unpack(arguments));
     let again = move |inputs: &[Raw]| unpack(function(&pack(&arguments_form, inputs))).0;
-    record(&raws, &mut results, setting, Box::new(again)).or_panic();
+    record(&raws, &mut results, setting, state, Box::new(again)).or_panic();
     pack(&form, &results)
+}
+
+/// Like [`checkpoint`], for a function of a borrowed module, or of anything else that can be cloned.
+///
+/// ```
+/// use tensor_core::{autograd, nn, prelude::*};
+///
+/// let (norm, x) = (nn::BatchNorm::<f32>::new(3), Tensor::<f32>::ones([2, 3]));
+/// autograd::checkpoint_with(&norm, &x, |norm, x| norm.forward(x).relu()).sum(..).backward();
+/// assert_eq!(norm.running_mean.unwrap().get().to_vec(), [0.1; 3]);
+/// ```
+#[track_caller]
+pub fn checkpoint_with<M: Clone + Send + Sync + 'static, I: GradInputs<Gradients: Tensors>, Results: Tensors>(
+    module: &M,
+    inputs: I,
+    function: impl Fn(&M, &I::Gradients) -> Results + Send + Sync + 'static,
+) -> Results {
+    let module = module.clone();
+    checkpoint(inputs, move |inputs| function(&module, inputs))
 }
 
 /// What a run starts from.
@@ -56,9 +80,9 @@ impl Setting {
 
 type Function = Box<dyn Fn(&[Raw]) -> Vec<Raw> + Send + Sync>;
 
-/// Puts one node in place of the graph that the first run made.
+/// Puts one node in place of the graph that the first run made, which read this `state`.
 #[track_caller]
-fn record(inputs: &[&Raw], results: &mut [Raw], first: Setting, again: Function) -> Result<()> {
+fn record(inputs: &[&Raw], results: &mut [Raw], first: Setting, state: Vec<Array>, again: Function) -> Result<()> {
     let places: Vec<usize> = (0..results.len()).filter(|&place| results[place].origin.is_some()).collect();
     if places.is_empty() || !is_grad_enabled() {
         return Ok(());
@@ -73,7 +97,10 @@ fn record(inputs: &[&Raw], results: &mut [Raw], first: Setting, again: Function)
         move |back: &Backward| {
             const DIFFERS: &str = "its function did not compute the same when it ran again";
             let age = Edge::leaf().identity();
-            let results = first.device.scope(|| first.generator.clone().scope(|| enable_grad(|| again(back.saved))));
+            let mut results = Vec::new();
+            Run::Second(state.clone().into_iter()).scope(&mut || {
+                results = first.device.scope(|| first.generator.clone().scope(|| enable_grad(|| again(back.saved))));
+            });
             if !results.iter().map(Raw::shape).eq(shapes.iter().map(|shape| &shape[..])) {
                 bail!(Autograd, "{DIFFERS}");
             }
@@ -106,7 +133,7 @@ fn sources(results: &[Raw], age: u64) -> Result<Vec<Raw>> {
     let (mut seen, mut found) = (HashSet::new(), Vec::new());
     while let Some((edge, device)) = pending.pop() {
         let (node, outside) = (&edge.node, edge.node.age < age || edge.is_leaf());
-        match (seen.insert((node.age, outside.then_some(edge.result))), outside) {
+        match (seen.insert((node.age, outside.then_some(edge.result()))), outside) {
             (false, _) => {}
             (true, true) => {
                 found.push(Raw { origin: Some(edge.clone()), ..Array::zeros_on(device, kind::<bool>(), &[0])?.into() });

@@ -1,9 +1,10 @@
 //! Walks a graph from its youngest node to its oldest, without recursion.
 
-use crate::backend::Array;
+use super::sum::{Sum, add_whole};
+use crate::backend::{Array, Device};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::sort::order_by;
-use crate::tensor::graph::{Node, Saved, State};
+use crate::tensor::graph::{Hook, Node, Saved, State};
 use crate::tensor::{Backward, Edge, Edit, Gradients, Raw, is_grad_enabled, no_grad};
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -16,20 +17,51 @@ struct Frontier(BTreeMap<u64, Waiting>);
 
 struct Waiting {
     node: Arc<Node>,
-    gradients: SmallVec<[Option<Raw>; 1]>,
+    sums: SmallVec<[Option<Sum>; 1]>,
+}
+
+impl Waiting {
+    /// Shows the complete gradients to these hooks of the node.
+    fn run_hooks(&mut self, hooks: &[Arc<Hook>]) -> Result<()> {
+        for Hook { result, at, function } in hooks.iter().map(|hook| &**hook) {
+            let Some(sum) = &mut self.sums[*result] else { continue };
+            let blame = |error: Error| error.within(format_args!("the hook from {at}"));
+            let old = sum.clone().rounded()?;
+            let Some(new) = caught(|| Ok(function(old.clone()))).map_err(blame)? else { continue };
+            if (new.shape(), new.device()) != (old.shape(), old.device()) {
+                let [new, old] = [new, old].map(|raw| format!("of shape {:?} on {}", raw.shape(), raw.device()));
+                return Err(blame(Error::new(
+                    ErrorKind::Shape,
+                    format!("it gave a tensor {new} for a gradient {old}"),
+                )));
+            }
+            *sum = Sum::new(if is_grad_enabled() { new } else { new.detached() });
+        }
+        Ok(())
+    }
+
+    fn hooked(mut self) -> Result<Waiting> {
+        let hooks = self.node.state().hooks.clone();
+        self.run_hooks(&hooks).map(|()| self)
+    }
 }
 
 impl Frontier {
-    fn add(&mut self, edge: &Edge, gradient: Raw) -> Result<()> {
+    /// What a result has so far.
+    fn sum_of(&mut self, edge: &Edge) -> &mut Option<Sum> {
         let waiting = self.0.entry(edge.node.age).or_insert_with(|| {
-            let mut gradients = SmallVec::new();
-            (0..edge.node.results).for_each(|_| gradients.push(None));
-            Waiting { node: edge.node.clone(), gradients }
+            let mut sums = SmallVec::new();
+            (0..edge.node.results).for_each(|_| sums.push(None));
+            Waiting { node: edge.node.clone(), sums }
         });
-        let sum = &mut waiting.gradients[edge.result];
+        &mut waiting.sums[edge.result()]
+    }
+
+    fn add(&mut self, edge: &Edge, gradient: Raw) -> Result<()> {
+        let sum = self.sum_of(edge);
         *sum = Some(match sum.take() {
-            Some(earlier) => earlier.accumulate(gradient)?,
-            None => gradient,
+            Some(earlier) => earlier.add(gradient)?,
+            None => Sum::new(gradient),
         });
         Ok(())
     }
@@ -41,18 +73,22 @@ impl Frontier {
 
     /// Runs a node's derivative, and passes the gradients on to the inputs that are `wanted`.
     fn step(&mut self, waiting: Waiting, free: bool, wanted: impl Fn(&Edge) -> bool) -> Result<()> {
-        let Waiting { node, mut gradients } = waiting;
+        let Waiting { node, mut sums } = waiting;
         let mut needs = SmallVec::<[bool; 8]>::new();
         node.inputs.iter().for_each(|edge| needs.push(edge.as_ref().is_some_and(&wanted)));
         if !needs.contains(&true) {
             return Ok(());
         }
         let blame = |error: Error| error.within(format_args!("backward of `{}` at {}", node.name, node.at));
+        let mut gradients = SmallVec::<[Option<Raw>; 1]>::new();
+        for sum in &mut sums {
+            gradients.push(sum.take().map(Sum::rounded).transpose().map_err(blame)?);
+        }
         let (mut parts, edit) = derive(&node, &gradients, &needs, free).map_err(blame)?;
         if let (Some(edit), [Some(edge), ..], true) = (edit, &node.inputs[..], needs[0]) {
             let gradient = gradients[0].take().expect("a node runs only once a gradient has reached it");
-            let earlier = self.0.get_mut(&edge.node.age).and_then(|waiting| waiting.gradients[edge.result].take());
-            edit(gradient, earlier).and_then(|sum| self.add(edge, sum)).map_err(blame)?;
+            let sum = self.sum_of(edge);
+            *sum = Some(Sum::edited(sum.take(), edit, gradient).map_err(blame)?);
         }
         drop(gradients);
         for (input, ((edge, part), needed)) in node.inputs.iter().zip(&mut parts).zip(&needs).enumerate() {
@@ -88,7 +124,7 @@ fn derive(
             state.saved = None;
         } else {
             for Saved { raw, result } in saved {
-                let own = result.map(|result| Edge { node: node.clone(), result });
+                let own = result.map(|result| Edge::new(node, result));
                 tensors.push(Raw { origin: own.or_else(|| raw.origin.clone()), ..raw.detached() });
             }
         }
@@ -96,7 +132,11 @@ fn derive(
     let differentiate = |y: &Raw, inputs: &[&Raw]| super::grad::gradients("grad", y, None, inputs);
     // Typed ops in a derivative panic on failure. That becomes an error with the forward op's line.
     let back = Backward { gradients, saved: &tensors, needs, differentiate, edit: None.into() };
-    catch_unwind(AssertUnwindSafe(|| Ok((derivative(&back)?, back.edit.take())))).unwrap_or_else(|panic| {
+    caught(|| Ok((derivative(&back)?, back.edit.take())))
+}
+
+fn caught<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Error::new(ErrorKind::Autograd, message.unwrap_or("it panicked")))
     })
@@ -105,45 +145,78 @@ fn derive(
 /// Adds into the gradient of each leaf and retained tensor, and frees the saved tensors.
 pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
     no_grad(|| {
-        let (mut frontier, mut arrived) = (Frontier::default(), (Vec::new(), Vec::new()));
+        let (mut frontier, mut arrived, mut outdated) = (Frontier::default(), (Vec::new(), Vec::new()), Vec::new());
         frontier.add(root, seed.detached())?;
         while let Some(mut waiting) = frontier.pop() {
+            let (kept, hooks) = {
+                let state = waiting.node.state();
+                (SmallVec::<[usize; 2]>::from_iter(state.kept.iter().map(|kept| kept.0)), state.hooks.clone())
+            };
+            waiting.run_hooks(&hooks)?;
             let node = &waiting.node;
-            for &(result, _) in &node.state().kept {
-                let gradient = &mut waiting.gradients[result];
-                let gradient = if node.derivative.is_some() { gradient.clone() } else { gradient.take() };
-                arrived.extend(gradient.map(|gradient| (Edge { node: node.clone(), result }, gradient.array)));
+            for result in kept {
+                let sum = &mut waiting.sums[result];
+                let Some(sum) = (if node.derivative.is_some() { sum.clone() } else { sum.take() }) else { continue };
+                arrived
+                    .extend([(Edge::new(node, result), sum.whole().map_err(|error| error.within("backward"))?.array)]);
+            }
+            for edge in node.inputs.iter().flatten() {
+                if edge.node.steps.was_outdated(edge.version(), node.age) {
+                    outdated.push(edge.clone());
+                }
             }
             frontier.step(waiting, true, |_| true)?;
         }
-        keep(&arrived.0, arrived.1).map_err(|error| error.within("backward"))
+        keep(&arrived.0, arrived.1).map_err(|error| error.within("backward"))?;
+        outdated.iter().for_each(|edge| edge.node.steps.note_outdated(edge.version()));
+        Ok(())
     })
 }
 
 /// Adds all the gradients to those that their tensors keep, or none. They come youngest first, which is also the order
 /// in which every pass takes the locks.
 fn keep(edges: &[Edge], gradients: Vec<Array>) -> Result<()> {
-    let (mut states, mut sums) = (Vec::<MutexGuard<State>>::new(), Vec::new());
+    let (mut states, mut updates) = (Vec::<MutexGuard<State>>::new(), Vec::new());
     for (i, (edge, gradient)) in edges.iter().zip(gradients).enumerate() {
         if i == 0 || !Arc::ptr_eq(&edges[i - 1].node, &edge.node) {
             states.push(edge.node.state());
         }
         let place = states.len() - 1;
-        let sum = match states[place].kept_mut(edge.result) {
+        // What may need memory comes first. An f32 sum of halves takes one more where it is, which can't fail.
+        let (update, is_sum) = match states[place].kept_mut(edge.result()) {
             None => continue,
-            Some(None) => gradient.contiguous()?,
+            Some(None) => (compact(gradient)?, true),
             Some(Some(earlier)) if earlier.shape() != gradient.shape() => {
                 bail!(Autograd, "a leaf has gradients of shapes {:?} and {:?}", earlier.shape(), gradient.shape())
             }
-            // The clone keeps the earlier one as it is, so the sum takes the new one's memory.
-            Some(Some(earlier)) => Raw::from(earlier.clone()).accumulate(gradient.into())?.array,
+            Some(Some(earlier)) => {
+                let is_wider = gradient.kind().is_narrow && !earlier.kind().is_narrow && !gradient.dtype().is_float8();
+                if is_wider && earlier.device() == gradient.device() && earlier.fills_buffer() && earlier.is_writable()
+                {
+                    (gradient, false)
+                } else {
+                    // The clone keeps the earlier one as it is, so the sum takes the new one's memory if it can.
+                    (add_whole(earlier.clone().into(), gradient.into())?.array, true)
+                }
+            }
         };
-        sums.push((place, edge.result, sum));
+        updates.push((place, edge.result(), update, is_sum));
     }
-    for (place, result, sum) in sums {
-        states[place].kept_mut(result).expect("it was found above").replace(sum);
+    for (place, result, update, is_sum) in updates {
+        let kept = states[place].kept_mut(result).expect("it was found above");
+        *kept = Some(match kept.take().filter(|_| !is_sum) {
+            Some(earlier) => add_whole(earlier.into(), update.into())?.array,
+            None => update,
+        });
     }
     Ok(())
+}
+
+/// A gradient in the form that is kept. Optimizers on a GPU read its axes in any order, so there it needs no copy.
+fn compact(gradient: Array) -> Result<Array> {
+    let layout = gradient.layout();
+    let is_dense = || layout.is_disjoint() && layout.end() - layout.offset() == layout.numel();
+    if gradient.device() != Device::Cpu && is_dense() { Ok(gradient) } else { gradient.contiguous() }
 }
 
 /// Takes gradients from some results to the leaves and to the nodes that are older than `age`, and no further.
@@ -152,11 +225,11 @@ pub(super) fn until(seeds: Vec<(Edge, Raw)>, age: u64) -> Result<Vec<(Edge, Raw)
     seeds.into_iter().try_for_each(|(root, seed)| frontier.add(&root, seed))?;
     while let Some(waiting) = frontier.pop() {
         if waiting.node.age >= age && waiting.node.derivative.is_some() {
-            frontier.step(waiting, !is_grad_enabled(), |_| true)?;
+            frontier.step(waiting.hooked()?, !is_grad_enabled(), |_| true)?;
             continue;
         }
-        for (result, gradient) in waiting.gradients.into_iter().enumerate() {
-            arrived.extend(gradient.map(|gradient| (Edge { node: waiting.node.clone(), result }, gradient)));
+        for (result, sum) in waiting.sums.into_iter().enumerate() {
+            arrived.extend(sum.map(Sum::rounded).transpose()?.map(|sum| (Edge::new(&waiting.node, result), sum)));
         }
     }
     Ok(arrived)
@@ -200,12 +273,12 @@ pub(super) fn gradients(
     let (mut frontier, mut found) = (Frontier::default(), vec![None; targets.len()]);
     frontier.add(root, seed)?;
     while let Some(waiting) = frontier.pop() {
-        for (result, gradient) in waiting.gradients.iter().enumerate() {
-            places
-                .get(&(waiting.node.age, result))
-                .into_iter()
-                .flatten()
-                .for_each(|&place| found[place] = gradient.clone());
+        let mut waiting = waiting.hooked()?;
+        for (result, sum) in waiting.sums.iter_mut().enumerate() {
+            let Some(places) = places.get(&(waiting.node.age, result)) else { continue };
+            let gradient = sum.take().map(Sum::rounded).transpose()?;
+            places.iter().for_each(|&place| found[place] = gradient.clone());
+            *sum = gradient.map(Sum::new);
         }
         frontier.step(waiting, false, |edge| leads(&on_path, edge))?;
     }
@@ -213,5 +286,5 @@ pub(super) fn gradients(
 }
 
 pub(super) fn key(edge: &Edge) -> (u64, usize) {
-    (edge.node.age, edge.result)
+    (edge.node.age, edge.result())
 }

@@ -25,6 +25,7 @@ impl<T: Element> Tensor<T> {
     /// The same values, with no gradient flowing through them.
     #[doc(alias = "stop_gradient")]
     pub fn detach(&self) -> Tensor<T> {
+        self.raw.note_read();
         self.raw.detached().typed()
     }
 
@@ -38,14 +39,14 @@ impl<T: Element> Tensor<T> {
         self.raw.origin.as_ref().is_none_or(Edge::is_leaf)
     }
 
-    /// The sum of what backward passes have brought here, or `None` if none has.
+    /// The sum of what backward passes have brought here, or `None` if none has. A half type's gradients add up in
+    /// f32, and are rounded here.
     ///
     /// # Panics
     /// On the tracked result of an op, unless [`retain_grad`](Self::retain_grad) was called on it.
     #[track_caller]
     pub fn grad(&self) -> Option<Tensor<T>> {
-        // A clone stays where it is when its module moves.
-        Some(Raw::from(self.raw.kept_gradient("grad").or_panic()?).to(self.device()).or_panic().typed())
+        self.raw.grad().or_panic().map(Raw::typed)
     }
 
     /// Replaces the gradient; `None` clears it.
@@ -125,6 +126,7 @@ impl Raw {
                 cut the graph here, or `retain_grad()` to keep its gradient"
             );
         }
+        self.note_read();
         Ok(Raw { origin: Some(Edge::leaf()), ..self.detached() })
     }
 
@@ -137,6 +139,13 @@ impl Raw {
                 `no_grad`, and with no `detach()` or integer cast on the way"
             ),
         }
+    }
+
+    /// The kept gradient as users see it.
+    pub(crate) fn grad(&self) -> Result<Option<Raw>> {
+        let Some(kept) = self.kept_gradient("grad")? else { return Ok(None) };
+        // A clone stays where it is when its module moves.
+        Ok(Some(kept.into_cast(self.dtype())?.to(self.device())?.contiguous()?.into()))
     }
 
     fn kept_gradient(&self, op: &str) -> Result<Option<Array>> {
@@ -156,9 +165,9 @@ impl Raw {
     fn set_gradient(&self, op: &'static str, gradient: Option<&Raw>) -> Result<()> {
         self.kept_gradient(op)?;
         if let Some(gradient) = gradient {
-            self.tracked(op)?.replace_gradient(Some(self.as_gradient(op, gradient)?.read(op).clone()));
+            self.tracked(op)?.reset_gradient(Some(self.as_gradient(op, gradient)?.read(op).clone()));
         } else if let Some(edge) = &self.origin {
-            edge.replace_gradient(None);
+            edge.reset_gradient(None);
         }
         Ok(())
     }

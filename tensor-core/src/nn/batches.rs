@@ -13,6 +13,9 @@ const STATE_VERSION: u64 = 1;
 /// It gives `None` at the end of each epoch, and then goes on with the next. An epoch's order depends only on the seed
 /// and the epoch's number, and no other random numbers change.
 ///
+/// A loop may stop after an epoch's last batch without asking for that `None`, as `by_ref().take(len)` does. The next
+/// `by_ref()` then starts the next epoch, and so does a clone or a state from that point.
+///
 /// ```
 /// use tensor_core::{nn, prelude::*};
 ///
@@ -30,7 +33,6 @@ const STATE_VERSION: u64 = 1;
 /// # Ok::<(), tensor_core::Error>(())
 /// ```
 #[doc(alias = "DataLoader", alias = "BatchSampler", alias = "RandomSampler")]
-#[derive(Clone)]
 #[must_use]
 pub struct Batches {
     samples: usize,
@@ -41,6 +43,17 @@ pub struct Batches {
     /// The samples of this epoch that have been given.
     done: usize,
     order: Option<Tensor<i64>>,
+    /// Whether the last `by_ref` came at the start of this epoch. If it came midway, the epoch is being taken in
+    /// pieces, and an empty piece tells the caller that it has ended.
+    is_one_pass: bool,
+}
+
+impl Clone for Batches {
+    fn clone(&self) -> Batches {
+        let mut clone = Batches { order: self.order.clone(), ..*self };
+        clone.leave_finished_epoch();
+        clone
+    }
 }
 
 impl Batches {
@@ -51,7 +64,7 @@ impl Batches {
     #[track_caller]
     pub fn new(samples: usize, size: usize) -> Batches {
         assert!(size > 0, "Batches: a batch needs at least one sample");
-        Batches { samples, size, seed: None, drop_last: false, epoch: 0, done: 0, order: None }
+        Batches { samples, size, seed: None, drop_last: false, epoch: 0, done: 0, order: None, is_one_pass: true }
     }
 
     /// Gives each epoch a random order of its own.
@@ -60,7 +73,17 @@ impl Batches {
     }
 
     /// Whether an epoch leaves out a last batch that is not full. By default it does not.
+    ///
+    /// # Panics
+    /// If that would leave out every sample.
+    #[track_caller]
     pub fn drop_last(self, drop_last: bool) -> Batches {
+        let Batches { samples, size, .. } = self;
+        assert!(
+            !drop_last || samples == 0 || samples >= size,
+            "Batches: {samples} samples fill no batch of {size}, so with `drop_last` every epoch would be empty; use a \
+            smaller batch, or keep the last one"
+        );
         Batches { drop_last, ..self }
     }
 
@@ -89,6 +112,7 @@ impl Batches {
                 }
                 (self.seed, self.epoch, self.done, self.order) =
                     ((shuffled == 1).then_some(seed), epoch, done as usize, None);
+                self.leave_finished_epoch();
                 Ok(())
             }
             ([_], &[version, ..]) if version != STATE_VERSION => {
@@ -98,6 +122,16 @@ impl Batches {
                 )
             }
             (shape, _) => bail!(Format, "load_state: this tensor of shape {shape:?} is no state of `Batches`"),
+        }
+    }
+
+    fn next_epoch(&mut self) {
+        (self.epoch, self.done, self.order, self.is_one_pass) = (self.epoch.wrapping_add(1), 0, None, true);
+    }
+
+    fn leave_finished_epoch(&mut self) {
+        if self.done > 0 && self.len() == 0 {
+            self.next_epoch();
         }
     }
 
@@ -114,13 +148,21 @@ impl Iterator for Batches {
 
     fn next(&mut self) -> Option<Tensor<i64>> {
         if self.len() == 0 {
-            (self.epoch, self.done, self.order) = (self.epoch.wrapping_add(1), 0, None);
+            self.next_epoch();
             return None;
         }
         let order = self.order.take().map_or_else(|| self.drawn(), Ok).or_panic();
         let batch = order.narrow(0, self.done, self.size.min(self.samples - self.done));
         (self.done, self.order) = (self.done + batch.numel(), Some(order));
         Some(batch)
+    }
+
+    fn by_ref(&mut self) -> &mut Batches {
+        if self.is_one_pass {
+            self.leave_finished_epoch();
+        }
+        self.is_one_pass = self.done == 0;
+        self
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

@@ -1,62 +1,11 @@
 //! What a module may hold.
 
 use super::{Module, Visitor, VisitorMut};
-use crate::dtype::{DType, Element, Quantization};
+use crate::dtype::{DType, Quantization};
 use crate::ops::Quantized;
-use crate::tensor::{AnyTensor, Tensor, trace};
+use crate::tensor::{AnyTensor, Tensor};
 use std::collections::BTreeMap;
-use std::fmt::{self, Display};
-use std::sync::{PoisonError, RwLock};
-
-/// A tensor that is saved with its module and never trained, and that `forward(&self)` can update.
-///
-/// A clone starts with the same values, and does not see later updates.
-#[doc(alias = "register_buffer")]
-pub struct Buffer<T>(RwLock<Tensor<T>>);
-
-impl<T: Element> Buffer<T> {
-    /// Holds the values of `tensor`, untracked.
-    pub fn new(tensor: impl AsRef<Tensor<T>>) -> Buffer<T> {
-        Buffer(RwLock::new(tensor.as_ref().detach()))
-    }
-
-    /// Replaces the values with those of `tensor`, untracked. A trace can't keep this, and fails.
-    #[track_caller]
-    pub fn set(&self, tensor: impl AsRef<Tensor<T>>) {
-        trace::refuse("Buffer::set");
-        let values = crate::tensor::Raw::from(tensor.as_ref().raw.array.clone()).typed();
-        *self.0.write().unwrap_or_else(PoisonError::into_inner) = values;
-    }
-}
-
-impl<T> Buffer<T> {
-    /// The current values. No data is copied.
-    pub fn get(&self) -> Tensor<T> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-}
-
-impl<T> Clone for Buffer<T> {
-    fn clone(&self) -> Self {
-        Buffer(RwLock::new(self.get()))
-    }
-}
-
-impl<T: Element> fmt::Debug for Buffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} {:?})", T::DTYPE, self.get().raw.shape())
-    }
-}
-
-impl<T> Module for Buffer<T> {
-    fn visit(&self, visitor: &mut Visitor) {
-        visitor.tensor(self.get().raw);
-    }
-
-    fn visit_mut<'a>(&'a mut self, visitor: &mut VisitorMut<'a>) {
-        self.0.get_mut().unwrap_or_else(PoisonError::into_inner).visit_mut(visitor);
-    }
-}
+use std::fmt::Display;
 
 /// A field that [`Module::train`] and [`Module::eval`] set. By default it is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

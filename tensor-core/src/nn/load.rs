@@ -93,6 +93,9 @@ pub(super) fn load(
         let Some(value) = value else { continue };
         for (_, field) in group {
             (field.array, field.trace) = (value.clone(), None);
+            if let Some(leaf) = visit::leaf(field) {
+                field.origin = Some(leaf.loaded());
+            }
         }
     }
     Ok(report)

@@ -6,6 +6,7 @@ mod adaptive;
 mod attention;
 mod batch_norm;
 mod batches;
+mod buffer;
 mod conv;
 mod describe;
 mod dropout;
@@ -43,13 +44,14 @@ pub use adaptive::*;
 pub use attention::{KvCache, MultiheadAttention, MultiheadAttentionBuilder, RotaryEmbedding};
 pub use batch_norm::{BatchNorm, BatchNormBuilder};
 pub use batches::Batches;
+pub use buffer::Buffer;
 pub use conv::{
     Conv1d, Conv2d, Conv3d, ConvBuilder, ConvOptions, ConvTranspose1d, ConvTranspose2d, conv_transpose1d,
     conv_transpose2d, conv1d, conv2d, conv3d,
 };
 pub use dropout::Dropout;
 pub use embedding::Embedding;
-pub use fields::{Buffer, Training};
+pub use fields::Training;
 pub use group_norm::{GroupNorm, GroupNormBuilder, InstanceNorm};
 pub use linear::Linear;
 pub use load::{LoadOptions, LoadReport};

@@ -47,7 +47,11 @@ pub trait Module {
     /// If two fields have one path.
     #[track_caller]
     fn state_dict(&self) -> TensorMap {
-        named("state_dict", visit::tensors(self), |raw| Some(raw.detached())).or_panic()
+        let values = |raw: Raw| {
+            raw.note_read();
+            Ok(Some(raw.detached()))
+        };
+        named("state_dict", visit::tensors(self), values).or_panic()
     }
 
     /// Replaces every tensor's values, and keeps identities, ties, gradients and devices.
@@ -116,14 +120,13 @@ pub trait Module {
     #[doc(alias = "named_parameters")]
     #[track_caller]
     fn parameters(&self) -> TensorMap {
-        named("parameters", visit::parameters(visit::tensors(self)), Some).or_panic()
+        named("parameters", visit::parameters(visit::tensors(self)), |raw| Ok(Some(raw))).or_panic()
     }
 
     /// The gradients of the [`parameters`](Self::parameters) that have one.
     #[track_caller]
     fn gradients(&self) -> TensorMap {
-        let gradient = |raw: Raw| Some(raw.origin?.gradient()??.into());
-        named("gradients", visit::parameters(visit::tensors(self)), gradient).or_panic()
+        named("gradients", visit::parameters(visit::tensors(self)), |raw| raw.grad()).or_panic()
     }
 
     /// The number of elements in the [`parameters`](Self::parameters).
@@ -135,7 +138,7 @@ pub trait Module {
     /// Clears the gradient of every parameter.
     fn zero_grad(&self) {
         for leaf in visit::tensors(self).iter().filter_map(|(_, raw)| visit::leaf(raw)) {
-            leaf.replace_gradient(None);
+            leaf.reset_gradient(None);
         }
     }
 
@@ -158,15 +161,17 @@ pub trait Module {
     }
 }
 
-fn named(op: &str, tensors: Vec<(String, Raw)>, pick: fn(Raw) -> Option<Raw>) -> Result<TensorMap> {
+fn named(op: &str, tensors: Vec<(String, Raw)>, pick: fn(Raw) -> Result<Option<Raw>>) -> Result<TensorMap> {
     visit::check_paths(op, &tensors)?;
-    Ok(tensors.into_iter().filter_map(|(path, raw)| Some((path, AnyTensor { raw: pick(raw)? }))).collect())
+    let picked = |(path, raw)| Some(pick(raw).transpose()?.map(|raw| (path, AnyTensor { raw })));
+    tensors.into_iter().filter_map(picked).collect()
 }
 
 #[track_caller]
 fn untie(fields: Vec<(String, &mut Raw)>) {
     let mut leaves = HashMap::new();
     for (_, field) in fields {
+        field.note_read();
         let (identity, new) = (visit::leaf(field).map(Edge::identity), Edge::leaf());
         field.origin = identity.map(|identity| leaves.entry(identity).or_insert(new).clone());
     }

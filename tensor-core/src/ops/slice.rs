@@ -158,8 +158,8 @@ impl Raw {
         Op::new(op, &[self]).traced_as(|| Primitive::View(view())).finish(self.array.view(part), |_| {
             let (window, from) = (window(), Dims::from_slice(self.shape()));
             move |back: &Backward| {
-                let (window, from) = (window.clone(), from.clone());
-                back.edit(move |part, sum| window.embed(part, sum, &from));
+                let (own, shape) = (window.clone(), from.clone());
+                back.edit_within(&from, |whole| window.of(whole), move |part, sum| own.embed(part, sum, &shape))?;
                 Ok(Gradients::new())
             }
         })

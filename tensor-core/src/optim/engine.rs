@@ -7,6 +7,7 @@ use crate::backend::Array;
 use crate::error::{Result, bail};
 use crate::nn::visit::Tied;
 use crate::nn::{Module, visit};
+use crate::tensor::steps::stepped_apart;
 use crate::tensor::{Edge, trace};
 use indexmap::IndexMap;
 use std::collections::HashSet;
@@ -129,6 +130,8 @@ impl Engine {
                 None => (self.rule.update)(&settings, count).run(weight, moments, &gradient),
             };
             lent(&mut group, &mut |value| slot.step(value, &mut update)).map_err(|error| error.within("step"))?;
+            let stepped = group[0].1.origin.as_ref().map(Edge::stepped);
+            group.iter_mut().for_each(|(_, field)| field.origin = stepped.clone());
         }
         (self.steps, self.unproven) = (self.steps + 1, false);
         Ok(())
@@ -154,6 +157,8 @@ impl Engine {
                 );
             }
             check_tie(group)?;
+            check_clones(group, edge, self.slots.get(path))
+                .map_err(|error| error.within(format_args!("step: {path:?}")))?;
             let (kind, shape) = wide::form(&field.array);
             match self.slots.get(path).map(|slot| slot.arrays().next()) {
                 Some(Some(kept)) if kept.shape() != &shape[..] || kept.dtype() != kind.dtype => {
@@ -198,6 +203,18 @@ impl fmt::Debug for Engine {
         let names = self.rule.settings.iter().map(|(name, ..)| name);
         f.debug_map().entries(names.zip(&self.settings)).entry(&"steps", &self.steps).finish()
     }
+}
+
+/// Refuses a clone of a parameter whose steps never reach the model.
+fn check_clones(group: &Tied, leaf: &Edge, slot: Option<&Slot>) -> Result<()> {
+    let steps = &leaf.node.steps;
+    steps.check_kept()?;
+    if leaf.version() == 0 && !steps.is_trained() && slot.is_some_and(|slot| slot.leaf == Some(leaf.identity())) {
+        return Err(stepped_apart("this optimizer has stepped a clone of it before, which no forward pass has used"));
+    }
+    // Tied fields that were stepped apart may have the same values all the same.
+    let versions = group.iter().filter_map(|(_, field)| Some(field.origin.as_ref()?.version()));
+    steps.check_gradient(versions.min().unwrap_or(0))
 }
 
 /// Refuses tied fields that were written to one at a time, since a step would keep only the first one's values.

@@ -1,5 +1,6 @@
 //! The nodes that tracked tensors point to.
 
+use super::steps::{Steps, Use};
 use super::{Backward, Gradients, Raw};
 use crate::backend::{Array, Device};
 use crate::error::Result;
@@ -10,11 +11,31 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// One result of a node.
-#[derive(Clone)]
 pub struct Edge {
     pub(crate) node: Arc<Node>,
-    pub(crate) result: usize,
+    result: u32,
+    /// For a leaf, which of its [`Steps`] wrote this tensor's values.
+    version: u32,
 }
+
+impl Clone for Edge {
+    #[inline]
+    fn clone(&self) -> Edge {
+        self.at_version(self.version)
+    }
+}
+
+impl Drop for Edge {
+    #[inline]
+    fn drop(&mut self) {
+        if self.version != 0 {
+            self.node.steps.count(false);
+        }
+    }
+}
+
+/// Gives each node its age.
+static CLOCK: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) type Derivative = Box<dyn Fn(&Backward) -> Result<Gradients> + Send + Sync>;
 pub(crate) type Edges = SmallVec<[Option<Edge>; 2]>;
@@ -32,6 +53,7 @@ pub(crate) struct Node {
     pub results: usize,
     /// `None` for a leaf.
     pub derivative: Option<Derivative>,
+    pub steps: Steps,
     state: Mutex<State>,
 }
 
@@ -42,8 +64,17 @@ impl UnwindSafe for Node {}
 pub(crate) struct State {
     /// `None` once a backward pass has freed them.
     pub saved: Option<SmallVec<[Saved; 2]>>,
-    /// The results that keep their gradient, and what they have: a leaf's only one, and the retained.
+    /// The results that keep their gradient, and what they have: a leaf's only one, and the retained. It is f32 for
+    /// a half type that has had several, and may have any strides.
     pub kept: Vec<(usize, Option<Array>)>,
+    pub hooks: Vec<Arc<Hook>>,
+}
+
+/// Sees the gradient of one result, and may give another.
+pub(crate) struct Hook {
+    pub result: usize,
+    pub at: &'static Location<'static>,
+    pub function: Box<dyn Fn(Raw) -> Option<Raw> + Send + Sync>,
 }
 
 pub(crate) struct Saved {
@@ -61,10 +92,10 @@ impl Node {
         derivative: Option<Derivative>,
         saved: SmallVec<[Saved; 2]>,
     ) -> Arc<Node> {
-        static CLOCK: AtomicU64 = AtomicU64::new(0);
         let kept = if derivative.is_none() { vec![(0, None)] } else { Vec::new() };
-        let state = Mutex::new(State { saved: Some(saved), kept });
-        Arc::new(Node { name, at, age: CLOCK.fetch_add(1, Relaxed), inputs, devices, results, derivative, state })
+        let state = Mutex::new(State { saved: Some(saved), kept, hooks: Vec::new() });
+        let (age, steps) = (CLOCK.fetch_add(1, Relaxed), Steps::default());
+        Arc::new(Node { name, at, age, inputs, devices, results, derivative, steps, state })
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -77,7 +108,7 @@ impl Node {
         let saved = saved.iter_mut().flatten().map(|saved| &mut saved.raw.origin);
         for edge in saved.chain(&mut self.inputs) {
             if let Some(edge) = edge.take() {
-                into.push(edge.node);
+                into.push(edge.node.clone());
             }
         }
     }
@@ -103,11 +134,52 @@ impl State {
 }
 
 impl Edge {
+    #[inline]
+    pub(crate) fn new(node: &Arc<Node>, result: usize) -> Edge {
+        Edge { node: node.clone(), result: result.try_into().expect("an op has fewer than 2^32 results"), version: 0 }
+    }
+
     #[track_caller]
     pub(crate) fn leaf() -> Edge {
-        Edge {
-            node: Node::new("with_grad", Location::caller(), Default::default(), 1, None, SmallVec::new()),
-            result: 0,
+        let node = Node::new("with_grad", Location::caller(), Default::default(), 1, None, SmallVec::new());
+        Edge { node, result: 0, version: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn result(&self) -> usize {
+        self.result as usize
+    }
+
+    #[inline]
+    pub(crate) fn version(&self) -> u32 {
+        self.version
+    }
+
+    #[inline]
+    fn at_version(&self, version: u32) -> Edge {
+        if version != 0 {
+            self.node.steps.count(true);
+        }
+        Edge { node: self.node.clone(), result: self.result, version }
+    }
+
+    /// This leaf, for the values that an optimizer has just written.
+    pub(crate) fn stepped(&self) -> Edge {
+        self.at_version(self.node.steps.advance(CLOCK.load(Relaxed)))
+    }
+
+    /// This leaf, for values that were loaded, which count as up to date.
+    pub(crate) fn loaded(&self) -> Edge {
+        let edge = self.at_version(self.node.steps.newest());
+        edge.note(Use::Read);
+        edge
+    }
+
+    /// Says what is done with this tensor's values.
+    #[inline]
+    pub(crate) fn note(&self, usage: Use) {
+        if self.version != 0 {
+            self.node.steps.note(usage);
         }
     }
 
@@ -127,16 +199,22 @@ impl Edge {
 
     /// `None` if the tensor keeps no gradient, and `Some(None)` if it has none yet.
     pub(crate) fn gradient(&self) -> Option<Option<Array>> {
-        self.node.state().kept_mut(self.result).cloned()
+        self.node.state().kept_mut(self.result()).cloned()
+    }
+
+    /// Starts over with a gradient that owes nothing to earlier backward passes.
+    pub(crate) fn reset_gradient(&self, gradient: Option<Array>) {
+        self.replace_gradient(gradient);
+        self.node.steps.forget_gradient();
     }
 
     /// Makes the tensor keep a gradient, and swaps it for this one.
     pub(crate) fn replace_gradient(&self, gradient: Option<Array>) -> Option<Array> {
         let mut state = self.node.state();
-        match state.kept_mut(self.result) {
+        match state.kept_mut(self.result()) {
             Some(kept) => std::mem::replace(kept, gradient),
             None => {
-                state.kept.push((self.result, gradient));
+                state.kept.push((self.result(), gradient));
                 None
             }
         }

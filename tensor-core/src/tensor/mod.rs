@@ -9,6 +9,7 @@ mod mode;
 mod op;
 mod operand;
 mod raw;
+pub(crate) mod steps;
 pub(crate) mod trace;
 
 pub use any::AnyTensor;

@@ -13,10 +13,12 @@
 //! that it can be differentiated in turn. It captures no tensors: they go through `save`, to be freed.
 
 use super::graph::{Derivative, Edges, Node, Saved};
+use super::steps::Use;
 use super::{Edge, Raw, is_grad_enabled, trace};
 use crate::backend::{Array, Device};
 use crate::error::Result;
 use crate::ir::Primitive;
+use crate::layout::{Dims, Layout};
 use smallvec::SmallVec;
 use std::cell::Cell;
 use std::panic::Location;
@@ -96,11 +98,17 @@ impl<'a> Op<'a> {
     fn track(&self, results: &mut [Raw], derivative: Derivative, saved: SmallVec<[Saved; 2]>) {
         let mut inputs = Edges::new();
         self.inputs.iter().for_each(|input| inputs.push(input.origin.clone()));
+        for edge in inputs.iter().flatten() {
+            edge.note(Use::Recorded);
+            if let Err(error) = edge.node.steps.check_kept() {
+                panic!("{} at {}: {error}", self.name, self.at);
+            }
+        }
         let devices = || self.inputs.iter().map(|input| input.device());
         let devices = if devices().all(|device| device == Device::Cpu) { Box::default() } else { devices().collect() };
         let node = Node::new(self.name, self.at, (inputs, devices), results.len(), Some(derivative), saved);
         for (result, raw) in results.iter_mut().enumerate().filter(|(_, raw)| raw.dtype().is_differentiable()) {
-            raw.origin = Some(Edge { node: node.clone(), result });
+            raw.origin = Some(Edge::new(&node, result));
         }
     }
 
@@ -151,14 +159,33 @@ pub struct Backward<'a> {
     pub(crate) edit: Cell<Option<Edit>>,
 }
 
-/// Takes the result's gradient, and what the first input has had so far. Gives all that the input now has.
-pub type Edit = Box<dyn FnOnce(Raw, Option<Raw>) -> Result<Raw>>;
+/// A gradient that is added in place.
+pub struct Edit {
+    /// Takes the result's gradient, and what the first input has had so far, in one dtype. Gives all that it now has.
+    pub apply: Box<dyn FnOnce(Raw, Option<Raw>) -> Result<Raw>>,
+    /// The input's shape, and the only part of it that changes, as a view of a contiguous tensor.
+    pub region: Option<(Dims, Layout)>,
+}
 
 impl Backward<'_> {
     /// Leaves the first input's gradient to `edit`, which owns its arguments and so can write to them in place. An op on
     /// a small part of a large tensor then costs as little backward as forward.
     pub fn edit(&self, edit: impl FnOnce(Raw, Option<Raw>) -> Result<Raw> + 'static) {
-        self.edit.set(Some(Box::new(edit)));
+        self.edit.set(Some(Edit { apply: Box::new(edit), region: None }));
+    }
+
+    /// Like [`edit`](Self::edit), if it adds to one region of an input of this shape. The gradients of a half type
+    /// then need no widening unless their regions overlap.
+    pub fn edit_within(
+        &self,
+        shape: &[usize],
+        region: impl FnOnce(&Layout) -> Result<Layout>,
+        edit: impl FnOnce(Raw, Option<Raw>) -> Result<Raw> + 'static,
+    ) -> Result<()> {
+        let is_half = self.grad().kind().is_narrow;
+        let region = if is_half { Some((shape.into(), region(&Layout::contiguous(shape)?)?)) } else { None };
+        self.edit.set(Some(Edit { apply: Box::new(edit), region }));
+        Ok(())
     }
 
     /// The gradient of an op's only differentiable result, which is its first. It may have any strides.

@@ -1,5 +1,6 @@
 //! A tensor without its type, so that what does not depend on the dtype is compiled once.
 
+use super::steps::Use;
 use super::trace::Traced;
 use super::{Edge, trace};
 use crate::backend::{Array, Device};
@@ -63,7 +64,16 @@ impl Raw {
     #[track_caller]
     pub(crate) fn read(&self, op: &'static str) -> &Array {
         trace::read_values(op, self);
+        self.note_read();
         &self.array
+    }
+
+    /// The user has taken the values out of the graph, so a step that wrote them was not in vain.
+    #[inline]
+    pub(crate) fn note_read(&self) {
+        if let Some(edge) = &self.origin {
+            edge.note(Use::Read);
+        }
     }
 
     /// The same values, untracked.

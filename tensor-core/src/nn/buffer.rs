@@ -1,0 +1,124 @@
+//! A module's state that is saved and never trained.
+
+use super::{Module, Visitor, VisitorMut};
+use crate::autograd::replay::{self, Phase};
+use crate::backend::Array;
+use crate::dtype::Element;
+use crate::tensor::{Tensor, trace};
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+/// A tensor that is saved with its module and never trained, and that `forward(&self)` can update.
+///
+/// A clone starts with the same values, and does not see later updates. But the function of a
+/// [`checkpoint`](crate::autograd::checkpoint) has to own clones of its layers, so there a clone stands for the buffer
+/// that it was cloned from, and updates that once.
+#[doc(alias = "register_buffer")]
+pub struct Buffer<T> {
+    /// What visitors borrow. It holds the values unless `links` has newer ones.
+    field: Tensor<T>,
+    links: Links,
+}
+
+/// The values of a buffer, where its clones can reach them.
+type Cell = Mutex<Option<Array>>;
+
+#[derive(Default)]
+struct Links {
+    own: Arc<Cell>,
+    /// What the buffer was cloned from, nearest first, each with whether it stands for its own original in turn, as one
+    /// does that was cloned again inside a checkpoint.
+    originals: Vec<(Weak<Cell>, bool)>,
+}
+
+fn lock(cell: &Cell) -> MutexGuard<'_, Option<Array>> {
+    cell.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Links {
+    /// The buffer's own cell, and after it those that it stands for in this phase.
+    fn cells(&self, phase: Phase) -> impl Iterator<Item = Arc<Cell>> {
+        let mut goes_on = phase == Phase::FirstRun;
+        let alive = self.originals.iter().filter_map(|(cell, passes_on)| Some((cell.upgrade()?, *passes_on)));
+        let reached = alive.take_while(move |&(_, passes_on)| std::mem::replace(&mut goes_on, passes_on));
+        [self.own.clone()].into_iter().chain(reached.map(|(cell, _)| cell))
+    }
+
+    fn read(&self, values: &mut Array) {
+        let phase = replay::phase();
+        if let Some(newest) = self.cells(phase).filter_map(|cell| lock(&cell).clone()).last() {
+            *values = newest;
+        }
+        if phase != Phase::Outside {
+            replay::remember(values);
+        }
+    }
+
+    fn write(&self, values: &Array) {
+        let phase = replay::phase();
+        if phase != Phase::SecondRun {
+            self.cells(phase).for_each(|cell| *lock(&cell) = Some(values.clone()));
+        }
+    }
+
+    /// Those of a clone, whose values go into `values`.
+    fn cloned(&self, values: &mut Array) -> Links {
+        *values = lock(&self.own).get_or_insert_with(|| values.clone()).clone();
+        let nearest = (Arc::downgrade(&self.own), replay::phase() != Phase::Outside);
+        let earlier = self.originals.iter().filter(|(cell, _)| cell.strong_count() > 0).cloned();
+        Links { own: Arc::default(), originals: [nearest].into_iter().chain(earlier).collect() }
+    }
+}
+
+impl<T: Element> Buffer<T> {
+    /// Holds the values of `tensor`, untracked.
+    pub fn new(tensor: impl AsRef<Tensor<T>>) -> Buffer<T> {
+        Buffer { field: tensor.as_ref().detach(), links: Links::default() }
+    }
+
+    /// Replaces the values with those of `tensor`, untracked. A trace can't keep this, and fails.
+    #[track_caller]
+    pub fn set(&self, tensor: impl AsRef<Tensor<T>>) {
+        trace::refuse("Buffer::set");
+        self.links.write(&tensor.as_ref().raw.array);
+    }
+}
+
+impl<T> Buffer<T> {
+    /// The current values. No data is copied.
+    pub fn get(&self) -> Tensor<T> {
+        let mut values = self.field.clone();
+        self.links.read(&mut values.raw.array);
+        values
+    }
+}
+
+impl<T> Clone for Buffer<T> {
+    fn clone(&self) -> Self {
+        let mut field = self.field.clone();
+        Buffer { links: self.links.cloned(&mut field.raw.array), field }
+    }
+}
+
+impl<T: Element> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} {:?})", T::DTYPE, self.get().raw.shape())
+    }
+}
+
+impl<T> Module for Buffer<T> {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.tensor(self.get().raw);
+    }
+
+    fn visit_mut<'a>(&'a mut self, visitor: &mut VisitorMut<'a>) {
+        // A clone that is stepped, loaded, moved or kept for evaluation is a model of its own.
+        if visitor.training != Some(true) {
+            self.links.originals.clear();
+        }
+        if let Some(newer) = lock(&self.links.own).take() {
+            self.field.raw.array = newer;
+        }
+        self.field.visit_mut(visitor);
+    }
+}
