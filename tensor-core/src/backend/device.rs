@@ -140,6 +140,12 @@ impl Device {
         }
     }
 
+    /// An error unless `index` is on this device or on the CPU, from where it goes with any.
+    #[inline]
+    pub(crate) fn admit_index(self, index: &Array) -> Result<()> {
+        if index.device() == Device::Cpu { Ok(()) } else { self.admit(index) }
+    }
+
     #[cold]
     pub(crate) fn clash(self, other: Device) -> Error {
         let to = if self == Device::Cpu { other } else { self };

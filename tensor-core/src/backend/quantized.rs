@@ -2,10 +2,11 @@
 
 use super::cpu::quantized::{self as cpu, Encoder, SPAN};
 use super::cpu::threads::for_parts;
-use super::device::common;
+use super::layers::{Implementation, Job, Outputs};
 use super::{Array, Device};
 use crate::dtype::{DType, Kind, Quantization, Scalar};
 use crate::error::{Result, bail};
+use crate::ir::Layer;
 use crate::layout::Dims;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -94,17 +95,24 @@ pub fn dequantize(kind: Quantization, blocks: &Array) -> Result<Array> {
     Ok(values)
 }
 
-/// `x · weightᵀ` in f32, from `[m, k]` and the blocks of `[n, k]`, after each 32 inputs are rounded to 8 bits.
-pub fn linear(kind: Quantization, x: &Array, blocks: &Array) -> Result<Array> {
-    let (&[m, k], &[n, inputs]) = (x.shape(), &shape_of(kind, blocks)[..]) else { unreachable!("they are matrices") };
-    assert!(k == inputs && x.dtype() == DType::Float32);
-    let gpu = common([x, blocks].into_iter())?;
+/// The product is in f32, after each 32 inputs are rounded to 8 bits.
+pub(super) const LINEAR: Implementation =
+    Implementation { name: "blocks", widens: false, supports: |_| true, forward: linear, backward: None };
+
+fn linear(job: &mut Job) -> Result<Option<Outputs>> {
+    let (Layer::QuantizedLinear(kind), [x, blocks]) = (job.layer, &job.inputs[..]) else {
+        unreachable!("it is checked")
+    };
+    let (&k, batch) = x.shape().split_last().expect("it has an axis");
+    let (m, n) = (batch.iter().product(), blocks.shape()[0]);
+    let shape = [batch, &[n]].concat();
     if m == 0 || k == 0 || n == 0 {
-        return Array::zeros_on(x.device(), x.kind(), &[m, n]);
+        return Ok(Some(Array::zeros_on(job.device, x.kind(), &shape)?.into()));
     }
-    let (x, blocks) = (x.contiguous()?, blocks.contiguous()?);
-    match gpu {
+    let (x, blocks) = (x.cast(DType::Float32)?.contiguous()?.reshape(&[m, k])?, blocks.contiguous()?);
+    let result = match x.gpu() {
         None => cpu::linear(kind, x.data(), blocks.data(), [m, k, n]),
         Some(gpu) => gpu.quantized_linear(kind, &x, &blocks, [m, k, n]),
-    }
+    };
+    Ok(Some(result?.reshape(&shape)?.into()))
 }

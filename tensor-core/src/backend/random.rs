@@ -58,6 +58,12 @@ fn fill<D: Distribution<Value: Element>>(distribution: D, from: Philox, array: &
 }
 
 impl Draw {
+    /// How dropout with this probability draws the elements that stay, and what it multiplies them by.
+    pub fn dropout(p: f64) -> (Draw, f64) {
+        let threshold = (p * (1u64 << 32) as f64).round() as u32;
+        (Draw::AtLeast { threshold }, if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 })
+    }
+
     pub(super) fn kind(self) -> &'static Kind {
         with!(self, facts()).0
     }

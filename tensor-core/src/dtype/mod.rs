@@ -171,3 +171,8 @@ impl<V> Table<V> {
         self.0[dtype as usize].as_ref()
     }
 }
+
+/// The least and the greatest square that can be summed, inverted and differentiated in the compute dtype with no scale.
+pub fn safe_squares(dtype: DType) -> [f64; 2] {
+    if dtype.part() == DType::Float64 { [1e-180, 1e180] } else { [1e-22, 1e22] }
+}

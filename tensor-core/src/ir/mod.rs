@@ -7,7 +7,7 @@ mod reduction;
 mod sizes;
 
 pub use graph::{Block, Id, Node, Origin, Type, printable};
-pub use layer::{Cell, Layer, Window};
+pub use layer::{Attention, Cell, ConvGeometry, Convolution, Layer, NOWHERE, Norm, PoolGeometry, Recurrent, Window};
 pub use movement::{Movement, View};
 pub use reduction::{Reducer, Reduction};
 

@@ -123,13 +123,26 @@ fn of_product(product: &Product, a: &Type, b: &Type) -> Free {
 
 fn of_layer(layer: &Layer, inputs: &[&Type], result: usize) -> Free {
     let x = free(inputs[0]);
-    match layer {
+    // The leading axes of inputs that end in `skipped` others.
+    let leading = |inputs: &[&Type], skipped: usize| {
+        broadcast(&Vec::from_iter(inputs.iter().map(|input| &input.shape[..input.rank().saturating_sub(skipped)])))
+    };
+    let from_end = |input: &Type, back: usize| input.shape[input.rank() - 1 - back].is_none();
+    match *layer {
         Layer::LayerNorm { .. } | Layer::MaxPool(_) | Layer::AvgPool { .. } => x,
-        Layer::Conv { .. } => {
+        Layer::Conv(_) => {
             let weight = free(inputs[1]);
             vec![x[0], weight[0], x[2] || weight[2], x[3] || weight[3]]
         }
-        Layer::Recurrent { .. } if result == 0 => vec![x[0], x[1], free(inputs[2])[1]],
-        Layer::Recurrent { .. } => vec![x[0], free(inputs[2])[1]],
+        Layer::Recurrent(_) if result == 0 => vec![x[0], x[1], free(inputs[2])[1]],
+        Layer::Recurrent(_) => vec![x[0], free(inputs[2])[1]],
+        Layer::Attention(_) => [leading(inputs, 2), vec![from_end(inputs[0], 1), from_end(inputs[2], 0)]].concat(),
+        Layer::BatchNorm { .. } | Layer::GroupNorm { .. } => {
+            let channels = x[1] && inputs[1..].iter().all(|input| input.shape[0].is_none());
+            if result == 0 { spliced(x, 1..2, [channels]) } else { vec![channels] }
+        }
+        Layer::QuantizedLinear(_) => spliced(x, inputs[0].rank() - 1..inputs[0].rank(), [free(inputs[1])[0]]),
+        Layer::Resample { axis } => spliced(x, axis..axis + 1, [free(inputs[1])[0]]),
+        Layer::Distances { .. } => [leading(inputs, 2), vec![from_end(inputs[0], 1), from_end(inputs[1], 1)]].concat(),
     }
 }

@@ -28,7 +28,10 @@ impl Primitive {
             | Primitive::Loop { .. } => return None,
         };
         let (_, fields) = all.split_once(['(', '{'])?;
-        Some(fields[..fields.len() - 1].trim().into())
+        let fields = fields[..fields.len() - 1].trim();
+        // A layer's settings may stand in a struct, whose name would add nothing.
+        let inner = fields.split_once(" { ").filter(|(name, _)| !name.contains(':'));
+        Some(inner.and_then(|(_, inner)| inner.strip_suffix(" }")).unwrap_or(fields).into())
     }
 
     /// Runs anything but control flow. An input that nothing else holds may be overwritten.
@@ -53,7 +56,7 @@ impl Primitive {
             (Primitive::Product(Product::Linear), [x, weight, bias @ ..]) if alike => {
                 vec![x.linear(weight, bias.first().copied())?]
             }
-            (Primitive::Layer(layer), _) => layer.apply(&inputs)?,
+            (Primitive::Layer(layer), _) => layer.apply(UNNAMED, &inputs)?.into_vec(),
             _ => bail!(Format, "its inputs don't suit the op {}", self.to_text()),
         };
         Ok(results.into_iter().map(|result| result.array).collect())

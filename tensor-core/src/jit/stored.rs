@@ -6,7 +6,8 @@ use crate::backend::{Kernel, is_sound};
 use crate::dtype::{DType, Scalar};
 use crate::formula::{Across, Action, Instruction, Recorded, ScalarOp, Tape};
 use crate::ir::{
-    Block, Cell, Layer, Map, Movement, Node, Origin, Primitive, Product, Reducer, Reduction, Type, View, Window,
+    Attention, Block, Cell, Convolution, Layer, Map, Movement, Node, Norm, Origin, Primitive, Product, Recurrent,
+    Reducer, Reduction, Type, View, Window,
 };
 use crate::layout::Cut;
 use crate::ops::elementwise::{built_in, primitive_kernel};
@@ -20,6 +21,11 @@ fields! {
     Origin { file, line, column }
     Names { inputs, outputs }
     SavedMap { name, inputs, steps, results }
+    Window { kernel, stride, padding, dilation, ceil }
+    Convolution { stride, padding, dilation, groups }
+    Recurrent { cell, reverse, bias, initial, lengths }
+    Attention { scale, causal; dropout }
+    Norm { eps, weight, bias }
 }
 
 variants! {
@@ -44,25 +50,14 @@ variants! {
     Reducer { Sum, Prod, Mean, Max, Min, ArgMax, ArgMin, All, Any, LogSumExp, Variance(correction), Deviation(correction), Norm(p) }
     Product { Matmul, Linear }
     Layer {
-        LayerNorm { axes, eps }, Conv { stride, padding, dilation, groups }, MaxPool(window),
-        AvgPool { window, count_padding }, Recurrent { cell, reverse, bias, initial, lengths },
+        LayerNorm { axes, eps }, Conv(convolution), MaxPool(window), AvgPool { window, count_padding }, Recurrent(layer),
+        Attention(attention), BatchNorm { norm, given }, GroupNorm { norm, groups }, QuantizedLinear(kind),
+        Resample { axis }, Distances { p },
     }
     Cell { Lstm, Gru }
     SavedStep { Input { index }, Constant { value, dtype }, Convert { step, to }, Call { primitive, steps },
         Reduce { across, steps }, Pick { steps }, Len { dtype }, Positions, Rows { rows } }
     Across { Sum, Mean, Max, Min, Any, All, Peak }
-}
-
-impl Text for Window {
-    fn write(&self, out: &mut String) {
-        let Window { kernel, stride, padding, dilation, ceil } = *self;
-        ((kernel, stride), ((padding, dilation), ceil)).write(out);
-    }
-
-    fn read(words: &mut Words) -> Parsed<Self> {
-        let ((kernel, stride), ((padding, dilation), ceil)) = words.read()?;
-        Ok(Window { kernel, stride, padding, dilation, ceil })
-    }
 }
 
 /// A [`Map`] as a file has it.

@@ -1,6 +1,6 @@
 //! A program as words separated by spaces: the form in which a file keeps it for us.
 
-use crate::dtype::{DType, Scalar};
+use crate::dtype::{DType, Quantization, Scalar};
 use std::fmt::Write;
 
 /// The deepest nesting of lists, which bounds the recursion of everything that walks a loaded program.
@@ -61,7 +61,7 @@ macro_rules! one_word {
         }
     )*};
 }
-one_word!(bool, u32, usize, i64, i128, f64, DType);
+one_word!(bool, u32, usize, i64, i128, f64, DType, Quantization);
 
 impl Text for String {
     fn write(&self, out: &mut String) {

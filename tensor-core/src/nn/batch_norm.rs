@@ -7,7 +7,8 @@ use crate::backend::Device;
 use crate::dtype::DType;
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result};
-use crate::ops::layers::batch_norm::{batch_norm, check, count, normalise, raw};
+use crate::ir::Norm;
+use crate::ops::layers::batch_norm::{batch_norm, normalise, raw};
 use crate::tensor::{Raw, Tensor};
 use std::marker::PhantomData;
 
@@ -99,7 +100,7 @@ impl<T: Float> BatchNorm<T> {
     /// Takes `[batch, channels, ..]`, and keeps the shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor<T>) -> Tensor<T> {
-        check(&x.raw, "layer's shape", &[self.channels]).or_panic();
+        Norm::channels("batch_norm", x.raw.shape(), "layer's shape", Some(&[self.channels])).or_panic();
         let (weight, bias) = (self.weight.as_ref(), self.bias.as_ref());
         let (Some(means), Some(variances)) = (&self.running_mean, &self.running_var) else {
             return batch_norm(x, None, weight, bias, self.eps);
@@ -107,12 +108,15 @@ impl<T: Float> BatchNorm<T> {
         if !self.training.get() {
             return batch_norm(x, Some((&means.get(), &variances.get())), weight, bias, self.eps);
         }
-        let [result, mean, variance] = normalise(&x.raw, [weight, bias, None, None].map(raw), self.eps).or_panic();
+        let results = normalise(&x.raw, [weight, bias, None, None].map(raw), self.eps).or_panic();
+        let Ok([result, mean, variance]) = <[Raw; 3]>::try_from(results) else {
+            unreachable!("it gives its statistics")
+        };
         let seen = self.num_batches_tracked.as_ref().map_or_else(|| Tensor::number(1), |batches| batches.get() + 1);
         if x.raw.array.numel() > 0 {
             // A GPU may lack f64.
             let in_f64 = x.device() == Device::Cpu || T::DTYPE == DType::Float64;
-            let (count, mut blended) = (count(&x.raw) as f64, Vec::new());
+            let (count, mut blended) = (Norm::count(x.raw.shape()) as f64, Vec::new());
             for (old, new, factor) in [(means.get(), mean, 1.0), (variances.get(), variance, count / (count - 1.0))] {
                 let (both, momentum) = ([&old.raw, &new], self.momentum);
                 let value = if in_f64 {

@@ -4,8 +4,8 @@ use super::describe::debug_as_shapes;
 use super::{Module, init};
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
+use crate::ir::Convolution;
 use crate::layout::Shape;
-use crate::ops::layers::conv::Convolution;
 use crate::ops::layers::resample::each_axis;
 use crate::ops::layers::{AsImages, per_axis};
 use crate::tensor::{Raw, Tensor};
@@ -100,13 +100,8 @@ impl ConvOptions {
             Ok([sizes[1], sizes[2]])
         };
         let (stride, padding) = (plane(0, "stride", &self.stride)?, plane(1, "padding", &self.padding)?);
-        let convolution = Convolution {
-            stride,
-            padding,
-            dilation: plane(2, "dilation", &self.dilation)?,
-            groups: self.groups,
-            of_halves: false,
-        };
+        let convolution =
+            Convolution { stride, padding, dilation: plane(2, "dilation", &self.dilation)?, groups: self.groups };
         let image = [weight[0], weight[1], if axes == 1 { 1 } else { weight[axes] }, weight[axes + 1]];
         if transposed {
             let extra = per_axis(op, "output padding", &self.output_padding, axes, 0)?;
@@ -130,10 +125,9 @@ impl ConvOptions {
             bail!(Shape, "{op}: the weight must be [{channels} / groups, {sizes}], not {:?}", weight.shape());
         }
         let (convolution, depth, extra) = self.resolve(form, weight.shape())?;
-        let convolution = Convolution { of_halves: x.kind().is_narrow, ..convolution };
-        let weight = if axes == 1 { weight.widened()?.unsqueeze(2)? } else { weight.widened()? };
-        let bias = if let Some(bias) = bias { Some(bias.widened()?) } else { None };
         if axes == 3 {
+            // Windows overlap along the depth, so their gradients are added up before they are rounded.
+            let (weight, bias) = (weight.widened()?, bias.map(Raw::widened).transpose()?);
             return match x.rank() {
                 4 => {
                     convolution.of_volumes(depth, &x.widened()?.unsqueeze(0)?, &weight, bias.as_ref())?.select(0, 0)?
@@ -147,12 +141,13 @@ impl ConvOptions {
             }
             .cast(x.dtype());
         }
+        let weight = if axes == 1 { weight.unsqueeze(2)? } else { weight.clone() };
         let (images_of, images) = AsImages::new(op, x, axes)?;
         let result = match transposed {
-            true => convolution.transposed((op, axes), extra, [&images, &weight], bias.as_ref())?,
-            false => convolution.apply(axes, &images, &weight, bias.as_ref())?,
+            true => convolution.transposed((op, axes), extra, [&images, &weight], bias)?,
+            false => convolution.apply(axes, &images, &weight, bias)?,
         };
-        images_of.undo(result, x)
+        images_of.undo(result)
     }
 }
 

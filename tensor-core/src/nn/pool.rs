@@ -3,9 +3,9 @@
 use super::Module;
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result};
-use crate::ir::Window;
+use crate::ir::{Layer, Window};
 use crate::layout::Shape;
-use crate::ops::layers::{AsImages, per_axis, pool};
+use crate::ops::layers::{AsImages, per_axis};
 use crate::tensor::{Raw, Tensor};
 
 #[derive(Clone, Debug)]
@@ -38,7 +38,8 @@ impl Settings {
 
     #[track_caller]
     fn pool(&self, keeps: Keeps, axes: usize, x: &Raw) -> Result<Raw> {
-        let name = if keeps == Keeps::Maximum { pool::MAX } else { pool::AVERAGE }[axes - 1];
+        let name =
+            if keeps == Keeps::Maximum { ["max_pool1d", "max_pool2d"] } else { ["avg_pool1d", "avg_pool2d"] }[axes - 1];
         let window = Window {
             kernel: per_axis(name, "kernel", &self.kernel, axes, 1)?,
             stride: per_axis(name, "stride", &self.stride, axes, 1)?,
@@ -47,11 +48,11 @@ impl Settings {
             ceil: self.ceil,
         };
         let (form, images) = AsImages::new(name, x, axes)?;
-        let result = match keeps {
-            Keeps::Maximum => pool::max(axes, window, &images)?,
-            Keeps::Mean => pool::average(axes, window, self.count_padding, &images)?,
+        let layer = match keeps {
+            Keeps::Maximum => Layer::MaxPool(window),
+            Keeps::Mean => Layer::AvgPool { window, count_padding: self.count_padding },
         };
-        form.undo(result, x)
+        form.undo(layer.apply_one(name, &[&images])?)
     }
 }
 

@@ -4,8 +4,9 @@ use crate::backend::quantized::{self, blocks_shape, shape_of, slabs};
 use crate::backend::{Array, Device};
 use crate::dtype::{DType, Float, Integer, Kind, Quantization};
 use crate::error::{OrPanic, Result, bail};
+use crate::ir::Layer;
 use crate::layout::{Dims, Shape, sizes_of};
-use crate::tensor::{Backward, Op, Raw, Tensor};
+use crate::tensor::{Op, Raw, Tensor};
 use std::fmt;
 
 /// Frozen weights, packed in GGUF's blocks at 2.6 to 8.5 bits an element.
@@ -123,7 +124,7 @@ impl Quantized {
     #[doc(alias = "matmul", alias = "forward")]
     #[track_caller]
     pub fn linear<T: Float>(&self, x: &Tensor<T>) -> Tensor<T> {
-        self.product(&x.raw).map_err(|error| error.within("Quantized::linear")).or_panic().typed()
+        self.product(&x.raw).or_panic().typed()
     }
 
     #[track_caller]
@@ -137,20 +138,11 @@ impl Quantized {
 
     #[track_caller]
     fn product(&self, x: &Raw) -> Result<Raw> {
-        let (&[n, k], kind) = (&self.shape[..], self.quantization) else {
-            bail!(Shape, "the weight must have shape [out, in], but has {:?}", self.shape);
-        };
-        let Some((_, batch)) = x.shape().split_last().filter(|(inputs, _)| **inputs == k) else {
-            bail!(Shape, "a weight of shape {:?} needs an input of shape [.., {k}], not {:?}", self.shape, x.shape());
-        };
-        let (shape, rows): (Dims, _) = (batch.iter().copied().chain([n]).collect(), batch.iter().product());
-        let inputs = x.array.cast(DType::Float32)?.reshape(&[rows, k])?;
-        let result = quantized::linear(kind, &inputs, &self.blocks.raw.array)?.into_cast(x.dtype())?.reshape(&shape)?;
-        Ok(Op::new("Quantized::linear", &[x]).finish(result, |save| {
-            save.tensor(&self.blocks.raw);
-            let shape = Dims::from_slice(x.shape());
-            move |back: &Backward| back.each(|_| gradient(kind, &back.saved(0).array, back.grad(), &shape))
-        }))
+        const OP: &str = "Quantized::linear";
+        if self.shape.len() != 2 {
+            bail!(Shape, "{OP}: the weight must have shape [out, in], but has {:?}", self.shape);
+        }
+        Layer::QuantizedLinear(self.quantization).apply_one(OP, &[x, &self.blocks.raw])
     }
 }
 
@@ -161,7 +153,7 @@ fn dequantize(op: &'static str, kind: Quantization, blocks: &Raw, dtype: DType) 
 }
 
 /// `grad · weight`, of `shape`. Only a slab of the weight is unpacked at a time.
-fn gradient(kind: Quantization, blocks: &Array, grad: &Raw, shape: &[usize]) -> Result<Raw> {
+pub(super) fn gradient(kind: Quantization, blocks: &Array, grad: &Raw, shape: &[usize]) -> Result<Raw> {
     let (wide, mut total) = (grad.widened()?, None::<Raw>);
     for (first, count) in slabs(blocks.shape()[0], shape[shape.len() - 1]) {
         let weight = quantized::dequantize(kind, &blocks.view(blocks.layout().slice(0, first, count, 1)))?;

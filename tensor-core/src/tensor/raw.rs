@@ -76,6 +76,13 @@ impl Raw {
         }
     }
 
+    /// Whether an op may look at the values to take a shortcut. A GPU would have to be waited for, and the program of a
+    /// trace meets other values.
+    #[inline]
+    pub(crate) fn is_known(&self) -> bool {
+        self.trace.is_none() && self.device() == Device::Cpu
+    }
+
     /// The same values, untracked.
     pub(crate) fn detached(&self) -> Raw {
         Raw { array: self.array.clone(), origin: None, trace: self.trace.clone() }

@@ -2,9 +2,10 @@
 
 use super::Gpu;
 use super::call::Written;
-use crate::backend::cpu::layers::conv::{Geometry, Kernels};
+use crate::backend::layers::{self, Implementation, channel_sums, only};
 use crate::backend::{Array, Fold};
 use crate::error::Result;
+use crate::ir::ConvGeometry as Geometry;
 
 /// The elements of a band's scratch: twice those of the input and the result, within these bounds. One position or the
 /// weight alone may have more.
@@ -12,7 +13,19 @@ const SCRATCH: [usize; 2] = [8 << 20, 64 << 20];
 /// The most positions that one thread sums for a depthwise weight's gradient.
 const SUMMED: usize = 128;
 
-pub static KERNELS: Kernels = Kernels { forward, input_gradient, weight_gradient };
+pub const IM2COL: Implementation = Implementation {
+    name: "im2col",
+    widens: true,
+    supports: |_| true,
+    forward: |job| Ok(Some(forward(&Job::new(job), &job.inputs[0], &job.inputs[1], job.inputs.get(2))?.into())),
+    backward: Some(|job, _, gradients| {
+        job.each(&|input| match input {
+            0 => input_gradient(&Job::new(job), &job.inputs[1], only(gradients)),
+            1 => weight_gradient(&Job::new(job), &job.inputs[0], only(gradients)),
+            _ => channel_sums(only(gradients)),
+        })
+    }),
+};
 
 /// Some output positions of some samples.
 #[derive(Clone, Copy)]
@@ -23,20 +36,29 @@ struct Band {
     len: usize,
 }
 
-struct Job<'a> {
+struct Job {
     gpu: &'static Gpu,
-    geometry: &'a Geometry,
+    geometry: Geometry,
+    /// Whether the operands were widened from a half type.
+    of_halves: bool,
     /// The filters of a group, the weights of a filter, and the positions of an output plane.
     filters: usize,
     depth: usize,
     positions: usize,
 }
 
-impl Job<'_> {
-    fn new<'a>(geometry: &'a Geometry, on: &Array) -> Job<'a> {
-        let Geometry { weight, output, groups, .. } = geometry;
-        let (gpu, depth) = (on.gpu().expect("it is on a device"), weight[1..].iter().product());
-        Job { gpu, geometry, filters: weight[0] / groups, depth, positions: output[2] * output[3] }
+impl Job {
+    fn new(job: &layers::Job) -> Job {
+        let geometry @ Geometry { weight, output, groups, .. } = job.conv();
+        let (of_halves, depth) = (job.dtype != job.dtype.compute(), weight[1..].iter().product());
+        Job {
+            gpu: job.gpu(),
+            geometry,
+            of_halves,
+            filters: weight[0] / groups,
+            depth,
+            positions: output[2] * output[3],
+        }
     }
 
     /// Products of one row would leave a library idle, so such a convolution has kernels of its own.
@@ -70,7 +92,7 @@ impl Job<'_> {
         count: usize,
         sizes: &[usize],
     ) -> Result<()> {
-        let Geometry { input, weight, output, stride, padding, dilation, .. } = *self.geometry;
+        let Geometry { input, weight, output, stride, padding, dilation, .. } = self.geometry;
         let inputs = inputs.iter().map(|input| input.map(Array::contiguous).transpose()).collect::<Result<Vec<_>>>()?;
         let mut call = self.gpu.call();
         inputs.iter().fold(call.out(out), |call, input| call.input(input.as_ref()));
@@ -105,13 +127,13 @@ impl Job<'_> {
     }
 
     fn multiply(&self, a: &Array, b: &Array) -> Result<Array> {
-        self.gpu.product([a, b], None, &[self.geometry.groups], self.geometry.of_halves)
+        self.gpu.product([a, b], None, &[self.geometry.groups], self.of_halves)
     }
 }
 
-fn forward(geometry: &Geometry, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
+fn forward(job: &Job, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
     needs_driver!();
-    let job = Job::new(geometry, x);
+    let geometry = &job.geometry;
     let (x, out) = (x.contiguous()?, Array::on_gpu(job.gpu, x.kind(), &geometry.output)?);
     if job.is_depthwise() {
         let sizes = [geometry.groups, bias.is_some().into()];
@@ -130,9 +152,9 @@ fn forward(geometry: &Geometry, x: &Array, weight: &Array, bias: Option<&Array>)
     Ok(out)
 }
 
-fn input_gradient(geometry: &Geometry, weight: &Array, grad: &Array) -> Result<Array> {
+fn input_gradient(job: &Job, weight: &Array, grad: &Array) -> Result<Array> {
     needs_driver!();
-    let job = Job::new(geometry, grad);
+    let geometry = &job.geometry;
     let (grad, out) = (grad.contiguous()?, Array::on_gpu(job.gpu, grad.kind(), &geometry.input)?);
     let (channels, per_sample) = (geometry.input[1], geometry.input[1..].iter().product::<usize>());
     if job.is_depthwise() {
@@ -149,9 +171,9 @@ fn input_gradient(geometry: &Geometry, weight: &Array, grad: &Array) -> Result<A
     Ok(out)
 }
 
-fn weight_gradient(geometry: &Geometry, x: &Array, grad: &Array) -> Result<Array> {
+fn weight_gradient(job: &Job, x: &Array, grad: &Array) -> Result<Array> {
     needs_driver!();
-    let job = Job::new(geometry, grad);
+    let geometry = &job.geometry;
     let (x, grad) = (x.contiguous()?, grad.contiguous()?);
     let lanes = job.positions.div_ceil(SUMMED).next_power_of_two();
     let shape = [geometry.input[0], geometry.groups * job.depth, lanes];

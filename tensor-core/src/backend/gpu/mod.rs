@@ -13,9 +13,9 @@ macro_rules! needs_driver {
     };
 }
 
-pub mod attention;
+mod attention;
 mod call;
-pub mod conv;
+mod conv;
 #[cfg(feature = "cuda")]
 mod cublas;
 #[cfg(feature = "cuda")]
@@ -25,6 +25,7 @@ mod driver;
 pub mod faults;
 mod formula;
 mod index;
+pub mod layers;
 #[cfg(feature = "cuda")]
 mod loader;
 mod map;
@@ -32,7 +33,7 @@ mod matmul;
 mod memory;
 #[cfg(feature = "opencl")]
 mod opencl;
-pub mod pool;
+mod pool;
 mod quantized;
 mod reduce;
 mod routine;

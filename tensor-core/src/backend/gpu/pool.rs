@@ -2,34 +2,36 @@
 
 use super::call::Written;
 use crate::backend::Array;
-use crate::backend::cpu::layers::pool::{Geometry, Kernels};
+use crate::backend::layers::{Implementation, Job, Outputs, only};
 use crate::dtype::kind;
 use crate::error::Result;
-use crate::ir::Window;
+use crate::ir::{Layer, PoolGeometry, Window};
 
-pub static KERNELS: Kernels = Kernels {
-    max,
-    scatter: |geometry, values, places| slide("to_maxima", geometry, geometry.input, &[values, places], None, None),
-    gather: |geometry, x, places| slide("from_maxima", geometry, geometry.output, &[x, places], None, None),
-    average: |geometry, x, padding| slide("average_pool", geometry, geometry.output, &[x], None, Some(padding)),
-    spread: |geometry, grad, padding| slide("spread", geometry, geometry.input, &[grad], None, Some(padding)),
+pub const MAX: Implementation = Implementation {
+    name: "fused",
+    widens: true,
+    supports: |_| true,
+    forward: |job| {
+        let places = Array::on_gpu(job.gpu(), kind::<u32>(), &job.pool().output)?;
+        let maxima = slide("max_pool", job, job.pool().output, &[&job.inputs[0]], Some(&places))?;
+        Ok(Some(Outputs { saved: vec![places], ..maxima.into() }))
+    },
+    backward: Some(|job, saved, gradients| {
+        job.each(&|_| slide("to_maxima", job, job.pool().input, &[only(gradients), &saved[0]], None))
+    }),
 };
 
-fn max(geometry: &Geometry, x: &Array, _: bool) -> Result<[Array; 2]> {
-    let places = Array::on_gpu(x.gpu().expect("it is on a device"), kind::<u32>(), &geometry.output)?;
-    Ok([slide("max_pool", geometry, geometry.output, &[x], Some(&places), None)?, places])
-}
+pub const AVERAGE: Implementation = Implementation {
+    forward: |job| Ok(Some(slide("average_pool", job, job.pool().output, &[&job.inputs[0]], None)?.into())),
+    backward: Some(|job, _, gradients| job.each(&|_| slide("spread", job, job.pool().input, &[only(gradients)], None))),
+    ..MAX
+};
 
-fn slide(
-    name: &'static str,
-    &Geometry { window: Window { kernel, stride, padding, dilation, .. }, input, output }: &Geometry,
-    shape: [usize; 4],
-    inputs: &[&Array],
-    places: Option<&Array>,
-    count_padding: Option<bool>,
-) -> Result<Array> {
+fn slide(name: &'static str, job: &Job, shape: [usize; 4], inputs: &[&Array], places: Option<&Array>) -> Result<Array> {
     needs_driver!();
-    let gpu = inputs[0].gpu().expect("it is on a device");
+    let PoolGeometry { window: Window { kernel, stride, padding, dilation, .. }, input, output } = job.pool();
+    let count_padding = if let Layer::AvgPool { count_padding, .. } = job.layer { Some(count_padding) } else { None };
+    let gpu = job.gpu();
     let inputs = inputs.iter().map(|input| input.contiguous()).collect::<Result<Vec<_>>>()?;
     let out = Array::on_gpu(gpu, inputs[0].kind(), &shape)?;
     let mut call = gpu.call();

@@ -15,7 +15,7 @@ use crate::error::{Result, bail};
 use crate::formula::{Across, Action, Instruction, Recorded, Tape};
 use crate::ir::Map;
 use crate::layout::{self, Dims, same_shape, stretches_to};
-use formulas::Lookup;
+pub(super) use formulas::Lookup;
 use reverse::Reverse;
 use smallvec::SmallVec;
 use std::collections::BTreeMap;

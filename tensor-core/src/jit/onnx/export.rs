@@ -1,14 +1,16 @@
 //! Lowers a whole program: its blocks, its control flow and its formulas.
 
 use super::builder::{Builder, Literal, Symbol};
+use super::cast::cast;
 use super::proto::{MAX_DEPTH, Size};
 use super::weights::Plan;
-use super::{formula, lower, native, proto, recipe, windows};
+use super::{formula, layers, lower, native, proto, recipe};
 use crate::backend::Array;
 use crate::dtype::{DType, Scalar};
 use crate::error::{Result, bail};
-use crate::ir::{Block, Id, Layer, Node, Primitive, Type};
+use crate::ir::{Block, Id, Node, Primitive, Type};
 use crate::jit::program::Program;
+use crate::tensor::trace::Graph;
 
 pub(super) struct Lowered {
     pub graph: proto::Graph,
@@ -22,14 +24,7 @@ pub(super) struct Lowered {
 pub(super) fn lower(program: &Program, plan: &Plan) -> Result<Lowered> {
     let (graph, names) = (&program.graph, &program.names);
     let builder = Builder::new([&names.inputs[..], &names.outputs].concat());
-    let count = graph.types.len();
-    let mut export = Export {
-        builder: &builder,
-        types: &graph.types,
-        values: vec![None; count],
-        constants: vec![None; count],
-        rectified: vec![false; count],
-    };
+    let mut export = Export::new(&builder, graph);
     builder.origin.replace("weight".into());
     let weights: Vec<_> = plan.weights.iter().map(|weight| builder.fresh("w", weight.dtype())).collect();
     let mut constants = Vec::new();
@@ -69,16 +64,38 @@ pub(super) fn lower(program: &Program, plan: &Plan) -> Result<Lowered> {
     })
 }
 
-struct Export<'a> {
+struct Export<'a, 'g> {
     builder: &'a Builder,
-    types: &'a [Type],
+    types: &'g [Type],
     values: Vec<Option<Symbol<'a>>>,
-    constants: Vec<Option<&'a Array>>,
+    constants: Vec<Option<&'g Array>>,
     /// Whether a value is a result of `relu`.
     rectified: Vec<bool>,
 }
 
-impl<'a> Export<'a> {
+impl<'a, 'g> Export<'a, 'g> {
+    fn new(builder: &'a Builder, graph: &'g Graph) -> Self {
+        let count = graph.types.len();
+        let (values, constants, rectified) = (vec![None; count], vec![None; count], vec![false; count]);
+        Export { builder, types: &graph.types, values, constants, rectified }
+    }
+
+    /// Lowers the composed form of a layer in the layer's place, and under its label. Each constant is one number.
+    fn inline(&self, graph: &Graph, inputs: &[Symbol<'a>]) -> Result<Vec<Symbol<'a>>> {
+        let mut inner = Export::new(self.builder, graph);
+        for (id, array) in &graph.constants {
+            let number = scalar(self.builder, array.host()?.scalar(0), array.dtype());
+            inner.values[*id] = Some(number.unsqueeze(&Vec::from_iter(0..array.shape().len())));
+            inner.constants[*id] = Some(array);
+        }
+        inner.set(&graph.main.inputs, inputs);
+        for node in &graph.main.nodes {
+            let outputs = inner.node(node)?;
+            inner.set(&node.outputs, &outputs);
+        }
+        Ok(inner.get(&graph.main.outputs))
+    }
+
     fn get(&self, ids: &[Id]) -> Vec<Symbol<'a>> {
         ids.iter().map(|&id| self.values[id].expect("a value is defined before its uses")).collect()
     }
@@ -120,6 +137,7 @@ impl<'a> Export<'a> {
         let (builder, inputs) = (self.builder, self.get(&node.inputs));
         let [from, to] =
             [&node.inputs, &node.outputs].map(|ids| ids.iter().map(|&id| &self.types[id]).collect::<Vec<_>>());
+        let constants: Vec<_> = node.inputs.iter().map(|&id| self.constants[id]).collect();
         let dtypes: Vec<_> = to.iter().map(|output| output.dtype).collect();
         if from.iter().chain(&to).any(|value| value.dtype.is_complex()) {
             bail!(Trace, "{}: ONNX has no complex arithmetic", node.label());
@@ -137,15 +155,24 @@ impl<'a> Export<'a> {
             }
             Primitive::Map(map) => {
                 self.rectified[node.outputs[0]] = native::is_built_in(map, "relu");
-                let constants: Vec<_> = node.inputs.iter().map(|&id| self.constants[id]).collect();
-                match native::lower(map, &inputs, &from, &constants) {
+                match native::lower(map, &inputs, &constants) {
                     Some(result) => vec![result],
                     None => formula::lower(map, &inputs, &from, &constants, &to)
                         .map_err(|error| error.within(node.label()))?,
                 }
             }
-            Primitive::Layer(Layer::MaxPool(window)) if self.rectified[node.inputs[0]] => {
-                vec![windows::rectified_max_pool(inputs[0], window, from[0].shape[1])]
+            Primitive::Layer(layer) => {
+                let given = layers::Inputs {
+                    symbols: &inputs,
+                    constants: &constants,
+                    rectified: self.rectified[node.inputs[0]],
+                };
+                match layers::native(layer, &given, to[0]) {
+                    Some(results) => {
+                        results.into_iter().zip(dtypes).map(|(result, dtype)| cast(result, dtype)).collect()
+                    }
+                    None => self.inline(&layers::composed(layer, &from)?, &inputs)?,
+                }
             }
             op => {
                 let inputs: Vec<_> = inputs.iter().map(|input| input.movable()).collect();

@@ -10,6 +10,7 @@ mod cast;
 mod elementwise;
 mod export;
 mod formula;
+mod layers;
 mod lower;
 mod math;
 mod movement;

@@ -2,14 +2,7 @@
 
 use super::builder::Symbol;
 use crate::DType;
-
-/// The inputs are `x`, two weights, perhaps two biases, perhaps the initial states, and perhaps the lengths.
-pub(super) struct Options {
-    pub lstm: bool,
-    pub reverse: bool,
-    pub bias: bool,
-    pub initial: bool,
-}
+use crate::ir::Recurrent;
 
 /// The layer's inputs, with time as the first axis.
 struct Layer<'a> {
@@ -24,8 +17,8 @@ struct Layer<'a> {
 }
 
 /// Returns the outputs, the last hidden state, and an LSTM's last cell.
-pub(super) fn lower<'a>(options: &Options, inputs: &[Symbol<'a>], width: Option<usize>) -> Vec<Symbol<'a>> {
-    let (builder, states) = (inputs[0].builder, 1 + usize::from(options.lstm));
+pub(super) fn lower<'a>(options: &Recurrent, inputs: &[Symbol<'a>], width: Option<usize>) -> Vec<Symbol<'a>> {
+    let (builder, states) = (inputs[0].builder, options.cell.states());
     let (biases, rest) = inputs[3..].split_at(if options.bias { 2 } else { 0 });
     let (initial, lengths) = rest.split_at(if options.initial { states } else { 0 });
     let zeros = || inputs[0].like(0).expand(builder.concat(&[inputs[0].sizes(0..1), inputs[2].sizes(1..2)], 0));

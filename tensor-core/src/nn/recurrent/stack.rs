@@ -2,10 +2,9 @@
 
 use crate::dtype::Float;
 use crate::error::{Result, bail};
-use crate::ir::Cell;
+use crate::ir::{Cell, Layer, Recurrent};
 use crate::nn::{Dropout, Module, Visitor, VisitorMut};
-use crate::ops::layers::recurrent::{Recurrent, name, states};
-use crate::ops::layers::{composed, typed};
+use crate::ops::layers::{at_dtype, typed};
 use crate::tensor::{AnyTensor, Raw};
 
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +52,7 @@ impl Settings {
     }
 
     fn check(self, x: &Raw, state: &[&Raw]) -> Result<()> {
-        let (op, shape, Settings { inputs, hidden, .. }) = (name(self.cell), x.shape(), self);
+        let (op, shape, Settings { inputs, hidden, .. }) = (self.cell.name(), x.shape(), self);
         if !(2..=3).contains(&shape.len()) || shape.last() != Some(&inputs) {
             bail!(Shape, "{op}: the input must be [batch, steps, {inputs}] or [steps, {inputs}], not {shape:?}");
         }
@@ -97,10 +96,10 @@ impl Stack {
             lengths => lengths.cloned(),
         };
 
-        let mut finals = vec![Vec::new(); states(cell)];
+        let mut finals = vec![Vec::new(); cell.states()];
         for layer in 0..layers {
             if layer > 0 {
-                x = composed!(x, dropped(&self.dropout, &x));
+                x = at_dtype!(x, dropped(&self.dropout, &x));
             }
             let mut outputs = Vec::new();
             for pass in layer * directions..(layer + 1) * directions {
@@ -113,12 +112,12 @@ impl Stack {
                 }
                 let (reverse, inputs) = (pass % directions == 1, Vec::from_iter(inputs.iter().chain(&lengths)));
                 let op = Recurrent { cell, reverse, bias, initial: !initial.is_empty(), lengths: lengths.is_some() };
-                let mut results = op.apply(&inputs)?.into_iter();
+                let mut results = Layer::Recurrent(op).apply(cell.name(), &inputs)?.into_iter();
                 outputs.extend(results.next());
                 finals.iter_mut().zip(results).for_each(|(finals, state)| finals.push(state));
             }
             x = if let [ahead, back] = &outputs[..] {
-                Raw::cat(name(cell), &[ahead, back], 2)?
+                Raw::cat(cell.name(), &[ahead, back], 2)?
             } else {
                 outputs.remove(0)
             };

@@ -38,7 +38,7 @@ pub use power::pow_by_number;
 pub use special::*;
 pub use transcendental::*;
 
-use super::layers::{batch_norm, blocks, cross_entropy, dropout, loss, norm, recurrent};
+use super::layers::{attention, batch_norm, cross_entropy, dropout, loss, norm, recurrent};
 use super::reduce::range;
 use super::reduce::softmax;
 use crate::backend::Kernel;
@@ -56,7 +56,7 @@ static TABLES: &[&Registry] = &[
     &logic::OPS,
     &transcendental::OPS,
     &batch_norm::OPS,
-    &blocks::OPS,
+    &attention::softmax::OPS,
     &cross_entropy::OPS,
     &dropout::OPS,
     &norm::OPS,

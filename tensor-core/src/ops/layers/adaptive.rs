@@ -1,10 +1,10 @@
 //! Pooling to a given size.
 
 use super::resample::{Length, Span, each_axis, has_free};
-use super::{AsImages, composed, pool, typed};
+use super::{AsImages, at_dtype, typed};
 use crate::dtype::Float;
 use crate::error::{Result, bail};
-use crate::ir::Window;
+use crate::ir::{Layer, Window};
 use crate::layout::{Dims, Keep};
 use crate::tensor::Raw;
 
@@ -20,7 +20,7 @@ pub fn pooled(op: &'static str, x: &Raw, axes: usize, size: &[i128], greatest: b
         bail!(Shape, "{op}: the last axes of shape {shape:?} can't be pooled to {sizes:?}");
     }
     if !greatest && sizes.iter().all(|&size| size == 1) {
-        return composed!(x, mean(&x.widened()?, first)).cast(x.dtype());
+        return at_dtype!(x, mean(&x.widened()?, first)).cast(x.dtype());
     }
     if axes < 3 && !has_free(x, axes) && shape[first..].iter().zip(&sizes).all(|(old, &new)| old.is_multiple_of(new)) {
         // The windows are alike, and don't overlap.
@@ -28,14 +28,13 @@ pub fn pooled(op: &'static str, x: &Raw, axes: usize, size: &[i128], greatest: b
         (0..axes).for_each(|axis| kernel[2 - axes + axis] = shape[first + axis] / sizes[axis]);
         let window = Window { kernel, stride: kernel, padding: [0; 2], dilation: [1; 2], ceil: false };
         let (form, images) = AsImages::new(op, x, axes)?;
-        let result =
-            if greatest { pool::max(axes, window, &images) } else { pool::average(axes, window, true, &images) };
-        return form.undo(result?, x);
+        let layer = if greatest { Layer::MaxPool(window) } else { Layer::AvgPool { window, count_padding: true } };
+        return form.undo(layer.apply_one(op, &[&images])?);
     }
     let mut result = x.widened()?;
     for (axis, &size) in (first..shape.len()).zip(&sizes).rev() {
         let span = Span::new(op, &result, axis, Length::Exactly(size))?;
-        result = composed!(result, along(&span, axis, greatest))?;
+        result = at_dtype!(result, along(&span, axis, greatest))?;
     }
     result.cast(x.dtype())
 }

@@ -1,12 +1,13 @@
 //! Batch normalisation.
 
-use super::{composed, fused_gradients, recorded_gradients, typed};
-use crate::backend::{Device, known, layers};
-use crate::dtype::{Float, Scalar};
-use crate::error::{OrPanic, Result, bail};
+use super::typed;
+use crate::backend::known;
+use crate::dtype::{Float, safe_squares};
+use crate::error::{OrPanic, Result};
+use crate::ir::{Layer, Norm};
 use crate::layout::Keep;
-use crate::ops::reduce::range::{safe_squares, scale_for};
-use crate::tensor::{Backward, Op, Raw, Tensor, is_grad_enabled};
+use crate::ops::reduce::range::scale_for;
+use crate::tensor::{Raw, Tensor};
 
 tensor_core_macros::define_builtin_ops! {
     fn standardise<T: Float>(x: T, mean: T, scale: T, bias: T) -> T { (x - mean) * scale + bias }
@@ -28,124 +29,52 @@ pub fn batch_norm<T: Float>(
     eps: f64,
 ) -> Tensor<T> {
     let (mean, variance) = statistics.unzip();
-    let [result, ..] = normalise(&x.raw, [weight, bias, mean, variance].map(raw), eps).or_panic();
-    result.typed()
+    normalise(&x.raw, [weight, bias, mean, variance].map(raw), eps).or_panic().swap_remove(0).typed()
 }
 
 pub fn raw<T>(tensor: Option<&Tensor<T>>) -> Option<&Raw> {
     tensor.map(|tensor| &tensor.raw)
 }
 
-pub fn check(x: &Raw, role: &str, shape: &[usize]) -> Result<()> {
-    match x.shape() {
-        [_, channels, ..] if shape == [*channels] => Ok(()),
-        input @ [_, channels, ..] => {
-            bail!(Shape, "batch_norm: an input of shape {input:?} has {channels} channels, but the {role} is {shape:?}")
-        }
-        input => bail!(Shape, "batch_norm: the input must be [batch, channels, ..], not {input:?}"),
-    }
-}
-
-/// The values of one channel.
-pub fn count(x: &Raw) -> usize {
-    x.shape()[0] * x.shape()[2..].iter().product::<usize>()
-}
-
-/// The result, and the mean and the biased variance that were used.
+/// Takes the weight, the bias, the mean and the variance. Without the last two, it also gives the batch's.
 #[track_caller]
-pub fn normalise(x: &Raw, given: [Option<&Raw>; 4], eps: f64) -> Result<[Raw; 3]> {
-    let (wide, channels) = (x.widened()?, x.shape().get(1).copied().unwrap_or(0));
-    check(x, "weight", &[channels])?;
-    let mut others = [const { None }; 4];
-    for ((role, given), other) in ["weight", "bias", "mean", "variance"].into_iter().zip(given).zip(&mut others) {
-        if let Some(given) = given {
-            check(x, role, given.shape())?;
-            *other = Some(given.widened()?);
-        }
-    }
-    let [weight, bias, mean, variance] = others;
-    let statistics = mean.zip(variance);
-    if statistics.is_none() && count(x) == 1 {
-        bail!(
-            Shape,
-            "batch_norm: shape {:?} has one value per channel, which has no variance; use a larger batch, or `eval()`",
-            x.shape()
-        );
-    }
-    let traced = [Some(x), given[0], given[1]].into_iter().flatten().any(|input| input.trace.is_some());
-    let arrays = [Some(x)].into_iter().chain(given).flatten().map(|input| &input.array);
-    let has_kernel = layers::batch_norm(arrays).map_err(|error| error.within("batch_norm"))?.is_some();
-    let plain = !has_kernel
-        || traced
-        || statistics.is_some()
-        || x.array.numel() == 0
-        || count(x) < layers::LEAST_RUN * x.shape()[0];
-    // One number broadcasts, and lets a trace leave the channels free.
-    let filled =
-        |value| Raw::full(wide.device(), wide.kind(), &[if plain { 1 } else { channels }], Scalar::Integer(value));
-    let inputs = [&wide, &weight.map_or_else(|| filled(1), Ok)?, &bias.map_or_else(|| filled(0), Ok)?];
-    let fused = if plain { None } else { fused(inputs, eps).map_err(|error| error.within("batch_norm"))? };
-    let [result, mean, variance] = match fused {
-        Some(results) => results,
-        None => composed!(wide, recorded(inputs, statistics, eps)),
-    };
-    Ok([result.cast(x.dtype())?, mean, variance])
+pub fn normalise(x: &Raw, others: [Option<&Raw>; 4], eps: f64) -> Result<Vec<Raw>> {
+    let [weight, bias, given, _] = others.map(|other| other.is_some());
+    let inputs = Vec::from_iter([x].into_iter().chain(others.into_iter().flatten()));
+    Ok(Layer::BatchNorm { norm: Norm { eps, weight, bias }, given }.apply("batch_norm", &inputs)?.into_vec())
 }
 
-/// Whether the variances are known to have stayed in range.
-fn is_safe(variance: &Raw, eps: f64) -> Result<bool> {
-    let [least, most] = safe_squares(variance.dtype());
-    known(&variance.array, |variance| (least..=most).contains(&(variance + eps)))
-}
-
-/// `None` if the values are too large or too small for the kernel.
+/// The weight and the bias among a norm's inputs, ready to broadcast to the first. A number stands for a missing one.
 #[track_caller]
-fn fused(inputs: [&Raw; 3], eps: f64) -> Result<Option<[Raw; 3]>> {
-    let kernels = layers::batch_norm([&inputs[0].array])?.expect("the device has the kernel");
-    let [result, mean, rest, variance] = (kernels.forward)(eps, inputs.map(|input| &input.array))?.map(Raw::from);
-    if !is_safe(&variance, eps)? {
-        return Ok(None);
-    }
-    let result = Op::new("batch_norm", &inputs).finish(result.array, |save| {
-        for tensor in inputs.into_iter().chain([&mean, &rest, &variance]) {
-            save.tensor(tensor);
-        }
-        move |back: &Backward| {
-            if back.is_recording() {
-                let again = |x: &[Raw]| Ok(composed!(x[0], recorded([&x[0], &x[1], &x[2]], None, eps))[..1].to_vec());
-                return recorded_gradients(back, 3, &again);
-            }
-            let arrays = [back.saved(0), back.saved(1), back.saved(3), back.saved(4), back.saved(5), back.grad()]
-                .map(|raw| &raw.array);
-            fused_gradients("the gradient of batch_norm", (kernels.backward)(eps, arrays)?)
-        }
-    });
-    Ok(Some([result, mean, variance]))
+pub(super) fn affine<F: Float>(norm: Norm, inputs: &[Raw]) -> [Tensor<F>; 2] {
+    let ([weight, bias], later) = (norm.affine(inputs), inputs[0].rank() - 2);
+    [(weight, 1), (bias, 0)].map(|(given, neutral)| match given {
+        Some(given) => typed::<F>(given).before(later),
+        None => Tensor::number(F::cast_from_i32(neutral)),
+    })
 }
 
 #[track_caller]
-fn recorded<F: Float>(inputs: [&Raw; 3], statistics: Option<(Raw, Raw)>, eps: f64) -> [Raw; 3] {
-    let [x, weight, bias] = inputs.map(typed::<F>);
+pub(super) fn composed<F: Float>(norm: Norm, inputs: &[Raw]) -> Vec<Raw> {
+    let (x, [weight, bias]) = (typed::<F>(&inputs[0]), affine::<F>(norm, inputs));
     let axes: Vec<usize> = (0..x.rank()).filter(|&axis| axis != 1).collect();
-    let along = |tensor: &Tensor<F>| (2..x.rank()).fold(tensor.clone(), |tensor, _| tensor.unsqueeze(-1));
-    let (mean, variance): (Tensor<F>, Tensor<F>) = match statistics {
-        Some((mean, variance)) => (mean.typed(), variance.typed()),
+    match &inputs[norm.inputs()..] {
+        [mean, variance] => vec![of_statistics(&x, [&weight, &bias], [&typed(mean), &typed(variance)], norm.eps)],
         // The mean of nothing is NaN, which would reach the weight's gradient.
-        None if x.raw.array.numel() == 0 && x.raw.trace.is_none() => (weight.zeros_like(), weight.ones_like()),
-        None => return of_batch(&x, [&along(&weight), &along(&bias)], &axes, eps),
-    };
-    let scale = (&variance + eps).rsqrt() * weight;
-    let all = [&x.raw, &mean.raw, &scale.raw, &bias.raw];
-    let is_plain = |raw: &&Raw| raw.trace.is_none() && (raw.origin.is_none() || !is_grad_enabled());
-    if all.iter().all(is_plain)
-        && x.raw.array.numel() > 0
-        && count(&x.raw) >= layers::LEAST_RUN * x.raw.shape()[0]
-        && let Some(kernels) = layers::batch_norm(all.map(|raw| &raw.array)).or_panic()
-    {
-        let result = (kernels.given)(all.map(|raw| &raw.array)).map_err(|error| error.within("batch_norm"));
-        return [result.or_panic().into(), mean.raw, variance.raw];
+        _ if x.raw.array.numel() == 0 => {
+            let mean = x.detach().sum(&axes[..]);
+            let variance = &mean + 1;
+            vec![of_statistics(&x, [&weight, &bias], [&mean, &variance], norm.eps), mean.raw, variance.raw]
+        }
+        _ => of_batch(&x, [&weight, &bias], &axes, norm.eps).into(),
     }
-    [standardise::run(&x, along(&mean), along(&scale), along(&bias)).raw, mean.raw, variance.raw]
+}
+
+/// The weight and the bias broadcast to `x`, and the mean and the variance are `[channels]`.
+#[track_caller]
+fn of_statistics<F: Float>(x: &Tensor<F>, affine: [&Tensor<F>; 2], statistics: [&Tensor<F>; 2], eps: f64) -> Raw {
+    let ([weight, bias], [mean, variance], later) = (affine, statistics, x.rank() - 2);
+    standardise::run(x, mean.before(later), (variance.before(later) + eps).rsqrt() * weight, bias).raw
 }
 
 /// The weight and the bias broadcast to `x`.
@@ -160,9 +89,10 @@ fn of_batch<F: Float>(x: &Tensor<F>, [weight, bias]: [&Tensor<F>; 2], axes: &[us
         let variance = (&near - &rest).square().mean(Keep(axes));
         [near, mean, rest, variance]
     }
-    if x.raw.array.numel() == 0 || x.raw.trace.is_none() && x.device() == Device::Cpu {
+    if x.raw.is_known() {
         let [near, mean, rest, variance] = moments(x, axes);
-        if x.raw.array.numel() == 0 || is_safe(&variance.raw, eps).or_panic() {
+        let [least, most] = safe_squares(F::DTYPE);
+        if known(&variance.raw.array, |variance| (least..=most).contains(&(variance + eps))).or_panic() {
             let result = standardise::run(near, &rest, (&variance + eps).rsqrt() * weight, bias);
             return [result.raw, (mean + rest).sum(axes).raw, variance.sum(axes).raw];
         }

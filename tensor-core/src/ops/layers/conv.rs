@@ -1,161 +1,166 @@
-//! The convolution primitive. It and its two gradients are each other's derivatives, so it has every order.
+//! The convolution of images, and in its terms transposed convolutions and those of volumes.
 
-use super::{composed, typed};
-use crate::backend::layers::{self, ConvGeometry as Geometry};
-use crate::dtype::Float;
+use crate::backend::Device;
+use crate::backend::layers::placeholder;
 use crate::error::{Result, bail};
-use crate::ir::{Layer, Primitive};
-use crate::tensor::{Backward, Op, Raw};
-
-/// The settings of a convolution, for the two axes of an image.
-#[derive(Clone, Copy)]
-pub struct Convolution {
-    pub stride: [usize; 2],
-    pub padding: [usize; 2],
-    pub dilation: [usize; 2],
-    pub groups: usize,
-    /// Whether the operands were widened from a half type.
-    pub of_halves: bool,
-}
-
-pub fn name(axes: usize) -> &'static str {
-    if axes == 1 { "conv1d" } else { "conv2d" }
-}
+use crate::ir::{Convolution, Layer};
+use crate::layout::Cut;
+use crate::ops::elementwise::{add, apply_raw};
+use crate::tensor::Argument::Owned;
+use crate::tensor::{Raw, trace};
 
 impl Convolution {
-    /// `axes` is 1 if the first axis of the image is not the user's. It only words the errors.
+    /// `axes` is 1 if the first axis of the image is not the user's.
     #[track_caller]
     pub fn apply(self, axes: usize, x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
-        output(name(axes), self.geometry(axes, x, weight, bias)?, x, weight, bias)
+        let inputs = [x, weight, bias.unwrap_or(x)];
+        Layer::Conv(self).apply_one(["conv1d", "conv2d"][axes - 1], &inputs[..2 + usize::from(bias.is_some())])
     }
 
-    /// The transposed map, from `x` to the input of this `shape` that would give its shape.
+    /// The transpose of this convolution, with `extra` more positions at the end of each axis. The tensors have four
+    /// axes, of which the third is not the user's if `axes` is 1.
     #[track_caller]
-    pub fn spread(self, op: &str, axes: usize, x: &Raw, weight: &Raw, shape: [usize; 4]) -> Result<Raw> {
-        let geometry = x.zeros_of(&shape).and_then(|input| self.geometry(axes, &input, weight, None));
-        input_gradient(geometry.map_err(|error| error.within(op))?, weight, x).map_err(|error| error.within(op))
+    pub fn transposed(
+        self,
+        (op, axes): (&'static str, usize),
+        extra: [usize; 2],
+        [x, weight]: [&Raw; 2],
+        bias: Option<&Raw>,
+    ) -> Result<Raw> {
+        let Convolution { stride, padding, dilation, groups, .. } = self;
+        let [input, kernel] = [x, weight].map(|raw| <[usize; 4]>::try_from(raw.shape()).expect("it has four axes"));
+        let [shown_input, shown_weight] = [input, kernel].map(|shape| [&shape[..2], &shape[4 - axes..]].concat());
+        self.check_transposed(op, axes, extra, kernel)?;
+        if input[1] != kernel[0] {
+            let (has, takes) = (input[1], kernel[0]);
+            bail!(
+                Shape,
+                "{op}: an input of shape {shown_input:?} has {has} channels, but a weight of {shown_weight:?} takes {takes}"
+            );
+        }
+        let outputs = kernel[1].saturating_mul(groups);
+        if let Some(bias) = bias.filter(|bias| bias.shape() != [outputs]) {
+            bail!(
+                Shape,
+                "{op}: a weight of shape {shown_weight:?} needs a bias of [{outputs}], not {:?}",
+                bias.shape()
+            );
+        }
+        Device::of([x, weight].into_iter().chain(bias).map(|raw| &raw.array)).map_err(|error| error.within(op))?;
+        let reach = [0, 1].map(|axis| (kernel[2 + axis] as i128 - 1).saturating_mul(dilation[axis] as i128));
+        let sizes = [0, 1].map(|axis| {
+            let whole = (input[2 + axis] as i128 - 1).saturating_mul(stride[axis] as i128).saturating_add(reach[axis]);
+            whole.saturating_add(extra[axis] as i128 + 1 - 2 * padding[axis] as i128)
+        });
+        let (Ok(height @ 1..), Ok(width @ 1..), false) =
+            (sizes[0].try_into(), sizes[1].try_into(), input[2..].contains(&0))
+        else {
+            bail!(Shape, "{op}: an input of shape {shown_input:?} would give the sizes {:?}", &sizes[2 - axes..]);
+        };
+        let traced = [x, weight].into_iter().chain(bias).any(|raw| raw.trace.is_some());
+        if !traced && (0..2).all(|axis| extra[axis] < stride[axis]) {
+            let input =
+                placeholder(x.dtype(), &[input[0], outputs, height, width]).map_err(|error| error.within(op))?;
+            self.geometry(op, input.shape(), weight.shape(), None)?;
+            let result = Layer::Conv(self).transposed(op, &[&input.into(), weight], 0, x);
+            let mut result = result.map_err(|error| error.within(op))?;
+            if let Some(bias) = bias {
+                let (dtype, bias) = (result.dtype(), bias.cast(result.dtype())?.reshape(&[outputs, 1, 1])?);
+                result = apply_raw(add::kernels().at(dtype), &mut [Owned(result), Owned(bias)])?;
+            }
+            return result.cast(x.dtype());
+        }
+
+        // The inputs, spread out among zeros, meet the mirrored kernel.
+        trace::read_size(op, weight, None);
+        let (zero, mut spread) = (Raw::zeros(Device::Cpu, x.kind(), &[])?, x.clone());
+        for axis in (0..2).filter(|&axis| stride[axis] > 1) {
+            let mut gaps = [(0, 0); 5];
+            gaps[axis + 3].1 = stride[axis] as i128 - 1;
+            spread =
+                spread.unsqueeze(axis as i128 + 3)?.pad(&gaps, &zero)?.flatten(axis as i128 + 2, axis as i128 + 3)?;
+        }
+        let margins = [0, 1].map(|axis| {
+            let margin = reach[axis] - padding[axis] as i128;
+            (margin, margin + extra[axis] as i128 + 1 - stride[axis] as i128)
+        });
+        // A margin may crop more than there was before the other was added.
+        for side in [i128::max, i128::min] {
+            let [down, across] = margins.map(|(before, after)| (side(before, 0), side(after, 0)));
+            spread = spread.pad(&[(0, 0), (0, 0), down, across], &zero).map_err(|error| error.within(op))?;
+        }
+        let grouped = weight.unflatten(0, &[groups as i128, (kernel[0] / groups) as i128])?;
+        let mirrored = grouped.transpose(1, 2)?.flatten(0, 1)?.flip(&[2, 3])?;
+        Convolution { stride: [1; 2], padding: [0; 2], ..self }.apply(axes, &spread, &mirrored, bias)
     }
 
     /// Checks the settings, and the weight's shape against them.
-    pub fn check(self, op: &str, axes: usize, weight: [usize; 4]) -> Result<()> {
-        for (name, sizes) in [("stride", &self.stride[..]), ("dilation", &self.dilation), ("kernel", &weight[2..])] {
-            if sizes.contains(&0) {
-                bail!(Value, "{op}: the {name} must be positive, but it is {:?}", &sizes[2 - axes..]);
-            }
-        }
+    pub fn check_transposed(self, op: &str, axes: usize, extra: [usize; 2], weight: [usize; 4]) -> Result<()> {
         if self.groups == 0 || !weight[0].is_multiple_of(self.groups) {
-            bail!(Shape, "{op}: {} output channels can't be split into {} groups", weight[0], self.groups);
+            bail!(Shape, "{op}: {} input channels can't be split into {} groups", weight[0], self.groups);
+        }
+        self.check(op, axes, weight)?;
+        if (0..2).any(|axis| extra[axis] >= self.stride[axis].max(self.dilation[axis])) {
+            bail!(
+                Value,
+                "{op}: the output padding, {:?}, must be less than the stride or the dilation",
+                &extra[2 - axes..]
+            );
         }
         Ok(())
     }
 
-    fn geometry(self, axes: usize, x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Geometry> {
-        let (op, Convolution { stride, padding, dilation, groups, of_halves }) = (name(axes), self);
-        let (Ok(input), Ok(weight)) = (<[usize; 4]>::try_from(x.shape()), <[usize; 4]>::try_from(weight.shape()))
-        else {
-            bail!(Shape, "{op}: input {:?} and weight {:?} must have four axes", x.shape(), weight.shape());
-        };
-        self.check(op, axes, weight)?;
-        let [shown_input, shown_weight] =
-            [input, weight].map(|shape| move || [&shape[..2], &shape[4 - axes..]].concat());
-        if weight[1].checked_mul(groups) != Some(input[1]) {
+    /// With this `[stride, padding, dilation]` along the depth of `[batch, channels, depth, height, width]`. Each
+    /// output plane is an image, whose channels are the planes that the kernel meets.
+    #[track_caller]
+    pub fn of_volumes(self, depth: [usize; 3], x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
+        const OP: &str = "conv3d";
+        let ([stride, padding, dilation], input, kernel) = (depth, x.shape(), weight.shape());
+        if kernel[1].checked_mul(self.groups) != Some(input[1]) {
+            let groups = self.groups;
             bail!(
                 Shape,
-                "{op}: an input of shape {:?} has {} channels, but a weight of {:?} with groups = {groups} takes {}",
-                shown_input(),
-                input[1],
-                shown_weight(),
-                weight[1] as u128 * groups as u128
+                "{OP}: an input of shape {input:?} does not have the channels of a weight of {kernel:?} with groups = {groups}"
             );
         }
-        if let Some(bias) = bias.filter(|bias| bias.shape() != &weight[..1]) {
+        let (paddings, dilations) =
+            ([padding, self.padding[0], self.padding[1]], [dilation, self.dilation[0], self.dilation[1]]);
+        let reach = [0, 1, 2].map(|axis| (kernel[2 + axis] as u128 - 1) * dilations[axis] as u128 + 1);
+        let padded = [0, 1, 2].map(|axis| input[2 + axis] as u128 + 2 * paddings[axis] as u128);
+        if (0..3).any(|axis| reach[axis] > padded[axis]) {
             bail!(
                 Shape,
-                "{op}: a weight of shape {:?} needs a bias of {:?}, not {:?}",
-                shown_weight(),
-                &weight[..1],
+                "{OP}: the kernel spans {reach:?}, but an input of shape {input:?} is only {padded:?} with padding"
+            );
+        }
+        if let Some(bias) = bias.filter(|bias| bias.shape() != &kernel[..1]) {
+            bail!(
+                Shape,
+                "{OP}: a weight of shape {kernel:?} needs a bias of {:?}, not {:?}",
+                &kernel[..1],
                 bias.shape()
             );
         }
-        let [padded, reach] = [
-            [0, 1].map(|axis| input[2 + axis] as u128 + 2 * padding[axis] as u128),
-            [0, 1].map(|axis| (weight[2 + axis] as u128 - 1) * dilation[axis] as u128 + 1),
-        ];
-        if (0..2).any(|axis| reach[axis] > padded[axis]) {
-            let (reach, padded) = (&reach[2 - axes..], &padded[2 - axes..]);
-            bail!(
-                Shape,
-                "{op}: the kernel spans {reach:?}, but an input of shape {:?} is only {padded:?} with padding",
-                shown_input()
-            );
+        Device::of([x, weight].into_iter().chain(bias).map(|raw| &raw.array)).map_err(|error| error.within(OP))?;
+        trace::read_size(OP, weight, Some(2));
+
+        let mut pads = [(0, 0); 5];
+        pads[2] = (padding as i128, padding as i128);
+        let zero = Raw::zeros(Device::Cpu, x.kind(), &[])?;
+        let x = if padding > 0 { x.pad(&pads, &zero).map_err(|error| error.within(OP))? } else { x.clone() };
+        let mut windows = x.unfold(2, reach[0] as usize, stride)?;
+        if dilation > 1 {
+            windows = windows.slice(OP, &Cut::Range { start: 0, end: None, step: dilation as i128 }.along(5))?;
         }
-        let sizes = [input[1].max(1) as u128, (weight[2] * weight[3]) as u128, padded[0], padded[1]];
-        if sizes.into_iter().fold(1, u128::saturating_mul) > isize::MAX as u128 {
-            bail!(Shape, "{op}: with a padding of {:?}, the element count overflows", &padding[2 - axes..]);
-        }
-        let [height, width] = [0, 1].map(|axis| (padded[axis] - reach[axis]) as usize / stride[axis] + 1);
-        Ok(Geometry {
-            input,
-            weight,
-            output: [input[0], weight[0], height, width],
-            stride,
-            padding,
-            dilation,
-            groups,
-            of_halves,
-        })
+        let planes = windows.permuted(OP, &[0, 2, 1, 5, 3, 4]);
+        let images = self.apply(2, &planes.flatten(2, 3)?.flatten(0, 1)?, &weight.flatten(1, 2)?, bias)?;
+        let volumes = if planes.trace.is_some() {
+            // `unflatten` infers only one size, and both may be free.
+            let first = planes.arange_along(0)?.typed::<i64>().unsqueeze(1) * planes.extent(1)?;
+            images.take(OP, 0, &(first + planes.arange_along(1)?.typed::<i64>()).raw)?
+        } else {
+            images.unflatten(0, &[planes.shape()[0] as i128, planes.shape()[1] as i128])?
+        };
+        volumes.transpose(1, 2)?.contiguous()
     }
-}
-
-#[track_caller]
-fn output(op: &'static str, geometry: Geometry, x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
-    let inputs: Vec<&Raw> = [x, weight].into_iter().chain(bias).collect();
-    let kernels = layers::conv(inputs.iter().map(|input| &input.array)).map_err(|error| error.within(op))?;
-    let result = (kernels.forward)(&geometry, &x.array, &weight.array, bias.map(|bias| &bias.array))
-        .map_err(|error| error.within(op))?;
-    let Geometry { stride, padding, dilation, groups, .. } = geometry;
-    let primitive = || Primitive::Layer(Layer::Conv { stride, padding, dilation, groups });
-    Ok(Op::new(op, &inputs).traced_as(primitive).finish(result, |save| {
-        // Each gradient reads only the other input.
-        let (x, weight) = (save.needs(1).then(|| save.tensor(x)), save.needs(0).then(|| save.tensor(weight)));
-        move |back: &Backward| {
-            let saved = |index: Option<usize>| back.saved(index.expect("it was saved for this gradient"));
-            back.each(|input| match input {
-                0 => input_gradient(geometry, saved(weight), back.grad()),
-                1 => weight_gradient(geometry, saved(x), back.grad()),
-                _ => Ok(composed!(back.grad(), bias_gradient(back.grad()))),
-            })
-        }
-    }))
-}
-
-fn bias_gradient<F: Float>(grad: &Raw) -> Raw {
-    typed::<F>(grad).sum([0, 2, 3]).raw
-}
-
-#[track_caller]
-fn input_gradient(geometry: Geometry, weight: &Raw, grad: &Raw) -> Result<Raw> {
-    let result = (layers::conv([&grad.array])?.input_gradient)(&geometry, &weight.array, &grad.array)?;
-    Ok(Op::new("conv_input_gradient", &[weight, grad]).finish(result, |save| {
-        let (weight, grad) = (save.tensor(weight), save.tensor(grad));
-        move |back: &Backward| {
-            back.each(|input| match input {
-                0 => weight_gradient(geometry, back.grad(), back.saved(grad)),
-                _ => output("conv2d", geometry, back.grad(), back.saved(weight), None),
-            })
-        }
-    }))
-}
-
-fn weight_gradient(geometry: Geometry, x: &Raw, grad: &Raw) -> Result<Raw> {
-    let result = (layers::conv([&grad.array])?.weight_gradient)(&geometry, &x.array, &grad.array)?;
-    Ok(Op::new("conv_weight_gradient", &[x, grad]).finish(result, |save| {
-        let (x, grad) = (save.tensor(x), save.tensor(grad));
-        move |back: &Backward| {
-            back.each(|input| match input {
-                0 => input_gradient(geometry, back.grad(), back.saved(grad)),
-                _ => output("conv2d", geometry, back.saved(x), back.grad(), None),
-            })
-        }
-    }))
 }

@@ -29,12 +29,7 @@ pub fn dropout<T: Float>(x: &Tensor<T>, p: f64, training: bool) -> Tensor<T> {
     if !training || p == 0.0 {
         return x.clone();
     }
-    let (kept, scale) = plan(p);
+    let (kept, scale) = Draw::dropout(p);
     let keep: Tensor<bool> = Raw::from(draw("dropout", kept, x.device(), x.raw.shape()).or_panic()).typed();
     scale_kept::run(x, keep, scale)
-}
-
-/// How the elements that stay are drawn, and what they are multiplied by.
-pub fn plan(p: f64) -> (Draw, f64) {
-    (Draw::AtLeast { threshold: (p * (1u64 << 32) as f64).round() as u32 }, if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 })
 }

@@ -1,6 +1,6 @@
 //! Resizing, one axis at a time. Positions are worked out in the compute dtype, as PyTorch does.
 
-use super::composed;
+use super::at_dtype;
 use super::resample::{Length, Span, each_axis};
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
@@ -105,7 +105,7 @@ impl Upsample {
         let mut result = x.widened()?;
         for (axis, length) in self.lengths(x.shape())?.into_iter().enumerate().rev() {
             result =
-                composed!(result, resized(self, &Span::new(OP, &result, axis + 2, length)?, length))?.unwrap_or(result);
+                at_dtype!(result, resized(self, &Span::new(OP, &result, axis + 2, length)?, length))?.unwrap_or(result);
         }
         result.cast(x.dtype())
     }

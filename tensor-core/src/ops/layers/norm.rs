@@ -132,12 +132,9 @@ pub(crate) fn layer(axes: usize, eps: f64, [x, weight, bias]: [&Raw; 3]) -> Resu
 #[track_caller]
 fn normalise(op: &'static str, x: &Raw, shape: &[usize], affine: &[Option<&Raw>], eps: f64) -> Result<Raw> {
     check(op, x, shape, affine)?;
-    // ONNX has a layer norm of its own, which takes three tensors of a compute dtype.
+    // ONNX has a layer norm of its own, which takes three tensors.
     let is_native = op == LAYER && affine.iter().flatten().chain([&x]).any(|raw| raw.trace.is_some());
-    let as_rows = |raw: &Raw| {
-        let raw = if is_native { raw.widened()? } else { raw.clone() };
-        if shape.len() == 1 { Ok(raw) } else { raw.flatten(-(shape.len() as i128), -1) }
-    };
+    let as_rows = |raw: &Raw| if shape.len() == 1 { Ok(raw.clone()) } else { raw.flatten(-(shape.len() as i128), -1) };
     let rows = as_rows(x)?;
     let mut args = smallvec::SmallVec::<[Argument; 4]>::from_iter([Argument::Borrowed(&rows)]);
     for (tensor, neutral) in affine.iter().zip([1, 0].map(Scalar::Integer)) {
@@ -153,5 +150,5 @@ fn normalise(op: &'static str, x: &Raw, shape: &[usize], affine: &[Option<&Raw>]
     let kernels = if op == LAYER { centred::kernels() } else { scaled::kernels() };
     let primitive = is_native.then_some(Primitive::Layer(Layer::LayerNorm { axes: 1, eps }));
     let result = apply_rows(kernels.at(rows.dtype()), &mut args, Guise { primitive, ..Guise::of(op) })?;
-    if shape.len() == 1 { result } else { result.reshape_as(x)? }.cast(x.dtype())
+    if shape.len() == 1 { Ok(result) } else { result.reshape_as(x) }
 }

@@ -1,10 +1,12 @@
 //! What resizing and adaptive pooling share: each output along an axis is a weighted sum of a few inputs.
 
-use crate::backend::{Device, iota, layers};
+use super::typed;
+use crate::backend::iota;
 use crate::dtype::Float;
 use crate::error::{Result, bail};
+use crate::ir::Layer;
 use crate::layout::Dims;
-use crate::tensor::{Backward, Op, Raw, Tensor, trace};
+use crate::tensor::{Raw, Tensor, trace};
 
 /// How long an axis is to become.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,7 +66,7 @@ impl Span {
     pub fn below(&self, end: &Tensor<i64>, times: usize) -> Result<Tensor<i64>> {
         if !self.is_free() {
             return Ok(Raw::from(iota(
-                Device::Cpu,
+                self.size.device(),
                 (end.item() as usize).min(self.size.item() as usize * times),
                 0,
                 1,
@@ -105,27 +107,17 @@ impl Span {
     #[track_caller]
     pub fn weighted<F: Float>(&self, positions: &Tensor<i64>, weights: &Tensor<F>) -> Result<Tensor<F>> {
         let Span { op, ref x, axis, .. } = *self;
-        if x.trace.is_none() && x.device() == Device::Cpu && x.array.numel() > 0 {
-            let taps = [&positions.clamp(0, &self.size - 1).raw, &weights.raw];
-            return Ok(mapped(op, x, axis, taps, None).map_err(|error| error.within(op))?.typed());
-        }
-        let weights = weights.try_to(x.device())?.before(x.rank() - axis - 1);
-        Ok((weights.ne(0).if_else(self.take::<F>(positions)?, 0) * weights).sum(axis + 1))
+        let (positions, weights) = (positions.clamp(0, &self.size - 1), weights.try_to(x.device())?);
+        Ok(Layer::Resample { axis }.apply_one(op, &[x, &positions.raw, &weights.raw])?.typed())
     }
 }
 
-/// The map by the CPU's kernel, or its transpose `back` to a length. Each is the other's gradient.
+/// The composed form of [`Layer::Resample`].
 #[track_caller]
-fn mapped(op: &'static str, x: &Raw, axis: usize, taps: [&Raw; 2], back: Option<usize>) -> Result<Raw> {
-    let (kernel, mut shape) = (layers::resample([&x.array])?.expect("it is on the CPU"), Dims::from_slice(x.shape()));
-    let size = std::mem::replace(&mut shape[axis], back.unwrap_or(taps[0].shape()[0]));
-    let result =
-        kernel([&x.array.around(axis..axis + 1)?, &taps[0].array, &taps[1].array], shape[axis], back.is_some())?;
-    Ok(Op::new(op, &[x]).finish(result.reshape(&shape)?, |save| {
-        taps.into_iter().for_each(|raw| _ = save.tensor(raw));
-        let reverse = back.is_none().then_some(size);
-        move |pass: &Backward| pass.each(|_| mapped(op, pass.grad(), axis, [pass.saved(0), pass.saved(1)], reverse))
-    }))
+pub(super) fn composed<F: Float>(op: &'static str, axis: usize, inputs: &[Raw]) -> Result<Raw> {
+    let taps = inputs[0].take(op, axis as i128, &inputs[1])?.typed::<F>();
+    let weights = typed::<F>(&inputs[2]).before(inputs[0].rank() - axis - 1);
+    Ok((weights.ne(0).if_else(taps, 0) * weights).sum(axis + 1).raw)
 }
 
 /// Whether a trace may meet another size along one of the last axes.

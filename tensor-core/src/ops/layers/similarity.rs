@@ -1,6 +1,5 @@
 //! Vectors of length 1, and the angle between two.
 
-use crate::backend::Device;
 use crate::dtype::{Float, ToScalar};
 use crate::error::OrPanic;
 use crate::layout::{Axis, Keep, axis_index};
@@ -16,7 +15,7 @@ tensor_core_macros::define_ops! {
 /// The vectors, their lengths, and those bounded below by `eps`. Where a length may be out of range, all three are scaled.
 #[track_caller]
 fn measured<F: Float>(x: Tensor<F>, p: f64, axis: usize, eps: f64) -> [Tensor<F>; 3] {
-    let plain = if x.raw.trace.is_none() && x.device() == Device::Cpu { Some(x.norm_p(p, Keep(axis))) } else { None };
+    let plain = if x.raw.is_known() { Some(x.norm_p(p, Keep(axis))) } else { None };
     match plain.filter(|length| stays(&length.raw, |length| (1e-30..1e30).contains(&length.max(eps))).or_panic()) {
         Some(length) => [x, length.clone(), length.clamp_min(eps)],
         None => {

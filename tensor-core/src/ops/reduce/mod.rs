@@ -7,7 +7,7 @@ mod methods;
 pub(super) mod range;
 mod ranks;
 mod running;
-mod samples;
+pub mod samples;
 mod scan;
 pub mod softmax;
 mod sort;

@@ -43,11 +43,6 @@ pub fn scale_for(size: Raw, least: f64) -> Result<Raw> {
     apply_raw(kernel, &mut [size.term(), least.max(smallest).term(), most.term(), half_range.term()])
 }
 
-/// The least and the greatest square that can be summed, inverted and differentiated in the compute dtype with no scale.
-pub fn safe_squares(dtype: DType) -> [f64; 2] {
-    if dtype.part() == DType::Float64 { [1e-180, 1e180] } else { [1e-22, 1e22] }
-}
-
 /// Whether every value of `x` is known to pass `test`, now and in any run of its trace.
 pub fn stays(x: &Raw, test: impl Fn(f64) -> bool) -> Result<bool> {
     Ok(x.trace.is_none() && known(&x.array, test)?)

@@ -3,11 +3,11 @@
 use super::Along;
 use super::fold::reduce;
 use super::range::SHRINK;
-use crate::backend::layers;
 use crate::dtype::{Differentiable, Element, Float, ToScalar};
-use crate::error::{OrPanic, Result};
-use crate::ir::Reducer;
-use crate::layout::{self, Axes, Keep};
+use crate::error::OrPanic;
+use crate::ir::{Layer, Reducer};
+use crate::layout::{Axes, Keep};
+use crate::ops::layers::typed;
 use crate::ops::working::{Working, WorkingFloat};
 use crate::tensor::{Raw, Tensor};
 
@@ -92,43 +92,27 @@ impl<T: Element> Tensor<T> {
     where
         T: Float,
     {
-        let (left, right, p) = (self.raw.shape(), other.raw.shape(), p.to_scalar().parts().0);
-        let points = match (left, right) {
-            ([a @ .., m, d], [b @ .., n, e]) if d == e && layout::broadcast([a, b].into_iter()).is_ok() => *m.max(n),
-            _ => panic!("cdist: needs shapes [.., m, d] and [.., n, d] that broadcast, not {left:?} and {right:?}"),
-        };
+        let p = p.to_scalar().parts().0;
+        let shape = Layer::Distances { p }.shapes("cdist", &[self.raw.shape(), other.raw.shape()]).or_panic().remove(0);
+        let points = shape[shape.len() - 2].max(shape[shape.len() - 1]);
         assert!(p >= 0.0, "cdist: p can't be negative, but it is {p}");
-        let (a, b) = (self.cast::<WorkingFloat<T>>(), other.cast::<WorkingFloat<T>>());
         if p == 2.0 && points > FEW_POINTS {
+            let (a, b) = (self.cast::<WorkingFloat<T>>(), other.cast::<WorkingFloat<T>>());
             let (products, others) = (a.matmul(b.transpose(-2, -1)), b.square().sum(-1).unsqueeze(-2));
             return from_products(&products, a.square().sum(Keep(-1)), others).cast();
         }
-        if p == 1.0
-            && let Some(distances) = manhattan(&a.raw, &b.raw).map_err(|error| error.within("cdist")).or_panic()
-        {
-            return distances.cast(T::DTYPE).or_panic().typed();
-        }
-        let (rows, others) = (a.unsqueeze(-2), b.unsqueeze(-3));
-        let block = (DIFFERENCES / b.raw.array.numel().max(1)).max(1);
-        if a.raw.trace.is_some() || left[left.len() - 2] <= block {
-            return (rows - others).norm_p(p, -1).cast();
-        }
-        let blocks: Vec<_> = rows.split(block, -3).into_iter().map(|rows| (rows - &others).norm_p(p, -1)).collect();
-        Tensor::cat(&blocks, -2).cast()
+        Layer::Distances { p }.apply_one("cdist", &[&self.raw, &other.raw]).or_panic().typed()
     }
 }
 
-/// By the CPU's kernel, if there is nothing to record.
-fn manhattan(a: &Raw, b: &Raw) -> Result<Option<Raw>> {
-    let is_data = |x: &&Raw| x.origin.is_none() && x.trace.is_none() && x.array.numel() > 0;
-    let Some(kernel) = layers::manhattan([&a.array, &b.array])?.filter(|_| [a, b].iter().all(is_data)) else {
-        return Ok(None);
-    };
-    let batch = layout::broadcast([a, b].into_iter().map(|x| &x.shape()[..x.rank() - 2]))?;
-    let [points, others] = [a.clone(), b.transpose(-2, -1)?].map(|x| {
-        let matrix = &x.shape()[x.rank() - 2..];
-        x.array.broadcast_to(&[&batch, matrix].concat())?.reshape(&[&[batch.iter().product()], matrix].concat())
-    });
-    let distances = kernel(&points?, &others?)?;
-    Ok(Some(distances.reshape(&[&batch, &distances.shape()[1..]].concat())?.into()))
+/// The composed form of [`Layer::Distances`].
+#[track_caller]
+pub fn distances<F: Float>(p: f64, inputs: &[Raw]) -> Raw {
+    let (rows, others) = (typed::<F>(&inputs[0]).unsqueeze(-2), typed::<F>(&inputs[1]).unsqueeze(-3));
+    let block = (DIFFERENCES / others.raw.array.numel().max(1)).max(1);
+    if rows.raw.trace.is_some() || rows.raw.shape()[rows.rank() - 3] <= block {
+        return (rows - others).norm_p(p, -1).raw;
+    }
+    let blocks: Vec<_> = rows.split(block, -3).into_iter().map(|rows| (rows - &others).norm_p(p, -1)).collect();
+    Tensor::cat(&blocks, -2).raw
 }

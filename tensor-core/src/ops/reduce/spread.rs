@@ -3,9 +3,10 @@
 use super::Along;
 use super::compose::{bare, masked, op};
 use super::fold::reduce;
-use super::range::{self, safe_squares, scale_for};
+use super::range::{self, scale_for};
 use crate::backend::{Array, Device, known, squared_deviations};
 use crate::dtype::DType;
+use crate::dtype::safe_squares;
 use crate::error::Result;
 use crate::ir::Reducer::{self, Deviation, Max, Mean, Min, Norm, Sum, Variance};
 use crate::tensor::Raw;

@@ -19,8 +19,8 @@ pub struct Kernels {
     pub forward: fn(f64, [&Array; 3]) -> Result<[Array; 4]>,
     /// The gradients of those three, from `eps`, the input, the weight, the three statistics and the result's gradient.
     pub backward: fn(f64, [&Array; 6]) -> Result<[Array; 3]>,
-    /// `(x - mean) * scale + bias`, from those four. The last three broadcast to the channels.
-    pub given: fn([&Array; 4]) -> Result<Array>,
+    /// The result, from `eps`, the input, the mean, the variance, the weight and the bias.
+    pub given: fn(f64, [&Array; 5]) -> Result<Array>,
 }
 
 pub static KERNELS: Table<Kernels> = table!(Float, |T| Kernels {
@@ -130,10 +130,13 @@ fn backward<F: Lane>(eps: f64, [x, weight, mean, rest, variance, grad]: [&Array;
     Ok([dx, dweight, dbias])
 }
 
-fn given<F: Lane>([x, others @ ..]: [&Array; 4]) -> Result<Array> {
+fn given<F: Lane>(eps: f64, [x, mean, variance, weight, bias]: [&Array; 5]) -> Result<Array> {
     let (x, channels, out) = (x.contiguous()?, x.shape()[1], Fresh::<F>::new(x.shape())?);
-    let [mean, scale, bias] = others.map(|other| other.broadcast_to(&[channels])?.contiguous());
-    let (others, planes) = ([mean?, scale?, bias?], x.shape()[0] * channels);
+    let (mut scale, variance) = (weight.copied()?, variance.contiguous()?);
+    for (scale, &variance) in scale.data_mut::<F>().expect("the array is new").iter_mut().zip(variance.data::<F>()) {
+        *scale = F::of(1.0) / F::of((variance + F::of(eps)).into().sqrt()) * *scale;
+    }
+    let (others, planes) = ([mean.contiguous()?, scale, bias.contiguous()?], x.shape()[0] * channels);
     threads::for_ranges(planes, GRAIN.div_ceil(x.numel() / planes), &|part| {
         scale_planes(x.data(), part, x.numel() / planes, others.each_ref().map(Array::data), &out);
     });

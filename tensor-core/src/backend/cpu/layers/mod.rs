@@ -1,21 +1,24 @@
 //! The fused loops of normalisation, attention, convolution, pooling and recurrent layers.
 //!
-//! They compute in f32 or f64: the layers cast half types on the way in and out. They trust the shapes that
-//! the layers have checked for their results, and slice bounds for their safety.
+//! They compute in f32 or f64: the seam casts half types on the way in and out. They trust the shapes that
+//! the layers' rules have checked for their results, and slice bounds for their safety.
 
-pub mod attention;
-pub mod batch_norm;
-pub mod conv;
-pub mod distances;
-pub mod group_norm;
-pub mod narrow_keys;
+mod attention;
+mod batch_norm;
+mod conv;
+mod distances;
+mod group_norm;
+mod implementations;
+mod narrow_keys;
 mod panels;
-pub mod pool;
-pub mod recurrent;
-pub mod resample;
+mod pool;
+mod recurrent;
+mod resample;
 mod rows;
 mod simd;
 mod stage;
+
+pub use implementations::implementations;
 
 use super::matmul;
 use super::threads::Shared;

@@ -6,6 +6,9 @@ use crate::backend::cpu::threads;
 use crate::error::Result;
 use crate::layout::{Dims, Layout};
 
+/// With more queries than this, widening all keys at once costs little beside the products.
+pub const FEW_QUERIES: usize = 128;
+
 /// Each head is widened just before it is read, so the wide copy stays in the processor's cache.
 pub fn attend(job: &Attention) -> Result<Array> {
     let (shape, dtype) = (job.query.shape(), job.query.dtype());

@@ -11,33 +11,20 @@ use crate::backend::cpu::threads::Shared;
 use crate::backend::{Array, filled};
 use crate::dtype::{Element, Table, kind, table};
 use crate::error::Result;
-use crate::ir::Window;
+use crate::ir::{NOWHERE, PoolGeometry as Geometry, Window};
 use std::hint::select_unpredictable;
 use std::mem::MaybeUninit;
-
-/// The place of the maximum of a window that holds only padding. Planes have fewer elements than this.
-pub const NOWHERE: u32 = u32::MAX;
 
 /// The windows whose sums are taken side by side, the most taps that they have, and about the elements of a staged band.
 const STEP: usize = 64;
 const MOST_TAPS: usize = 64;
 const STAGED: usize = 4096;
 
-/// The shapes of a pooling, which agree with each other. No plane is empty.
-#[derive(Clone, Copy)]
-pub struct Geometry {
-    pub window: Window,
-    pub input: [usize; 4],
-    pub output: [usize; 4],
-}
-
 pub struct Kernels {
     /// The maxima, and their places in their planes as u32. Those may be empty unless the flag asks for them.
     pub max: fn(&Geometry, &Array, bool) -> Result<[Array; 2]>,
     /// Adds each element of an output to its place.
     pub scatter: fn(&Geometry, &Array, &Array) -> Result<Array>,
-    /// The transpose of `scatter`.
-    pub gather: fn(&Geometry, &Array, &Array) -> Result<Array>,
     /// The flag says whether padding counts in the divisor.
     pub average: fn(&Geometry, &Array, bool) -> Result<Array>,
     /// The transpose of `average`.
@@ -47,7 +34,6 @@ pub struct Kernels {
 pub static KERNELS: Table<Kernels> = table!(Float, |T| Kernels {
     max: max::<<T as Element>::Compute>,
     scatter: scatter::<<T as Element>::Compute>,
-    gather: gather::<<T as Element>::Compute>,
     average: average::<<T as Element>::Compute>,
     spread: spread::<<T as Element>::Compute>
 });
@@ -264,15 +250,6 @@ fn scatter<F: Lane>(geometry: &Geometry, grad: &Array, places: &Array) -> Result
             if let Some(dx) = dx.get_mut(place as usize) {
                 *dx = *dx + grad;
             }
-        }
-    })
-}
-
-fn gather<F: Lane>(geometry: &Geometry, x: &Array, places: &Array) -> Result<Array> {
-    by_plane::<F>(x, geometry.output, &|plane, x, out| {
-        let places = &places.data::<u32>()[plane * out.len()..];
-        for (out, &place) in out.iter_mut().zip(places) {
-            *out = x.get(place as usize).copied().unwrap_or(F::ZERO);
         }
     })
 }

@@ -128,14 +128,6 @@ KERNEL(GLOBAL $T* out, IN($T, values), IN(u32, places), WINDOWS) {
     }
 }
 
-//# from_maxima
-KERNEL(GLOBAL $T* out, IN($T, image), IN(u32, places), WINDOWS) {
-    EACH(job, count) {
-        ix place = AT(places, job);
-        out[job] = place < height * width ? AT(image, job / columns / rows * height * width + place) : 0;
-    }
-}
-
 //# average_pool
 KERNEL(GLOBAL $T* out, IN($T, image), WINDOWS, ix count_padding) {
     EACH(job, count) {

@@ -16,25 +16,12 @@ use crate::backend::Array;
 use crate::backend::cpu::threads;
 use crate::dtype::{DType, Element, Table, table};
 use crate::error::Result;
+use crate::ir::ConvGeometry as Geometry;
 
 /// The most filters of a group that takes the direct loops.
 const FEW_FILTERS: usize = 4;
 /// The least multiplications that are worth handing to a thread.
 const GRAIN: usize = 64 << 10;
-
-/// The shapes of a convolution, which agree with each other.
-#[derive(Clone, Copy)]
-pub struct Geometry {
-    pub input: [usize; 4],
-    pub weight: [usize; 4],
-    pub output: [usize; 4],
-    pub stride: [usize; 2],
-    pub padding: [usize; 2],
-    pub dilation: [usize; 2],
-    pub groups: usize,
-    /// Whether the operands were widened from a half type.
-    pub of_halves: bool,
-}
 
 pub struct Kernels {
     /// From the input, the weight and the bias.

@@ -1,32 +1,41 @@
-//! Attention with recorded ops: for traces, a learned bias and higher derivatives.
+//! The composed form of attention.
 //!
 //! A hidden key has a weight of zero, which does not stop a NaN or an infinity in a matrix product. So those are taken
 //! out of the products, and put back where they are seen.
 
-use super::attention::{OP, Weighting};
-use super::{composed, typed};
-use crate::backend::Device;
+use super::OP;
+use crate::backend::{Draw, Philox};
 use crate::dtype::Float;
+use crate::error::Result;
+use crate::ir::Attention;
 use crate::layout::Keep;
-use crate::tensor::{Backward, Op, Raw, Tensor, is_grad_enabled};
+use crate::ops::layers::{at_dtype, typed};
+use crate::tensor::{Backward, Op, Raw, Tensor, is_grad_enabled, trace};
 
+/// Dropout draws from `random`.
 #[track_caller]
-pub fn recorded<F: Float>(inputs: [&Raw; 3], weighting: &Weighting) -> Raw {
-    let ([query, key, value], bias) = (inputs.map(typed::<F>), weighting.bias.as_ref().map(typed::<F>));
-    let traced = inputs.into_iter().chain(&weighting.bias).any(|input| input.trace.is_some());
+pub fn composed<F: Float>(settings: Attention, inputs: &[Raw], random: Option<Philox>) -> Result<Raw> {
+    let shapes = [0, 1, 2].map(|i| inputs[i].shape());
+    let (query, bias) = (typed::<F>(&inputs[0]), inputs.get(3).map(typed::<F>));
+    let (key, value) = match Attention::grouped_heads(shapes) {
+        Some([(2..), sharing]) => {
+            (inputs[1].repeat_interleave(sharing, -3)?.typed::<F>(), inputs[2].repeat_interleave(sharing, -3)?.typed())
+        }
+        _ => (typed(&inputs[1]), typed(&inputs[2])),
+    };
+    let traced = inputs.iter().any(|input| input.trace.is_some());
     let keys = key.raw.shape()[key.rank() - 2];
     let mut hidden = bias.as_ref().map(|bias| bias.eq(f64::NEG_INFINITY));
-    if let Some(past) = weighting.causal.filter(|past| traced || past + 1 < keys) {
+    if let Some(past) = settings.causal.filter(|past| traced || past + 1 < keys) {
         let later = key.arange_along(-2).gt(query.arange_along(-2).unsqueeze(-1) + past);
         hidden = Some(if let Some(hidden) = hidden { hidden | later } else { later });
     }
-    // A device would have to be waited for, and a program meets other values.
-    let unknown = traced || query.device() != Device::Cpu;
+    let unknown = !inputs.iter().all(Raw::is_known);
     let careful = hidden.is_some() && (unknown || !(is_finite(&query) && is_finite(&key) && is_finite(&value)));
 
     let guarded = careful && !traced && is_grad_enabled();
     let product = if guarded { guarded_scores(&query, &key) } else { query.matmul(key.transpose(-2, -1)) };
-    let scaled = product * weighting.scale;
+    let scaled = product * settings.scale;
     let mut scores = if let Some(bias) = &bias { scaled + bias } else { scaled };
     if let Some(hidden) = &hidden {
         scores = scores.masked_fill(hidden, f64::NEG_INFINITY);
@@ -37,13 +46,15 @@ pub fn recorded<F: Float>(inputs: [&Raw; 3], weighting: &Weighting) -> Raw {
     } else {
         scores.softmax(-1)
     };
-    if let Some(keep) = &weighting.keep {
-        weights *= typed::<F>(keep);
+    if let Some(from) = random {
+        let (draw, boost) = Draw::dropout(settings.dropout);
+        let kept = draw.whole(query.device(), from, &Attention::scores(OP, shapes, None)?)?;
+        weights = weights * (Raw::from(kept).cast(F::DTYPE)?.typed::<F>() * boost);
     }
-    match hidden.filter(|_| careful) {
-        Some(hidden) => mix_seen(&weights, &value, hidden, traced && weighting.causal.is_some()).raw,
+    Ok(match hidden.filter(|_| careful) {
+        Some(hidden) => mix_seen(&weights, &value, hidden).raw,
         None => weights.matmul(&value).raw,
-    }
+    })
 }
 
 #[track_caller]
@@ -68,24 +79,19 @@ fn guarded_scores<F: Float>(query: &Tensor<F>, key: &Tensor<F>) -> Tensor<F> {
     let scores = Op::new(OP, &[&query.raw, &key.raw]).finish(scores, |save| {
         save.tensor(&query.raw);
         save.tensor(&key.raw);
-        |back: &Backward| back.each(|i| composed!(back.grad(), gradient(back, i)).sum_to(back.saved(i).shape()))
+        |back: &Backward| back.each(|i| at_dtype!(back.grad(), gradient(back, i)).sum_to(back.saved(i).shape()))
     });
     scores.typed()
 }
 
-/// `weights · value`, without the pairs that are `hidden`. With `more_queries`, another run may have several.
+/// `weights · value`, without the pairs that are `hidden`.
 #[track_caller]
-fn mix_seen<F: Float>(
-    weights: &Tensor<F>,
-    value: &Tensor<F>,
-    mut hidden: Tensor<bool>,
-    more_queries: bool,
-) -> Tensor<F> {
+fn mix_seen<F: Float>(weights: &Tensor<F>, value: &Tensor<F>, mut hidden: Tensor<bool>) -> Tensor<F> {
     while hidden.rank() < 2 {
         hidden = hidden.unsqueeze(0);
     }
     let value = value.masked_fill(&hidden.all(-2).unsqueeze(-1), 0);
-    if hidden.raw.shape()[hidden.rank() - 2] == 1 && !more_queries {
+    if hidden.raw.shape()[hidden.rank() - 2] == 1 && !trace::is_free(&hidden.raw, hidden.rank() - 2) {
         return weights.matmul(&value);
     }
     // The comparison stretches a mask that has one flag for all keys.

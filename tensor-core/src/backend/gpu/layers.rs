@@ -1,0 +1,19 @@
+//! A GPU's implementations of each layer, the best first.
+
+use super::{attention, conv, pool};
+use crate::backend::layers::Implementation;
+use crate::backend::quantized;
+use crate::ir::Layer;
+
+pub fn implementations(layer: &Layer) -> &'static [Implementation] {
+    needs_driver!();
+    match layer {
+        Layer::Conv(_) => &[conv::IM2COL],
+        Layer::MaxPool(_) => &[pool::MAX],
+        Layer::AvgPool { .. } => &[pool::AVERAGE],
+        Layer::Attention(_) => &[attention::BLOCKED],
+        Layer::QuantizedLinear(_) => &[quantized::LINEAR],
+        Layer::BatchNorm { .. } | Layer::GroupNorm { .. } => &[],
+        Layer::LayerNorm { .. } | Layer::Recurrent(_) | Layer::Resample { .. } | Layer::Distances { .. } => &[],
+    }
+}

@@ -1,0 +1,138 @@
+//! The layers that a back end may have kernels for. Each is one record, with its shape rule.
+//!
+//! The first input is a float tensor, and gives the first result its dtype.
+
+mod attention;
+mod conv;
+mod norm;
+mod pool;
+mod recurrent;
+
+pub use attention::Attention;
+pub use conv::{ConvGeometry, Convolution};
+pub use norm::Norm;
+pub use pool::{NOWHERE, PoolGeometry, Window};
+pub use recurrent::{Cell, Recurrent};
+
+use crate::dtype::{DType, Quantization};
+use crate::error::{Result, bail};
+use crate::layout::{self, Dims};
+use smallvec::{SmallVec, smallvec};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(clippy::enum_variant_names, reason = "`LayerNorm` is that layer's name")]
+pub enum Layer {
+    /// Takes the input, the weight and the bias, and normalises this many trailing axes. It runs as a formula.
+    LayerNorm {
+        axes: usize,
+        eps: f64,
+    },
+    /// Takes a batch of images, the weight and perhaps a bias.
+    Conv(Convolution),
+    /// Takes a batch of images.
+    MaxPool(Window),
+    /// Takes a batch of images.
+    AvgPool {
+        window: Window,
+        count_padding: bool,
+    },
+    Recurrent(Recurrent),
+    Attention(Attention),
+    /// If they are `given`, its last inputs are the mean and the variance of each channel. If not, it uses the batch's,
+    /// and gives them as two more results: in the compute dtype, biased, and without a gradient.
+    BatchNorm {
+        norm: Norm,
+        given: bool,
+    },
+    /// Without `groups`, each channel is one.
+    GroupNorm {
+        norm: Norm,
+        groups: Option<usize>,
+    },
+    /// Takes `[.., inputs]`, and the blocks of a weight of `[outputs, inputs]`.
+    QuantizedLinear(Quantization),
+    /// Makes each position along an axis a weighted sum of a few others. After the input it takes their positions, as
+    /// i64, and their weights, each `[outputs, taps]`. A position whose weight is zero is not read.
+    Resample {
+        axis: usize,
+    },
+    /// The `p`-norms of the differences between the points of `[.., m, d]` and of `[.., n, d]`.
+    Distances {
+        p: f64,
+    },
+}
+
+/// One for each result.
+pub type Shapes = SmallVec<[Dims; 1]>;
+
+impl Layer {
+    /// The shapes of the results. It checks every setting and shape, since a saved program may come from a damaged
+    /// file, and calls the layer `op` in its errors.
+    pub fn shapes(&self, op: &str, inputs: &[&[usize]]) -> Result<Shapes> {
+        let one = |shape: &[usize]| Ok(smallvec![Dims::from_slice(shape)]);
+        match (*self, inputs) {
+            (Layer::LayerNorm { .. }, &[x, _, _]) => one(x),
+            (Layer::Conv(convolution), &[x, weight, ref bias @ ..]) if bias.len() < 2 => {
+                one(&convolution.geometry(op, x, weight, bias.first().copied())?.output)
+            }
+            (Layer::MaxPool(window) | Layer::AvgPool { window, .. }, &[x]) => one(&window.geometry(op, x)?.output),
+            (Layer::Recurrent(layer), _) if inputs.len() == layer.inputs() => layer.shapes(op, inputs),
+            (Layer::Attention(_), &[query, key, value, ref bias @ ..]) if bias.len() < 2 => {
+                let mut shape = Attention::scores(op, [query, key, value], bias.first().copied())?;
+                *shape.last_mut().expect("they are matrices") = value[value.len() - 1];
+                one(&shape)
+            }
+            (Layer::BatchNorm { norm, given }, _) if inputs.len() == norm.inputs() + 2 * usize::from(given) => {
+                norm.of_batch(op, inputs)
+            }
+            (Layer::GroupNorm { norm, groups }, _) if inputs.len() == norm.inputs() => {
+                norm.of_groups(op, groups, inputs)
+            }
+            (Layer::QuantizedLinear(kind), &[x, &[outputs, blocks, size]]) if size == kind.block_size() => {
+                let weight @ [_, k] = [outputs, blocks * kind.block_len()];
+                match x.split_last() {
+                    Some((&inputs, batch)) if inputs == k => one(&[batch, &[outputs]].concat()),
+                    _ => {
+                        bail!(Shape, "{op}: a weight of shape {weight:?} needs an input of shape [.., {k}], not {x:?}")
+                    }
+                }
+            }
+            (Layer::Resample { axis }, &[x, taps @ &[outputs, _], weights]) if axis < x.len() && taps == weights => {
+                one(&[&x[..axis], &[outputs], &x[axis + 1..]].concat())
+            }
+            (Layer::Distances { .. }, &[left, right]) => match (left, right) {
+                ([a @ .., m, d], [b @ .., n, e]) if d == e && layout::broadcast([a, b].into_iter()).is_ok() => {
+                    one(&[&layout::broadcast([a, b].into_iter())?[..], &[*m, *n]].concat())
+                }
+                _ => bail!(
+                    Shape,
+                    "{op}: needs shapes [.., m, d] and [.., n, d] that broadcast, not {left:?} and {right:?}"
+                ),
+            },
+            _ => bail!(Value, "{op}: {self:?} can't take inputs of shapes {inputs:?}"),
+        }
+    }
+
+    /// Whether this input may have this dtype, where the first input has `first`.
+    pub fn takes(&self, input: usize, dtype: DType, first: DType) -> bool {
+        let is_float = dtype.is_float() && !dtype.is_float8();
+        match *self {
+            Layer::Recurrent(layer) if input == layer.states().end => dtype == DType::Int64,
+            Layer::Resample { .. } if input == 1 => dtype == DType::Int64,
+            Layer::QuantizedLinear(_) if input == 1 => dtype == DType::UInt8,
+            // A cache may hold its keys and values in another width than the queries have.
+            Layer::Attention(_) => is_float,
+            _ => is_float && dtype == first,
+        }
+    }
+
+    /// The dtype of a result, where the first input has `first`.
+    pub fn result_dtype(&self, result: usize, first: DType) -> DType {
+        if result > 0 && matches!(self, Layer::BatchNorm { .. }) { first.compute() } else { first }
+    }
+}
+
+/// The axes of an image that are the user's. A 1-d layer runs on images of one row, and its errors leave that axis out.
+fn user_axes(op: &str) -> usize {
+    if op.ends_with("1d") { 1 } else { 2 }
+}
