@@ -209,7 +209,8 @@ impl fmt::Debug for Engine {
 fn check_clones(group: &Tied, leaf: &Edge, slot: Option<&Slot>) -> Result<()> {
     let steps = &leaf.node.steps;
     steps.check_kept()?;
-    if leaf.version() == 0 && !steps.is_trained() && slot.is_some_and(|slot| slot.leaf == Some(leaf.identity())) {
+    let has_stepped = slot.is_some_and(|slot| slot.steps > 0 && slot.leaf == Some(leaf.identity()));
+    if has_stepped && leaf.version() == 0 && !steps.is_trained() {
         return Err(stepped_apart("this optimizer has stepped a clone of it before, which no forward pass has used"));
     }
     // Tied fields that were stepped apart may have the same values all the same.
