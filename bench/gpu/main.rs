@@ -28,6 +28,9 @@ struct Options {
     /// Counts launches, memory and bytes instead, and fails past a budget. That works under scripts/dry_run.sh.
     #[arg(long)]
     budgets: bool,
+    /// Prints each op's share of a call instead, with its kernels.
+    #[arg(long, conflicts_with = "budgets")]
+    profile: bool,
 }
 
 /// A column of `targets.csv`, unless the case has no entry there.
@@ -70,6 +73,13 @@ fn count(name: &str, case: &mut Case) -> Result<bool> {
     Ok(is_within)
 }
 
+fn profile(name: &str, case: &mut Case) -> Result<bool> {
+    case.run(2)?;
+    let (outcome, profile) = tensor_core::profile(|| case.run(1));
+    println!("{name}\n{profile:#}\n");
+    Ok(outcome.map(|_| true)?)
+}
+
 fn run(options: &Options) -> Result<()> {
     let cases = || models::CASES.iter().chain(ops::CASES);
     if let Some(part) = options.parts.iter().find(|part| !cases().any(|(name, _)| name.contains(*part))) {
@@ -81,7 +91,12 @@ fn run(options: &Options) -> Result<()> {
         println!("| Case | Launches | Budget | Peak MiB | Budget | MiB moved | Least | Ratio |");
         println!("|---|{}", "--:|".repeat(7));
     }
-    let (measure, mut failed) = (if options.budgets { count } else { time }, Vec::new());
+    let measure = match options {
+        Options { budgets: true, .. } => count,
+        Options { profile: true, .. } => profile,
+        _ => time,
+    };
+    let mut failed = Vec::new();
     for &(name, build) in cases().filter(|(name, _)| is_wanted(name)) {
         // One case that panics leaves the others their figures.
         match catch_unwind(AssertUnwindSafe(|| options.device.scope(|| measure(name, &mut build())))) {

@@ -28,6 +28,7 @@
 //! | Run quantized weights | [`Quantized`] |
 //! | Save a model as a static graph | [`jit`] |
 //! | Run on a GPU | [`Device`] |
+//! | See where the time goes | [`profile`] |
 //! | Set threads and vector instructions | [`cpu`] |
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -59,6 +60,7 @@ mod tensor;
 pub mod __private;
 
 pub use autograd::no_grad;
+pub use backend::profile::{Profile, ProfileKernel, ProfileRow, profile};
 pub use backend::{Device, Stats};
 pub use dtype::{
     Bitwise, DType, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Quantization, Real,

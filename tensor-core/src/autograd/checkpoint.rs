@@ -3,7 +3,7 @@
 use super::bundle::{Tensors, pack, unpack};
 use super::replay::Run;
 use super::{GradInputs, engine};
-use crate::backend::{Array, Device};
+use crate::backend::{Array, Device, profile};
 use crate::dtype::kind;
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Dims;
@@ -96,6 +96,7 @@ fn record(inputs: &[&Raw], results: &mut [Raw], first: Setting, state: Vec<Array
         let places = places.clone();
         move |back: &Backward| {
             const DIFFERS: &str = "its function did not compute the same when it ran again";
+            profile::end_op();
             let age = Edge::leaf().identity();
             let mut results = Vec::new();
             Run::Second(state.clone().into_iter()).scope(&mut || {

@@ -1,7 +1,7 @@
 //! Walks a graph from its youngest node to its oldest, without recursion.
 
 use super::sum::{Sum, add_whole};
-use crate::backend::{Array, Device};
+use crate::backend::{Array, Device, profile};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::sort::order_by;
 use crate::tensor::graph::{Hook, Node, Saved, State};
@@ -84,13 +84,14 @@ impl Frontier {
         for sum in &mut sums {
             gradients.push(sum.take().map(Sum::rounded).transpose().map_err(blame)?);
         }
+        let span = profile::backward(node.name);
         let (mut parts, edit) = derive(&node, &gradients, &needs, free).map_err(blame)?;
         if let (Some(edit), [Some(edge), ..], true) = (edit, &node.inputs[..], needs[0]) {
             let gradient = gradients[0].take().expect("a node runs only once a gradient has reached it");
             let sum = self.sum_of(edge);
             *sum = Some(Sum::edited(sum.take(), edit, gradient).map_err(blame)?);
         }
-        drop(gradients);
+        drop((gradients, span));
         for (input, ((edge, part), needed)) in node.inputs.iter().zip(&mut parts).zip(&needs).enumerate() {
             if let (Some(edge), Some(part), true) = (edge, part.take(), needed) {
                 let device = node.devices.get(input).copied().unwrap_or_default();
@@ -176,6 +177,7 @@ pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
 /// Adds all the gradients to those that their tensors keep, or none. They come youngest first, which is also the order
 /// in which every pass takes the locks.
 fn keep(edges: &[Edge], gradients: Vec<Array>) -> Result<()> {
+    let _op = profile::op("accumulate_gradient");
     let (mut states, mut updates) = (Vec::<MutexGuard<State>>::new(), Vec::new());
     for (i, (edge, gradient)) in edges.iter().zip(gradients).enumerate() {
         if i == 0 || !Arc::ptr_eq(&edges[i - 1].node, &edge.node) {

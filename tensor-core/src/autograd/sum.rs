@@ -3,6 +3,7 @@
 //! Nothing is widened while that would change no bit: for one gradient, for slices that don't overlap, and for two
 //! gradients, whose sum in their own dtype is rounded once too.
 
+use crate::backend::profile;
 use crate::dtype::{DType, Float, Scalar};
 use crate::error::Result;
 use crate::layout::{Dims, Layout};
@@ -48,6 +49,7 @@ impl Sum {
     }
 
     pub fn add(self, part: Raw) -> Result<Sum> {
+        let _op = profile::op("accumulate_gradient");
         let dtype = part.dtype();
         Ok(match self.half.map(|half| *half) {
             _ if !part.kind().is_narrow => Sum::new(self.total.accumulate(part)?),
@@ -110,6 +112,7 @@ pub(super) fn add_whole(a: Raw, b: Raw) -> Result<Raw> {
 }
 
 fn of_halves(a: Raw, b: Raw, c: Option<Raw>) -> Result<Raw> {
+    let _op = profile::op("accumulate_gradient");
     let device = c.as_ref().unwrap_or(&b).device();
     let term = |part: Raw| computable(part.to(device)?).map(Owned);
     let mut terms = [term(a)?, term(b)?, c.map_or(Ok(Number(Scalar::Float(-0.0))), term)?];

@@ -11,6 +11,7 @@ mod device;
 mod gpu;
 mod kernel;
 pub mod layers;
+pub mod profile;
 pub mod quantized;
 mod random;
 mod routine;

@@ -3,7 +3,7 @@
 //! A cut is one node with many results, so its backward pass is a single join.
 
 use super::view::new_axis_index;
-use crate::backend::{Array, Device};
+use crate::backend::{Array, Device, profile};
 use crate::dtype::Element;
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive, View};
@@ -108,6 +108,7 @@ impl Raw {
     /// The parts must have one dtype.
     #[track_caller]
     pub(crate) fn cat(op: &'static str, parts: &[&Raw], axis: i128) -> Result<Raw> {
+        let _op = profile::op(op);
         let Some(model) = parts.iter().find(|part| part.shape() != [0]).or(parts.first()) else {
             bail!(Shape, "{op}: needs at least one tensor");
         };
@@ -155,6 +156,7 @@ impl Raw {
     /// The parts must have one dtype.
     #[track_caller]
     pub(crate) fn stack(parts: &[&Raw], axis: i128) -> Result<Raw> {
+        let _op = profile::op("stack");
         let Some(first) = parts.first().map(|part| part.shape()) else {
             bail!(Shape, "stack: needs at least one tensor")
         };

@@ -1,7 +1,7 @@
 //! Gradient clipping.
 
 use super::wide;
-use crate::backend::{Array, Kernel, sum_of_squares};
+use crate::backend::{Array, Kernel, profile, sum_of_squares};
 use crate::dtype::{DType, Scalar, Table};
 use crate::error::{OrPanic, Result};
 use crate::nn::{Module, visit};
@@ -19,6 +19,7 @@ use crate::tensor::{Edge, Raw};
 #[doc(alias = "clip_grad_norm_", alias = "ClipGradByGlobalNorm")]
 #[track_caller]
 pub fn clip_grad_norm(module: &(impl Module + ?Sized), max_norm: f64) -> f64 {
+    let _op = profile::op("clip_grad_norm");
     assert!(max_norm >= 0.0, "clip_grad_norm: the limit must not be negative, but it is {max_norm}");
     by_norm(&leaves(visit::tensors(module)), max_norm).map_err(|error| error.within("clip_grad_norm")).or_panic()
 }
@@ -30,6 +31,7 @@ pub fn clip_grad_norm(module: &(impl Module + ?Sized), max_norm: f64) -> f64 {
 #[doc(alias = "clip_grad_value_")]
 #[track_caller]
 pub fn clip_grad_value(module: &(impl Module + ?Sized), limit: f64) {
+    let _op = profile::op("clip_grad_value");
     assert!(limit >= 0.0, "clip_grad_value: the limit must not be negative, but it is {limit}");
     change(&leaves(visit::tensors(module)), clamp::kernels(), &[-limit, limit])
         .map_err(|error| error.within("clip_grad_value"))

@@ -6,11 +6,13 @@
 use super::disk::Entry;
 use super::driver::{Argument, Grid, Handle};
 use super::{Gpu, Memory, faults, lock, text};
+use crate::backend::profile::{self, stored_bytes};
 use crate::backend::{Array, Site};
 use crate::dtype::DType;
 use crate::error::{Result, bail};
 use smallvec::SmallVec;
 use std::collections::HashMap;
+use std::fmt::{self, Display};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
@@ -55,6 +57,15 @@ impl Written {
     }
 }
 
+/// Its name in a profiler.
+impl Display for Written {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let join = if self.join == self.variant { "" } else { self.join };
+        f.write_str(self.name)?;
+        [self.variant, join].iter().filter(|part| !part.is_empty()).try_for_each(|part| write!(f, "_{part}"))
+    }
+}
+
 /// Stands for a text, and is faster to make. A user's op may have several.
 #[derive(PartialEq, Eq, Hash)]
 pub enum Key {
@@ -82,7 +93,13 @@ pub struct Cache {
 }
 
 impl Gpu {
-    fn compiled(&self, key: (Key, bool), name: &str, options: &[&str], write: &dyn Fn() -> String) -> Result<Compiled> {
+    fn compiled(
+        &self,
+        key: (Key, bool),
+        name: &dyn Display,
+        options: &[&str],
+        write: &dyn Fn() -> String,
+    ) -> Result<Compiled> {
         if let Some(&known) = lock(&self.kernels.by_key).get(&key) {
             return Ok(known);
         }
@@ -95,7 +112,7 @@ impl Gpu {
                 self.name()
             );
         };
-        let name = format!("kernel_{}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
+        let name = format!("kernel_{}", name.to_string().replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
         let text = format!("#define NAME {name}\n#define INDEX u{}\n{text}", if key.1 { 64 } else { 32 });
         // The options are part of what the caches go by.
         let text = options.iter().map(|option| format!("// {option}\n")).collect::<String>() + &text;
@@ -238,25 +255,25 @@ impl<'a> Call<'a> {
 
     pub fn run_checking(&mut self, kernel: Written, grid: impl Into<Grid>, site: Option<Site>) -> Result<()> {
         let has_f64 = self.gpu.traits.has_f64;
-        self.launch(Key::Written(kernel), kernel.name, &|| kernel.text(has_f64), grid, site)
+        self.launch(Key::Written(kernel), kernel, &|| kernel.text(has_f64), grid, site)
     }
 
-    /// Without a `site`, errors in the data go unreported.
+    /// The name is what profilers show: the op's, with `_backward` for a gradient. Without a `site`, errors in the data go unreported.
     pub fn launch(
         &mut self,
         key: Key,
-        name: &str,
+        name: impl Display,
         write: &dyn Fn() -> String,
         grid: impl Into<Grid>,
         site: Option<Site>,
     ) -> Result<()> {
-        self.launch_on(key, name, write, grid.into(), site)
+        self.launch_on(key, &name, write, grid.into(), site)
     }
 
     fn launch_on(
         &mut self,
         key: Key,
-        name: &str,
+        name: &dyn Display,
         write: &dyn Fn() -> String,
         grid: Grid,
         site: Option<Site>,
@@ -275,7 +292,8 @@ impl<'a> Call<'a> {
                 self.arguments.extend([Argument::Memory(report), Argument::Word(number as u64)]);
             }
             // SAFETY: see the top of this file.
-            gpu.retrying(|| unsafe { gpu.driver.launch(compiled.kernel, grid, &self.arguments) })
+            let launch = || unsafe { gpu.driver.launch(compiled.kernel, grid, &self.arguments) };
+            gpu.queue(name, 1, self.bytes, launch)
         };
         match site.filter(|_| compiled.checks) {
             Some(site) => faults::watched(gpu, site, |report, number| queue(report.handle, number))?,
@@ -284,12 +302,6 @@ impl<'a> Call<'a> {
         gpu.launched(&self.written, self.bytes);
         Ok(())
     }
-}
-
-/// The bytes of an array's elements, with those that a broadcast repeats counted once.
-fn stored_bytes(array: &Array) -> usize {
-    let axes = array.shape().iter().zip(array.layout().strides());
-    axes.fold(array.dtype().size(), |bytes, (&size, &stride)| bytes * if stride == 0 { size.min(1) } else { size })
 }
 
 impl Gpu {
@@ -305,15 +317,44 @@ impl Gpu {
     /// again if it finds no memory.
     pub(super) fn library_call(
         &self,
-        _library: &'static str,
+        library: &'static str,
         read: &[&Array],
         written: &[&Array],
         work: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         let operands = || read.iter().chain(written);
         let memories: SmallVec<[&Memory; 8]> = operands().map(|array| self.memory_of(array)).collect();
-        self.retrying(work)?;
-        self.launched(&memories[read.len()..], operands().map(|array| stored_bytes(array)).sum());
+        let (bytes, _op) = (operands().map(|array| stored_bytes(array)).sum(), profile::op(library));
+        profile::implementation(library);
+        self.queue(&library, 1, bytes, work)?;
+        self.launched(&memories[read.len()..], bytes);
+        Ok(())
+    }
+
+    /// Lets `work` queue a launch or a transfer, and tells a profile of it.
+    #[inline]
+    pub(super) fn queue(
+        &self,
+        name: &dyn Display,
+        launches: usize,
+        bytes: usize,
+        mut work: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        if profile::is_recording() { self.queue_timed(name, launches, bytes, &mut work) } else { self.retrying(work) }
+    }
+
+    #[cold]
+    fn queue_timed(
+        &self,
+        name: &dyn Display,
+        launches: usize,
+        bytes: usize,
+        work: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let name = name.to_string();
+        let _op = profile::op(&name);
+        let timer = self.driver.timed(&mut || self.retrying(&mut *work))?;
+        profile::record(self.device, &name, launches, bytes, Some(timer));
         Ok(())
     }
 

@@ -236,6 +236,11 @@ impl Driver for Cuda {
         self.current(|| unsafe { cu::launch_kernel(kernel, groups, threads, shared, self.stream(), &mut places) })
     }
 
+    fn timed(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<crate::backend::profile::Timer> {
+        // SAFETY: the stream is the context's, and neither is ever released.
+        unsafe { super::events::timed(self.context, self.stream, work) }
+    }
+
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is never destroyed.
         self.current(|| unsafe { cu::stream::synchronize(self.stream()) })

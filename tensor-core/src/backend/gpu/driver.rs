@@ -1,5 +1,6 @@
 //! What CUDA and OpenCL each provide. All work of a device goes into one queue, and is done in order.
 
+use crate::backend::profile::Timer;
 use crate::dtype::DType;
 use crate::error::Result;
 
@@ -117,6 +118,9 @@ pub trait Driver: Send + Sync {
     unsafe fn launch(&self, kernel: Handle, grid: Grid, arguments: &[Argument]) -> Result<()>;
 
     fn synchronize(&self) -> Result<()>;
+
+    /// Lets `work` queue something, whose time on the device the result tells.
+    fn timed(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Timer>;
 
     /// Whether a vendor's library multiplies matrices of this dtype.
     fn has_gemm(&self, _: DType) -> bool {

@@ -128,9 +128,11 @@ impl Memory {
     /// Fills the start of a block that nothing else has seen.
     pub fn upload(&mut self, bytes: &[u8]) -> Result<()> {
         assert!(bytes.len() <= self.size);
+        if bytes.is_empty() {
+            return Ok(());
+        }
         // SAFETY: the block is live, and large enough.
-        self.gpu
-            .retrying(|| if bytes.is_empty() { Ok(()) } else { unsafe { self.gpu.driver.upload(self.handle, bytes) } })
+        self.gpu.queue(&"upload", 0, bytes.len(), || unsafe { self.gpu.driver.upload(self.handle, bytes) })
     }
 
     /// Waits for the queue, and raises an error in the data that came before.
@@ -154,7 +156,7 @@ impl Memory {
         }
         assert!(offset.checked_add(len).is_some_and(|end| end <= self.size));
         // SAFETY: the caller's, and the check above.
-        self.gpu.retrying(|| unsafe { self.gpu.driver.download(self.handle, offset, to, len) })
+        self.gpu.queue(&"download", 0, len, || unsafe { self.gpu.driver.download(self.handle, offset, to, len) })
     }
 }
 

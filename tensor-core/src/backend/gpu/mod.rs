@@ -22,6 +22,8 @@ mod cublas;
 mod cuda;
 mod disk;
 mod driver;
+#[cfg(feature = "cuda")]
+mod events;
 pub mod faults;
 mod formula;
 mod index;

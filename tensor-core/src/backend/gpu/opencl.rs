@@ -2,6 +2,7 @@
 
 use super::driver::{Argument, Driver, GROUP, Grid, Handle, Traits};
 use super::lock;
+use crate::backend::profile::Timer;
 use crate::error::{Error, ErrorKind, Result, bail};
 use opencl3::command_queue::{self as queue, CommandQueue};
 use opencl3::context::Context;
@@ -12,11 +13,13 @@ use opencl3::kernel::{self, Kernel};
 use opencl3::memory::{self, CL_MEM_COPY_HOST_PTR, CL_MEM_READ_WRITE};
 use opencl3::platform::get_platforms;
 use opencl3::program::Program;
-use opencl3::types::{CL_BLOCKING, cl_event};
+use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event};
 use std::cell::RefCell;
 use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::{null, null_mut, with_exposed_provenance_mut};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 /// An upload up to this size goes through a buffer of its own, and so does not wait for the queue.
 const STAGED: usize = 4 << 20;
@@ -24,6 +27,8 @@ const STAGED: usize = 4 << 20;
 struct OpenCl {
     context: Context,
     queue: Arc<CommandQueue>,
+    /// Takes the work that a profile times, since a queue that keeps times is slower.
+    timed_queue: OnceLock<Result<CommandQueue, i32>>,
     options: &'static str,
     is_processor: bool,
     /// A kernel holds its arguments, so one thread at a time sets them and queues it.
@@ -42,6 +47,8 @@ impl Drop for Unfinished {
 
 thread_local! {
     static UNFINISHED: RefCell<Vec<Unfinished>> = const { RefCell::new(Vec::new()) };
+    /// While this thread's work is timed: the queue that it goes into, and its events so far.
+    static TIMED: RefCell<Option<(cl_command_queue, Vec<Event>)>> = const { RefCell::new(None) };
 }
 
 fn failed(code: impl Into<ClError>) -> Error {
@@ -56,7 +63,9 @@ fn pointer(handle: Handle) -> *mut c_void {
 }
 
 fn queued(event: Result<cl_event, i32>) -> Result<()> {
-    event.map(|event| drop(Event::new(event))).map_err(failed)
+    let event = Event::new(event.map_err(failed)?);
+    _ = TIMED.try_with(|timed| timed.borrow_mut().as_mut().map(|(_, events)| events.push(event)));
+    Ok(())
 }
 
 /// Those of all platforms, with the host's processor last.
@@ -107,10 +116,16 @@ pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
     }
     let context = Context::from_device(&device).map_err(failed)?;
     let queue = Arc::new(CommandQueue::create_default(&context, 0).map_err(failed)?);
-    Ok((
-        Box::new(OpenCl { context, queue, options, is_processor: traits.is_processor, launching: Mutex::new(()) }),
-        traits,
-    ))
+    let (is_processor, (timed_queue, launching)) = (traits.is_processor, Default::default());
+    Ok((Box::new(OpenCl { context, queue, timed_queue, options, is_processor, launching }), traits))
+}
+
+impl OpenCl {
+    /// Where this thread's work goes.
+    fn queue(&self) -> cl_command_queue {
+        let timed = TIMED.try_with(|timed| timed.borrow().as_ref().map(|(queue, _)| *queue));
+        timed.ok().flatten().unwrap_or(self.queue.get())
+    }
 }
 
 /// The kernel is never released, and keeps its program alive.
@@ -131,7 +146,7 @@ impl Driver for OpenCl {
     }
 
     unsafe fn upload(&self, memory: Handle, bytes: &[u8]) -> Result<()> {
-        let (queue, to, from, len) = (self.queue.get(), pointer(memory), bytes.as_ptr().cast::<c_void>(), bytes.len());
+        let (queue, to, from, len) = (self.queue(), pointer(memory), bytes.as_ptr().cast::<c_void>(), bytes.len());
         // SAFETY: the caller's. Both ways read the bytes before they return, and a released buffer outlives its copy.
         unsafe {
             if len > STAGED {
@@ -146,7 +161,7 @@ impl Driver for OpenCl {
     }
 
     unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize) -> Result<()> {
-        let (queue, from) = (self.queue.get(), pointer(memory));
+        let (queue, from) = (self.queue(), pointer(memory));
         // SAFETY: the caller's, and the read is over when it returns.
         queued(unsafe { queue::enqueue_read_buffer(queue, from, CL_BLOCKING, offset, len, to.cast(), 0, null()) })
     }
@@ -172,7 +187,7 @@ impl Driver for OpenCl {
                 }
             });
         }
-        let (_alone, queue, kernel) = (lock(&self.launching), self.queue.get(), pointer(kernel));
+        let (_alone, queue, kernel) = (lock(&self.launching), self.queue(), pointer(kernel));
         // SAFETY: the caller's. Each argument is copied as it is set.
         unsafe {
             for (place, argument) in (0..).zip(arguments) {
@@ -189,6 +204,21 @@ impl Driver for OpenCl {
         }
         // Some drivers start nothing until they are told to.
         self.queue.flush().map_err(failed)
+    }
+
+    /// Each queue is finished before the other goes on, which keeps the order.
+    fn timed(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Timer> {
+        let create = || CommandQueue::create_default(&self.context, queue::CL_QUEUE_PROFILING_ENABLE);
+        let queue = self.timed_queue.get_or_init(|| create().map_err(|error| error.0));
+        let queue = queue.as_ref().map_err(|&code| failed(code))?;
+        self.synchronize()?;
+        TIMED.set(Some((queue.get(), Vec::new())));
+        let outcome = catch_unwind(AssertUnwindSafe(work));
+        let (events, finished) = (TIMED.take().map(|(_, events)| events), queue.finish());
+        outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(finished.map_err(failed))?;
+        let time = |event: &Event| Ok(event.profiling_command_end()?.saturating_sub(event.profiling_command_start()?));
+        let nanoseconds = events.iter().flatten().map(time).sum::<Result<u64, ClError>>().map_err(failed);
+        Ok(Box::new(|| nanoseconds.map(Duration::from_nanos)))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 use super::add;
 use super::gradient::{Derivative, Of};
 use super::primitive_kernel;
-use crate::backend::{Array, Device, Input, Kernel, Options, Routine};
+use crate::backend::{Array, Device, Input, Kernel, Options, Routine, profile};
 use crate::dtype::{Bits, Kind, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::formula::FIRST_RESULT;
@@ -99,6 +99,7 @@ pub(super) fn assign(op: &str, kernel: &'static Kernel, target: &mut Raw, other:
 impl Raw {
     /// Adds two gradients of one shape. If a leaf has moved between them, the sum is where the second is.
     pub(crate) fn accumulate(self, other: Raw) -> Result<Raw> {
+        let _op = profile::op("accumulate_gradient");
         debug_assert_eq!(self.shape(), other.shape());
         if other.dtype().is_float8() {
             return self.widened()?.accumulate(other.widened()?)?.cast(other.dtype());
@@ -234,6 +235,7 @@ pub(super) fn run_routine(
     options: Options,
     results: &mut Results,
 ) -> Result<()> {
+    let _op = profile::op(name);
     let (map, traced) = (&routine.map, args.iter().filter_map(Argument::raw).any(|raw| raw.trace.is_some()));
     let tracked: SmallVec<[bool; 8]> =
         args.iter().map(|arg| arg.raw().is_some_and(|raw| raw.origin.is_some())).collect();

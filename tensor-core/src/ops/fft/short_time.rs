@@ -1,8 +1,8 @@
 //! The short-time Fourier transform of real signals, and its inverse.
 
 use super::transforms::{Spectrum, from_real, to_real, usual};
-use crate::backend::Device;
 use crate::backend::fft::{Form, Frames};
+use crate::backend::{Device, profile};
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
 use crate::ops::working::WorkingFloat;
@@ -117,6 +117,7 @@ impl Stft {
 
     #[track_caller]
     fn analyse<T: Float>(&self, x: &Tensor<T>, window: &Tensor<T>) -> Result<Raw> {
+        let _op = profile::op("stft");
         let (window, margin, shape) = (self.framed("stft", window)?, self.margin(), x.raw.shape());
         let least = if self.center && self.reflect { margin + 1 } else { self.n_fft - 2 * margin };
         if shape.last().is_none_or(|&samples| samples < least) {
@@ -129,7 +130,9 @@ impl Stft {
             // The frames overlap, so the signal is less to read and to download than they are.
             let frames = Some(Frames { hop: self.hop, window: &window.raw.array.host()? });
             let spectra = usual(Form::FromReal, self.n_fft).of_frames(padded.raw.array.host()?, frames);
-            return Raw::from(spectra.map_err(|error| error.within("stft"))?).to(device)?.transpose(-2, -1);
+            let spectra = spectra.map_err(|error| error.within("stft"))?;
+            profile::ran("stft", [&padded.raw.array, &spectra]);
+            return Raw::from(spectra).to(device)?.transpose(-2, -1);
         }
         let frames = padded.unfold(-1, self.n_fft, self.hop) * window;
         from_real("stft", &frames.raw, &[-1])?.transpose(-2, -1)

@@ -1,7 +1,7 @@
 //! The transforms along one axis and along several.
 
-use crate::backend::Device;
 use crate::backend::fft::{Form, Transform};
+use crate::backend::{Device, profile};
 use crate::dtype::{DType, Differentiable, Float};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Axis, Dims, Shape};
@@ -119,11 +119,13 @@ pub fn to_real(op: &'static str, x: &Raw, len: usize, axes: &[i128]) -> Result<R
 
 #[track_caller]
 fn along(op: &'static str, x: &Raw, axis: usize, transform: Transform) -> Result<Raw> {
+    let _op = profile::op(op);
     let mut order: Dims = (0..x.rank()).collect();
     order.swap(axis, x.rank() - 1);
     let rows =
         x.array.view(x.array.layout().permute(&order)).host().and_then(|rows| transform.run(rows)?.to(x.device()));
     let rows = rows.map_err(|error| error.within(op))?;
+    profile::ran(op, [&x.array, &rows]);
     Ok(Op::new(op, &[x]).finish(rows.view(rows.layout().permute(&order)), |_| {
         move |back: &Backward| back.each(|_| along(op, back.grad(), axis, transform.adjoint()))
     }))

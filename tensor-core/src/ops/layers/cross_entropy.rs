@@ -1,7 +1,7 @@
 //! Cross-entropy between logits and class labels.
 
 use super::loss::Reduction;
-use crate::backend::Device;
+use crate::backend::{Device, profile};
 use crate::dtype::{DType, Float, Integer, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Axis, Dims, axis_index};
@@ -125,6 +125,7 @@ impl CrossEntropyLoss {
     /// Half types are computed in f32.
     #[track_caller]
     fn untyped(&self, logits: &Raw, labels: &Raw) -> Result<Raw> {
+        let _op = profile::op(OP);
         let axis = self.checked_axis(logits.shape(), labels.shape())?;
         if labels.device() != Device::Cpu && labels.device() != logits.device() {
             return Err(logits.device().clash(labels.device()).within(OP));

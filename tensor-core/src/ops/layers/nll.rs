@@ -1,7 +1,7 @@
 //! The negative log-likelihood of class labels.
 
 use super::loss::Reduction;
-use crate::backend::Device;
+use crate::backend::{Device, profile};
 use crate::dtype::{Float, Integer};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Axis, Dims, axis_index};
@@ -66,6 +66,7 @@ impl NllLoss {
     /// The loss. `labels` has the shape of `log_p` without the class axis.
     #[track_caller]
     pub fn forward<T: Float, I: Integer>(&self, log_p: &Tensor<T>, labels: &Tensor<I>) -> Tensor<T> {
+        let _op = profile::op(OP);
         self.reduced::<WorkingFloat<T>>(&log_p.raw, &labels.long()).or_panic().cast()
     }
 

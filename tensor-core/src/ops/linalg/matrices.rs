@@ -1,7 +1,7 @@
 //! Batches of matrices: their checks, their way to a routine and back, and what the gradients share.
 
 use crate::backend::linalg::{self, Fault, Routine};
-use crate::backend::{Array, Device};
+use crate::backend::{Array, Device, profile};
 use crate::dtype::{Differentiable, Element};
 use crate::error::{Result, bail};
 use crate::layout::Dims;
@@ -38,6 +38,7 @@ pub fn run<T: Element, const N: usize>(
 ) -> Result<[Tensor<T>; N]> {
     let (first, batch) = (&inputs[0].raw.array, batch(inputs[0]));
     let device = Device::of(inputs.iter().map(|input| &input.raw.array)).map_err(|error| error.within(op))?;
+    let _op = profile::kernel(op, inputs.iter().map(|input| &input.raw.array), || profile::stored_bytes(first));
     let swap: Dims = (0..batch.len()).chain([batch.len() + 1, batch.len()]).collect();
     let transposed = |array: &Array| array.view(array.layout().permute(&swap));
     let mut arrays = Vec::new();

@@ -2,7 +2,7 @@
 
 use super::compose::{bare, conjugate, op};
 use super::{Along, range, scan, spread};
-use crate::backend::{Array, Device, Fold, fold, positions};
+use crate::backend::{Array, Device, Fold, fold, positions, profile};
 use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Result, bail};
 use crate::ir::{Primitive, Reducer, Reduction};
@@ -27,6 +27,7 @@ impl Raw {
 /// `x` has a dtype that the reducer takes.
 #[track_caller]
 pub fn reduce(reducer: Reducer, x: &Raw, along: &Along) -> Result<Raw> {
+    let _op = profile::op(reducer.name());
     if reducer == Reducer::LogSumExp {
         return super::softmax::log_sum_exp(x, along);
     }

@@ -2,7 +2,7 @@
 
 use super::compose::{conjugate, op};
 use super::fold::may_have_zero;
-use crate::backend::{Array, Scan, scan};
+use crate::backend::{Array, Scan, profile, scan};
 use crate::dtype::{Element, Scalar};
 use crate::error::{Error, OrPanic, Result};
 use crate::ir::{Primitive, Reduction};
@@ -26,6 +26,7 @@ impl<T: Element> Tensor<T> {
 
 #[track_caller]
 pub fn cumsum(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
+    let _op = profile::op("cumsum");
     let (axis, x) = (axis_index("cumsum", axis, x.shape())?, x.cast(x.dtype().summed())?);
     let result = scan(Scan::Sum, &x.array, None, axis, reverse)
         .and_then(|sums| sums.cast(x.dtype()))
@@ -38,6 +39,7 @@ pub fn cumsum(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
 
 #[track_caller]
 pub fn cumprod(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
+    let _op = profile::op("cumprod");
     let (axis, x) = (axis_index("cumprod", axis, x.shape())?, x.cast(x.dtype().summed())?);
     let result = scan(Scan::Product, &x.array, None, axis, reverse)
         .and_then(|products| products.cast(x.dtype()))

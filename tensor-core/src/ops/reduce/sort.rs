@@ -1,6 +1,7 @@
 //! Sorting. The values are gathered by their positions, and get their gradient from that.
 
 use crate::backend;
+use crate::backend::profile;
 use crate::dtype::{Element, Ordered};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Primitive, Reduction};
@@ -45,6 +46,7 @@ impl<T: Element> Tensor<T> {
     #[inline]
     #[track_caller]
     fn sorted(&self, op: &'static str, axis: i128, descending: bool, count: Option<usize>) -> (Tensor<T>, Tensor<i64>) {
+        let _op = profile::op(op);
         let positions = argsort(op, &self.raw, axis, descending, count).or_panic();
         (self.raw.gather(op, axis, &positions).or_panic().typed(), positions.typed())
     }
@@ -52,6 +54,7 @@ impl<T: Element> Tensor<T> {
 
 #[track_caller]
 pub fn argsort(op: &'static str, x: &Raw, axis: i128, descending: bool, count: Option<usize>) -> Result<Raw> {
+    let _op = profile::op(op);
     let axis = axis_index(op, axis, x.shape())?;
     let len = x.shape()[axis];
     if let Some(count) = count.filter(|&count| count > len) {
