@@ -7,7 +7,7 @@ pub(super) use heads::Heads;
 
 use super::device::common;
 use super::routine::Lookup;
-use super::{Array, Device, Kernel, Philox, cpu, gpu};
+use super::{Array, Device, Kernel, Philox, cpu, gpu, profile};
 use crate::dtype::{DType, Kind};
 use crate::error::Result;
 use crate::ir::{Attention, ConvGeometry, Layer, PoolGeometry};
@@ -55,7 +55,6 @@ type Backward = fn(&Job, &[Array], &[Option<Array>]) -> Result<Gradients>;
 /// One way to run a layer on one back end.
 pub struct Implementation {
     /// What a profile calls it.
-    #[allow(dead_code)]
     pub name: &'static str,
     /// Whether it needs all its float operands cast to the compute dtype first.
     pub(super) widens: bool,
@@ -92,9 +91,11 @@ impl Job {
                 None => (implementation.forward)(self),
             };
             if let Some(outputs) = outputs? {
+                self.report(implementation, &mut outputs.results.iter());
                 return Ok(Some((implementation, outputs)));
             }
         }
+        profile::implementation("composed");
         Ok(None)
     }
 
@@ -106,9 +107,21 @@ impl Job {
         gradients: &[Option<Array>],
     ) -> Result<Option<Gradients>> {
         let Some(backward) = implementation.backward else { return Ok(None) };
-        let Some(wide) = self.widened(implementation)? else { return backward(self, saved, gradients).map(Some) };
-        let gradients = gradients.iter().map(|gradient| gradient.as_ref().map(|x| self.wide(x)).transpose());
-        backward(&wide, saved, &gradients.collect::<Result<Vec<_>>>()?).map(Some)
+        let results = match self.widened(implementation)? {
+            None => backward(self, saved, gradients)?,
+            Some(wide) => {
+                let gradients = gradients.iter().map(|gradient| gradient.as_ref().map(|x| self.wide(x)).transpose());
+                backward(&wide, saved, &gradients.collect::<Result<Vec<_>>>()?)?
+            }
+        };
+        self.report(implementation, &mut gradients.iter().chain(&results).flatten());
+        Ok(Some(results))
+    }
+
+    /// Tells a profile of a pass that has read or written these arrays beside the inputs.
+    fn report<'a>(&'a self, implementation: &Implementation, others: &mut dyn Iterator<Item = &'a Array>) {
+        profile::implementation(implementation.name);
+        profile::ran(implementation.name, self.inputs.iter().chain(others));
     }
 
     /// The backward pass of a linear layer, with no forward pass before it. Some implementation must support the job.

@@ -246,7 +246,6 @@ pub fn kernel<'a>(name: &str, read: impl IntoIterator<Item = &'a Array>, written
 
 /// Like [`kernel`], for a loop of the open op that has just read or written these arrays.
 #[inline(always)]
-#[allow(dead_code)]
 pub fn ran<'a>(name: &str, operands: impl IntoIterator<Item = &'a Array>) {
     drop(kernel(name, operands, || 0));
 }

@@ -3,7 +3,7 @@
 use super::gradients::Derivative;
 use super::norm;
 use crate::backend::layers::{Job, Outputs};
-use crate::backend::{Check, Device};
+use crate::backend::{Check, Device, profile};
 use crate::error::{Result, bail};
 use crate::ir::{Layer, Primitive};
 use crate::ops::elementwise::primitive_kernel;
@@ -23,6 +23,7 @@ impl Layer {
     /// Runs the layer, which errors and graphs call `op`.
     #[track_caller]
     pub(crate) fn apply(&self, op: &'static str, inputs: &[&Raw]) -> Result<Results> {
+        let _op = profile::op(op);
         let shapes = SmallVec::<[&[usize]; 8]>::from_iter(inputs.iter().map(|input| input.shape()));
         self.shapes(op, &shapes)?;
         let dtype = inputs[0].dtype();
