@@ -4,7 +4,7 @@ use super::matrices::{adjoint, finish, incoming, on_diagonal, order, run, saved}
 use super::solve::inverse;
 use super::spectral::singular;
 use crate::backend::linalg::Routine;
-use crate::dtype::Differentiable;
+use crate::dtype::{DType, Differentiable};
 use crate::error::{OrPanic, Result};
 use crate::ops::working::Working;
 use crate::tensor::{Backward, Tensor};
@@ -37,33 +37,43 @@ pub fn slogdet<T: Differentiable>(a: &Tensor<T>) -> (Tensor<T>, Tensor<T::Part>)
     }
 
     let a = a.cast::<Working<T>>();
-    let pivots = pivots("slogdet", &a).or_panic();
-    let results = [pivots.sign().prod(-1).raw, pivots.abs().log().sum(-1).raw];
+    let all = by_elimination("slogdet", &a).or_panic();
+    let results = [all.select(-1, 1).contiguous().raw, all.select(-1, 2).real().contiguous().raw];
     let [sign, log] =
         finish("slogdet", &[&a.raw], results, |back: &Backward| back.each(|_| Ok(gradient::<Working<T>>(back)?.raw)));
     (sign.cast(T::DTYPE).or_panic().typed(), log.cast(T::DTYPE.part()).or_panic().typed())
 }
 
-/// For each matrix, untracked numbers whose product is its determinant.
-fn pivots<T: Differentiable>(op: &str, a: &Tensor<T>) -> Result<Tensor<T>> {
-    let [_, pivots] = run(op, Routine::Pivots, &[a], &[(order(op, a)?, 1)])?;
-    Ok(pivots.squeeze(-1))
+/// For each matrix, untracked and along a last axis: its determinant, the sign, and the logarithm of the size.
+fn by_elimination<T: Differentiable>(op: &str, a: &Tensor<T>) -> Result<Tensor<T>> {
+    let is_empty = order(op, a)? == 0;
+    let [_, results] = run(op, Routine::Determinant, &[a], &[(3, 1)])?;
+    let results = results.squeeze(-1);
+    // The product of no pivots is 1.
+    Ok(if is_empty { &results + results.arange_along(-1).lt(2).cast::<T>() } else { results })
 }
 
 #[track_caller]
 fn determinant<T: Differentiable>(a: &Tensor<T>) -> Result<Tensor<T>> {
-    let [det] = finish("det", &[&a.raw], [pivots("det", a)?.prod(-1).raw], |back: &Backward| {
+    let det = by_elimination("det", a)?.select(-1, 0).contiguous();
+    let [det] = finish("det", &[&a.raw], [det.raw], |back: &Backward| {
         let (a, det, grad) = (saved::<T>(back, 0)?, saved::<T>(back, 1)?, incoming::<T>(back, 0)?);
-        let (vanishes, per_matrix) = (det.eq(0), |x: &Tensor<T>| x.unsqueeze(-1).unsqueeze(-1));
-        let regular = |a: &Tensor<T>| Ok(adjoint(&inverse("det", a, false)?) * per_matrix(&(&grad * det.conj())));
-        if !vanishes.any(..).item() {
-            return back.each(|_| Ok(regular(&a)?.raw));
+        let per_matrix = |x: &Tensor<T>| x.unsqueeze(-1).unsqueeze(-1);
+        let regular = |a: &Tensor<T>, det: &Tensor<T>| {
+            Ok(adjoint(&inverse("det", a, false)?) * per_matrix(&(&grad * det.conj())))
+        };
+        // The cofactors may be in range where the inverse or the determinant is not.
+        let (gradient, is_finite) = (regular(&a, &det)?, |x: &Tensor<T>| x.detach().is_finite().all([-2, -1]));
+        let least_normal = if T::DTYPE.part() == DType::Float64 { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() };
+        let irregular = (det.detach().abs().lt(least_normal) | !is_finite(&gradient)) & is_finite(&a);
+        if !irregular.any(..).item() {
+            return back.each(|_| Ok(gradient.raw.clone()));
         }
         // Each form gets a harmless matrix, with distinct singular values, in the places that take the other.
         let harmless = on_diagonal(&a).if_else((a.arange_along(-1) + 1).cast::<T>(), 0);
-        let vanishes = vanishes.unsqueeze(-1).unsqueeze(-1);
-        let at_zero = cofactors(&vanishes.if_else(&a, &harmless))?.conj() * per_matrix(&grad);
-        back.each(|_| Ok(vanishes.if_else(&at_zero, regular(&vanishes.if_else(&harmless, &a))?).raw))
+        let (det, irregular) = (irregular.if_else(0, det), irregular.unsqueeze(-1).unsqueeze(-1));
+        let careful = cofactors(&irregular.if_else(&a, &harmless))?.conj() * per_matrix(&grad);
+        back.each(|_| Ok(irregular.if_else(&careful, regular(&irregular.if_else(&harmless, &a), &det)?).raw))
     });
     Ok(det.typed())
 }

@@ -18,6 +18,7 @@
 mod determinant;
 mod exponential;
 mod factor;
+mod least_squares;
 mod matrices;
 mod solve;
 mod spectral;
@@ -25,8 +26,9 @@ mod spectral;
 pub use determinant::{det, slogdet};
 pub use exponential::matrix_exp;
 pub use factor::{cholesky, qr, try_cholesky};
+pub use least_squares::{lstsq, pinv, pinv_with, try_lstsq, try_pinv};
 pub use solve::{
     Triangle, cholesky_solve, inv, solve, solve_triangular, try_cholesky_solve, try_inv, try_solve,
     try_solve_triangular,
 };
-pub use spectral::{eigh, lstsq, pinv, pinv_with, svd, try_eigh, try_lstsq, try_pinv, try_svd};
+pub use spectral::{eigh, svd, try_eigh, try_svd};

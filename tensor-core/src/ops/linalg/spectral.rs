@@ -1,20 +1,19 @@
-//! Singular values and eigenvalues, and the least squares that rest on them.
+//! Singular values and eigenvalues.
 
 use super::matrices::{adjoint, finish, incoming, on_diagonal, order, run, saved, sizes};
-use super::solve::as_columns;
 use crate::backend::linalg::Routine;
-use crate::dtype::{Differentiable, Float};
+use crate::dtype::Differentiable;
 use crate::error::{OrPanic, Result, bail};
 use crate::ops::working::Working;
-use crate::tensor::{Backward, Raw, Tensor};
+use crate::tensor::{Backward, Tensor};
 
 type Singular<T> = (Tensor<T>, Tensor<<T as crate::dtype::Number>::Part>, Tensor<T>);
 
 /// The reduced singular value decomposition `(u, s, vh)`, of shapes `[.., m, k]`, `[.., k]` and `[.., k, n]` for
 /// `k = min(m, n)`. The values descend.
 ///
-/// The sign or phase of each pair of vectors is arbitrary, and may differ from PyTorch's. Gradients through the
-/// vectors need distinct values, and those through `s` alone do not.
+/// The sign or phase of each pair of vectors is arbitrary, and may differ from PyTorch's. A gradient through a
+/// vector needs its value to differ from all others. The values whose vectors are not used may repeat.
 ///
 /// # Panics
 /// If a matrix holds a NaN or an infinity.
@@ -34,38 +33,65 @@ pub fn try_svd<T: Differentiable>(a: &Tensor<T>) -> Result<Singular<T>> {
 #[track_caller]
 pub fn singular<T: Differentiable>(op: &'static str, a: &Tensor<T>) -> Result<Singular<T>> {
     let (rows, columns) = sizes(op, a)?;
-    let size = rows.min(columns);
-    let [_, u, s, v] = run(op, Routine::Svd, &[a], &[(rows, size), (size, 1), (columns, size)])?;
-    let results = [u.raw, s.squeeze(-1).real().raw, adjoint(&v).raw];
+    let ((u, s, vh), scale) = scaled_singular(op, a)?;
+    let results = [u.raw, (s * scale).raw, vh.raw];
     let [u, s, vh] = finish(op, &[&a.raw], results, move |back: &Backward| {
         back.each(|_| Ok(svd_gradient::<T>(back, rows, columns)?.raw))
     });
     Ok((u.typed(), s.typed(), vh.typed()))
 }
 
+/// The untracked SVD of each matrix over a scale, and the scales as `[.., 1]`. These values can't overflow.
+pub fn scaled_singular<T: Differentiable>(op: &str, a: &Tensor<T>) -> Result<(Singular<T>, Tensor<T::Part>)> {
+    let (rows, columns) = sizes(op, a)?;
+    let size = rows.min(columns);
+    let [_, u, s, v, scale] = run(op, Routine::Svd, &[a], &[(rows, size), (size, 1), (columns, size), (1, 1)])?;
+    // An empty matrix leaves its scale at zero.
+    let scale = if size == 0 { scale.ones_like() } else { scale };
+    Ok(((u, s.squeeze(-1).real(), adjoint(&v)), scale.squeeze(-1).real()))
+}
+
 fn svd_gradient<T: Differentiable>(back: &Backward, rows: usize, columns: usize) -> Result<Tensor<T>> {
     let (u, s, vh) = (saved::<T>(back, 1)?, saved::<T>(back, 2)?, saved::<T>(back, 3)?);
-    let (across, down, of_s) = (s.unsqueeze(-2), s.unsqueeze(-1), incoming::<T>(back, 1)?.unsqueeze(-2));
+    let of_s = incoming::<T>(back, 1)?;
     if back.grad_of(0).is_none() && back.grad_of(2).is_none() {
-        return Ok((u * of_s).matmul(vh));
+        return Ok((u * of_s.unsqueeze(-2)).matmul(vh));
     }
     let (of_u, of_vh) = (incoming::<T>(back, 0)?, incoming::<T>(back, 2)?);
     let (left, right) = (skew(&adjoint(&u).matmul(&of_u)), skew(&vh.matmul(adjoint(&of_vh))));
     ignores_phases(&left, &-&right)?;
-    let diagonal = on_diagonal(&left);
-    let gaps = diagonal.if_else(1, (&across - &down) * (&across + &down));
-    let own = if T::IS_COMPLEX { of_s + diagonal.if_else(&left, 0) / (&across * 2) } else { of_s };
-    let mut inner = u.matmul(diagonal.if_else(own, (left * &across + right * &down) / gaps));
+    let (unused_u, unused_v) = (of_u.eq(0).all(-2), of_vh.eq(0).all(-1));
+    let (diagonal, idle) = (on_diagonal(&left), idle_pairs(&(&unused_u & &unused_v), &s, &of_s));
+    // In partial fractions, since the squares of the values may be out of range.
+    let (across, down, skipped) = (s.unsqueeze(-2), s.unsqueeze(-1), &diagonal | idle);
+    let turn = over((&left + &right) * 0.5, &across - &down, &skipped)
+        + over((&left - &right) * 0.25, across * 0.5 + down * 0.5, &skipped);
+    let own = if T::IS_COMPLEX { of_s + over(left.diagonal(0, -2, -1) * 0.5, s.clone(), &unused_u) } else { of_s };
+    let mut inner = u.matmul(diagonal.if_else(own.unsqueeze(-2), turn));
     if rows > columns && back.grad_of(0).is_some() {
-        let scaled = of_u / across;
+        let scaled = over(of_u, s.unsqueeze(-2), &unused_u.unsqueeze(-2));
         inner += &scaled - u.matmul(adjoint(&u).matmul(&scaled));
     }
     let mut gradient = inner.matmul(&vh);
     if rows < columns && back.grad_of(2).is_some() {
-        let scaled = of_vh / down;
+        let scaled = over(of_vh, s.unsqueeze(-1), &unused_v.unsqueeze(-1));
         gradient += u.matmul(&scaled - scaled.matmul(adjoint(&vh)).matmul(&vh));
     }
     Ok(gradient)
+}
+
+/// The pairs of values that may be equal, since the loss does not tell them apart and uses none of their vectors.
+///
+/// The vectors of a zero get no gradient from a product such as `u s vh`, though it uses them. So a zero is idle only
+/// if it has no gradient itself.
+fn idle_pairs<T: Differentiable>(unused: &Tensor<bool>, values: &Tensor<T>, of_values: &Tensor<T>) -> Tensor<bool> {
+    let idle = unused & (values.ne(0) | of_values.eq(0));
+    idle.unsqueeze(-1) & idle.unsqueeze(-2) & of_values.unsqueeze(-1).eq(of_values.unsqueeze(-2))
+}
+
+/// A quotient, in which the `idle` places don't divide by zero.
+fn over<T: Differentiable>(above: Tensor<T>, below: Tensor<T>, idle: &Tensor<bool>) -> Tensor<T> {
+    above / (idle & below.eq(0)).if_else(1, below)
 }
 
 fn skew<T: Differentiable>(a: &Tensor<T>) -> Tensor<T> {
@@ -110,84 +136,15 @@ pub fn try_eigh<T: Differentiable>(a: &Tensor<T>) -> Result<(Tensor<T::Part>, Te
 
 fn eigh_gradient<T: Differentiable>(back: &Backward) -> Result<Tensor<T>> {
     let (values, vectors) = (saved::<T>(back, 1)?, saved::<T>(back, 2)?);
-    let (of_values, transposed) = (incoming::<T>(back, 0)?.unsqueeze(-2), adjoint(&vectors));
+    let (of_values, transposed) = (incoming::<T>(back, 0)?, adjoint(&vectors));
     if back.grad_of(1).is_none() {
-        return Ok((vectors * of_values).matmul(transposed));
+        return Ok((vectors * of_values.unsqueeze(-2)).matmul(transposed));
     }
-    let (turn, diagonal) = (skew(&transposed.matmul(incoming::<T>(back, 1)?)) * 0.5, on_diagonal(&vectors));
+    let of_vectors = incoming::<T>(back, 1)?;
+    let (turn, diagonal) = (skew(&transposed.matmul(&of_vectors)) * 0.5, on_diagonal(&vectors));
     ignores_phases(&turn, &turn.zeros_like())?;
-    let gaps = diagonal.if_else(1, values.unsqueeze(-2) - values.unsqueeze(-1));
-    Ok(vectors.matmul(diagonal.if_else(of_values, turn / gaps)).matmul(transposed))
-}
-
-/// The Moore-Penrose pseudoinverse. Singular values up to `max(m, n) * epsilon` of the largest count as zero.
-///
-/// The gradient is that among matrices of the same rank.
-///
-/// # Panics
-/// If a matrix holds a NaN or an infinity.
-#[doc(alias = "pinverse")]
-#[track_caller]
-pub fn pinv<T: Differentiable>(a: &Tensor<T>) -> Tensor<T> {
-    try_pinv(a).or_panic()
-}
-
-/// [`pinv`], or an error.
-#[track_caller]
-pub fn try_pinv<T: Differentiable>(a: &Tensor<T>) -> Result<Tensor<T>> {
-    Ok(pseudoinverse::<Working<T>>("pinv", &a.cast(), None)?.cast())
-}
-
-/// [`pinv`], where singular values up to `rtol` of the largest count as zero.
-#[track_caller]
-pub fn pinv_with<T: Differentiable>(a: &Tensor<T>, rtol: f64) -> Tensor<T> {
-    pseudoinverse::<Working<T>>("pinv_with", &a.cast(), Some(rtol)).or_panic().cast()
-}
-
-/// The `x` that brings `a.matmul(x)` closest to `b`, and of several such the shortest. `a` may have any size and
-/// rank, which is judged as in [`pinv`], and `b` is as in [`solve`](super::solve).
-///
-/// # Panics
-/// If `a` holds a NaN or an infinity, or the shapes don't go together.
-#[track_caller]
-pub fn lstsq<T: Differentiable>(a: &Tensor<T>, b: &Tensor<T>) -> Tensor<T> {
-    try_lstsq(a, b).or_panic()
-}
-
-/// [`lstsq`], or an error.
-#[track_caller]
-pub fn try_lstsq<T: Differentiable>(a: &Tensor<T>, b: &Tensor<T>) -> Result<Tensor<T>> {
-    let (columns, vectors) = as_columns("lstsq", a, b, true)?;
-    let x = pseudoinverse::<Working<T>>("lstsq", &a.cast(), None)?.matmul(columns.cast::<Working<T>>()).cast();
-    Ok(if vectors { x.squeeze(-1) } else { x })
-}
-
-/// An op of its own, since the gradient through the singular vectors fails where values repeat.
-#[track_caller]
-fn pseudoinverse<T: Differentiable>(op: &'static str, a: &Tensor<T>, rtol: Option<f64>) -> Result<Tensor<T>> {
-    let (rows, columns) = sizes(op, a)?;
-    let rtol = rtol.unwrap_or(rows.max(columns) as f64 * <T::Part as Float>::EPSILON.into());
-    if rtol.is_nan() || rtol < 0.0 {
-        bail!(Value, "{op}: the tolerance must be at least 0, but it is {rtol}");
-    }
-    let (u, s, vh) = singular::<T>(op, &Raw::from(a.raw.array.clone()).typed())?;
-    let scales = s.gt(s.narrow(-1, 0, rows.min(columns).min(1)) * rtol).if_else(s.reciprocal(), 0);
-    let result = adjoint(&(u * scales.cast::<T>().unsqueeze(-2)).matmul(vh));
-    let [result] = finish(op, &[&a.raw], [result.raw], move |back: &Backward| {
-        let (a, p, grad) = (saved::<T>(back, 0)?, saved::<T>(back, 1)?, incoming::<T>(back, 0)?);
-        let gradient = if rows >= columns {
-            pinv_gradient(&a, &p, &grad)
-        } else {
-            adjoint(&pinv_gradient(&adjoint(&a), &adjoint(&p), &adjoint(&grad)))
-        };
-        back.each(|_| Ok(gradient.raw.clone()))
-    });
-    Ok(result.typed())
-}
-
-/// For a tall `a`. No product is larger than `a`.
-fn pinv_gradient<T: Differentiable>(a: &Tensor<T>, p: &Tensor<T>, grad: &Tensor<T>) -> Tensor<T> {
-    let (ph, gh) = (adjoint(p), adjoint(grad));
-    let (outside, both) = (&gh - a.matmul(p.matmul(&gh)), p.matmul(&gh));
-    outside.matmul(p.matmul(&ph)) + ph.matmul(&both - both.matmul(p.matmul(a)) - adjoint(&both))
+    let skipped = &diagonal | idle_pairs(&of_vectors.eq(0).all(-2), &values, &of_values);
+    // Halved, since the distance of two values may overflow.
+    let turn = over(turn * 0.5, values.unsqueeze(-2) * 0.5 - values.unsqueeze(-1) * 0.5, &skipped);
+    Ok(vectors.matmul(diagonal.if_else(of_values.unsqueeze(-2), turn)).matmul(transposed))
 }

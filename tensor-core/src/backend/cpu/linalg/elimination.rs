@@ -3,6 +3,7 @@
 //! The cuts depend on the sizes alone, so no result depends on the thread count.
 
 use super::Field;
+use super::scaling::{divide, has_reciprocal};
 use crate::backend::cpu::threads::for_each;
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::cholesky::llt::factor::{LltError, cholesky_in_place, cholesky_in_place_scratch};
@@ -15,6 +16,8 @@ use std::sync::{Mutex, OnceLock};
 
 /// The columns that are factored together, and that make one task.
 const PANEL: usize = 64;
+/// Up to this many rows, plain loops are done before faer has set up.
+const SMALL: usize = 8;
 
 /// The row exchanges of a panel.
 struct Pivots {
@@ -75,8 +78,20 @@ pub fn cholesky<T: Field>(mut a: MatMut<T>) -> Result<(), usize> {
 /// Solves with one triangle of `a`, in place.
 pub fn substitute<T: Field>(a: MatRef<T>, b: MatMut<T>, upper: bool, unit: bool) {
     let (a, b) = if upper { (a.reverse_rows_and_cols(), b.reverse_rows_mut()) } else { (a, b) };
+    if !unit && !a.diagonal().column_vector().iter().all(|&x| has_reciprocal(x)) {
+        return for_panels([b], &|_, columns| substitute_by_division(a, columns));
+    }
     let solve = if unit { solve_unit_lower_triangular_in_place } else { solve_lower_triangular_in_place };
     for_panels([b], &|_, columns| solve(a, columns, Par::Seq));
+}
+
+fn substitute_by_division<T: Field>(lower: MatRef<T>, b: MatMut<T>) {
+    for mut x in b.col_iter_mut() {
+        for j in 0..lower.ncols() {
+            x[j] = divide(x[j], lower[(j, j)]);
+            (j + 1..lower.nrows()).for_each(|i| x[i] = x[i] - lower[(i, j)] * x[j]);
+        }
+    }
 }
 
 /// Calls `work` on each run of columns, with its number.
@@ -98,13 +113,46 @@ pub fn for_panels<T: Field, const N: usize>(matrices: [MatMut<T>; N], work: &(dy
     });
 }
 
-fn factor<T: Field>(panel: MatMut<T>) -> Pivots {
-    let ((rows, columns), settings) = (panel.shape(), Default::default());
-    let (mut order, mut inverse) = (vec![0usize; rows], vec![0; rows]);
+fn factor<T: Field>(mut panel: MatMut<T>) -> Pivots {
+    let mut order: Vec<_> = (0..panel.nrows()).collect();
+    let fast = if panel.nrows() > SMALL { factor_by_reciprocals(panel.rb_mut(), &mut order) } else { None };
+    let swaps = fast.unwrap_or_else(|| factor_by_division(panel, &mut order));
+    Pivots { moves: order.into_iter().enumerate().filter(|(to, from)| to != from).collect(), swaps }
+}
+
+/// Returns the number of swaps. It changes nothing if a pivot is zero, tiny or huge, which makes faer's result NaN.
+fn factor_by_reciprocals<T: Field>(mut panel: MatMut<T>, order: &mut [usize]) -> Option<usize> {
+    let ((rows, columns), settings, original) = (panel.shape(), Default::default(), panel.to_owned());
     let mut buffer = MemBuffer::new(lu_in_place_scratch::<usize, T>(rows, columns, Par::Seq, settings));
-    let (info, _) = lu_in_place(panel, &mut order, &mut inverse, Par::Seq, MemStack::new(&mut buffer), settings);
-    let moves = order.into_iter().enumerate().filter(|(to, from)| to != from).collect();
-    Pivots { moves, swaps: info.transposition_count }
+    let (mut inverse, stack) = (vec![0; rows], MemStack::new(&mut buffer));
+    let swaps = lu_in_place(panel.rb_mut(), order, &mut inverse, Par::Seq, stack, settings).0.transposition_count;
+    if (0..columns).all(|j| has_reciprocal(panel[(j, j)])) {
+        return Some(swaps);
+    }
+    panel.copy_from(original);
+    order.iter_mut().enumerate().for_each(|(row, from)| *from = row);
+    None
+}
+
+/// Returns the number of swaps.
+fn factor_by_division<T: Field>(mut a: MatMut<T>, order: &mut [usize]) -> usize {
+    let ((rows, columns), mut swaps) = (a.shape(), 0);
+    for j in 0..columns {
+        let size = |i: usize| T::abs1_impl(&a[(i, j)]);
+        let best = (j + 1..rows).fold(j, |best, i| if size(i) > size(best) { i } else { best });
+        if best != j {
+            faer::perm::swap_rows_idx(a.rb_mut(), j, best);
+            order.swap(j, best);
+            swaps += 1;
+        }
+        if a[(j, j)] != T::default() {
+            (j + 1..rows).for_each(|i| a[(i, j)] = divide(a[(i, j)], a[(j, j)]));
+        }
+        for k in j + 1..columns {
+            (j + 1..rows).for_each(|i| a[(i, k)] = a[(i, k)] - a[(i, j)] * a[(j, k)]);
+        }
+    }
+    swaps
 }
 
 /// Takes the steps of a factored panel in other columns.

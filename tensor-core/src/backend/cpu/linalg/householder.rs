@@ -4,11 +4,11 @@
 //! to 0.2% of a column of 1,000 rows.
 
 use super::elimination::for_panels;
-use super::{Fault, Field, zeros};
+use super::scaling::{ldexp, moderate, normalize_extreme, scale};
+use super::{Fault, Field, narrow, wide, zeros};
 use faer::linalg::matmul::matmul;
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, MatMut, MatRef, Par};
-use num_complex::Complex;
 use std::sync::OnceLock;
 
 /// The columns that are reflected together.
@@ -17,6 +17,8 @@ const PANEL: usize = 32;
 /// Fills `q` and `r`, which are zero, and spoils `a`.
 pub fn qr<T: Field>(mut a: MatMut<T>, mut q: MatMut<T>, mut r: MatMut<T>) -> Result<(), Fault> {
     let (rows, size) = q.shape();
+    // The scale of a column changes only that column of `r`.
+    let powers: Vec<_> = a.rb_mut().col_iter_mut().map(|column| normalize_extreme(column.as_mat_mut())).collect();
     let mut panels = Vec::new();
     for start in (0..size).step_by(PANEL) {
         let width = PANEL.min(size - start);
@@ -27,6 +29,9 @@ pub fn qr<T: Field>(mut a: MatMut<T>, mut q: MatMut<T>, mut r: MatMut<T>) -> Res
         panels.push((start, v, t));
     }
     r.copy_from_triangular_upper(a.rb().get(..size, ..));
+    if powers.iter().any(|&power| power != 0) {
+        scale(r, &|_, column| powers[column]);
+    }
     q.rb_mut().diagonal_mut().fill(T::cast_from_f64(1.0));
     for (start, v, t) in panels.into_iter().rev() {
         reflect_on_threads(v.as_ref(), t.as_ref(), q.rb_mut().get_mut(start.., start..))?;
@@ -50,18 +55,10 @@ fn reflect<T: Field>(v: MatRef<T>, t: MatRef<T>, target: MatMut<T>) -> Result<()
 }
 
 /// Finds `v` and `t` for which `a` is `(I - v t vᴴ) r`, and leaves `r` in the upper triangle of `a`.
-fn factor<T: Field>(mut a: MatMut<T>, mut v: MatMut<T>, mut t: MatMut<T>) -> Result<(), Fault> {
+fn factor<T: Field>(a: MatMut<T>, v: MatMut<T>, mut t: MatMut<T>) -> Result<(), Fault> {
     let half = a.ncols() / 2;
     if half == 0 {
-        v[(0, 0)] = T::cast_from_f64(1.0);
-        let (head, tail) = (wide(a[(0, 0)]), wide(T::from_real_impl(&a.rb().get(1.., 0).norm_l2())).re);
-        if tail != 0.0 || head.im != 0.0 {
-            let image = -head.norm().hypot(tail).copysign(head.re);
-            // In two steps, since the reciprocal of a tiny norm overflows.
-            let (strength, scale) = (1.0 - head / image, (head / image - 1.0).inv());
-            (1..a.nrows()).for_each(|row| v[(row, 0)] = narrow(wide(a[(row, 0)]) / image * scale));
-            (a[(0, 0)], t[(0, 0)]) = (narrow(image.into()), narrow(strength));
-        }
+        t[(0, 0)] = reflector(a, v);
         return Ok(());
     }
     let ((left, mut right), (mut v1, mut v2)) = (a.split_at_col_mut(half), v.split_at_col_mut(half));
@@ -73,10 +70,24 @@ fn factor<T: Field>(mut a: MatMut<T>, mut v: MatMut<T>, mut t: MatMut<T>) -> Res
     Ok(())
 }
 
-pub fn wide<T: Field>(x: T) -> Complex<f64> {
-    crate::dtype::convert::convert(x)
-}
-
-pub fn narrow<T: Field>(x: Complex<f64>) -> T {
-    T::cast_from_parts(x.re, x.im)
+/// [`factor`] for one column. It returns `t`.
+fn reflector<T: Field>(mut a: MatMut<T>, mut v: MatMut<T>) -> T {
+    let norm_below = |a: MatRef<T>| T::from_real_impl(&a.get(1.., 0).norm_l2());
+    let (mut tail, mut power) = (norm_below(a.rb()), 0);
+    // What is left of a dependent column may be subnormal, and a norm of so few bits gives no reflection.
+    if !moderate([tail]) {
+        power = normalize_extreme(a.rb_mut());
+        tail = norm_below(a.rb());
+    }
+    let (head, tail) = (wide(a[(0, 0)]), wide(tail).re);
+    v[(0, 0)] = T::cast_from_f64(1.0);
+    if tail == 0.0 && head.im == 0.0 {
+        a[(0, 0)] = narrow(ldexp(head, power));
+        return T::default();
+    }
+    let image = -head.norm().hypot(tail).copysign(head.re);
+    let factor = (head - image).inv();
+    (1..a.nrows()).for_each(|row| v[(row, 0)] = narrow(wide(a[(row, 0)]) * factor));
+    a[(0, 0)] = narrow(ldexp(image.into(), power));
+    narrow(1.0 - head / image)
 }

@@ -4,6 +4,8 @@
 mod elimination;
 mod householder;
 mod routines;
+mod scaling;
+mod spectral;
 
 use super::threads::{for_parts, num_threads};
 use crate::backend::Array;
@@ -24,13 +26,13 @@ pub enum Routine {
     Solve { checked: bool },
     /// `[a, b]`, likewise.
     Triangular { upper: bool, unit: bool, checked: bool },
-    /// `[a, pivots]`: a column whose product is the determinant.
-    Pivots,
+    /// `[a, results]`: a column of the determinant, its sign, and the logarithm of its size.
+    Determinant,
     /// `[a]`: its lower triangle becomes the factor.
     Cholesky,
     /// `[a, q, r]`
     Qr,
-    /// `[a, u, s, v]`, with `s` as a column.
+    /// `[a, u, s, v, scale]`: the singular values are the column `s` times the number `scale`, which may overflow.
     Svd,
     /// `[a, values, vectors]`, with `values` as a column.
     Eigh,
@@ -67,7 +69,7 @@ pub fn run(routine: Routine, arrays: &mut [Array]) -> Result<(), (usize, Fault)>
 /// Some places of a batch, with what is left of each array there.
 struct Share<'a, T> {
     places: std::ops::Range<usize>,
-    elements: SmallVec<[&'a mut [T]; 4]>,
+    elements: SmallVec<[&'a mut [T]; 5]>,
     fault: Option<(usize, Fault)>,
 }
 
@@ -91,11 +93,19 @@ fn batched<T: Field>(routine: Routine, arrays: &mut [Array]) -> Result<(), (usiz
                 let parts = elements.iter_mut().zip(&sizes).map(|(all, &(rows, columns))| {
                     MatMut::from_column_major_slice_mut(take(all, rows * columns), rows, columns)
                 });
-                Some((place, routines::apply(routine, &mut parts.collect::<SmallVec<[_; 4]>>()).err()?))
+                Some((place, routines::apply(routine, &mut parts.collect::<SmallVec<[_; 5]>>()).err()?))
             });
         }
     });
     shares.iter().find_map(|share| share.fault).map_or(Ok(()), Err)
+}
+
+fn wide<T: Field>(x: T) -> Complex<f64> {
+    crate::dtype::convert::convert(x)
+}
+
+fn narrow<T: Field>(x: Complex<f64>) -> T {
+    T::cast_from_parts(x.re, x.im)
 }
 
 fn zeros<T: Field>(rows: usize, columns: usize) -> Result<Mat<T>, Fault> {

@@ -1,75 +1,105 @@
 //! Each routine, for one place of a batch.
 
 use super::elimination::{cholesky, eliminate, substitute};
-use super::householder::{narrow, qr, wide};
-use super::{Fault, Field, Routine, scratch, zeros};
-use faer::dyn_stack::MemStack;
-use faer::linalg::evd::{ComputeEigenvectors, SelfAdjointEvdParams, self_adjoint_evd, self_adjoint_evd_scratch};
-use faer::linalg::matmul::matmul;
-use faer::linalg::svd::{self, ComputeSvdVectors, SvdParams};
-use faer::reborrow::ReborrowMut;
-use faer::{Accum, Auto, MatMut, MatRef, Par};
+use super::householder::qr;
+use super::scaling::{Equilibration, exponent, ldexp, moderate, normalize, scale};
+use super::spectral::{eigh, svd};
+use super::{Fault, Field, Routine, narrow, wide};
+use faer::reborrow::{Reborrow, ReborrowMut};
+use faer::{MatMut, MatRef};
+use num_complex::Complex;
 
 /// Up to this order, plain loops are done before faer has set up.
 const SMALL: usize = 16;
-/// From this order on, divide and conquer beats the QR iteration.
-const UNDIVIDED: usize = 64;
 
 pub fn apply<T: Field>(routine: Routine, matrices: &mut [MatMut<T>]) -> Result<(), Fault> {
     match (routine, matrices) {
-        (Routine::Solve { checked }, [a, b]) => {
-            eliminate(a.rb_mut(), b.rb_mut());
-            invertible(a.as_ref(), checked)?;
-            substitute(a.as_ref(), b.rb_mut(), true, false);
-        }
+        (Routine::Solve { checked }, [a, b]) => match Equilibration::of(a.rb_mut()) {
+            Some(scales) => scales.solve(b.rb_mut(), |b| solve(a.rb_mut(), b, checked))?,
+            None => solve(a.rb_mut(), b.rb_mut(), checked)?,
+        },
         (Routine::Triangular { upper, unit, checked }, [a, b]) => {
             invertible(a.as_ref(), checked && !unit)?;
             substitute(a.as_ref(), b.rb_mut(), upper, unit);
         }
-        (Routine::Pivots, [a, pivots]) => {
-            let swaps = eliminate(a.rb_mut(), pivots.rb_mut().get_mut(.., ..0));
-            // What follows a zero pivot is NaN.
-            if invertible(a.as_ref(), true).is_ok() {
-                pivots.rb_mut().col_mut(0).copy_from(a.as_ref().diagonal().column_vector());
-                pivots[(0, 0)] = if swaps % 2 == 1 { narrow(-wide(a[(0, 0)])) } else { a[(0, 0)] };
+        (Routine::Determinant, [a, results]) => {
+            let rows = a.nrows();
+            let power = Equilibration::of(a.rb_mut()).map_or(0, |scales| scales.total());
+            let swaps = eliminate(a.rb_mut(), MatMut::from_column_major_slice_mut(&mut [], rows, 0));
+            for (row, result) in determinant(a.as_ref(), swaps, power).into_iter().enumerate() {
+                results[(row, 0)] = narrow(result);
             }
         }
-        (Routine::Cholesky, [a]) if a.nrows() <= SMALL => small_cholesky(a.rb_mut())?,
-        (Routine::Cholesky, [a]) => {
-            cholesky(a.rb_mut()).map_err(Fault::Indefinite)?;
-            keep_lower(a.rb_mut());
-        }
+        (Routine::Cholesky, [a]) => scaled_cholesky(a.rb_mut())?,
         (Routine::Qr, [a, q, r]) => qr(a.rb_mut(), q.rb_mut(), r.rb_mut())?,
-        (Routine::Svd, [a, u, s, v]) => {
-            let scale = normalize(a.rb_mut())?;
-            if a.nrows() >= a.ncols() {
-                tall_svd(a.rb_mut(), u.rb_mut(), s.rb_mut(), v.rb_mut())?;
-            } else {
-                let mut tall = zeros(a.ncols(), a.nrows())?;
-                tall.copy_from(a.as_ref().adjoint());
-                tall_svd(tall.as_mut(), v.rb_mut(), s.rb_mut(), u.rb_mut())?;
-            }
-            rescale(s.rb_mut(), scale);
+        (Routine::Svd, [a, u, s, v, scale]) => {
+            scale[(0, 0)] = normalize(a.rb_mut())?;
+            svd(a.rb_mut(), u.rb_mut(), s.rb_mut(), v.rb_mut())?;
         }
         (Routine::Eigh, [a, values, vectors]) => {
-            keep_lower(a.rb_mut());
+            mirror_lower(a.rb_mut());
             let scale = normalize(a.rb_mut())?;
-            let settings = SelfAdjointEvdParams { recursion_threshold: UNDIVIDED, ..Auto::<T>::auto() }.into();
-            let need = self_adjoint_evd_scratch::<T>(a.nrows(), ComputeEigenvectors::Yes, Par::Seq, settings);
-            let (diagonal, mut buffer) = (values.rb_mut().col_mut(0).as_diagonal_mut(), scratch(need)?);
-            let stack = MemStack::new(&mut buffer);
-            self_adjoint_evd(a.as_ref(), diagonal, Some(vectors.rb_mut()), Par::Seq, stack, settings)
-                .map_err(|_| Fault::NoConvergence)?;
-            rescale(values.rb_mut(), scale);
+            eigh(a.rb_mut(), values.rb_mut(), vectors.rb_mut())?;
+            values.rb_mut().col_mut(0).iter_mut().for_each(|value| *value = *value * scale);
         }
         _ => unreachable!("a routine gets the matrices that it lists"),
     }
     Ok(())
 }
 
+fn solve<T: Field>(mut a: MatMut<T>, mut b: MatMut<T>, checked: bool) -> Result<(), Fault> {
+    eliminate(a.rb_mut(), b.rb_mut());
+    invertible(a.rb(), checked)?;
+    substitute(a.rb(), b, true, false);
+    Ok(())
+}
+
+/// The determinant, its sign and the logarithm of its size, from the pivots and a factor of `2^power`.
+fn determinant<T: Field>(triangle: MatRef<T>, swaps: usize, mut power: i64) -> [Complex<f64>; 3] {
+    // The exponent is kept apart, so that no partial product leaves the range.
+    let mut split = |x: Complex<f64>| {
+        let exponent = exponent(x).unwrap_or(0);
+        power += i64::from(exponent);
+        ldexp(x, -exponent)
+    };
+    let mut product = Complex::from(if swaps % 2 == 1 { -1.0 } else { 1.0 });
+    for &pivot in triangle.diagonal().column_vector().iter() {
+        let pivot = split(wide(pivot));
+        product = split(if T::IS_REAL { (product.re * pivot.re).into() } else { product * pivot });
+    }
+    let size = product.norm();
+    if size == 0.0 {
+        return [0.0, 0.0, f64::NEG_INFINITY].map(Complex::from);
+    }
+    let sign = if T::IS_REAL { product.re.signum().into() } else { product / size };
+    let det = ldexp(product, power.clamp(-4096, 4096) as i32);
+    let log = if det.norm().is_normal() { det.norm().ln() } else { size.ln() + power as f64 * std::f64::consts::LN_2 };
+    [det, sign, log.into()]
+}
+
 fn invertible<T: Field>(triangle: MatRef<T>, checked: bool) -> Result<(), Fault> {
     let zero = (0..triangle.nrows()).find(|&i| checked && triangle[(i, i)] == T::default());
     zero.map_or(Ok(()), |pivot| Err(Fault::Singular(pivot)))
+}
+
+/// Where the diagonal is tiny or huge, rows and columns are scaled to bring it near 1.
+fn scaled_cholesky<T: Field>(mut a: MatMut<T>) -> Result<(), Fault> {
+    let diagonal = (0..a.nrows()).map(|i| T::cast_from_f64(wide(a[(i, i)]).re));
+    let powers: Option<Vec<_>> =
+        (!moderate(diagonal.clone())).then(|| diagonal.map(|x| exponent(wide(x)).unwrap_or(0) / 2).collect());
+    if let Some(powers) = &powers {
+        scale(a.rb_mut(), &|i, j| -powers[i] - powers[j]);
+    }
+    if a.nrows() <= SMALL {
+        small_cholesky(a.rb_mut())?;
+    } else {
+        cholesky(a.rb_mut()).map_err(Fault::Indefinite)?;
+        keep_lower(a.rb_mut());
+    }
+    if let Some(powers) = &powers {
+        scale(a, &|i, _| powers[i]);
+    }
+    Ok(())
 }
 
 fn small_cholesky<T: Field>(mut a: MatMut<T>) -> Result<(), Fault> {
@@ -97,35 +127,10 @@ fn keep_lower<T: Field>(a: MatMut<T>) {
     }
 }
 
-/// Divides by a power of two near the largest element, which it returns: the iterations square their numbers.
-fn normalize<T: Field>(a: MatMut<T>) -> Result<f64, Fault> {
-    if !a.as_ref().is_all_finite() {
-        return Err(Fault::NotFinite);
+/// Makes `a` the Hermitian matrix that has its lower triangle.
+fn mirror_lower<T: Field>(mut a: MatMut<T>) {
+    for j in 0..a.ncols() {
+        a[(j, j)] = T::cast_from_f64(wide(a[(j, j)]).re);
+        (j + 1..a.nrows()).for_each(|i| a[(j, i)] = T::conj_impl(&a[(i, j)]));
     }
-    let largest = wide(T::from_real_impl(&a.as_ref().norm_max())).re;
-    let scale = libm::ldexp(1.0, libm::frexp(largest).1.clamp(-1000, 1000));
-    rescale(a, scale.recip());
-    Ok(scale)
-}
-
-fn rescale<T: Field>(a: MatMut<T>, factor: f64) {
-    a.col_iter_mut().for_each(|column| column.iter_mut().for_each(|x| *x = narrow(wide(*x) * factor)));
-}
-
-fn tall_svd<T: Field>(a: MatMut<T>, u: MatMut<T>, s: MatMut<T>, v: MatMut<T>) -> Result<(), Fault> {
-    let (rows, columns) = a.shape();
-    if rows >= 2 * columns {
-        let (mut q, mut r) = (zeros(rows, columns)?, zeros(columns, columns)?);
-        let mut inner = zeros(columns, columns)?;
-        qr(a, q.as_mut(), r.as_mut())?;
-        tall_svd(r.as_mut(), inner.as_mut(), s, v)?;
-        matmul(u, Accum::Replace, q, inner, T::cast_from_f64(1.0), Par::Seq);
-        return Ok(());
-    }
-    // faer must not take that step with its own QR.
-    let settings = SvdParams { qr_ratio_threshold: f64::INFINITY, recursion_threshold: UNDIVIDED, ..Auto::<T>::auto() };
-    let thin = ComputeSvdVectors::Thin;
-    let mut buffer = scratch(svd::svd_scratch::<T>(rows, columns, thin, thin, Par::Seq, settings.into()))?;
-    let (s, stack) = (s.col_mut(0).as_diagonal_mut(), MemStack::new(&mut buffer));
-    svd::svd(a.as_ref(), s, Some(u), Some(v), Par::Seq, stack, settings.into()).map_err(|_| Fault::NoConvergence)
 }
