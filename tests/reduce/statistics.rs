@@ -46,3 +46,15 @@ fn every_kind_of_p() {
     assert_close!(Tensor::new([f32::NAN, 0.0]).norm_p(0, ..), 1);
     assert_panics("norm: needs a real number, but got NaN", || x.norm_p(f64::NAN, ..));
 }
+
+#[test]
+fn quantiles_reach_infinities() {
+    const INF: f32 = f32::INFINITY;
+    let shares = [0.0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1.0];
+    let x = Tensor::new([INF, -INF, 1.0, INF, -INF]).with_grad();
+    assert_eq!(x.quantile(shares, 0).to_vec(), [-INF, -INF, -INF, -INF, 1.0, INF, INF, INF, INF]);
+    assert_eq!(x.bfloat16().quantile([0.0, 0.5, 1.0], 0).float().to_vec(), [-INF, 1.0, INF]);
+    assert!(Tensor::new([-INF, INF]).quantile(0.5, 0).item().is_nan());
+    x.quantile(0.5, 0).backward();
+    assert_eq!(x.grad().unwrap().to_vec(), [0.0, 0.0, 1.0, 0.0, 0.0]);
+}

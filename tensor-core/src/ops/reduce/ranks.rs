@@ -43,7 +43,7 @@ impl<T: Element> Tensor<T> {
     }
 
     /// The value below which the share `q` of the elements over `axes` lies, interpolated linearly between two of
-    /// them; NaN if any is. `q` is a number, or a list that adds a first axis to the result.
+    /// them; NaN if any is, or between the two infinities. `q` is a number, or a list that adds a first axis to the result.
     ///
     /// ```
     /// use tensor_core::prelude::*;
@@ -73,7 +73,11 @@ impl<T: Element> Tensor<T> {
         let share = (&place - place.floor()).cast::<WorkingFloat<T>>().to(self.device());
         // Neighbours whose distance overflows are halved.
         let scale = (&above - &below).is_inf().cast::<WorkingFloat<T>>() + 1;
-        let values = (below / &scale).lerp(above / &scale, share) * scale;
+        // An infinity outweighs any finite neighbour, and `lerp` would subtract it from itself.
+        let (low, high) = (below.is_inf(), above.is_inf());
+        let between = (low.if_else(0, &below) / &scale).lerp(high.if_else(0, &above) / &scale, share) * scale;
+        let infinite = low.if_else(high.if_else(&below * 0.5 + &above * 0.5, &below), above);
+        let values = (low | high).if_else(infinite, between);
         // A NaN sorts last.
         let greatest = sorted.narrow(-1, -1, 1);
         let values = greatest.is_nan().if_else(greatest, values).cast::<T>().movedim(-1, 0);
