@@ -42,6 +42,9 @@ pub struct Arguments {
     /// Deflate the arrays of a .npz
     #[arg(long, requires = "output")]
     compress: bool,
+    /// Read a .pt or .npz that was edited in place, so that its checksums are stale
+    #[arg(long)]
+    ignore_checksums: bool,
 }
 
 /// Elements cast at a time. Only the input tensor is ever in memory as a whole.
@@ -54,11 +57,12 @@ fn main() -> ExitCode {
 }
 
 pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
-    let Arguments { input, output, to, keep, max_shard_size, compress } = arguments;
+    let Arguments { input, output, to, keep, max_shard_size, compress, ignore_checksums } = arguments;
     if let Some(dtype) = to.filter(|dtype| !dtype.is_float()) {
         return Err(format!("--to takes f8e4m3, f8e5m2, f16, bf16, f32 or f64, not {dtype}").into());
     }
     let reader = Reader::open(input)?;
+    let reader = if ignore_checksums { reader.ignore_checksums() } else { reader };
     let Some(output) = output else { return list(&reader, out) };
     let mut options = SaveOptions::new().compress(compress);
     if let Some(size) = max_shard_size {

@@ -1,14 +1,18 @@
-"""Records tests/fixtures/io/torch, paddle and gguf with those libraries themselves.
+"""Records the folders of tests/fixtures/io with PyTorch, Paddle and gguf themselves.
 
 Name the ones to record, since they may live in different environments: record_checkpoints.py torch gguf
 """
 
 import argparse
 import collections
+import dataclasses
+import enum
+import functools
 import json
+import mmap
 import pickle
 import zipfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +25,31 @@ INTEGERS = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 
 class Pair(NamedTuple):
     first: object
     second: object
+
+
+@dataclasses.dataclass
+class State:
+    weight: object
+    step: int
+    owner: object = None
+
+
+@dataclasses.dataclass(slots=True)
+class Slots:
+    bias: object
+
+
+class Split(enum.Enum):
+    TRAIN = "train"
+    TEST = 2
+
+
+class Reduced:
+    def __init__(self, *parts: object) -> None:
+        self.parts = parts
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Reduced, self.parts
 
 
 def samples() -> dict[str, NDArray[Any]]:
@@ -120,6 +149,61 @@ def record_torch(out: Path) -> None:
     torch.save(views, out / "views_unchecked.pt")
 
 
+def record_objects(out: Path) -> None:
+    """Each tensor or array holds one number, which counts up in the order that tests/io/objects.rs lists them."""
+    import torch
+
+    def save_all(name: str, value: object) -> None:
+        torch.save(value, out / f"{name}_older.pt", _use_new_zipfile_serialization=False)
+        for protocol in (2, 5):
+            torch.save(value, out / f"{name}_{protocol}.pt", pickle_protocol=protocol)
+        with (
+            zipfile.ZipFile(out / f"{name}_2.pt") as old,
+            zipfile.ZipFile(out / f"{name}_deflated.pt", "w", zipfile.ZIP_DEFLATED) as new,
+        ):
+            for member in old.namelist():
+                new.writestr(member, old.read(member))
+
+    number = (torch.tensor([float(n)]) for n in range(100)).__next__
+    keys: list[object] = [np.int64(-3), np.uint8(200), np.float32(0.5), np.bool_(False), np.str_("größe" * 20), b"raw", None]
+    keys += [PurePosixPath("/data/a.png"), Split.TRAIN, Split.TEST, (np.int16(7), "x"), torch.float16, frozenset([1])]
+    save_all("keys", {key: number() for key in keys})
+
+    number = (torch.tensor([float(n)]) for n in range(100)).__next__
+    state = State(number(), 7)
+    state.owner = argparse.Namespace(state=state, slots=Slots(number()))
+    noted = torch.nn.Parameter(number())
+    objects: dict[str, object] = {"state": state, "noted": noted, "queue": collections.deque([number()]), "array": number().numpy()}
+    noted.master = number()
+    objects |= {"set": {number()}, "reduced": Reduced("name", number()), "by_tensor": {number(): number()}}
+    objects |= {"partial": functools.partial(torch.add, other=number()), "storage": number().storage()}
+    save_all("objects", objects | {"best": np.float64(0.25), "settings": argparse.Namespace(rate=0.1)})
+    torch.save(State(torch.ones(1), 1), out / "root.pt")
+
+    cube = np.arange(600, dtype="i2").reshape(2, 3, 100)
+    save_all("arrays", samples() | {"fortran": np.asfortranarray(cube), "big": cube.astype(">i2")})
+    odd: dict[str, object] = {"words": np.array(["a"]), "ragged": np.array([{"w": torch.ones(1)}, None]), "masked": np.ma.ones(2)}
+    torch.save(odd | {"inner": State(torch.nn.Linear(1, 1), 1), "dense": torch.ones(1)}, out / "odd.pt")
+    torch.jit.script(torch.nn.Linear(1, 1)).save(out / "script.pt")
+
+    torch.save({"w": torch.zeros(3)}, out / "edited.pt")
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        torch.load(out / "edited.pt", mmap=True)["w"] += 1
+    assert torch.load(out / "edited.pt")["w"].tolist() == [1, 1, 1]
+
+
+def record_split(out: Path) -> None:
+    import gguf
+
+    writer = gguf.GGUFWriter(out / "model.gguf", "llama", split_max_tensors=2, small_first_shard=True)
+    for name in ("int8", "float16", "float32"):
+        writer.add_tensor(name, samples()[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def record_paddle(out: Path) -> None:
     import paddle
 
@@ -216,6 +300,7 @@ def record_gguf(out: Path) -> None:
 
 if __name__ == "__main__":
     recorders = {"torch": record_torch, "paddle": record_paddle, "gguf": record_gguf}
+    recorders |= {"objects": record_objects, "split": record_split}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("libraries", nargs="+", choices=list(recorders))
     for library in parser.parse_args().libraries:

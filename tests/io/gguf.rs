@@ -161,3 +161,21 @@ fn bad_gguf_files() {
         (gguf(&[("a", &[1], 0, 0), ("a", &[1], 0, 32)], &[0; 36]), "two tensors are named"),
     ]);
 }
+
+#[test]
+fn any_part_of_a_split_model_gives_all_of_it_or_fails() {
+    let part = |number: usize| format!("model-0000{number}-of-00003.gguf");
+    let expected: TensorMap = ["int8", "float16", "float32"].map(|name| (name, sample(name.parse().unwrap()))).into();
+    for number in 1..=3 {
+        let mut model = io::load(fixture(&format!("split/{}", part(number)))).unwrap();
+        assert_eq!(std::mem::take(model.metadata_mut())["general.architecture"], "llama");
+        assert_same(&model, &expected);
+    }
+    let (scratch, bytes) = (Scratch::new(), |number| bytes_of(&format!("split/{}", part(number))));
+    let first = scratch.write(&part(1), bytes(1));
+    scratch.write(&part(2), bytes(2));
+    assert_fails(Reader::open(&first), &[&part(3)]);
+    scratch.write(&part(3), bytes(2));
+    assert_fails(Reader::open(&first), &[&part(3), "not part 3"]);
+    assert_fails(Reader::open(scratch.write("renamed.gguf", bytes(1))), &["3 parts", "-00001-of-00003.gguf"]);
+}

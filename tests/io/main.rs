@@ -8,6 +8,7 @@ mod loading;
 mod map;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+mod objects;
 mod pickles;
 mod races;
 mod saving;

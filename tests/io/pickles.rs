@@ -8,7 +8,7 @@ use crate::support::*;
 
 /// Both ways to read must give `expected`.
 #[track_caller]
-fn assert_holds(name: &str, expected: &TensorMap) {
+pub fn assert_holds(name: &str, expected: &TensorMap) {
     assert_same(&io::load(fixture(name)).unwrap(), expected);
     let reader = Reader::open(fixture(name)).unwrap();
     for (key, tensor) in expected {
@@ -94,10 +94,14 @@ fn nested_objects_flatten_to_dotted_keys() {
         ("twice.1.0", Tensor::new(1.5)),
         ("default.1.a.0", Tensor::new(4.0)),
     ]);
+    expected.insert("arguments.hidden", Tensor::<i16>::ones([2]));
+    expected.insert("skipped.1", Tensor::<i64>::arange(0, 300, 1));
     let metadata = [
         ("optimizer.groups.0.betas.0", "0.9"),
         ("optimizer.groups.0.betas.1", "1e-8"),
         ("epoch", "7"),
+        ("arguments.rate", "0.1"),
+        ("skipped.0", "0.5"),
         ("integers.0", "-1"),
         ("integers.1", "300"),
         ("integers.2", "-2147483649"),

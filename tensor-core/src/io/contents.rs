@@ -8,7 +8,7 @@ use crate::io::fault::{Outcome, Quoted, refuse};
 use crate::io::limits::MAX_ENTRIES;
 use crate::io::source::{Handle, read_tensor};
 use crate::io::storage::{Loaded, View};
-use crate::io::zipped::Member;
+use crate::io::zipped::{Checksums, Member};
 use crate::ops::Quantized;
 use crate::tensor::AnyTensor;
 use indexmap::IndexMap;
@@ -32,6 +32,12 @@ impl Contents {
             refuse!("it has more entries than the limit of {MAX_ENTRIES}");
         }
         Ok(())
+    }
+
+    /// Adds the tensors of another part of the same checkpoint, and the metadata keys that are new.
+    pub(super) fn extend(&mut self, part: Contents) -> Outcome<()> {
+        part.metadata.into_iter().for_each(|(key, value)| _ = self.metadata.entry(key).or_insert(value));
+        part.tensors.into_values().try_for_each(|tensor| self.add(tensor))
     }
 
     pub(super) fn add(&mut self, tensor: Located) -> Outcome<()> {
@@ -73,15 +79,15 @@ pub(super) struct Order {
 
 impl Located {
     /// Tensors that are read with the same `loaded` share memory where they do in the file.
-    pub(super) fn read(&self, loaded: Option<&mut Loaded>) -> Outcome<AnyTensor> {
+    pub(super) fn read(&self, loaded: Option<&mut Loaded>, checksums: Checksums) -> Outcome<AnyTensor> {
         let dtype = self.entry.readable_dtype()?;
         let (source, big_endian) = (self.source.open()?, self.order.big_endian);
         match &self.place {
             Place::Plain(range) => self.decode(|shape| source.tensor(dtype, shape, big_endian, range.clone())),
-            Place::Zipped(member, header) => member.read(&source, *header, |data| {
+            Place::Zipped(member, header) => member.read(&source, *header, checksums, |data| {
                 self.decode(|shape| read_tensor(dtype, shape, big_endian, &mut |bytes| data.read_exact(bytes)))
             }),
-            Place::View(view) => view.read(&source, dtype, loaded),
+            Place::View(view) => view.read(&source, dtype, loaded, checksums),
             Place::Blocks(range, kind) => read_tensor(dtype, &self.entry.shape, false, &mut |bytes| {
                 dequantize(*kind, &mut source.range(range.clone()), bytes)
             }),

@@ -35,6 +35,10 @@ impl Fault {
         Self { message: format!("{part} {}: {}", Quoted(name), self.message), ..self }
     }
 
+    pub(super) fn advising(self, advice: &str) -> Self {
+        Self { message: format!("{}. {advice}", self.message), ..self }
+    }
+
     /// Whether the process, or the system, may open no more files.
     pub(super) fn lacks_descriptors(&self) -> bool {
         // ENFILE and EMFILE, which have these numbers on every Unix.

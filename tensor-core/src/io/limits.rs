@@ -18,7 +18,7 @@ pub(super) const MAX_OPEN_SHARDS: usize = 128;
 /// For a pickle's dicts and lists, and for GGUF's arrays.
 pub(super) const MAX_NESTING: usize = 100;
 
-/// For a pickle, and for the items that its dicts and lists unfold to. A tensor takes about 35.
+/// For a pickle, and for the items that its dicts and lists unfold to. A tensor takes about 35. A large file may have more.
 pub(super) const MAX_PICKLE_OPCODES: usize = 8_000_000;
 
 /// For a pickle's strings, and for the keys and values that they unfold to. Arrays don't count.

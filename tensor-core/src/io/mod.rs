@@ -16,6 +16,7 @@
 
 mod atomic;
 mod contents;
+mod coverage;
 mod entry;
 mod fault;
 mod formats;
@@ -47,10 +48,11 @@ type Metadata = BTreeMap<String, String>;
 /// The format is recognised by content: safetensors, the `.index.json` of a sharded checkpoint, `.npy`, `.npz`,
 /// GGUF, or what `torch.save` or `paddle.save` wrote. A lone tensor is named after the file: `x.npy` gives `"x"`.
 ///
-/// A pickle is parsed and never run. Its nested dicts and lists give dotted keys, and its plain numbers and strings
-/// become metadata. GGUF's quantized tensors load as f32; [`Reader::read_quantized`] keeps them packed.
+/// A pickle is parsed and never run. Its nested dicts, lists and objects give dotted keys, and its plain numbers and
+/// strings become metadata. Any part of a split GGUF model gives the whole model. GGUF's quantized tensors load as f32;
+/// [`Reader::read_quantized`] keeps them packed.
 ///
-/// A file that holds a dtype which this library lacks is an error; a [`Reader`] can still read its other tensors.
+/// It gives every tensor or fails. Where one can't be loaded, a [`Reader`] can still read the others.
 pub fn load(path: impl AsRef<Path>) -> Result<TensorMap> {
     Reader::open(path)?.read_all()
 }

@@ -5,6 +5,7 @@ use super::entry::Entry;
 use super::fault::Fault;
 use super::formats;
 use super::storage::Loaded;
+use super::zipped::Checksums;
 use crate::dtype::Quantization;
 use crate::ops::Quantized;
 use crate::tensor::map::no_such_tensor;
@@ -30,13 +31,22 @@ use std::path::{Path, PathBuf};
 pub struct Reader {
     path: PathBuf,
     contents: Contents,
+    checksums: Checksums,
 }
 
 impl Reader {
     /// Opens a file, recognising its format by content.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Ok(Self { contents: formats::open(path).map_err(|fault| fault.loading(path))?, path: path.to_owned() })
+        let contents = formats::open(path).map_err(|fault| fault.loading(path))?;
+        Ok(Self { contents, path: path.to_owned(), checksums: Checksums::Verified })
+    }
+
+    /// Reads the tensors of a zip archive without comparing their checksums, as PyTorch does. An edit through a shared
+    /// `mmap` leaves those stale. Damage to the data then goes unnoticed.
+    #[must_use]
+    pub fn ignore_checksums(self) -> Self {
+        Self { checksums: Checksums::Ignored, ..self }
     }
 
     /// The name, dtype and shape of every tensor, in the file's order.
@@ -56,7 +66,7 @@ impl Reader {
 
     /// Reads one tensor, whatever its dtype.
     pub fn read(&self, name: &str) -> Result<AnyTensor> {
-        self.find(name)?.read(None).map_err(|fault| self.blame(name, fault))
+        self.find(name)?.read(None, self.checksums).map_err(|fault| self.blame(name, fault))
     }
 
     /// Reads one tensor, whose dtype must be `T`.
@@ -78,14 +88,17 @@ impl Reader {
         self.find(name)?.read_quantized().map_err(|fault| self.blame(name, fault))
     }
 
-    pub(super) fn read_all(self) -> Result<TensorMap> {
+    /// Reads every tensor and the metadata, as [`load`](super::load) does.
+    pub fn read_all(self) -> Result<TensorMap> {
         // Before gigabytes are read in vain.
         for entry in self.entries() {
-            entry.readable_dtype().map_err(|fault| self.blame(&entry.name, fault))?;
+            let advice = |fault: Fault| fault.advising("`io::Reader` reads the other tensors");
+            entry.readable_dtype().map_err(|fault| self.blame(&entry.name, advice(fault)))?;
         }
         let (mut tensors, mut loaded) = (TensorMap::new(), Loaded::new());
         for (name, tensor) in &self.contents.tensors {
-            tensors.insert(name, tensor.read(Some(&mut loaded)).map_err(|fault| self.blame(name, fault))?);
+            tensors
+                .insert(name, tensor.read(Some(&mut loaded), self.checksums).map_err(|fault| self.blame(name, fault))?);
         }
         *tensors.metadata_mut() = self.contents.metadata;
         Ok(tensors)

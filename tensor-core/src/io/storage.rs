@@ -1,8 +1,9 @@
 //! Bytes that several tensors of a file may be views of, as in PyTorch's checkpoints.
 
+use crate::io::coverage::Coverage;
 use crate::io::fault::{Outcome, refuse};
 use crate::io::source::{Source, read_tensor};
-use crate::io::zipped::Member;
+use crate::io::zipped::{Checksums, Member};
 use crate::layout::Layout;
 use crate::{AnyTensor, DType};
 use std::collections::hash_map::{Entry, HashMap};
@@ -10,6 +11,9 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+
+/// Runs that are further apart than this many bytes are each read on their own.
+const FAR: usize = 4096;
 
 pub(super) struct Storage {
     pub(super) data: Data,
@@ -23,8 +27,8 @@ pub(super) enum Data {
     Plain(u64),
     /// With whether its checksum has been verified, which takes a pass over all of it.
     Zipped(Member, AtomicBool),
-    /// One after another. A view of these takes them all.
-    Pieces(Vec<Piece>),
+    /// One after another, in the file or in this member of it. A view of these takes them all.
+    Pieces(Vec<Piece>, Option<Member>),
 }
 
 pub(super) struct Piece {
@@ -68,42 +72,74 @@ impl View {
     }
 
     /// Without `loaded`, only the part of the storage that the view covers is kept.
-    pub(super) fn read(&self, source: &Source, dtype: DType, loaded: Option<&mut Loaded>) -> Outcome<AnyTensor> {
-        let (layout, key) = (&self.layout, (Arc::as_ptr(&self.storage), dtype, self.flipped));
-        let (flat, offset) = match loaded {
+    pub(super) fn read(
+        &self,
+        source: &Source,
+        dtype: DType,
+        loaded: Option<&mut Loaded>,
+        checksums: Checksums,
+    ) -> Outcome<AnyTensor> {
+        let (flat, layout) = match loaded {
             Some(loaded) if Arc::strong_count(&self.storage) > 1 => {
+                let key = (Arc::as_ptr(&self.storage), dtype, self.flipped);
                 if let Entry::Vacant(room) = loaded.entry(key) {
-                    room.insert(self.elements(source, dtype, 0..self.storage.len as usize / dtype.size())?);
+                    let all = Coverage::first(self.storage.len as usize / dtype.size());
+                    room.insert(self.elements(source, dtype, &all, checksums)?);
                 }
-                (loaded[&key].clone(), layout.offset())
+                (loaded[&key].clone(), self.layout.clone())
             }
-            _ => (self.elements(source, dtype, layout.offset()..layout.end())?, 0),
+            _ => {
+                let (covered, layout) = Coverage::of(&self.layout)?;
+                (self.elements(source, dtype, &covered, checksums)?, layout)
+            }
         };
-        let layout = Layout::strided(layout.shape().into(), layout.strides().into(), offset)?;
         Ok(AnyTensor { raw: flat.raw.array.view(layout).into() })
     }
 
-    fn elements(&self, source: &Source, dtype: DType, span: Range<usize>) -> Outcome<AnyTensor> {
-        let Storage { data, len, big_endian } = &*self.storage;
-        let skipped = (span.start * dtype.size()) as u64;
+    fn elements(&self, source: &Source, dtype: DType, covered: &Coverage, checksums: Checksums) -> Outcome<AnyTensor> {
+        let (Storage { data, len, big_endian }, size) = (&*self.storage, dtype.size());
         let decode = |fill: &mut dyn FnMut(&mut [u8]) -> io::Result<()>| {
-            read_tensor(dtype, &[span.len()], *big_endian, &mut |bytes| fill(bytes).map(|()| self.flip(bytes, dtype)))
+            read_tensor(dtype, &[covered.len()], *big_endian, &mut |bytes| {
+                fill(bytes).map(|()| self.flip(bytes, dtype))
+            })
         };
-        let plain = |start: u64| decode(&mut |bytes| source.range(start + skipped..start + len).read_exact(bytes));
+        let (run, place) = ((covered.run_len() * size).max(1), |element: usize| element as u64 * size as u64);
+        let [first, last] = [covered.starts().next(), covered.starts().next_back()].map(|at| place(at.unwrap_or(0)));
+        // `from` is at the first run.
+        let streamed = |from: &mut dyn Read| {
+            let (mut from, mut at) = (BufReader::with_capacity(16 * FAR, from), first);
+            decode(&mut |bytes| {
+                bytes.chunks_mut(run).zip(covered.starts().map(place)).try_for_each(|(to, start)| {
+                    skip(&mut from, start - std::mem::replace(&mut at, start + run as u64))?;
+                    from.read_exact(to)
+                })
+            })
+        };
+        let plain = |base: u64| match (last - first) / covered.starts().len() as u64 > FAR as u64 {
+            true => decode(&mut |bytes| {
+                let mut runs = bytes.chunks_mut(run).zip(covered.starts().map(place));
+                runs.try_for_each(|(to, start)| source.range(base + start..base + len).read_exact(to))
+            }),
+            false => streamed(&mut source.range(base + first..base + last + (covered.run_len() * size) as u64)),
+        };
         match data {
             Data::Plain(start) => plain(*start),
-            Data::Zipped(member, verified) if !member.deflated && verified.load(Ordering::Relaxed) => {
-                plain(member.range.start)
-            }
             Data::Zipped(member, verified) => {
-                let tensor = member.read(source, skipped, |from| decode(&mut |bytes| from.read_exact(bytes)))?;
-                verified.store(true, Ordering::Relaxed);
+                let checksums = if verified.load(Ordering::Relaxed) { Checksums::Ignored } else { checksums };
+                if !member.deflated && checksums == Checksums::Ignored {
+                    return plain(member.range.start);
+                }
+                let tensor = member.read(source, first, checksums, streamed)?;
+                verified.fetch_or(checksums == Checksums::Verified, Ordering::Relaxed);
                 Ok(tensor)
             }
-            Data::Pieces(pieces) => decode(&mut |mut bytes| {
+            Data::Pieces(pieces, within) => decode(&mut |mut bytes| {
                 let mut next =
                     |piece: &Piece| bytes.split_off_mut(..piece.len as usize).ok_or(io::ErrorKind::InvalidData);
-                pieces.iter().try_for_each(|piece| piece.fill(source, next(piece)?))
+                pieces.iter().try_for_each(|piece| match within {
+                    Some(member) => piece.fill(&mut member.part(source, piece.range.clone())?, next(piece)?),
+                    None => piece.fill(&mut source.range(piece.range.clone()), next(piece)?),
+                })
             }),
         }
     }
@@ -118,9 +154,20 @@ impl View {
     }
 }
 
+fn skip(from: &mut impl BufRead, mut bytes: u64) -> io::Result<()> {
+    while bytes > 0 {
+        let passed = bytes.min(from.fill_buf()?.len() as u64);
+        if passed == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        from.consume(passed as usize);
+        bytes -= passed;
+    }
+    Ok(())
+}
+
 impl Piece {
-    fn fill(&self, source: &Source, bytes: &mut [u8]) -> io::Result<()> {
-        let mut from = source.range(self.range.clone());
+    fn fill(&self, from: &mut dyn Read, bytes: &mut [u8]) -> io::Result<()> {
         if !self.as_text {
             return from.read_exact(bytes);
         }

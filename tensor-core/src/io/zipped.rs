@@ -16,7 +16,15 @@ const MAX_DEFLATE_RATIO: u64 = 1032;
 /// see that it is there.
 const TRUSTED_RATIO: u64 = 4;
 
+/// What a read does about the checksum of a tensor's data.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Checksums {
+    Verified,
+    Ignored,
+}
+
 /// A file in the archive.
+#[derive(Clone)]
 pub(super) struct Member {
     pub(super) range: Range<u64>,
     pub(super) deflated: bool,
@@ -53,11 +61,22 @@ impl Member {
         }
     }
 
+    /// A range of the contents.
+    pub(super) fn part<'a>(&self, source: &'a Source, range: Range<u64>) -> io::Result<Box<dyn Read + 'a>> {
+        if !self.deflated {
+            return Ok(Box::new(source.range(self.range.start + range.start..self.range.start + range.end)));
+        }
+        let mut contents = self.contents(source);
+        io::copy(&mut (&mut contents).take(range.start), &mut io::sink())?;
+        Ok(Box::new(contents.take(range.end - range.start)))
+    }
+
     /// Hands what follows the header to `decode`, then verifies the checksum.
     pub(super) fn read(
         &self,
         source: &Source,
         header: u64,
+        checksums: Checksums,
         decode: impl FnOnce(&mut dyn Read) -> Outcome<AnyTensor>,
     ) -> Outcome<AnyTensor> {
         if self.len / TRUSTED_RATIO > self.range.end - self.range.start {
@@ -69,16 +88,25 @@ impl Member {
         let mut contents = CrcReader::new(self.contents(source));
         io::copy(&mut (&mut contents).take(header), &mut io::sink())?;
         let tensor = decode(&mut contents)?;
-        self.verify(contents)?;
+        if checksums == Checksums::Verified && !self.matches(contents)? {
+            refuse!(
+                "the data is damaged: its checksum does not match. If it was edited in place, as through a shared mmap, \
+                 `io::Reader::open(path)?.ignore_checksums()` reads it all the same"
+            );
+        }
         Ok(tensor)
     }
 
     /// Reads what is left of `contents`, and compares the checksum of the whole.
-    pub(super) fn verify(&self, mut contents: CrcReader<impl Read>) -> Outcome<()> {
-        io::copy(&mut contents, &mut io::sink())?;
-        if contents.crc().sum() != self.crc {
+    pub(super) fn verify(&self, contents: CrcReader<impl Read>) -> Outcome<()> {
+        if !self.matches(contents)? {
             refuse!("the data is damaged: its checksum does not match");
         }
         Ok(())
+    }
+
+    fn matches(&self, mut contents: CrcReader<impl Read>) -> io::Result<bool> {
+        io::copy(&mut contents, &mut io::sink())?;
+        Ok(contents.crc().sum() == self.crc)
     }
 }

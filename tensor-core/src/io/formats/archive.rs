@@ -31,10 +31,11 @@ pub(in crate::io) fn list(source: &Source) -> Outcome<Archive> {
         ZipLocator::new().locate_in_reader(&source.file, &mut buffer, source.len).map_err(|(_, error)| error)?;
 
     let mut members = Vec::new();
-    let mut count = 0;
+    let (mut count, mut first) = (0, archive.directory_offset());
     let mut records = archive.entries(&mut buffer);
     while let Some(record) = records.next_entry()? {
         count += 1;
+        first = first.min(record.local_header_offset());
         Contents::check_count(count)?;
         let path = String::from_utf8_lossy(record.file_path().as_bytes()).into_owned();
         // Folders, and what macOS adds when it zips one.
@@ -50,6 +51,13 @@ pub(in crate::io) fn list(source: &Source) -> Outcome<Archive> {
         refuse!("the zip archive is damaged: it claims {} entries and holds {count}", archive.entries_hint());
     }
     check_disjoint(members.iter().map(|(member, path)| (member.range.clone(), path.clone())).collect())?;
+
+    // Only the last of several archives in a file is listed.
+    if first > 0 {
+        refuse!(
+            "{first} bytes before its zip archive belong to no entry; if it was saved to twice, use a file for each save"
+        );
+    }
 
     let mut comment = Vec::new();
     archive.comment().read_to_end(&mut comment)?;

@@ -3,6 +3,7 @@
 mod archive;
 pub mod format;
 mod gguf;
+mod gguf_parts;
 pub mod npy;
 pub mod npy_header;
 pub mod npz;
@@ -25,6 +26,7 @@ pub(super) fn open(path: &Path) -> Outcome<Contents> {
         let source = Source::open(path)?;
         let contents = match detect(&source)? {
             Detected::ShardIndex => shards::open(&source, path, open_shard)?,
+            Detected::Gguf => Some(gguf_parts::open(&source, path)?),
             single => Some(open_single(&source, single, path)?),
         };
         if let Some(contents) = contents {
@@ -47,7 +49,7 @@ fn open_single(source: &Arc<Source>, format: Detected, path: &Path) -> Outcome<C
         Detected::Gguf => gguf::open(source),
         Detected::Zip => {
             let archive = archive::list(source)?;
-            match pickle::folder(&archive.members) {
+            match pickle::folder(&archive.members)? {
                 Some(folder) => pickle::open_zip(source, archive.members, &folder, stem),
                 None => npz::open(source, archive),
             }

@@ -55,7 +55,7 @@ fn relative_path(shard: &str) -> Outcome<PathBuf> {
 /// What lists a file of any other format.
 type List = fn(&Arc<Source>, &Path) -> Outcome<Contents>;
 
-fn open_shard(path: &Path, list: List, keep_open: bool) -> Outcome<Contents> {
+pub(super) fn open_shard(path: &Path, list: List, keep_open: bool) -> Outcome<Contents> {
     let source = Source::open(path)?;
     let mut contents = list(&source, path)?;
     if !keep_open {

@@ -14,15 +14,27 @@ pub struct Input<'a> {
     file: Option<&'a Source>,
     pub at: u64,
     len: u64,
+    /// A pickle may have an opcode for every two bytes that it takes on disk, since its objects stay in memory.
+    most_opcodes: usize,
 }
 
 impl<'a> Input<'a> {
     pub fn of_file(file: &'a Source) -> Self {
-        Self { file: Some(file), ..Self::of_stream(file.range(0..file.len), file.len) }
+        Self { file: Some(file), ..Self::of_stream(file.range(0..file.len), file.len, file.len) }
     }
 
-    pub fn of_stream(from: impl Read + 'a, len: u64) -> Self {
-        Self { from: BufReader::new(Box::new(from)), file: None, at: 0, len }
+    /// `len` bytes, which take `stored` in the file.
+    pub fn of_stream(from: impl Read + 'a, len: u64, stored: u64) -> Self {
+        let most_opcodes = MAX_PICKLE_OPCODES.max((stored / 2).min(u64::from(Id::MAX / 4)) as usize);
+        Self { from: BufReader::new(Box::new(from)), file: None, at: 0, len, most_opcodes }
+    }
+
+    /// What follows could be more tensors.
+    pub fn expect_end(&self) -> Outcome<()> {
+        if self.at < self.len {
+            refuse!("{} bytes follow its data; if it was saved to twice, use a file for each save", self.len - self.at);
+        }
+        Ok(())
     }
 
     /// Counts the next `len` bytes as read.
@@ -96,13 +108,13 @@ fn extend(list: &mut Vec<Id>, items: &[Id]) -> Outcome<()> {
 /// Reads up to the next `STOP`.
 pub fn run(input: &mut Input) -> Outcome<Pickle> {
     let mut machine = Machine { input, pickle: Pickle::default(), stack: vec![], marks: vec![], memo: vec![] };
-    for _ in 0..MAX_PICKLE_OPCODES {
+    for _ in 0..machine.input.most_opcodes {
         match machine.input.number(1)? as u8 {
             b'.' => return Ok(Pickle { root: machine.pop()?, ..machine.pickle }),
             opcode => machine.step(opcode)?,
         }
     }
-    refuse!("its pickle has more opcodes than the limit of {MAX_PICKLE_OPCODES}; save long lists as tensors")
+    refuse!("its pickle has more opcodes than the limit of {}; save long lists as tensors", machine.input.most_opcodes)
 }
 
 struct Machine<'m, 'a> {
@@ -173,18 +185,21 @@ impl Machine<'_, '_> {
             b's' => return self.pop_many(2).and_then(|items| self.add_items(&items, true)),
             b'u' => return self.pop_to_mark().and_then(|items| self.add_items(&items, true)),
             // Sets.
-            0x8f => Object::Nothing,
-            0x90 => return self.pop_to_mark().map(drop),
-            0x91 => self.pop_to_mark().map(|_| Object::Nothing)?,
+            0x8f => Object::Other(Vec::new()),
+            0x90 => return self.pop_to_mark().and_then(|items| self.add_items(&items, false)),
+            0x91 => Object::Other(self.pop_to_mark()?),
 
             b'c' => Object::Global { module: self.name()?, name: self.name()? },
             0x93 => Object::Global { name: self.pop()?, module: self.pop()? },
             // Classes by a registered code, and objects of Python 2's old classes.
             0x82..=0x84 => self.input.skip(1 << (opcode - 0x82)).map(|_| Object::Nothing)?,
-            b'o' => self.pop_to_mark().map(|_| Object::Nothing)?,
+            b'o' => Object::Other(self.pop_to_mark()?),
             b'R' | 0x81 | 0x92 => {
-                let _keywords = if opcode == 0x92 { Some(self.pop()?) } else { None };
-                let (arguments, callee) = (self.pop()?, self.pop()?);
+                let keywords = if opcode == 0x92 { Some(self.pop()?) } else { None };
+                let (mut arguments, callee) = (self.pop()?, self.pop()?);
+                if let Some(keywords) = keywords {
+                    arguments = self.add(Object::Other(vec![arguments, keywords]))?;
+                }
                 // A named tuple is made of its items, and one of PyTorch's, as from `max`, of a tuple of them.
                 let items =
                     self.pickle.items(arguments).first().and_then(|&first| match self.pickle.global(callee)? {
@@ -195,8 +210,10 @@ impl Machine<'_, '_> {
             }
             b'b' => {
                 let (given, top) = (self.pop()?, self.top()?);
-                if let Object::Call { state, .. } = &mut self.pickle.objects[top as usize] {
-                    *state = Some(given);
+                match &mut self.pickle.objects[top as usize] {
+                    Object::Call { state, .. } => *state = Some(given),
+                    Object::Other(parts) => extend(parts, &[given])?,
+                    _ => {}
                 }
                 return Ok(());
             }
@@ -274,6 +291,7 @@ impl Machine<'_, '_> {
         }
         match &mut self.pickle.objects[target as usize] {
             Object::List(items) if !as_dict => extend(items, more),
+            Object::Other(items) => extend(items, more),
             Object::Dict(items) if as_dict && more.len().is_multiple_of(2) => extend(items, more),
             _ => self.damaged("items are added to what can't hold them"),
         }
@@ -295,7 +313,17 @@ impl Machine<'_, '_> {
 
     fn counted_bytes(&mut self, width: usize) -> Outcome<Object> {
         let len = self.input.number(width)?;
-        self.input.skip(len).map(Object::Bytes)
+        if !self.is_held(len) {
+            return Ok(Object::Bytes { place: self.input.skip(len)?, held: None });
+        }
+        let text: String = self.input.bytes(len)?.into_iter().map(char::from).collect();
+        Ok(Object::Bytes { place: self.input.at - len..self.input.at, held: Some(self.hold(&text)?) })
+    }
+
+    /// Whether bytes that come now may be a key, as those of a NumPy scalar may.
+    fn is_held(&self, len: u64) -> bool {
+        let is_scalar = |&id: &Id| self.pickle.global(id).is_some_and(|(_, name)| name == "scalar");
+        len <= LONGEST_HELD || len <= 4 * LONGEST_NAME as u64 && self.stack.iter().rev().take(4).any(is_scalar)
     }
 
     /// A string of Python 2 is `ambiguous`: it may be an array's bytes, which follow its flag for Fortran order.
@@ -305,7 +333,7 @@ impl Machine<'_, '_> {
             self.pickle.global(top) == Some(("_codecs", "encode"))
                 || ambiguous && matches!(self.pickle.get(top), Object::Bool(_))
         };
-        if len > LONGEST_HELD && top.is_some_and(is_data) {
+        if !self.is_held(len) && top.is_some_and(is_data) {
             return Ok(Object::Text { place: self.input.skip(len)?, held: None });
         }
         let bytes = self.input.bytes(len)?;

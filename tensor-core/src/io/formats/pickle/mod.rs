@@ -1,10 +1,13 @@
 //! The checkpoints of PyTorch and Paddle, which are Python pickles. They are parsed as data, and never run.
 
 mod flatten;
+mod graph;
 mod machine;
+mod numpy;
 mod objects;
 mod paddle;
 mod torch;
+mod values;
 
 pub(in crate::io) use torch::{folder, open_zip};
 
@@ -23,6 +26,7 @@ pub(in crate::io) fn open(source: &Arc<Source>, stem: &str) -> Outcome<Contents>
     {
         refuse!("it holds PyTorch tensors as `pickle.dump` writes them; save them with `torch.save` instead");
     } else {
+        input.expect_end()?;
         paddle::open(source, first, stem)
     }
 }

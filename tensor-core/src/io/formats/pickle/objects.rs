@@ -21,7 +21,11 @@ pub enum Object {
         place: Range<u64>,
         held: Option<Range<u32>>,
     },
-    Bytes(Range<u64>),
+    /// Likewise. A few bytes are held as the characters of Latin-1.
+    Bytes {
+        place: Range<u64>,
+        held: Option<Range<u32>>,
+    },
     Tuple(Vec<Id>),
     List(Vec<Id>),
     /// Keys and values in turn.
@@ -38,6 +42,8 @@ pub enum Object {
         state: Option<Id>,
         items: Option<Id>,
     },
+    /// A set, or whatever else has parts that have no names.
+    Other(Vec<Id>),
     /// A reference to something outside the pickle.
     Persistent(Id),
 }
@@ -99,6 +105,31 @@ impl Pickle {
     /// The pairs of a plain dict, and none of anything else.
     pub fn pairs(&self, id: Id) -> &[[Id; 2]] {
         if let Object::Dict(items) = self.get(id) { items.as_chunks().0 } else { &[] }
+    }
+
+    /// Every object that this one refers to. What a persistent reference says is not among them.
+    pub fn parts(&self, id: Id) -> impl Iterator<Item = Id> {
+        let (listed, own) = match *self.get(id) {
+            Object::Tuple(ref parts) | Object::List(ref parts) | Object::Dict(ref parts) | Object::Other(ref parts) => {
+                (&parts[..], [None; 4])
+            }
+            Object::Call { callee, arguments, state, items } => {
+                (&[][..], [items, state, Some(arguments), Some(callee)])
+            }
+            _ => (&[][..], [None; 4]),
+        };
+        listed.iter().copied().chain(own.into_iter().flatten())
+    }
+
+    /// A few bytes, which protocol 2 spells as a text to encode.
+    pub fn bytes(&self, id: Id) -> Option<Vec<u8>> {
+        let text = match (self.get(id), self.call(id).map(|call| (call.name, call.arguments))) {
+            (Object::Bytes { held, .. }, _) => self.held(held.as_ref()?),
+            (_, Some(("encode", &[text, _latin1]))) => self.str(text)?,
+            (_, Some(("bytes", []))) => "",
+            _ => return None,
+        };
+        text.chars().map(|character| character.try_into().ok()).collect()
     }
 
     pub fn field(&self, dict: Id, key: &str) -> Option<Id> {

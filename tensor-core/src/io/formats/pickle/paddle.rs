@@ -1,17 +1,13 @@
 //! What `paddle.save` writes: one pickle, with NumPy arrays for tensors.
 
-use super::flatten::{Dialect, Found, flatten, sizes};
+use super::flatten::{Dialect, Found, flatten};
+use super::numpy::{Arrays, is_array, is_string};
 use super::objects::{Id, Object, Pickle};
 use crate::DType;
-use crate::io::contents::{Contents, Place};
-use crate::io::entry::{Entry, Stored};
+use crate::io::contents::Contents;
 use crate::io::fault::{Outcome, refuse};
-use crate::io::formats::npy_header;
 use crate::io::source::Source;
-use crate::io::storage::{Data, Piece, Storage, View};
-use crate::layout::Layout;
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 /// Paddle's own names of the parameters, such as `linear_0.w_0`.
@@ -21,7 +17,9 @@ const SLICED_KEY: &str = "UnpackBigParamInfor@@";
 
 pub fn open(source: &Arc<Source>, mut pickle: Pickle, stem: &str) -> Outcome<Contents> {
     let sliced = rejoin(&mut pickle)?;
-    flatten(&pickle, &mut Paddle { pickle: &pickle, sliced, storages: HashMap::new() }, source, stem)
+    // NumPy has no bfloat16, and Paddle no uint16.
+    let arrays = Arrays::new(&pickle, None, DType::BFloat16);
+    flatten(&pickle, &mut Paddle { pickle: &pickle, sliced, arrays }, source, stem)
 }
 
 /// Takes Paddle's notes out of the top dict, and puts each sliced array's note in the place of its slices. Returns the
@@ -58,24 +56,7 @@ fn rejoin(pickle: &mut Pickle) -> Outcome<HashMap<Id, (Id, Vec<Id>)>> {
 struct Paddle<'a> {
     pickle: &'a Pickle,
     sliced: HashMap<Id, (Id, Vec<Id>)>,
-    /// By where each of their pieces starts.
-    storages: HashMap<u64, Arc<Storage>>,
-}
-
-/// A NumPy array of numbers.
-struct Array {
-    dtype: DType,
-    big_endian: bool,
-    shape: Id,
-    order: Order,
-    data: Id,
-}
-
-enum Order {
-    Rows,
-    Fortran,
-    /// The shape is that of the data, whose axes are then permuted by this.
-    Permuted(Id),
+    arrays: Arrays<'a>,
 }
 
 impl Paddle<'_> {
@@ -92,106 +73,19 @@ impl Paddle<'_> {
             _ => None,
         }
     }
-
-    fn array(&self, id: Id) -> Option<Array> {
-        let pickle = self.pickle;
-        let call = pickle.call(self.unwrapped(id).unwrap_or(id)).filter(|call| call.module.starts_with("numpy"))?;
-        let (dtype, shape, order, data) = match (call.name, call.arguments, call.state.map(|state| pickle.items(state)))
-        {
-            ("_reconstruct", _, Some(&[_version, shape, dtype, fortran, data])) => {
-                (dtype, shape, if pickle.is_true(fortran) { Order::Fortran } else { Order::Rows }, data)
-            }
-            ("_frombuffer", &[data, dtype, shape, order, ref axes @ ..], _) => match (pickle.str(order)?, axes) {
-                ("K", &[axes]) => (dtype, shape, Order::Permuted(axes), data),
-                (order, _) => (dtype, shape, if order == "F" { Order::Fortran } else { Order::Rows }, data),
-            },
-            _ => return None,
-        };
-        let dtype = pickle.call(dtype)?;
-        let (code, byte_order) = (dtype.arguments.first()?, pickle.items(dtype.state?).get(1)?);
-        let descr = [byte_order, code].map(|&text| pickle.name(text).unwrap_or_default()).concat();
-        let (Stored::Known(dtype), big_endian) = npy_header::interpret(&descr) else { return None };
-        // NumPy has no bfloat16, and Paddle no uint16.
-        let dtype = if dtype == DType::UInt16 { DType::BFloat16 } else { dtype };
-        Some(Array { dtype, big_endian, shape, order, data })
-    }
-
-    /// Where an array's bytes are, and whether they are spelled as text.
-    fn bytes(&self, id: Id) -> Option<(Range<u64>, bool)> {
-        let place = |id| match self.pickle.get(id) {
-            Object::Bytes(place) | Object::Text { place, .. } => Some(place.clone()),
-            _ => None,
-        };
-        match self.pickle.call(id).map(|call| (call.name, call.arguments)) {
-            Some(("encode", &[text, _latin1])) => Some((place(text)?, true)),
-            Some(("bytes", [])) => Some((0..0, false)),
-            _ => Some((place(id)?, false)),
-        }
-    }
-
-    fn piece(&self, array: &Array) -> Outcome<Piece> {
-        let shape = sizes(self.pickle, array.shape)?;
-        let len = Entry::new("", array.dtype, &shape).byte_len()?;
-        let Some((range, as_text)) = self.bytes(array.data) else {
-            refuse!("the pickle is damaged: an array has no data")
-        };
-        let found = range.end - range.start;
-        if found < len || found > len << u8::from(as_text) {
-            refuse!("the pickle is damaged: {} {shape:?} takes {len} bytes, and it has {found}", array.dtype);
-        }
-        Ok(Piece { range, as_text, len })
-    }
-
-    /// Arrays of the same bytes share a storage, so that a small file can't fill memory with copies.
-    fn storage(&mut self, pieces: Vec<Piece>, big_endian: bool) -> Outcome<Arc<Storage>> {
-        let starts: Vec<_> = pieces.iter().filter(|piece| piece.len > 0).map(|piece| piece.range.start).collect();
-        let len = pieces.iter().fold(0, |sum: u64, piece| sum.saturating_add(piece.len));
-        let known = starts.first().and_then(|start| self.storages.get(start));
-        if let Some(known) = known.filter(|known| pieces.len() == 1 && known.len == len) {
-            // One byte has no order, and Python makes one object of all that are equal.
-            if known.big_endian == big_endian || len == 1 {
-                return Ok(known.clone());
-            }
-        }
-        let storage = Arc::new(Storage { data: Data::Pieces(pieces), len, big_endian });
-        if starts.into_iter().any(|start| self.storages.insert(start, storage.clone()).is_some()) {
-            refuse!("the pickle is damaged: its data is also part of another array");
-        }
-        Ok(storage)
-    }
 }
 
 impl Dialect for Paddle<'_> {
     fn is_tensor(&self, id: Id) -> bool {
-        self.sliced.contains_key(&id) || self.array(id).is_some()
+        let array = self.unwrapped(id).unwrap_or(id);
+        // Paddle keeps text, such as names, in arrays too.
+        self.sliced.contains_key(&id) || is_array(self.pickle, array) && !is_string(self.pickle, array)
     }
 
     fn tensor(&mut self, id: Id) -> Outcome<Found> {
-        let (whole, parts) =
-            self.sliced.get(&id).map_or((None, vec![id]), |(shape, slices)| (Some(*shape), slices.clone()));
-        let arrays: Option<Vec<_>> = parts.iter().map(|&part| self.array(part)).collect();
-        let Some(arrays) = arrays.filter(|arrays| arrays.iter().all(|array| array.dtype == arrays[0].dtype)) else {
-            refuse!("the pickle is damaged: its slices are not arrays of one dtype");
-        };
-        let Array { dtype, big_endian, shape, ref order, .. } = arrays[0];
-        let pieces = arrays.iter().map(|array| self.piece(array)).collect::<Outcome<_>>()?;
-        let (storage, mut shape) = (self.storage(pieces, big_endian)?, sizes(self.pickle, whole.unwrap_or(shape))?);
-        if Entry::new("", dtype, &shape).byte_len()? != storage.len {
-            refuse!("the pickle is damaged: its slices don't add up to its shape {shape:?}");
+        match self.sliced.get(&id) {
+            Some((shape, slices)) => self.arrays.tensor(slices, Some(*shape)),
+            None => self.arrays.tensor(&[self.unwrapped(id).unwrap_or(id)], None),
         }
-        let axes: Vec<_> = match *order {
-            Order::Rows => (0..shape.len()).collect(),
-            Order::Fortran => {
-                shape.reverse();
-                (0..shape.len()).rev().collect()
-            }
-            Order::Permuted(axes) => sizes(self.pickle, axes)?,
-        };
-        if axes.len() != shape.len() || (0..shape.len()).any(|axis| !axes.contains(&axis)) {
-            refuse!("the pickle is damaged: {axes:?} is not an order of its axes");
-        }
-        let layout = Layout::contiguous(&shape)?.permute(&axes);
-        let view = View::new(storage, dtype, (0, layout.shape(), layout.strides()), [false; 2])?;
-        Ok((Stored::Known(dtype), layout.shape().into(), Place::View(view)))
     }
 }

@@ -2,7 +2,8 @@
 
 use super::flatten::{Dialect, Found, flatten, sizes, unreadable};
 use super::machine::{self, Input};
-use super::objects::{Id, Object, Pickle};
+use super::numpy::{Arrays, is_array};
+use super::objects::{Call, Id, Object, Pickle};
 use crate::DType;
 use crate::io::contents::{Contents, Place};
 use crate::io::entry::Stored;
@@ -19,12 +20,23 @@ use std::sync::Arc;
 pub const MAGIC: &str = "119547037146038801333356";
 
 /// The folder of an archive that holds a checkpoint, with its slash.
-pub fn folder(members: &[(Member, String)]) -> Option<String> {
+pub fn folder(members: &[(Member, String)]) -> Outcome<Option<String>> {
     let folders = members.iter().filter_map(|(_, path)| path.strip_suffix("data.pkl"));
-    folders
-        .filter(|folder| folder.is_empty() || folder.ends_with('/'))
-        .min_by_key(|folder| folder.len())
-        .map(String::from)
+    let folders: Vec<_> = folders.filter(|folder| folder.is_empty() || folder.ends_with('/')).collect();
+    let Some(&folder) = folders.iter().min_by_key(|folder| folder.len()) else { return Ok(None) };
+    for (_, path) in members {
+        match path.strip_prefix(folder) {
+            Some("constants.pkl") => {
+                refuse!("it is a TorchScript model; load it in PyTorch and save its `state_dict()`")
+            }
+            Some("data.pkl") => {}
+            _ if path.ends_with(".npy") || path.ends_with("/data.pkl") => {
+                refuse!("its zip archive holds {} beside a checkpoint; unpack it first", Quoted(path));
+            }
+            _ => {}
+        }
+    }
+    Ok(Some(folder.into()))
 }
 
 pub fn open_zip(source: &Arc<Source>, members: Vec<(Member, String)>, folder: &str, stem: &str) -> Outcome<Contents> {
@@ -33,7 +45,9 @@ pub fn open_zip(source: &Arc<Source>, members: Vec<(Member, String)>, folder: &s
         match path.strip_prefix(folder) {
             Some("data.pkl") => {
                 let mut contents = CrcReader::new(member.contents(source));
-                pickle = Some(machine::run(&mut Input::of_stream(&mut contents, member.len))?);
+                let stored = member.range.end - member.range.start;
+                pickle =
+                    Some((machine::run(&mut Input::of_stream(&mut contents, member.len, stored))?, member.clone()));
                 if is_checked(&member) {
                     member.verify(contents).map_err(|fault| fault.within("zip entry", &path))?;
                 }
@@ -56,8 +70,10 @@ pub fn open_zip(source: &Arc<Source>, members: Vec<(Member, String)>, folder: &s
             if is_checked(&member) { Data::Zipped(member, false.into()) } else { Data::Plain(member.range.start) };
         (key, Arc::new(Storage { data, len, big_endian }))
     };
-    let pickle = pickle.expect("the folder is the one with data.pkl");
-    flatten(&pickle, &mut Torch { pickle: &pickle, storages: data.into_iter().map(storage).collect() }, source, stem)
+    let (pickle, member) = pickle.expect("the folder is the one with data.pkl");
+    let (storages, arrays) =
+        (data.into_iter().map(storage).collect(), Arrays::new(&pickle, Some(member), DType::UInt16));
+    flatten(&pickle, &mut Torch { pickle: &pickle, storages, arrays }, source, stem)
 }
 
 /// PyTorch can be told to leave the checksums at zero.
@@ -92,7 +108,9 @@ pub fn open_older(source: &Arc<Source>, mut input: Input, stem: &str) -> Outcome
         let start = input.skip(len).map_err(|fault| fault.within("storage", key))?.start;
         storages.insert((*key).to_owned(), Arc::new(Storage { data: Data::Plain(start), len, big_endian: false }));
     }
-    flatten(&pickle, &mut Torch { pickle: &pickle, storages }, source, stem)
+    input.expect_end()?;
+    let arrays = Arrays::new(&pickle, None, DType::UInt16);
+    flatten(&pickle, &mut Torch { pickle: &pickle, storages, arrays }, source, stem)
 }
 
 /// The classes are named after PyTorch's other names of the dtypes: `HalfStorage`, `LongStorage`.
@@ -126,18 +144,38 @@ impl<'a> Reference<'a> {
 struct Torch<'a> {
     pickle: &'a Pickle,
     storages: HashMap<String, Arc<Storage>>,
+    arrays: Arrays<'a>,
 }
 
 impl Dialect for Torch<'_> {
     fn is_tensor(&self, id: Id) -> bool {
-        self.pickle.call(id).is_some_and(|call| {
+        let is_rebuilt = self.pickle.call(id).is_some_and(|call| {
             call.module.split('.').next() == Some("torch")
                 && (call.name.starts_with("_rebuild") || call.name == "Parameter")
-        })
+        });
+        is_rebuilt || is_array(self.pickle, id) || Reference::of(self.pickle, id).is_some()
+    }
+
+    fn attributes(&self, id: Id) -> Option<Id> {
+        match self.pickle.call(id).filter(|call| call.module.starts_with("torch"))? {
+            Call {
+                name: "_rebuild_parameter_with_state" | "_rebuild_from_type" | "_rebuild_from_type_v2",
+                arguments,
+                ..
+            } => arguments.get(3).copied(),
+            call => call.state,
+        }
     }
 
     fn tensor(&mut self, id: Id) -> Outcome<Found> {
         let pickle = self.pickle;
+        if is_array(pickle, id) {
+            return self.arrays.tensor(&[id], None);
+        }
+        // A storage on its own is a vector of all its elements.
+        if let Some(storage) = Reference::of(pickle, id) {
+            return self.strided(&storage, (0, vec![pickle.size(storage.count)?], vec![1]), None, None);
+        }
         let parts = |id| pickle.call(id).map(|call| (call.name, call.arguments));
         let mut call = parts(id);
         // A parameter or a subclass wraps a tensor, which may be one again.
@@ -175,10 +213,20 @@ impl Torch<'_> {
         let (Some(reference), &[_, offset, shape, strides, ..]) = (reference, arguments) else {
             refuse!("the pickle is damaged: a tensor needs a storage, an offset, a shape and strides");
         };
+        self.strided(&reference, (pickle.size(offset)?, sizes(pickle, shape)?, sizes(pickle, strides)?), dtype, flags)
+    }
+
+    fn strided(
+        &self,
+        reference: &Reference,
+        (offset, shape, strides): (usize, Vec<usize>, Vec<usize>),
+        dtype: Option<&str>,
+        flags: Option<&Id>,
+    ) -> Outcome<Found> {
+        let (pickle, stored) = (self.pickle, element_dtype(reference.class));
         let Some(storage) = self.storages.get(reference.key) else {
             refuse!("its storage {} is missing from the file", Quoted(reference.key));
         };
-        let (shape, strides, stored) = (sizes(pickle, shape)?, sizes(pickle, strides)?, element_dtype(reference.class));
         let Some((dtype, stored)) = dtype.map_or(stored, |name| name.parse().ok()).zip(stored) else {
             let (stored, _, place) = unreadable(dtype.unwrap_or(reference.class), "it is unknown to this library");
             return Ok((stored, shape, place));
@@ -194,7 +242,7 @@ impl Torch<'_> {
         if flipped[0] && !dtype.is_float() && !dtype.is_complex() {
             return Ok(unreadable(&format!("negated {dtype}"), "use PyTorch's `resolve_neg()` before saving"));
         }
-        let offset = pickle.size(offset)?.saturating_add(reference.offset.map_or(Ok(0), |part| pickle.size(part))?);
+        let offset = offset.saturating_add(reference.offset.map_or(Ok(0), |part| pickle.size(part))?);
         let view = View::new(storage.clone(), dtype, (offset, &shape, &strides), flipped)?;
         Ok((Stored::Known(dtype), shape, Place::View(view)))
     }
