@@ -134,6 +134,12 @@ impl Layout {
         axis.filter(|&axis| self.shape[axis] != 1).map_or(0, |axis| self.strides[axis])
     }
 
+    /// Every row of `len` positions, `step` apart, that lies between the first element and the last: `[1, offset, len]`.
+    pub fn rows_of_memory(&self, len: usize, step: usize) -> Result<Layout> {
+        let starts = self.end() - self.offset - (len - 1) * step;
+        Layout::strided(smallvec![1, starts, len], smallvec![0, 1, step], self.offset)
+    }
+
     /// Axis `i` of the result is axis `order[i]`, a permutation.
     pub fn permute(&self, order: &[usize]) -> Layout {
         let pick = |dims: &Dims| order.iter().map(|&axis| dims[axis]).collect();

@@ -1,5 +1,6 @@
 //! Ops that read and write through a tensor of indices.
 
+use super::pick;
 use crate::backend::{self, Array, Check, Device, Index, Site};
 use crate::dtype::{DType, Element, Integer, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
@@ -7,6 +8,7 @@ use crate::ir::{Movement, Primitive};
 use crate::layout::{Axis, Cut, Cuts, Dims, Layout, axis_index};
 use crate::tensor::{Argument, Backward, Op, Operand, Raw, Tensor, argument, trace};
 use std::borrow::Cow;
+use std::ops::Range;
 
 impl<T: Element> Tensor<T> {
     /// The positions of an axis that `index` lists, in its order. They may repeat, and are never negative.
@@ -160,23 +162,6 @@ fn with_size(shape: &[usize], axis: usize, size: usize) -> Dims {
     shape
 }
 
-/// The positions of `axis` that `at` lists, with the axes of `at` in its place. They are i64, contiguous and in range.
-pub(super) fn take(from: &Array, axis: usize, at: &Array) -> Result<Array> {
-    taken(from, axis, at.shape(), Some(at))
-}
-
-/// Zeros where there are no positions.
-fn taken(from: &Array, axis: usize, index: &[usize], at: Option<&Array>) -> Result<Array> {
-    let sizes = from.shape();
-    let shape: Dims = sizes[..axis].iter().chain(index).chain(&sizes[axis + 1..]).copied().collect();
-    match at {
-        Some(at) if !shape.contains(&0) => {
-            backend::gather(&from.around(axis..axis + 1)?, Index::Rows(at), at.numel(), &shape)
-        }
-        _ => Array::zeros_on(from.device(), from.kind(), &shape),
-    }
-}
-
 /// An index that only repeats itself along the axes after `axis` picks whole rows. This gives their positions.
 fn as_rows(index: &Array, axis: usize) -> Result<Option<Array>> {
     let (shape, once) = (index.shape(), index.unrepeated()?);
@@ -192,21 +177,30 @@ fn as_rows(index: &Array, axis: usize) -> Result<Option<Array>> {
 fn gather(op: &'static str, inputs: [&Raw; 2], axis: usize) -> Result<Array> {
     let [from, index] = inputs.map(|input| &input.array);
     let (shape, rows) = (index.shape(), as_rows(index, axis)?);
+    if index.numel() == 0 || from.numel() == 0 {
+        checked(op, index, axis, from, &inputs)?;
+        return Array::zeros_on(from.device(), from.kind(), shape);
+    }
+    let reached = from.view(corner(from.layout(), &with_size(shape, axis, from.shape()[axis]))?);
+    let by_offsets = pick::needs_offsets(&reached, axis..axis + 1, shape)?;
     let read = |at: &Array| {
-        let reached = from.view(corner(from.layout(), &with_size(shape, axis, from.shape()[axis]))?);
+        if by_offsets {
+            return pick::gather_by_offsets(&reached, axis, at, shape);
+        }
         let at = if rows.is_some() { Index::Rows(at) } else { Index::Elements(at) };
         backend::gather(&reached.around(axis..axis + 1)?, at, shape[axis], shape)
     };
     let index = rows.as_ref().unwrap_or(index);
     // The CPU checks positions as it reads them. A pass of its own is needed only to word the error.
-    if [from, index].iter().all(|array| array.device() == Device::Cpu && array.numel() > 0)
+    if !by_offsets
+        && [from, index].iter().all(|array| array.device() == Device::Cpu)
         && let Ok(result) = read(&index.cast(DType::Int64)?.contiguous()?)
     {
         return Ok(result);
     }
     match checked(op, index, axis, from, &inputs)? {
-        Some(at) if at.numel() > 0 => read(&at),
-        _ => Array::zeros_on(from.device(), from.kind(), shape),
+        Some(at) => read(&at),
+        None => Array::zeros_on(from.device(), from.kind(), shape),
     }
 }
 
@@ -302,18 +296,37 @@ impl Raw {
     pub(crate) fn take(&self, op: &'static str, axis: i128, index: &Raw) -> Result<Raw> {
         let axis = axis_index(op, axis, self.shape())?;
         let at = checked(op, &index.array, axis, &self.array, &[self, index]);
-        let result =
-            at.and_then(|at| taken(&self.array, axis, index.shape(), at.as_ref())).map_err(|error| error.within(op))?;
+        self.taken(op, axis..axis + 1, index, at)
+    }
+
+    /// [`take`](Self::take) with `axes` merged into one. The i64 positions have been checked.
+    #[track_caller]
+    pub(super) fn take_among(&self, op: &'static str, axes: Range<usize>, index: &Raw) -> Result<Raw> {
+        if axes.len() == 1 || self.trace.is_some() || index.trace.is_some() || self.array.numel() == 0 {
+            return self.flatten(axes.start as i128, axes.end as i128 - 1)?.take(op, axes.start as i128, index);
+        }
+        self.taken(op, axes, index, index.array.contiguous().map(Some))
+    }
+
+    #[track_caller]
+    fn taken(&self, op: &'static str, axes: Range<usize>, index: &Raw, at: Result<Option<Array>>) -> Result<Raw> {
+        let result = at.and_then(|at| pick::take(&self.array, axes.clone(), index.shape(), at.as_ref()));
+        let (result, axis) = (result.map_err(|error| error.within(op))?, axes.start);
         Ok(Op::new(op, &[self, index]).traced_as(|| Primitive::Movement(Movement::Take(axis))).finish(result, |save| {
             save.tensor(index);
             let from = Dims::from_slice(self.shape());
-            move |back: &Backward| {
-                let len = back.saved(0).array.numel();
-                let (index, grad) =
-                    (back.saved(0).reshape(&[len])?, back.grad().reshape(&with_size(&from, axis, len))?);
-                back.each(|_| grad.zeros_of(&from)?.index_add(axis as i128, &index, &grad))
-            }
+            move |back: &Backward| back.each(|_| back.grad().added_among(&from, axes.clone(), back.saved(0)))
         }))
+    }
+
+    /// The gradient of [`pick::take`] from a tensor of `shape`, if this is that of its result.
+    pub(super) fn added_among(&self, shape: &[usize], axes: Range<usize>, index: &Raw) -> Result<Raw> {
+        let (mut merged, len) = (Dims::from_slice(shape), index.array.numel());
+        let size = merged.drain(axes.clone()).product();
+        merged.insert(axes.start, size);
+        let (index, grad) = (index.reshape(&[len])?, self.reshape(&with_size(&merged, axes.start, len))?);
+        let sums = grad.zeros_of(&merged)?.index_add(axes.start as i128, &index, &grad)?;
+        if axes.len() == 1 { Ok(sums) } else { sums.reshape(shape) }
     }
 
     #[track_caller]

@@ -1,11 +1,11 @@
 //! Ops whose size depends on which elements are true.
 
-use super::index::take;
-use crate::backend::{Array, Device, nonzero};
+use super::pick::take;
+use crate::backend::{Device, nonzero};
 use crate::dtype::{Element, Mask};
 use crate::error::{OrPanic, Result};
 use crate::ir::{Movement, Primitive};
-use crate::layout::{self, Dims};
+use crate::layout::{self, Dims, Layout};
 use crate::tensor::{Backward, Op, Raw, Tensor};
 
 impl<T: Element> Tensor<T> {
@@ -36,24 +36,28 @@ impl Raw {
     pub(crate) fn masked_select(&self, mask: &Raw) -> Result<Raw> {
         let select = || -> Result<_> {
             let shape = layout::broadcast([self.shape(), mask.shape()].into_iter())?;
-            let flat = |array: &Array| array.broadcast_to(&shape)?.reshape(&[layout::count(&shape)?]);
+            // A mask that repeats along the last axes picks whole rows.
+            let whole = mask.array.broadcast_to(&shape)?;
+            let repeats = whole.unrepeated()?.shape().iter().rev().take_while(|&&size| size == 1).count();
+            let (axes, layout) = (0..shape.len() - repeats, whole.layout());
+            let rows =
+                Layout::strided(shape[axes.clone()].into(), layout.strides()[axes.clone()].into(), layout.offset())?;
             // A mask on the CPU is an index, and goes with any device.
             let device =
                 if mask.device() == Device::Cpu { self.device() } else { Device::of([&self.array, &mask.array])? };
-            let positions = nonzero(&flat(&mask.array)?)?;
+            let positions = nonzero(&whole.view(rows.clone()).reshape(&[rows.numel()])?)?;
             let positions = positions.reshape(&[positions.numel()])?.to(device)?;
-            Ok((take(&flat(&self.array.to(device)?)?, 0, &positions)?, positions, shape))
+            let from = self.array.to(device)?.broadcast_to(&shape)?;
+            let picked = take(&from, axes.clone(), positions.shape(), Some(&positions))?;
+            Ok((picked.reshape(&[picked.numel()])?, positions, shape, axes))
         };
-        let (result, positions, shape) = select().map_err(|error| error.within("masked_select"))?;
+        let (result, positions, shape, axes) = select().map_err(|error| error.within("masked_select"))?;
         let primitive = || Primitive::Movement(Movement::MaskedSelect);
         Ok(Op::new("masked_select", &[self, mask]).traced_as(primitive).finish(result, |save| {
             save.tensor(&positions.into());
             let from = Dims::from_slice(self.shape());
             move |back: &Backward| {
-                let zeros = back.grad().zeros_of(&[layout::count(&shape)?])?;
-                back.each(|_| {
-                    zeros.scatter("scatter", 0, back.saved(0), back.grad(), false)?.reshape(&shape)?.sum_to(&from)
-                })
+                back.each(|_| back.grad().added_among(&shape, axes.clone(), back.saved(0))?.sum_to(&from))
             }
         }))
     }

@@ -18,6 +18,7 @@ pub mod layers;
 pub mod linalg;
 mod masked;
 mod matmul;
+mod pick;
 mod products;
 mod quantized;
 pub(crate) mod random;

@@ -109,8 +109,12 @@ impl<T: Element> Tensor<T> {
         };
         Device::of([&self.raw.array, &values.raw.array]).map_err(|error| error.within(op)).or_panic();
         let rows = rows.to(self.device());
+        // The CPU's loop copies a table that is not dense, which a few values don't pay for.
+        let table = &self.raw.array;
+        let is_dense = table.layout().is_contiguous() && table.dtype() == table.dtype().compute();
         if self.raw.trace.is_none()
             && values.raw.trace.is_none()
+            && (is_dense || table.numel() / 1024 <= rows.raw.array.numel())
             && let Some(places) =
                 search::places(&self.raw.array, &rows.raw.array, right).map_err(|error| error.within(op)).or_panic()
         {

@@ -2,7 +2,7 @@
 
 use super::{AnyTensor, Raw, Tensor, trace};
 use crate::DType;
-use crate::backend::Device;
+use crate::backend::{self, Array, Device, Index};
 use crate::dtype::{Element, Scalar};
 use crate::error::OrPanic;
 use std::fmt::{self, Write};
@@ -34,7 +34,8 @@ printed!([T: Element] Tensor<T>, [] AnyTensor);
 fn print(raw: &Raw, in_full: bool, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     trace::read_values("printing", raw);
     // A formatter has no way to return what went wrong.
-    let array = raw.array.to(Device::Cpu).or_panic();
+    backend::settle(raw.device()).or_panic();
+    let array = &raw.array;
     write!(f, "Tensor({:?}, {}", raw.shape(), raw.dtype())?;
     if raw.device() != Device::Cpu {
         write!(f, ", {}", raw.device())?;
@@ -54,10 +55,19 @@ fn print(raw: &Raw, in_full: bool, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         offsets =
             offsets.iter().flat_map(|base| positions.iter().flatten().map(move |at| base + at * stride)).collect();
     }
-    let values: Vec<_> = offsets.into_iter().map(|at| array.scalar(at)).collect();
+    let values = values_at(array, offsets).or_panic();
     let cells = cells(&values, raw.dtype(), f.precision());
     let width = cells.iter().map(String::len).max().unwrap_or(0);
     nest(f, &shown, 0, width, &mut cells.iter())
+}
+
+/// Only the elements that are shown leave their device.
+fn values_at(array: &Array, offsets: Vec<usize>) -> crate::Result<Vec<Scalar>> {
+    let count = offsets.len();
+    let offsets = Array::from_vec(offsets.into_iter().map(|at| at as i64).collect(), &[count])?;
+    let memory = array.view(array.layout().rows_of_memory(1, 0)?);
+    let shown = backend::gather(&memory, Index::Rows(&offsets), count, &[count])?.host()?;
+    Ok((0..count).map(|at| shown.scalar(at)).collect())
 }
 
 /// For each axis, the positions that are printed, with `None` for a gap.

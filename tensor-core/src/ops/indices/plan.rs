@@ -118,7 +118,7 @@ impl Plan {
     pub fn read(&self, x: &Raw) -> Result<Raw> {
         let part = x.sliced(self.op, &self.slice)?;
         match self.positions(&part)? {
-            Some(positions) => self.merged(&part)?.take(self.op, self.place as i128, &positions.raw),
+            Some(positions) => self.take(&part, &positions),
             None => Ok(part),
         }
     }
@@ -182,17 +182,17 @@ impl Plan {
         let Some(Lookup { positions: Some(positions), .. }) = self.lookups.last() else { return Ok(sliced) };
         // All of the picked axes have size 1 in `sliced`, so any position there is 0.
         let zeros = positions.zeros_like();
-        let sliced = self.merged(&sliced.raw)?.take(self.op, self.place as i128, &zeros.raw)?.typed::<i64>();
+        let sliced = self.take(&sliced.raw, &zeros)?.typed::<i64>();
         Ok(sliced + (picked + zeros).before(behind - self.lookups.len() - self.place))
     }
 
-    /// The slice, with the axes that the tensors pick from merged into one, at `place`.
+    /// What row-major `positions` among the picked axes of the slice take of it, at `place`.
     #[track_caller]
-    fn merged(&self, part: &Raw) -> Result<Raw> {
+    fn take(&self, part: &Raw, positions: &Tensor<i64>) -> Result<Raw> {
         let picked: Dims = self.lookups.iter().map(|lookup| lookup.kept).collect();
         let mut order: Dims = (0..part.rank()).filter(|axis| !picked.contains(axis)).collect();
         order.insert_from_slice(self.place, &picked);
-        part.permuted(self.op, &order).flatten(self.place as i128, (self.place + picked.len() - 1) as i128)
+        part.permuted(self.op, &order).take_among(self.op, self.place..self.place + picked.len(), &positions.raw)
     }
 }
 
