@@ -17,13 +17,14 @@ while read -r path; do
     name=${path##*/}
     binary[${name%-*}]=$path
 done < <(cargo test --features "${FEATURES:-cuda,opencl}" --no-run --message-format json-render-diagnostics \
-    --test devices --test conformance --test layers --test rows | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+    --test devices --test conformance --test layers --test picks --test rows | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
 
 # Runs them all, each under the command that is given, if one is.
 suites() {
     # Some tests read a device's counters.
     "$@" "${binary[devices]}" -q --test-threads=1
     "$@" "${binary[layers]}" -q pytorch
+    "$@" "${binary[picks]}" -q --test-threads=1 picks_
     "$@" "${binary[rows]}" -q
     "$@" "${binary[conformance]}" -q --skip memory::
 }

@@ -24,8 +24,8 @@ const LAYERS: [&str; 17] = [
 ];
 /// The files of `io`, likewise.
 const IO: [&str; 14] = [
-    "limits", "fault", "entry", "json", "atomic", "source", "lock", "zipped", "storage", "contents", "sink", "formats",
-    "reader", "writer",
+    "limits", "fault", "entry", "json", "atomic", "source", "lock", "zipped", "coverage", "storage", "contents",
+    "sink", "formats", "reader", "writer",
 ];
 
 /// The layer of each name that the crate's root exports.
