@@ -15,7 +15,7 @@ set -euo pipefail
 use_stand_in() {
     local sources cache=${XDG_CACHE_HOME:-$HOME/.cache}/tensor-core/stand-in
     sources=$(cd "$(dirname "${BASH_SOURCE[0]}")/../tests/cuda" && pwd)
-    local libraries=(libcuda.so.1 libnvrtc.so{,.13} libcublas.so{,.13})
+    local libraries=(libcuda.so.1 libnvrtc.so{,.13} libcublasLt.so.13)
     local compile=(g++ -std=c++17 -O2 -U_FORTIFY_SOURCE -Wall -Werror -fPIC)
     digest() { cat "$@" | sha256sum | cut -c-16; }
 

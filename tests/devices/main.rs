@@ -10,6 +10,7 @@ mod kernels;
 mod layers;
 mod limits;
 mod modules;
+mod products;
 mod programs;
 mod quantized;
 mod sharing;

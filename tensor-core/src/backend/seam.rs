@@ -263,3 +263,19 @@ pub fn matmul(
     });
     gpu.matmul(&a?, &b?, bias, batch)?.reshape(shape)
 }
+
+/// Those gradients of `a · b + bias`, for two matrices, that a device does better together than apart. That of `a` is
+/// wanted if `b` is given, and the reverse, and each lies `by_columns` or by rows.
+pub fn matmul_backward(
+    grad: &Array,
+    factors: [Option<Factor>; 2],
+    by_columns: [bool; 2],
+    wants_bias: bool,
+) -> Result<[Option<Array>; 3]> {
+    let Some(gpu) = grad.gpu() else { return Ok(Default::default()) };
+    assert!(factors.iter().flatten().all(|factor| factor.array.dtype() == grad.dtype()));
+    let [a, b] = factors.map(|factor| {
+        factor.map(|Factor { array, transposed }| if transposed { array.transposed() } else { array.clone() })
+    });
+    gpu.matmul_backward(grad, [a.as_ref(), b.as_ref()], by_columns, wants_bias)
+}

@@ -1,7 +1,7 @@
 //! Matrix products.
 
 use super::elementwise::{apply_raw, conj};
-use crate::backend::{self, Array, Factor, MULTIPLIERS, Multiplier};
+use crate::backend::{self, Array, Factor, MULTIPLIERS, Multiplier, profile};
 use crate::dtype::{Element, Number};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Primitive, Product};
@@ -163,6 +163,7 @@ fn linear(multiplier: &Multiplier, x: &Raw, weight: &Raw, bias: Option<&Raw>) ->
 /// The inputs are the two factors and perhaps a bias.
 #[track_caller]
 fn product(name: &'static str, multiplier: &Multiplier, product: Product, inputs: &[&Raw]) -> Result<Raw> {
+    let _op = profile::op(name);
     let (a, b, bias) = (&inputs[0].array, &inputs[1].array, inputs.get(2).map(|bias| &bias.array));
     let sizes = Sizes::new(product, a.shape(), b.shape());
     let (result, sizes) = sizes
@@ -244,6 +245,7 @@ struct Derivative {
     /// The shape of the result as a batch of matrices.
     result: Dims,
     product: Product,
+    has_bias: bool,
 }
 
 impl Derivative {
@@ -265,23 +267,46 @@ impl Derivative {
             let saved = save.needs(1 - input).then(|| save.tensor(raw));
             Side { shape: Dims::from_slice(raw.shape()), matrices, by_columns, saved }
         };
-        Derivative { sides: [side(0, left), side(1, right)], result, product }
+        Derivative { sides: [side(0, left), side(1, right)], result, product, has_bias: inputs.len() > 2 }
+    }
+
+    /// The gradients that the back end gives together, as matrices. `factors` are those that a wanted gradient needs.
+    fn fused(&self, back: &Backward, grad: &Raw, factors: &[Option<Raw>; 2]) -> Result<[Option<Raw>; 3]> {
+        if back.is_recording() || grad.rank() > 2 {
+            return Ok(Default::default());
+        }
+        let transposed = [false, self.product == Product::Linear];
+        let factors =
+            [0, 1].map(|i| factors[i].as_ref().map(|raw| Factor { array: &raw.array, transposed: transposed[i] }));
+        let by_columns = [0, 1].map(|i| self.sides[i].by_columns != transposed[i]);
+        let fused = backend::matmul_backward(&grad.array, factors, by_columns, self.has_bias && back.needs(2))?;
+        let [a, b, bias] = fused.map(|gradient| gradient.map(Raw::from));
+        Ok([a, b.map(|b| turned(&b, transposed[1])).transpose()?, bias])
     }
 
     fn gradients(&self, back: &Backward) -> Result<Gradients> {
         let grad = shaped(back.grad(), &self.result)?;
+        let factor = |input: usize| {
+            let side = &self.sides[input];
+            let saved = side.saved.filter(|_| back.needs(1 - input));
+            saved.map(|saved| conjugate(shaped(back.saved(saved), &side.matrices)?)).transpose()
+        };
+        let factors = [factor(0)?, factor(1)?];
+        let mut fused = self.fused(back, &grad, &factors)?;
         back.each(|input| {
-            let Some(side) = self.sides.get(input) else { return grad.sum_to(&self.result[1..]) };
-            let other = &self.sides[1 - input];
-            let saved = back.saved(other.saved.expect("a factor is saved if the other one is tracked"));
-            let other = conjugate(shaped(saved, &other.matrices)?)?;
+            let Some(side) = self.sides.get(input) else {
+                return fused[input].take().map_or_else(|| grad.sum_to(&self.result[1..]), Ok);
+            };
+            if let Some(gradient) = fused[input].take() {
+                return shaped(&gradient, &side.shape);
+            }
+            let other = factors[1 - input].as_ref().expect("a factor is saved if the other one is tracked");
             // Each factor of the gradient, and whether it is transposed.
             let [first, second] = match (input, self.product) {
-                (0, product) => [(&grad, false), (&other, product == Product::Matmul)],
-                (_, Product::Matmul) => [(&other, true), (&grad, false)],
-                (_, Product::Linear) => [(&grad, true), (&other, false)],
+                (0, product) => [(&grad, false), (other, product == Product::Matmul)],
+                (_, Product::Matmul) => [(other, true), (&grad, false)],
+                (_, Product::Linear) => [(&grad, true), (other, false)],
             };
-            let turned = |raw: &Raw, turn: bool| if turn { raw.transpose(-2, -1) } else { Ok(raw.clone()) };
             let gradient = if side.by_columns {
                 turned(second.0, !second.1)?.matmul(&turned(first.0, !first.1)?)?.transpose(-2, -1)?
             } else {
@@ -290,6 +315,10 @@ impl Derivative {
             shaped(&gradient.sum_to(&side.matrices)?, &side.shape)
         })
     }
+}
+
+fn turned(raw: &Raw, turn: bool) -> Result<Raw> {
+    if turn { raw.transpose(-2, -1) } else { Ok(raw.clone()) }
 }
 
 fn conjugate(raw: Raw) -> Result<Raw> {

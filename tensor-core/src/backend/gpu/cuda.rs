@@ -1,7 +1,7 @@
 //! The CUDA driver. All work goes into one stream of our own, in the device's primary context.
 
 use super::cublas::Cublas;
-use super::driver::{Argument, Driver, Gemm, Grid, Handle, Traits};
+use super::driver::{Argument, Driver, Gemm, GemmAddresses, Grid, Handle, Traits};
 use super::lock;
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, bail};
@@ -24,7 +24,7 @@ struct Cuda {
     architecture: usize,
     /// The dynamic shared memory that each kernel has asked for so far.
     shared_limits: Mutex<HashMap<Handle, usize>>,
-    cublas: OnceLock<Option<Cublas>>,
+    cublas: OnceLock<Result<Cublas>>,
 }
 
 fn failed(DriverError(code): DriverError) -> Error {
@@ -176,7 +176,12 @@ impl Cuda {
     }
 
     fn cublas(&self) -> Option<&Cublas> {
-        self.cublas.get_or_init(|| self.current(|| Ok(Cublas::new(self.stream))).ok()?).as_ref()
+        let cuda = super::loader::driver_version().map_or(13, |version| version / 1000);
+        self.cublas
+            .get_or_init(|| Cublas::find(cuda, self.architecture))
+            .as_ref()
+            .inspect_err(|error| crate::backend::profile::advise(error))
+            .ok()
     }
 }
 
@@ -247,12 +252,15 @@ impl Driver for Cuda {
     }
 
     fn has_gemm(&self, dtype: DType) -> bool {
-        // cuBLAS multiplies bf16 from sm_80 on.
-        Cublas::takes(dtype) && (dtype != DType::BFloat16 || self.architecture >= 80) && self.cublas().is_some()
+        Cublas::takes(dtype, self.architecture) && self.cublas().is_some()
     }
 
-    unsafe fn gemm(&self, gemm: &Gemm) -> Result<()> {
+    fn plan_gemm(&self, gemm: &Gemm, at: &GemmAddresses) -> Result<Option<usize>> {
+        self.current(|| Ok(self.cublas().map_or(Ok(None), |cublas| cublas.plan(gemm, at))))?
+    }
+
+    unsafe fn gemm(&self, gemm: &Gemm, at: &GemmAddresses) -> Result<()> {
         // SAFETY: the caller's.
-        self.current(|| Ok(unsafe { self.cublas().expect("it has a library").gemm(gemm, self.architecture >= 80) }))?
+        self.current(|| Ok(unsafe { self.cublas().expect("it has planned").run(gemm, at, self.stream) }))?
     }
 }

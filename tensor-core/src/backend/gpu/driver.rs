@@ -61,28 +61,52 @@ pub struct Traits {
     pub arguments: usize,
 }
 
-/// `c = a · b`, or `c += a · b`, for a batch of row-major matrices `c` that follow each other.
+/// A batch of products `a · b` for a vendor's library: all that decides its algorithm.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Gemm {
-    pub dtype: DType,
+    /// Of the factors, and of the result and the epilogue's vector.
+    pub dtypes: [DType; 2],
     pub batch: usize,
     /// `[m, k, n]`.
     pub sizes: [usize; 3],
-    pub factors: [Matrices; 2],
-    pub result: Handle,
-    pub adds: bool,
+    /// `a`, `b` and the result, which lies by rows.
+    pub matrices: [Matrices; 3],
+    pub epilogue: Epilogue,
     /// Whether factors of f32 may be rounded to the digits of an f16.
     pub of_halves: bool,
 }
 
+impl Gemm {
+    /// Every address is a multiple of this many bytes.
+    pub const ALIGNMENT: usize = 16;
+}
+
 /// Matrices of which one axis is dense, counted in elements.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Matrices {
-    pub memory: Handle,
-    pub offset: usize,
     /// Whether that axis runs down the columns.
     pub by_columns: bool,
     /// The strides of the other axis, and of the batch.
     pub leading: usize,
     pub apart: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Epilogue {
+    None,
+    /// Adds what the result held before.
+    Accumulate,
+    /// Adds the vector to each row.
+    Bias,
+    /// Writes the sum of each row of `a` to the vector. In `gradᵀ · x`, that is the gradient of a bias.
+    RowSums,
+}
+
+pub struct GemmAddresses {
+    pub matrices: [usize; 3],
+    pub vector: usize,
+    /// With its size in bytes.
+    pub workspace: (usize, usize),
 }
 
 /// An error for want of memory has the kind `Memory`, and the call may be made again.
@@ -127,9 +151,14 @@ pub trait Driver: Send + Sync {
         false
     }
 
+    /// The bytes of workspace that a product needs, or `None` if the library has no algorithm for it.
+    fn plan_gemm(&self, _: &Gemm, _: &GemmAddresses) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
     /// # Safety
-    /// The driver [`has_gemm`](Self::has_gemm), the matrices lie within live blocks, and all sizes fit an i32.
-    unsafe fn gemm(&self, _: &Gemm) -> Result<()> {
+    /// The product has a plan, and its matrices, vector and workspace lie within live blocks.
+    unsafe fn gemm(&self, _: &Gemm, _: &GemmAddresses) -> Result<()> {
         unreachable!("it has no library")
     }
 }

@@ -89,7 +89,7 @@ macro_rules! functions {
             $($name: unsafe extern "C" fn($($type),*) $(-> $result)?,)*
         }
 
-        #[allow(non_snake_case, clippy::too_many_arguments, reason = "the signatures are the library's")]
+        #[allow(dead_code, non_snake_case, clippy::too_many_arguments, reason = "the signatures are the library's")]
         impl $table {
             pub fn bind(loaded: &$crate::backend::gpu::loader::Loaded) -> $crate::error::Result<$table> {
                 // SAFETY: the declarations follow the library's header.

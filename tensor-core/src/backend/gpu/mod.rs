@@ -26,6 +26,7 @@ mod driver;
 mod events;
 pub mod faults;
 mod formula;
+mod gemm;
 mod index;
 pub mod layers;
 #[cfg(feature = "cuda")]

@@ -232,7 +232,6 @@ pub fn implementation(name: &'static str) {
 
 /// Says why the open op takes a slow way, and what to install.
 #[inline]
-#[allow(dead_code)]
 pub(super) fn advise(advice: &dyn Display) {
     with_open_op(|op| op.advice.push(advice.to_string()));
 }

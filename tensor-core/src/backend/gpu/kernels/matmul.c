@@ -1,9 +1,9 @@
-// Matrix products over a batch of two axes. `$T` is read and written, and `$C` is summed.
+// Matrix products over a batch of two axes. `$T` is read, `$C` is summed, and `$A` is written.
 
 #define MATRICES(x) IN($T, x), ix x##_outer, ix x##_inner, ix x##_row, ix x##_column
 #define ELEMENT(x, r, c) cast_$T_$C(AT(x, which / inner * x##_outer + which % inner * x##_inner + (r) * x##_row + (c) * x##_column))
-#define PRODUCT GLOBAL $T* out, MATRICES(a), MATRICES(b), IN($T, bias), ix biased, ix batch, ix inner, ix m, ix k, ix n
-#define STORE(r, c, sum) out[(which * m + (r)) * n + (c)] = cast_$C_$T(biased ? add_$C(sum, cast_$T_$C(AT(bias, c))) : (sum))
+#define PRODUCT GLOBAL $A* out, MATRICES(a), MATRICES(b), IN($T, bias), ix biased, ix batch, ix inner, ix m, ix k, ix n
+#define STORE(r, c, sum) out[(which * m + (r)) * n + (c)] = cast_$C_$A(biased ? add_$C(sum, cast_$T_$C(AT(bias, c))) : (sum))
 
 //# tiled
 // A group makes 64 by 64 results, a thread 4 by 4 of them, from 16 steps of `k` at a time.
@@ -63,6 +63,23 @@ KERNEL(PRODUCT, ix lanes) {
             SYNC();
         }
         if (lane == 0 && which < batch) STORE(r, c, all[THREAD]);
+    }
+}
+
+//# pad_matrices
+// Copies matrices of 16-bit cells into larger ones, with zeros added. A thread writes 16 bytes.
+typedef struct ALIGNED(16) { u16 cells[8]; } Run;
+KERNEL(GLOBAL u16* out, IN3(u16, x), ix x_rows, ix x_columns, ix rows, ix columns, ix count) {
+    EACH(job, (count + 7) / 8) {
+        ix first = job * 8, which = first / columns / rows, r = first / columns % rows, c = first % columns;
+        Run run;
+        TIMES(e, 8) {
+            run.cells[e] = first + e < count && r < x_rows && c < x_columns ? AT3(x, which, r, c) : 0;
+            if (++c == columns) c = 0, r++;
+            if (r == rows) r = 0, which++;
+        }
+        if (first + 8 <= count) ((GLOBAL Run*)out)[job] = run;
+        else TIMES(e, 8) if (first + e < count) out[first + e] = run.cells[e];
     }
 }
 
