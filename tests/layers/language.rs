@@ -67,6 +67,16 @@ tests! {
         }
     }
 
+    fn rotary_embeddings_take_positions_in_any_order() {
+        let (rotary, x) = (nn::RotaryEmbedding::new(4, 100.0), Tensor::<f64>::randn([300, 4]));
+        // Within the positions of the call before, across their end, before them, and far from them.
+        for (start, length) in [(3, 2), (258, 1), (258, 2), (0, 300), (299, 1), (300, 0), (1 << 40, 3), (1, 1)] {
+            let (x, positions) = (x.narrow(0, 0, length), Tensor::<i64>::arange(0, length, 1) + start);
+            assert!(rotary.forward(&x, start).equal(&rotary.forward_at(&x, &positions)), "{start}");
+            assert!(rotary.clone().forward(&x.half(), start).equal(&rotary.forward_at(&x.half().float(), &positions).half()));
+        }
+    }
+
     fn a_sampler_keeps_the_nucleus() {
         let logits = Tensor::<f64>::new([[0.1, 0.4, 0.2, 0.3], [0.0, 0.05, 0.9, 0.05]]).log();
         let kept = |sampler: nn::Sampler| sampler.probabilities(&logits);

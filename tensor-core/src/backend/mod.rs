@@ -17,6 +17,7 @@ mod random;
 mod routine;
 mod seam;
 pub mod search;
+mod stacked;
 mod transfer;
 
 pub use array::Array;

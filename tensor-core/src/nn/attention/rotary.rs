@@ -1,16 +1,33 @@
 //! Rotary position embeddings.
 
-use crate::backend::Device;
+use crate::backend::{Device, profile};
 use crate::dtype::{Float, Integer};
+use crate::error::OrPanic;
 use crate::layout::Ellipsis;
 use crate::nn::Module;
+use crate::ops::layers::rotary::rotate;
 use crate::ops::working::WorkingFloat;
-use crate::tensor::Tensor;
+use crate::tensor::{Raw, Tensor};
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
 
 const OP: &str = "RotaryEmbedding";
 
+/// The least positions of a table, so that decoding makes one only now and then.
+const LEAST_POSITIONS: usize = 256;
+
 tensor_core_macros::define_ops! {
-    fn turned<T: Float>(a: T, b: T, cos: T, sin: T) -> (T, T) { (a * cos - b * sin, b * cos + a * sin) }
+    fn rotary_angles<T: Float>(position: i64, frequency: T) -> (T, T) {
+        let angle = position.cast::<T>() * frequency;
+        (angle.cos(), angle.sin())
+    }
+}
+
+/// The cosines and sines of the positions from `start` on, as `[positions, pairs]`.
+#[derive(Clone)]
+struct Table {
+    start: usize,
+    angles: [Raw; 2],
 }
 
 /// Turns pairs of features of each query and key by an angle that grows with its position. It has no weights.
@@ -27,11 +44,14 @@ tensor_core_macros::define_ops! {
 /// assert_eq!(cache.attend(&query, &key, &value, &nn::Masks::causal()).shape(), [1, 6, 5, 8]);
 /// ```
 #[doc(alias = "rope", alias = "apply_rotary_pos_emb")]
-#[derive(Clone, Debug, Module)]
+#[derive(Clone, Module)]
 #[must_use]
 pub struct RotaryEmbedding {
     frequencies: Vec<f64>,
     interleaved: bool,
+    /// The last one for each device and dtype. A model's layers all ask for the same positions.
+    #[module(skip)]
+    tables: Arc<Mutex<Vec<Table>>>,
 }
 
 impl RotaryEmbedding {
@@ -51,7 +71,7 @@ impl RotaryEmbedding {
     /// With the angle that each pair turns by, for a model that scales them to reach further.
     #[doc(alias = "inv_freq", alias = "rope_scaling")]
     pub fn from_frequencies(frequencies: impl IntoIterator<Item = f64>) -> RotaryEmbedding {
-        RotaryEmbedding { frequencies: frequencies.into_iter().collect(), interleaved: false }
+        RotaryEmbedding { frequencies: frequencies.into_iter().collect(), interleaved: false, tables: Arc::default() }
     }
 
     /// Whether the pairs are neighbours instead, as in GPT-J and in GGUF files of Llama.
@@ -63,14 +83,32 @@ impl RotaryEmbedding {
     #[track_caller]
     pub fn forward<T: Float>(&self, x: &Tensor<T>, start: usize) -> Tensor<T> {
         assert!(x.rank() >= 2, "{OP}: the input must be [.., length, features], not {:?}", x.raw.shape());
-        self.forward_at(x, &(x.arange_along(-2) + start))
+        let (_op, length) = (profile::op("rotary_embedding"), x.raw.shape()[x.rank() - 2]);
+        if x.raw.trace.is_some() {
+            return self.forward_at(x, &(x.arange_along(-2) + start));
+        }
+        self.check(x.raw.shape(), &[length]);
+        let Table { start: first, angles } = self.table::<WorkingFloat<T>>(x.device(), start, length);
+        let rows = |table: Raw| Raw::from(table.array.view(table.array.layout().slice(0, start - first, length, 1)));
+        self.turned(x, angles.map(rows))
     }
 
     /// Like [`forward`](Self::forward), with the position of each row: `[length]`, or `[batch, length]` for an input
     /// whose first axis is the batch.
     #[track_caller]
     pub fn forward_at<T: Float, I: Integer>(&self, x: &Tensor<T>, positions: &Tensor<I>) -> Tensor<T> {
-        let (shape, given, half) = (x.raw.shape(), positions.raw.shape(), self.frequencies.len());
+        let _op = profile::op("rotary_embedding");
+        self.check(x.raw.shape(), positions.raw.shape());
+        let mut rows = positions.long().to(x.device()).unsqueeze(-1);
+        while positions.rank() == 2 && rows.rank() < x.rank() {
+            rows = rows.unsqueeze(1);
+        }
+        self.turned(x, self.angles::<WorkingFloat<T>>(&rows))
+    }
+
+    #[track_caller]
+    fn check(&self, shape: &[usize], given: &[usize]) {
+        let half = self.frequencies.len();
         let fits = match (shape, given) {
             ([.., length, features], [same]) => length == same && *features >= 2 * half,
             ([batch, .., length, features], [rows, same]) => {
@@ -83,21 +121,48 @@ impl RotaryEmbedding {
             "{OP}: needs [.., length, {} or more] and positions of [length] or [batch, length], not {shape:?} and {given:?}",
             2 * half
         );
-        let frequencies = Device::Cpu.scope(|| Tensor::<f64>::new(&self.frequencies)).cast::<WorkingFloat<T>>();
-        let mut angles = positions.to(x.device()).cast::<WorkingFloat<T>>().unsqueeze(-1) * frequencies.to(x.device());
-        while given.len() == 2 && angles.rank() < x.rank() {
-            angles = angles.unsqueeze(1);
+    }
+
+    /// The cosines and the sines, for positions whose last axis has size 1.
+    #[track_caller]
+    fn angles<F: Float>(&self, positions: &Tensor<i64>) -> [Raw; 2] {
+        let frequencies = Device::Cpu.scope(|| Tensor::<f64>::new(&self.frequencies)).cast::<F>();
+        let (cos, sin) = rotary_angles(positions, frequencies.to(positions.device()));
+        [cos.raw, sin.raw]
+    }
+
+    /// One that has `length` positions from `start`.
+    #[track_caller]
+    fn table<F: Float>(&self, device: Device, start: usize, length: usize) -> Table {
+        let tables = || self.tables.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_alike = |table: &Table| (table.angles[0].device(), table.angles[0].dtype()) == (device, F::DTYPE);
+        let covers = |table: &&Table| {
+            let room =
+                start.checked_sub(table.start).and_then(|skipped| table.angles[0].shape()[0].checked_sub(skipped));
+            is_alike(table) && room.is_some_and(|room| length <= room)
+        };
+        if let Some(table) = tables().iter().find(covers) {
+            return table.clone();
         }
-        let pairs = x.cast::<WorkingFloat<T>>();
-        let pairs = if shape[shape.len() - 1] == 2 * half { pairs } else { pairs.narrow(-1, 0, 2 * half) };
-        let (sizes, axis) = if self.interleaved { ([half, 2], -1) } else { ([2, half], -2) };
-        let sides = pairs.unflatten(-1, sizes).unstack(axis);
-        let (a, b) = turned(&sides[0], &sides[1], angles.cos(), angles.sin());
-        let result = Tensor::stack(&[a, b], axis).flatten(-2, -1).cast::<T>();
-        if shape[shape.len() - 1] == 2 * half {
-            result
-        } else {
-            Tensor::cat(&[result, x.slice((Ellipsis, 2 * half..))], -1)
+        let positions = device.scope(|| Tensor::<i64>::arange(0, length.max(LEAST_POSITIONS), 1)) + start;
+        let (table, mut tables) = (Table { start, angles: self.angles::<F>(&positions.unsqueeze(-1)) }, tables());
+        tables.retain(|table| !is_alike(table));
+        tables.push(table.clone());
+        table
+    }
+
+    #[track_caller]
+    fn turned<T: Float>(&self, x: &Tensor<T>, [cos, sin]: [Raw; 2]) -> Tensor<T> {
+        let depth = 2 * self.frequencies.len();
+        if x.raw.shape()[x.rank() - 1] == depth {
+            return rotate(&x.raw, [&cos, &sin], self.interleaved).or_panic().typed();
         }
+        Tensor::cat(&[self.turned(&x.narrow(-1, 0, depth), [cos, sin]), x.slice((Ellipsis, depth..))], -1)
+    }
+}
+
+impl fmt::Debug for RotaryEmbedding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(OP).field("frequencies", &self.frequencies).field("interleaved", &self.interleaved).finish()
     }
 }

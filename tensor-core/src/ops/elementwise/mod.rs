@@ -38,7 +38,7 @@ pub use power::pow_by_number;
 pub use special::*;
 pub use transcendental::*;
 
-use super::layers::{attention, batch_norm, cross_entropy, dropout, loss, norm, recurrent};
+use super::layers::{attention, batch_norm, cross_entropy, dropout, loss, norm, recurrent, rotary};
 use super::reduce::range;
 use super::reduce::softmax;
 use crate::backend::Kernel;
@@ -65,6 +65,7 @@ static TABLES: &[&Registry] = &[
     &recurrent::OPS,
     &composed::OPS,
     &range::OPS,
+    &rotary::OPS,
 ];
 
 /// The kernel of the built-in op `name` for inputs of these dtypes.

@@ -22,6 +22,7 @@ pub mod norm;
 pub mod pixels;
 pub mod recurrent;
 pub mod resample;
+pub mod rotary;
 pub mod similarity;
 
 use crate::dtype::Float;
