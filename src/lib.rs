@@ -15,6 +15,7 @@ pages! {
     defining_ops: "docs/defining-ops.md",
     deployment: "docs/deployment.md",
     devices: "docs/devices.md",
+    profiling: "docs/profiling.md",
     dtypes: "docs/dtypes.md",
     files: "docs/files.md",
     quantized: "docs/quantized.md",

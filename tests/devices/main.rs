@@ -11,6 +11,7 @@ mod layers;
 mod limits;
 mod modules;
 mod products;
+mod profile;
 mod programs;
 mod quantized;
 mod sharing;

@@ -2,7 +2,7 @@
 
 use super::GradInputs;
 use super::bundle::{Tensors, pack, unpack};
-use crate::backend::{Array, Device};
+use crate::backend::{Array, Device, profile};
 use crate::dtype::Kind;
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Dims;
@@ -56,6 +56,7 @@ pub fn custom<I: GradInputs<Gradients: Tensors>, Results: Tensors, Saved: Tensor
     forward: impl FnOnce(I::Gradients) -> (Results, Saved),
     backward: impl Fn(Results, Saved) -> I::Gradients + Send + Sync + 'static,
 ) -> Results {
+    let _op = profile::op(name);
     let raws = inputs.raws();
     let (results, saved) = forward(inputs.rebuild(&mut raws.iter().map(|raw| raw.detached())));
     let ((results, form), (saved, saved_form)) = (unpack(results), unpack(saved));
@@ -78,6 +79,7 @@ pub fn custom_differentiable<I: GradInputs<Gradients: Tensors>, Results: Tensors
     forward: impl FnOnce(I::Gradients) -> Results,
     backward: impl Fn(Results, I::Gradients, Results) -> I::Gradients + Send + Sync + 'static,
 ) -> Results {
+    let _op = profile::op(name);
     let raws = inputs.raws();
     let untracked = || inputs.rebuild(&mut raws.iter().map(|raw| raw.detached()));
     let ((results, form), (_, inputs_form), count) = (unpack(forward(untracked())), unpack(untracked()), raws.len());

@@ -1,7 +1,7 @@
 //! Random arrays, with the same bits on every device but for the last of normal numbers.
 
 use super::cpu::random::{AtLeast, Distribution, Integers, Normal32, Normal64, Uniform32, Uniform64};
-use super::{Array, Device};
+use super::{Array, Device, profile};
 use crate::dtype::{Element, Kind, kind};
 use crate::error::Result;
 use crate::layout::count;
@@ -82,6 +82,7 @@ impl Draw {
             return self.part(device, from, shape, Part { start: 0, kept: crate::layout::count(shape)?, period: 0 });
         }
         let mut array = Array::zeros(self.kind(), shape)?;
+        let _op = profile::kernel("random", [], || profile::stored_bytes(&array));
         with!(self, fill(from, &mut array));
         Ok(array)
     }

@@ -3,7 +3,7 @@
 use super::cpu::index::{GATHER, Positions, SCATTER, SCATTER_ADD};
 use super::cpu::reduce::{CUMPRODS, CUMSUMS, Folds, MAXIMA, MINIMA, PRODUCTS, RECURRENCES, SUMS, Split};
 use super::device::common;
-use super::{Array, Device, Factor, Multiplier, cpu};
+use super::{Array, Device, Factor, Multiplier, cpu, profile};
 use crate::dtype::{DType, Kind, kind};
 use crate::error::Result;
 use crate::formula::ScalarOp;
@@ -24,6 +24,10 @@ impl Fold {
         if matches!(self, Fold::Sum | Fold::Product) { dtype.summed().compute() } else { dtype.compute() }
     }
 
+    fn name(self) -> &'static str {
+        ["sum", "prod", "max", "min"][self as usize]
+    }
+
     /// The primitive that joins two results.
     pub(super) fn primitive(self) -> ScalarOp {
         [ScalarOp::Add, ScalarOp::Mul, ScalarOp::Maximum, ScalarOp::Minimum][self as usize]
@@ -38,6 +42,7 @@ impl Fold {
 /// Folds the sorted `axes` of an array that is not empty, into a result of `shape`.
 #[inline]
 pub fn fold(fold: Fold, x: &Array, axes: &[usize], shape: &[usize]) -> Result<Array> {
+    let _op = profile::kernel(fold.name(), [x], || profile::bytes(shape, fold.result(x.dtype())));
     match x.gpu() {
         None => cpu::reduce::fold(fold.loops(), x, axes, shape),
         Some(gpu) => gpu.fold(fold, x, axes, shape),
@@ -53,6 +58,7 @@ pub fn wide_sum(x: &Array, axes: &[usize], shape: &[usize]) -> Result<Option<Arr
 /// The sum of the squares of real numbers as f64, or of their distances from the mean, which `means` comes near.
 /// `None` if a device has no such kernel, or it would have no more range. The array is not empty.
 pub fn squared_deviations(x: &Array, means: Option<&Array>, axes: &[usize], shape: &[usize]) -> Result<Option<Array>> {
+    let _op = profile::kernel("squared_deviations", [x], || profile::bytes(shape, DType::Float64));
     match x.gpu() {
         None => cpu::reduce::squared_deviations(x, means, axes, shape).map(Some),
         Some(gpu) if means.is_none() && !axes.is_empty() && gpu.widest(x.dtype()) != x.dtype().compute() => {
@@ -81,6 +87,7 @@ pub fn known(x: &Array, test: impl Fn(f64) -> bool) -> Result<bool> {
 pub fn flip(x: &Array, axes: &[usize]) -> Result<Array> {
     /// The most positions that a device is given at a time.
     const PIECE: usize = 1 << 18;
+    let _op = profile::kernel("flip", [x], || profile::bytes(x.shape(), x.dtype()));
     if x.gpu().is_none() {
         return cpu::copy::flipped(x, axes);
     }
@@ -101,6 +108,7 @@ pub fn flip(x: &Array, axes: &[usize]) -> Result<Array> {
 
 /// The first position of the extreme over a run of axes, in an array that is not empty.
 pub fn positions(extreme: Fold, x: &Array, run: Range<usize>, shape: &[usize]) -> Result<Array> {
+    let _op = profile::kernel("positions", [x], || profile::bytes(shape, DType::Int64));
     let extremes = fold(extreme, x, &run.clone().collect::<Dims>(), shape)?;
     match x.gpu() {
         None => cpu::reduce::positions(x, Split::new(x.shape(), run), &extremes),
@@ -115,7 +123,10 @@ pub fn sum_of_squares(arrays: impl Iterator<Item = Result<Array>>) -> Result<f64
     for array in arrays {
         let array = array?;
         match array.gpu() {
-            None => total += cpu::reduce::sum_of_squares(&array.contiguous()?),
+            None => {
+                let _op = profile::kernel("sum_of_squares", [&array], || 0);
+                total += cpu::reduce::sum_of_squares(&array.contiguous()?);
+            }
             Some(gpu) if array.numel() > 0 => {
                 let sum = gpu.sum_of_squares(&array)?;
                 match queued.iter().find(|earlier| earlier.device() == sum.device()) {
@@ -139,6 +150,7 @@ pub enum Scan {
 
 /// Takes a dtype that others sum to, and gives its compute dtype. Only a recurrence has `links`.
 pub fn scan(scan: Scan, x: &Array, links: Option<&Array>, axis: usize, reverse: bool) -> Result<Array> {
+    let _op = profile::kernel("scan", [x].into_iter().chain(links), || profile::bytes(x.shape(), x.dtype().compute()));
     assert!(x.dtype() == x.dtype().summed() && links.is_some() == (scan == Scan::Recurrence));
     assert!(links.is_none_or(|links| links.shape() == x.shape() && links.dtype() == x.dtype()));
     let Some(gpu) = common([x].into_iter().chain(links))? else {
@@ -155,6 +167,7 @@ pub fn scan(scan: Scan, x: &Array, links: Option<&Array>, axis: usize, reverse: 
 /// The positions of the first `count` elements along an axis in sorted order. Equal elements keep their order, and NaN
 /// is the greatest.
 pub fn argsort(x: &Array, axis: usize, count: usize, descending: bool) -> Result<Array> {
+    let _op = profile::kernel("argsort", [x], || profile::bytes(x.shape(), DType::Int64));
     let (last, mut order): (_, Dims) = (x.shape().len() - 1, (0..x.shape().len()).collect());
     order.swap(axis, last);
     let rows = x.view(x.layout().permute(&order));
@@ -210,6 +223,7 @@ impl<'a> Index<'a> {
 
 /// The `[outer, len, inner]` elements of `from` at the positions, under `shape`, which is not empty.
 pub fn gather(from: &Array, index: Index, len: usize, shape: &[usize]) -> Result<Array> {
+    let _op = profile::kernel("gather", [from, index.array()], || profile::bytes(shape, from.dtype()));
     match (from.gpu(), from.shape()) {
         (Some(gpu), &[outer, _, inner]) => {
             gpu.gather(from, &index.on(gpu.device, [outer, len, inner])?)?.reshape(shape)
@@ -221,6 +235,7 @@ pub fn gather(from: &Array, index: Index, len: usize, shape: &[usize]) -> Result
 /// Puts the `[outer, len, inner]` elements of `source`, which is not empty, at the positions of a target that has
 /// `size` of them. They arrive in order. To `add`, the dtype is a compute dtype.
 pub fn scatter(target: &mut Array, size: usize, index: Index, source: &Array, add: bool) -> Result<()> {
+    let _op = profile::kernel("scatter", [&*target, source, index.array()], || 0);
     let shape @ [outer, _, inner] = source.shape().try_into().expect("the source has three axes");
     assert!(
         target.dtype() == source.dtype() && target.numel() == outer * size * inner && !(add && source.kind().is_narrow)
@@ -237,6 +252,7 @@ pub fn scatter(target: &mut Array, size: usize, index: Index, source: &Array, ad
 
 /// The coordinates of the elements that are not zero, as `[count, rank]`.
 pub fn nonzero(x: &Array) -> Result<Array> {
+    let _op = profile::kernel("nonzero", [x], || 0);
     let mask = x.cast(DType::Bool)?;
     match x.gpu() {
         None => cpu::index::coordinates(&mask.contiguous()?),
@@ -255,6 +271,7 @@ pub fn matmul(
     shape: &[usize],
 ) -> Result<Array> {
     let arrays = [factors[0].array, factors[1].array].into_iter().chain(bias);
+    let _op = profile::kernel("matmul", arrays.clone(), || profile::bytes(shape, factors[0].array.dtype()));
     let Some(gpu) = common(arrays.clone())? else { return multiplier.multiply(factors, bias, batch, lens, shape) };
     assert!(arrays.clone().all(|array| array.dtype() == factors[0].array.dtype()));
     let [a, b] = factors.map(|Factor { array, transposed }| {

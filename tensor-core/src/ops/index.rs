@@ -1,7 +1,7 @@
 //! Ops that read and write through a tensor of indices.
 
 use super::pick;
-use crate::backend::{self, Array, Check, Device, Index, Site};
+use crate::backend::{self, Array, Check, Device, Index, Site, profile};
 use crate::dtype::{DType, Element, Integer, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive};
@@ -294,6 +294,7 @@ impl Raw {
     /// `index_select` with an index of any shape, whose axes replace `axis`: an embedding lookup along axis 0.
     #[track_caller]
     pub(crate) fn take(&self, op: &'static str, axis: i128, index: &Raw) -> Result<Raw> {
+        let _op = profile::op(op);
         let axis = axis_index(op, axis, self.shape())?;
         let at = checked(op, &index.array, axis, &self.array, &[self, index]);
         self.taken(op, axis..axis + 1, index, at)
@@ -331,6 +332,7 @@ impl Raw {
 
     #[track_caller]
     pub(crate) fn gather(&self, op: &'static str, axis: i128, index: &Raw) -> Result<Raw> {
+        let _op = profile::op(op);
         let axis = self.axis_for(op, axis, index)?;
         let result = gather(op, [self, index], axis).map_err(|error| error.within(op))?;
         Ok(Op::new(op, &[self, index]).traced_as(|| Primitive::Movement(Movement::Gather(axis))).finish(
@@ -348,6 +350,7 @@ impl Raw {
 
     #[track_caller]
     pub(crate) fn scatter(&self, op: &'static str, axis: i128, index: &Raw, source: &Raw, add: bool) -> Result<Raw> {
+        let _op = profile::op(op);
         let axis = self.axis_for(op, axis, index)?;
         let (shape, from) = (index.shape(), source.shape());
         if !from.is_empty() && !within(shape, from, None) && !fits_anything(index, &[self, source]) {
@@ -385,6 +388,7 @@ impl Raw {
     #[track_caller]
     pub(crate) fn index_add(&self, axis: i128, index: &Raw, source: &Raw) -> Result<Raw> {
         const OP: &str = "index_add";
+        let _op = profile::op(OP);
         let (axis, index) = (axis_index(OP, axis, self.shape())?, index.as_list(OP)?);
         let (shape, from) = (with_size(self.shape(), axis, index.array.numel()), source.shape());
         if !from.is_empty() && *from != *shape {

@@ -1,7 +1,7 @@
 //! Ops whose size depends on which elements are true.
 
 use super::pick::take;
-use crate::backend::{Device, nonzero};
+use crate::backend::{Device, nonzero, profile};
 use crate::dtype::{Element, Mask};
 use crate::error::{OrPanic, Result};
 use crate::ir::{Movement, Primitive};
@@ -34,6 +34,7 @@ impl<T: Element> Tensor<T> {
 impl Raw {
     #[track_caller]
     pub(crate) fn masked_select(&self, mask: &Raw) -> Result<Raw> {
+        let _op = profile::op("masked_select");
         let select = || -> Result<_> {
             let shape = layout::broadcast([self.shape(), mask.shape()].into_iter())?;
             // A mask that repeats along the last axes picks whole rows.
@@ -64,6 +65,7 @@ impl Raw {
 
     #[track_caller]
     pub(crate) fn nonzero(&self) -> Result<Raw> {
+        let _op = profile::op("nonzero");
         let result = nonzero(&self.array).map_err(|error| error.within("nonzero"))?;
         Ok(Op::new("nonzero", &[self]).traced_as(|| Primitive::Movement(Movement::Nonzero)).finish_untracked(result))
     }

@@ -3,7 +3,7 @@
 use super::custom::AnyRule;
 use super::update::{Slot, Update};
 use super::wide;
-use crate::backend::Array;
+use crate::backend::{Array, profile};
 use crate::error::{Result, bail};
 use crate::nn::visit::Tied;
 use crate::nn::{Module, visit};
@@ -98,6 +98,7 @@ impl Engine {
 
     #[track_caller]
     pub fn step(&mut self, module: &mut dyn Module) -> Result<()> {
+        let _op = profile::op(self.rule.name);
         trace::refuse("step");
         let groups = visit::tie("step", visit::tensors_mut(module))?;
         self.check(&groups)?;

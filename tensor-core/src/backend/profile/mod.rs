@@ -7,6 +7,7 @@ mod report;
 pub use report::{Profile, ProfileKernel, ProfileRow};
 
 use super::{Array, Device};
+use crate::dtype::DType;
 use crate::dtype::level::Level;
 use crate::error::Result;
 use indexmap::IndexMap;
@@ -271,6 +272,11 @@ pub(super) fn record(device: Device, name: &str, launches: usize, bytes: usize, 
         }
         op.kernels.push((ProfileKernel { name: name.into(), launches, bytes, time: None }, timer.take()));
     });
+}
+
+/// The bytes of a result that is still to be made.
+pub(super) fn bytes(shape: &[usize], dtype: DType) -> usize {
+    shape.iter().copied().fold(dtype.size(), usize::saturating_mul)
 }
 
 /// The bytes of an array's elements, with those that a broadcast repeats counted once.

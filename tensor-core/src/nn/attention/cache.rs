@@ -1,6 +1,6 @@
 //! The keys and values of the positions that have been decoded so far.
 
-use crate::backend::Array;
+use crate::backend::{Array, profile};
 use crate::dtype::{DType, Float, Integer};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Dims;
@@ -147,6 +147,7 @@ impl Store {
     /// Writes past the end and gives all the keys and values. They count only once the caller has moved the end.
     #[track_caller]
     fn stage(&mut self, [key, value]: [&Raw; 2]) -> Result<[Raw; 2]> {
+        let _op = profile::op("kv_cache");
         let dtype = self.dtype.unwrap_or(key.dtype());
         let new @ [key, value] = [&key.cast(dtype)?, &value.cast(dtype)?];
         if key.rank() < 2 || value.rank() < 2 || positions(key) != positions(value) {

@@ -16,7 +16,7 @@ tensor_core_macros::define_builtin_ops! {
         let shares = (powers * (grad / total).cast::<T>()) - if logits.positions() == label { grad.cast::<T>() } else { 0 };
         if counts { shares } else { 0 }
     })]
-    fn of_label<T: Float>(logits: [T], label: i64, counts: bool) -> T::Wide {
+    fn cross_entropy<T: Float>(logits: [T], label: i64, counts: bool) -> T::Wide {
         let peak = logits.peak();
         let powers = (logits - peak).exp();
         let total = powers.sum().wide();
@@ -24,7 +24,7 @@ tensor_core_macros::define_builtin_ops! {
     }
 
     // A class or a term with no weight takes no part, even if its probability is zero.
-    fn of_classes<T: Float>(logits: [T], label: i64, counts: bool, weight: [T::Wide], smoothing: T::Wide) -> T::Wide {
+    fn cross_entropy_weighted<T: Float>(logits: [T], label: i64, counts: bool, weight: [T::Wide], smoothing: T::Wide) -> T::Wide {
         let shifted = (logits - logits.peak()).wide();
         let surprise = shifted.exp().sum().log() - shifted;
         let terms = if weight == 0 && surprise.is_inf() { 0 } else { surprise * weight };
@@ -178,9 +178,9 @@ impl CrossEntropyLoss {
             Number(Scalar::Float(self.smoothing)),
         ];
         let (kernels, count) = if weight.is_none() && self.smoothing == 0.0 {
-            (of_label::kernels(), 3)
+            (cross_entropy::kernels(), 3)
         } else {
-            (of_classes::kernels(), 5)
+            (cross_entropy_weighted::kernels(), 5)
         };
         let terms =
             apply_rows(kernels.at(logits.dtype()), &mut args[..count], Guise { axis, ..Guise::of(OP) })?.typed::<F>();

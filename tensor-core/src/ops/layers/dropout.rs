@@ -1,6 +1,6 @@
 //! Dropout.
 
-use crate::backend::Draw;
+use crate::backend::{Draw, profile};
 use crate::dtype::Float;
 use crate::error::OrPanic;
 use crate::ops::random::draw;
@@ -25,6 +25,7 @@ pub fn check(p: f64) {
 /// If `p` is not in `0..=1`.
 #[track_caller]
 pub fn dropout<T: Float>(x: &Tensor<T>, p: f64, training: bool) -> Tensor<T> {
+    let _op = profile::op("dropout");
     check(p);
     if !training || p == 0.0 {
         return x.clone();

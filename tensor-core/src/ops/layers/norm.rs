@@ -1,5 +1,6 @@
 //! Layer and RMS normalisation.
 
+use crate::backend::profile;
 use crate::dtype::{DType, Float, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Layer, Primitive};
@@ -41,7 +42,7 @@ tensor_core_macros::define_builtin_ops! {
             (share - normal * ((share * normal).sum() / x.len()) - share.sum() / x.len()) * (inverse * scale)
         },
         weight = grad * normal, bias = grad, eps = 0)]
-    fn centred<T: Float>(x: [T], weight: [T], bias: [T], eps: T) -> [T] {
+    fn layer_norm<T: Float>(x: [T], weight: [T], bias: [T], eps: T) -> [T] {
         let mean = x.sum() / x.len();
         let variance = x.square().sum() / x.len() - mean.square();
         let (scale, shift, mean, square) = if mean.abs() <= 2 * variance.sqrt() && is_in_range(variance + eps) {
@@ -64,7 +65,7 @@ tensor_core_macros::define_builtin_ops! {
     #[grad(
         x = { let share = grad * weight; (share - normal * ((share * normal).sum() / x.len())) * (inverse * scale) },
         weight = grad * normal, eps = 0)]
-    fn scaled<T: Float>(x: [T], weight: [T], eps: T) -> [T] {
+    fn rms_norm<T: Float>(x: [T], weight: [T], eps: T) -> [T] {
         let square = x.square().sum() / x.len() + eps;
         let (scale, square) = if is_in_range(square) {
             (1, square)
@@ -131,6 +132,7 @@ pub(crate) fn layer(axes: usize, eps: f64, [x, weight, bias]: [&Raw; 3]) -> Resu
 /// `affine` is the weight, and for a layer norm also the bias.
 #[track_caller]
 fn normalise(op: &'static str, x: &Raw, shape: &[usize], affine: &[Option<&Raw>], eps: f64) -> Result<Raw> {
+    let _op = profile::op(op);
     check(op, x, shape, affine)?;
     // ONNX has a layer norm of its own, which takes three tensors.
     let is_native = op == LAYER && affine.iter().flatten().chain([&x]).any(|raw| raw.trace.is_some());
@@ -147,7 +149,7 @@ fn normalise(op: &'static str, x: &Raw, shape: &[usize], affine: &[Option<&Raw>]
         });
     }
     args.push(Argument::Number(Scalar::Float(eps)));
-    let kernels = if op == LAYER { centred::kernels() } else { scaled::kernels() };
+    let kernels = if op == LAYER { layer_norm::kernels() } else { rms_norm::kernels() };
     let primitive = is_native.then_some(Primitive::Layer(Layer::LayerNorm { axes: 1, eps }));
     let result = apply_rows(kernels.at(rows.dtype()), &mut args, Guise { primitive, ..Guise::of(op) })?;
     if shape.len() == 1 { Ok(result) } else { result.reshape_as(x) }

@@ -8,7 +8,7 @@ pub(crate) use generator::{draw, reserve};
 
 use super::elementwise::{apply_raw, complex, lt, mul};
 use crate::backend::Draw::{Integers, Normal32, Normal64, Uniform32, Uniform64};
-use crate::backend::{Check, Device, check};
+use crate::backend::{Check, Device, check, profile};
 use crate::dtype::{DType, Differentiable, Element, Float, Real, Scalar, ToScalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Shape, sizes_of};
@@ -160,6 +160,7 @@ fn digits(dtype: DType) -> u32 {
 
 #[track_caller]
 fn uniform(op: &'static str, dtype: DType, device: Device, shape: &[usize]) -> Result<Raw> {
+    let _op = profile::op(op);
     let bits = digits(dtype);
     let part = Raw::from(draw(op, if bits > 32 { Uniform64 } else { Uniform32 { bits } }, device, shape)?);
     if !dtype.is_complex() {
@@ -171,6 +172,7 @@ fn uniform(op: &'static str, dtype: DType, device: Device, shape: &[usize]) -> R
 
 #[track_caller]
 fn normal(op: &'static str, dtype: DType, device: Device, shape: &[usize]) -> Result<Raw> {
+    let _op = profile::op(op);
     let part = Raw::from(draw(op, if digits(dtype) > 32 { Normal64 } else { Normal32 }, device, shape)?);
     if !dtype.is_complex() {
         return part.cast(dtype);
@@ -191,6 +193,7 @@ fn check_exact(op: &str, dtype: DType, first: i128, last: i128) -> Result<()> {
 
 #[track_caller]
 fn integers(dtype: DType, low: Scalar, high: Scalar, shape: &[usize]) -> Result<Raw> {
+    let _op = profile::op("randint");
     let (Some(low), Some(high)) = (super::sequence::whole(low), super::sequence::whole(high)) else {
         bail!(Value, "randint: the bounds must be whole numbers, but they are {low} and {high}");
     };
@@ -219,6 +222,7 @@ fn permutation(dtype: DType, n: usize) -> Result<Raw> {
 #[track_caller]
 fn bernoulli(probabilities: &Raw) -> Result<Raw> {
     const OP: &str = "bernoulli";
+    let _op = profile::op("bernoulli");
     let wide = probabilities
         .array
         .cast(DType::Float64)

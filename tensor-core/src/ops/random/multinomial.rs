@@ -1,7 +1,7 @@
 //! Positions drawn in proportion to weights, on the host.
 
 use super::draw;
-use crate::backend::{Array, Device, Draw, with_room};
+use crate::backend::{Array, Device, Draw, profile, with_room};
 use crate::dtype::{DType, Scalar, kind};
 use crate::error::{Error, Result, bail};
 use crate::layout::Dims;
@@ -9,6 +9,7 @@ use crate::tensor::Raw;
 
 #[track_caller]
 pub(super) fn sample(weights: &Raw, count: usize, replacement: bool) -> Result<Raw> {
+    let _op = profile::kernel("multinomial", [&weights.array], || 0);
     let Some(&classes @ 1..) = weights.shape().last() else {
         bail!(Shape, "multinomial: needs weights along a last axis, but the shape is {:?}", weights.shape());
     };
