@@ -17,7 +17,7 @@ use std::sync::Arc;
 /// Invariants:
 /// 1. The layout lies within the buffer, which is aligned for the dtype.
 /// 2. The whole buffer holds valid elements of the dtype; on a GPU, once the queue has got there.
-/// 3. The buffer is written only through an array that is its sole owner.
+/// 3. The buffer is written only through an array that is its sole owner, or whose other owner is done with it.
 #[derive(Clone)]
 pub struct Array {
     buffer: ManuallyDrop<Arc<Buffer>>,
@@ -91,6 +91,12 @@ impl Array {
         }
     }
 
+    /// Likewise, with its axes in this [order](Layout::memory_order).
+    pub(super) fn on_gpu_in(gpu: &'static Gpu, kind: &'static Kind, shape: &[usize], order: &[usize]) -> Result<Array> {
+        // SAFETY: the host can't see the elements.
+        unsafe { Array::uninit_in(Some(gpu), kind, shape, Some(order)) }
+    }
+
     /// `memory` has room for the contiguous layout.
     pub(super) fn in_memory(memory: Memory, kind: &'static Kind, layout: Layout) -> Array {
         Array::new(Arc::new(Buffer::remote(memory, layout.numel() * kind.size)), Arc::new(layout), kind)
@@ -101,6 +107,22 @@ impl Array {
     pub(super) unsafe fn uninit_on(gpu: Option<&'static Gpu>, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
         // SAFETY: the caller's.
         gpu.map_or_else(|| unsafe { Array::uninit(kind, shape) }, |gpu| Array::on_gpu(gpu, kind, shape))
+    }
+
+    /// With its axes in this [order](Layout::memory_order), if there is one.
+    ///
+    /// # Safety
+    /// As for [`uninit`](Self::uninit).
+    pub(super) unsafe fn uninit_in(
+        gpu: Option<&'static Gpu>,
+        kind: &'static Kind,
+        shape: &[usize],
+        order: Option<&[usize]>,
+    ) -> Result<Array> {
+        // SAFETY: the caller's.
+        let array = unsafe { Array::uninit_on(gpu, kind, shape) }?;
+        let Some(order) = order else { return Ok(array) };
+        Ok(array.view(Layout::in_order(shape, order)?))
     }
 
     pub fn zeros_on(device: Device, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
@@ -344,7 +366,23 @@ impl Array {
     /// Whether the elements are contiguous and are all that the buffer holds.
     #[inline]
     pub fn fills_buffer(&self) -> bool {
-        self.layout.is_contiguous() && self.numel() * self.kind.size == self.buffer.len()
+        self.fills_buffer_in(None)
+    }
+
+    /// Like [`fills_buffer`](Self::fills_buffer), with its axes in this [order](Layout::memory_order) if there is one.
+    #[inline]
+    pub fn fills_buffer_in(&self, order: Option<&[usize]>) -> bool {
+        order.map_or(self.layout.is_contiguous(), |order| self.layout.is_dense_in(order))
+            && self.numel() * self.kind.size == self.buffer.len()
+    }
+
+    /// Whether a kernel on a GPU may write over the elements once their one holder has no more use for them. An array
+    /// that is a small part of its buffer does not count, since the result would keep all of that alive.
+    pub(super) fn can_be_recycled(&self) -> bool {
+        self.gpu().is_some()
+            && (Arc::strong_count(&self.buffer), Arc::weak_count(&self.buffer)) == (1, 0)
+            && self.layout.is_disjoint()
+            && self.numel() * self.kind.size >= self.buffer.len() - self.buffer.len() / 8
     }
 
     /// Equal for arrays that share memory.
@@ -357,7 +395,15 @@ impl Array {
         if self.layout.is_contiguous() { Ok(self.clone()) } else { self.copied() }
     }
 
-    /// This array if it has the dtype, else a cast of it.
+    /// This array if it has no gaps and its axes lie in this [order](Layout::memory_order), else such a copy.
+    pub fn dense_in(&self, order: &[usize]) -> Result<Array> {
+        if self.layout.is_dense_in(order) {
+            return Ok(self.clone());
+        }
+        Ok(self.view(self.layout.permute(order)).copied()?.view(Layout::in_order(self.shape(), order)?))
+    }
+
+    /// This array if it has the dtype, else a cast of it. On a GPU that keeps the order of its axes in memory.
     pub fn cast(&self, to: DType) -> Result<Array> {
         if self.dtype() == to { Ok(self.clone()) } else { self.cast_by(CASTS.at(self.dtype()).at(to)) }
     }
@@ -383,7 +429,11 @@ impl Array {
 
     /// Contiguous and in its compute dtype, as most of the CPU's kernels take it.
     pub fn dense(&self) -> Result<Array> {
-        self.cast(self.dtype().compute())?.contiguous()
+        let Some(gpu) = self.gpu().filter(|_| self.kind.is_narrow) else {
+            return self.cast(self.dtype().compute())?.contiguous();
+        };
+        let mut dense = Array::on_gpu(gpu, self.kind.compute(), self.shape())?;
+        dense.overwrite_with_cast(self).map(|()| dense)
     }
 
     /// A contiguous copy.

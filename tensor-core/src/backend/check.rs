@@ -75,8 +75,7 @@ impl Site {
     }
 }
 
-/// Checks contiguous values. On the CPU the error comes now, without the op's name. From a device it comes with this
-/// thread's next read.
+/// On the CPU the error comes now, without the op's name. From a device it comes with this thread's next read.
 pub fn check(values: &Array, site: Site) -> Result<()> {
     let (dtype, last) = match site.check {
         Check::Index { axis, ref shape, .. } => (DType::Int64, shape[axis] as i64 - 1),
@@ -84,7 +83,8 @@ pub fn check(values: &Array, site: Site) -> Result<()> {
         Check::Probability => (DType::Float64, 1f64.to_bits() as i64),
         Check::Divisor | Check::Rows { .. } => unreachable!("it is no range"),
     };
-    assert!(values.dtype() == dtype && values.layout().is_contiguous());
+    assert!(values.dtype() == dtype);
+    let values = &values.contiguous()?;
     let bad = match values.gpu() {
         Some(gpu) => return gpu.check(values, [0, last as u64], site),
         None if dtype == DType::Float64 => values

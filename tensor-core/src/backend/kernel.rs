@@ -12,7 +12,7 @@ use crate::dtype::level::Level;
 use crate::dtype::{Bits, DType, Element, Kind};
 use crate::error::Result;
 use crate::formula::{Formula, Info, Tape, ZERO_DIVISOR, record_backward, record_forward};
-use crate::layout::{same_shape, stretches_to};
+use crate::layout::{result_order, same_shape, stretches_to};
 use smallvec::SmallVec;
 
 /// One op at one dtype, with its types erased.
@@ -35,6 +35,8 @@ pub enum Input<'a> {
     Borrowed(&'a Array),
     /// A result may take over its buffer, so the caller must not read its elements afterwards.
     Owned(&'a mut Array),
+    /// Saved for a backward pass, which does not read it again. If nothing else holds it, a gradient may take its place.
+    Saved(&'a Array),
     /// In the compute dtype.
     Number(Bits),
     /// In a backward pass, what the wanted gradients don't read.
@@ -158,6 +160,10 @@ impl Kernel {
         let (mut results, mut overwritten) = (Arrays::new(), 0u128);
         let (written, returned) =
             (self.info.signature.written, result_kinds.len() - self.info.signature.written.count_ones() as usize);
+        // On a GPU a new result has its axes in the order of the inputs'.
+        let order = gpu
+            .filter(|_| written == 0)
+            .and_then(|_| result_order(shape, inputs.iter().filter_map(Input::array).map(Array::layout)));
         'results: for (j, kind) in result_kinds.iter().enumerate() {
             for (i, input) in inputs.iter_mut().enumerate() {
                 // An input that is `&mut` is for its own new value alone.
@@ -168,7 +174,7 @@ impl Kernel {
                     && is_free
                     && std::ptr::eq(array.kind(), *kind)
                     && same_shape(array.shape(), shape)
-                    && (any_layout || array.fills_buffer())
+                    && (any_layout || array.fills_buffer_in(order.as_deref()))
                     && array.gpu().is_some() == gpu.is_some()
                     && array.is_writable()
                 {
@@ -266,7 +272,10 @@ impl Kernel {
         for (i, kind) in inputs[..if first_only { 1 } else { inputs.len() }].iter().enumerate() {
             // SAFETY: the loop or the kernel below writes every element.
             gradients.push(if wanted >> i & 1 == 1 {
-                Some(unsafe { allocate(gpu, kind, shape, values) }?)
+                Some(
+                    recycled(values, kind.dtype, shape)
+                        .map_or_else(|| unsafe { allocate(gpu, kind, shape, values) }, Ok)?,
+                )
             } else {
                 None
             });
@@ -297,6 +306,19 @@ impl Kernel {
     }
 }
 
+/// A saved input whose place a result of this dtype and shape can take. The clone makes it shared, so no second does.
+#[inline]
+pub(super) fn recycled(inputs: &[Input], dtype: DType, shape: &[usize]) -> Option<Array> {
+    inputs.iter().find_map(|input| match *input {
+        Input::Saved(array)
+            if array.can_be_recycled() && array.dtype() == dtype && same_shape(array.shape(), shape) =>
+        {
+            Some(array.clone())
+        }
+        _ => None,
+    })
+}
+
 /// # Safety
 /// As for `Array::uninit`.
 #[inline(always)]
@@ -304,7 +326,7 @@ unsafe fn allocate(gpu: Option<&'static Gpu>, kind: &'static Kind, shape: &[usiz
     match gpu {
         // SAFETY: the caller's.
         None => unsafe { Array::uninit_like(kind, shape, like.iter().filter_map(Input::array)) },
-        Some(gpu) => Array::on_gpu(gpu, kind, shape),
+        Some(gpu) => gpu.elementwise_result(kind, shape, &mut like.iter().filter_map(Input::array)),
     }
 }
 
@@ -365,7 +387,7 @@ impl Input<'_> {
     #[inline]
     pub fn array(&self) -> Option<&Array> {
         match self {
-            Input::Borrowed(array) => Some(array),
+            Input::Borrowed(array) | Input::Saved(array) => Some(array),
             Input::Owned(array) => Some(array),
             Input::Number(_) | Input::Absent => None,
         }

@@ -1,12 +1,14 @@
 //! Shapes, strides, broadcasting and the iteration planner.
 
 mod arguments;
+mod order;
 mod plan;
 mod slices;
 mod space;
 
 pub use arguments::{Axes, Axis, Keep, Shape};
 pub(crate) use arguments::{axis_index, sizes_of};
+pub(crate) use order::result_order;
 pub(crate) use plan::{Plan, Tile};
 pub(crate) use slices::sealed::Item as SliceItem;
 pub(crate) use slices::{Cut, Cuts, Entries, Entry, resolve};

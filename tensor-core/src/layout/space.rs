@@ -32,7 +32,17 @@ impl Space {
         space
     }
 
-    /// Likewise, with two axes at least. If it `has_rows`, the last axis of `shape` stays as it is.
+    /// Likewise, with the axes in this [order](Layout::memory_order).
+    pub fn in_order<'a>(shape: &[usize], layouts: impl Iterator<Item = Option<&'a Layout>>, order: &[usize]) -> Space {
+        let layouts: SmallVec<[_; 8]> = layouts.collect();
+        let mut space = Space::empty(layouts.len());
+        let stride = |k: usize, axis| layouts[k].map_or(0, |layout| layout.stride_from_end(shape.len() - 1 - axis));
+        space.coalesce(order.iter().rev().map(|&axis| (axis, shape[axis])), stride);
+        space.pad(1);
+        space
+    }
+
+    /// Like [`of_layouts`](Self::of_layouts), with two axes at least. If it `has_rows`, the last axis of `shape` stays as it is.
     pub fn of_rows(shape: &[usize], operands: &[RowLayout], has_rows: bool) -> Space {
         let (mut space, mut axes) = (Space::empty(operands.len()), shape.iter().copied().rev().enumerate());
         let stride = |k: usize, back: usize| match operands[k] {

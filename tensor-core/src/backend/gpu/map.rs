@@ -7,7 +7,7 @@ use super::{Gpu, Source};
 use crate::backend::{Array, Site};
 use crate::dtype::{Bits, DType, Kind};
 use crate::error::{Result, bail};
-use crate::layout::{Space, same_shape, stretches_to};
+use crate::layout::{Space, result_order, same_shape, stretches_to};
 use smallvec::SmallVec;
 
 /// An input of a map.
@@ -61,7 +61,11 @@ impl Gpu {
             return Ok(());
         }
         let arrays = || inputs.iter().map(Feed::array).chain(results.iter().copied().map(Some));
-        let mut walk = Space::of_layouts(shape, arrays().map(|array| array.map(Array::layout)), 0);
+        let layouts = arrays().map(|array| array.map(Array::layout));
+        let mut walk = match results[0].layout().memory_order() {
+            Some(order) => Space::in_order(shape, layouts, &order),
+            None => Space::of_layouts(shape, layouts, 0),
+        };
 
         let sizes = || arrays().flatten().map(|array| array.kind().size);
         let (lanes, rank, large) = ((16 / sizes().max().unwrap_or(1)).max(4), walk.sizes.len(), count >= LARGE);
@@ -127,8 +131,21 @@ impl Gpu {
         call.launch(Key::Map(key), source.name(), &write, count.div_ceil(form.lanes * form.jobs), site)
     }
 
+    /// Room for the result of a map of `inputs`, with its axes in the order of theirs.
+    pub fn elementwise_result(
+        &'static self,
+        kind: &'static Kind,
+        shape: &[usize],
+        inputs: &mut dyn Iterator<Item = &Array>,
+    ) -> Result<Array> {
+        match result_order(shape, inputs.map(Array::layout)) {
+            Some(order) => Array::on_gpu_in(self, kind, shape, &order),
+            None => Array::on_gpu(self, kind, shape),
+        }
+    }
+
     pub fn cast(&'static self, from: &Array, to: DType) -> Result<Array> {
-        let result = Array::on_gpu(self, Kind::of(to), from.shape())?;
+        let result = self.elementwise_result(Kind::of(to), from.shape(), &mut [from].into_iter())?;
         self.map(Source::Cast, &[Feed::Array(from)], &[&result], None).map(|()| result)
     }
 

@@ -1,4 +1,5 @@
-//! Folds, scans and sorting, along the middle of three axes. The order of a sum depends on the shape alone.
+//! Folds, scans and sorting, along the middle of three axes. The order of a sum depends on the shape, and on the order of
+//! the axes in memory.
 
 use super::Gpu;
 use super::call::Written;
@@ -7,6 +8,8 @@ use crate::backend::{Array, Fold, Scan};
 use crate::dtype::{DType, Kind, kind};
 use crate::error::Result;
 use crate::formula::ScalarOp;
+use crate::layout::Dims;
+use crate::sort::sort_few;
 
 /// The most elements that one thread of a fold takes, and that one of a scan runs along.
 const FOLDED: usize = 32;
@@ -36,6 +39,15 @@ impl Gpu {
         shape: &[usize],
     ) -> Result<Array> {
         needs_driver!();
+        if let Some(order) = array.layout().memory_order() {
+            // The axes are folded where they lie, so that nothing is copied.
+            let (folded, kept): (Dims, Dims) = (0..order.len()).partition(|&place| axes.contains(&order[place]));
+            let sizes: Dims = kept.iter().map(|&place| array.shape()[order[place]]).collect();
+            let result = self.fold_into(how, to, &array.view(array.layout().permute(&order)), &folded, &sizes)?;
+            let mut back: Dims = (0..kept.len()).collect();
+            sort_few(&mut back, |&axis| order[kept[axis]]);
+            return result.view(result.layout().permute(&back)).contiguous()?.reshape(shape);
+        }
         let (mut array, mut sizes) = (array.clone(), array.shape().to_vec());
         while let Some(&last) = axes.last() {
             let run = axes.iter().rev().zip((0..=last).rev()).take_while(|(a, b)| **a == *b).count();

@@ -8,13 +8,13 @@ pub(super) mod schedule;
 pub use formulas::is_sound;
 
 use super::device::common;
-use super::kernel::Arrays;
+use super::kernel::{Arrays, recycled};
 use super::{Array, Check, Input, Kernel, cpu, gpu};
 use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Result, bail};
 use crate::formula::{Across, Action, Instruction, Recorded, Tape};
 use crate::ir::Map;
-use crate::layout::{self, Dims, same_shape, stretches_to};
+use crate::layout::{self, Dims, Layout, same_shape, stretches_to};
 pub(super) use formulas::Lookup;
 use reverse::Reverse;
 use smallvec::SmallVec;
@@ -213,6 +213,7 @@ impl Routine {
         }
         self.check_len(shape)?;
         let (gpu, mut results) = (common(inputs.iter().filter_map(Input::array))?, SmallVec::new());
+        let is_any_summed = options.sums.iter().enumerate().any(|(j, own)| *own != self.port_shape(count + j, shape));
         for (j, &dtype) in map.results.iter().enumerate() {
             let whole = self.port_shape(count + j, shape);
             let own = options.sums.get(j).copied().unwrap_or(whole);
@@ -226,11 +227,19 @@ impl Routine {
             {
                 Some(array.clone())
             } else if layout::count(own)? == layout::count(whole)? {
-                let first = inputs.iter().filter_map(Input::array).find(|array| same_shape(array.shape(), shape));
+                let mut layouts = inputs.iter().filter_map(Input::array).map(Array::layout);
+                let order = match options.axis {
+                    Some(_) if map.rows[count + j] => {
+                        layouts.find(|layout| same_shape(layout.shape(), shape)).and_then(Layout::memory_order)
+                    }
+                    _ if gpu.is_some() && !map.has_rows() => layout::result_order(shape, layouts),
+                    _ => None,
+                };
+                // A sum that takes a kernel of its own reads the inputs after the other results are written.
+                let spare = recycled(inputs, dtype, whole).filter(|_| !is_any_summed && whole.len() == shape.len());
                 // SAFETY: the back end writes every element, or the array is dropped.
-                Some(unsafe {
-                    allocate(gpu, dtype, whole, first.filter(|_| options.axis.is_some() && map.rows[count + j]))
-                }?)
+                let fresh = || unsafe { Array::uninit_in(gpu, Kind::of(dtype), whole, order.as_deref()) };
+                Some(spare.map_or_else(fresh, Ok)?)
             } else {
                 None
             };
@@ -269,27 +278,4 @@ impl Routine {
 /// The length of the rows, as a value of a formula.
 pub(super) fn length(len: usize, dtype: DType) -> crate::dtype::Bits {
     (Kind::of(dtype).encode)(Scalar::Integer(len as i128)).0
-}
-
-/// An array whose axes lie in memory in the order of those of `like`.
-///
-/// # Safety
-/// As for `Array::uninit`.
-unsafe fn allocate(
-    gpu: Option<&'static gpu::Gpu>,
-    dtype: DType,
-    shape: &[usize],
-    like: Option<&Array>,
-) -> Result<Array> {
-    let Some(like) = like.map(Array::layout).filter(|like| !like.is_contiguous() && like.is_disjoint()) else {
-        // SAFETY: the caller's.
-        return unsafe { Array::uninit_on(gpu, Kind::of(dtype), shape) };
-    };
-    let (mut order, mut back): (Dims, Dims) = ((0..shape.len()).collect(), shape.into());
-    crate::sort::sort_few(&mut order, |&axis| std::cmp::Reverse(like.strides()[axis]));
-    order.iter().enumerate().for_each(|(place, &axis)| back[axis] = place);
-    // SAFETY: the caller's.
-    let array =
-        unsafe { Array::uninit_on(gpu, Kind::of(dtype), &Dims::from_iter(order.iter().map(|&axis| shape[axis]))) }?;
-    Ok(array.view(array.layout().permute(&back)))
 }

@@ -144,7 +144,7 @@ impl Derivative {
         for kept in &self.values {
             values.push(match *kept {
                 Kept::Number(bits) => Input::Number(bits),
-                Kept::Saved(index) => Input::Borrowed(&back.saved(index).array),
+                Kept::Saved(index) => Input::Saved(&back.saved(index).array),
                 Kept::Dropped => Input::Absent,
             });
         }
