@@ -80,3 +80,25 @@ fn a_programs_error_is_the_cpus() {
     assert_eq!([error(gpu(), gpu()), error(gpu(), Device::Cpu)], [0, 1].map(|_| error(Device::Cpu, Device::Cpu)));
     assert_says(error(Device::Cpu, gpu()), &["cpu", &gpu().to_string()]);
 }
+
+#[test]
+fn a_program_waits_once_and_names_the_first_bad_node() {
+    let (x, index) = (Tensor::<i64>::new([1, 2, 0]), Tensor::<i64>::new([1]));
+    let program = jit::trace((jit::Input::new(&x), jit::Input::new(&index)), |x, index| {
+        let second = x.gather(0, &x.index_select(0, index));
+        x.gather(0, &(index.floor_divide(&second) * 2))
+    });
+    let run = |x: [i64; 3], device| {
+        let inputs = [Tensor::new(x), index.clone()].map(|input| input.to(device).into());
+        program.as_ref().unwrap().run(&inputs).map_err(|error| error.to_string())
+    };
+    let before = gpu().stats().downloads;
+    let outputs = run([7, 2, 1], gpu()).unwrap();
+    assert_eq!(gpu().stats().downloads - before, 1);
+    assert_eq!(outputs[0].cast::<i64>().item(), 1);
+    for (x, words) in [([0, 9, 0], "index 9"), ([0, 2, 0], "division by zero"), ([0, 2, -1], "index -2")] {
+        assert_says(run(x, gpu()).unwrap_err(), &[words, "programs.rs"]);
+        assert_eq!(run(x, gpu()).unwrap_err(), run(x, Device::Cpu).unwrap_err());
+    }
+    assert!(run([7, 2, 1], gpu()).is_ok());
+}

@@ -95,7 +95,7 @@ impl Program {
             Device::of(arrays.iter().filter(|array| array.device() != Device::Cpu || !array.dtype().is_integer()))?;
         // An error from before must not be blamed on the program's first op.
         settle(device)?;
-        let outputs = Machine::new(device, types.len(), self.weights_on(device)?.into_iter()).block(main, arrays)?;
+        let outputs = Machine::run(device, types.len(), &self.weights_on(device)?, main, &arrays)?;
         outputs.into_iter().map(|array| Ok(AnyTensor { raw: Raw::from(array).to(device)? })).collect()
     }
 

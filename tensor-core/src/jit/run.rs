@@ -13,13 +13,38 @@ pub(super) struct Machine {
     values: Vec<Option<Array>>,
     /// Where an op runs if none of its inputs is on a GPU.
     device: Device,
+    /// Whether it waits for the checks of each node, so that an error in the data names its node.
+    waits: bool,
+    /// The last GPU that it has used, or else the CPU.
+    last_gpu: Device,
 }
 
 impl Machine {
     pub fn new(device: Device, len: usize, known: impl Iterator<Item = (Id, Array)>) -> Machine {
         let mut values = vec![None; len];
         known.for_each(|(id, array)| values[id] = Some(array));
-        Machine { values, device }
+        Machine { values, device, waits: true, last_gpu: Device::Cpu }
+    }
+
+    /// Runs a program's main block, and waits for a GPU's checks once, at the end.
+    ///
+    /// An error that comes so late no longer knows its node. A program has no side effects, so it is then run again, and
+    /// waits after each node.
+    pub fn run(
+        device: Device,
+        len: usize,
+        known: &[(Id, Array)],
+        main: &Block,
+        inputs: &[Array],
+    ) -> Result<Vec<Array>> {
+        let fresh = || Machine::new(device, len, known.iter().cloned());
+        let mut machine = Machine { waits: false, ..fresh() };
+        let (outputs, last_gpu) = (machine.block(main, inputs.to_vec()), machine.last_gpu);
+        if settle(last_gpu).is_ok() && outputs.is_ok() || last_gpu == Device::Cpu {
+            return outputs;
+        }
+        drop((machine, outputs));
+        fresh().block(main, inputs.to_vec())
     }
 
     pub fn take(&mut self, id: Id) -> Option<Array> {
@@ -43,7 +68,7 @@ impl Machine {
         ids.into_iter().for_each(|id| self.values[id] = None);
     }
 
-    pub fn block(&mut self, block: &Block, inputs: Vec<Array>) -> Result<Vec<Array>> {
+    fn block(&mut self, block: &Block, inputs: Vec<Array>) -> Result<Vec<Array>> {
         self.set(&block.inputs, inputs)?;
         block.nodes.iter().try_for_each(|node| self.node(node))?;
         let outputs = self.get(&block.outputs);
@@ -88,11 +113,14 @@ impl Machine {
                 // The op may then reuse the buffer of an input that nothing else needs.
                 self.free(node.last_uses.iter().copied());
                 let device = self.gather(op, &mut inputs).map_err(here)?;
+                if device != Device::Cpu {
+                    self.last_gpu = device;
+                }
                 // Ops return their errors. This is for a file whose ops were put together wrongly.
                 let outputs = catch_unwind(AssertUnwindSafe(|| op.run(inputs)));
                 outputs
                     .unwrap_or_else(|panic| bail!(Format, "{}", panic_message(&*panic)))
-                    .and_then(|outputs| settle(device).map(|()| outputs))
+                    .and_then(|outputs| if self.waits { settle(device).map(|()| outputs) } else { Ok(outputs) })
                     .map_err(here)?
             }
         };
