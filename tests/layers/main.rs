@@ -17,3 +17,4 @@ mod support;
 mod training;
 mod vision;
 mod windows;
+mod zero_weights;

@@ -117,6 +117,16 @@ impl<V: FloatVector> Simd<V> {
         unsafe { self.0.sum() }
     }
 
+    /// The least and the greatest magnitude in each lane. A NaN may be passed over.
+    #[inline(always)]
+    pub fn magnitudes(all: &[Self]) -> [Self; 2] {
+        let [mut least, mut greatest] = [unsafe { all[0].0.abs() }; 2];
+        for next in &all[1..] {
+            (least, greatest) = unsafe { (least.min_max(next.0.abs())[0], greatest.min_max(next.0.abs())[1]) };
+        }
+        [Simd(least), Simd(greatest)]
+    }
+
     /// `then` where this is greater than `other` or is NaN, and `otherwise` elsewhere.
     #[inline(always)]
     pub fn if_above(self, other: Self, then: Self, otherwise: Self) -> Self {

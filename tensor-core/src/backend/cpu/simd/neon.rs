@@ -46,6 +46,8 @@ access! { float32x4_t, bf16,
 }
 
 float_vectors! { |a, b, then, otherwise|
-    float32x4_t => vbslq_f32(vornq_u32(vcgtq_f32(a, b), vceqq_f32(a, a)), then, otherwise);
-    float64x2_t => vbslq_f64(vornq_u64(vcgtq_f64(a, b), vceqq_f64(a, a)), then, otherwise);
+    float32x4_t: vminq_f32, vmaxq_f32, vabsq_f32(a),
+        vbslq_f32(vornq_u32(vcgtq_f32(a, b), vceqq_f32(a, a)), then, otherwise);
+    float64x2_t: vminq_f64, vmaxq_f64, vabsq_f64(a),
+        vbslq_f64(vornq_u64(vcgtq_f64(a, b), vceqq_f64(a, a)), then, otherwise);
 }

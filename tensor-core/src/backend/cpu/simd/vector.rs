@@ -6,7 +6,8 @@
 use crate::backend::cpu::memory::{load, store};
 use half::{bf16, f16};
 use num_complex::Complex;
-use std::ops::{Add, Mul};
+use std::hint::select_unpredictable;
+use std::ops::{Add, Mul, Neg};
 
 /// No vector has more lanes.
 pub const MAX_LANES: usize = 16;
@@ -64,34 +65,62 @@ pub trait Access<T: Copy + Default>: Vector {
     }
 }
 
-/// A vector of floats whose lanes can be chosen by a comparison.
+/// A vector of floats.
 pub trait FloatVector: Vector + Access<<Self as Vector>::Lane> {
     /// `then` where this is greater than `other` or is NaN, and `otherwise` elsewhere.
     unsafe fn if_above(self, other: Self, then: Self, otherwise: Self) -> Self;
+    /// A zero or a NaN may keep its sign.
+    unsafe fn abs(self) -> Self;
+    /// The lesser and the greater of each pair of lanes. Beside a NaN, each may be either of the two.
+    unsafe fn min_max(self, other: Self) -> [Self; 2];
 }
 
-impl<L: Lane + PartialOrd, const N: usize> FloatVector for Portable<L, N> {
+impl<L: Lane + PartialOrd + Neg<Output = L>, const N: usize> FloatVector for Portable<L, N> {
     #[inline(always)]
     #[allow(clippy::eq_op)]
     unsafe fn if_above(self, other: Self, then: Self, mut otherwise: Self) -> Self {
         for i in 0..N {
             let is_above = (self.0[i] > other.0[i]) | (self.0[i] != self.0[i]);
-            otherwise.0[i] = std::hint::select_unpredictable(is_above, then.0[i], otherwise.0[i]);
+            otherwise.0[i] = select_unpredictable(is_above, then.0[i], otherwise.0[i]);
         }
         otherwise
+    }
+    #[inline(always)]
+    unsafe fn abs(mut self) -> Self {
+        for lane in &mut self.0 {
+            *lane = select_unpredictable(*lane < L::default(), -*lane, *lane);
+        }
+        self
+    }
+    #[inline(always)]
+    unsafe fn min_max(mut self, mut other: Self) -> [Self; 2] {
+        for (a, b) in self.0.iter_mut().zip(&mut other.0) {
+            (*a, *b) = (select_unpredictable(*a < *b, *a, *b), select_unpredictable(*a > *b, *a, *b));
+        }
+        [self, other]
     }
 }
 
 /// Implements [`FloatVector`] for register types.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! float_vectors {
-    (|$a:ident, $b:ident, $then:ident, $otherwise:ident| $($vector:ty => $choice:expr;)*) => {$(
+    (|$a:ident, $b:ident, $then:ident, $otherwise:ident|
+     $($vector:ty: $min:ident, $max:ident, $abs:expr, $if_above:expr;)*) => {$(
+        // SAFETY, for every block: the caller's.
         impl super::vector::FloatVector for $vector {
             #[inline(always)]
             unsafe fn if_above(self, $b: Self, $then: Self, $otherwise: Self) -> Self {
                 let $a = self;
-                // SAFETY: the caller's.
-                unsafe { $choice }
+                unsafe { $if_above }
+            }
+            #[inline(always)]
+            unsafe fn abs(self) -> Self {
+                let $a = self;
+                unsafe { $abs }
+            }
+            #[inline(always)]
+            unsafe fn min_max(self, other: Self) -> [Self; 2] {
+                unsafe { [$min(self, other), $max(self, other)] }
             }
         }
     )*};

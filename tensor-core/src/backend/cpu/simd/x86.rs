@@ -106,13 +106,13 @@ access! { __m256, bf16,
 }
 
 float_vectors! { |a, b, then, otherwise|
-    __m512 => _mm512_mask_blend_ps(
+    __m512: _mm512_min_ps, _mm512_max_ps, _mm512_abs_ps(a), _mm512_mask_blend_ps(
         _mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b) | _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, a), otherwise, then);
-    __m512d => _mm512_mask_blend_pd(
+    __m512d: _mm512_min_pd, _mm512_max_pd, _mm512_abs_pd(a), _mm512_mask_blend_pd(
         _mm512_cmp_pd_mask::<_CMP_GT_OQ>(a, b) | _mm512_cmp_pd_mask::<_CMP_UNORD_Q>(a, a), otherwise, then);
-    __m256 => _mm256_blendv_ps(
+    __m256: _mm256_min_ps, _mm256_max_ps, _mm256_andnot_ps(_mm256_set1_ps(-0.0), a), _mm256_blendv_ps(
         otherwise, then, _mm256_or_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b), _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a)));
-    __m256d => _mm256_blendv_pd(
+    __m256d: _mm256_min_pd, _mm256_max_pd, _mm256_andnot_pd(_mm256_set1_pd(-0.0), a), _mm256_blendv_pd(
         otherwise, then, _mm256_or_pd(_mm256_cmp_pd::<_CMP_GT_OQ>(a, b), _mm256_cmp_pd::<_CMP_UNORD_Q>(a, a)));
 }
 

@@ -3,9 +3,12 @@
 //! The windows of 4 by 4 and the filters are transformed, each of the 16 entries is a matrix product over the channels,
 //! and a last transform gives the squares. Its constants are 1 and 1/2, and each result meets only its own window, so it
 //! is about as accurate as the sums are.
+//!
+//! But the transforms mix a window's values, so a weight of zero would still pass on the rounding errors of a huge value
+//! beneath it. Kernels with such a weight are [`Uneven`], and take plain sums.
 
-use super::Job;
 use super::blocks::{Blocks, Route, share};
+use super::{GRAIN, Job};
 use crate::backend::cpu::layers::simd::in_vectors;
 use crate::backend::cpu::layers::stage::{Band, Slide, Stage};
 use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows};
@@ -15,9 +18,11 @@ use crate::backend::cpu::simd::{MAX_LANES, Simd};
 use crate::backend::cpu::threads;
 use crate::backend::{Array, with_room};
 use crate::error::Result;
+use crate::sort::order_by;
 use std::hint::black_box;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 
 const ENTRIES: usize = 16;
 /// The channels that are staged at a time, and the filters that are multiplied at a time.
@@ -67,7 +72,62 @@ impl<F: Lane> Transformed<F> {
     }
 }
 
-/// `None` if a result is not finite: the transforms turn an infinity into NaN.
+/// The 3 by 3 kernels in which one weight is zero or next to nothing beside another. The transforms take zeros in
+/// their place, and their terms are added afterwards. So a few chance zeros don't slow a whole layer down.
+struct Uneven {
+    /// Each is a filter's number times the channels, plus a channel.
+    kernels: Mutex<Vec<usize>>,
+    /// With more than this, plain sums for all kernels are faster.
+    most: usize,
+    gives_up: AtomicBool,
+}
+
+impl Uneven {
+    /// The least ratio of two weights in a kernel that is transformed. One in 20,000 random kernels is below it.
+    const RATIO: f64 = 1.0 / 262_144.0;
+
+    /// Notes the kernels from `first` on whose flag is set.
+    #[cold]
+    fn note<F: Lane>(&self, first: usize, flags: &[F], weight: &[F]) {
+        let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        for (kernel, _) in (first..).zip(flags).filter(|&(_, &flag)| flag != F::ZERO) {
+            // The padding's zeros would have to meet an infinite weight.
+            if kernels.len() == self.most || !rows::is_finite(&weight[kernel * 9..][..9]) {
+                return self.gives_up.store(true, Relaxed);
+            }
+            kernels.push(kernel);
+        }
+    }
+
+    /// Adds the terms of the kernels to the result.
+    fn add_terms<F: Lane>(self, job: &Job, x: &[F], weight: &[F], result: &mut [F]) {
+        let noted = self.kernels.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let mut kernels = Vec::from_iter(order_by(&noted, |&kernel| kernel as u64).map(|at| noted[at]));
+        kernels.dedup();
+        let ([down, across], plane, all) = (job.slides, job.positions(), job.groups * job.filters);
+        let grain = if kernels.is_empty() { return } else { GRAIN * all / (9 * kernels.len()) };
+        threads::for_parts(result, plane, grain.max(plane), &|first, planes| {
+            for (index, to) in (first..).zip(planes.chunks_exact_mut(plane)) {
+                let (sample, filter) = (index / all, index % all);
+                let own = &kernels[kernels.partition_point(|&kernel| kernel < filter * job.channels)..];
+                for &kernel in own.iter().take_while(|&&kernel| kernel / job.channels == filter) {
+                    let channel = job.planes(sample, filter / job.filters)[0] + kernel % job.channels;
+                    for (tap, &weight) in weight[kernel * 9..][..9].iter().enumerate() {
+                        let (rows, top) = down.inside(0, tap / 3, down.count);
+                        let (columns, left) = across.inside(0, tap % 3, across.count);
+                        for (y, row) in (top..).zip(rows.filter(|_| !columns.is_empty())) {
+                            let from = &x[(channel * down.size + y) * across.size + left..];
+                            let to = &mut to[row * across.count..][columns.clone()];
+                            to.iter_mut().zip(from).for_each(|(to, &x)| *to = *to + weight * x);
+                        }
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// `None` if many kernels are uneven, or if a result is not finite: the transforms turn an infinity into NaN.
 pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) -> Result<Option<Array>> {
     let (tiler, squares, channels) = (Tiler::<F>::new(), squares(job), job.channels);
     let (all, width, lanes) = (job.groups * job.filters, tiler.width(), tiler.lanes());
@@ -77,15 +137,16 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
     let is_shared = blocks.count > 2;
     let (filters_at_once, depth) =
         if is_shared { (FILTERS, channels) } else { (FILTERS / 4, channels.min(tiler.block() / ENTRIES / 16)) };
+    let most = all * channels / 64 * if is_shared { 1 } else { blocks.count };
+    let uneven = Uneven { kernels: Mutex::default(), most, gives_up: false.into() };
     let shared = is_shared.then(|| Transformed::new(all, depth)).transpose()?;
     if let Some(shared) = &shared {
         threads::for_ranges(all, 1024usize.div_ceil(channels), &|filters| {
-            transform_filters(&weight[filters.start * channels * 9..], [channels, depth], filters, shared);
+            transform_filters(weight, filters.start * channels, [channels, depth], filters, shared, &uneven);
         });
     }
     let parts = job.parts(job.groups * blocks.count).min(job.filters.div_ceil(16));
-    let (tasks, out, is_spoilt) =
-        (job.groups * blocks.count * parts, Fresh::new(&job.output())?, AtomicBool::new(false));
+    let (tasks, out) = (job.groups * blocks.count * parts, Fresh::new(&job.output())?);
     threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
         let (mut stage, most) =
             (Stage::new(&blocks.bands, [blocks.samples, CHANNELS], F::ZERO)?, blocks.most_positions());
@@ -98,7 +159,7 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
             unsafe { (Scratch::unset(ENTRIES * steps[0])?, Scratch::unset(ENTRIES * steps[1])?) };
         let own_filters = Transformed::new(if is_shared { 0 } else { filters_at_once }, depth)?;
         let mut room = Scratch::new(4 * stride)?;
-        for task in tasks {
+        for task in tasks.take_while(|_| !uneven.gives_up.load(Relaxed)) {
             let ((samples, band), group) =
                 (blocks.at(&squares, task / parts % blocks.count), task / parts / blocks.count);
             route.plan(samples.len(), band, &mut moves);
@@ -118,8 +179,12 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
                         (group * job.filters + first, [filters.len(), depth.min(channels - channel), columns]);
                     let (transformed, row) = shared.as_ref().map_or((&own_filters, 0), |shared| (shared, filter));
                     if !is_shared {
-                        let weight = &weight[(filter * channels + channel) * 9..];
-                        transform_filters(weight, [channels, sizes[1]], 0..filters.len(), transformed);
+                        let (kernel, sizes) = (filter * channels + channel, [channels, sizes[1]]);
+                        transform_filters(weight, kernel, sizes, 0..filters.len(), transformed, &uneven);
+                    }
+                    // The transform may have stopped early.
+                    if uneven.gives_up.load(Relaxed) {
+                        return Ok(());
                     }
                     for entry in 0..ENTRIES {
                         let right = (&windows[entry * steps[0] + channel * width..], route.apart);
@@ -128,17 +193,22 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
                         unsafe { tiler.multiply(sizes, transformed.matrix(entry, row), right, to, channel > 0) };
                     }
                 }
-                let block = Block { job, samples: samples.clone(), group, filters, band, steps: [stride, steps[1]] };
+                let block = Squares { job, samples: samples.clone(), group, filters, band, steps: [stride, steps[1]] };
                 transform_sums(block, &sums, bias, &mut room, &out, &mut is_finite);
                 if !is_finite {
-                    is_spoilt.store(true, Relaxed);
+                    uneven.gives_up.store(true, Relaxed);
                 }
             }
         }
         Ok(())
     })?;
+    if uneven.gives_up.load(Relaxed) {
+        return Ok(None);
+    }
     // SAFETY: the tasks cover the output.
-    Ok((!is_spoilt.into_inner()).then(|| unsafe { out.finish() }))
+    let mut result = unsafe { out.finish() };
+    uneven.add_terms(job, x, weight, result.data_mut().expect("the array is new"));
+    Ok(Some(result))
 }
 
 /// Applies a transform of one axis down the columns of a square, and then along its rows.
@@ -165,14 +235,22 @@ macro_rules! both_ways {
 }
 
 in_vectors! {
-    /// Writes `filters` from the first `sizes[1]` channels of those in `weight`, which have `sizes[0]`.
-    fn transform_filters<'a, F, V>(weight: &'a [F], sizes: [usize; 2], filters: Range<usize>, to: &'a Transformed<F>) {
+    /// Writes `filters` from the kernels from `first` on: `sizes[1]` channels out of the `sizes[0]` of each filter.
+    fn transform_filters<'a, F, V>(
+        weight: &'a [F],
+        first: usize,
+        sizes: [usize; 2],
+        filters: Range<usize>,
+        to: &'a Transformed<F>,
+        uneven: &'a Uneven,
+    ) {
         let (zero, half, mut last) = (Simd::<V>::splat(F::ZERO), Simd::splat(F::of(0.5)), [F::ZERO; 10 * MAX_LANES]);
         let ([pitch, step], start) = (to.steps, to.all.part.cast::<F>());
         assert!(sizes[1] <= pitch && filters.end * pitch <= step);
-        for (i, filter) in filters.enumerate() {
+        for (i, filter) in filters.enumerate().take_while(|_| !uneven.gives_up.load(Relaxed)) {
             for at in (0..sizes[1]).step_by(V::LANES) {
-                let mut from = &weight[(i * sizes[0] + at) * 9..];
+                let kernel = first + i * sizes[0] + at;
+                let mut from = &weight[kernel * 9..];
                 for line in 0..(9 * size_of::<V>()).div_ceil(LINE) {
                     prefetch(from.as_ptr().cast::<u8>().wrapping_add(AHEAD + line * LINE));
                 }
@@ -184,6 +262,16 @@ in_vectors! {
                 for first in (0..9).step_by(V::LANES) {
                     let count = V::LANES.min(9 - first);
                     taps[first..][..count].copy_from_slice(&Simd::across(&from[first..], 9)[..count]);
+                }
+                let [least, greatest] = Simd::magnitudes(&taps);
+                let flags = greatest.if_above(least * Simd::splat(F::of(1.0 / Uneven::RATIO)), half, zero);
+                if flags.sum() != F::ZERO {
+                    let mut lanes = [F::ZERO; MAX_LANES];
+                    flags.store(&mut lanes, 0);
+                    uneven.note(kernel, &lanes[..V::LANES.min(sizes[1] - at)], weight);
+                    for tap in &mut taps {
+                        *tap = flags.if_above(zero, zero, *tap);
+                    }
                 }
                 let square = both_ways!(zero, 3 => 4, |y, x| taps[3 * y + x], |[a, b, c]| {
                     let mean = (a + c).mul_add(half, zero);
@@ -225,7 +313,7 @@ in_vectors! {
 }
 
 /// Some filters at a block of squares.
-struct Block<'a> {
+struct Squares<'a> {
     job: &'a Job,
     samples: Range<usize>,
     group: usize,
@@ -237,14 +325,14 @@ struct Block<'a> {
 
 in_vectors! {
     fn transform_sums<'a, F, V>(
-        block: Block<'a>,
+        block: Squares<'a>,
         sums: &'a [F],
         bias: Option<&'a [F]>,
         lines: &'a mut [F],
         out: &'a Fresh<F>,
         is_finite: &'a mut bool,
     ) {
-        let Block { job, samples, group, filters, band, steps: [stride, step] } = block;
+        let Squares { job, samples, group, filters, band, steps: [stride, step] } = block;
         let zero = Simd::<V>::splat(F::ZERO);
         let ([height, width], [top, left]) = (job.slides.map(|slide| slide.count), band.first.map(|first| 2 * first));
         let (sizes, mut check) = ([(height - top).min(2 * band.count[0]), (width - left).min(2 * band.count[1])], zero);
