@@ -6,6 +6,7 @@ mod bodies;
 mod device;
 mod errors;
 mod in_place;
+mod loops;
 mod optimizers;
 mod properties;
 mod statistics;

@@ -1,6 +1,7 @@
 //! An op that runs from its formula, with no loop compiled for it: an op over rows, a gradient that is summed or
 //! differentiated again, or a user's op in a program from a file.
 
+mod chain;
 pub(super) mod formulas;
 mod reverse;
 pub(super) mod schedule;
@@ -15,11 +16,12 @@ use crate::error::{Result, bail};
 use crate::formula::{Across, Action, Instruction, Recorded, Tape};
 use crate::ir::Map;
 use crate::layout::{self, Dims, Layout, same_shape, stretches_to};
+use chain::Chain;
 pub(super) use formulas::Lookup;
 use reverse::Reverse;
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 /// What has been made of a routine, by a key of a few bytes.
 pub struct Cache<T>(RwLock<Vec<(Vec<u8>, T)>>);
@@ -55,6 +57,8 @@ pub struct Routine {
     pub(super) formula: Recorded,
     /// Whether it may find its data bad.
     pub may_fail: bool,
+    recomputed_passes: usize,
+    chain: OnceLock<Chain>,
     gradients: Cache<&'static Routine>,
     pub(super) plans: Cache<Arc<cpu::routine::Plan>>,
     pub(super) splits: Cache<Arc<gpu::Split>>,
@@ -96,7 +100,20 @@ impl Routine {
         }
         let may_fail = (0..formula.instructions.len()).any(|at| formulas::may_fail(&formula, at));
         let (gradients, plans, splits) = (Cache(RwLock::default()), Cache(RwLock::default()), Cache(RwLock::default()));
-        Routine { map, origin: Origin::Program, lookup, used, formula, may_fail, gradients, plans, splits }
+        let (recomputed_passes, chain) = (chain::recomputed_passes(&map), OnceLock::new());
+        Routine {
+            map,
+            origin: Origin::Program,
+            lookup,
+            used,
+            formula,
+            may_fail,
+            recomputed_passes,
+            chain,
+            gradients,
+            plans,
+            splits,
+        }
     }
 
     pub fn of_kernel(kernel: &'static Kernel, lookup: Lookup) -> &'static Routine {
@@ -202,6 +219,17 @@ impl Routine {
         Ok(())
     }
 
+    /// Whether its passes would compute more again than it costs to write their rows to memory.
+    fn runs_as_chain(&self, shape: &[usize], inputs: &[Input]) -> bool {
+        let (true, Some(&len)) = (self.recomputed_passes > 8, shape.last()) else { return false };
+        let arrays =
+            || inputs.iter().enumerate().filter(|(i, _)| self.map.rows[*i]).filter_map(|(_, input)| input.array());
+        if arrays().any(|array| array.gpu().is_some()) {
+            return len > 1024 || self.recomputed_passes > 32;
+        }
+        !cpu::routine::keeps_rows(len, arrays().any(|array| array.layout().stride_from_end(0) > 1))
+    }
+
     /// Runs the op on inputs that broadcast to `shape`. Only a failure that is not in the data spares an owned input.
     #[track_caller]
     pub fn run(&self, shape: &[usize], inputs: &mut [Input], options: Options) -> Result<Arrays> {
@@ -212,6 +240,9 @@ impl Routine {
             assert!(stretches_to(array.shape(), self.port_shape(i, shape)));
         }
         self.check_len(shape)?;
+        if self.runs_as_chain(shape, inputs) {
+            return self.chain.get_or_init(|| Chain::new(self)).run(shape, inputs, options);
+        }
         let (gpu, mut results) = (common(inputs.iter().filter_map(Input::array))?, SmallVec::new());
         let is_any_summed = options.sums.iter().enumerate().any(|(j, own)| *own != self.port_shape(count + j, shape));
         for (j, &dtype) in map.results.iter().enumerate() {

@@ -84,6 +84,11 @@ impl Job<'_> {
     }
 }
 
+/// Whether values last from pass to pass in rows of this length, whose elements may be `strided`.
+pub fn keeps_rows(len: usize, strided: bool) -> bool {
+    len <= if strided { KEPT / ABREAST } else { KEPT }
+}
+
 /// There is a row at least.
 pub fn run(call: &mut Call) -> Result<()> {
     static ZERO: Bits = Bits::ZERO;

@@ -177,10 +177,11 @@ impl Planner<'_> {
     }
 
     fn stage(&mut self, over: Class, guard: Guard, keeps: bool, write: &mut dyn FnMut(&mut Self)) {
-        let (Schedule { formula, classes, guards, .. }, before) = (self.schedule, self.known.clone());
+        let (Schedule { formula, classes, guards, passes }, before) = (self.schedule, self.known.clone());
         let elements = || (0..classes.len()).filter(|&i| classes[i] == Class::Element);
-        // A pass that seldom runs should not make the others keep what is cheap to compute.
-        for i in elements().filter(|&i| guard.is_some() && guards[i] != guard) {
+        // A pass that seldom runs should not make the others keep what is cheap to compute. In a long loop, that would be
+        // all the turns before it.
+        for i in elements().filter(|&i| guard.is_some() && guards[i] != guard && passes.len() <= 24) {
             self.known[i][2] = self.known[i][2].filter(|_| self.op(i).is_none());
         }
         self.over = over;
