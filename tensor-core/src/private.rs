@@ -2,11 +2,12 @@
 
 pub use crate::backend::{Kernel, kernel, row_kernel};
 pub use crate::dtype::dispatch::outside_class;
-pub use crate::dtype::{Differentiable, Element, Float, Table, kind};
+pub use crate::dtype::{Differentiable, Element, Float, Table};
 pub use crate::dtype::{match_dtype, types};
 pub use crate::formula::{
-    Call, CastTo, Count, Fit, Formula, Info, Like, List, Mode, ScalarOp, Signature, Value, accumulate, adjoint_of,
-    constant, either, if_differentiable, in_arm, integer, merge, only, or_zero, reads_through, retyped, takes,
+    Call, CastTo, Count, Declaration, Fit, Formula, Like, List, Mode, ScalarOp, Signature, Value, accumulate,
+    adjoint_of, constant, either, if_differentiable, in_arm, integer, merge, only, or_zero, reads_through, retyped,
+    takes,
 };
 pub use crate::nn::fields::Field;
 pub use crate::nn::{Module, Visitor, VisitorMut};

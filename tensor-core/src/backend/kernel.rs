@@ -51,12 +51,15 @@ pub fn kernel<F: Compilable<G>, G>() -> &'static Kernel {
 
 /// Likewise, for an op over rows.
 #[inline]
-pub fn row_kernel<F: Formula<G>, G>() -> &'static Kernel {
+pub fn row_kernel<F: Compilable<G>, G>() -> &'static Kernel {
     const { &Kernel::of_rows::<F, G, G>() }
 }
 
 /// A formula whose dtypes can be the operands of a loop, as those of every formula can.
-pub trait Compilable<G>: Formula<G, Inputs: Columns, Results: Columns> {}
+pub trait Compilable<G>: Formula<G, Inputs: Columns, Results: Columns> {
+    const INFO: &'static Info =
+        &Info { inputs: Self::Inputs::KINDS, results: Self::Results::KINDS, declared: Self::DECLARATION };
+}
 impl<F: Formula<G, Inputs: Columns, Results: Columns>, G> Compilable<G> for F {}
 
 pub type Arrays = SmallVec<[Array; 1]>;
@@ -64,8 +67,8 @@ pub type Arrays = SmallVec<[Array; 1]>;
 impl Kernel {
     /// The kernel of `F` at the dtypes `G`, with the loops that it has at `Compute`: the same dtypes,
     /// or f32 for a half type.
-    pub const fn of<F: Formula<G> + Compilable<Compute>, G, Compute>() -> Kernel {
-        let info = <F as Formula<G>>::INFO;
+    pub(crate) const fn of<F: Compilable<G> + Compilable<Compute>, G, Compute>() -> Kernel {
+        let info = <F as Compilable<G>>::INFO;
         let (mut complex, mut all_bf16, mut differentiable, mut i) = (false, true, [false; 2], 0);
         while i < info.inputs.len() + info.results.len() {
             let is_result = i >= info.inputs.len();
@@ -79,10 +82,10 @@ impl Kernel {
         let widest = match differentiable {
             _ if complex => Level::Baseline,
             [false, false] => Level::Avx2,
-            _ if info.basic => Level::Avx2,
+            _ if info.declared.basic => Level::Avx2,
             _ => Level::Avx512,
         };
-        assert!(!info.basic || info.inputs.len() == 2 && info.results.len() == 1);
+        assert!(!info.declared.basic || info.inputs.len() == 2 && info.results.len() == 1);
         let has_gradient = differentiable[0] && differentiable[1];
         let all = Loop::of::<Backward<F, Compute, false>>(widest);
         let first = if info.inputs.len() > 1 { Loop::of::<Backward<F, Compute, true>>(widest) } else { all };
@@ -90,12 +93,12 @@ impl Kernel {
             info,
             forward: Some(Loop::of::<Forward<F, Compute>>(widest)),
             in_place: None,
-            forward_bf16: if all_bf16 && info.basic {
+            forward_bf16: if all_bf16 && info.declared.basic {
                 Some(Loop::of::<Bf16Pairs<F, Compute>>(Level::Avx512))
             } else {
                 None
             },
-            backward: if has_gradient && info.passes.count_ones() < info.inputs.len() as u32 {
+            backward: if has_gradient && info.declared.passes.count_ones() < info.inputs.len() as u32 {
                 Some([all, first])
             } else {
                 None
@@ -106,9 +109,9 @@ impl Kernel {
     }
 
     /// Likewise, for an op over rows.
-    pub const fn of_rows<F: Formula<G> + Formula<Compute>, G, Compute>() -> Kernel {
+    pub(crate) const fn of_rows<F: Compilable<G> + Formula<Compute>, G, Compute>() -> Kernel {
         Kernel {
-            info: <F as Formula<G>>::INFO,
+            info: <F as Compilable<G>>::INFO,
             forward: None,
             forward_bf16: None,
             in_place: None,
@@ -126,7 +129,7 @@ impl Kernel {
     /// For a built-in op whose results are the new values of its first inputs, that has no gradient, and that never
     /// runs twice for the baseline. Memory bounds it.
     pub(crate) const fn in_place<F: Compilable<G>, G>(self) -> Kernel {
-        assert!(self.info.signature.written + 1 == 1 << self.info.results.len());
+        assert!(self.info.declared.signature.written + 1 == 1 << self.info.results.len());
         let (forward, in_place) =
             (Loop::of::<Forward<F, G>>(Level::Baseline), Some(Loop::of::<Step<F, G>>(Level::Avx2)));
         Kernel { forward: Some(forward), in_place, backward: None, record_backward: None, ..self }

@@ -42,7 +42,7 @@ pub const FIRST_RESULT: usize = 96;
 pub trait Formula<G> {
     type Inputs: List;
     type Results: List;
-    const INFO: &'static Info;
+    const DECLARATION: Declaration;
 
     fn apply<M: Mode>(mode: M, inputs: <Self::Inputs as List>::Values<M>) -> <Self::Results as List>::Values<M>;
 
@@ -55,10 +55,9 @@ pub trait Formula<G> {
 }
 
 /// What the macro knows about an op.
-pub struct Info {
+#[derive(Clone, Copy)]
+pub struct Declaration {
     pub name: &'static str,
-    pub inputs: &'static [&'static Kind],
-    pub results: &'static [&'static Kind],
     /// For each input, the mask of the inputs and results that its gradient reads.
     pub reads: &'static [u128],
     /// The mask of the inputs whose gradient is that of the result, unchanged.
@@ -74,7 +73,23 @@ pub struct Info {
     pub compares: bool,
 }
 
-impl Info {
+/// A declaration, with the dtypes of the formula's own lists. Those are never declared, since loops trust them.
+pub struct Info {
+    pub inputs: &'static [&'static Kind],
+    pub results: &'static [&'static Kind],
+    pub declared: Declaration,
+}
+
+impl std::ops::Deref for Info {
+    type Target = Declaration;
+
+    #[inline(always)]
+    fn deref(&self) -> &Declaration {
+        &self.declared
+    }
+}
+
+impl Declaration {
     /// Whether it is a primitive that refuses an integer zero divisor.
     pub(crate) fn divides(&self) -> bool {
         self.primitive.is_some_and(ScalarOp::divides)

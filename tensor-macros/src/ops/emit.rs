@@ -298,10 +298,8 @@ impl<'a> Emitter<'a> {
             impl<#params> #private::Formula<(#args)> for #name {
                 type Inputs = #input_list;
                 type Results = #result_list;
-                const INFO: &'static #private::Info = &#private::Info {
+                const DECLARATION: #private::Declaration = #private::Declaration {
                     name: #label,
-                    inputs: &[#(#private::kind::<#input_types>()),*],
-                    results: &[#(#private::kind::<#result_types>()),*],
                     reads: &[#(#reads),*],
                     passes: #passes,
                     stated: #stated,

@@ -3,13 +3,31 @@
 use super::loops::Body;
 use super::memory::{load, store};
 use crate::backend::Compilable;
-use crate::dtype::Element;
 use crate::dtype::level::Isa;
+use crate::dtype::{Element, Kind, kind};
 use crate::formula::{Flags, Lanes, List, Mode, Notes, Value};
 use std::marker::PhantomData;
 
-/// Dtypes in a nested list, `(A, (B, ()))`, as the operands of a loop.
+pub struct KindList(&'static Kind, Option<&'static KindList>);
+
+/// The first `N` kinds of a list, with bools after its end.
+const fn padded<const N: usize>(mut list: Option<&KindList>) -> [&'static Kind; N] {
+    let (mut kinds, mut i) = ([kind::<bool>(); N], 0);
+    while let (Some(KindList(first, rest)), true) = (list, i < N) {
+        (kinds[i], list, i) = (first, *rest, i + 1);
+    }
+    kinds
+}
+
+/// Dtypes in a nested list, `(A, (B, ()))`, as the operands of a loop. No other crate can name this trait, so its only
+/// impls are the two below.
 pub trait Columns: List {
+    const LIST: Option<&'static KindList>;
+    /// An array's length can't depend on `COUNT`, so there are two sizes. A program holds only the one that is used.
+    const FEW: &'static [&'static Kind] = &padded::<8>(Self::LIST);
+    const MANY: &'static [&'static Kind] = &padded::<128>(Self::LIST);
+    const KINDS: &'static [&'static Kind] =
+        if Self::COUNT <= 8 { Self::FEW } else { Self::MANY }.split_at(Self::COUNT).0;
     type Pointers: Copy;
     type Fixed: Copy;
 
@@ -36,6 +54,7 @@ pub trait Columns: List {
 }
 
 impl Columns for () {
+    const LIST: Option<&'static KindList> = None;
     type Pointers = ();
     type Fixed = ();
 
@@ -54,6 +73,7 @@ impl Columns for () {
 }
 
 impl<T: Element, Rest: Columns> Columns for (T, Rest) {
+    const LIST: Option<&'static KindList> = Some(&KindList(kind::<T>(), Rest::LIST));
     type Pointers = (*mut T::Compute, Rest::Pointers);
     type Fixed = (T::Compute, Rest::Fixed);
 
@@ -145,7 +165,7 @@ impl<F: Compilable<G>, G> Body for Step<F, G> {
     }
 }
 
-/// A [basic](crate::formula::Info::basic) op on bf16, whose passes through f32 blocks would take most of its time.
+/// A [basic](crate::formula::Declaration::basic) op on bf16, whose passes through f32 blocks would take most of its time.
 /// Its operands are two inputs and a result, and `G` is f32.
 ///
 /// A 32-bit word holds two elements. Shifts and masks widen and narrow both, with no shuffles.

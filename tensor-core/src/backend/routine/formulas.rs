@@ -2,7 +2,7 @@
 
 use crate::backend::Kernel;
 use crate::dtype::DType;
-use crate::formula::{Action, Handle, Info, Instruction, Recorded, ScalarOp, Tape};
+use crate::formula::{Action, Declaration, Handle, Info, Instruction, Recorded, ScalarOp, Tape};
 use crate::ir::Map;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
@@ -20,7 +20,7 @@ impl Kernel {
 
     /// The dtype of each input and then of each result, and whether it is a row.
     pub(super) fn ports(&self) -> Vec<(DType, bool)> {
-        let Info { inputs, results, signature, .. } = self.info;
+        let Info { inputs, results, declared: Declaration { signature, .. } } = self.info;
         let sides = [(inputs, signature.row_inputs), (results, signature.row_results)];
         let side = |(kinds, rows): (&&'static [&crate::dtype::Kind], u128)| {
             kinds.iter().enumerate().map(move |(i, kind)| (kind.dtype, rows >> i & 1 == 1))

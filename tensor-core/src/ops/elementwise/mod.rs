@@ -8,7 +8,7 @@
 //!   `ScalarOp`.
 //! - `#[grad(where T: Float, ..)]`: the gradients are written for a narrower class than the op has.
 //! - `#[tuned(method)]`: each kernel passes through this `const` method, which may replace a loop.
-//! - `#[basic]`, `#[complex_only]` and `#[compares]`: see `formula::Info`.
+//! - `#[basic]`, `#[complex_only]` and `#[compares]`: see `formula::Declaration`.
 
 mod activation;
 mod apply;
