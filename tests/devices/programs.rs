@@ -83,7 +83,7 @@ fn a_programs_error_is_the_cpus() {
 
 #[test]
 fn a_program_waits_once_and_names_the_first_bad_node() {
-    let (x, index) = (Tensor::<i64>::new([1, 2, 0]), Tensor::<i64>::new([1]));
+    let (x, index) = (Tensor::<i64>::new([7, 2, 1]), Tensor::<i64>::new([1]));
     let program = jit::trace((jit::Input::new(&x), jit::Input::new(&index)), |x, index| {
         let second = x.gather(0, &x.index_select(0, index));
         x.gather(0, &(index.floor_divide(&second) * 2))
