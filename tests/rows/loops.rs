@@ -16,7 +16,7 @@ define_ops! {
 
     fn iterate<T: Float>(x: &mut [T]) {
         for _ in 0..12 {
-            x = x - 0.1 * x.mean() * x;
+            *x = *x - 0.1 * x.mean() * *x;
         }
     }
 }
