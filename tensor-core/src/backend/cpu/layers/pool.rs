@@ -176,10 +176,9 @@ fn max<F: Lane>(geometry: &Geometry, x: &Array, with_places: bool) -> Result<[Ar
     let maxima = match geometry.bands() {
         Some(bands) => by_band::<F>(x, (bands, geometry.output), F::LOWEST, &|len| {
             let (Window { kernel, dilation, .. }, mut found) = (geometry.window, filled(F::ZERO, len)?);
-            let reach = |tap: usize| {
-                tap / kernel[1] * dilation[0] % (1 << 32) * geometry.input[3] % (1 << 32)
-                    + tap % kernel[1] * dilation[1]
-            };
+            // Positions have 32 bits, and wrap on their way out of the padding.
+            let row = dilation[0].wrapping_mul(geometry.input[3]);
+            let reach = |tap: usize| (tap / kernel[1]).wrapping_mul(row).wrapping_add(tap % kernel[1] * dilation[1]);
             let reaches: Vec<u32> = (0..kernel[0] * kernel[1]).map(|tap| reach(tap) as u32).collect();
             Ok(Box::new(move |stage, band, at, room, out| {
                 let places = part(at, band.len());
