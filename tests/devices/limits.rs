@@ -30,8 +30,9 @@ fn what_is_missing_is_named() {
 
 #[test]
 #[cfg(unix)]
+#[ignore = "needs the stand-in driver"]
 fn what_cuda_lacks_is_named() {
-    let Ok(stand_in) = std::env::var("STAND_IN") else { return eprintln!("skipped: it needs the stand-in driver") };
+    let stand_in = std::env::var("STAND_IN").expect("it needs the stand-in driver");
     assert_unusable(Device::Cuda(2), &["cuda:2"]);
     let part = |name: &str, libraries: &[&str]| {
         let folder = Path::new(&stand_in).join(name);

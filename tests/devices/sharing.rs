@@ -31,13 +31,13 @@ fn an_error_follows_its_result_to_another_thread() {
 }
 
 #[test]
+#[ignore = "needs two GPUs"]
 fn tensors_and_gradients_cross_between_two_gpus() {
     if !is_apart(&[("POCL_DEVICES", "pthread pthread")]) {
         return;
     }
-    let Some(other) = Device::available().into_iter().find(|&device| device != Device::Cpu && device != gpu()) else {
-        return eprintln!("skipped: this machine has one GPU");
-    };
+    let other = Device::available().into_iter().find(|&device| device != Device::Cpu && device != gpu());
+    let other = other.expect("it needs two GPUs");
     let x = Tensor::<f32>::new([[1.0, 2.0]]).to(gpu()).with_grad();
     let y = x.square().to(other);
     assert_says(message(|| &x + &y), &[&gpu().to_string(), &other.to_string()]);

@@ -62,7 +62,10 @@ pub fn is_apart(variables: &[(&str, &str)]) -> bool {
         return mark == own;
     }
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", std::thread::current().name().unwrap()]).env(MARK, own).envs(variables.iter().copied());
+    command
+        .args(["--include-ignored", "--exact", std::thread::current().name().unwrap()])
+        .env(MARK, own)
+        .envs(variables.iter().copied());
     let output = command.output().unwrap();
     let printed = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && printed.contains("1 passed"), "with {variables:?}: {printed}");
