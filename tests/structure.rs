@@ -146,3 +146,38 @@ fn the_crates_read_nothing_outside_themselves() {
     check(&source());
     check(&source().join("../../tensor-macros/src"));
 }
+
+/// What they share lives above both. A name that the seam only passes on is still its back end's.
+#[test]
+fn the_back_ends_do_not_use_each_other() {
+    let all = files(&source().join("backend"));
+    for (own, other) in [("cpu", "gpu"), ("gpu", "cpu")] {
+        let is_in = |file: &str, folder: &str| file.starts_with(&format!("backend/{folder}/"));
+        let mut passed_on = vec![other];
+        for (_, code) in all.iter().filter(|(file, _)| !is_in(file, own) && !is_in(file, other)) {
+            let exports = imports(code).filter(|&(is_public, path)| is_public && words(path).any(|word| word == other));
+            passed_on.extend(exports.flat_map(|(_, path)| path.split(',').filter_map(|item| words(item).last())));
+        }
+        assert!(other == "gpu" || passed_on.contains(&"CASTS"), "the exports are found");
+        for (file, code) in all.iter().filter(|(file, _)| is_in(file, own)) {
+            let from_above = |path: &&str| path.starts_with("crate::backend::") && !words(path).any(|word| word == own);
+            let imported = imports(code).map(|(_, path)| path).filter(from_above).flat_map(words);
+            let mut named = imported
+                .chain(names_after(code, "backend::"))
+                .chain(code.matches(&format!("{other}::")).map(|_| other).collect::<Vec<_>>());
+            assert_eq!(named.find(|name| passed_on.contains(name)), None, "{file} uses {other}/");
+        }
+    }
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
+}
+
+/// The path of each `use`, and whether it is public in any way.
+fn imports(code: &str) -> impl Iterator<Item = (bool, &str)> {
+    code.split(';').filter_map(|item| {
+        let (before, path) = item.rsplit_once("use ")?;
+        Some((before.ends_with("pub ") || before.ends_with(") "), path))
+    })
+}
