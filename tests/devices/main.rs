@@ -4,6 +4,7 @@
 //! the paths that those don't, and hold it to the CPU's, or to exact arithmetic.
 
 mod api;
+mod arguments;
 mod casts;
 mod faults;
 mod kernels;

@@ -5,7 +5,7 @@ use crate::backend::{Array, Device, profile};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::sort::order_by;
 use crate::tensor::graph::{Hook, Node, Saved, State};
-use crate::tensor::{Backward, Edge, Edit, Gradients, Raw, is_grad_enabled, no_grad};
+use crate::tensor::{Backward, Edge, Edit, Gradients, Raw, differentiating, is_grad_enabled, no_grad};
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -85,7 +85,7 @@ impl Frontier {
             gradients.push(sum.take().map(Sum::rounded).transpose().map_err(blame)?);
         }
         let span = profile::backward(node.name);
-        let (mut parts, edit) = derive(&node, &gradients, &needs, free).map_err(blame)?;
+        let (mut parts, edit) = differentiating(node.at, || derive(&node, &gradients, &needs, free)).map_err(blame)?;
         if let (Some(edit), [Some(edge), ..], true) = (edit, &node.inputs[..], needs[0]) {
             let gradient = gradients[0].take().expect("a node runs only once a gradient has reached it");
             let sum = self.sum_of(edge);

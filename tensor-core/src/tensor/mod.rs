@@ -17,6 +17,7 @@ pub use data::Data;
 pub(crate) use data::shape_of;
 pub(crate) use graph::Edge;
 pub use map::TensorMap;
+pub(crate) use mode::differentiating;
 pub use mode::{enable_grad, is_grad_enabled, no_grad};
 pub(crate) use op::{Backward, Edit, Gradients, Op, Saver};
 pub use operand::{Argument, Operand, argument};

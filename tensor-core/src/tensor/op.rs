@@ -106,7 +106,14 @@ impl<'a> Op<'a> {
         }
         let devices = || self.inputs.iter().map(|input| input.device());
         let devices = if devices().all(|device| device == Device::Cpu) { Box::default() } else { devices().collect() };
-        let node = Node::new(self.name, self.at, (inputs, devices), results.len(), Some(derivative), saved);
+        let node = Node::new(
+            self.name,
+            super::mode::blamed(self.at),
+            (inputs, devices),
+            results.len(),
+            Some(derivative),
+            saved,
+        );
         for (result, raw) in results.iter_mut().enumerate().filter(|(_, raw)| raw.dtype().is_differentiable()) {
             raw.origin = Some(Edge::new(&node, result));
         }

@@ -5,7 +5,7 @@
 
 use super::disk::Entry;
 use super::driver::{Argument, Grid, Handle};
-use super::{Gpu, Memory, faults, lock, text};
+use super::{Gpu, Memory, faults, lock, spill, text};
 use crate::backend::profile::{self, stored_bytes};
 use crate::backend::{Array, Site};
 use crate::dtype::DType;
@@ -283,9 +283,15 @@ impl<'a> Call<'a> {
             return Ok(());
         }
         let (gpu, is_64_bit) = (self.gpu, self.is_64_bit || grid.groups * grid.threads >= LIMIT_32_BIT);
+        let spills = gpu.must_spill(&self.arguments)?;
+        let write = &|| if spills { spill::text(&write(), &self.arguments) } else { write() };
         let compiled = gpu.compiled((key, is_64_bit), name, self.options, write)?;
         if is_64_bit {
             self.sizes.iter().for_each(|&(at, size)| self.arguments[at] = Argument::Word(size as u64));
+        }
+        let spilled = spills.then(|| gpu.spill(&self.arguments)).transpose()?;
+        if let Some((_, arguments)) = &spilled {
+            self.arguments = arguments[..].into();
         }
         let mut queue = |report: Handle, number: usize| {
             if compiled.checks {

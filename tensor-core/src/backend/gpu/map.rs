@@ -6,7 +6,7 @@ use super::formula::{Access, Form};
 use super::{Gpu, Source};
 use crate::backend::{Array, Site};
 use crate::dtype::{Bits, DType, Kind};
-use crate::error::{Result, bail};
+use crate::error::Result;
 use crate::layout::{Space, result_order, same_shape, stretches_to};
 use smallvec::SmallVec;
 
@@ -76,14 +76,6 @@ impl Gpu {
         };
         let wide = large && (rank == 1 || walk.sizes[0].is_multiple_of(lanes)) && arrays().enumerate().all(is_run);
         let arguments = |rank: usize| 4 + rank + walk.operands() * (2 + rank);
-        if arguments(rank) > self.traits.arguments {
-            let (operands, most) = (walk.operands(), self.traits.arguments);
-            bail!(
-                Device,
-                "{operands} operands of {rank} axes need more than the {most} arguments that a kernel on {} takes",
-                self.device
-            );
-        }
         let rounded = if large { rank } else { rank.next_multiple_of(4) };
         walk.pad(if arguments(rounded) > self.traits.arguments { rank } else { rounded });
 

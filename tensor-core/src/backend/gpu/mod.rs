@@ -41,6 +41,7 @@ mod quantized;
 mod reduce;
 mod routine;
 mod rows;
+mod spill;
 mod text;
 
 pub use formula::Source;

@@ -12,7 +12,7 @@ use crate::backend::check::OF_DIVISOR;
 use crate::backend::routine::schedule::{Class, Pass, Schedule};
 use crate::backend::{Array, Routine, Site};
 use crate::dtype::{DType, Scalar};
-use crate::error::{Result, bail};
+use crate::error::Result;
 use crate::formula::{Across, Action, Instruction, ScalarOp};
 use crate::layout::Space;
 use smallvec::SmallVec;
@@ -48,15 +48,7 @@ impl Gpu {
         site: Option<Site>,
     ) -> Result<()> {
         let (len, rows, rank) = (space.len(), space.rows(), (space.sizes.len() - 1).next_multiple_of(2));
-        let (operands, most) = (inputs.len() + results.len(), self.traits.arguments);
-        if 8 + rank + operands * (3 + rank) > most {
-            bail!(
-                Device,
-                "{operands} operands of {} axes need more than the {most} arguments that a kernel on {} takes",
-                rank + 1,
-                self.device
-            );
-        }
+        let operands = inputs.len() + results.len();
         // Neighbours in a group read neighbours in memory.
         let abreast = (0..operands).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
         let large = len >= LONG;
