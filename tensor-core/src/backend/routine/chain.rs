@@ -89,8 +89,11 @@ impl Chain {
     pub fn run(&self, shape: &[usize], inputs: &mut [Input], options: Options) -> Result<Arrays> {
         let (mut values, mut results) = (std::collections::BTreeMap::<usize, Array>::new(), Arrays::new());
         for Link { routine, reads, writes } in &self.0 {
+            // A result may take the buffer of a saved input, but only once no later link reads it.
             let mut all = Vec::from_iter(inputs.iter_mut().map(|input| match input {
                 Input::Borrowed(array) => Input::Borrowed(array),
+                Input::Saved(array) if writes.is_empty() => Input::Saved(array),
+                Input::Saved(array) => Input::Borrowed(array),
                 Input::Owned(array) => Input::Owned(array),
                 Input::Number(bits) => Input::Number(*bits),
                 Input::Absent => Input::Absent,
