@@ -70,10 +70,17 @@ fn what_cannot_load_is_named_and_the_rest_can_be_read() {
 #[test]
 fn a_file_that_was_saved_to_twice_is_refused() {
     let scratch = Scratch::new();
-    for name in ["torch/lone_older.pt", "paddle/lone.pdtensor", "paddle/model_results.npz"] {
-        assert_fails(io::load(scratch.write("twice", bytes_of(name).repeat(2))), &["saved to twice"]);
+    for names in
+        [["torch/lone_older.pt"; 2], ["paddle/lone.pdtensor"; 2], ["paddle/model_results.npz", "gguf/packed.npz"]]
+    {
+        assert_fails(io::load(scratch.write("twice", names.map(bytes_of).concat())), &["saved to twice"]);
     }
-    assert_fails(io::load(scratch.write("twice", bytes_of("torch/lone.pt").repeat(2))), &["zip archive"]);
+    for second in ["torch/lone.pt", "torch/views.pt"] {
+        assert_fails(
+            io::load(scratch.write("twice", ["torch/lone.pt", second].map(bytes_of).concat())),
+            &["zip archive"],
+        );
+    }
 }
 
 #[test]

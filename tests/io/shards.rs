@@ -93,3 +93,13 @@ fn linked_shards_load_and_their_targets_are_never_overwritten() {
     assert_same(&io::load(snapshot.path(INDEX)).unwrap(), &layers(4, 2));
     assert_same(&io::load(blobs.path(INDEX)).unwrap(), &layers(4, 1));
 }
+
+#[test]
+fn an_index_that_was_edited_on_windows_loads() {
+    let (scratch, tensors) = (Scratch::new(), TensorMap::from([("w", Tensor::new([1f32]))]));
+    let path = scratch.path("model.safetensors.index.json");
+    io::save(&path, &tensors).unwrap();
+    let text = std::fs::read_to_string(&path).unwrap().replace('\n', "\r\n");
+    std::fs::write(&path, format!("\u{feff}{text}")).unwrap();
+    assert_same(&io::load(path).unwrap(), &tensors);
+}

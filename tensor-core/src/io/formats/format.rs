@@ -61,7 +61,8 @@ pub(super) fn detect(source: &Source) -> Outcome<Detected> {
     if start.get(257..262) == Some(b"ustar") {
         refuse!("it is a tar archive; unpack it or, if PyTorch 0.1 wrote it, load it there and save it again");
     }
-    if opens_object(&start) && !length.contains(&0) {
+    // Editors on Windows may put a byte order mark first.
+    if opens_object(start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start)) && !length.contains(&0) {
         return Ok(Detected::ShardIndex);
     }
     if let Some((_, what)) = LOOKALIKES.iter().find(|(magic, _)| start.starts_with(magic)) {
