@@ -161,3 +161,10 @@ fn ops_are_spelled_out_where_onnx_s_own_would_differ() {
     });
     assert_eq!(["BatchNormalization", "Relu", "Clip", "LeakyRelu"].map(|op| count(&file, op)), [0; 4]);
 }
+
+/// `scripts/check_onnx.py` runs these in ONNX Runtime, whose own f32 sums are 0.1% off here.
+#[test]
+fn long_sums_do_not_drift() {
+    let tenths = Tensor::<f32>::full([200_000, 2], 0.1);
+    agree("long_sums", &[0], &[tenths], &|x| any![x.sum(0), x.mean(0), x.sum(..), x.logsumexp(0)]);
+}

@@ -4,6 +4,7 @@ use super::builder::Symbol;
 use super::cast::cast;
 use super::export::scalar;
 use super::{movement, reduce};
+use crate::DType;
 use crate::ir::{Primitive, Product, Reducer, Reduction, Type};
 
 /// `from` are the types of the inputs, and `to` those of the results.
@@ -17,6 +18,13 @@ pub(super) fn lower<'a>(op: &Primitive, inputs: &[Symbol<'a>], from: &[&Type], t
         // ONNX's `TopK` must find at least one.
         Primitive::Reduction(Reduction::Argsort { axis, .. }) if to[0].shape[*axis] == Some(0) => {
             vec![x.builder.index(0).expand(x.shape()).emptied(&to[0].shape)]
+        }
+        // ONNX Runtime adds in order, so in f32 a long sum would drift.
+        Primitive::Reduction(
+            op @ Reduction::Reduce { reducer: Reducer::Sum | Reducer::Mean | Reducer::LogSumExp, axes, .. },
+        ) if x.dtype.is_float() && may_be_long(from[0], axes) => {
+            let sums = reduce::reduction(op, x.widen().convert(DType::Float64), from[0].rank());
+            vec![sums.convert(to[0].dtype.compute()).convert(to[0].dtype)]
         }
         // ONNX leaves the mean of nothing undefined.
         Primitive::Reduction(Reduction::Reduce { reducer: Reducer::Mean, axes, keep })
@@ -44,4 +52,9 @@ fn matmul<'a>(a: Symbol<'a>, b: Symbol<'a>, ranks: [usize; 2]) -> Symbol<'a> {
     let product =
         a.unsqueeze(if row { &[0] } else { &[] }).binary("MatMul", b.unsqueeze(if column { &[1] } else { &[] }));
     product.squeeze(&[row.then_some(rank - 2), column.then_some(rank - 1)].into_iter().flatten().collect::<Vec<_>>())
+}
+
+fn may_be_long(of: &Type, axes: &[usize]) -> bool {
+    const LONG: usize = 4096;
+    axes.iter().try_fold(1usize, |terms, &axis| terms.checked_mul(of.shape[axis]?)).is_none_or(|terms| terms > LONG)
 }
