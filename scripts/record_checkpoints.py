@@ -165,7 +165,15 @@ def record_objects(out: Path) -> None:
                 new.writestr(member, old.read(member))
 
     number = (torch.tensor([float(n)]) for n in range(100)).__next__
-    keys: list[object] = [np.int64(-3), np.uint8(200), np.float32(0.5), np.bool_(False), np.str_("größe" * 20), b"raw", None]
+    keys: list[object] = [
+        np.int64(-3),
+        np.uint8(200),
+        np.float32(0.5),
+        np.bool_(False),
+        np.str_("größe" * 20),
+        b"raw",
+        None,
+    ]
     keys += [PurePosixPath("/data/a.png"), Split.TRAIN, Split.TEST, (np.int16(7), "x"), torch.float16, frozenset([1])]
     save_all("keys", {key: number() for key in keys})
 
@@ -173,7 +181,12 @@ def record_objects(out: Path) -> None:
     state = State(number(), 7)
     state.owner = argparse.Namespace(state=state, slots=Slots(number()))
     noted = torch.nn.Parameter(number())
-    objects: dict[str, object] = {"state": state, "noted": noted, "queue": collections.deque([number()]), "array": number().numpy()}
+    objects: dict[str, object] = {
+        "state": state,
+        "noted": noted,
+        "queue": collections.deque([number()]),
+        "array": number().numpy(),
+    }
     noted.master = number()
     objects |= {"set": {number()}, "reduced": Reduced("name", number()), "by_tensor": {number(): number()}}
     objects |= {"partial": functools.partial(torch.add, other=number()), "storage": number().storage()}
@@ -182,7 +195,11 @@ def record_objects(out: Path) -> None:
 
     cube = np.arange(600, dtype="i2").reshape(2, 3, 100)
     save_all("arrays", samples() | {"fortran": np.asfortranarray(cube), "big": cube.astype(">i2")})
-    odd: dict[str, object] = {"words": np.array(["a"]), "ragged": np.array([{"w": torch.ones(1)}, None]), "masked": np.ma.ones(2)}
+    odd: dict[str, object] = {
+        "words": np.array(["a"]),
+        "ragged": np.array([{"w": torch.ones(1)}, None]),
+        "masked": np.ma.ones(2),
+    }
     torch.save(odd | {"inner": State(torch.nn.Linear(1, 1), 1), "dense": torch.ones(1)}, out / "odd.pt")
     torch.jit.script(torch.nn.Linear(1, 1)).save(out / "script.pt")
 

@@ -48,14 +48,16 @@ impl Checkpoint {
         match model.splitn(3, '/').collect::<Vec<_>>()[..] {
             _ if Path::new(model).is_dir() || !model.to_lowercase().ends_with(".gguf") => Checkpoint::of_folder(model),
             [owner, name, file] if is_plain(file) && !Path::new(owner).exists() && !owner.is_empty() => {
-                Checkpoint::of_gguf(hub::folder_with(&format!("{owner}/{name}"), &[file])?.join(file))
+                let parts = parts(file);
+                let parts: Vec<_> = parts.iter().map(String::as_str).collect();
+                Checkpoint::of_gguf(hub::folder_with(&format!("{owner}/{name}"), &parts)?.join(file))
             }
             _ => Err(format!("there is no file {model}; one on Hugging Face is named owner/model/file.gguf").into()),
         }
     }
 
     fn of_folder(model: &str) -> Result<Checkpoint> {
-        let config = Config::read(&hub::folder_with(model, &["config.json"])?.join("config.json"))?;
+        let config = Config::read(&config_path(model)?)?;
         check_family(&config, "model_type")?;
         config.require("hidden_act", "silu")?;
         config.require("use_sliding_window", false)?;
@@ -78,6 +80,9 @@ impl Checkpoint {
             depth,
         };
         let path = weights(model)?;
+        if is_outdated(model, &config)? {
+            return Checkpoint::of_folder(model);
+        }
         Ok(Checkpoint { reader: Reader::open(&path)?, path, folder: Some((model.into(), config)), settings })
     }
 
@@ -93,19 +98,12 @@ impl Checkpoint {
         let settings = reader.metadata().iter().filter(|(key, _)| !key.starts_with("tokenizer."));
         let config = Config::new(&path, settings.map(setting).collect());
         check_family(&config, "general.architecture")?;
-        if config.optional("split.count") > Some(1) {
-            return Err(config.wrong("split.count", "one file; `llama-gguf-split --merge` makes it"));
-        }
         let (width, heads) = (config.size("embedding_length")?, config.size("attention.head_count")?);
         let depth = even(config.optional("attention.key_length").unwrap_or(width / heads))?;
         config.require("rope.dimension_count", depth)?;
 
-        let mut divisors = vec![1.0; depth / 2];
-        if config.json["rope.scaling.type"] == "linear" {
-            divisors.fill(config.positive("rope.scaling.factor")?);
-        } else {
-            config.require("rope.scaling.type", "none")?;
-        }
+        config.require("rope.scaling.attn_factor", 1.0)?;
+        let mut divisors = vec![linear_factor(&config)?; depth / 2];
         if reader.entry("rope_freqs.weight").is_some() {
             let each = checked(&reader, &path, "rope_freqs.weight", &[depth / 2])?.read("rope_freqs.weight")?;
             divisors.iter_mut().zip(each.cast::<f64>().to_vec()).for_each(|(divisor, own)| *divisor *= own);
@@ -128,9 +126,16 @@ impl Checkpoint {
         Ok(Checkpoint { path, reader, folder: None, settings })
     }
 
-    pub fn text(&self) -> Result<Text> {
+    pub fn text(&mut self) -> Result<Text> {
         let text = match &self.folder {
-            Some((model, config)) => Text::of_folder(model, config)?,
+            Some((model, config)) => {
+                let text = Text::of_folder(model, config)?;
+                if is_outdated(model, config)? {
+                    *self = Checkpoint::of_folder(model)?;
+                    return self.text();
+                }
+                text
+            }
             None => {
                 Text::of_gguf(self.reader.metadata()).map_err(|error| format!("{}: {error}", self.path.display()))?
             }
@@ -184,6 +189,39 @@ fn check_family(config: &Config, key: &str) -> Result<()> {
 
 fn is_plain(file: &str) -> bool {
     Path::new(file).file_name().is_some_and(|name| name == file)
+}
+
+fn config_path(model: &str) -> Result<PathBuf> {
+    Ok(hub::folder_with(model, &["config.json"])?.join("config.json"))
+}
+
+/// Whether a file that was missing has moved the cache on to a later commit, which all files must be of.
+fn is_outdated(model: &str, config: &Config) -> Result<bool> {
+    Ok(config_path(model)? != config.path)
+}
+
+/// The files of a GGUF model: this one, or all those that are named like `model-00001-of-00003.gguf`.
+fn parts(file: &str) -> Vec<String> {
+    let split = || {
+        let (start, count) = file.strip_suffix(".gguf")?.rsplit_once("-of-").filter(|(_, count)| count.len() == 5)?;
+        let stem = start.rsplit_once('-')?.0;
+        let all: Vec<_> =
+            (1..=count.parse().ok()?).map(|part: u32| format!("{stem}-{part:05}-of-{count}.gguf")).collect();
+        all.iter().any(|part| part == file).then_some(all)
+    };
+    split().unwrap_or_else(|| vec![file.into()])
+}
+
+/// What a GGUF model divides its positions by. As in llama.cpp, a scaling that has no type is linear, and 0 is none.
+fn linear_factor(config: &Config) -> Result<f64> {
+    if config.json["rope.scaling.type"] == "none" {
+        return Ok(1.0);
+    }
+    config.require("rope.scaling.type", "linear")?;
+    match ["rope.scaling.factor", "rope.scale_linear"].into_iter().find(|&key| !config.json[key].is_null()) {
+        Some(key) if config.json[key].as_f64() != Some(0.0) => config.positive(key),
+        _ => Ok(1.0),
+    }
 }
 
 /// The safetensors file, or the index of its shards.

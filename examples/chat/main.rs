@@ -102,7 +102,7 @@ fn start(arguments: &Arguments) -> Result<()> {
     tensor_core::with_dtype!(dtype, |T: Float| run::<T>(arguments, checkpoint))?
 }
 
-fn run<T: Float>(arguments: &Arguments, checkpoint: Checkpoint) -> Result<()> {
+fn run<T: Float>(arguments: &Arguments, mut checkpoint: Checkpoint) -> Result<()> {
     let load = |checkpoint| Llama::<T>::load(&checkpoint, arguments.quantize, arguments.on.device);
     let mut out = std::io::stdout().lock();
     if let Some(rounds) = arguments.benchmark {

@@ -19,23 +19,36 @@ pub struct Text {
     pub stops: Vec<u32>,
 }
 
+/// Tokens that end a reply, though some models' settings leave them out. llama.cpp goes by their text too.
+const STOPS: [&str; 8] =
+    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>", "<EOT>"];
+
 impl Text {
     pub fn of_folder(model: &str, config: &Config) -> Result<Text> {
-        const TEMPLATE: &str = "chat_template.jinja";
-        let folder = hub::folder_with(model, &["tokenizer.json", "tokenizer_config.json"])?;
-        let (tokenizer, own) = (hub::tokenizer(&folder)?, Config::read(&folder.join("tokenizer_config.json"))?);
-        let template = match &own.json["chat_template"] {
-            Value::Array(all) => all.iter().find(|one| one["name"] == "default").map(|one| &one["template"]),
-            one => Some(one),
+        const FILES: [&str; 3] = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
+        let folder = hub::folder_with(model, &FILES[..2])?;
+        let (tokenizer, own) = (hub::tokenizer(&folder)?, Config::read(&folder.join(FILES[1]))?);
+        let in_config = match &own.json["chat_template"] {
+            Value::Array(all) => {
+                all.iter().find(|one| one["name"] == "default").and_then(|one| one["template"].as_str())
+            }
+            one => one.as_str(),
         };
-        let in_file = || std::fs::read_to_string(hub::folder_with(model, &[TEMPLATE]).ok()?.join(TEMPLATE)).ok();
-        let template = template.and_then(Value::as_str).map(String::from).or_else(in_file);
+        // As in Transformers, the file wins. A model that has no template at all may have got one since.
+        let added = || Some(hub::folder_with(model, &FILES).ok()?.join(FILES[2]));
+        let template = match hub::optional(model, &folder, FILES[2]).or_else(|| in_config.is_none().then(added)?) {
+            Some(path) => Some(std::fs::read_to_string(&path).map_err(|error| format!("{}: {error}", path.display()))?),
+            None => in_config.map(String::from),
+        };
         let ends = ["bos_token", "eos_token"]
             .map(|key| own.json[key].as_str().or(own.json[key]["content"].as_str()).unwrap_or_default().to_owned());
-        let listed = &config.json["eos_token_id"];
-        let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
-        let stops = listed.iter().filter_map(|id| Some(id.as_u64()? as u32)).chain(tokenizer.token_to_id(&ends[1]));
-        let (stops, start) = (stops.collect(), tokenizer.encode("", true)?.get_ids().first().copied());
+
+        let mut stops = config.ids("eos_token_id")?;
+        if let Some(path) = hub::optional(model, &folder, "generation_config.json") {
+            stops.extend(Config::read(&path)?.ids("eos_token_id")?);
+        }
+        stops.extend(STOPS.into_iter().chain([&*ends[1]]).filter_map(|token| tokenizer.token_to_id(token)));
+        let start = tokenizer.encode("", true)?.get_ids().first().copied();
         Ok(Text { tokenizer, template, ends, start, stops })
     }
 
@@ -59,12 +72,16 @@ impl Text {
         let kinds: Vec<i32> = serde_json::from_str(optional("token_type").unwrap_or("[]"))?;
         let added = tokens.iter().zip(kinds).filter(|(_, kind)| (2..=4).contains(kind));
         tokenizer.add_tokens(added.map(|(token, kind)| AddedToken::from(token, kind != 4).normalized(false)))?;
+        // A stop token counts as a control token, whatever its kind.
+        let named: Vec<_> =
+            STOPS.into_iter().filter_map(|token| Some((token, tokenizer.token_to_id(token)?))).collect();
+        tokenizer.add_tokens(named.iter().map(|&(token, _)| AddedToken::from(token, true).normalized(false)))?;
         Ok(Text {
             tokenizer,
             template: metadata.get("tokenizer.chat_template").cloned(),
             ends: ["bos", "eos"].map(|name| word(name).unwrap_or_default()),
             start: id("bos").filter(|_| optional("add_bos_token").map_or(starts, |flag| flag == "true")),
-            stops: ["eos", "eot", "eom"].into_iter().filter_map(id).collect(),
+            stops: ["eos", "eot", "eom"].into_iter().filter_map(id).chain(named.iter().map(|&(_, id)| id)).collect(),
         })
     }
 
@@ -80,13 +97,19 @@ impl Text {
         let mut jinja = Environment::new();
         jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.add_function("raise_exception", |message: String| {
-            Err::<(), _>(minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, message))
+        let failure = |message: String| minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, message);
+        jinja.add_function("raise_exception", move |message: String| Err::<(), _>(failure(message)));
+        jinja.add_function("strftime_now", move |format: String| {
+            let mut now = String::new();
+            let written = chrono::Local::now().format(&format).write_to(&mut now);
+            written.map(|()| now).map_err(|_| failure(format!("{format:?} is no format of a date")))
         });
         let messages: Vec<_> = turns.iter().map(|&(role, ref content)| context! { role, content }).collect();
         let [bos_token, eos_token] = &self.ends;
-        let text =
-            jinja.render_str(template, context! { messages, bos_token, eos_token, add_generation_prompt => true });
+        let variables =
+            context! { messages, bos_token, eos_token, add_generation_prompt => true, tools => (), documents => () };
+        // Python's Jinja reads every line ending as a line feed.
+        let text = jinja.render_str(&template.replace("\r\n", "\n"), variables);
         self.tokens(&text.map_err(|error| format!("the model's chat template failed: {error}"))?)
     }
 }
@@ -95,14 +118,21 @@ impl Text {
 fn byte_pairs(vocabulary: Vocab, merges: Vec<String>, splitting: Option<&str>) -> Result<(Tokenizer, bool)> {
     let bytes =
         |splits| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits});
+    let split = |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
     let words = |digits: &str| {
         let pattern = [
             r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
             r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
         ];
-        json!({"type": "Split", "pattern": {"Regex": pattern.join(digits)}, "behavior": "Isolated", "invert": false})
+        split(&pattern.join(digits))
     };
-    let (steps, is_llama_3) = match splitting.unwrap_or("gpt-2") {
+    let (steps, is_llama_3) = match splitting.unwrap_or("default") {
+        // llama.cpp's own: punctuation, then GPT-2's words, then numbers, in threes.
+        "default" | "" => {
+            let gpt_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+            let steps = [r"[\p{P}$+<=>^~|]+", gpt_2, r"\p{N}+", "[0-9]{3}"].map(split);
+            (steps.into_iter().chain([bytes(false)]).collect(), false)
+        }
         "gpt-2" => (vec![bytes(true)], false),
         "smollm" => (vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)], false),
         "llama-bpe" | "llama3" | "llama-v3" => (vec![words("{1,3}"), bytes(false)], true),

@@ -7,7 +7,7 @@ use tensor_core::{io, nn, prelude::*};
 
 /// A JSON file of settings. An error names the file and the key.
 pub struct Config {
-    path: PathBuf,
+    pub path: PathBuf,
     pub json: Value,
 }
 
@@ -25,6 +25,18 @@ impl Config {
     /// A whole number, if the key has one.
     pub fn optional(&self, key: &str) -> Option<usize> {
         self.json[key].as_u64().and_then(|number| number.try_into().ok())
+    }
+
+    /// The id of a token, a list of them, or none.
+    #[allow(dead_code, reason = "only some examples have such lists")]
+    pub fn ids(&self, key: &str) -> Result<Vec<u32>> {
+        let listed = match &self.json[key] {
+            Value::Null => &[],
+            Value::Array(ids) => &ids[..],
+            id => std::slice::from_ref(id),
+        };
+        let ids = listed.iter().map(|id| id.as_u64()?.try_into().ok());
+        ids.collect::<Option<_>>().ok_or_else(|| self.wrong(key, "the id of a token, or a list of them"))
     }
 
     pub fn size(&self, key: &str) -> Result<usize> {
