@@ -13,8 +13,10 @@ fn diagonal<T: Differentiable>(values: &[f64]) -> Tensor<T> {
 
 #[test]
 fn the_q_of_a_constant_matrix_is_orthonormal() {
-    let q = linalg::qr(&Tensor::<f32>::ones([118, 118])).0.double();
-    assert!(q.t().matmul(&q).allclose(&Tensor::eye(118), 0.0, 1e-5));
+    for (shape, value) in [([118, 118], 1.0), ([300, 40], 0.37), ([200, 66], 1.9)] {
+        let q = linalg::qr(&Tensor::<f32>::full(shape, value)).0.double();
+        assert!(q.t().matmul(&q).allclose(&Tensor::eye(shape[1]), 0.0, 1e-5), "{shape:?}");
+    }
 }
 
 /// Its squared singular values count the rows of each class.

@@ -180,6 +180,7 @@ fn in_f32() {
         ("graded band", [70, 70]),
         ("subnormal", [66, 66]),
         ("one-hot", [300, 9]),
+        ("constant", [66, 200]),
     ]);
 }
 

@@ -5,10 +5,10 @@
 
 use super::elimination::for_panels;
 use super::scaling::{ldexp, moderate, normalize_extreme, scale};
-use super::{Fault, Field, narrow, wide, zeros};
+use super::{Fault, Field, epsilon, narrow, wide, zeros};
 use faer::linalg::matmul::matmul;
 use faer::reborrow::{Reborrow, ReborrowMut};
-use faer::{Accum, MatMut, MatRef, Par};
+use faer::{Accum, ColRef, MatMut, MatRef, Par};
 use std::sync::OnceLock;
 
 /// The columns that are reflected together.
@@ -19,12 +19,13 @@ pub fn qr<T: Field>(mut a: MatMut<T>, mut q: MatMut<T>, mut r: MatMut<T>) -> Res
     let (rows, size) = q.shape();
     // The scale of a column changes only that column of `r`.
     let powers: Vec<_> = a.rb_mut().col_iter_mut().map(|column| normalize_extreme(column.as_mat_mut())).collect();
+    let floors: Vec<_> = a.rb().col_iter().take(size).map(noise_floor).collect();
     let mut panels = Vec::new();
     for start in (0..size).step_by(PANEL) {
         let width = PANEL.min(size - start);
         let (mut v, mut t) = (zeros(rows - start, width)?, zeros(width, width)?);
         let (panel, rest) = a.rb_mut().get_mut(start.., start..).split_at_col_mut(width);
-        factor(panel, v.as_mut(), t.as_mut())?;
+        factor(panel, &floors[start..], v.as_mut(), t.as_mut())?;
         reflect_on_threads(v.as_ref(), t.adjoint().to_owned().as_ref(), rest)?;
         panels.push((start, v, t));
     }
@@ -37,6 +38,13 @@ pub fn qr<T: Field>(mut a: MatMut<T>, mut q: MatMut<T>, mut r: MatMut<T>) -> Res
         reflect_on_threads(v.as_ref(), t.as_ref(), q.rb_mut().get_mut(start.., start..))?;
     }
     Ok(())
+}
+
+/// A remainder below this is less than the rounding of any element of its column. Reflecting such noise, as in a constant
+/// matrix, only costs `q` its orthogonality.
+fn noise_floor<T: Field>(column: ColRef<T>) -> f64 {
+    let least = column.iter().map(T::abs1_impl).reduce(|least, size| if size < least { size } else { least });
+    least.map_or(0.0, |least| wide(T::from_real_impl(&least)).re * epsilon::<T>() / 4.0)
 }
 
 fn reflect_on_threads<T: Field>(v: MatRef<T>, t: MatRef<T>, target: MatMut<T>) -> Result<(), Fault> {
@@ -55,26 +63,30 @@ fn reflect<T: Field>(v: MatRef<T>, t: MatRef<T>, target: MatMut<T>) -> Result<()
 }
 
 /// Finds `v` and `t` for which `a` is `(I - v t vᴴ) r`, and leaves `r` in the upper triangle of `a`.
-fn factor<T: Field>(a: MatMut<T>, v: MatMut<T>, mut t: MatMut<T>) -> Result<(), Fault> {
+fn factor<T: Field>(a: MatMut<T>, floors: &[f64], v: MatMut<T>, mut t: MatMut<T>) -> Result<(), Fault> {
     let half = a.ncols() / 2;
     if half == 0 {
-        t[(0, 0)] = reflector(a, v);
+        t[(0, 0)] = reflector(a, floors[0], v);
         return Ok(());
     }
     let ((left, mut right), (mut v1, mut v2)) = (a.split_at_col_mut(half), v.split_at_col_mut(half));
     let (mut t1, corner, _, mut t2) = t.split_at_mut(half, half);
-    factor(left, v1.rb_mut(), t1.rb_mut())?;
+    factor(left, floors, v1.rb_mut(), t1.rb_mut())?;
     reflect(v1.rb(), t1.rb().adjoint().to_owned().as_ref(), right.rb_mut())?;
-    factor(right.get_mut(half.., ..), v2.rb_mut().get_mut(half.., ..), t2.rb_mut())?;
+    factor(right.get_mut(half.., ..), &floors[half..], v2.rb_mut().get_mut(half.., ..), t2.rb_mut())?;
     matmul(corner, Accum::Replace, t1.rb() * (v1.rb().adjoint() * v2.rb()), t2.rb(), T::cast_from_f64(-1.0), Par::Seq);
     Ok(())
 }
 
 /// [`factor`] for one column. It returns `t`.
-fn reflector<T: Field>(mut a: MatMut<T>, mut v: MatMut<T>) -> T {
+fn reflector<T: Field>(mut a: MatMut<T>, floor: f64, mut v: MatMut<T>) -> T {
     let norm_below = |a: MatRef<T>| T::from_real_impl(&a.get(1.., 0).norm_l2());
     let (mut tail, mut power) = (norm_below(a.rb()), 0);
-    // What is left of a dependent column may be subnormal, and a norm of so few bits gives no reflection.
+    if wide(tail).re < floor {
+        tail = T::default();
+        a.rb_mut().get_mut(1.., ..).fill(tail);
+    }
+    // The norm of subnormal numbers has too few bits to make a reflection.
     if !moderate([tail]) {
         power = normalize_extreme(a.rb_mut());
         tail = norm_below(a.rb());

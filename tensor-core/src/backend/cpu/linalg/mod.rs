@@ -108,6 +108,10 @@ fn narrow<T: Field>(x: Complex<f64>) -> T {
     T::cast_from_parts(x.re, x.im)
 }
 
+fn epsilon<T: Field>() -> f64 {
+    wide(T::from_real_impl(&faer::traits::math_utils::eps::<T::Real>())).re
+}
+
 fn zeros<T: Field>(rows: usize, columns: usize) -> Result<Mat<T>, Fault> {
     let mut matrix = Mat::new();
     matrix.try_reserve(rows, columns).map_err(|_| Fault::Memory(rows * columns * size_of::<T>()))?;

@@ -5,7 +5,7 @@
 //! The check takes a few products with one vector, so only a matrix that needs a slower method pays for it.
 
 use super::householder::qr;
-use super::{Fault, Field, narrow, scratch, wide, zeros};
+use super::{Fault, Field, epsilon, narrow, scratch, wide, zeros};
 use faer::dyn_stack::MemStack;
 use faer::linalg::evd::{ComputeEigenvectors, SelfAdjointEvdParams, self_adjoint_evd, self_adjoint_evd_scratch};
 use faer::linalg::matmul::matmul;
@@ -104,8 +104,4 @@ fn noise(index: usize) -> f64 {
     bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     let centred = (bits >> 32) as i32;
     f64::from(centred) / 2f64.powi(32) + 0.5f64.copysign(centred.into())
-}
-
-fn epsilon<T: Field>() -> f64 {
-    wide(T::from_real_impl(&faer::traits::math_utils::eps::<T::Real>())).re
 }
