@@ -55,10 +55,25 @@ impl Recording {
         }
     }
 
-    /// Each 30 seconds at the model's rate. Silence fills the last.
+    /// Where a window that starts with `samples` ends: in the quietest tenth of a second of its last five seconds, since a
+    /// word that is cut in two is lost.
+    fn window_len(&self, samples: &[f32]) -> usize {
+        let (most, tenth) = (SECONDS * self.rate, self.rate / 10);
+        if samples.len() <= most {
+            return samples.len();
+        }
+        let loudness = |end: usize| samples[end - tenth / 2..].iter().take(tenth).map(|x| x * x).sum::<f32>();
+        let ends = (0..100).map(|back| most - back * tenth / 2);
+        ends.min_by(|&a, &b| loudness(a).total_cmp(&loudness(b))).unwrap_or(most)
+    }
+
+    /// Windows of 30 seconds at the model's rate, filled up with silence.
     pub fn windows(&self) -> impl Iterator<Item = Tensor<f32>> {
         let (own, wanted) = (SECONDS * self.rate, SECONDS * RATE);
-        self.samples.chunks(own).map(move |samples| {
+        let mut rest = &self.samples[..];
+        let pieces =
+            std::iter::from_fn(move || rest.split_off(..self.window_len(rest)).filter(|piece| !piece.is_empty()));
+        pieces.map(move |samples| {
             let window = Tensor::new(samples).pad([0, own - samples.len()], 0);
             // The spectrum loses the frequencies that the new rate can't hold, or gains silent ones.
             if own == wanted {

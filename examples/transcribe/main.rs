@@ -27,7 +27,7 @@ use std::path::PathBuf;
 use tensor_core::{DType, io, prelude::*, with_dtype};
 use whisper::Whisper;
 
-/// Prints what is said in a WAV file, a line for each 30 seconds.
+/// Prints what is said in a WAV file, a line for each 25 to 30 seconds.
 #[derive(Parser)]
 #[command(name = "transcribe")]
 struct Arguments {
