@@ -23,7 +23,7 @@ const LAYERS: [&str; 17] = [
     "private",
 ];
 /// The files of `io`, likewise.
-const IO: [&str; 14] = [
+const IO: [&str; 15] = [
     "limits", "fault", "entry", "json", "atomic", "source", "lock", "zipped", "coverage", "storage", "contents",
     "sink", "formats", "reader", "writer",
 ];
