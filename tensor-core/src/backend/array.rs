@@ -257,7 +257,7 @@ impl Array {
     }
 
     /// Complex numbers as their parts, or the reverse, under a shape of as many bytes.
-    pub fn regrouped(&self, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
+    pub fn view_parts_as(&self, kind: &'static Kind, shape: &[usize]) -> Result<Array> {
         let layout = Layout::contiguous(shape)?;
         assert!(
             kind.dtype.part() == self.dtype().part() && layout.numel() * kind.size == self.numel() * self.kind.size

@@ -1,7 +1,7 @@
 //! Owned memory.
 
 use super::cpu::cache;
-use super::cpu::cache::{Block, CACHED_FROM, allocate};
+use super::cpu::cache::{Allocation, CACHED_FROM, allocate};
 use super::gpu::Memory;
 use crate::error::{Error, ErrorKind, Result};
 use std::alloc::Layout;
@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 
 /// The memory of one or more arrays.
 pub struct Buffer {
-    block: ManuallyDrop<Block>,
+    block: ManuallyDrop<Allocation>,
     /// The bytes that hold elements. The block may be larger.
     len: usize,
     /// Whether the block came from the cache, and goes back there. Any large block is counted as in use.
@@ -39,7 +39,7 @@ impl Buffer {
             cache::adopt(layout.size());
         }
         Buffer {
-            block: ManuallyDrop::new(Block { start, layout }),
+            block: ManuallyDrop::new(Allocation { start, layout }),
             len: size_of_val(&values[..]),
             cached: false,
             remote: None,

@@ -68,14 +68,14 @@ pub fn squared_deviations(x: &Array, means: Option<&Array>, axes: &[usize], shap
     }
 }
 
-/// Whether all parts of all elements are known to pass `test`. On a GPU they are not: to find out would be to wait.
+/// Whether all parts of all elements are known to pass `test`. On a GPU this is false, since reading them would mean a wait.
 pub fn known(x: &Array, test: impl Fn(f64) -> bool) -> Result<bool> {
     if x.gpu().is_some() {
         return Ok(false);
     }
     let mut x = x.dense()?;
     if x.dtype().is_complex() {
-        x = x.regrouped(Kind::of(x.dtype().part()), &[x.numel(), 2])?;
+        x = x.view_parts_as(Kind::of(x.dtype().part()), &[x.numel(), 2])?;
     }
     Ok(match x.dtype() {
         DType::Float32 => x.data::<f32>().iter().fold(true, |all, &x| all & test(x.into())),

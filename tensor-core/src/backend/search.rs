@@ -15,44 +15,50 @@ pub fn medians(rows: &Array) -> Result<Option<Array>> {
 }
 
 /// The greatest or least element so far along an axis, and its last position. A NaN beats all.
-pub fn leaders(x: &Array, axis: usize, greatest: bool) -> Result<Option<[Array; 2]>> {
+pub fn cummax_or_cummin(x: &Array, axis: usize, greatest: bool) -> Result<Option<[Array; 2]>> {
     let _op = profile::kernel(if greatest { "cummax" } else { "cummin" }, [x], || x.numel() * (x.kind().size + 8));
     if !has_loops(&[x]) {
         return Ok(None);
     }
-    let [values, positions] = (SEARCHES.at(x.dtype()).leaders)(&x.cast(x.dtype().compute())?, axis, greatest)?;
+    let [values, positions] = (SEARCHES.at(x.dtype()).cummax_or_cummin)(&x.cast(x.dtype().compute())?, axis, greatest)?;
     Ok(Some([values.into_cast(x.dtype())?, positions]))
 }
 
 /// For each of `values`, its first or `last` place in the same row of an ascending `table`.
-pub fn places(table: &Array, values: &Array, last: bool) -> Result<Option<Array>> {
+pub fn searchsorted(table: &Array, values: &Array, last: bool) -> Result<Option<Array>> {
     let _op = profile::kernel("searchsorted", [table, values], || values.numel() * 8);
-    let search = || (SEARCHES.at(table.dtype()).places)(&table.dense()?, &values.dense()?, last);
+    let search = || (SEARCHES.at(table.dtype()).searchsorted)(&table.dense()?, &values.dense()?, last);
     has_loops(&[table, values]).then(search).transpose()
 }
 
 /// The greatest or least of each element of `base` and those of `source` that `index` sends there, or NaN if any is.
 /// The index has the shape of the source, and i64 positions that are in range.
-pub fn extremes(base: &Array, axis: usize, index: &Array, source: &Array, greatest: bool) -> Result<Option<Array>> {
+pub fn scatter_extremes(
+    base: &Array,
+    axis: usize,
+    index: &Array,
+    source: &Array,
+    greatest: bool,
+) -> Result<Option<Array>> {
     let _op = profile::kernel("scatter_reduce", [base, index, source], || profile::stored_bytes(base));
     let alike = base.shape().iter().zip(source.shape()).enumerate().all(|(at, (a, b))| at == axis || a == b);
     if !(alike && has_loops(&[base, index, source])) {
         return Ok(None);
     }
     let mut target = base.cast(base.dtype().compute())?.copied()?;
-    (SEARCHES.at(base.dtype()).meet)(&mut target, axis, [&index.contiguous()?, &source.dense()?], greatest);
+    (SEARCHES.at(base.dtype()).scatter_extremes)(&mut target, axis, [&index.contiguous()?, &source.dense()?], greatest);
     target.into_cast(base.dtype()).map(Some)
 }
 
 /// Where an element is a NaN, or the first of its value.
-pub fn firsts(x: &Array) -> Result<Option<Array>> {
+pub fn first_occurrences(x: &Array) -> Result<Option<Array>> {
     let _op = profile::kernel("unique", [x], || x.numel());
-    has_loops(&[x]).then(|| reduce::firsts(&x.contiguous()?)).transpose()
+    has_loops(&[x]).then(|| reduce::first_occurrences(&x.contiguous()?)).transpose()
 }
 
 /// How often each of 0, 1, 2 and so on occurs among integers, in at least `len` counts. It has no loop for a
 /// negative value.
-pub fn counts(values: &Array, len: usize) -> Result<Option<Array>> {
+pub fn bincount(values: &Array, len: usize) -> Result<Option<Array>> {
     let _op = profile::kernel("bincount", [values], || len.saturating_mul(8));
-    if has_loops(&[values]) && values.shape().len() == 1 { reduce::counts(values, len) } else { Ok(None) }
+    if has_loops(&[values]) && values.shape().len() == 1 { reduce::bincount(values, len) } else { Ok(None) }
 }

@@ -24,7 +24,7 @@ pub trait Arithmetic: Basics {
     /// Of a complex number, in the real part.
     fn magnitude<I: Isa>(self) -> Self;
     /// 0 for NaN; `z / |z|` for a complex number.
-    fn signed_unit<I: Isa>(self) -> Self;
+    fn signum_or_zero<I: Isa>(self) -> Self;
 
     #[inline(always)]
     fn conjugate(self) -> Self {
@@ -57,7 +57,7 @@ pub trait RealMath: Arithmetic + Order {
     fn floor_remainder(self, by: Self) -> Self;
 
     /// The whole number that the primitive `how` picks.
-    fn whole<I: Isa>(self, how: Rounding) -> Self;
+    fn round_to_integer<I: Isa>(self, how: Rounding) -> Self;
 }
 
 #[derive(Clone, Copy)]
@@ -108,7 +108,7 @@ macro_rules! integers {
             fn times(self, other: Self) -> Self { self.wrapping_mul(other) }
             fn negated(self) -> Self { self.wrapping_neg() }
             fn magnitude<I: Isa>(self) -> Self { if is_negative(self) { self.wrapping_neg() } else { self } }
-            fn signed_unit<I: Isa>(self) -> Self { if is_negative(self) { !0 } else { (self != 0).into() } }
+            fn signum_or_zero<I: Isa>(self) -> Self { if is_negative(self) { !0 } else { (self != 0).into() } }
             fn imaginary(self) -> Self { 0 }
 
             fn power<I: Isa>(self, exponent: Self) -> Self {
@@ -140,7 +140,7 @@ macro_rules! integers {
                 if rest != 0 && is_negative(rest) != is_negative(by) { rest.wrapping_add(by) } else { rest }
             }
 
-            fn whole<I: Isa>(self, _: Rounding) -> Self { self }
+            fn round_to_integer<I: Isa>(self, _: Rounding) -> Self { self }
         }
 
         impl Shift for $ty {
@@ -177,7 +177,7 @@ macro_rules! floats {
             fn negated(self) -> Self { -self }
             fn power<I: Isa>(self, exponent: Self) -> Self { Analytic::pow::<I>(self, exponent) }
             fn magnitude<I: Isa>(self) -> Self { self.abs() }
-            fn signed_unit<I: Isa>(self) -> Self { if self > 0.0 { 1.0 } else if self < 0.0 { -1.0 } else { 0.0 } }
+            fn signum_or_zero<I: Isa>(self) -> Self { if self > 0.0 { 1.0 } else if self < 0.0 { -1.0 } else { 0.0 } }
             fn imaginary(self) -> Self { 0.0 }
         }
 
@@ -199,7 +199,7 @@ macro_rules! floats {
                 if rest != 0.0 && (rest < 0.0) != (by < 0.0) { rest + by } else { rest }
             }
 
-            fn whole<I: Isa>(self, how: Rounding) -> Self {
+            fn round_to_integer<I: Isa>(self, how: Rounding) -> Self {
                 match how {
                     Rounding::Down => FloatMath::floor::<I>(self),
                     Rounding::Up => FloatMath::ceil::<I>(self),
@@ -223,7 +223,7 @@ macro_rules! floats {
             fn conjugate(self) -> Self { Complex::new(self.re, -self.im) }
             fn imaginary(self) -> Self { Complex::new(self.im, 0.0) }
 
-            fn signed_unit<I: Isa>(self) -> Self {
+            fn signum_or_zero<I: Isa>(self) -> Self {
                 let length = self.magnitude::<I>().re;
                 if length == 0.0 { Complex::new(0.0, 0.0) } else { Complex::new(self.re / length, self.im / length) }
             }

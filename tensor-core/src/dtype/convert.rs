@@ -84,32 +84,34 @@ row!(Complex<f64>, |x| To::cast_from_parts(x.re, x.im), integers: Complex::new(x
 /// because its last bit remembers whether anything was cut off.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Odd(f32);
+pub struct RoundedToOdd(f32);
 
 row!(
-    Odd,
+    RoundedToOdd,
     |x| To::cast_from_f32(x.0),
     [
-        Odd::cast_from_f64(x.into()),
-        Odd::cast_from_f64(x.into()),
-        Odd::cast_from_f64((if x.unsigned_abs() >> 53 == 0 { x } else { fold_low_bits(x as u64) as i64 }) as f64),
-        Odd::cast_from_f64((if x >> 53 == 0 { x } else { fold_low_bits(x) }) as f64),
-        Odd(x),
+        RoundedToOdd::cast_from_f64(x.into()),
+        RoundedToOdd::cast_from_f64(x.into()),
+        RoundedToOdd::cast_from_f64(
+            (if x.unsigned_abs() >> 53 == 0 { x } else { fold_low_bits(x as u64) as i64 }) as f64
+        ),
+        RoundedToOdd::cast_from_f64((if x >> 53 == 0 { x } else { fold_low_bits(x) }) as f64),
+        RoundedToOdd(x),
         {
             let near = x as f32;
             let (back, bits) = (f64::from(near).abs(), near.to_bits());
             let (above, below) = (back > x.abs(), back < x.abs());
-            Odd(f32::from_bits(bits.wrapping_sub(above.into()) | u32::from(above | below)))
+            RoundedToOdd(f32::from_bits(bits.wrapping_sub(above.into()) | u32::from(above | below)))
         }
     ],
-    fn cast_from_short(x: i32) -> Odd {
-        Odd(x as f32)
+    fn cast_from_short(x: i32) -> RoundedToOdd {
+        RoundedToOdd(x as f32)
     }
 );
 
 #[inline(always)]
 fn odd<T: Convert>(x: T) -> f32 {
-    convert::<T, Odd>(x).0
+    convert::<T, RoundedToOdd>(x).0
 }
 
 /// Rounds to an odd multiple of 2^11, which f64 holds exactly.

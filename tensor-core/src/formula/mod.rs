@@ -21,12 +21,12 @@ pub use structural::{CastTo, accumulate, detach, either, in_arm, merge, only, wi
 pub use symbols::{record_backward, record_forward};
 pub use tape::Tape;
 pub use value::{
-    Lanes, Mode, Notes, Value, adjoint_of, constant, if_differentiable, integer, number, or_zero, retyped,
+    Lanes, LoopFlags, Mode, Value, adjoint_of, constant, if_differentiable, integer, number, or_zero, retyped,
 };
 
 use crate::dtype::{Element, Kind};
 
-/// What a loop found among its elements.
+/// The conditions that the elements of a loop have raised.
 pub type Flags = u32;
 
 /// An integer was divided by zero.

@@ -31,7 +31,7 @@ pub enum Action {
     Whole(Handle, usize, Option<bool>),
     /// Its argument, with no gradient.
     Detach,
-    /// One value for each row, as a row.
+    /// Broadcasts one value for each row along that row.
     Spread,
     /// Within an arm, `Max` and `Min` have a second argument: whether the row takes that arm.
     Reduce(Across),
@@ -42,7 +42,7 @@ pub enum Action {
     Positions,
 }
 
-/// What is made of a row.
+/// A reduction of a row.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Across {
     Sum,
@@ -96,8 +96,8 @@ pub struct Recorded {
 }
 
 impl Recorded {
-    /// For each instruction, whether one of `goals` is computed from it. The walk does not go behind those that `stop`.
-    pub fn behind(&self, goals: &[usize], stop: &dyn Fn(usize) -> bool) -> Vec<bool> {
+    /// For each instruction, whether one of `goals` is computed from it. The walk ends at those that `stop`.
+    pub fn ancestors(&self, goals: &[usize], stop: &dyn Fn(usize) -> bool) -> Vec<bool> {
         let mut needed = vec![false; self.instructions.len()];
         goals.iter().for_each(|&goal| needed[goal] = true);
         for (i, instruction) in self.instructions.iter().enumerate().rev() {
@@ -110,10 +110,10 @@ impl Recorded {
 
     /// For each instruction, whether a result needs it.
     pub fn needed(&self) -> Vec<bool> {
-        self.behind(&Vec::from_iter(self.results.iter().flatten().copied()), &|_| false)
+        self.ancestors(&Vec::from_iter(self.results.iter().flatten().copied()), &|_| false)
     }
 
-    /// Without what leads to no result.
+    /// The formula without its dead instructions.
     pub fn pruned(&self) -> Recorded {
         let (mut instructions, mut places) = (Vec::new(), Vec::new());
         for (instruction, needed) in self.instructions.iter().zip(self.needed()) {

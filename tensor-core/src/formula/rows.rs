@@ -1,4 +1,4 @@
-//! The methods of a row. They are only ever written on a tape, so they have no values and no `backward`.
+//! The methods of a row. They are only ever recorded on a tape, so they have no values and no `backward`.
 #![allow(non_camel_case_types)]
 
 use super::{Across, Action, CastTo, Mode, Value};

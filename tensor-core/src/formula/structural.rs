@@ -1,4 +1,4 @@
-//! The steps of a formula that are no maths, with the same `forward` and `backward` as an op.
+//! Casts, masks and the other steps of a formula that are not ops. Each has an op's `forward` and `backward`.
 
 use super::{Action, Mode, ScalarOp, Value};
 use crate::dtype::Element;
@@ -38,7 +38,7 @@ pub fn in_arm<M: Mode>(mode: M, outer: Mask<M>, condition: Value<M, bool>, then:
 #[inline(always)]
 pub fn either<M: Mode>(mode: M, a: Mask<M>, b: Mask<M>) -> Mask<M> {
     match (a, b) {
-        (Some(a), Some(b)) if M::SYMBOLIC => mode.either(a.slot(), b.slot()).map(Value::symbol),
+        (Some(a), Some(b)) if M::SYMBOLIC => mode.union(a.slot(), b.slot()).map(Value::symbol),
         (Some(a), Some(b)) => Some(Value::new(a.get() | b.get())),
         _ => None,
     }
@@ -48,7 +48,7 @@ pub fn either<M: Mode>(mode: M, a: Mask<M>, b: Mask<M>) -> Mask<M> {
 #[inline(always)]
 pub fn only<M: Mode, T: Element>(mode: M, adjoint: Adjoint<M, T>, mask: Mask<M>) -> Adjoint<M, T> {
     match (adjoint, mask) {
-        (Some(adjoint), Some(mask)) if M::SYMBOLIC => Some(Value::symbol(mode.only(adjoint.slot(), mask.slot()))),
+        (Some(adjoint), Some(mask)) if M::SYMBOLIC => Some(Value::symbol(mode.masked(adjoint.slot(), mask.slot()))),
         (Some(adjoint), Some(mask)) => Some(Value::new(if mask.get() { adjoint.get() } else { Default::default() })),
         _ => adjoint,
     }

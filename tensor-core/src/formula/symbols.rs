@@ -1,4 +1,4 @@
-//! The mode that writes a formula on a tape.
+//! The mode that records a formula's primitives in place of computing them.
 
 use super::{Across, Action, Flags, Formula, List, Mode, ScalarOp, Tape, Value};
 use crate::dtype::level::Baseline;
@@ -32,13 +32,13 @@ impl Mode for Symbols<'_> {
 
     #[inline(never)]
     fn within(self, condition: Value<Self, bool>) -> Self {
-        Symbols { taken: Some(self.tape.both(self.taken, condition.slot())), ..self }
+        Symbols { taken: Some(self.tape.intersection(self.taken, condition.slot())), ..self }
     }
 
     fn raise_if(self, _: bool, _: Flags) {}
 
     fn keeps_ops_whole(self) -> bool {
-        self.tape.keeps_ops_whole && !self.tape.opens.take()
+        self.tape.keeps_ops_whole && !self.tape.inlines_next_op.take()
     }
 
     #[inline(never)]
@@ -83,11 +83,11 @@ impl Mode for Symbols<'_> {
         self.tape.constant(value)
     }
 
-    fn either(self, a: usize, b: usize) -> Option<usize> {
-        self.tape.either(a, b)
+    fn union(self, a: usize, b: usize) -> Option<usize> {
+        self.tape.union(a, b)
     }
 
-    fn only(self, value: usize, mask: usize) -> usize {
-        self.tape.only(value, mask)
+    fn masked(self, value: usize, mask: usize) -> usize {
+        self.tape.masked(value, mask)
     }
 }

@@ -1,17 +1,17 @@
-//! Writes a formula down.
+//! Records a formula's primitives on a tape.
 
 use super::{Across, Action, Instruction, Recorded, ScalarOp};
 use crate::dtype::{DType, Kind, Scalar};
 use std::cell::{Cell, RefCell};
 
-/// A formula that is being written down. A value is the index of its instruction.
+/// A formula that is being recorded. A value is the index of its instruction.
 pub struct Tape {
     formula: RefCell<Recorded>,
     rows: RefCell<Vec<bool>>,
     /// Whether it will be differentiated. If not, it is plain.
     pub(super) keeps_ops_whole: bool,
-    /// Whether the next op that would stay whole is written out all the same.
-    pub(crate) opens: Cell<bool>,
+    /// Set to record the primitives of the next op, even if its stated gradient would keep it whole.
+    pub(crate) inlines_next_op: Cell<bool>,
 }
 
 impl Tape {
@@ -24,7 +24,7 @@ impl Tape {
         };
         let formula = Recorded { instructions: arguments.iter().enumerate().map(input).collect(), results: Vec::new() };
         let rows = RefCell::new(arguments.iter().map(|argument| argument.1).collect());
-        Tape { formula: formula.into(), rows, keeps_ops_whole, opens: false.into() }
+        Tape { formula: formula.into(), rows, keeps_ops_whole, inlines_next_op: false.into() }
     }
 
     pub(crate) fn finish(self) -> Recorded {
@@ -61,7 +61,7 @@ impl Tape {
         }
         let (all, new) =
             (&mut self.formula.borrow_mut().instructions, Instruction { action, args: args.into(), dtype });
-        // It would come after its arguments.
+        // An equal instruction can only come after the same arguments.
         let first = args.iter().max().map_or(0, |last| last + 1);
         (first..all.len()).find(|&earlier| all[earlier].repeats(&new)).unwrap_or_else(|| {
             let is_row = new.is_row(&self.rows.borrow());
@@ -145,13 +145,13 @@ impl Tape {
         args[..].try_into().ok().filter(|_| matches!(action, Action::Call(own) if *own == primitive))
     }
 
-    /// Of two masks, where `None` holds everywhere.
-    pub(crate) fn both(&self, outer: Option<usize>, inner: usize) -> usize {
+    /// The mask that holds where both do. `None` is a mask that holds everywhere.
+    pub(crate) fn intersection(&self, outer: Option<usize>, inner: usize) -> usize {
         outer.filter(|&outer| outer != inner).map_or(inner, |outer| self.call(ScalarOp::BitwiseAnd, &[outer, inner]))
     }
 
-    /// Likewise. It sees that the two arms of a branch make up what is around them.
-    pub(crate) fn either(&self, a: usize, b: usize) -> Option<usize> {
+    /// The mask that holds where either does. For the two arms of a branch, that is the mask around the branch.
+    pub(crate) fn union(&self, a: usize, b: usize) -> Option<usize> {
         let parts =
             |mask| self.args_of(ScalarOp::BitwiseAnd, mask).map_or((None, mask), |[outer, inner]| (Some(outer), inner));
         let ((outer_a, inner_a), (outer_b, inner_b)) = (parts(a), parts(b));
@@ -166,7 +166,7 @@ impl Tape {
     }
 
     /// `value` where `mask` holds, and zero elsewhere.
-    pub(crate) fn only(&self, value: usize, mask: usize) -> usize {
+    pub(crate) fn masked(&self, value: usize, mask: usize) -> usize {
         let zero = self.integer(0, self.dtype(value));
         let is_done = self.args_of(ScalarOp::IfElse, value).is_some_and(|[own, then, otherwise]| {
             own == mask && otherwise == zero || self.args_of(ScalarOp::BitwiseNot, mask) == Some([own]) && then == zero

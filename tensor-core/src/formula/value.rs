@@ -41,21 +41,21 @@ pub trait Mode: Copy {
     fn cast(self, value: Self::Slot, dtype: DType) -> Self::Slot;
     /// The number that a value is, if it is a literal or a `const`.
     fn constant(self, value: Self::Slot) -> Option<Scalar>;
-    /// Of two masks. `None` holds everywhere.
-    fn either(self, a: Self::Slot, b: Self::Slot) -> Option<Self::Slot>;
+    /// The mask that holds where either does. `None` is a mask that holds everywhere.
+    fn union(self, a: Self::Slot, b: Self::Slot) -> Option<Self::Slot>;
     /// `value` where `mask` holds, and zero elsewhere.
-    fn only(self, value: Self::Slot, mask: Self::Slot) -> Self::Slot;
+    fn masked(self, value: Self::Slot, mask: Self::Slot) -> Self::Slot;
 }
 
-/// What a loop gathers from its elements.
+/// Collects the flags that the elements of a loop raise.
 #[derive(Default)]
-pub struct Notes {
+pub struct LoopFlags {
     flags: Cell<Flags>,
-    /// Means nothing. LLVM overlaps the iterations of a long loop only if the loop reduces something.
+    /// A dummy reduction: LLVM overlaps the iterations of a long loop only if the loop reduces something.
     digest: Cell<u32>,
 }
 
-impl Notes {
+impl LoopFlags {
     #[inline(always)]
     pub fn finish(&self) -> Flags {
         std::hint::black_box(self.digest.get());
@@ -66,14 +66,14 @@ impl Notes {
 /// One element at a time, in a loop that is compiled for `I`.
 #[derive(Clone, Copy)]
 pub struct Lanes<'a, I> {
-    notes: &'a Notes,
+    notes: &'a LoopFlags,
     taken: bool,
     isa: PhantomData<I>,
 }
 
 impl<'a, I> Lanes<'a, I> {
     #[inline(always)]
-    pub fn new(notes: &'a Notes) -> Self {
+    pub fn new(notes: &'a LoopFlags) -> Self {
         Lanes { notes, taken: true, isa: PhantomData }
     }
 }
@@ -109,10 +109,10 @@ impl<I: Isa> Mode for Lanes<'_, I> {
     fn constant(self, (): ()) -> Option<Scalar> {
         None
     }
-    fn either(self, (): (), (): ()) -> Option<()> {
+    fn union(self, (): (), (): ()) -> Option<()> {
         None
     }
-    fn only(self, (): (), (): ()) {}
+    fn masked(self, (): (), (): ()) {}
 }
 
 /// A value of dtype `T` in a formula. A half type is held as f32.

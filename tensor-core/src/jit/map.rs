@@ -24,11 +24,28 @@ pub(super) fn run(map: &Map, mut arrays: Vec<Array>) -> Result<Vec<Array>> {
     }
     let shapes = inputs.iter().map(|input| input.array().map_or(&[][..], Array::shape));
     let results = match map.kernel {
-        Some(kernel) => Kernel::behind(kernel).forward(&layout::broadcast(shapes)?, &mut inputs, false, false),
+        Some(kernel) => Kernel::from_handle(kernel).forward(&layout::broadcast(shapes)?, &mut inputs, false, false),
         None => {
             let routine = Routine::of_map(map, primitive_kernel);
             routine.run(&routine.shape(shapes)?, &mut inputs, Options { reports: Some(UNNAMED), ..Options::default() })
         }
     };
     Ok(results?.into_vec())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jit::text::{Text, Words};
+    use crate::ops::elementwise::{FORMER_NAMES, built_in};
+
+    #[test]
+    fn a_renamed_op_gets_its_loops_back() {
+        for &(former, now) in FORMER_NAMES {
+            let kernel = (1..8).find_map(|inputs| built_in(now, &vec![DType::Float32; inputs])).expect(now);
+            let text = Map { name: former.into(), ..kernel.traced() }.to_text();
+            let loaded: Map = Words::new(&text).read().unwrap();
+            assert!(std::ptr::eq(Kernel::from_handle(loaded.kernel.expect(former)), kernel));
+        }
+    }
 }

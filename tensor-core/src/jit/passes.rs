@@ -19,7 +19,7 @@ impl Graph {
         self.types = numbering.new;
     }
 
-    /// Makes sure that a loaded program defines each value once, before its uses and in their sight.
+    /// Makes sure that a loaded program defines each value once, before its uses and in a scope that they see.
     pub(super) fn check(&self) -> Result<(), String> {
         let mut states = vec![State::Undefined; self.types.len()];
         self.constants.iter().try_for_each(|(id, _)| define(&[*id], &mut states))?;

@@ -175,7 +175,10 @@ impl Text for Map {
         map.formula = tape.finish();
         // Only the formula tells two ops of one name apart.
         let (mut known, text) = (
-            built_in(&name, &map.inputs).into_iter().chain(Kernel::introduced(&name)).map(Kernel::traced),
+            built_in(&name, &map.inputs)
+                .into_iter()
+                .chain(Kernel::traced_by_name(&name))
+                .map(|kernel| Map { name: name.clone(), ..kernel.traced() }),
             map.to_text(),
         );
         Ok(known.find(|known| known.to_text() == text).unwrap_or(map))

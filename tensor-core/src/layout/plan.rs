@@ -30,15 +30,15 @@ pub struct Tile<'a> {
 }
 
 impl Plan {
-    /// Walks the shape of `leader`, which is not empty, in its memory order. Each layout must broadcast
+    /// Walks the shape of `primary`, which is not empty, in its memory order. Each layout must broadcast
     /// to that shape; `None` is a single value.
-    pub fn new(layouts: &[Option<&Layout>], leader: &Layout) -> Plan {
-        let (shape, operands) = (leader.shape(), layouts.len());
+    pub fn new(layouts: &[Option<&Layout>], primary: &Layout) -> Plan {
+        let (shape, operands) = (primary.shape(), layouts.len());
         let stride = |operand: usize, back| layouts[operand].map_or(0, |layout| layout.stride_from_end(back));
         let size = |back: usize| shape[shape.len() - 1 - back];
         let mut order: Dims = (0..shape.len()).filter(|&back| size(back) != 1).collect();
-        if !leader.is_contiguous() {
-            sort_few(&mut order, |&back| leader.stride_from_end(back));
+        if !primary.is_contiguous() {
+            sort_few(&mut order, |&back| primary.stride_from_end(back));
         }
         let mut space = Space::empty(operands);
         space.coalesce(order.iter().map(|&back| (back, size(back))), stride);
@@ -51,7 +51,7 @@ impl Plan {
         plan
     }
 
-    /// Rows run along the axis where a transposed operand is dense, or else make tiny tiles larger.
+    /// Picks the axis of a tile's rows: the longest if tiles would be tiny, or else one where a transposed operand is dense.
     fn choose_rows(&mut self) {
         let outer = || 1..self.space.sizes.len();
         let dense = |k| outer().find(|&axis| self.space.stride(axis, k) == 1 && self.space.sizes[axis] > 1);
@@ -85,14 +85,14 @@ impl Plan {
     }
 
     /// Where `operand` is the same all along the third axis, as a channel's scale is in each sample, visits the tiles
-    /// that share its elements one after another. Each of `shares` of the walk keeps the samples that it had, which
+    /// that share its elements one after another. Each of `parts` of the walk keeps the samples that it had, which
     /// the op before left in its thread's cache.
-    pub fn linger_on(&mut self, operand: usize, shares: usize) {
+    pub fn group_tiles_sharing(&mut self, operand: usize, parts: usize) {
         let [_, _, samples] = self.space.sizes[..] else { return };
-        if self.space.stride(2, operand) == 0 && self.row_stride(operand) != 0 && samples.is_multiple_of(shares) {
-            (self.space.sizes[2], self.across_first) = (samples / shares, true);
-            let strides = (0..self.space.operands()).map(|k| self.space.stride(2, k).wrapping_mul(samples / shares));
-            self.space.push(shares, Dims::from_iter(strides).into_iter());
+        if self.space.stride(2, operand) == 0 && self.row_stride(operand) != 0 && samples.is_multiple_of(parts) {
+            (self.space.sizes[2], self.across_first) = (samples / parts, true);
+            let strides = (0..self.space.operands()).map(|k| self.space.stride(2, k).wrapping_mul(samples / parts));
+            self.space.push(parts, Dims::from_iter(strides).into_iter());
         }
     }
 

@@ -8,7 +8,7 @@ use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToIncl
 /// What a slice keeps of one axis, as the user wrote it. Negative positions count from the end.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cut {
-    /// One position, which must exist. The axis goes.
+    /// One position, which must exist. The axis is removed.
     At(i128),
     /// Python's `start:end:step`, whose bounds are clamped to the axis.
     Range { start: i128, end: Option<i128>, step: i128 },
@@ -91,7 +91,7 @@ pub trait Slices: sealed::Slices {}
 #[diagnostic::do_not_recommend]
 impl<S: sealed::Slices> Slices for S {}
 
-/// The exclusive form of an inclusive end. The one after -1 is not 0.
+/// The exclusive form of an inclusive end. An inclusive end of -1 is the end of the axis, and must not become 0.
 fn after(last: i128) -> Option<i128> {
     (last != -1).then_some(last + 1)
 }

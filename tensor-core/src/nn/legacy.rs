@@ -9,7 +9,7 @@ use std::borrow::Cow;
 ///
 /// Old versions stored those with shape `[1]`. A batch norm's counter may also be missing, and then stays as it is, or
 /// have been cast with the weights.
-pub(super) fn completed<'a>(fields: &[(String, &mut Raw)], state: &'a TensorMap) -> Result<Cow<'a, TensorMap>> {
+pub(super) fn upgraded<'a>(fields: &[(String, &mut Raw)], state: &'a TensorMap) -> Result<Cow<'a, TensorMap>> {
     let mut state = Cow::Borrowed(state);
     for (path, field) in fields.iter().filter(|(_, field)| field.rank() == 0) {
         let is_counter = field.dtype() == DType::Int64 && path.rsplit('.').next() == Some("num_batches_tracked");

@@ -65,7 +65,7 @@ pub(super) fn load(
             .iter_mut()
             .for_each(|(path, _)| *path = format!("{prefix}{}{path}", if path.is_empty() { "" } else { "." }));
     }
-    let state = &*super::legacy::completed(&tensors, state)?;
+    let state = &*super::legacy::upgraded(&tensors, state)?;
     let groups = visit::tie("load_state_dict", tensors)?;
     let (mut problems, mut report) = (Vec::new(), LoadReport::default());
     let mut note = |problems: &mut Vec<_>, missing: bool, key: &str| match (options.lenient, missing) {

@@ -24,7 +24,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Integer,
     {
-        let counted = search::counts(self.raw.read("bincount"), min_len).map_err(|error| error.within("bincount"));
+        let counted = search::bincount(self.raw.read("bincount"), min_len).map_err(|error| error.within("bincount"));
         if let Some(counts) = counted.or_panic() {
             return Raw::from(counts).typed();
         }

@@ -152,7 +152,7 @@ fn checked(op: &'static str, index: &Array, axis: usize, of: &Array, inputs: &[&
 }
 
 /// The first positions of each axis, up to `shape`.
-fn corner(layout: &Layout, shape: &[usize]) -> Result<Layout> {
+fn leading_region(layout: &Layout, shape: &[usize]) -> Result<Layout> {
     Layout::strided(Dims::from_slice(shape), Dims::from_slice(layout.strides()), layout.offset())
 }
 
@@ -181,7 +181,7 @@ fn gather(op: &'static str, inputs: [&Raw; 2], axis: usize) -> Result<Array> {
         checked(op, index, axis, from, &inputs)?;
         return Array::zeros_on(from.device(), from.kind(), shape);
     }
-    let reached = from.view(corner(from.layout(), &with_size(shape, axis, from.shape()[axis]))?);
+    let reached = from.view(leading_region(from.layout(), &with_size(shape, axis, from.shape()[axis]))?);
     let by_offsets = pick::needs_offsets(&reached, axis..axis + 1, shape)?;
     let read = |at: &Array| {
         if by_offsets {
@@ -220,17 +220,17 @@ fn scatter(op: &'static str, inputs: [&Raw; 3], axis: usize, shape: &[usize], ad
     let working = if add { dtype.compute() } else { dtype };
     let source = match source.shape() {
         [] => source.cast(working)?.to(base.device())?.broadcast_to(shape)?,
-        _ => source.view(corner(source.layout(), shape)?).cast(working)?,
+        _ => source.view(leading_region(source.layout(), shape)?).cast(working)?,
     };
     let reached = with_size(shape, axis, size);
-    let mut target = base.view(corner(base.layout(), &reached)?).cast(working)?;
+    let mut target = base.view(leading_region(base.layout(), &reached)?).cast(working)?;
     backend::scatter(&mut target, size, positions, &source.around(axis..axis + 1)?, add)?;
     let target = target.cast(dtype)?;
     if *reached == *base.shape() {
         return Ok(target);
     }
     let mut whole = base.copied()?;
-    whole.write(&corner(whole.layout(), &reached)?, &target)?;
+    whole.write(&leading_region(whole.layout(), &reached)?, &target)?;
     Ok(whole)
 }
 
@@ -240,7 +240,7 @@ fn within(index: &[usize], shape: &[usize], free: Option<usize>) -> bool {
 }
 
 /// As in PyTorch, an empty index goes with any shape. Not in a trace, where another run's may not be empty.
-fn fits_anything(index: &Raw, others: &[&Raw]) -> bool {
+fn is_empty_index(index: &Raw, others: &[&Raw]) -> bool {
     index.array.numel() == 0 && index.trace.is_none() && others.iter().all(|other| other.trace.is_none())
 }
 
@@ -267,7 +267,7 @@ impl Raw {
 
     /// The index of `axis`, if `index` can address single elements along it.
     fn axis_for(&self, op: &str, axis: i128, index: &Raw) -> Result<usize> {
-        let (shape, exempt, index) = (self.shape(), fits_anything(index, &[self]), index.shape());
+        let (shape, exempt, index) = (self.shape(), is_empty_index(index, &[self]), index.shape());
         let axis = axis_index(op, axis, shape)?;
         if !exempt && !within(index, shape, Some(axis)) {
             bail!(
@@ -353,7 +353,7 @@ impl Raw {
         let _op = profile::op(op);
         let axis = self.axis_for(op, axis, index)?;
         let (shape, from) = (index.shape(), source.shape());
-        if !from.is_empty() && !within(shape, from, None) && !fits_anything(index, &[self, source]) {
+        if !from.is_empty() && !within(shape, from, None) && !is_empty_index(index, &[self, source]) {
             bail!(
                 Shape,
                 "{op}: a source of shape {from:?} must have the axes of the index, {shape:?}, and be no smaller"

@@ -71,7 +71,7 @@ fn by_offsets(from: &Array, offsets: &Array, shape: &[usize], strides: &[usize])
     let (device, mut offsets) = (from.device(), numbers(offsets.to(from.device())?));
     for axis in (0..leading).filter(|&axis| shape[axis] > 1 && strides[axis] > 0) {
         let steps = backend::iota(device, shape[axis], 0, strides[axis] as i64)?;
-        offsets = numbers(steps).before(shape.len() - 1 - axis) + offsets;
+        offsets = numbers(steps).with_trailing_axes(shape.len() - 1 - axis) + offsets;
     }
     let rows: Dims = (0..shape.len()).map(|axis| if axis < leading { shape[axis] } else { 1 }).collect();
     let offsets = offsets.raw.array.broadcast_to(&rows)?.contiguous()?;

@@ -88,17 +88,17 @@ impl<T: Element> Tensor<T> {
         self.raw.check_index(OP, axis as i128, &index.raw).or_panic();
         let (index, everywhere) = (index.long().to(self.device()), self.full_like_as::<bool>(true));
         let counted = if include_self { everywhere } else { everywhere.scatter(axis, &index, false) };
-        let meeting = Meeting { axis, index, include_self, counted };
+        let destinations = Destinations { axis, index, include_self, counted };
         if T::DTYPE.is_float() {
-            meeting.combine::<super::working::WorkingFloat<T>>(reduce, &self.cast(), &source.cast()).cast()
+            destinations.combine::<super::working::WorkingFloat<T>>(reduce, &self.cast(), &source.cast()).cast()
         } else {
-            meeting.combine(reduce, self, source)
+            destinations.combine(reduce, self, source)
         }
     }
 }
 
 /// Where the elements of a source go.
-struct Meeting {
+struct Destinations {
     axis: usize,
     index: Tensor<i64>,
     include_self: bool,
@@ -106,10 +106,10 @@ struct Meeting {
     counted: Tensor<bool>,
 }
 
-impl Meeting {
+impl Destinations {
     #[track_caller]
     fn combine<T: Real>(&self, reduce: Reduce, base: &Tensor<T>, source: &Tensor<T>) -> Tensor<T> {
-        let Meeting { axis, ref index, ref counted, .. } = *self;
+        let Destinations { axis, ref index, ref counted, .. } = *self;
         match reduce {
             Reduce::Sum => counted.if_else(base, 0).scatter_add(axis, index, source),
             Reduce::Mean => mean(self.combine(Reduce::Sum, base, source), counted.long().scatter_add(axis, index, 1)),
@@ -120,9 +120,9 @@ impl Meeting {
                 if base.raw.origin.is_none() && source.raw.origin.is_none() {
                     return best;
                 }
-                let (stays, wins) = (counted & old.eq(&best), new.eq(best.gather(axis, index)));
-                let winners = stays.if_else(base, 0).scatter_add(axis, index, wins.if_else(source, 0));
-                let carrier = mean(winners, stays.long().scatter_add(axis, index, wins.long()).clamp_min(1));
+                let (is_always, wins) = (counted & old.eq(&best), new.eq(best.gather(axis, index)));
+                let winners = is_always.if_else(base, 0).scatter_add(axis, index, wins.if_else(source, 0));
+                let carrier = mean(winners, is_always.long().scatter_add(axis, index, wins.long()).clamp_min(1));
                 with_gradient_of(&best.cast::<T::AsFloat>(), carrier.cast::<T::AsFloat>()).cast()
             }
         }
@@ -130,11 +130,11 @@ impl Meeting {
 
     #[track_caller]
     fn extremes<T: Real>(&self, old: &Tensor<T>, new: &Tensor<T>, greatest: bool) -> Tensor<T> {
-        let Meeting { axis, ref index, include_self, ref counted } = *self;
+        let Destinations { axis, ref index, include_self, ref counted } = *self;
         if [&old.raw, &new.raw, &index.raw].iter().all(|x| x.trace.is_none()) {
             // An element that takes no part gives way to any of those that arrive.
             let start = if include_self { old.clone() } else { old.scatter(axis, index, new) }.raw.array;
-            let best = search::extremes(&start, axis, &index.raw.array, &new.raw.array, greatest);
+            let best = search::scatter_extremes(&start, axis, &index.raw.array, &new.raw.array, greatest);
             if let Some(best) = best.map_err(|error| error.within("scatter_reduce")).or_panic() {
                 return Raw::from(best).typed();
             }

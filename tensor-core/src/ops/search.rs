@@ -16,7 +16,8 @@ impl<T: Element> Tensor<T> {
         T: Ordered,
     {
         if self.raw.trace.is_none()
-            && let Some(firsts) = search::firsts(&self.raw.array).map_err(|error| error.within("unique")).or_panic()
+            && let Some(firsts) =
+                search::first_occurrences(&self.raw.array).map_err(|error| error.within("unique")).or_panic()
         {
             return self.masked_select(&Raw::from(firsts).typed::<bool>()).sort(0).0;
         }
@@ -115,8 +116,9 @@ impl<T: Element> Tensor<T> {
         if self.raw.trace.is_none()
             && values.raw.trace.is_none()
             && (is_dense || table.numel() / 1024 <= rows.raw.array.numel())
-            && let Some(places) =
-                search::places(&self.raw.array, &rows.raw.array, right).map_err(|error| error.within(op)).or_panic()
+            && let Some(places) = search::searchsorted(&self.raw.array, &rows.raw.array, right)
+                .map_err(|error| error.within(op))
+                .or_panic()
         {
             return Raw::from(places).typed::<i64>().reshape_as(values);
         }

@@ -24,7 +24,7 @@ impl Raw {
 impl<T: Element> Tensor<T> {
     /// With `count` new last axes.
     #[track_caller]
-    pub(crate) fn before(&self, count: usize) -> Tensor<T> {
+    pub(crate) fn with_trailing_axes(&self, count: usize) -> Tensor<T> {
         let mut result = self.clone();
         for _ in 0..count {
             result = result.unsqueeze(-1);

@@ -15,13 +15,13 @@ pub fn form(array: &Array) -> (&'static Kind, Dims) {
 /// A half type as f32, and a complex number as a last axis of two parts.
 pub fn widen(array: &Array) -> Result<Array> {
     let (kind, shape) = form(array);
-    if array.dtype().is_complex() { array.regrouped(kind, &shape) } else { array.cast(kind.dtype) }
+    if array.dtype().is_complex() { array.view_parts_as(kind, &shape) } else { array.cast(kind.dtype) }
 }
 
 /// Undoes [`widen`].
 pub fn narrow(wide: &Array, kind: &'static Kind) -> Result<Array> {
     if kind.dtype.is_complex() {
-        wide.regrouped(kind, &wide.shape()[..wide.shape().len() - 1])
+        wide.view_parts_as(kind, &wide.shape()[..wide.shape().len() - 1])
     } else {
         wide.cast(kind.dtype)
     }

@@ -34,7 +34,7 @@ impl Drop for Edge {
     }
 }
 
-/// Gives each node its age.
+/// Numbers the nodes in the order that they are made.
 static CLOCK: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) type Derivative = Box<dyn Fn(&Backward) -> Result<Gradients> + Send + Sync>;
@@ -70,7 +70,7 @@ pub(crate) struct State {
     pub hooks: Vec<Arc<Hook>>,
 }
 
-/// Sees the gradient of one result, and may give another.
+/// A hook is given the gradient of one result, and may replace it.
 pub(crate) struct Hook {
     pub result: usize,
     pub at: &'static Location<'static>,
@@ -175,7 +175,7 @@ impl Edge {
         edge
     }
 
-    /// Says what is done with this tensor's values.
+    /// Records a use of this tensor's values, for the checks of [`Steps`].
     #[inline]
     pub(crate) fn note(&self, usage: Use) {
         if self.version != 0 {
@@ -202,7 +202,7 @@ impl Edge {
         self.node.state().kept_mut(self.result()).cloned()
     }
 
-    /// Starts over with a gradient that owes nothing to earlier backward passes.
+    /// Replaces the gradient, and forgets the backward passes that added to it.
     pub(crate) fn reset_gradient(&self, gradient: Option<Array>) {
         self.replace_gradient(gradient);
         self.node.steps.forget_gradient();

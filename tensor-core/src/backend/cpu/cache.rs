@@ -23,17 +23,17 @@ const SLACK_FROM: usize = 32 << 20;
 const MOST_BLOCKS: usize = 1024;
 
 /// A block from the global allocator. It has its element type's alignment, so it can become a `Vec`.
-pub struct Block {
+pub struct Allocation {
     pub start: NonNull<u8>,
     pub layout: Layout,
 }
 
 // SAFETY: a block owns its memory, like a `Vec` of plain numbers.
-unsafe impl Send for Block {}
+unsafe impl Send for Allocation {}
 // SAFETY: as above; writing through `start` takes `unsafe`.
-unsafe impl Sync for Block {}
+unsafe impl Sync for Allocation {}
 
-impl Drop for Block {
+impl Drop for Allocation {
     fn drop(&mut self) {
         if self.layout.size() > 0 {
             // SAFETY: the block came from the global allocator with this layout.
@@ -44,9 +44,9 @@ impl Drop for Block {
 
 struct Cache {
     /// Oldest first.
-    blocks: VecDeque<Block>,
+    blocks: VecDeque<Allocation>,
     idle: usize,
-    /// The fewest idle bytes since the watcher last looked: nobody has needed these.
+    /// The fewest idle bytes since the cleanup thread last looked. So that many have not been needed.
     unused: usize,
     in_use: usize,
     peak: usize,
@@ -93,9 +93,9 @@ pub(super) fn prepare_for_forks() {
 
 impl Cache {
     /// The newest block that is large enough and wastes at most an eighth.
-    fn take(&mut self, wanted: Layout) -> Option<Block> {
+    fn take(&mut self, wanted: Layout) -> Option<Allocation> {
         let sizes = wanted.size()..=wanted.size().saturating_add(wanted.size() / 8);
-        let fits = |block: &Block| block.layout.align() == wanted.align() && sizes.contains(&block.layout.size());
+        let fits = |block: &Allocation| block.layout.align() == wanted.align() && sizes.contains(&block.layout.size());
         let block = self.blocks.remove(self.blocks.iter().rposition(fits)?)?;
         self.idle -= block.layout.size();
         self.unused = self.unused.min(self.idle);
@@ -144,7 +144,7 @@ pub fn clear() {
 const ZEROED: usize = 256 << 10;
 
 /// A block that is counted as in use until it is [released](release).
-pub fn obtain(layout: Layout, zeroed: bool) -> Option<Block> {
+pub fn obtain(layout: Layout, zeroed: bool) -> Option<Allocation> {
     let reused = {
         let mut cache = cache();
         let reused = cache.take(layout);
@@ -174,7 +174,7 @@ pub fn adopt(bytes: usize) {
 }
 
 /// Stops counting `bytes` as in use, and keeps their block, if it is given and there is room.
-pub fn release(bytes: usize, block: Option<Block>) {
+pub fn release(bytes: usize, block: Option<Allocation>) {
     let mut cache = cache();
     cache.in_use -= bytes;
     let most = cache.most_idle();
@@ -204,7 +204,7 @@ fn watch() {
 }
 
 #[inline]
-pub fn allocate(layout: Layout, zeroed: bool) -> Option<Block> {
+pub fn allocate(layout: Layout, zeroed: bool) -> Option<Allocation> {
     // SAFETY: the size is not zero where the allocator is called.
     let start = match layout.size() {
         0 => std::ptr::without_provenance_mut(layout.align()),
@@ -218,5 +218,5 @@ pub fn allocate(layout: Layout, zeroed: bool) -> Option<Block> {
         // SAFETY: the range starts on a page inside the block, and the advice changes no contents.
         unsafe { libc::madvise(start.add(skip).cast(), (layout.size() - skip) & !0xffff, libc::MADV_HUGEPAGE) };
     }
-    Some(Block { start: NonNull::new(start)?, layout })
+    Some(Allocation { start: NonNull::new(start)?, layout })
 }

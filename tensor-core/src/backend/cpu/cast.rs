@@ -4,7 +4,7 @@ use super::elementwise;
 use super::elementwise::{Column, Source};
 use super::loops::{Body, Loop};
 use crate::backend::Array;
-use crate::dtype::convert::{Convert, Odd, convert};
+use crate::dtype::convert::{Convert, RoundedToOdd, convert};
 use crate::dtype::level::{Isa, Level};
 use crate::dtype::{DType, Element, Kind, Table, kind, table};
 use crate::error::Result;
@@ -33,7 +33,7 @@ impl Cast {
         let (body, staged) = match (From::DTYPE, To::DTYPE) {
             (DType::Float32, _) | (_, DType::Float32) => (direct::<From, To>(), (false, false)),
             (from, to) if is_staged(from) || from.is_narrow() && is_staged(to) => (direct::<f32, To>(), (true, false)),
-            (_, to) if is_staged(to) => (Loop::of::<Each<From, Odd>>(Level::Avx512), (false, true)),
+            (_, to) if is_staged(to) => (Loop::of::<PerElement<From, RoundedToOdd>>(Level::Avx512), (false, true)),
             _ => (direct::<From, To>(), (false, false)),
         };
         Cast { body, staged, from: kind::<From>(), to: kind::<To>() }
@@ -74,7 +74,7 @@ impl Cast {
 
 /// The loop from one dtype straight to another.
 pub(super) const fn direct<From: Element, To: Element>() -> Loop {
-    // Memory bounds the casts among integers and bool, and AVX2 has all that they need.
+    // Casts among integers and bool are limited by memory bandwidth, so AVX-512 would gain nothing.
     match (From::DTYPE, To::DTYPE) {
         (DType::Float16, DType::Float32) => Loop::of::<super::halves::Widen>(Level::Avx512),
         (DType::Float32, DType::Float16) => Loop::of::<super::halves::Narrow>(Level::Avx512),
@@ -90,25 +90,27 @@ pub(super) const fn direct<From: Element, To: Element>() -> Loop {
             _ => low_bits::<u64>(to),
         },
         (from, to) if !from.is_differentiable() && to.is_integer() => low_bits::<From>(to),
-        (from, to) if !from.is_differentiable() && !to.is_differentiable() => Loop::of::<Each<From, To>>(Level::Avx2),
-        _ => Loop::of::<Each<From, To>>(Level::Avx512),
+        (from, to) if !from.is_differentiable() && !to.is_differentiable() => {
+            Loop::of::<PerElement<From, To>>(Level::Avx2)
+        }
+        _ => Loop::of::<PerElement<From, To>>(Level::Avx512),
     }
 }
 
 /// From bool or an integer to an integer. Only a narrower source's sign matters, so most pairs share a loop.
 const fn low_bits<From: Convert>(to: DType) -> Loop {
     match to.size() {
-        1 => Loop::of::<Each<From, u8>>(Level::Avx2),
-        2 => Loop::of::<Each<From, u16>>(Level::Avx2),
-        4 => Loop::of::<Each<From, u32>>(Level::Avx2),
-        _ => Loop::of::<Each<From, u64>>(Level::Avx2),
+        1 => Loop::of::<PerElement<From, u8>>(Level::Avx2),
+        2 => Loop::of::<PerElement<From, u16>>(Level::Avx2),
+        4 => Loop::of::<PerElement<From, u32>>(Level::Avx2),
+        _ => Loop::of::<PerElement<From, u64>>(Level::Avx2),
     }
 }
 
 /// Casts element by element, which the compiler vectorises.
-pub(super) struct Each<From, To>(PhantomData<(From, To)>);
+pub(super) struct PerElement<From, To>(PhantomData<(From, To)>);
 
-impl<From: Convert, To: Convert> Body for Each<From, To> {
+impl<From: Convert, To: Convert> Body for PerElement<From, To> {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
         // SAFETY: there are two operands of `len` elements, a source and a target.
@@ -134,7 +136,7 @@ impl<From: Convert, To: Convert> Body for Truncated<From, To> {
         // SAFETY: there are two operands of `len` elements, a source and a target.
         unsafe {
             if const { !matches!(I::LEVEL, Level::Avx2) } {
-                return Each::<From, To>::run::<I>(operands, len);
+                return PerElement::<From, To>::run::<I>(operands, len);
             }
             let (from, to) = (operands.read().cast::<From>(), operands.add(1).read().cast::<To>());
             let (mut least, mut i) = (0, 0);

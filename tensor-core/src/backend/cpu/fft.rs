@@ -86,7 +86,7 @@ impl Transform {
         let (len, bins, zero) = (self.len, self.len / 2 + 1, Complex::<F>::default());
         let resized = |len| [&rows.shape()[..rows.shape().len() - 1], &[len]].concat();
         let (scale, paired) = (F::cast_from_f64(self.scale), F::cast_from_f64(self.scale * self.paired));
-        let weigh = |spectrum: &mut [Complex<F>]| {
+        let scale_bins = |spectrum: &mut [Complex<F>]| {
             if self.scale != 1.0 || self.paired != 1.0 {
                 let weight = |bin| if bin == 0 || 2 * bin == len { scale } else { paired };
                 spectrum.iter_mut().enumerate().for_each(|(bin, z)| *z = z.scale(weight(bin)));
@@ -101,7 +101,7 @@ impl Transform {
                     let mut scratch = vec![zero; plan.get_inplace_scratch_len()];
                     for row in part.chunks_exact_mut(len) {
                         plan.process_with_scratch(row, &mut scratch);
-                        weigh(row);
+                        scale_bins(row);
                     }
                 });
                 Ok(rows)
@@ -123,7 +123,7 @@ impl Transform {
                     let mut room = plan.room();
                     for (frame, spectrum) in (first..).zip(part.chunks_exact_mut(bins)) {
                         let signal = &signals[frame / count * samples + frame % count * hop..][..len];
-                        weigh(plan.run(signal, window, spectrum, &mut room));
+                        scale_bins(plan.run(signal, window, spectrum, &mut room));
                     }
                 });
                 Ok(result)
@@ -135,7 +135,7 @@ impl Transform {
                     let (mut copy, mut scratch) = (plan.make_input_vec(), plan.make_scratch_vec());
                     for (signal, spectrum) in part.chunks_exact_mut(len).zip(spectra[first * bins..].chunks(bins)) {
                         copy.copy_from_slice(spectrum);
-                        weigh(&mut copy);
+                        scale_bins(&mut copy);
                         copy[0].im = zero.im;
                         copy[if len.is_multiple_of(2) { bins - 1 } else { 0 }].im = zero.im;
                         plan.process_with_scratch(&mut copy, signal, &mut scratch).expect(SIZES);

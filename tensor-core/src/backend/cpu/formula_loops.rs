@@ -5,7 +5,7 @@ use super::memory::{load, store};
 use crate::backend::Compilable;
 use crate::dtype::level::Isa;
 use crate::dtype::{Element, Kind, kind};
-use crate::formula::{Flags, Lanes, List, Mode, Notes, Value};
+use crate::formula::{Flags, Lanes, List, LoopFlags, Mode, Value};
 use std::marker::PhantomData;
 
 pub struct KindList(&'static Kind, Option<&'static KindList>);
@@ -126,7 +126,7 @@ pub struct Forward<F, G>(PhantomData<(F, G)>);
 impl<F: Compilable<G>, G> Body for Forward<F, G> {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
-        let notes = Notes::default();
+        let notes = LoopFlags::default();
         let mode = Lanes::<I>::new(&notes);
         // SAFETY: the operands are as described above, with `len` elements each.
         unsafe {
@@ -149,7 +149,7 @@ pub struct Step<F, G>(PhantomData<(F, G)>);
 impl<F: Compilable<G>, G> Body for Step<F, G> {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
-        let notes = Notes::default();
+        let notes = LoopFlags::default();
         let mode = Lanes::<I>::new(&notes);
         // SAFETY: the operands are as described above, with `len` elements each, which is not 0.
         unsafe {
@@ -191,9 +191,9 @@ impl<F: Compilable<G>, G> Bf16Pairs<F, G> {
 impl<F: Compilable<G>, G> Body for Bf16Pairs<F, G> {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
-        // Seeing the mask, the compiler would join the halves with a slow shuffle.
+        // If the compiler knew the mask, it would join the halves with a slow shuffle.
         let mask = std::hint::black_box(0xffff_0000u32);
-        let notes = Notes::default();
+        let notes = LoopFlags::default();
         let mode = Lanes::<I>::new(&notes);
         // SAFETY: the operands are as described above, with `len` elements each.
         unsafe {
@@ -221,7 +221,7 @@ pub struct Backward<F, G, const FIRST: bool>(PhantomData<(F, G)>);
 impl<F: Compilable<G>, G, const FIRST: bool> Body for Backward<F, G, FIRST> {
     #[inline(always)]
     unsafe fn run<I: Isa>(operands: *const *mut u8, len: usize) -> Flags {
-        let notes = Notes::default();
+        let notes = LoopFlags::default();
         let mode = Lanes::<I>::new(&notes);
         // SAFETY: the operands are as described above, with `len` elements each.
         unsafe {

@@ -1,6 +1,6 @@
 //! Half types to and from f32, with instructions that the compiler does not find by itself.
 
-use super::cast::Each;
+use super::cast::PerElement;
 use super::loops::Body;
 #[cfg(target_arch = "x86_64")]
 use super::memory::{load, store};
@@ -30,7 +30,7 @@ macro_rules! conversion {
                         $vector;
                         ($from, $to, left) = ($from.add($lanes), $to.add($lanes), left.wrapping_sub($lanes));
                     })*
-                    Each::<$From, $To>::run::<I>([$from.cast(), $to.cast()].as_ptr(), left)
+                    PerElement::<$From, $To>::run::<I>([$from.cast(), $to.cast()].as_ptr(), left)
                 }
             }
         }

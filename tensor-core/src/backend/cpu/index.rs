@@ -1,7 +1,7 @@
 //! Reads and writes through a tensor of positions.
 //!
 //! Every operand is seen as `[outer, axis, inner]`. A scatter gives each target element to one thread,
-//! which meets its sources in the order of the index, so no result depends on the thread count.
+//! which takes its sources in the order of the index, so no result depends on the thread count.
 
 use super::threads;
 use crate::backend::Array;
@@ -119,7 +119,7 @@ fn gather<const N: usize>(source: &Array, positions: Positions, len: usize, shap
     Ok(result)
 }
 
-/// How a source element meets the target's.
+/// How a source element is combined with the target's.
 trait Combine<T> {
     fn combine(to: &mut T, from: T);
 }
@@ -163,7 +163,7 @@ fn scatter<T: Copy + Send + Sync, C: Combine<T>>(
     source: &Layout,
 ) {
     let ([_, len, inner], [slab_step, row_step, step]) = (three(source.shape()), three(source.strides()));
-    // The work is in the source's elements, but it is the target that is shared out.
+    // The threads divide the target among them, though the work grows with the source.
     let grain = positions.grain::<T>(inner).saturating_mul(size).div_ceil(len).min(all.len());
     match positions {
         Positions::Rows(_) if inner > 1 => {

@@ -60,13 +60,13 @@ impl Philox {
     /// The blocks from `ahead` places on.
     #[inline(never)]
     fn blocks(self, ahead: u64, out: &mut [[u64; 2]]) {
-        vectorize(Blocks(Philox { position: self.position.wrapping_add(ahead), ..self }, out));
+        vectorize(RandomBits(Philox { position: self.position.wrapping_add(ahead), ..self }, out));
     }
 }
 
-struct Blocks<'a>(Philox, &'a mut [[u64; 2]]);
+struct RandomBits<'a>(Philox, &'a mut [[u64; 2]]);
 
-impl Vectorized for Blocks<'_> {
+impl Vectorized for RandomBits<'_> {
     type Output = ();
 
     #[inline(always)]

@@ -30,7 +30,7 @@ static CHOSEN: AtomicBool = AtomicBool::new(false);
 static WORKERS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
 static CALLER: Caller = Caller { busy: AtomicBool::new(false), backwards: AtomicBool::new(false) };
 /// The caller's, then each worker's.
-static SEATS: [Seat; MOST_THREADS] = [const { Seat::new() }; MOST_THREADS];
+static MAILBOXES: [Mailbox; MOST_THREADS] = [const { Mailbox::new() }; MOST_THREADS];
 
 /// On cache lines that no worker reads.
 #[repr(align(128))]
@@ -43,14 +43,14 @@ struct Caller {
 /// cores, so this is one line, and no two workers wait for the same one.
 ///
 /// Invariant: a worker follows `job` only while it is `WORKING`, and the caller keeps the job alive until it has
-/// seen each seat `IDLE` again.
+/// seen each mailbox `IDLE` again.
 #[repr(align(128))]
-struct Seat {
+struct Mailbox {
     state: AtomicU8,
     /// False while the worker sleeps, or before it exists.
     awake: AtomicBool,
     job: AtomicPtr<()>,
-    /// How many tasks of this seat's share have been started, by any thread.
+    /// How many tasks of this worker's share have been started, by any thread.
     taken: AtomicUsize,
 }
 
@@ -58,10 +58,10 @@ const IDLE: u8 = 0;
 const OFFERED: u8 = 1;
 const WORKING: u8 = 2;
 
-impl Seat {
-    const fn new() -> Seat {
+impl Mailbox {
+    const fn new() -> Mailbox {
         let job = AtomicPtr::new(std::ptr::null_mut());
-        Seat { state: AtomicU8::new(IDLE), awake: AtomicBool::new(false), job, taken: AtomicUsize::new(0) }
+        Mailbox { state: AtomicU8::new(IDLE), awake: AtomicBool::new(false), job, taken: AtomicUsize::new(0) }
     }
 
     /// Takes back an offer that the worker has not seen, or else waits for it to finish.
@@ -81,7 +81,7 @@ struct Job<'a> {
     work: &'a (dyn Fn(usize) + Sync),
     tasks: usize,
     threads: usize,
-    /// Every other job runs each share from its end, where the job before left its data in the cache.
+    /// Alternate jobs run each share from its end, where the job before left its data in the cache.
     backwards: bool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -95,9 +95,9 @@ impl Job<'_> {
         let (each, longer) = if tasks == threads { (1, 0) } else { (tasks / threads, tasks % threads) };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             // The caller is sure to have started its first task.
-            for seat in (me..threads).chain(usize::from(tasks == threads)..me) {
-                let (start, len) = (seat * each + seat.min(longer), each + usize::from(seat < longer));
-                let taken = &SEATS[seat].taken;
+            for mailbox in (me..threads).chain(usize::from(tasks == threads)..me) {
+                let (start, len) = (mailbox * each + mailbox.min(longer), each + usize::from(mailbox < longer));
+                let taken = &MAILBOXES[mailbox].taken;
                 while taken.load(Relaxed) < len {
                     let turn = taken.fetch_add(1, Relaxed);
                     if turn < len {
@@ -160,9 +160,9 @@ pub fn set_num_threads(count: usize) {
 pub(super) fn forget_workers() {
     // Only a caller that has the pool takes this lock. If it is held, the pool stays busy, and callers work alone.
     let Ok(mut workers) = WORKERS.try_lock() else { return };
-    for seat in &SEATS[1..=workers.len()] {
-        seat.state.store(IDLE, Relaxed);
-        seat.awake.store(false, Relaxed);
+    for mailbox in &MAILBOXES[1..=workers.len()] {
+        mailbox.state.store(IDLE, Relaxed);
+        mailbox.awake.store(false, Relaxed);
     }
     std::mem::forget(std::mem::take(&mut *workers));
     CALLER.busy.store(false, Release);
@@ -178,18 +178,18 @@ pub fn for_each(tasks: usize, work: &(dyn Fn(usize) + Sync)) {
     CALLER.backwards.store(backwards, Relaxed);
     let job = Job { work, tasks, threads, backwards, panic: Mutex::new(None) };
     // Every count is reset before the first offer, since any worker may take from any share.
-    SEATS[..threads].iter().for_each(|seat| seat.taken.store(0, Relaxed));
-    let workers = &SEATS[1..threads];
-    for seat in workers {
-        seat.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        seat.state.store(OFFERED, Release);
+    MAILBOXES[..threads].iter().for_each(|mailbox| mailbox.taken.store(0, Relaxed));
+    let workers = &MAILBOXES[1..threads];
+    for mailbox in workers {
+        mailbox.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        mailbox.state.store(OFFERED, Release);
     }
     // A worker that is just falling asleep may be missed. It then loses its share, and is woken for the next job.
-    if !workers.iter().all(|seat| seat.awake.load(Relaxed)) {
+    if !workers.iter().all(|mailbox| mailbox.awake.load(Relaxed)) {
         wake(workers.len());
     }
     job.help(0);
-    workers.iter().for_each(Seat::close);
+    workers.iter().for_each(Mailbox::close);
     CALLER.busy.store(false, Release);
     if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
         resume_unwind(payload);
@@ -286,39 +286,39 @@ fn wake(wanted: usize) {
     let mut workers = WORKERS.lock().unwrap_or_else(PoisonError::into_inner);
     while workers.len() < wanted {
         let me = workers.len() + 1;
-        let Ok(handle) = thread::Builder::new().name(format!("tensor-core-{me}")).spawn(move || serve(me)) else {
+        let Ok(handle) = thread::Builder::new().name(format!("tensor-core-{me}")).spawn(move || worker_loop(me)) else {
             // The system refuses more threads. The others take over their shares, and nobody asks again.
-            SEATS[me..=wanted].iter().for_each(|seat| seat.awake.store(true, Relaxed));
+            MAILBOXES[me..=wanted].iter().for_each(|mailbox| mailbox.awake.store(true, Relaxed));
             break;
         };
         workers.push(handle.thread().clone());
     }
-    for (worker, seat) in workers.iter().zip(&SEATS[1..=wanted]) {
-        if !seat.awake.swap(true, SeqCst) {
+    for (worker, mailbox) in workers.iter().zip(&MAILBOXES[1..=wanted]) {
+        if !mailbox.awake.swap(true, SeqCst) {
             worker.unpark();
         }
     }
 }
 
-fn serve(me: usize) {
-    let seat = &SEATS[me];
+fn worker_loop(me: usize) {
+    let mailbox = &MAILBOXES[me];
     loop {
         let (mut spins, mut idle_since) = (0, None);
-        while seat.state.load(Relaxed) != OFFERED {
+        while mailbox.state.load(Relaxed) != OFFERED {
             relax(&mut spins);
             if spins % 64 == 0 && idle_since.get_or_insert_with(Instant::now).elapsed() > SPIN {
-                seat.awake.store(false, SeqCst);
-                if seat.state.load(SeqCst) != OFFERED {
+                mailbox.awake.store(false, SeqCst);
+                if mailbox.state.load(SeqCst) != OFFERED {
                     thread::park();
                 }
-                seat.awake.store(true, Relaxed);
+                mailbox.awake.store(true, Relaxed);
                 idle_since = None;
             }
         }
-        if seat.state.compare_exchange(OFFERED, WORKING, Acquire, Relaxed).is_ok() {
-            // SAFETY: the invariant of `Seat`.
-            unsafe { &*seat.job.load(Relaxed).cast::<Job>() }.help(me);
-            seat.state.store(IDLE, Release);
+        if mailbox.state.compare_exchange(OFFERED, WORKING, Acquire, Relaxed).is_ok() {
+            // SAFETY: the invariant of `Mailbox`.
+            unsafe { &*mailbox.job.load(Relaxed).cast::<Job>() }.help(me);
+            mailbox.state.store(IDLE, Release);
         }
     }
 }

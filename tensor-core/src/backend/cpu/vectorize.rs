@@ -30,7 +30,7 @@ pub fn vectorize<W: Vectorized>(work: W) -> W::Output {
     }
 }
 
-/// Like [`vectorize`], for work that AVX-512 would not speed up: memory bounds it, or its runs are short or unaligned.
+/// Like [`vectorize`], for work that AVX-512 would not speed up: it is limited by memory bandwidth, or its runs are short or unaligned.
 #[inline(always)]
 pub fn up_to_avx2<W: Vectorized>(work: W) -> W::Output {
     match Level::current() {

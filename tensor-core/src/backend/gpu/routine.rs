@@ -39,7 +39,7 @@ impl Split {
         let results = || map.formula.results.iter().flatten().copied().enumerate();
         let is_own = |at: usize| all[at].reduces() || matches!(all[at].action, Action::Len | Action::Positions);
         let sums = Vec::from_iter(results().filter(|&(j, _)| summed[j] == SUMMED).map(|(_, at)| at));
-        let needed = map.formula.behind(&sums, &is_own);
+        let needed = map.formula.ancestors(&sums, &is_own);
         let shared = Vec::from_iter((0..all.len()).filter(|&at| needed[at] && is_own(at)));
 
         let port = |j: usize| {

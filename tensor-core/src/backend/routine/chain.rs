@@ -66,8 +66,8 @@ impl Chain {
             let results =
                 if link == last { map.formula.results.clone() } else { writes.iter().copied().map(Some).collect() };
             let mut formula = Recorded { instructions: all.clone(), results };
-            let needed =
-                formula.behind(&Vec::from_iter(formula.results.iter().flatten().copied()), &|at| is_before(at, link));
+            let needed = formula
+                .ancestors(&Vec::from_iter(formula.results.iter().flatten().copied()), &|at| is_before(at, link));
             let reads = Vec::from_iter((0..all.len()).filter(|&at| needed[at] && is_before(at, link)));
             for (input, &at) in (map.inputs.len()..).zip(&reads) {
                 let (action, dtype) = (Action::Input(input), all[at].dtype.compute());

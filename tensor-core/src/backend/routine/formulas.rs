@@ -1,4 +1,4 @@
-//! What a kernel writes on a tape.
+//! The recorded formulas of a kernel, and checks on recorded formulas.
 
 use crate::backend::Kernel;
 use crate::dtype::DType;
@@ -14,7 +14,7 @@ static TRACED: Mutex<BTreeMap<(&str, usize), &Kernel>> = Mutex::new(BTreeMap::ne
 
 impl Kernel {
     /// The kernel that a tape or a program points to.
-    pub(crate) fn behind(handle: Handle) -> &'static Kernel {
+    pub(crate) fn from_handle(handle: Handle) -> &'static Kernel {
         (handle as &dyn std::any::Any).downcast_ref().expect("a handle is a kernel")
     }
 
@@ -35,7 +35,7 @@ impl Kernel {
     }
 
     /// Notes that a trace has met the op, so that a program from a file can find its loops again.
-    pub(crate) fn introduce(&'static self) {
+    pub(crate) fn register_traced(&'static self) {
         TRACED
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -43,7 +43,7 @@ impl Kernel {
     }
 
     /// The ops of this name that traces have met.
-    pub(crate) fn introduced(name: &str) -> Vec<&'static Kernel> {
+    pub(crate) fn traced_by_name(name: &str) -> Vec<&'static Kernel> {
         TRACED
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -57,7 +57,7 @@ impl Kernel {
     /// gradients. Otherwise the formula is plain.
     pub(crate) fn formula(&self, differentiated: bool) -> Recorded {
         let tape = Tape::new(&self.ports()[..self.info.inputs.len()], differentiated);
-        tape.opens.set(self.info.stated != 0);
+        tape.inlines_next_op.set(self.info.stated != 0);
         (self.record_forward)(&tape);
         tape.finish()
     }
@@ -84,7 +84,7 @@ pub(super) fn plain(formula: &Recorded, inputs: &[(DType, bool)]) -> Recorded {
     fn write(tape: &Tape, instruction: &Instruction, args: &[usize]) -> Option<usize> {
         match instruction.action {
             Action::Whole(kernel, result, _) => {
-                let formula = Kernel::behind(kernel).formula(false);
+                let formula = Kernel::from_handle(kernel).formula(false);
                 tape.inline(&formula, args, &|inner, args| write(tape, inner, args))[result]
             }
             Action::Pick => {

@@ -8,9 +8,9 @@ use crate::backend::Kernel;
 use crate::dtype::DType;
 use crate::formula::{Across, Action, Instruction, Recorded, ScalarOp, Tape};
 
-/// A gradient on its way back.
+/// The gradient of one value of a formula.
 #[derive(Clone, Copy)]
-struct Flow {
+struct Adjoint {
     value: usize,
     /// The elements that it is for. `None` is all of them.
     mask: Option<usize>,
@@ -18,9 +18,9 @@ struct Flow {
     is_clean: bool,
 }
 
-impl Flow {
-    fn new(value: usize, mask: Option<usize>) -> Flow {
-        Flow { value, mask, is_clean: false }
+impl Adjoint {
+    fn new(value: usize, mask: Option<usize>) -> Adjoint {
+        Adjoint { value, mask, is_clean: false }
     }
 }
 
@@ -60,44 +60,44 @@ impl Reverse<'_> {
     pub fn of_formula(&self, formula: &Recorded, args: &[usize], seeds: &[Option<usize>]) -> Vec<Option<usize>> {
         let (tape, all) = (self.tape, &formula.instructions);
         let values = tape.copy(formula, args, &|_, _| None);
-        let (mut flows, mut gradients) = (vec![None; all.len()], vec![None; args.len()]);
+        let (mut adjoints, mut gradients) = (vec![None; all.len()], vec![None; args.len()]);
         for (result, seed) in formula.results.iter().zip(seeds) {
             if let (&Some(result), &Some(seed)) = (result, seed) {
-                self.add(&mut flows[result], values[result], Flow::new(seed, None));
+                self.add(&mut adjoints[result], values[result], Adjoint::new(seed, None));
             }
         }
         for (i, Instruction { action, args, .. }) in all.iter().enumerate().rev() {
-            let Some(flow) = flows[i].take() else { continue };
+            let Some(adjoint) = adjoints[i].take() else { continue };
             let own: Vec<usize> = args.iter().map(|&arg| values[arg]).collect();
             let parts = match *action {
                 Action::Input(input) => {
-                    gradients[input] = Some(self.clean(flow));
+                    gradients[input] = Some(self.clean(adjoint));
                     continue;
                 }
                 Action::Whole(handle, result, _) => {
                     // The op's other results go back with this one, if they are for the same elements.
-                    let mut seeds = vec![None; Kernel::behind(handle).info.results.len()];
-                    seeds[result] = Some(flow);
+                    let mut seeds = vec![None; Kernel::from_handle(handle).info.results.len()];
+                    seeds[result] = Some(adjoint);
                     for other in (0..i).rev().take(result) {
                         if let Action::Whole(its, result, _) = all[other].action
                             && std::ptr::addr_eq(its, handle)
                             && all[other].args == *args
                         {
-                            seeds[result] = flows[other].take_if(|other| other.mask == flow.mask);
+                            seeds[result] = adjoints[other].take_if(|other| other.mask == adjoint.mask);
                         }
                     }
-                    self.of_whole(Kernel::behind(handle), &own, &seeds, flow.mask)
+                    self.of_whole(Kernel::from_handle(handle), &own, &seeds, adjoint.mask)
                 }
                 Action::Call(op) if op != ScalarOp::IfElse => {
                     let kernel = callee(formula, i, self.lookup).expect("a tape names primitives at their own dtypes");
-                    let parts = self.of_op(kernel, &own, &[values[i]], &[Some(flow.value)]);
-                    parts.into_iter().map(|part| Some(Flow::new(part?, flow.mask))).collect()
+                    let parts = self.of_op(kernel, &own, &[values[i]], &[Some(adjoint.value)]);
+                    parts.into_iter().map(|part| Some(Adjoint::new(part?, adjoint.mask))).collect()
                 }
-                action => self.of_step(action, &own, values[i], flow),
+                action => self.of_step(action, &own, values[i], adjoint),
             };
             for (&arg, part) in args.iter().zip(parts) {
                 if let Some(part) = part {
-                    self.add(&mut flows[arg], values[arg], part);
+                    self.add(&mut adjoints[arg], values[arg], part);
                 }
             }
         }
@@ -108,9 +108,9 @@ impl Reverse<'_> {
         &self,
         kernel: &'static Kernel,
         args: &[usize],
-        seeds: &[Option<Flow>],
+        seeds: &[Option<Adjoint>],
         mask: Option<usize>,
-    ) -> Vec<Option<Flow>> {
+    ) -> Vec<Option<Adjoint>> {
         let (tape, has_rows) = (self.tape, kernel.info.signature.has_rows());
         let result = |(j, (dtype, row)): (usize, &(DType, bool))| {
             tape.push(Action::Whole(kernel, j, has_rows.then_some(*row)), args, dtype.compute())
@@ -118,31 +118,31 @@ impl Reverse<'_> {
         let results: Vec<usize> = kernel.ports()[args.len()..].iter().enumerate().map(result).collect();
         // An op over rows mixes the elements of a row.
         let mixes = has_rows && mask.is_some_and(|mask| tape.is_row(mask));
-        let seed = |seed: &Option<Flow>| seed.map(|seed| if mixes { self.clean(seed) } else { seed.value });
+        let seed = |seed: &Option<Adjoint>| seed.map(|seed| if mixes { self.clean(seed) } else { seed.value });
         let mask = mask.map(|mask| if mixes { tape.anywhere(mask) } else { mask });
         let parts = self.of_op(kernel, args, &results, &Vec::from_iter(seeds.iter().map(seed)));
         let ports = kernel.ports().into_iter();
         parts
             .into_iter()
             .zip(ports)
-            .map(|(part, (_, row))| Some(Flow::new(if row { tape.spread(part?) } else { part? }, mask)))
+            .map(|(part, (_, row))| Some(Adjoint::new(if row { tape.spread(part?) } else { part? }, mask)))
             .collect()
     }
 
-    /// Of the steps that are no maths.
-    fn of_step(&self, action: Action, args: &[usize], result: usize, flow: Flow) -> Vec<Option<Flow>> {
-        let (tape, Flow { value: seed, mask, .. }, dtype) = (self.tape, flow, self.tape.dtype(result));
+    /// The gradients of a select, a cast or a reduction.
+    fn of_step(&self, action: Action, args: &[usize], result: usize, adjoint: Adjoint) -> Vec<Option<Adjoint>> {
+        let (tape, Adjoint { value: seed, mask, .. }, dtype) = (self.tape, adjoint, self.tape.dtype(result));
         let value = match action {
             Action::Call(_) => {
                 let arms = [args[0], tape.call(ScalarOp::BitwiseNot, &[args[0]])];
                 return [None]
                     .into_iter()
-                    .chain(arms.map(|arm| Some(Flow::new(seed, Some(tape.both(mask, arm))))))
+                    .chain(arms.map(|arm| Some(Adjoint::new(seed, Some(tape.intersection(mask, arm))))))
                     .collect();
             }
             Action::Pick => {
                 let chosen = tape.compare(ScalarOp::Eq, tape.push(Action::Positions, &[], DType::Int64), args[1]);
-                return vec![Some(Flow::new(tape.spread(seed), Some(tape.both(mask, chosen))))];
+                return vec![Some(Adjoint::new(tape.spread(seed), Some(tape.intersection(mask, chosen))))];
             }
             Action::Cast if tape.dtype(args[0]).is_differentiable() => {
                 let seed = if dtype.is_float8() { tape.cast(seed, dtype) } else { seed };
@@ -160,11 +160,11 @@ impl Reverse<'_> {
             }
             _ => return Vec::new(),
         };
-        vec![Some(Flow::new(value, mask))]
+        vec![Some(Adjoint::new(value, mask))]
     }
 
-    fn clean(&self, flow: Flow) -> usize {
-        flow.mask.filter(|_| !flow.is_clean).map_or(flow.value, |mask| self.tape.only(flow.value, mask))
+    fn clean(&self, adjoint: Adjoint) -> usize {
+        adjoint.mask.filter(|_| !adjoint.is_clean).map_or(adjoint.value, |mask| self.tape.masked(adjoint.value, mask))
     }
 
     /// A gradient for the value `of`, as a row or as one value, whichever that is.
@@ -177,23 +177,23 @@ impl Reverse<'_> {
     }
 
     /// Adds to the gradient of the value `of`.
-    fn add(&self, total: &mut Option<Flow>, of: usize, mut part: Flow) {
+    fn add(&self, total: &mut Option<Adjoint>, of: usize, mut part: Adjoint) {
         let tape = self.tape;
         if !tape.dtype(of).is_differentiable() {
             return;
         }
         if let Some(mask) = part.mask.filter(|&mask| tape.is_row(mask) && !tape.is_row(of)) {
-            part = Flow { value: self.clean(part), mask: Some(tape.anywhere(mask)), is_clean: true };
+            part = Adjoint { value: self.clean(part), mask: Some(tape.anywhere(mask)), is_clean: true };
         }
         part.value = self.fitted(part.value, of);
         *total = Some(match *total {
             None => part,
             Some(old) if old.mask == part.mask => {
-                Flow::new(tape.call(ScalarOp::Add, &[old.value, part.value]), part.mask)
+                Adjoint::new(tape.call(ScalarOp::Add, &[old.value, part.value]), part.mask)
             }
             Some(old) => {
-                let mask = old.mask.zip(part.mask).and_then(|(a, b)| tape.either(a, b));
-                Flow { value: tape.call(ScalarOp::Add, &[self.clean(old), self.clean(part)]), mask, is_clean: true }
+                let mask = old.mask.zip(part.mask).and_then(|(a, b)| tape.union(a, b));
+                Adjoint { value: tape.call(ScalarOp::Add, &[self.clean(old), self.clean(part)]), mask, is_clean: true }
             }
         });
     }

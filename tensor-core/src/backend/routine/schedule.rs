@@ -54,7 +54,7 @@ impl Schedule {
     /// For each instruction, whether it is an element that `goals` need, leaving out what is behind the `known`.
     pub fn elements(&self, goals: &[usize], known: &dyn Fn(usize) -> bool) -> Vec<usize> {
         let is_new = |i: usize| self.classes[i] == Class::Element && !known(i);
-        let needed = self.formula.behind(goals, &|i| !is_new(i));
+        let needed = self.formula.ancestors(goals, &|i| !is_new(i));
         (0..needed.len()).filter(|&i| needed[i] && is_new(i)).collect()
     }
 }

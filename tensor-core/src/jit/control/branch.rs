@@ -1,7 +1,7 @@
 //! `if`, and the conditions that it takes.
 
 use super::carry::{Slot, State};
-use super::jump::{Jump, Needs};
+use super::jump::{Jump, JumpCode};
 use super::{Body, Exit, Frame, Outcome, current};
 use crate::backend::Array;
 use crate::error::OrPanic;
@@ -119,14 +119,14 @@ impl Fork {
         let mut join = Join { fork: &self, sides: Default::default(), outputs: Vec::new() };
         let [state, value, mut code] = [0, 1, 2].map(|part| {
             let (a, b) = (&then.slots[part], &otherwise.slots[part]);
-            let len = if part == 2 && needs != Needs::Output { 0 } else { a.len().max(b.len()) };
+            let len = if part == 2 && needs != JumpCode::Output { 0 } else { a.len().max(b.len()) };
             (0..len).map(|i| join.slot([a, b].map(|side| side.get(i).and_then(Option::as_ref)))).collect::<Vec<_>>()
         });
         let Join { sides: [first, second], outputs, .. } = join;
         let block = |nodes, outputs| Block { inputs: Vec::new(), nodes, outputs };
         let op = Primitive::If { then: block(then.nodes, first), otherwise: block(otherwise.nodes, second) };
         trace.lock().add(Node::new("if", place, op, vec![condition], outputs));
-        if needs == Needs::Selection {
+        if needs == JumpCode::Selection {
             jump = jump.with_code(trace.at(place, || self.condition.if_else(then.jump.code(), otherwise.jump.code())));
         } else if let Some(code) = code.pop().flatten() {
             jump = jump.with_code(code.typed());

@@ -174,17 +174,17 @@ impl<V: Carry> Carry for Late<V> {
 )]
 pub trait Reusable {
     /// A clone.
-    fn again(&self) -> Self;
+    fn reuse(&self) -> Self;
 }
 
 #[diagnostic::do_not_recommend]
 impl<T: Clone> Reusable for T {
-    fn again(&self) -> T {
+    fn reuse(&self) -> T {
         self.clone()
     }
 }
 
 /// In place of a move out of an outer variable.
 pub fn reuse<T: Reusable>(value: &T) -> T {
-    value.again()
+    value.reuse()
 }

@@ -38,12 +38,12 @@ impl Jump {
     }
 
     /// One jump or the other. Unless it is known, it still needs its code.
-    pub fn either(&self, other: &Jump) -> (Jump, Needs) {
+    pub fn either(&self, other: &Jump) -> (Jump, JumpCode) {
         let jump = Jump { possible: self.possible | other.possible, code: None };
         let needs = match () {
-            _ if jump.is_known() => Needs::Nothing,
-            _ if self.is_known() && other.is_known() => Needs::Selection,
-            _ => Needs::Output,
+            _ if jump.is_known() => JumpCode::Nothing,
+            _ if self.is_known() && other.is_known() => JumpCode::Selection,
+            _ => JumpCode::Output,
         };
         (jump, needs)
     }
@@ -104,9 +104,9 @@ impl Jump {
     }
 }
 
-/// What it takes to tell which branch's jump holds.
+/// Where the code of a jump after an `if` comes from.
 #[derive(PartialEq)]
-pub(super) enum Needs {
+pub(super) enum JumpCode {
     Nothing,
     /// A choice between two numbers.
     Selection,

@@ -140,7 +140,7 @@ impl Round {
         }
         let node = Node::new("loop", place, Primitive::Loop { body }, inputs, outputs);
 
-        // The code after the loop needs true examples. Where the example does not get to, it might never end.
+        // The code after the loop needs true examples. In a branch that the example skips, the loop might never end.
         if recording.skipped().is_none() && recording.failure.is_none() {
             let known = recording.constants.iter().cloned().chain(recording.examples.clone());
             let mut machine = Machine::new(Device::Cpu, recording.types.len(), known);

@@ -191,23 +191,23 @@ impl Builder {
 
 /// A value, or a number that takes the dtype of the value beside it.
 pub(super) trait IntoSymbol<'a>: Copy {
-    fn beside(self, other: Symbol<'a>) -> Symbol<'a>;
+    fn into_symbol(self, other: Symbol<'a>) -> Symbol<'a>;
 }
 
 impl<'a> IntoSymbol<'a> for Symbol<'a> {
-    fn beside(self, _: Symbol<'a>) -> Symbol<'a> {
+    fn into_symbol(self, _: Symbol<'a>) -> Symbol<'a> {
         self
     }
 }
 
 impl<'a> IntoSymbol<'a> for f64 {
-    fn beside(self, other: Symbol<'a>) -> Symbol<'a> {
+    fn into_symbol(self, other: Symbol<'a>) -> Symbol<'a> {
         other.builder.float(other.dtype, self)
     }
 }
 
 impl<'a> IntoSymbol<'a> for i128 {
-    fn beside(self, other: Symbol<'a>) -> Symbol<'a> {
+    fn into_symbol(self, other: Symbol<'a>) -> Symbol<'a> {
         other.builder.int(other.dtype, self)
     }
 }
@@ -255,7 +255,7 @@ impl<'a> Symbol<'a> {
 
     /// A scalar of the same dtype.
     pub fn like(self, number: impl IntoSymbol<'a>) -> Self {
-        number.beside(self)
+        number.into_symbol(self)
     }
 
     /// An op whose one result has this value's dtype.
@@ -274,7 +274,7 @@ impl<'a> Symbol<'a> {
     }
 
     pub fn binary(self, op: &'static str, other: impl IntoSymbol<'a>) -> Self {
-        self.op(op, &[other.beside(self)], vec![])
+        self.op(op, &[other.into_symbol(self)], vec![])
     }
 
     /// ONNX's own cast: right for values that the target holds, and between integers.
@@ -340,7 +340,7 @@ impl<'a> Symbol<'a> {
 
     /// `other` where the condition holds. ONNX Runtime turns a -0 of `other` into 0.
     pub fn unless(self, condition: Self, other: impl IntoSymbol<'a>) -> Self {
-        let other = other.beside(self).widen();
+        let other = other.into_symbol(self).widen();
         self.widened(|own| condition.op("Where", &[other, own], vec![]).typed(own.dtype))
     }
 
@@ -396,7 +396,7 @@ impl<'a> Symbol<'a> {
 
     /// `sides` has what goes before each axis, then after each. ONNX Runtime's optimiser overlooks a list of axes.
     pub fn pad(self, sides: Self, fill: impl IntoSymbol<'a>) -> Self {
-        self.op("Pad", &[sides, fill.beside(self)], vec![])
+        self.op("Pad", &[sides, fill.into_symbol(self)], vec![])
     }
 
     /// ONNX's `Gather`: the axis is replaced by the axes of `indices`.

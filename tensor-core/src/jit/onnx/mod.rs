@@ -31,7 +31,7 @@ use crate::error::{Error, ErrorKind, Result, bail};
 use crate::ir::{Id, Type};
 use crate::tensor::trace::Graph;
 use proto::{Initializer, Model};
-use recipe::{Made, Recipe};
+use recipe::{CopyCache, Recipe};
 use std::collections::HashMap;
 use std::io::Read;
 use std::path::Path;
@@ -154,7 +154,7 @@ pub(super) fn decode(file: &[u8]) -> Result<Program> {
         };
         values.insert(name, Array::from_bytes_with(Kind::of(weight.dtype), &weight.shape, fill)?);
     }
-    let (missing, mut made) = (|name: &str| damaged(format!("{name:?} is missing")), Made::new());
+    let (missing, mut made) = (|name: &str| damaged(format!("{name:?} is missing")), CopyCache::new());
     let mut derived = Vec::new();
     for (name, recipe) in &recipes {
         let weight = values.get(recipe.weight.as_str()).ok_or_else(|| missing(&recipe.weight))?;

@@ -31,10 +31,10 @@ fields! {
 }
 
 /// The copies that a program's recipes have made, by the text of the steps to each.
-pub(super) type Made = HashMap<String, Array>;
+pub(super) type CopyCache = HashMap<String, Array>;
 
 impl Recipe {
-    pub fn make(&self, weight: &Array, made: &mut Made, copies: &mut Copies) -> Result<Array> {
+    pub fn make(&self, weight: &Array, made: &mut CopyCache, copies: &mut Copies) -> Result<Array> {
         let (mut array, mut steps) = (weight.clone(), self.weight.to_text());
         for (at, stage) in self.stages.iter().enumerate() {
             if at > 0 {

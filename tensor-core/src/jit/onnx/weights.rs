@@ -11,7 +11,7 @@ use indexmap::IndexMap;
 pub(super) struct Plan {
     /// In the order of their first use.
     pub weights: Vec<Array>,
-    /// For each of the program's constants, its weight and the way from there.
+    /// For each of the program's constants, its weight and the steps that make the constant from it.
     pub constants: Vec<(usize, Vec<Stage>)>,
 }
 
@@ -20,8 +20,8 @@ pub(super) fn size(array: &Array) -> usize {
 }
 
 pub(super) fn plan(graph: &Graph) -> Result<Plan> {
-    let lines: Vec<_> = graph.constants.iter().map(|(_, constant)| descent(constant, &graph.copies)).collect();
-    let mut found: Vec<_> = lines.iter().map(|line| alone(line)).collect::<Result<_>>()?;
+    let lines: Vec<_> = graph.constants.iter().map(|(_, constant)| ancestry(constant, &graph.copies)).collect();
+    let mut found: Vec<_> = lines.iter().map(|line| unshared_weight(line)).collect::<Result<_>>()?;
     // Constants of one weight go by the first of them.
     let mut owners: Vec<_> = (0..lines.len()).collect();
     for group in overlapping(&lines) {
@@ -50,7 +50,7 @@ pub(super) fn plan(graph: &Graph) -> Result<Plan> {
 }
 
 /// The views that `constant` was copied from, the oldest first, and then itself.
-fn descent<'a>(constant: &'a Array, copies: &'a Copies) -> Vec<&'a Array> {
+fn ancestry<'a>(constant: &'a Array, copies: &'a Copies) -> Vec<&'a Array> {
     let mut line = vec![constant];
     while let Some(source) = copies.source(line[0])
         && constant.numel() >= Copies::LEAST
@@ -63,7 +63,7 @@ fn descent<'a>(constant: &'a Array, copies: &'a Copies) -> Vec<&'a Array> {
 }
 
 /// The smallest weight for a constant that shares none, and the stages from it.
-fn alone(line: &[&Array]) -> Result<(Array, Vec<Stage>)> {
+fn unshared_weight(line: &[&Array]) -> Result<(Array, Vec<Stage>)> {
     let unexpanded = |view: &Array| {
         let layout = view.layout();
         let repeats = |&axis: &usize| layout.strides()[axis] == 0 && view.numel() >= Copies::LEAST;

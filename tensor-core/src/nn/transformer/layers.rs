@@ -43,13 +43,13 @@ pub(super) struct Residual<T> {
 impl<T: Float> Residual<T> {
     /// The input of the block.
     #[track_caller]
-    fn enter(&self, x: &Tensor<T>) -> Tensor<T> {
+    fn block_input(&self, x: &Tensor<T>) -> Tensor<T> {
         if self.pre_norm { self.norm.forward(x) } else { x.clone() }
     }
 
     /// Adds the output of the block to `x`.
     #[track_caller]
-    fn leave(&self, x: &Tensor<T>, mut output: Tensor<T>) -> Tensor<T> {
+    fn add_residual(&self, x: &Tensor<T>, mut output: Tensor<T>) -> Tensor<T> {
         output = self.dropout.forward(&output);
         let sum = output + x;
         if self.pre_norm { sum } else { self.norm.forward(&sum) }
@@ -63,17 +63,17 @@ impl<T: Float> Residual<T> {
         masks: &Masks,
         cache: Option<&mut KvCache<T>>,
     ) -> Tensor<T> {
-        let input = self.enter(x);
+        let input = self.block_input(x);
         let output = match cache {
             Some(cache) => attention.forward_cached(&input, masks, cache),
             None => attention.forward(&input, &input, &input, masks),
         };
-        self.leave(x, output)
+        self.add_residual(x, output)
     }
 
     #[track_caller]
-    fn feed(&self, block: &FeedForward<T>, x: &Tensor<T>) -> Tensor<T> {
-        self.leave(x, block.forward(&self.enter(x)))
+    fn feed_forward(&self, block: &FeedForward<T>, x: &Tensor<T>) -> Tensor<T> {
+        self.add_residual(x, block.forward(&self.block_input(x)))
     }
 }
 
@@ -105,13 +105,13 @@ impl<T: Float> TransformerEncoderLayer<T> {
     /// Takes `[batch, length, width]` or `[length, width]`, and keeps the shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor<T>, masks: &Masks) -> Tensor<T> {
-        self.norm2.feed(&self.feedforward, &self.norm1.self_attend(&self.self_attn, x, masks, None))
+        self.norm2.feed_forward(&self.feedforward, &self.norm1.self_attend(&self.self_attn, x, masks, None))
     }
 
     /// [`forward`](Self::forward) for the positions that follow those in `cache`. They join it.
     #[track_caller]
     pub fn forward_cached(&self, x: &Tensor<T>, masks: &Masks, cache: &mut KvCache<T>) -> Tensor<T> {
-        self.norm2.feed(&self.feedforward, &self.norm1.self_attend(&self.self_attn, x, masks, Some(cache)))
+        self.norm2.feed_forward(&self.feedforward, &self.norm1.self_attend(&self.self_attn, x, masks, Some(cache)))
     }
 }
 
@@ -121,8 +121,8 @@ impl<T: Float> TransformerDecoderLayer<T> {
     pub fn forward(&self, target: &Tensor<T>, memory: &Tensor<T>, masks: &Masks) -> Tensor<T> {
         let [of_target, of_source] = masks.split();
         let x = self.norm1.self_attend(&self.self_attn, target, &of_target, None);
-        let read = self.multihead_attn.forward(&self.norm2.enter(&x), memory, memory, &of_source);
-        self.norm3.feed(&self.feedforward, &self.norm2.leave(&x, read))
+        let read = self.multihead_attn.forward(&self.norm2.block_input(&x), memory, memory, &of_source);
+        self.norm3.feed_forward(&self.feedforward, &self.norm2.add_residual(&x, read))
     }
 
     /// [`forward`](Self::forward) for the positions of the target that follow those in `cache`. They join it.
@@ -138,9 +138,9 @@ impl<T: Float> TransformerDecoderLayer<T> {
     ) -> Tensor<T> {
         let ([of_target, of_source], mut step) = (masks.split(), Sublayers { before: Some(cache.len()), cache });
         let x = self.norm1.self_attend(&self.self_attn, target, &of_target, Some(step.cache));
-        let read = self.multihead_attn.forward_remembered(&self.norm2.enter(&x), memory, &of_source, step.cache);
+        let read = self.multihead_attn.forward_remembered(&self.norm2.block_input(&x), memory, &of_source, step.cache);
         step.before = None;
-        self.norm3.feed(&self.feedforward, &self.norm2.leave(&x, read))
+        self.norm3.feed_forward(&self.feedforward, &self.norm2.add_residual(&x, read))
     }
 }
 

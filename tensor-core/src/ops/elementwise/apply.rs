@@ -120,7 +120,7 @@ pub(super) fn run(
 ) -> Result<()> {
     let name = kernel.info.name;
     if kernel.info.signature.has_rows() {
-        return run_rows(kernel, args, Guise::of(name), results);
+        return run_rows(kernel, args, OpLabel::of(name), results);
     }
     let (mut first, mut alike, mut traced, mut reads) = (None, true, false, None);
     for (i, arg) in args.iter().enumerate() {
@@ -173,7 +173,7 @@ pub(super) fn run(
 }
 
 /// How an op over rows is seen from outside, where a built-in op is more than its formula.
-pub struct Guise {
+pub struct OpLabel {
     pub name: &'static str,
     /// Where the rows' axis was before it was moved to the end. Results then lie in memory as the first input does.
     pub axis: Option<usize>,
@@ -181,17 +181,17 @@ pub struct Guise {
     pub primitive: Option<Primitive>,
 }
 
-impl Guise {
-    pub fn of(name: &'static str) -> Guise {
-        Guise { name, axis: None, primitive: None }
+impl OpLabel {
+    pub fn of(name: &'static str) -> OpLabel {
+        OpLabel { name, axis: None, primitive: None }
     }
 }
 
 /// Like [`apply_raw`], for an op over rows.
 #[track_caller]
-pub fn apply_rows(kernel: &'static Kernel, args: &mut [Argument], guise: Guise) -> Result<Raw> {
+pub fn apply_rows(kernel: &'static Kernel, args: &mut [Argument], op_label: OpLabel) -> Result<Raw> {
     let mut results = Results::new();
-    run_rows(kernel, args, guise, &mut results)?;
+    run_rows(kernel, args, op_label, &mut results)?;
     Ok(results.pop().expect("the kernel has a result"))
 }
 
@@ -203,7 +203,7 @@ pub fn apply_each(kernel: &'static Kernel, args: &mut [Argument]) -> Result<Resu
 }
 
 #[track_caller]
-fn run_rows(kernel: &'static Kernel, args: &mut [Argument], guise: Guise, results: &mut Results) -> Result<()> {
+fn run_rows(kernel: &'static Kernel, args: &mut [Argument], op_label: OpLabel, results: &mut Results) -> Result<()> {
     let routine = Routine::of_kernel(kernel, primitive_kernel);
     // An index on the CPU goes with any device.
     if let Some(device) = args.iter().filter_map(Argument::raw).map(Raw::device).find(|&device| device != Device::Cpu) {
@@ -219,16 +219,16 @@ fn run_rows(kernel: &'static Kernel, args: &mut [Argument], guise: Guise, result
             }
         }
     }
-    let shape = routine.shape(args.iter().map(Argument::shape)).map_err(|error| error.within(guise.name))?;
+    let shape = routine.shape(args.iter().map(Argument::shape)).map_err(|error| error.within(op_label.name))?;
     let in_place: SmallVec<[usize; 4]> =
         (0..args.len()).filter(|i| kernel.info.signature.written >> i & 1 == 1).collect();
-    let options = Options { reports: Some(guise.name), in_place: &in_place, ..Options::default() };
-    run_routine(guise, routine, shape, args, options, results)
+    let options = Options { reports: Some(op_label.name), in_place: &in_place, ..Options::default() };
+    run_routine(op_label, routine, shape, args, options, results)
 }
 
 #[track_caller]
 pub(super) fn run_routine(
-    Guise { name, axis, primitive }: Guise,
+    OpLabel { name, axis, primitive }: OpLabel,
     routine: &'static Routine,
     shape: Dims,
     args: &mut [Argument],

@@ -44,7 +44,7 @@ tensor_core_macros::define_builtin_ops! {
     #[primitive]
     #[grad(where T: Differentiable,
         x = if T::IS_COMPLEX && x != 0 { (grad - out * out * grad.conj()) / (x.abs().cast::<T>() * 2) } else { 0 })]
-    pub fn sign<T: Number>(x: T) -> T { x.signed_unit::<__M::Isa>() }
+    pub fn sign<T: Number>(x: T) -> T { x.signum_or_zero::<__M::Isa>() }
 
     /// `1 / x`.
     #[grad(x = -grad * (out * out).conj())]
@@ -83,22 +83,22 @@ tensor_core_macros::define_builtin_ops! {
     /// Rounds down. The gradient is 0.
     #[primitive]
     #[grad(x = 0)]
-    pub fn floor<T: Real>(x: T) -> T { x.whole::<__M::Isa>(Rounding::Down) }
+    pub fn floor<T: Real>(x: T) -> T { x.round_to_integer::<__M::Isa>(Rounding::Down) }
 
     /// Rounds up. The gradient is 0.
     #[primitive]
     #[grad(x = 0)]
-    pub fn ceil<T: Real>(x: T) -> T { x.whole::<__M::Isa>(Rounding::Up) }
+    pub fn ceil<T: Real>(x: T) -> T { x.round_to_integer::<__M::Isa>(Rounding::Up) }
 
     /// Rounds toward zero. The gradient is 0.
     #[primitive]
     #[grad(x = 0)]
-    pub fn trunc<T: Real>(x: T) -> T { x.whole::<__M::Isa>(Rounding::TowardZero) }
+    pub fn trunc<T: Real>(x: T) -> T { x.round_to_integer::<__M::Isa>(Rounding::TowardZero) }
 
     /// Rounds to the nearest whole number, and a tie to the even one. The gradient is 0.
     #[primitive]
     #[grad(x = 0)]
-    pub fn round<T: Real>(x: T) -> T { x.whole::<__M::Isa>(Rounding::NearestEven) }
+    pub fn round<T: Real>(x: T) -> T { x.round_to_integer::<__M::Isa>(Rounding::NearestEven) }
 
     /// `start + weight * (end - start)`, exact at weights 0 and 1.
     #[grad(start = grad * (1 - weight).conj(), end = grad * weight.conj(), weight = grad * (end - start).conj())]

@@ -1,6 +1,6 @@
 //! The backward pass of an op from a formula: its compiled loop, or the routine of its gradient.
 
-use super::apply::{Guise, Results, run_routine};
+use super::apply::{OpLabel, Results, run_routine};
 use super::primitive_kernel;
 use crate::backend::{Array, Device, Input, Kernel, Options, Routine};
 use crate::dtype::{Bits, Kind, Scalar};
@@ -17,7 +17,7 @@ const SUMMED_FROM: usize = 1 << 14;
 pub enum Of {
     /// An elementwise op.
     Kernel(&'static Kernel),
-    /// With its [axis](Guise::axis).
+    /// With its [axis](OpLabel::axis).
     Routine(&'static Routine, Option<usize>),
 }
 
@@ -25,7 +25,7 @@ impl Of {
     pub fn traced(self) -> Map {
         match self {
             Of::Kernel(kernel) => {
-                kernel.introduce();
+                kernel.register_traced();
                 kernel.traced()
             }
             Of::Routine(routine, _) => routine.map.clone(),
@@ -170,7 +170,7 @@ impl Derivative {
         let (mut parts, options) = (Results::new(), Options { axis, ..Options::default() });
         if back.is_recording() {
             run_routine(
-                Guise { axis, ..Guise::of("gradient") },
+                OpLabel { axis, ..OpLabel::of("gradient") },
                 gradient,
                 self.shape.clone(),
                 &mut self.arguments(gradient, back)?,

@@ -26,7 +26,7 @@ mod special;
 mod transcendental;
 
 pub use activation::*;
-pub(crate) use apply::{Guise, apply_rows};
+pub(crate) use apply::{OpLabel, apply_rows};
 pub use apply::{apply, apply_all, apply_each, apply_raw};
 pub use arithmetic::*;
 pub use compare::*;
@@ -68,8 +68,12 @@ static TABLES: &[&Registry] = &[
     &rotary::OPS,
 ];
 
+/// Built-in elementwise ops that have been renamed, each with its name now. Saved programs find their loops by name.
+pub const FORMER_NAMES: &[(&str, &str)] = &[("binade", "floor_power_of_two"), ("regrown", "rescaled_mean")];
+
 /// The kernel of the built-in op `name` for inputs of these dtypes.
 pub fn built_in(name: &str, inputs: &[DType]) -> Option<&'static Kernel> {
+    let name = FORMER_NAMES.iter().find(|(former, _)| *former == name).map_or(name, |(_, now)| now);
     let (_, table) = TABLES.iter().flat_map(|ops| **ops).find(|(known, _)| *known == name)?;
     taking(table(), inputs)
 }

@@ -1,6 +1,6 @@
 //! The short-time Fourier transform of real signals, and its inverse.
 
-use super::transforms::{Spectrum, from_real, to_real, usual};
+use super::transforms::{Spectrum, default_transform, from_real, to_real};
 use crate::backend::fft::{Form, Frames};
 use crate::backend::{Device, profile};
 use crate::dtype::Float;
@@ -129,7 +129,7 @@ impl Stft {
         if [&padded.raw, &window.raw].iter().all(|x| x.origin.is_none() && x.trace.is_none()) {
             // The frames overlap, so the signal is less to read and to download than they are.
             let frames = Some(Frames { hop: self.hop, window: &window.raw.array.host()? });
-            let spectra = usual(Form::FromReal, self.n_fft).of_frames(padded.raw.array.host()?, frames);
+            let spectra = default_transform(Form::FromReal, self.n_fft).of_frames(padded.raw.array.host()?, frames);
             let spectra = spectra.map_err(|error| error.within("stft"))?;
             profile::ran("stft", [&padded.raw.array, &spectra]);
             return Raw::from(spectra).to(device)?.transpose(-2, -1);

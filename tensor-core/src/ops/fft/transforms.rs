@@ -76,12 +76,12 @@ fn checked(op: &str, x: &Raw, axes: &[i128]) -> Result<Dims> {
 }
 
 /// The axis of the half spectrum.
-fn halved(op: &str, x: &Raw, axes: &[i128]) -> Result<usize> {
+fn half_spectrum_axis(op: &str, x: &Raw, axes: &[i128]) -> Result<usize> {
     let Some(&last) = checked(op, x, axes)?.last() else { bail!(Shape, "{op}: needs at least one axis") };
     Ok(last)
 }
 
-pub fn usual(form: Form, len: usize) -> Transform {
+pub fn default_transform(form: Form, len: usize) -> Transform {
     let scale = if matches!(form, Form::Inverse | Form::ToReal) { 1.0 / len as f64 } else { 1.0 };
     Transform { form, len, scale, paired: 1.0 }
 }
@@ -90,21 +90,21 @@ pub fn usual(form: Form, len: usize) -> Transform {
 fn complex(op: &'static str, x: &Raw, axes: &[i128], form: Form) -> Result<Raw> {
     let mut result = x.cast(if x.dtype().part() == DType::Float64 { DType::Complex128 } else { DType::Complex64 })?;
     for axis in checked(op, x, axes)?.into_iter().rev() {
-        result = along(op, &result, axis, usual(form, x.shape()[axis]))?;
+        result = along(op, &result, axis, default_transform(form, x.shape()[axis]))?;
     }
     Ok(result)
 }
 
 #[track_caller]
 pub fn from_real(op: &'static str, x: &Raw, axes: &[i128]) -> Result<Raw> {
-    let last = halved(op, x, axes)?;
-    let half = along(op, &x.widened()?, last, usual(Form::FromReal, x.shape()[last]))?;
+    let last = half_spectrum_axis(op, x, axes)?;
+    let half = along(op, &x.widened()?, last, default_transform(Form::FromReal, x.shape()[last]))?;
     complex(op, &half, &axes[..axes.len() - 1], Form::Forward)
 }
 
 #[track_caller]
 pub fn to_real(op: &'static str, x: &Raw, len: usize, axes: &[i128]) -> Result<Raw> {
-    let last = halved(op, x, axes)?;
+    let last = half_spectrum_axis(op, x, axes)?;
     if len == 0 {
         bail!(Shape, "{op}: the signal needs at least one sample");
     }
@@ -114,7 +114,7 @@ pub fn to_real(op: &'static str, x: &Raw, len: usize, axes: &[i128]) -> Result<R
     if pads[last].1 != 0 {
         half = half.pad(&pads, &Raw::zeros(Device::Cpu, half.kind(), &[])?).map_err(|error| error.within(op))?;
     }
-    along(op, &half, last, usual(Form::ToReal, len))?.cast(x.dtype().part())
+    along(op, &half, last, default_transform(Form::ToReal, len))?.cast(x.dtype().part())
 }
 
 #[track_caller]

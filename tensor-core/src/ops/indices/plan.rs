@@ -168,7 +168,7 @@ impl Plan {
                     Some(_) => {}
                     None => {
                         let along = x.arange_along(axis as i128)?.slice(self.op, &[cut])?.typed::<i64>() * &stride;
-                        sliced = sliced + if along.rank() == 0 { along } else { along.before(behind) };
+                        sliced = sliced + if along.rank() == 0 { along } else { along.with_trailing_axes(behind) };
                     }
                 }
                 stride *= x.extent(axis)?;
@@ -183,7 +183,7 @@ impl Plan {
         // All of the picked axes have size 1 in `sliced`, so any position there is 0.
         let zeros = positions.zeros_like();
         let sliced = self.take(&sliced.raw, &zeros)?.typed::<i64>();
-        Ok(sliced + (picked + zeros).before(behind - self.lookups.len() - self.place))
+        Ok(sliced + (picked + zeros).with_trailing_axes(behind - self.lookups.len() - self.place))
     }
 
     /// What row-major `positions` among the picked axes of the slice take of it, at `place`.

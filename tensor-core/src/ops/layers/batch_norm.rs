@@ -49,7 +49,7 @@ pub fn normalise(x: &Raw, others: [Option<&Raw>; 4], eps: f64) -> Result<Vec<Raw
 pub(super) fn affine<F: Float>(norm: Norm, inputs: &[Raw]) -> [Tensor<F>; 2] {
     let ([weight, bias], later) = (norm.affine(inputs), inputs[0].rank() - 2);
     [(weight, 1), (bias, 0)].map(|(given, neutral)| match given {
-        Some(given) => typed::<F>(given).before(later),
+        Some(given) => typed::<F>(given).with_trailing_axes(later),
         None => Tensor::number(F::cast_from_i32(neutral)),
     })
 }
@@ -74,7 +74,13 @@ pub(super) fn composed<F: Float>(norm: Norm, inputs: &[Raw]) -> Vec<Raw> {
 #[track_caller]
 fn of_statistics<F: Float>(x: &Tensor<F>, affine: [&Tensor<F>; 2], statistics: [&Tensor<F>; 2], eps: f64) -> Raw {
     let ([weight, bias], [mean, variance], later) = (affine, statistics, x.rank() - 2);
-    standardise::run(x, mean.before(later), (variance.before(later) + eps).rsqrt() * weight, bias).raw
+    standardise::run(
+        x,
+        mean.with_trailing_axes(later),
+        (variance.with_trailing_axes(later) + eps).rsqrt() * weight,
+        bias,
+    )
+    .raw
 }
 
 /// The weight and the bias broadcast to `x`.

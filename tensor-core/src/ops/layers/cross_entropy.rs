@@ -5,7 +5,7 @@ use crate::backend::{Device, profile};
 use crate::dtype::{DType, Float, Integer, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Axis, Dims, axis_index};
-use crate::ops::elementwise::{Guise, apply_rows};
+use crate::ops::elementwise::{OpLabel, apply_rows};
 use crate::tensor::Argument::{Borrowed, Number};
 use crate::tensor::{AnyTensor, Raw, Tensor};
 
@@ -182,8 +182,8 @@ impl CrossEntropyLoss {
         } else {
             (cross_entropy_weighted::kernels(), 5)
         };
-        let terms =
-            apply_rows(kernels.at(logits.dtype()), &mut args[..count], Guise { axis, ..Guise::of(OP) })?.typed::<F>();
+        let terms = apply_rows(kernels.at(logits.dtype()), &mut args[..count], OpLabel { axis, ..OpLabel::of(OP) })?
+            .typed::<F>();
         Ok(match total {
             Some(total) => (terms.sum(..) / total).raw,
             None if self.reduction == Reduction::Sum => terms.sum(..).raw,

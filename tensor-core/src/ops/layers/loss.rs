@@ -3,7 +3,7 @@
 use crate::dtype::{DType, Float};
 use crate::error::{OrPanic, Result, bail};
 use crate::ops::elementwise::apply_raw;
-use crate::ops::reduce::range::{SHRINK, stays};
+use crate::ops::reduce::range::{SHRINK, is_always};
 use crate::ops::working::WorkingFloat;
 use crate::tensor::{AnyTensor, Argument, Raw, Tensor};
 
@@ -112,7 +112,7 @@ impl MseLoss {
         let loss: Tensor<WorkingFloat<T>> = self.reduction.apply(squared_error::run(&x, &target).raw);
         if self.reduction != Reduction::Mean
             || T::DTYPE == DType::Float16
-            || stays(&loss.raw, f64::is_finite).or_panic()
+            || is_always(&loss.raw, f64::is_finite).or_panic()
         {
             return loss.cast();
         }

@@ -5,7 +5,7 @@ use crate::dtype::{DType, Float, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Layer, Primitive};
 use crate::layout::{Shape, sizes_of};
-use crate::ops::elementwise::{Guise, apply_rows};
+use crate::ops::elementwise::{OpLabel, apply_rows};
 use crate::tensor::{Argument, Raw, Tensor};
 use std::marker::PhantomData;
 
@@ -151,6 +151,6 @@ fn normalise(op: &'static str, x: &Raw, shape: &[usize], affine: &[Option<&Raw>]
     args.push(Argument::Number(Scalar::Float(eps)));
     let kernels = if op == LAYER { layer_norm::kernels() } else { rms_norm::kernels() };
     let primitive = is_native.then_some(Primitive::Layer(Layer::LayerNorm { axes: 1, eps }));
-    let result = apply_rows(kernels.at(rows.dtype()), &mut args, Guise { primitive, ..Guise::of(op) })?;
+    let result = apply_rows(kernels.at(rows.dtype()), &mut args, OpLabel { primitive, ..OpLabel::of(op) })?;
     if shape.len() == 1 { Ok(result) } else { result.reshape_as(x) }
 }

@@ -116,7 +116,7 @@ impl Span {
 #[track_caller]
 pub(super) fn composed<F: Float>(op: &'static str, axis: usize, inputs: &[Raw]) -> Result<Raw> {
     let taps = inputs[0].take(op, axis as i128, &inputs[1])?.typed::<F>();
-    let weights = typed::<F>(&inputs[2]).before(inputs[0].rank() - axis - 1);
+    let weights = typed::<F>(&inputs[2]).with_trailing_axes(inputs[0].rank() - axis - 1);
     Ok((weights.ne(0).if_else(taps, 0) * weights).sum(axis + 1).raw)
 }
 

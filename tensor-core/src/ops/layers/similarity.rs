@@ -3,7 +3,7 @@
 use crate::dtype::{Float, ToScalar};
 use crate::error::OrPanic;
 use crate::layout::{Axis, Keep, axis_index};
-use crate::ops::reduce::range::{scale_along, stays};
+use crate::ops::reduce::range::{is_always, scale_along};
 use crate::ops::scatter_reduce::with_gradient_of;
 use crate::ops::working::WorkingFloat;
 use crate::tensor::{Raw, Tensor};
@@ -16,7 +16,7 @@ tensor_core_macros::define_ops! {
 #[track_caller]
 fn measured<F: Float>(x: Tensor<F>, p: f64, axis: usize, eps: f64) -> [Tensor<F>; 3] {
     let plain = if x.raw.is_known() { Some(x.norm_p(p, Keep(axis))) } else { None };
-    match plain.filter(|length| stays(&length.raw, |length| (1e-30..1e30).contains(&length.max(eps))).or_panic()) {
+    match plain.filter(|length| is_always(&length.raw, |length| (1e-30..1e30).contains(&length.max(eps))).or_panic()) {
         Some(length) => [x, length.clone(), length.clamp_min(eps)],
         None => {
             // The count of elements that are not 0 does not grow with them.

@@ -50,6 +50,6 @@ pub fn conjugate(x: Raw) -> Result<Raw> {
 }
 
 /// The values alone, for ops that neither autograd nor a trace should see.
-pub fn bare(x: &Raw) -> Raw {
+pub fn untracked_values(x: &Raw) -> Raw {
     x.array.clone().into()
 }

@@ -1,6 +1,6 @@
 //! The primitive reductions and their gradients.
 
-use super::compose::{bare, conjugate, op};
+use super::compose::{conjugate, op, untracked_values};
 use super::{Along, range, scan, spread};
 use crate::backend::{Array, Device, Fold, fold, positions, profile};
 use crate::dtype::{DType, Kind, Scalar};
@@ -118,7 +118,7 @@ fn gradient(reducer: Reducer, back: &Backward, along: &Along, shape: &[usize], d
             return spread::gradient(reducer, &x.widened()?, result, wide, along)?.cast(x.dtype());
         }
         _ => {
-            let chosen = op!(eq, bare(x), bare(&result))?.cast(wide.dtype())?;
+            let chosen = op!(eq, untracked_values(x), untracked_values(&result))?.cast(wide.dtype())?;
             let share = op!(div, wide, reduce(Reducer::Sum, &chosen, along)?)?;
             op!(mul, chosen, share)
         }
@@ -148,5 +148,5 @@ pub fn may_have_zero(x: &Raw) -> Result<bool> {
 
 pub fn is_all_true(x: &Raw) -> Result<bool> {
     let everywhere = Along::new("all", &(..), x)?;
-    Ok(reduce(Reducer::All, &bare(x).cast(DType::Bool)?, &everywhere)?.array.host()?.data::<bool>()[0])
+    Ok(reduce(Reducer::All, &untracked_values(x).cast(DType::Bool)?, &everywhere)?.array.host()?.data::<bool>()[0])
 }

@@ -100,13 +100,13 @@ impl<T: Element> Tensor<T> {
     /// Whether no element over `axes` is zero or false.
     #[track_caller]
     pub fn all(&self, axes: impl Axes) -> Tensor<bool> {
-        self.truths().reduced(Reducer::All, axes)
+        self.to_bool().reduced(Reducer::All, axes)
     }
 
     /// Whether some element over `axes` is not zero or false.
     #[track_caller]
     pub fn any(&self, axes: impl Axes) -> Tensor<bool> {
-        self.truths().reduced(Reducer::Any, axes)
+        self.to_bool().reduced(Reducer::Any, axes)
     }
 
     /// `log(sum(exp(x)))` over `axes`, without overflow. Over no elements it is negative infinity.
@@ -121,8 +121,8 @@ impl<T: Element> Tensor<T> {
 
     #[inline]
     #[track_caller]
-    fn truths(&self) -> Tensor<bool> {
-        truths(&self.raw).or_panic().typed()
+    fn to_bool(&self) -> Tensor<bool> {
+        to_bool(&self.raw).or_panic().typed()
     }
 
     #[inline]
@@ -135,7 +135,7 @@ impl<T: Element> Tensor<T> {
 
 /// A cast to bool, in which what is broadcast stays so.
 #[track_caller]
-fn truths(x: &Raw) -> Result<Raw> {
+fn to_bool(x: &Raw) -> Result<Raw> {
     if x.trace.is_some() || x.array.layout().is_contiguous() {
         return x.cast(DType::Bool);
     }

@@ -32,7 +32,7 @@ impl Reduction {
                 fold::reduce(reducer, x, &Along { keep, ..Along::new(reducer.name(), &axes, x)? })
             }
             Reduction::Softmax { axis, log } if dtype.is_float() && !dtype.is_float8() => {
-                softmax::shares(x, axis as i128, log)
+                softmax::softmax_along(x, axis as i128, log)
             }
             Reduction::Cumsum { axis, reverse } => scan::cumsum(x, axis as i128, reverse),
             Reduction::Cumprod { axis, reverse } => scan::cumprod(x, axis as i128, reverse),

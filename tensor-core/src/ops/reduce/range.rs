@@ -1,7 +1,7 @@
 //! Keeps sums and squares within the range of their dtype.
 //!
-//! The CPU first takes the plain way, and looks at the result. A device would have to be waited for, so it uses f64 or
-//! else always takes the careful way.
+//! The CPU computes the plain formula first, and scales its values only if the result overflows. A GPU would have to be
+//! waited for, so it uses f64 or else always scales.
 
 use super::Along;
 use super::compose::{Term, op};
@@ -20,13 +20,13 @@ tensor_core_macros::define_builtin_ops! {
     // Of the bits of `size * (half_range + 1)`, the subtraction leaves the first (Rump, Ogita and Oishi). It has no
     // factor next to 1, which ONNX Runtime's optimiser would drop in f64.
     #[grad(size = 0, least = 0, most = 0, half_range = 0)]
-    fn binade<T: Float>(size: T, least: T, most: T, half_range: T) -> T {
+    fn floor_power_of_two<T: Float>(size: T, least: T, most: T, half_range: T) -> T {
         let raised = size.clamp(least, most) * (half_range + 1);
         if size == 0 { 1 } else { raised - (raised - 0.5 / half_range * raised) }
     }
 
     #[grad(mean = 0, shrunk = 0, factor = 0, most = 0)]
-    fn regrown<T: Float>(mean: T, shrunk: T, factor: T, most: T) -> T {
+    fn rescaled_mean<T: Float>(mean: T, shrunk: T, factor: T, most: T) -> T {
         if mean.is_finite() { mean } else if shrunk.is_finite() { (shrunk * factor).clamp(-most, most) } else { shrunk }
     }
 }
@@ -39,12 +39,12 @@ pub fn scale_for(size: Raw, least: f64) -> Result<Raw> {
         DType::Float64 => (f64::MIN_POSITIVE, 2f64.powi(960), f64::MANTISSA_DIGITS),
         _ => (f32::MIN_POSITIVE.into(), 2f64.powi(100), f32::MANTISSA_DIGITS),
     };
-    let (kernel, half_range) = (binade::kernels().at(size.dtype()), (1u64 << (digits - 1)) as f64);
+    let (kernel, half_range) = (floor_power_of_two::kernels().at(size.dtype()), (1u64 << (digits - 1)) as f64);
     apply_raw(kernel, &mut [size.term(), least.max(smallest).term(), most.term(), half_range.term()])
 }
 
 /// Whether every value of `x` is known to pass `test`, now and in any run of its trace.
-pub fn stays(x: &Raw, test: impl Fn(f64) -> bool) -> Result<bool> {
+pub fn is_always(x: &Raw, test: impl Fn(f64) -> bool) -> Result<bool> {
     Ok(x.trace.is_none() && known(&x.array, test)?)
 }
 
@@ -70,7 +70,7 @@ pub(super) fn mean(x: &Array, along: &Along) -> Result<Array> {
     let (part, factor) = (Kind::of(mean.dtype().part()), along.count(x.shape()).next_power_of_two() as f64 * 2.0);
     // Each part of a complex number stands alone, along a last axis.
     let apart = |x: &Array, like: &[usize]| match x.dtype().is_complex() {
-        true => x.regrouped(part, &[x.shape(), &[2]].concat())?.broadcast_to(&[like, &[2]].concat()),
+        true => x.view_parts_as(part, &[x.shape(), &[2]].concat())?.broadcast_to(&[like, &[2]].concat()),
         false => x.broadcast_to(like),
     };
     let once = x.unrepeated()?;
@@ -79,5 +79,5 @@ pub(super) fn mean(x: &Array, along: &Along) -> Result<Array> {
     let shrunk = op!(div, Raw::from(folded(Fold::Sum, &shrunk, along, 0)?), count)?;
     let most = if part.dtype == DType::Float64 { f64::MAX } else { f32::MAX.into() };
     let mut terms = [Raw::from(apart(&mean, mean.shape())?).term(), shrunk.term(), factor.term(), most.term()];
-    apply_raw(regrown::kernels().at(part.dtype), &mut terms)?.array.regrouped(mean.kind(), mean.shape())
+    apply_raw(rescaled_mean::kernels().at(part.dtype), &mut terms)?.array.view_parts_as(mean.kind(), mean.shape())
 }

@@ -13,11 +13,11 @@ const FREE_DOUBLINGS: u32 = 32;
 
 tensor_core_macros::define_ops! {
     /// `e^(x - peak)`, and 1 where both are the same infinity.
-    fn share<T: Float>(x: T, peak: T) -> T {
+    fn exp_shifted<T: Float>(x: T, peak: T) -> T {
         if x == peak && peak.is_inf() { 1 } else { (x - peak).exp() }
     }
 
-    fn unshared<T: Float>(sum: T, peak: T) -> T { sum.log() + peak }
+    fn log_unshifted<T: Float>(sum: T, peak: T) -> T { sum.log() + peak }
 }
 
 impl<T: Element> Tensor<T> {
@@ -27,7 +27,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Ordered,
     {
-        self.leaders("cummax", axis.written(), true).or_panic()
+        self.cummax_or_cummin("cummax", axis.written(), true).or_panic()
     }
 
     /// Like [`cummax`](Self::cummax), for the least element. A NaN counts as the least.
@@ -36,11 +36,11 @@ impl<T: Element> Tensor<T> {
     where
         T: Ordered,
     {
-        self.leaders("cummin", axis.written(), false).or_panic()
+        self.cummax_or_cummin("cummin", axis.written(), false).or_panic()
     }
 
     #[track_caller]
-    fn leaders(&self, op: &'static str, axis: i128, greatest: bool) -> Result<(Tensor<T>, Tensor<i64>)>
+    fn cummax_or_cummin(&self, op: &'static str, axis: i128, greatest: bool) -> Result<(Tensor<T>, Tensor<i64>)>
     where
         T: Ordered,
     {
@@ -48,7 +48,7 @@ impl<T: Element> Tensor<T> {
         let found = if x.trace.is_some() {
             None
         } else {
-            search::leaders(&x.array, at, greatest).map_err(|error| error.within(op))?
+            search::cummax_or_cummin(&x.array, at, greatest).map_err(|error| error.within(op))?
         };
         let positions = match found.map(|both| both.map(Raw::from)) {
             Some([values, positions]) if x.origin.is_none() => return Ok((values.typed(), positions.typed())),
@@ -56,13 +56,14 @@ impl<T: Element> Tensor<T> {
             None => {
                 let rows = x.detached().typed::<T>().transpose(at, -1);
                 let mut positions = rows.arange_along(-1).expand_as(&rows);
-                // After each step, a position is that of the leader among twice as many.
+                // After each step, a position is that of the extreme among twice as many.
                 for reach in doublings(x, at) {
                     let (later, earlier) =
                         (positions.slice((Ellipsis, reach..)), positions.slice((Ellipsis, ..-reach)));
                     let (new, old) = (rows.gather(-1, &later), rows.gather(-1, &earlier));
-                    let leads = new.is_nan() | if greatest { new.ge(old) } else { new.le(old) };
-                    positions = Tensor::cat(&[positions.slice((Ellipsis, ..reach)), leads.if_else(later, earlier)], -1);
+                    let is_later = new.is_nan() | if greatest { new.ge(old) } else { new.le(old) };
+                    positions =
+                        Tensor::cat(&[positions.slice((Ellipsis, ..reach)), is_later.if_else(later, earlier)], -1);
                 }
                 positions.transpose(at, -1)
             }
@@ -88,13 +89,15 @@ impl<T: Element> Tensor<T> {
 #[track_caller]
 fn rescaled_sums<F: Float>(x: &Tensor<F>, axis: usize) -> Result<Tensor<F>> {
     const OP: &str = "logcumsumexp";
-    let peaks = x.detach().leaders(OP, axis as i128, true)?.0;
-    let links = share(
+    let peaks = x.detach().cummax_or_cummin(OP, axis as i128, true)?.0;
+    let links = exp_shifted(
         &shifted(&peaks.raw, axis, false, 0).map_err(|error| error.within(OP))?.typed::<F>().minimum(&peaks),
         &peaks,
     );
-    Ok(unshared(
-        &recurrence(&links.raw, &share(x, &peaks).raw, axis, false).map_err(|error| error.within(OP))?.typed::<F>(),
+    Ok(log_unshifted(
+        &recurrence(&links.raw, &exp_shifted(x, &peaks).raw, axis, false)
+            .map_err(|error| error.within(OP))?
+            .typed::<F>(),
         peaks,
     ))
 }

@@ -18,7 +18,7 @@ const DIFFERENCES: usize = 1 << 16;
 
 tensor_core_macros::define_ops! {
     /// The distance of two points from their product and their squared lengths.
-    fn from_products<T: Float>(product: T, first: T, second: T) -> T {
+    fn euclidean_distance<T: Float>(product: T, first: T, second: T) -> T {
         let square = first + second - 2 * product;
         if square <= 0 { 0 } else { square.sqrt() }
     }
@@ -73,9 +73,9 @@ impl<T: Element> Tensor<T> {
         let near = &near - near.detach().mean(Keep(1));
         // The second mean is what rounding took from the first.
         let second = near.mean(Keep(1));
-        let centred = near - second;
+        let centered = near - second;
         let divisor = &shrink * shrink.t() * freedom.cast::<Working<T>>();
-        (centred.matmul(centred.conj().t()) / divisor).cast().squeeze(0).squeeze(-1)
+        (centered.matmul(centered.conj().t()) / divisor).cast().squeeze(0).squeeze(-1)
     }
 
     /// The distance in the `p`-norm from each point of `[.., m, d]` to each of `[.., n, d]`, as `[.., m, n]`. The
@@ -99,7 +99,7 @@ impl<T: Element> Tensor<T> {
         if p == 2.0 && points > FEW_POINTS {
             let (a, b) = (self.cast::<WorkingFloat<T>>(), other.cast::<WorkingFloat<T>>());
             let (products, others) = (a.matmul(b.transpose(-2, -1)), b.square().sum(-1).unsqueeze(-2));
-            return from_products(&products, a.square().sum(Keep(-1)), others).cast();
+            return euclidean_distance(&products, a.square().sum(Keep(-1)), others).cast();
         }
         Layer::Distances { p }.apply_one("cdist", &[&self.raw, &other.raw]).or_panic().typed()
     }

@@ -5,7 +5,7 @@ use crate::dtype::{Differentiable, Element, Float};
 use crate::error::{OrPanic, Result};
 use crate::ir::{Primitive, Reducer, Reduction};
 use crate::layout::{Axis, Dims, axis_index};
-use crate::ops::elementwise::{Guise, apply_rows};
+use crate::ops::elementwise::{OpLabel, apply_rows};
 use crate::tensor::{Argument, Raw, Tensor};
 
 tensor_core_macros::define_builtin_ops! {
@@ -41,7 +41,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Float,
     {
-        shares(&self.raw, axis.written(), false).or_panic().typed()
+        softmax_along(&self.raw, axis.written(), false).or_panic().typed()
     }
 
     /// The logarithm of [`softmax`](Self::softmax), which stays finite where that rounds to 0.
@@ -50,7 +50,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Float,
     {
-        shares(&self.raw, axis.written(), true).or_panic().typed()
+        softmax_along(&self.raw, axis.written(), true).or_panic().typed()
     }
 }
 
@@ -68,12 +68,12 @@ impl Raw {
 }
 
 #[track_caller]
-pub fn shares(x: &Raw, axis: i128, log: bool) -> Result<Raw> {
+pub fn softmax_along(x: &Raw, axis: i128, log: bool) -> Result<Raw> {
     let kernel = if log { log_softmax::kernels() } else { softmax::kernels() }.at(x.dtype());
     let name = kernel.info.name;
     let ((rows, axis), last) = (x.axes_last(name, &[axis_index(name, axis, x.shape())?]), x.rank() - 1);
     let primitive = Some(Primitive::Reduction(Reduction::Softmax { axis: last, log }));
-    let result = apply_rows(kernel, &mut [Argument::Borrowed(&rows)], Guise { name, axis, primitive })?;
+    let result = apply_rows(kernel, &mut [Argument::Borrowed(&rows)], OpLabel { name, axis, primitive })?;
     let Some(axis) = axis else { return Ok(result) };
     let result = result.permuted(name, &Dims::from_iter((0..axis).chain([last]).chain(axis..last)));
     if result.array.layout().is_contiguous() { Ok(result) } else { result.contiguous() }
@@ -90,8 +90,8 @@ pub(super) fn log_sum_exp(x: &Raw, along: &Along) -> Result<Raw> {
     };
     let traced =
         || Primitive::Reduction(Reduction::Reduce { reducer: Reducer::LogSumExp, axes: vec![last], keep: false });
-    let guise = Guise { name, axis, primitive: x.trace.is_some().then(traced) };
-    let mut result = apply_rows(logsumexp::kernels().at(x.dtype()), &mut [Argument::Borrowed(&rows)], guise)?;
+    let op_label = OpLabel { name, axis, primitive: x.trace.is_some().then(traced) };
+    let mut result = apply_rows(logsumexp::kernels().at(x.dtype()), &mut [Argument::Borrowed(&rows)], op_label)?;
     for &axis in along.axes.iter().filter(|_| along.keep) {
         result = result.unsqueeze(axis as i128)?;
     }

@@ -1,7 +1,7 @@
 //! Variances and norms: primitives whose values and gradients are right wherever the exact ones fit the dtype.
 
 use super::Along;
-use super::compose::{bare, masked, op};
+use super::compose::{masked, op, untracked_values};
 use super::fold::reduce;
 use super::range::{self, scale_for};
 use crate::backend::{Array, Device, known, squared_deviations};
@@ -71,7 +71,7 @@ fn fused_squares(reducer: Reducer, parts: &[Raw], along: &Along) -> Result<Optio
 
 /// What to divide `x` by, so that no power overflows or underflows where it counts. It is real, and keeps the axes.
 fn scale(reducer: Reducer, x: &Raw, along: &Along) -> Result<Raw> {
-    let magnitude = op!(abs, bare(x))?;
+    let magnitude = op!(abs, untracked_values(x))?;
     match reducer {
         Norm(p) if p != 2.0 && x.array.numel() > 0 => {
             let extreme = reduce(if p > 0.0 { Max } else { Min }, &magnitude, &along.kept())?;
@@ -88,7 +88,7 @@ fn centered(reducer: Reducer, x: Raw, along: &Along) -> Result<Raw> {
         return Ok(x);
     }
     // The second mean is what rounding took from the first. It makes the deviations of equal values exactly 0.
-    let mean = reduce(Mean, &bare(&x), &along.kept())?;
+    let mean = reduce(Mean, &untracked_values(&x), &along.kept())?;
     let near = op!(sub, x, mean)?;
     let rest = reduce(Mean, &near, &along.kept())?;
     op!(sub, near, rest)
@@ -119,11 +119,11 @@ pub fn gradient(reducer: Reducer, x: &Raw, mut result: Raw, grad: Raw, along: &A
     if scaled_by.is_some() {
         result = reduce(reducer, &y, along)?;
     }
-    let is_zero = op!(eq, bare(&result), 0.0)?;
+    let is_zero = op!(eq, untracked_values(&result), 0.0)?;
     let (result, grad) = (masked(result, &is_zero, 1.0)?, masked(grad, &is_zero, 0.0)?);
     match reducer {
         Norm(p) if p != 2.0 => {
-            let is_zero = op!(bitwise_or, op!(eq, bare(&y), 0.0)?, is_zero)?;
+            let is_zero = op!(bitwise_or, op!(eq, untracked_values(&y), 0.0)?, is_zero)?;
             let ratio = masked(op!(div, op!(abs, &y)?, result)?, &is_zero, 1.0)?;
             op!(mul, spread(op!(mul, op!(pow, ratio, p - 1.0)?, grad)?)?, op!(sign, y)?)
         }

@@ -23,7 +23,7 @@ pub fn record(name: &'static str, primitive: Option<Primitive>, inputs: &[&Raw],
     let free: Vec<_> = (0..results.len()).map(|result| op.free_axes(&types, result)).collect();
     let mut outputs = Vec::new();
     for (result, free) in results.iter_mut().zip(free) {
-        // What a mask selects where the example does not get to means nothing, and `max` refuses an empty axis.
+        // In a branch that the example skips, a mask may select nothing, and then `max` would refuse the empty axis.
         if op.selects_by_value() && recording.skipped().is_some() && result.shape().first() == Some(&0) {
             let shape = [&[1], &result.shape()[1..]].concat();
             result.array =

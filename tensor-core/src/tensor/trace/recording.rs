@@ -37,7 +37,7 @@ impl Default for Home {
     }
 }
 
-/// A clone is at home where it is made.
+/// A clone belongs to the trace and the scope in which it is made.
 impl Clone for Home {
     fn clone(&self) -> Home {
         Home::default()
@@ -86,7 +86,7 @@ pub struct Recording {
     /// The examples of the values that open loops use, to run those loops on.
     pub examples: HashMap<Id, Array>,
     pub open_loops: usize,
-    /// Stands for the caller of the ops that control flow itself is made of.
+    /// The user's line, for the ops that a branch or a loop itself records.
     pub place: Option<Place>,
     pub failure: Option<Error>,
 }

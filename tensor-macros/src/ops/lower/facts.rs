@@ -92,7 +92,7 @@ impl Lowering<'_> {
         self.formula.checks.extend(quote_spanned!(span=> ::core::assert!(#holds, #message);));
     }
 
-    /// Reports `message` unless `value` is a row, or is none. Returns whether it may be as `wanted`.
+    /// Reports `message` unless whether `value` is a row is as `wanted`. Returns false if it surely is not.
     pub fn expect_row(&mut self, value: Variable, wanted: bool, message: &str) -> bool {
         match self.facts[value.id].row {
             row @ Row::Checked(_) => self.check(quote!(#row == #wanted), value.span, message),

@@ -66,7 +66,7 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Column]) -> Flags {
     };
     for (k, port) in ports.iter().enumerate() {
         if port.route == Route::Load && !port.dense && plan.columns() < LONG_ROW {
-            plan.linger_on(k, threads::num_threads());
+            plan.group_tiles_sharing(k, threads::num_threads());
         }
     }
     let flags = AtomicU32::new(0);
@@ -131,12 +131,12 @@ struct Worker<'a> {
     ports: &'a [Port],
     by_row: bool,
     largest: usize,
-    blocks: SmallVec<[Block; 12]>,
+    blocks: SmallVec<[TileBuffer; 12]>,
     pointers: SmallVec<[*mut u8; 16]>,
     flags: Flags,
 }
 
-struct Block {
+struct TileBuffer {
     start: *mut u8,
     /// The start, rows and columns of the tile that it holds, so that a broadcast input is loaded once.
     holds: (usize, usize, usize),
@@ -148,7 +148,7 @@ impl<'a> Worker<'a> {
         let block = |port: &Port| {
             let start = scratch.wrapping_add(used);
             used += if port.has_block() { (largest * port.block_size()).next_multiple_of(LINE) + LINE } else { 0 };
-            Block { start, holds: (0, 0, 0) }
+            TileBuffer { start, holds: (0, 0, 0) }
         };
         let (blocks, pointers) = (ports.iter().map(block).collect(), smallvec![scratch; ports.len()]);
         assert!(used <= SCRATCH_BYTES);

@@ -6,7 +6,7 @@
 //! A hidden key has a weight of zero, which does not stop a NaN or an infinity in a matrix product. So where a result
 //! is not finite, it is computed again carefully, without the hidden pairs.
 
-use super::{Fresh, Lane, rows, vectorized};
+use super::{Lane, UninitArray, rows, vectorized};
 use crate::backend::cpu::matmul::{Matrix, Product};
 use crate::backend::cpu::threads;
 use crate::backend::{Array, filled, with_room};
@@ -74,7 +74,7 @@ fn row<'a, F>(matrix: &Matrix<'a, F>, index: usize, len: usize) -> &'a [F] {
 
 /// A result with a matrix per head.
 struct Heads<F> {
-    fresh: Fresh<F>,
+    fresh: UninitArray<F>,
     layout: Layout,
 }
 
@@ -89,7 +89,7 @@ impl<F: Lane> Heads<F> {
             shape.swap(rank - 3, rank - 2);
             order.swap(rank - 3, rank - 2);
         }
-        Ok(Heads { fresh: Fresh::new(&shape)?, layout: Layout::contiguous(&shape)?.permute(&order) })
+        Ok(Heads { fresh: UninitArray::new(&shape)?, layout: Layout::contiguous(&shape)?.permute(&order) })
     }
 
     /// # Safety
@@ -114,7 +114,7 @@ impl<F: Lane> Heads<F> {
 
 /// Some queries of one head, and how many keys any of them sees.
 #[derive(Clone, Copy)]
-struct Block {
+struct QueryBlock {
     head: usize,
     first: usize,
     rows: usize,
@@ -122,14 +122,14 @@ struct Block {
 }
 
 impl Attention<'_> {
-    fn block(&self, head: usize, first: usize) -> Block {
+    fn block(&self, head: usize, first: usize) -> QueryBlock {
         let (rows, keys) = (BLOCK.min(matrix_size(self.query)[0] - first), matrix_size(self.key)[0]);
-        Block { head, first, rows, keys: self.causal.map_or(keys, |past| keys.min(past + first + rows)) }
+        QueryBlock { head, first, rows, keys: self.causal.map_or(keys, |past| keys.min(past + first + rows)) }
     }
 
     /// The softmax of a block's scores, in the start of `room`.
-    fn weights<'r, F: Lane>(&self, block: Block, room: &'r mut [F]) -> Result<&'r mut [F]> {
-        let Block { head, first, rows, keys } = block;
+    fn weights<'r, F: Lane>(&self, block: QueryBlock, room: &'r mut [F]) -> Result<&'r mut [F]> {
+        let QueryBlock { head, first, rows, keys } = block;
         let (query, key) = (matrix(self.query, head, first), matrix(self.key, head, 0));
         let weights = &mut room[..rows * keys];
         Product::new([rows, matrix_size(self.query)[1], keys], query, key.transposed()).write(weights)?;
@@ -138,19 +138,19 @@ impl Attention<'_> {
         Ok(weights)
     }
 
-    fn drop_out<F: Lane>(&self, block: Block, weights: &mut [F]) {
+    fn drop_out<F: Lane>(&self, block: QueryBlock, weights: &mut [F]) {
         if let Some(keep) = self.keep {
             multiply(weights, block.keys, matrix(keep, block.head, block.first));
         }
     }
 
     /// Whether these results may have met a hidden pair that is not finite.
-    fn doubts<F: Lane>(&self, results: &[F]) -> bool {
+    fn may_have_hidden_nan<F: Lane>(&self, results: &[F]) -> bool {
         (self.causal.is_some() || self.bias.is_some()) && !rows::is_finite(results)
     }
 
     /// Tells whether query `i` of a block sees key `j`.
-    fn sight<F: Lane>(&self, block: Block) -> impl Fn(usize, usize) -> bool {
+    fn visibility<F: Lane>(&self, block: QueryBlock) -> impl Fn(usize, usize) -> bool {
         let bias = self.bias.map(|bias| matrix::<F>(bias, block.head, block.first));
         move |i, j| {
             self.causal.is_none_or(|past| j <= past + block.first + i)
@@ -159,8 +159,8 @@ impl Attention<'_> {
     }
 
     /// Sets the hidden pairs of a block to zero.
-    fn clear_hidden<F: Lane>(&self, block: Block, pairs: &mut [F]) {
-        let sees = self.sight::<F>(block);
+    fn clear_hidden<F: Lane>(&self, block: QueryBlock, pairs: &mut [F]) {
+        let sees = self.visibility::<F>(block);
         for (i, row) in pairs.chunks_exact_mut(block.keys).enumerate() {
             row.iter_mut().enumerate().filter(|(j, _)| !sees(i, *j)).for_each(|(_, pair)| *pair = F::ZERO);
         }
@@ -168,9 +168,9 @@ impl Attention<'_> {
 
     /// Multiplies the pairs of a block by a row for each key, into a row of `out` for each query. `To::Keys` goes the
     /// other way, and adds. If `careful`, the rows that are not finite go only where they are seen.
-    fn mix<F: Lane>(
+    fn weighted_sum<F: Lane>(
         &self,
-        block: Block,
+        block: QueryBlock,
         pairs: &[F],
         by: Matrix<F>,
         to: To,
@@ -193,13 +193,13 @@ impl Attention<'_> {
         let (mut clean, mut spoilt) = (filled(F::ZERO, terms * width)?, with_room(terms)?);
         for (term, row) in clean.chunks_exact_mut(width).enumerate() {
             row.iter_mut().enumerate().for_each(|(c, to)| *to = at(term, c));
-            if self.doubts(row) {
+            if self.may_have_hidden_nan(row) {
                 row.fill(F::ZERO);
                 spoilt.push(term);
             }
         }
         multiply(Matrix::rows(&clean, width), out)?;
-        let sees = self.sight::<F>(block);
+        let sees = self.visibility::<F>(block);
         for (result, out) in out.chunks_exact_mut(width).enumerate() {
             for &term in &spoilt {
                 let (i, j) = if to == To::Keys { (term, result) } else { (result, term) };
@@ -232,9 +232,9 @@ fn forward<F: Lane>(job: &Attention) -> Result<Array> {
             let (weights, mixed) = (job.weights(block, &mut room)?, &mut mixed[..block.rows * width]);
             job.drop_out(block, weights);
             let value = matrix(job.value, block.head, 0);
-            job.mix(block, weights, value, To::Queries, mixed, false)?;
-            if job.doubts(mixed) {
-                job.mix(block, weights, value, To::Queries, mixed, true)?;
+            job.weighted_sum(block, weights, value, To::Queries, mixed, false)?;
+            if job.may_have_hidden_nan(mixed) {
+                job.weighted_sum(block, weights, value, To::Queries, mixed, true)?;
             }
             // SAFETY: each task has its own block.
             unsafe { out.write(block.head, block.first, mixed) };
@@ -253,13 +253,13 @@ fn backward<F: Lane>(job: &Attention, grad: &Array) -> Result<[Array; 3]> {
         let [room, dscores, dquery, dkey, dvalue] =
             [most * keys, most * keys, most * depth, keys * depth, keys * width].map(|len| filled(F::ZERO, len));
         let [mut room, mut dscores, mut dquery, mut dkey, mut dvalue] = [room?, dscores?, dquery?, dkey?, dvalue?];
-        // Tells whether the results are in doubt.
+        // Returns whether a hidden NaN may have reached the results.
         let mut differentiate = |head: usize, careful: bool| -> Result<bool> {
             dkey.fill(F::ZERO);
             dvalue.fill(F::ZERO);
             let (key, value, mut doubted) = (matrix(job.key, head, 0), matrix(job.value, head, 0), false);
             for first in (0..queries).step_by(BLOCK) {
-                let block @ Block { rows, keys, .. } = job.block(head, first);
+                let block @ QueryBlock { rows, keys, .. } = job.block(head, first);
                 let (query, grad) = (matrix(job.query, head, first), matrix(grad, head, first));
                 let (weights, dscores) = (job.weights(block, &mut room)?, &mut dscores[..rows * keys]);
                 Product::new([rows, width, keys], grad, value.transposed()).write(dscores)?;
@@ -275,10 +275,10 @@ fn backward<F: Lane>(job: &Attention, grad: &Array) -> Result<[Array; 3]> {
                 }
 
                 let dquery = &mut dquery[..rows * depth];
-                job.mix(block, weights, grad, To::Keys, &mut dvalue[..keys * width], careful)?;
-                job.mix(block, dscores, query, To::Keys, &mut dkey[..keys * depth], careful)?;
-                job.mix(block, dscores, key, To::Queries, dquery, careful)?;
-                doubted |= job.doubts(dquery);
+                job.weighted_sum(block, weights, grad, To::Keys, &mut dvalue[..keys * width], careful)?;
+                job.weighted_sum(block, dscores, query, To::Keys, &mut dkey[..keys * depth], careful)?;
+                job.weighted_sum(block, dscores, key, To::Queries, dquery, careful)?;
+                doubted |= job.may_have_hidden_nan(dquery);
                 // SAFETY: each head is in one range.
                 unsafe { results[0].write(head, first, dquery) };
             }
@@ -287,7 +287,7 @@ fn backward<F: Lane>(job: &Attention, grad: &Array) -> Result<[Array; 3]> {
                 results[1].write(head, 0, &dkey);
                 results[2].write(head, 0, &dvalue);
             }
-            Ok(doubted || job.doubts(&dkey) || job.doubts(&dvalue))
+            Ok(doubted || job.may_have_hidden_nan(&dkey) || job.may_have_hidden_nan(&dvalue))
         };
         for head in heads {
             if differentiate(head, false)? {
@@ -324,7 +324,7 @@ vectorized! {
                 *score = *score - shift;
             }
         }
-        // One loop over the block keeps the vectors full when rows are short. Masked scores go round the
+        // One loop over the block keeps the vectors full when rows are short. Masked scores skip the
         // exponential, where an underflow can be slow.
         for score in scores.iter_mut() {
             let masked = *score == F::LOWEST;

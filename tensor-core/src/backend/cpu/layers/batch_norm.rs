@@ -1,7 +1,7 @@
 //! Normalisation of each channel of `[batch, channels, ..]` by the statistics of the batch, or by given ones.
 
 use super::simd::in_vectors;
-use super::{Fresh, GRAIN, Lane, vectorized};
+use super::{GRAIN, Lane, UninitArray, vectorized};
 use crate::backend::Array;
 use crate::backend::cpu::simd::{FloatVector, MAX_LANES, Simd};
 use crate::backend::cpu::threads;
@@ -14,7 +14,7 @@ pub const LEAST_RUN: usize = 8;
 
 /// The input is not empty.
 pub struct Kernels {
-    /// The result and each channel's mean, what rounding took from that, and biased variance, from `eps`, the input,
+    /// The result and each channel's mean, the rounding error of that mean, and biased variance, from `eps`, the input,
     /// the weight and the bias.
     pub forward: fn(f64, [&Array; 3]) -> Result<[Array; 4]>,
     /// The gradients of those three, from `eps`, the input, the weight, the three statistics and the result's gradient.
@@ -102,11 +102,15 @@ impl Channel {
 }
 
 /// Makes an array of the input's shape and three of a number per channel. `fill` must write its channel of each.
-fn by_channel<F: Lane>(x: &Array, fill: &(dyn Fn(Channel, &[Fresh<F>; 4]) + Sync)) -> Result<[Array; 4]> {
+fn by_channel<F: Lane>(x: &Array, fill: &(dyn Fn(Channel, &[UninitArray<F>; 4]) + Sync)) -> Result<[Array; 4]> {
     let (samples, channels) = (x.shape()[0], x.shape()[1]);
     let run = x.numel() / (samples * channels);
-    let results =
-        [Fresh::new(x.shape())?, Fresh::new(&[channels])?, Fresh::new(&[channels])?, Fresh::new(&[channels])?];
+    let results = [
+        UninitArray::new(x.shape())?,
+        UninitArray::new(&[channels])?,
+        UninitArray::new(&[channels])?,
+        UninitArray::new(&[channels])?,
+    ];
     threads::for_ranges(channels, GRAIN.div_ceil(samples * run), &|range| {
         range.for_each(|index| fill(Channel { index, channels, samples, run }, &results));
     });
@@ -117,7 +121,7 @@ fn by_channel<F: Lane>(x: &Array, fill: &(dyn Fn(Channel, &[Fresh<F>; 4]) + Sync
 fn forward<F: Lane>(eps: f64, [x, weight, bias]: [&Array; 3]) -> Result<[Array; 4]> {
     let (x, weight, bias) = (x.contiguous()?, weight.contiguous()?, bias.contiguous()?);
     by_channel::<F>(&x, &|channel, results| {
-        normalise(channel, eps, x.data(), [weight.data()[channel.index], bias.data()[channel.index]], results);
+        normalize(channel, eps, x.data(), [weight.data()[channel.index], bias.data()[channel.index]], results);
     })
 }
 
@@ -131,7 +135,7 @@ fn backward<F: Lane>(eps: f64, [x, weight, mean, rest, variance, grad]: [&Array;
 }
 
 fn given<F: Lane>(eps: f64, [x, mean, variance, weight, bias]: [&Array; 5]) -> Result<Array> {
-    let (x, channels, out) = (x.contiguous()?, x.shape()[1], Fresh::<F>::new(x.shape())?);
+    let (x, channels, out) = (x.contiguous()?, x.shape()[1], UninitArray::<F>::new(x.shape())?);
     let (mut scale, variance) = (weight.copied()?, variance.contiguous()?);
     for (scale, &variance) in scale.data_mut::<F>().expect("the array is new").iter_mut().zip(variance.data::<F>()) {
         *scale = F::of(1.0) / F::of((variance + F::of(eps)).into().sqrt()) * *scale;
@@ -146,7 +150,7 @@ fn given<F: Lane>(eps: f64, [x, mean, variance, weight, bias]: [&Array; 5]) -> R
 
 vectorized! {
     up_to_avx2;
-    fn scale_planes<'a, F, I>(x: &'a [F], planes: Range<usize>, run: usize, others: [&'a [F]; 3], out: &'a Fresh<F>) {
+    fn scale_planes<'a, F, I>(x: &'a [F], planes: Range<usize>, run: usize, others: [&'a [F]; 3], out: &'a UninitArray<F>) {
         let mut channel = planes.start % others[0].len();
         for plane in planes {
             let (x, mean, scale, bias) = (x[plane * run..][..run].as_ptr(), others[0][channel], others[1][channel], others[2][channel]);
@@ -162,7 +166,7 @@ vectorized! {
 
 in_vectors! {
     up_to_avx2;
-    fn normalise<'a, F, V>(channel: Channel, eps: f64, x: &'a [F], affine: [F; 2], results: &'a [Fresh<F>; 4]) {
+    fn normalize<'a, F, V>(channel: Channel, eps: f64, x: &'a [F], affine: [F; 2], results: &'a [UninitArray<F>; 4]) {
         let (run, [weight, bias]) = (channel.run, affine);
         let near = F::of(channel.sums::<F, V>(x, [F::ZERO; 2], None)[0] / channel.count());
         let [off, squares] = channel.sums::<F, V>(x, [near, F::ZERO], None);
@@ -190,7 +194,7 @@ in_vectors! {
         eps: f64,
         data: [&'a [F]; 2],
         numbers: [F; 4],
-        results: &'a [Fresh<F>; 4],
+        results: &'a [UninitArray<F>; 4],
     ) {
         let (run, [x, grad], [weight, mean, rest, variance]) = (channel.run, data, numbers);
         let [sum, moment] = channel.sums::<F, V>(x, [mean, rest], Some(grad));

@@ -1,6 +1,6 @@
 //! Normalisation of each group of channels of each sample of `[batch, channels, ..]`.
 
-use super::{Fresh, GRAIN, Lane, rows, vectorized};
+use super::{GRAIN, Lane, UninitArray, rows, vectorized};
 use crate::backend::Array;
 use crate::backend::cpu::threads;
 use crate::dtype::{Element, Table, table};
@@ -38,11 +38,12 @@ struct Group {
 fn by_group<F: Lane>(
     x: &Array,
     [groups, numbers]: [usize; 2],
-    fill: &(dyn Fn(Group, &[Fresh<F>; 3]) + Sync),
+    fill: &(dyn Fn(Group, &[UninitArray<F>; 3]) + Sync),
 ) -> Result<[Array; 3]> {
     let (samples, channels) = (x.shape()[0], x.shape()[1] / groups);
     let run = x.numel() / (samples * groups * channels);
-    let results = [Fresh::new(x.shape())?, Fresh::new(&[samples, numbers])?, Fresh::new(&[samples, numbers])?];
+    let results =
+        [UninitArray::new(x.shape())?, UninitArray::new(&[samples, numbers])?, UninitArray::new(&[samples, numbers])?];
     threads::for_ranges(samples * groups, GRAIN.div_ceil(channels * run), &|range| {
         range
             .for_each(|index| fill(Group { index, first_channel: index % groups * channels, channels, run }, &results));
@@ -51,11 +52,11 @@ fn by_group<F: Lane>(
     Ok(results.map(|result| unsafe { result.finish() }))
 }
 
-/// The statistics are pairs: the mean and what rounding took from it, and the inverse deviation and its inverse square.
+/// The statistics are pairs: the mean and its rounding error, and the inverse deviation and its inverse square.
 fn forward<F: Lane>(groups: usize, eps: f64, [x, weight, bias]: [&Array; 3]) -> Result<Option<[Array; 3]>> {
     let (x, weight, bias) = (x.contiguous()?, weight.contiguous()?, bias.contiguous()?);
     let results = by_group::<F>(&x, [groups, 2 * groups], &|group, results| {
-        normalise(group, eps, [x.data(), weight.data(), bias.data()], results);
+        normalize(group, eps, [x.data(), weight.data(), bias.data()], results);
     })?;
     let limit = F::MAX.into().sqrt();
     let is_safe = |pair: &[F]| (limit.recip()..limit).contains(&pair[1].into());
@@ -72,13 +73,13 @@ fn backward<F: Lane>(groups: usize, [x, weight, means, spreads, grad]: [&Array; 
 
 vectorized! {
     up_to_avx2;
-    fn normalise<'a, F, I>(group: Group, eps: f64, data: [&'a [F]; 3], results: &'a [Fresh<F>; 3]) {
+    fn normalize<'a, F, I>(group: Group, eps: f64, data: [&'a [F]; 3], results: &'a [UninitArray<F>; 3]) {
         let (Group { index, first_channel, channels, run }, [x, weight, bias]) = (group, data);
         let len = channels * run;
         let x = &x[index * len..][..len];
         let mean = F::of(rows::sum([x], |[x]| x) / len as f64);
         let (mut rest, mut variance) = (F::ZERO, rows::sum([x], |[x]| (x - mean) * (x - mean)) / len as f64);
-        // The mean's rounding shows only beside a smaller deviation.
+        // The mean's rounding error matters only if the deviation is smaller than the mean.
         if mean.into().abs() > variance.sqrt() {
             rest = F::of(rows::sum([x], |[x]| x - mean) / len as f64);
             variance = rows::sum([x], |[x]| (x - mean - rest) * (x - mean - rest)) / len as f64;
@@ -101,7 +102,7 @@ vectorized! {
 
 vectorized! {
     up_to_avx2;
-    fn differentiate<'a, F, I>(group: Group, data: [&'a [F]; 3], statistics: [F; 3], results: &'a [Fresh<F>; 3]) {
+    fn differentiate<'a, F, I>(group: Group, data: [&'a [F]; 3], statistics: [F; 3], results: &'a [UninitArray<F>; 3]) {
         let (Group { index, first_channel, channels, run }, [x, weight, grad]) = (group, data);
         let (len, [mean, rest, _], inverse): (_, _, f64) = (channels * run, statistics, statistics[2].into());
         let (x, weight, grad) = (&x[index * len..][..len], &weight[first_channel..], &grad[index * len..][..len]);

@@ -80,16 +80,16 @@ macro_rules! vectorized {
 use vectorized;
 
 /// A new array whose parts several threads fill.
-struct Fresh<F> {
+struct UninitArray<F> {
     array: Array,
     start: Shared<F>,
 }
 
-impl<F: Lane> Fresh<F> {
-    fn new(shape: &[usize]) -> Result<Fresh<F>> {
+impl<F: Lane> UninitArray<F> {
+    fn new(shape: &[usize]) -> Result<UninitArray<F>> {
         // SAFETY: the array is reached only through `finish`, whose caller has written all of it.
         let array = unsafe { Array::uninit(kind::<F>(), shape)? };
-        Ok(Fresh { start: Shared(array.as_mut_ptr().cast()), array })
+        Ok(UninitArray { start: Shared(array.as_mut_ptr().cast()), array })
     }
 
     /// # Safety
@@ -143,7 +143,7 @@ impl<F: Lane> Scratch<F> {
         Ok(Scratch::within(Array::zeros(kind::<F>(), &[len.saturating_add(Self::LINE)])?, len))
     }
 
-    /// Not zeroed, for blocks so large that it would show.
+    /// Not zeroed, for blocks so large that zeroing would take noticeable time.
     ///
     /// # Safety
     /// No element is read before it is written.

@@ -4,7 +4,7 @@
 
 use super::simd::in_vectors;
 use super::stage::{Band, Bands, SPARE, Slide, Stage};
-use super::{Fresh, GRAIN, Lane, Scratch, rows, vectorized, zeroed};
+use super::{GRAIN, Lane, Scratch, UninitArray, rows, vectorized, zeroed};
 use crate::backend::cpu::simd::Simd;
 use crate::backend::cpu::threads;
 use crate::backend::cpu::threads::Shared;
@@ -124,7 +124,7 @@ fn by_band<'a, F: Lane>(
     padding: F,
     start: &(dyn Fn(usize) -> Result<Box<FillBand<'a, F>>> + Sync),
 ) -> Result<Array> {
-    let (x, out, count) = (x.contiguous()?, Fresh::<F>::new(&shape)?, bands.count());
+    let (x, out, count) = (x.contiguous()?, UninitArray::<F>::new(&shape)?, bands.count());
     threads::try_ranges(shape[0] * shape[1] * count, GRAIN.div_ceil(2 * bands.most[0] * bands.most[1]), &|tasks| {
         let mut stage = Stage::new(&bands, [1, 1], padding)?;
         let len = stage.span(bands.at(0)).next_multiple_of(SPARE);
@@ -146,7 +146,7 @@ fn by_band<'a, F: Lane>(
 type Fill<'a, F> = &'a (dyn Fn(usize, &[F], &mut [F]) + Sync);
 
 fn by_plane<F: Lane>(from: &Array, shape: [usize; 4], fill: Fill<F>) -> Result<Array> {
-    let (from, out) = (from.contiguous()?, Fresh::<F>::new(&shape)?);
+    let (from, out) = (from.contiguous()?, UninitArray::<F>::new(&shape)?);
     let (from_len, len) = (from.shape()[2] * from.shape()[3], shape[2] * shape[3]);
     threads::for_ranges(shape[0] * shape[1], GRAIN.div_ceil(from_len + len), &|planes| {
         for plane in planes {
@@ -235,7 +235,7 @@ in_vectors! {
                 (*place, corner) = (corner.wrapping_add(reach), corner.wrapping_add(stride[1] as u32));
                 lost |= best == F::LOWEST;
             }
-            // Where nothing has won, the corner may lie in the padding.
+            // If a window is all negative infinity, its first tap may lie in the padding.
             for column in (0..if lost { len } else { 0 }).filter(|&column| maxima[column] == F::LOWEST) {
                 places[column] = geometry.first_place([geometry.span(0, first[0]), geometry.span(1, first[1] + column)]);
             }

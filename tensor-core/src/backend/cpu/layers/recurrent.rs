@@ -1,10 +1,10 @@
 //! One direction of one LSTM or GRU layer, over whole sequences.
 //!
 //! Only the product with the hidden state is done step by step. The threads share out the sequences, so
-//! they don't meet between steps.
+//! they don't wait for each other between steps.
 
 use super::panels::Panels;
-use super::{Fresh, Lane, Scratch, rows, zeroed};
+use super::{Lane, Scratch, UninitArray, rows, zeroed};
 use crate::backend::cpu::matmul::{Matrix, Product};
 use crate::backend::cpu::memory::{LINE, prefetch};
 use crate::backend::cpu::threads;
@@ -82,7 +82,7 @@ impl Pass<'_> {
     }
 
     /// Covers the batch with disjoint ranges that are not empty.
-    fn share_out(&self, work: &(dyn Fn(Range<usize>) -> Result<()> + Sync)) -> Result<()> {
+    fn for_sequences(&self, work: &(dyn Fn(Range<usize>) -> Result<()> + Sync)) -> Result<()> {
         let [batch, steps, _, hidden, wide] = self.sizes();
         let worth = (batch * steps).saturating_mul(hidden * wide) / GRAIN;
         let parts = threads::num_threads().min(batch / LEAST_ROWS).min(worth).max(1).min(batch);
@@ -90,7 +90,7 @@ impl Pass<'_> {
     }
 }
 
-impl<F: Lane> Fresh<F> {
+impl<F: Lane> UninitArray<F> {
     /// The entries of some sequences in a state, set to `from`'s or else to zero.
     ///
     /// # Safety
@@ -162,10 +162,10 @@ fn forward<F: Lane>(pass: &Pass, biases: Option<[&Array; 2]>) -> Result<(Record,
         [(0, features), (1, hidden)].map(|(i, width)| Matrix::rows(pass.weights[i].data::<F>(), width).transposed());
     let panels = Panels::new(hidden_weight, [hidden, wide], steps)?;
     let (per_step, per_sequence) =
-        (|width| Fresh::<F>::new(&[batch, steps, width]), || Fresh::<F>::new(&[batch, hidden]));
+        (|width| UninitArray::<F>::new(&[batch, steps, width]), || UninitArray::<F>::new(&[batch, hidden]));
     let results = [per_step(hidden)?, per_step(wide)?, per_step(hidden)?, per_sequence()?, per_sequence()?];
 
-    pass.share_out(&|sequences| {
+    pass.for_sequences(&|sequences| {
         let ([output, gates, carried, h, c], first, count) = (&results, sequences.start * steps, sequences.len());
         // SAFETY: the ranges are disjoint.
         let (gates, [output, carried], [h, c]) = unsafe {
@@ -216,12 +216,12 @@ fn backward<F: Lane>(pass: &Pass, record: &Record, grads: [Option<&Array>; 3], w
     let lstm = pass.cell == Cell::Lstm;
     let panels = Panels::new(Matrix::rows(pass.weights[1].data::<F>(), hidden), [wide, hidden], steps)?;
     let (per_step, per_sequence) =
-        (|width| Fresh::<F>::new(&[batch, steps, width]), || Fresh::<F>::new(&[batch, hidden]));
+        (|width| UninitArray::<F>::new(&[batch, steps, width]), || UninitArray::<F>::new(&[batch, hidden]));
     // A GRU's two products have different gradients, for its candidate.
     let dshares = per_step(if lstm { 0 } else { wide })?;
     let results = [per_step(wide)?, dshares, per_step(hidden)?, per_sequence()?, per_sequence()?];
 
-    pass.share_out(&|sequences| {
+    pass.for_sequences(&|sequences| {
         let (first, count) = (sequences.start * steps, sequences.len());
         // SAFETY: the ranges are disjoint.
         let ([dgates, dshares, previous], [dh, dc]) = unsafe {
@@ -301,7 +301,7 @@ fn backward<F: Lane>(pass: &Pass, record: &Record, grads: [Option<&Array>; 3], w
 }
 
 fn multiply<F: Lane>(shape: &[usize], product: Product<F>) -> Result<Array> {
-    let out = Fresh::<F>::new(shape)?;
+    let out = UninitArray::<F>::new(shape)?;
     // SAFETY: the one part is the whole array, and the product fills it.
     unsafe {
         product.init(out.part(0, out.array.numel()))?;

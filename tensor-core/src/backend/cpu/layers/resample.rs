@@ -1,6 +1,6 @@
 //! A sparse linear map along one axis, for resizing and adaptive pooling.
 
-use super::{Fresh, GRAIN, Lane, vectorized, zeroed};
+use super::{GRAIN, Lane, UninitArray, vectorized, zeroed};
 use crate::backend::cpu::threads;
 use crate::backend::{Array, filled};
 use crate::dtype::{Element, Table, table};
@@ -49,7 +49,7 @@ fn resample<F: Lane>([x, positions, weights]: [&Array; 3], len: usize, transpose
     let (x, map) =
         (x.contiguous()?, Sparse::<F>::new(&positions.contiguous()?, &weights.contiguous()?, len, transposed)?);
     let [outer, size, inner] = x.shape().try_into().expect("it has three axes");
-    let (result, x) = (Fresh::<F>::new(&[outer, len, inner])?, x.data::<F>());
+    let (result, x) = (UninitArray::<F>::new(&[outer, len, inner])?, x.data::<F>());
     if inner == 1 {
         threads::for_ranges(outer, GRAIN.div_ceil(len + map.taps.len()), &|rows| {
             // SAFETY: the ranges are disjoint.
@@ -82,7 +82,7 @@ fn along_rows<F: Lane>(map: &Sparse<F>, [size, len]: [usize; 2], from: &[F], to:
 
 vectorized! {
     up_to_avx2;
-    fn across_rows<'a, F, I>(map: &'a Sparse<F>, sizes: [usize; 3], rows: [usize; 2], x: &'a [F], result: &'a Fresh<F>) {
+    fn across_rows<'a, F, I>(map: &'a Sparse<F>, sizes: [usize; 3], rows: [usize; 2], x: &'a [F], result: &'a UninitArray<F>) {
         let [size, len, inner] = sizes;
         for row in rows[0]..rows[1] {
             // SAFETY: one thread has this row.

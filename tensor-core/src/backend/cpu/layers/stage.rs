@@ -27,8 +27,8 @@ pub struct Slide {
     pub padding: isize,
 }
 
-pub fn common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { common_divisor(b, a % b) }
+pub fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 /// One axis of a staged band. Tap `t` reads phase `t % phases`, from `t / phases * shift` on.
@@ -42,7 +42,7 @@ struct Lines {
 impl Slide {
     /// After this many taps the phases repeat, this far on.
     pub fn period(self) -> [usize; 2] {
-        let divisor = common_divisor(self.stride, self.dilation);
+        let divisor = gcd(self.stride, self.dilation);
         [self.stride / divisor, self.dilation / divisor]
     }
 

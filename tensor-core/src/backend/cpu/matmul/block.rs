@@ -114,14 +114,14 @@ impl Task {
                     let job = Stream { rows: m, cols, depth: part, a, b: self.b.from(p, j), c };
                     if path == Path::Axpys { (kernels.axpys)(&job) } else { dots(kernels, &job) }
                 }
-                self.deliver(c, (0, m), (j, cols), &mut scratch.turned)?;
+                self.write_output(c, (0, m), (j, cols), &mut scratch.turned)?;
             }
         }
         Ok(())
     }
 
     /// Adds the addends to wide `sums` and rounds them into the block of `out` with these starts and lengths.
-    pub unsafe fn deliver(&self, sums: View, (i, rows): Span, (j, cols): Span, turned: &mut Buffer) -> Result<()> {
+    pub unsafe fn write_output(&self, sums: View, (i, rows): Span, (j, cols): Span, turned: &mut Buffer) -> Result<()> {
         let Kernels { wide, lanes, .. } = self.kernels;
         let addends = self.addends.map(|view| view.map(|view| view.from(i, j)));
         let mut job = Finish { rows, cols, sums, addends, to: self.out.from(i, j) };
@@ -273,17 +273,17 @@ impl Blocking {
                     for panel in 0..panels {
                         let (c, addend) = (c.from(0, panel * width), addend.map(|view| view.from(0, panel * width)));
                         let b = whole.from(0, panel);
-                        cover(kernels, &Tiles { rows, cols: width, depth, panels: 1, a, b, ahead, c, addend });
+                        run_tiles(kernels, &Tiles { rows, cols: width, depth, panels: 1, a, b, ahead, c, addend });
                     }
                 } else if panels > 0 {
-                    cover(kernels, &Tiles { rows, cols: width, depth, panels, a, b: whole, ahead, c, addend });
+                    run_tiles(kernels, &Tiles { rows, cols: width, depth, panels, a, b: whole, ahead, c, addend });
                 }
                 if rest > 0 {
                     let (c, addend) = (c.from(0, cols - rest), addend.map(|view| view.from(0, cols - rest)));
-                    cover(kernels, &Tiles { rows, cols: rest, depth, panels: 1, a, b: last, ahead, c, addend });
+                    run_tiles(kernels, &Tiles { rows, cols: rest, depth, panels: 1, a, b: last, ahead, c, addend });
                 }
                 if self.stage.is_some() && p + depth == task.k {
-                    task.deliver(c, (i, rows), (j, cols), turned)?;
+                    task.write_output(c, (i, rows), (j, cols), turned)?;
                 }
             }
         }
@@ -293,7 +293,7 @@ impl Blocking {
 
 /// Covers the rows of `job` with the tallest tiles, and what is left with lower ones.
 #[inline(always)]
-pub unsafe fn cover(kernels: &Kernels, job: &Tiles) {
+pub unsafe fn run_tiles(kernels: &Kernels, job: &Tiles) {
     let (pairs, vectors) = (job.rows.div_ceil(2), (job.cols - 1) >> kernels.lanes.trailing_zeros());
     let (tall, low) = match (kernels.tile_rows, pairs) {
         // Two middling tiles are faster than a tall one and a sliver.

@@ -51,7 +51,7 @@ pub unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles, mut st
             for i in 0..R {
                 a_rows[i] = a.at(start + if i < R - 1 { i } else { i.min(rows - 1) }, 0);
             }
-            // Seeing that the rows are evenly spaced, the compiler would derive each from the last, in the loop.
+            // If the compiler knew that the rows are evenly spaced, it would derive each from the last, in the loop.
             let a_rows = std::hint::black_box(a_rows);
             for panel in 0..panels {
                 let mut sums = [[V::zero(); C]; R];
@@ -275,9 +275,9 @@ pub unsafe fn pack<T: Copy + Default, V: Wide + Access<T>>(job: &Pack) {
                         (from.from(i, j), to.from(i, panel).shifted((within * size_of::<V::Lane>()) as isize));
                     let height = V::LANES.min(rows - i);
                     if !V::PORTABLE && count == V::LANES && height == V::LANES {
-                        turn::<T, V>(source, target, V::LANES, V::LANES, next);
+                        transpose_runs::<T, V>(source, target, V::LANES, V::LANES, next);
                     } else {
-                        turn::<T, V>(source, target, count, height, next);
+                        transpose_runs::<T, V>(source, target, count, height, next);
                     }
                 }
                 (panel, within) = if within + V::LANES == width { (panel + 1, 0) } else { (panel, within + V::LANES) };
@@ -306,8 +306,14 @@ pub unsafe fn pack<T: Copy + Default, V: Wide + Access<T>>(job: &Pack) {
 
 /// Transposes `count` runs of `height` elements into `height` whole vectors, and prefetches `next` bytes on from each.
 #[inline(always)]
-unsafe fn turn<T: Copy + Default, V: Wide + Access<T>>(from: View, to: View, count: usize, height: usize, next: isize) {
-    // Seen through, each of these would become a pointer for every lane, and those don't fit the registers.
+unsafe fn transpose_runs<T: Copy + Default, V: Wide + Access<T>>(
+    from: View,
+    to: View,
+    count: usize,
+    height: usize,
+    next: isize,
+) {
+    // Without `black_box`, the compiler keeps a pointer for every lane, and those don't fit the registers.
     let (mut source, mut target) = std::hint::black_box((from.start.cast::<T>(), to.start.cast::<V::Lane>()));
     // SAFETY: the caller's.
     unsafe {

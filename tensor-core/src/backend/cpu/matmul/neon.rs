@@ -20,6 +20,6 @@ impl SquareProduct for float32x4_t {
 }
 
 /// Whether the CPU has BFMMLA, and is not Apple's, whose four units for a fused multiply-add leave it nothing to gain.
-pub fn squares_pay() -> bool {
+pub fn use_bfmmla() -> bool {
     !cfg!(target_vendor = "apple") && std::arch::is_aarch64_feature_detected!("bf16")
 }

@@ -4,7 +4,7 @@
 //! The instructions take subnormal inputs for zero, and flush subnormal sums to zero.
 #![cfg_attr(not(any(test, target_arch = "x86_64")), allow(dead_code))]
 
-use super::block::{STAGED_ROWS, STRIP, Scratch, Task, block_shape, cover, even_step, steps};
+use super::block::{STAGED_ROWS, STRIP, Scratch, Task, block_shape, even_step, run_tiles, steps};
 use super::loops::{Pack, Tiles, Wide};
 use super::table::Kernels;
 use super::view::View;
@@ -121,14 +121,14 @@ pub unsafe fn run<const TERMS: usize>(task: &Task, paired: &Kernels, scratch: &m
                                 (panels.from(0, panel), sums.from(0, panel * width), terms.div_ceil(TERMS));
                             if count > 0 && cols > 0 {
                                 let addend = (p > 0).then_some(c);
-                                cover(
+                                run_tiles(
                                     paired,
                                     &Tiles { rows, cols, depth, panels: count, a, b, ahead: 8 * b.row, c, addend },
                                 );
                             }
                         }
                         if p + terms == k {
-                            task.deliver(sums, (first + within, rows), (j, cols), &mut scratch.turned)?;
+                            task.write_output(sums, (first + within, rows), (j, cols), &mut scratch.turned)?;
                         }
                     }
                 }

@@ -91,7 +91,7 @@ pub unsafe fn run(first: &Task, batch: &mut [Axis]) -> Result<()> {
             for sums in (1..grid[2]).map(|part| layer(index, part)) {
                 (kernels.wide.finish)(&Finish { rows: m, cols: n, sums, addends: [Some(total), None], to: total });
             }
-            product(index).deliver(total, (0, m), (0, n), &mut Buffer::default())?;
+            product(index).write_output(total, (0, m), (0, n), &mut Buffer::default())?;
         }
     }
     Ok(())

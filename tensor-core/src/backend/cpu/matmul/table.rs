@@ -169,13 +169,13 @@ macro_rules! floats {
             fn kernels(level: Level) -> &'static Kernels {
                 match level {
                     #[cfg(target_arch = "x86_64")]
-                    Level::Avx512 if <$float as crate::Element>::DTYPE == crate::DType::BFloat16 && x86::pairs_pay() => &WITH_PAIRS,
+                    Level::Avx512 if <$float as crate::Element>::DTYPE == crate::DType::BFloat16 && x86::use_bf16_dot() => &WITH_PAIRS,
                     #[cfg(target_arch = "x86_64")]
                     Level::Avx512 => &const { avx512::kernels::<$float, $avx512>(6, 4) },
                     #[cfg(target_arch = "x86_64")]
                     Level::Avx2 => &const { avx2::kernels::<$float, $avx2>(6, 2) },
                     #[cfg(target_arch = "aarch64")]
-                    Level::Neon if <$float as crate::Element>::DTYPE == crate::DType::BFloat16 && super::neon::squares_pay() => &WITH_PAIRS,
+                    Level::Neon if <$float as crate::Element>::DTYPE == crate::DType::BFloat16 && super::neon::use_bfmmla() => &WITH_PAIRS,
                     #[cfg(target_arch = "aarch64")]
                     Level::Neon => &const { baseline::kernels::<$float, $neon>(6, 4) },
                     _ => &const { baseline::kernels::<$float, $portable>(4, 2) },

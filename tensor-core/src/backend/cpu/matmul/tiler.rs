@@ -1,6 +1,6 @@
 //! The tiled loops alone, for a caller that cuts its own blocks and lays out the right side itself.
 
-use super::block::{block_bytes, cover};
+use super::block::{block_bytes, run_tiles};
 use super::loops::{Pack, Tiles};
 use super::view::View;
 use super::{Kernels, Matrix, Scalar};
@@ -67,7 +67,7 @@ impl<T: Scalar> Tiler<T> {
             if panels > 0 && cols > 0 {
                 let job = Tiles { rows, cols, depth, panels, a, b, ahead: 8 * b.row, c, addend: add.then_some(c) };
                 // SAFETY: the caller's; the kernels are for the current level, and the factors were checked.
-                unsafe { cover(self.0, &job) };
+                unsafe { run_tiles(self.0, &job) };
             }
         }
     }

@@ -15,7 +15,7 @@ impl PairProduct for __m512 {
 
 /// Whether the CPU has AVX-512 BF16, and is AMD's. Intel's have two units for a fused multiply-add, which leave the
 /// instruction nothing to gain.
-pub fn pairs_pay() -> bool {
+pub fn use_bf16_dot() -> bool {
     static ANSWER: AtomicU8 = AtomicU8::new(0);
     if ANSWER.load(Relaxed) == 0 {
         let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";

@@ -47,9 +47,9 @@ impl WordVector for V {
 }
 
 /// Sums in 16 bits, which hold 16 products with codes below 16, or 8 with codes below 32.
-struct Short;
+struct Sums16;
 
-impl Dot<V> for Short {
+impl Dot<V> for Sums16 {
     inlined! { unsafe:
         fn add(sums: V, codes: V, inputs: V) -> V { _mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, inputs)) }
         fn finish(sums: V) -> V { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) }
@@ -57,12 +57,12 @@ impl Dot<V> for Short {
 }
 
 /// Widens each pair of products, which fits 16 bits for codes up to 128.
-struct Long;
+struct Sums32;
 
-impl Dot<V> for Long {
+impl Dot<V> for Sums32 {
     inlined! { unsafe:
         fn add(sums: V, codes: V, inputs: V) -> V {
-            _mm256_add_epi32(sums, Short::finish(_mm256_maddubs_epi16(codes, inputs)))
+            _mm256_add_epi32(sums, Sums16::finish(_mm256_maddubs_epi16(codes, inputs)))
         }
     }
 }
@@ -75,7 +75,7 @@ impl Dot<V> for Signed {
 
     inlined! { unsafe:
         fn add(sums: V, codes: V, inputs: V) -> V {
-            Long::add(sums, _mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes))
+            Sums32::add(sums, _mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes))
         }
     }
 }
@@ -94,7 +94,7 @@ impl<const AVX512: bool, const FLIP: u32> Dot<V> for Vnni<AVX512, FLIP> {
 
 const SIGNS: u32 = 0x8080_8080;
 
-compile!(#[target_feature(enable = "avx2,fma,f16c")] mod avx2<V>: unpack, [Short, Short, Long, Signed]);
+compile!(#[target_feature(enable = "avx2,fma,f16c")] mod avx2<V>: unpack, [Sums16, Sums16, Sums32, Signed]);
 compile!(#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     mod avx_vnni<V>: unpack, [Vnni<false, 0>, Vnni<false, 0>, Vnni<false, 0>, Vnni<false, SIGNS>]);
 compile!(#[target_feature(enable = "avx2,fma,f16c,avx512vl,avx512vnni")]

@@ -1,6 +1,6 @@
 //! Sums of squares for variances and norms, in f64: no square of a narrower float overflows or underflows there.
 
-use super::fold::{Block, Fold, Folds, fold_around, sum};
+use super::fold::{Fold, Folds, Segment, fold_around, sum};
 use crate::backend::Array;
 use crate::backend::cpu::vectorize::{Vectorized, up_to_avx2};
 use crate::dtype::convert::convert;
@@ -37,12 +37,12 @@ pub fn squared_deviations(x: &Array, means: Option<&Array>, axes: &[usize], shap
 
 /// # Safety
 /// The block's elements and centers are valid for `T`, and nothing else uses its results.
-unsafe fn run<T: Element>(block: Block) {
+unsafe fn run<T: Element>(block: Segment) {
     up_to_avx2(Work::<T>(block, PhantomData));
 }
 
 /// Invariant: only [`run`] makes one, under its contract.
-struct Work<T>(Block, PhantomData<T>);
+struct Work<T>(Segment, PhantomData<T>);
 
 impl<T: Element> Vectorized for Work<T> {
     type Output = ();
@@ -50,7 +50,7 @@ impl<T: Element> Vectorized for Work<T> {
     #[inline(always)]
     fn run<I: Isa>(self) {
         const COLUMNS: usize = 256;
-        let Block { from, to, centers, planes, len, width, stride, .. } = self.0;
+        let Segment { from, to, centers, planes, len, width, stride, .. } = self.0;
         // SAFETY: every index stays within the block (the invariant of `Work`).
         unsafe {
             let center = |at: usize| if centers.is_null() { 0.0 } else { convert(centers.cast::<T>().add(at).read()) };
@@ -98,7 +98,7 @@ fn along<T: Element>(values: &[T], center: f64) -> Sums {
         for chunk in chunks {
             add(chunk, &[center; LANES], &mut sums, &mut squares);
         }
-        // Seeing the sums below, the compiler would narrow the loop's vectors.
+        // If the compiler saw the sums below, it would narrow the loop's vectors.
         let (sums, squares) = std::hint::black_box((sums, squares));
         for lane in 0..LANES {
             total += Complex::new(sums[lane], squares[lane]);

@@ -35,7 +35,7 @@ const GRAIN: usize = 16384;
 
 /// One reduction's loop for one dtype.
 pub struct Fold {
-    run: unsafe fn(Block),
+    run: unsafe fn(Segment),
     result: &'static Kind,
     /// The elements in a block along the last axis.
     run_len: usize,
@@ -68,7 +68,7 @@ impl Fold {
     }
 
     /// A first pass whose results are then summed.
-    pub(super) const fn terms<A: Element>(run: unsafe fn(Block)) -> Fold {
+    pub(super) const fn terms<A: Element>(run: unsafe fn(Segment)) -> Fold {
         Fold { run, result: kind::<A>(), run_len: RUN / 8 }
     }
 
@@ -174,7 +174,7 @@ unsafe fn pass(fold: &Fold, (from, kind): (*mut u8, &Kind), centers: *mut u8, to
     let fetch_ahead = all * kind.size > CACHED;
     // The closures own what they use, so that another core fetches it in one go.
     let visit = move |plane: usize, planes: usize, block: usize, column: usize| {
-        let block = Block {
+        let block = Segment {
             from: source.get().wrapping_add(((plane * len + block * step) * inner + column) * kind.size),
             to: target.get().wrapping_add(((plane * blocks + block) * inner + column) * fold.result.size),
             centers: center(centers.get(), kind, plane * inner + column),
@@ -215,7 +215,7 @@ unsafe fn pass(fold: &Fold, (from, kind): (*mut u8, &Kind), centers: *mut u8, to
 /// `planes` times `len` rows, `stride` apart. The first `width` elements of each plane's rows fold into
 /// `width` results.
 #[derive(Clone, Copy)]
-pub(super) struct Block {
+pub(super) struct Segment {
     pub from: *mut u8,
     pub to: *mut u8,
     /// Null, or one for each result.
@@ -232,7 +232,7 @@ pub(super) struct Block {
 /// # Safety
 /// The block's elements are valid for `kind`, and nothing else uses its results.
 #[inline(never)]
-unsafe fn run_staged(fold: &Fold, kind: &Kind, block: Block) {
+unsafe fn run_staged(fold: &Fold, kind: &Kind, block: Segment) {
     let (widen, _) = staging(kind);
     let mut stage = MaybeUninit::<[f32; STAGE]>::uninit();
     let (wide, rows) = (stage.as_mut_ptr().cast::<f32>(), block.planes * block.len);
@@ -243,26 +243,26 @@ unsafe fn run_staged(fold: &Fold, kind: &Kind, block: Block) {
         for row in 0..runs {
             widen.run(&[block.from.add(row * block.stride * kind.size), wide.add(row * run).cast()], run);
         }
-        (fold.run)(Block { from: wide.cast(), stride: block.width, fetch_ahead: false, ..block });
+        (fold.run)(Segment { from: wide.cast(), stride: block.width, fetch_ahead: false, ..block });
     }
 }
 
 /// # Safety
 /// The block's elements are valid for `T`, and nothing else uses its results, which are `A`.
-unsafe fn run<J: Join<A>, T: Element, A: Element>(block: Block) {
+unsafe fn run<J: Join<A>, T: Element, A: Element>(block: Segment) {
     let work = Work::<J, T, A>(block, PhantomData);
     if const { J::COMMON && T::DTYPE.is_float() } { vectorize(work) } else { work.run::<Baseline>() }
 }
 
 /// Invariant: only [`run`] makes one, under its contract.
-struct Work<J, T, A>(Block, PhantomData<(J, T, A)>);
+struct Work<J, T, A>(Segment, PhantomData<(J, T, A)>);
 
 impl<J: Join<A>, T: Element, A: Element> Vectorized for Work<J, T, A> {
     type Output = ();
 
     #[inline(always)]
     fn run<I: Isa>(self) {
-        let Block { from, to, planes, len, width, stride, fetch_ahead, .. } = self.0;
+        let Segment { from, to, planes, len, width, stride, fetch_ahead, .. } = self.0;
         let (from, to) = (from.cast::<T>(), to.cast::<A>());
         for plane in 0..planes {
             // SAFETY: every index stays within the block (the invariant of `Work`).

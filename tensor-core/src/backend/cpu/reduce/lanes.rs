@@ -161,7 +161,7 @@ pub fn fold_aligned<J: Join<A>, A: Element>(values: &[A], fetch_ahead: bool) -> 
 
 #[inline(always)]
 fn halve<J: Join<A>, A: Element>(lanes: [A; LANES]) -> A {
-    // Seeing this tree, the compiler would narrow the loops before it to its last, two-lane step.
+    // If the compiler saw this tree of joins, it would narrow the loops before it to its last, two-lane step.
     let lanes = black_box(lanes);
     let quarter = |l: usize| J::join(J::join(lanes[l], lanes[l + 8]), J::join(lanes[l + 4], lanes[l + 12]));
     J::join(J::join(quarter(0), quarter(2)), J::join(quarter(1), quarter(3)))

@@ -16,7 +16,7 @@ pub use deviations::squared_deviations;
 pub use fold::{Folds, MAXIMA, MINIMA, PRODUCTS, SUMS, fold};
 pub use order::{argsort, positions};
 pub use scan::{CUMPRODS, CUMSUMS, RECURRENCES};
-pub use search::{SEARCHES, counts, firsts, medians};
+pub use search::{SEARCHES, bincount, first_occurrences, medians};
 pub use squares::sum_of_squares;
 
 use std::ops::Range;

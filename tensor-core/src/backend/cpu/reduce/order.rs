@@ -137,24 +137,24 @@ const CHUNK: usize = 16;
 
 /// Counts the elements of whole chunks, from the start of a range, of which none comes before the element at a position.
 /// The flag says whether the greatest is first.
-type Losers = fn(&Array, Range<usize>, usize, bool) -> usize;
+type SkipChunks = fn(&Array, Range<usize>, usize, bool) -> usize;
 
-static LOSERS: Table<Losers> = table!(Ordered, |T| losers::<T>);
+static SKIP_CHUNKS: Table<SkipChunks> = table!(Ordered, |T| skip_chunks::<T>);
 
-fn losers<T: Element>(array: &Array, range: Range<usize>, bar: usize, descending: bool) -> usize {
+fn skip_chunks<T: Element>(array: &Array, range: Range<usize>, threshold: usize, descending: bool) -> usize {
     // A NaN on either side, or a tie that rounding may have made, is left to the keys.
     let (values, sign) = (array.data::<T>(), if descending { 1.0 } else { -1.0 });
     let value = |x: T| convert::<T, f32>(x) * sign;
-    let bar = value(values[bar]);
-    let loses = |chunk: &&[T; CHUNK]| chunk.iter().fold(true, |all, &x| all & (value(x) < bar));
+    let threshold = value(values[threshold]);
+    let loses = |chunk: &&[T; CHUNK]| chunk.iter().fold(true, |all, &x| all & (value(x) < threshold));
     values[range].as_chunks().0.iter().take_while(loses).count() * CHUNK
 }
 
 /// Puts the keys of the first `count` elements of a row in `room`, in order and each above its position. Once some have
 /// been seen, most of the others cost one comparison.
 fn select(array: &Array, row: Range<usize>, count: usize, descending: bool, room: Vec<u128>) -> Vec<u128> {
-    let (fill, losers, flip) =
-        (KEYS.at(array.dtype()), LOSERS.at(array.dtype()), if descending { u64::MAX } else { 0 });
+    let (fill, skip_chunks, flip) =
+        (KEYS.at(array.dtype()), SKIP_CHUNKS.at(array.dtype()), if descending { u64::MAX } else { 0 });
     let (mut least, mut start, mut keys) = (BinaryHeap::from(room), row.start, [0; CHUNK]);
     while start < row.end && count > 0 {
         let keys = &mut keys[..CHUNK.min(row.end - start)];
@@ -168,8 +168,8 @@ fn select(array: &Array, row: Range<usize>, count: usize, descending: bool, room
             }
         }
         start += keys.len();
-        if let Some(&bar) = least.peek().filter(|_| least.len() == count) {
-            start += losers(array, start..row.end, row.start + bar as u64 as usize, descending);
+        if let Some(&threshold) = least.peek().filter(|_| least.len() == count) {
+            start += skip_chunks(array, start..row.end, row.start + threshold as u64 as usize, descending);
         }
     }
     let mut least = least.into_vec();

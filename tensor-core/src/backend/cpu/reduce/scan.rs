@@ -49,7 +49,7 @@ fn recurrence<T: Running>(a: &Array, b: &Array, axis: usize, reverse: bool) -> R
     scan::<T>([a, b], axis, reverse, |b| b, |total, a, b| total.times(a).plus(b))
 }
 
-/// The totals start as `open` of the second input's first elements.
+/// Each total starts as `open` applied to the first element of the second input.
 fn scan<T: Running>(
     inputs: [&Array; 2],
     axis: usize,

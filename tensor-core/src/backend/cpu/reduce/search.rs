@@ -16,28 +16,28 @@ const SEARCHES_IN_STEP: usize = 64;
 /// The arrays are contiguous and not empty, and have a compute dtype.
 pub struct Searches {
     /// Along an axis, the greatest or least element so far, and its last position. A NaN beats all.
-    pub leaders: fn(&Array, usize, bool) -> Result<[Array; 2]>,
+    pub cummax_or_cummin: fn(&Array, usize, bool) -> Result<[Array; 2]>,
     /// For each value, the first or last place for it in its row of a table. The values have as many rows.
-    pub places: fn(&Array, &Array, bool) -> Result<Array>,
+    pub searchsorted: fn(&Array, &Array, bool) -> Result<Array>,
     /// Along an axis, a target takes the greatest or least of itself and the source elements that i64 positions send
     /// there, or NaN if any is. The source differs from the target only in that axis.
-    pub meet: fn(&mut Array, usize, [&Array; 2], bool),
+    pub scatter_extremes: fn(&mut Array, usize, [&Array; 2], bool),
 }
 
 pub static SEARCHES: Table<Searches> = table!(Ordered, |T| Searches {
-    leaders: leaders::<<T as Element>::Compute>,
-    places: places::<<T as Element>::Compute>,
-    meet: meet::<<T as Element>::Compute>,
+    cummax_or_cummin: cummax_or_cummin::<<T as Element>::Compute>,
+    searchsorted: searchsorted::<<T as Element>::Compute>,
+    scatter_extremes: scatter_extremes::<<T as Element>::Compute>,
 });
 
-/// Whether `new` takes the lead from `old`.
+/// Whether `new` replaces `old` as the extreme.
 #[inline(always)]
 fn beats<T: Ordered>(new: T, old: T, greatest: bool) -> bool {
     let (high, low) = if greatest { (new, old) } else { (old, new) };
     (high >= low) | new.partial_cmp(&new).is_none()
 }
 
-fn leaders<T: Ordered>(x: &Array, axis: usize, greatest: bool) -> Result<[Array; 2]> {
+fn cummax_or_cummin<T: Ordered>(x: &Array, axis: usize, greatest: bool) -> Result<[Array; 2]> {
     let Split { len, inner, .. } = Split::at(x.shape(), axis);
     let (mut values, mut positions) = (x.copied()?, Array::zeros(kind::<i64>(), x.shape())?);
     let planes = values.data_mut::<T>().expect("the array is new").chunks_mut(len * inner);
@@ -46,13 +46,13 @@ fn leaders<T: Ordered>(x: &Array, axis: usize, greatest: bool) -> Result<[Array;
     threads::for_parts(&mut pairs, 1, GRAIN.div_ceil(len * inner), &|_, planes: &mut [(&mut [T], &mut [i64])]| {
         for (values, positions) in planes {
             for column in 0..inner {
-                let mut leader = (values[column], 0);
+                let mut best = (values[column], 0);
                 for step in 0..len {
                     let at = step * inner + column;
-                    if beats(values[at], leader.0, greatest) {
-                        leader = (values[at], step as i64);
+                    if beats(values[at], best.0, greatest) {
+                        best = (values[at], step as i64);
                     }
-                    (values[at], positions[at]) = leader;
+                    (values[at], positions[at]) = best;
                 }
             }
         }
@@ -60,7 +60,7 @@ fn leaders<T: Ordered>(x: &Array, axis: usize, greatest: bool) -> Result<[Array;
     Ok([values, positions])
 }
 
-fn places<T: Ordered>(table: &Array, values: &Array, last: bool) -> Result<Array> {
+fn searchsorted<T: Ordered>(table: &Array, values: &Array, last: bool) -> Result<Array> {
     let mut result = Array::zeros(kind::<i64>(), values.shape())?;
     let [len, each] = [table, values].map(|rows| rows.shape()[rows.shape().len() - 1]);
     let (table, values) = (table.data::<T>(), values.data::<T>());
@@ -90,7 +90,7 @@ fn places<T: Ordered>(table: &Array, values: &Array, last: bool) -> Result<Array
     Ok(result)
 }
 
-fn meet<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2], greatest: bool) {
+fn scatter_extremes<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2], greatest: bool) {
     let (Split { len: size, inner, .. }, len) = (Split::at(target.shape(), axis), source.shape()[axis]);
     let (index, source) = (index.data::<i64>(), source.data::<T>());
     let all = target.data_mut::<T>().expect("the target is unshared");
@@ -99,9 +99,9 @@ fn meet<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2
             let (index, source) = (&index[plane * len * inner..][..len * inner], &source[plane * len * inner..]);
             if inner == 1 {
                 if greatest {
-                    meet_along::<T, true>(to, index, source)
+                    scatter_extremes_along::<T, true>(to, index, source)
                 } else {
-                    meet_along::<T, false>(to, index, source)
+                    scatter_extremes_along::<T, false>(to, index, source)
                 }
                 continue;
             }
@@ -115,7 +115,7 @@ fn meet<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2
     });
 }
 
-fn meet_along<T: Ordered, const GREATEST: bool>(to: &mut [T], index: &[i64], source: &[T]) {
+fn scatter_extremes_along<T: Ordered, const GREATEST: bool>(to: &mut [T], index: &[i64], source: &[T]) {
     for (&at, &new) in index.iter().zip(source) {
         let old = &mut to[at as usize];
         // An extreme soon stops changing, so the first test is predicted.
@@ -166,7 +166,7 @@ impl Hasher for Folded {
 }
 
 /// Where an element is a NaN, or the first of its value.
-pub fn firsts(x: &Array) -> Result<Array> {
+pub fn first_occurrences(x: &Array) -> Result<Array> {
     let (mut result, fill) = (Array::zeros(kind::<bool>(), x.shape())?, KEYS.at(x.dtype()));
     let (mut seen, mut keys) = (HashSet::<u64, BuildHasherDefault<Folded>>::default(), [0; 256]);
     for (block, part) in result.data_mut::<bool>().expect("the array is new").chunks_mut(keys.len()).enumerate() {
@@ -187,7 +187,7 @@ fn is_nan(x: &Array, key: u64) -> bool {
 }
 
 /// How often each of 0, 1, 2 and so on occurs in a vector, in at least `len` counts. `None` if a value is negative.
-pub fn counts(values: &Array, len: usize) -> Result<Option<Array>> {
+pub fn bincount(values: &Array, len: usize) -> Result<Option<Array>> {
     let mut counts = filled(0i64, len)?;
     for start in (0..values.numel()).step_by(GRAIN) {
         let block = values.view(values.layout().slice(0, start, GRAIN.min(values.numel() - start), 1));

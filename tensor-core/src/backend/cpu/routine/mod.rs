@@ -6,10 +6,10 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
-mod blocks;
-mod homes;
 mod machine;
 mod plan;
+mod storage;
+mod tile_loops;
 mod worker;
 
 pub use plan::Plan;
@@ -22,10 +22,10 @@ use crate::backend::{Array, Fold, Input, fold};
 use crate::dtype::{Bits, DType, Kind};
 use crate::error::{Error, Result};
 use crate::layout::{Layout, RowLayout, Space};
-use blocks::Block;
 use machine::LANES;
 use smallvec::SmallVec;
 use std::sync::{Arc, Mutex, PoisonError};
+use tile_loops::TileLoop;
 use worker::Worker;
 
 /// The elements of a piece of a row, and about those of a group of packed rows. Longer ones go several times as many
@@ -37,7 +37,7 @@ const PACKED: usize = 256;
 /// The most elements that a value has which lasts from pass to pass.
 const KEPT: usize = 1 << 16;
 /// The rows of a group if they lie side by side in memory: a cache line of f32.
-const ABREAST: usize = 16;
+const INTERLEAVED_ROWS: usize = 16;
 /// The most totals that a summed result has, which depends on the shape and not on the threads.
 const PARTS: usize = 32;
 
@@ -48,7 +48,7 @@ struct Operand {
     /// Whether a tile may point at it.
     is_direct: bool,
     /// For a summed result, how a tile is added to it, and the bytes from one part's total to the next.
-    total: Option<(Block, usize)>,
+    total: Option<(TileLoop, usize)>,
 }
 
 /// What the workers share.
@@ -86,7 +86,7 @@ impl Job<'_> {
 
 /// Whether values last from pass to pass in rows of this length, whose elements may be `strided`.
 pub fn keeps_rows(len: usize, strided: bool) -> bool {
-    len <= if strided { KEPT / ABREAST } else { KEPT }
+    len <= if strided { KEPT / INTERLEAVED_ROWS } else { KEPT }
 }
 
 /// There is a row at least.
@@ -129,13 +129,13 @@ pub fn run(call: &mut Call) -> Result<()> {
         (if is_row(k) && !across { Class::Element } else { Class::PerRow }, added, across)
     };
     let results: SmallVec<[_; 4]> = totals.iter().enumerate().map(result).collect();
-    let abreast = (0..layouts.len()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
+    let is_interleaved = (0..layouts.len()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
     // The order of a total must not depend on the threads.
     let is_light =
         totals.len() == 1 && totals[0].is_none() && (0..count).filter(|&k| is_row(k) && varies(k, 1)).count() == 1;
     let tiles = if is_light { (rows * len / (4 * TILE) / threads::num_threads()).clamp(2, 8) } else { 2 };
     let group = (if len < PACKED { TILE } else { tiles * TILE } / len.max(1))
-        .max(if abreast { ABREAST } else { 1 })
+        .max(if is_interleaved { INTERLEAVED_ROWS } else { 1 })
         .min(space.sizes[1]);
     let (packed, keeps) = (len < PACKED, group * len <= KEPT);
 
@@ -159,8 +159,8 @@ pub fn run(call: &mut Call) -> Result<()> {
     for (k, (i, input)) in inputs.enumerate() {
         let number = if let Input::Number(bits) = input { bits } else { &ZERO };
         let kind = input.array().map_or(Kind::of(map.inputs[i]).compute(), Array::kind);
-        let lies_well = [true, space.stride(1, k) == 1, is_adjacent(k)][class(k) as usize];
-        let is_direct = lies_well && !kind.is_narrow && !input.array().is_some_and(is_written);
+        let is_in_order = [true, space.stride(1, k) == 1, is_adjacent(k)][class(k) as usize];
+        let is_direct = is_in_order && !kind.is_narrow && !input.array().is_some_and(is_written);
         let start = input.array().map_or(number.as_ptr().cast_mut(), Array::as_mut_ptr);
         operands.push(Operand { start, kind, is_direct, total: None });
     }
@@ -190,7 +190,7 @@ pub fn run(call: &mut Call) -> Result<()> {
         let widest = if dtype.is_complex() { DType::Complex128 } else { DType::Float64 };
         let kind = Kind::of(if terms(j) > 64 * parts { widest } else { dtype });
         sums.push(totals[j].as_ref().map(|total| Array::zeros(kind, &[parts, total.numel()])).transpose()?);
-        let total = sums[j].as_ref().map(|sums| (blocks::adder(dtype, kind.dtype), sums.shape()[1] * kind.size));
+        let total = sums[j].as_ref().map(|sums| (tile_loops::add_loop(dtype, kind.dtype), sums.shape()[1] * kind.size));
         let array = array.as_ref().or(sums[j].as_ref()).expect("a result is written or summed");
         operands.push(Operand {
             start: array.as_mut_ptr(),

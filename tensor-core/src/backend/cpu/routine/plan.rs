@@ -1,7 +1,7 @@
 //! Turns a schedule into steps on buffers.
 
-use super::blocks::{self, Block};
 use super::machine::{self, Op};
+use super::tile_loops::{self, TileLoop};
 use crate::backend::cpu::cast::{CASTS, staging};
 use crate::backend::cpu::loops::Loop;
 use crate::backend::routine::formulas::{Lookup, callee};
@@ -14,7 +14,7 @@ pub type Id = usize;
 
 /// Where a buffer is, and so how long it is and lasts.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Home {
+pub enum Storage {
     Constant(Bits),
     /// One value.
     Uniform,
@@ -34,8 +34,8 @@ pub enum Home {
 
 pub struct Buffer {
     pub dtype: DType,
-    pub home: Home,
-    /// The bytes that each element takes in the buffers before it in its home.
+    pub storage: Storage,
+    /// The bytes that each element takes in the earlier buffers of its storage.
     pub offset: usize,
 }
 
@@ -46,7 +46,7 @@ pub enum Step {
         to: Id,
     },
     /// Points a buffer at a result, if that can be written where it is.
-    Aim {
+    BindResult {
         result: usize,
         buffer: Id,
     },
@@ -64,19 +64,19 @@ pub enum Step {
     Clear(Id),
     Positions(Id),
     /// Whether each element is at its row's index.
-    Mark {
+    OneHot {
         index: Id,
         to: Id,
     },
     Spread {
-        block: Block,
+        block: TileLoop,
         from: Id,
         to: Id,
     },
     Run {
         is_f64: bool,
         code: Vec<(Op, Id)>,
-        /// The same for the machine, once the plan is settled. Each buffer has the bytes of its step along a row.
+        /// The same for the machine, once the buffers are allocated. Each buffer has the bytes of its step along a row.
         assembled: Vec<machine::Instruction<(Id, usize)>>,
     },
     Call {
@@ -85,10 +85,10 @@ pub enum Step {
     },
     /// A row of several pieces goes through `partial`, which `again` folds.
     Fold {
-        block: Block,
+        block: TileLoop,
         terms: (Id, Option<Id>),
         partial: Id,
-        again: Block,
+        again: TileLoop,
         to: Id,
     },
     Pick {
@@ -112,11 +112,11 @@ pub struct Plan {
     /// What a worker runs once: uniform values, and those repeated for rows and for elements.
     pub prologue: [Vec<Step>; 3],
     pub stages: Vec<Stage>,
-    /// The bytes that one element takes in all buffers of each home, by [`Home::region`].
+    /// The bytes that one element takes in all buffers of each storage, by [`Storage::region`].
     pub widths: [usize; 6],
 }
 
-/// What a plan is for, besides its schedule.
+/// What a plan depends on, besides its schedule.
 pub struct Form<'a> {
     /// Whether a group's short rows are one run, so that a row's value must be spread before it is used.
     pub packed: bool,
@@ -166,7 +166,7 @@ impl Plan {
                 results.filter(|(_, (_, form))| form.0 == class).map(|(j, (&at, form))| (j, at, form.1)).collect();
             this.stage(class, None, form.keeps, &mut |this| this.write(&own));
         }
-        this.plan.settle();
+        this.plan.allocate_buffers();
         this.plan
     }
 }
@@ -210,13 +210,13 @@ impl Planner<'_> {
         self.running = None;
     }
 
-    fn buffer(&mut self, dtype: DType, home: Home) -> Id {
-        self.plan.buffers.push(Buffer { dtype, home, offset: 0 });
+    fn buffer(&mut self, dtype: DType, storage: Storage) -> Id {
+        self.plan.buffers.push(Buffer { dtype, storage, offset: 0 });
         self.plan.buffers.len() - 1
     }
 
     fn fresh(&mut self, dtype: DType, class: Class) -> Id {
-        self.buffer(dtype, [Home::Uniform, Home::PerRow, Home::Tile][class as usize])
+        self.buffer(dtype, [Storage::Uniform, Storage::PerRow, Storage::Tile][class as usize])
     }
 
     /// Gives an instruction its buffer.
@@ -237,7 +237,7 @@ impl Planner<'_> {
         }
         let (from, dtype) = (self.own(at), self.instruction(at).dtype);
         let to = self.fresh(dtype, self.over);
-        let step = Step::Spread { block: blocks::spreader(dtype.size()), from, to };
+        let step = Step::Spread { block: tile_loops::broadcast_loop(dtype.size()), from, to };
         match self.schedule.classes[at] {
             Class::Uniform => self.plan.prologue[self.over as usize].push(step),
             _ => self.push(step),
@@ -275,7 +275,7 @@ impl Planner<'_> {
     }
 
     /// The index in `positions() == index`.
-    fn marks(&self, at: usize) -> Option<usize> {
+    fn one_hot_index(&self, at: usize) -> Option<usize> {
         let Instruction { action: Action::Call(ScalarOp::Eq), args, .. } = self.instruction(at) else { return None };
         let is_index = matches!(self.instruction(args[0]).action, Action::Positions)
             && self.schedule.classes[args[1]] != Class::Element;
@@ -288,7 +288,9 @@ impl Planner<'_> {
         let mut new = self.schedule.elements(goals, &is_known);
         let is_read = |i: usize| {
             goals.contains(&i)
-                || new.iter().any(|&user| self.marks(user).is_none() && self.instruction(user).args.contains(&i))
+                || new
+                    .iter()
+                    .any(|&user| self.one_hot_index(user).is_none() && self.instruction(user).args.contains(&i))
         };
         new = new
             .iter()
@@ -361,11 +363,12 @@ impl Planner<'_> {
 
     fn call(&mut self, at: usize) {
         let Instruction { action, args, dtype } = self.instruction(at).clone();
-        let step = match (action, self.marks(at)) {
+        let step = match (action, self.one_hot_index(at)) {
             (Action::Constant(value), _) => {
-                return self.known[at][0] = Some(self.buffer(dtype, Home::Constant((Kind::of(dtype).encode)(value).0)));
+                return self.known[at][0] =
+                    Some(self.buffer(dtype, Storage::Constant((Kind::of(dtype).encode)(value).0)));
             }
-            (_, Some(index)) => Step::Mark { index: self.own(index), to: self.define(at) },
+            (_, Some(index)) => Step::OneHot { index: self.own(index), to: self.define(at) },
             (Action::Input(input), _) => Step::Load { input, to: self.define(at) },
             (Action::Len, _) => Step::Len(self.define(at)),
             (Action::Positions, _) => Step::Positions(self.define(at)),
@@ -389,7 +392,7 @@ impl Planner<'_> {
         self.push(step);
     }
 
-    /// A value that is summed, as the factors of a product that need not be written down, or else itself.
+    /// A value that is summed, as the factors of a product that need not be stored, or else itself.
     fn factors(&self, at: usize) -> Vec<usize> {
         let args = &self.instruction(at).args;
         let fuses = matches!(self.op(at), Some(Op::Mul | Op::Square)) && self.known[at][self.over as usize].is_none();
@@ -413,8 +416,8 @@ impl Planner<'_> {
             let step = match action {
                 Action::Reduce(across) => {
                     let [block, again] =
-                        [terms.1.is_some(), false].map(|products| blocks::folder(across, dtype, products));
-                    Step::Fold { block, terms, partial: self.buffer(dtype, Home::Partial), again, to }
+                        [terms.1.is_some(), false].map(|products| tile_loops::fold_loop(across, dtype, products));
+                    Step::Fold { block, terms, partial: self.buffer(dtype, Storage::Partial), again, to }
                 }
                 _ => Step::Pick { row: terms.0, index: self.own(args[1]), taken: self.own(args[2]), to },
             };
@@ -428,13 +431,13 @@ impl Planner<'_> {
             results.iter().map(|&(_, at, added)| if added { self.factors(at) } else { vec![at] }).collect();
         let first_new = self.plan.buffers.len();
         self.elements(&all.concat());
-        let mut aimed = Vec::new();
+        let mut bound = Vec::new();
         for (&(result, at, added), factors) in results.iter().zip(all) {
             let terms = self.terms(&factors);
             let is_computed = self.schedule.classes[at] == Class::Element && !self.instruction(at).args.is_empty();
-            if !added && is_computed && terms.0 >= first_new && !aimed.contains(&terms.0) {
-                aimed.push(terms.0);
-                self.steps.insert(0, Step::Aim { result, buffer: terms.0 });
+            if !added && is_computed && terms.0 >= first_new && !bound.contains(&terms.0) {
+                bound.push(terms.0);
+                self.steps.insert(0, Step::BindResult { result, buffer: terms.0 });
             }
             self.push(if added { Step::Add { terms, result } } else { Step::Store { from: terms.0, result } });
         }

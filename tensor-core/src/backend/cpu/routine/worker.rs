@@ -1,8 +1,8 @@
 //! One thread's share of a routine.
 
-use super::blocks::{Place, Terms};
 use super::machine::{self, Bound, CHUNK, Instruction, LANES};
-use super::plan::{Home, Id, Stage, Step};
+use super::plan::{Id, Stage, Step, Storage};
+use super::tile_loops::{Place, Terms};
 use super::{GRAIN, Job, PIECE};
 use crate::backend::check::OF_DIVISOR;
 use crate::backend::cpu::cast::staging;
@@ -97,15 +97,15 @@ impl<'a> Worker<'a> {
         let base = memory.as_mut_ptr().cast::<u8>();
 
         for (id, buffer) in plan.buffers.iter().enumerate() {
-            let (size, region) = (buffer.dtype.size(), buffer.home.region());
+            let (size, region) = (buffer.dtype.size(), buffer.storage.region());
             let start = base.wrapping_add(bases[region] + buffer.offset * counts[region]);
-            let (start, row, moves) = match &buffer.home {
-                Home::Constant(bits) => (bits.as_ptr().cast_mut(), 0, 0),
-                Home::Uniform | Home::Spill => (start, 0, 0),
-                Home::PerRow => (start, size, 0),
-                Home::Partial => (start, job.pieces * size, 0),
-                Home::Tile | Home::Lasting => (start, pitch * size, 0),
-                Home::Kept => (start, len * size, size),
+            let (start, row, moves) = match &buffer.storage {
+                Storage::Constant(bits) => (bits.as_ptr().cast_mut(), 0, 0),
+                Storage::Uniform | Storage::Spill => (start, 0, 0),
+                Storage::PerRow => (start, size, 0),
+                Storage::Partial => (start, job.pieces * size, 0),
+                Storage::Tile | Storage::Lasting => (start, pitch * size, 0),
+                Storage::Kept => (start, len * size, size),
             };
             let place = Place { start, row };
             let own = Slot { place, moves, size, own: (place, moves), holds: (0, 0, 0) };
@@ -305,7 +305,9 @@ impl<'a> Worker<'a> {
                             self.transfer(to, input, over, shape, true);
                         }
                     }
-                    Step::Aim { result, buffer } => _ = self.point(buffer, job.first_result + result, over, shape),
+                    Step::BindResult { result, buffer } => {
+                        _ = self.point(buffer, job.first_result + result, over, shape)
+                    }
                     Step::Store { from, result } => {
                         if self.place(from).start != self.grid(job.first_result + result, over).start {
                             self.transfer(from, job.first_result + result, over, shape, false);
@@ -335,7 +337,7 @@ impl<'a> Worker<'a> {
                             positions.iter_mut().zip(self.column as i64..).for_each(|(to, position)| *to = position);
                         }
                     }
-                    Step::Mark { index, to } => {
+                    Step::OneHot { index, to } => {
                         let (index, to) = (self.place(index), self.place(to));
                         let (runs, run) = if to.row == columns { (1, rows * columns) } else { (rows, columns) };
                         (0..runs).for_each(|row| to.at::<u8>(row).write_bytes(0, run));

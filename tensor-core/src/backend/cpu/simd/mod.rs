@@ -88,7 +88,7 @@ impl<V: FloatVector> Simd<V> {
     /// `N` vectors that are `apart`, for the price of one check.
     #[inline(always)]
     pub fn spaced<const N: usize>(from: &[V::Lane], apart: usize) -> [Self; N] {
-        // Seen through, this would become a pointer for each vector, and those don't fit the registers.
+        // Without `black_box`, the compiler keeps a pointer for each vector, and those don't fit the registers.
         let (mut from, mut all) = (black_box(from[..reach::<V>(N, apart)].as_ptr()), [Simd(unsafe { V::zero() }); N]);
         for vector in &mut all {
             (vector.0, from) = (unsafe { V::load(from) }, from.wrapping_add(apart));

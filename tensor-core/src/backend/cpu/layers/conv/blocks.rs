@@ -5,18 +5,18 @@ use crate::backend::cpu::layers::stage::{Band, Bands};
 use std::ops::Range;
 
 /// The positions that are multiplied together: a band of one sample, or the small planes of several.
-pub struct Blocks {
+pub struct Columns {
     pub bands: Bands,
     pub samples: usize,
     pub count: usize,
 }
 
-impl Blocks {
-    pub fn new(job: &Job, positions: usize, lanes: usize) -> Blocks {
+impl Columns {
+    pub fn new(job: &Job, positions: usize, lanes: usize) -> Columns {
         let bands = Bands::new(job.slides, positions, lanes);
         let samples = job.samples.div_ceil(job.samples.div_ceil((positions / job.positions()).max(1)));
         let samples = if bands.count() == 1 { samples } else { 1 };
-        Blocks { bands, samples, count: job.samples.div_ceil(samples) * bands.count() }
+        Columns { bands, samples, count: job.samples.div_ceil(samples) * bands.count() }
     }
 
     pub fn most_positions(&self) -> usize {

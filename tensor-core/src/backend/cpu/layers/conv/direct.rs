@@ -6,7 +6,7 @@ use super::Job;
 use crate::backend::Array;
 use crate::backend::cpu::layers::simd::in_vectors;
 use crate::backend::cpu::layers::stage::{Band, Bands, SPARE, Stage};
-use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows, total};
+use crate::backend::cpu::layers::{Lane, Scratch, UninitArray, rows, total};
 use crate::backend::cpu::simd::{FloatVector, MAX_LANES, Simd};
 use crate::backend::cpu::threads;
 use crate::error::Result;
@@ -22,7 +22,7 @@ fn plan(job: &Job) -> (Bands, usize) {
 }
 
 /// A thread's stage, and room for a band of each filter laid out as on the stage.
-fn rooms<F: Lane>(job: &Job, bands: &Bands, planes: [usize; 2]) -> Result<(Stage<F>, Scratch<F>, usize)> {
+fn buffers<F: Lane>(job: &Job, bands: &Bands, planes: [usize; 2]) -> Result<(Stage<F>, Scratch<F>, usize)> {
     let stage = Stage::new(bands, planes, F::ZERO)?;
     let len = stage.span(bands.at(0)).next_multiple_of(SPARE) + SPARE;
     Ok((stage, Scratch::new(job.filters * len)?, len))
@@ -38,7 +38,7 @@ struct Staged {
 }
 
 pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) -> Result<Array> {
-    let ((bands, channels), out) = (plan(job), Fresh::<F>::new(&job.output())?);
+    let ((bands, channels), out) = (plan(job), UninitArray::<F>::new(&job.output())?);
     // Small groups are staged several at a time.
     let (all, count, size) = (job.samples * job.groups, bands.count(), job.slides[0].size * job.slides[1].size);
     let together =
@@ -46,7 +46,7 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
     let (together, weights) = (together.clamp(1, 32), (weight, bias));
     let tasks = all.div_ceil(together) * count;
     threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
-        let (mut stage, mut sums, _) = rooms::<F>(job, &bands, [together, channels])?;
+        let (mut stage, mut sums, _) = buffers::<F>(job, &bands, [together, channels])?;
         for task in tasks {
             let (band, group) = (bands.at(task % count), task / count * together);
             for first in (0..job.channels).step_by(channels) {
@@ -77,7 +77,7 @@ in_vectors! {
         staged: Staged,
         weights: (&'a [F], Option<&'a [F]>),
         sums: &'a mut [F],
-        out: &'a Fresh<F>,
+        out: &'a UninitArray<F>,
     ) {
         let (Staged { band, start, groups, channels }, (weights, bias), taps) = (staged, weights, job.taps());
         let (span, len, mut group) = (stage.span(band), sums.len() / job.filters, groups.start % job.groups);
@@ -131,9 +131,9 @@ pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array>
     let ((bands, channels), depth) = (plan(job), job.channels * job.taps());
     let (count, each) = (bands.count(), job.filters * depth);
     let (blocks, parts) = (job.samples * count, job.parts(job.groups).min(job.samples * count));
-    let (tasks, out) = (parts * job.groups, Fresh::<F>::new(&[parts * job.groups, each])?);
+    let (tasks, out) = (parts * job.groups, UninitArray::<F>::new(&[parts * job.groups, each])?);
     threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
-        let (mut stage, mut spread, len) = rooms::<F>(job, &bands, [1, channels])?;
+        let (mut stage, mut spread, len) = buffers::<F>(job, &bands, [1, channels])?;
         // A weight's partial sums stay apart from one band to the next.
         let (mut sums, mut shape) = (Scratch::<F>::new(each * MAX_LANES)?, [0; 2]);
         let sums = sums.as_chunks_mut::<MAX_LANES>().0;

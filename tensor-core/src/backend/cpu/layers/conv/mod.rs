@@ -10,7 +10,7 @@ mod tiled;
 mod transposed;
 mod winograd;
 
-use super::stage::{Slide, common_divisor};
+use super::stage::{Slide, gcd};
 use super::{Lane, rows};
 use crate::backend::Array;
 use crate::backend::cpu::threads;
@@ -109,7 +109,7 @@ impl Job {
     /// Into how many parts to cut each of `tasks`, so that the threads have equal shares.
     fn parts(&self, tasks: usize) -> usize {
         let threads = self.threads();
-        if tasks >= 4 * threads { 1 } else { threads / common_divisor(threads, tasks) }
+        if tasks >= 4 * threads { 1 } else { threads / gcd(threads, tasks) }
     }
 }
 

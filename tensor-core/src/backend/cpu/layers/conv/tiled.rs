@@ -1,9 +1,9 @@
-//! Convolution as matrix products, whose operand is packed straight from a staged band.
+//! Convolution as matrix products (im2col), whose operand is packed straight from a staged band.
 
 use super::Job;
-use super::blocks::{Blocks, Route, share};
+use super::blocks::{Columns, Route, share};
 use crate::backend::cpu::layers::stage::{Band, Stage};
-use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows, total, vectorized};
+use crate::backend::cpu::layers::{Lane, Scratch, UninitArray, rows, total, vectorized};
 use crate::backend::cpu::matmul::{Matrix, Tiler};
 use crate::backend::cpu::threads;
 use crate::backend::{Array, with_room};
@@ -20,7 +20,7 @@ const FILTERS: usize = 256;
 const STRIP: usize = 48;
 
 /// Unfolds some channels of a block: a row for each of their taps, and a column for each position.
-struct Unfolder<F> {
+struct Im2col<F> {
     stage: Stage<F>,
     channels: usize,
     route: Route,
@@ -28,15 +28,15 @@ struct Unfolder<F> {
     panels: Scratch<F>,
 }
 
-impl<F: Lane> Unfolder<F> {
-    fn new(job: &Job, blocks: &Blocks, channels: usize, width: usize) -> Result<Self> {
+impl<F: Lane> Im2col<F> {
+    fn new(job: &Job, blocks: &Columns, channels: usize, width: usize) -> Result<Self> {
         let (apart, positions) = (channels * job.taps() * width + CHUNK, blocks.most_positions());
         let stage = Stage::new(&blocks.bands, [blocks.samples, channels], F::ZERO)?;
         // SAFETY: the products read whole vectors of what was just unfolded or packed, and both write those.
         let panels = unsafe { Scratch::unset(positions.div_ceil(width).saturating_mul(apart)) }?;
         let moves = with_room(positions + 1)?;
         let route = Route { steps: [channels * stage.plane, stage.pitch], width, apart, chunk: CHUNK };
-        Ok(Unfolder { stage, channels, route, moves, panels })
+        Ok(Im2col { stage, channels, route, moves, panels })
     }
 
     /// Unfolds the block that was planned, from `first` on among the group's channels.
@@ -67,7 +67,7 @@ vectorized! {
 fn in_place<'a, F>(
     job: &Job,
     x: &'a [F],
-    blocks: &Blocks,
+    blocks: &Columns,
     block: &(Range<usize>, Band),
     group: usize,
     first: usize,
@@ -79,13 +79,13 @@ fn in_place<'a, F>(
 pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) -> Result<Array> {
     let (tiler, depth, plane) = (Tiler::<F>::new(), job.channels * job.taps(), job.positions());
     let positions = (tiler.block() / depth.min(DEPTHS[0]).max(job.taps())).clamp(2 * tiler.width(), 1024);
-    let blocks = Blocks::new(job, positions, tiler.lanes());
+    let blocks = Columns::new(job, positions, tiler.lanes());
     let channels = ((tiler.block() / blocks.most_positions()).clamp(DEPTHS[0], DEPTHS[1]) / job.taps()).max(1);
     let channels = job.channels.div_ceil(job.channels.div_ceil(channels));
     let parts = job.parts(job.groups * blocks.count).min(job.filters.div_ceil(16));
-    let (tasks, out) = (job.groups * blocks.count * parts, Fresh::<F>::new(&job.output())?);
+    let (tasks, out) = (job.groups * blocks.count * parts, UninitArray::<F>::new(&job.output())?);
     threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
-        let mut unfolder = Unfolder::<F>::new(job, &blocks, channels, tiler.width())?;
+        let mut im2col = Im2col::<F>::new(job, &blocks, channels, tiler.width())?;
         // The results of several samples don't lie evenly in the output, so they gather here first.
         let gathered = if blocks.samples > 1 { job.filters.div_ceil(parts) * blocks.most_positions() } else { 0 };
         // SAFETY: it is written as the output would be.
@@ -99,7 +99,7 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
                 1 => (out.start.get().wrapping_add(start(samples.start)), plane),
                 _ => (gathered.as_mut_ptr(), columns),
             };
-            unfolder.route.plan(samples.len(), band, &mut unfolder.moves);
+            im2col.route.plan(samples.len(), band, &mut im2col.moves);
             // SAFETY: the sums are this task's own part of the output, or fit the room for them. They are set to the
             // bias, or else the first product overwrites them.
             unsafe {
@@ -111,14 +111,14 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
                 for first in (0..job.channels).step_by(channels) {
                     let sizes = [filters.len(), channels.min(job.channels - first) * job.taps(), columns];
                     match in_place(job, x, &blocks, &block, group, first) {
-                        Some(rows) => tiler.pack(rows, [sizes[1], columns], &mut unfolder.panels, unfolder.route.apart),
-                        None => unfolder.unfold(job, x, &block, group, first),
+                        Some(rows) => tiler.pack(rows, [sizes[1], columns], &mut im2col.panels, im2col.route.apart),
+                        None => im2col.unfold(job, x, &block, group, first),
                     }
                     let weights = Matrix::rows(&weight[first_filter * depth + first * job.taps()..], depth);
                     tiler.multiply(
                         sizes,
                         weights,
-                        (&unfolder.panels, unfolder.route.apart),
+                        (&im2col.panels, im2col.route.apart),
                         (sums, stride),
                         first > 0 || bias.is_some(),
                     );
@@ -139,16 +139,16 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
 pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array> {
     let (tiler, depth, plane) = (Tiler::<F>::new(), job.channels * job.taps(), job.positions());
     let most = job.filters.div_ceil(job.filters.div_ceil(FILTERS)).next_multiple_of(tiler.width());
-    let blocks = Blocks::new(job, (tiler.block() / most).clamp(DEPTHS[0], DEPTHS[1]) * 3 / 4, 1);
+    let blocks = Columns::new(job, (tiler.block() / most).clamp(DEPTHS[0], DEPTHS[1]) * 3 / 4, 1);
     let (pieces, len) = (job.filters.div_ceil(most), job.groups * depth * job.filters);
     // Each part has sums of its own, which should take no more room than the operands.
     let parts = job.parts(job.groups * pieces).min(blocks.count).min(2 + (x.len() + grad.len()) / len);
     let channels = (STRIP / job.taps()).next_multiple_of(2).clamp(1, job.channels);
-    let (tasks, sums) = (parts * job.groups * pieces, Fresh::<F>::new(&[parts, len])?);
+    let (tasks, sums) = (parts * job.groups * pieces, UninitArray::<F>::new(&[parts, len])?);
     threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
         // An odd number of cache lines keeps the rows from competing for the same sets.
         let width = blocks.most_positions().next_multiple_of(CHUNK) | CHUNK;
-        let (mut unfolder, apart) = (Unfolder::<F>::new(job, &blocks, channels, width)?, width * tiler.width());
+        let (mut im2col, apart) = (Im2col::<F>::new(job, &blocks, channels, width)?, width * tiler.width());
         let mut panels = Scratch::<F>::new(most / tiler.width() * apart)?;
         for task in tasks {
             let (part, group, filter) = (task / pieces / job.groups, task / pieces % job.groups, task % pieces * most);
@@ -156,7 +156,7 @@ pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array>
             for (seen, index) in share(blocks.count, parts, part).enumerate() {
                 let block = blocks.at(job, index);
                 let (samples, band) = block.clone();
-                unfolder.route.plan(samples.len(), band, &mut unfolder.moves);
+                im2col.route.plan(samples.len(), band, &mut im2col.moves);
                 for (i, sample) in samples.clone().enumerate() {
                     let start = (job.planes(sample, group)[1] + filter) * plane + blocks.bands.start(band);
                     let to = &mut panels[i * band.len() * tiler.width()..];
@@ -165,8 +165,8 @@ pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array>
                 for first in (0..job.channels).step_by(channels) {
                     let sizes = [channels.min(job.channels - first) * job.taps(), samples.len() * band.len(), filters];
                     let unfolded = in_place(job, x, &blocks, &block, group, first).unwrap_or_else(|| {
-                        unfolder.unfold(job, x, &block, group, first);
-                        Matrix::rows(&unfolder.panels, width)
+                        im2col.unfold(job, x, &block, group, first);
+                        Matrix::rows(&im2col.panels, width)
                     });
                     let start = part * len + (group * depth + first * job.taps()) * job.filters + filter;
                     let to = sums.start.get().wrapping_add(start);

@@ -7,11 +7,11 @@
 //! But the transforms mix a window's values, so a weight of zero would still pass on the rounding errors of a huge value
 //! beneath it. Kernels with such a weight are [`Uneven`], and take plain sums.
 
-use super::blocks::{Blocks, Route, share};
+use super::blocks::{Columns, Route, share};
 use super::{GRAIN, Job};
 use crate::backend::cpu::layers::simd::in_vectors;
 use crate::backend::cpu::layers::stage::{Band, Slide, Stage};
-use crate::backend::cpu::layers::{Fresh, Lane, Scratch, rows};
+use crate::backend::cpu::layers::{Lane, Scratch, UninitArray, rows};
 use crate::backend::cpu::matmul::{Matrix, Tiler};
 use crate::backend::cpu::memory::{LINE, prefetch};
 use crate::backend::cpu::simd::{MAX_LANES, Simd};
@@ -132,7 +132,7 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
     let (tiler, squares, channels) = (Tiler::<F>::new(), squares(job), job.channels);
     let (all, width, lanes) = (job.groups * job.filters, tiler.width(), tiler.lanes());
     let least = if channels < 256 { 64 } else { 128 };
-    let blocks = Blocks::new(&squares, (tiler.block() / (ENTRIES * channels)).clamp(least, 256), lanes);
+    let blocks = Columns::new(&squares, (tiler.block() / (ENTRIES * channels)).clamp(least, 256), lanes);
     // Filters that few blocks use are transformed as they are needed, a cache's worth at a time.
     let is_shared = blocks.count > 2;
     let (filters_at_once, depth) =
@@ -146,7 +146,7 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
         });
     }
     let parts = job.parts(job.groups * blocks.count).min(job.filters.div_ceil(16));
-    let (tasks, out) = (job.groups * blocks.count * parts, Fresh::new(&job.output())?);
+    let (tasks, out) = (job.groups * blocks.count * parts, UninitArray::new(&job.output())?);
     threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
         let (mut stage, most) =
             (Stage::new(&blocks.bands, [blocks.samples, CHANNELS], F::ZERO)?, blocks.most_positions());
@@ -329,7 +329,7 @@ in_vectors! {
         sums: &'a [F],
         bias: Option<&'a [F]>,
         lines: &'a mut [F],
-        out: &'a Fresh<F>,
+        out: &'a UninitArray<F>,
         is_finite: &'a mut bool,
     ) {
         let Squares { job, samples, group, filters, band, steps: [stride, step] } = block;

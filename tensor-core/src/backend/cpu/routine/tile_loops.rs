@@ -1,4 +1,4 @@
-//! The loops over a tile of rows that are no elementwise ops.
+//! The loops over a tile of rows that fold, add up or broadcast.
 
 use crate::backend::cpu::reduce::lanes::{Greatest, Join, Maximum, Minimum, Sum, fold_run};
 use crate::backend::cpu::vectorize::{Vectorized, up_to_avx2, vectorize};
@@ -25,7 +25,7 @@ impl Place {
     }
 }
 
-/// The work on the elements of `a`, or on their products with those of `b` if that is anywhere.
+/// The work on the elements of `a`, or on their products with those of `b` unless that is `NOWHERE`.
 #[derive(Clone, Copy)]
 pub struct Terms {
     pub a: Place,
@@ -37,13 +37,13 @@ pub struct Terms {
 
 /// # Safety
 /// `a` and `b` are tiles of the dtype that it is for, and `to` has what it writes.
-pub type Block = unsafe fn(Terms);
+pub type TileLoop = unsafe fn(Terms);
 
 /// Writes one element for each row. Only a sum of floats takes products, and only `Max` and `Min` need a column.
-pub fn folder(across: Across, dtype: DType, of_products: bool) -> Block {
-    static SUMS: Table<Block> = table!(Number, |T| fold::<Sum, <<T as Element>::Sum as Element>::Compute, 0>);
-    static MAXIMA: Table<Block> = table!(Ordered, |T| fold::<Maximum, <T as Element>::Compute, 0>);
-    static MINIMA: Table<Block> = table!(Ordered, |T| fold::<Minimum, <T as Element>::Compute, 1>);
+pub fn fold_loop(across: Across, dtype: DType, of_products: bool) -> TileLoop {
+    static SUMS: Table<TileLoop> = table!(Number, |T| fold::<Sum, <<T as Element>::Sum as Element>::Compute, 0>);
+    static MAXIMA: Table<TileLoop> = table!(Ordered, |T| fold::<Maximum, <T as Element>::Compute, 0>);
+    static MINIMA: Table<TileLoop> = table!(Ordered, |T| fold::<Minimum, <T as Element>::Compute, 1>);
     match (across, dtype) {
         (Across::Sum, DType::Float32) if of_products => dot::<f32>,
         (Across::Sum, DType::Float64) if of_products => dot::<f64>,
@@ -56,7 +56,7 @@ pub fn folder(across: Across, dtype: DType, of_products: bool) -> Block {
     }
 }
 
-/// Only `fold` and `dot` make one, under the contract of a [`Block`].
+/// Only `fold` and `dot` make one, under the contract of a [`TileLoop`].
 struct Fold<J, T>(Terms, PhantomData<(J, T)>);
 struct Dot<T>(Terms, PhantomData<T>);
 
@@ -120,7 +120,7 @@ impl<J: Join<T>, T: Element> Vectorized for Fold<J, T> {
     #[inline(always)]
     fn run<I: Isa>(self) {
         let a = self.0.a;
-        // SAFETY: the contract of a `Block`.
+        // SAFETY: the contract of a `TileLoop`.
         unsafe {
             each_row::<J, T>(
                 self.0,
@@ -137,7 +137,7 @@ impl<T: Element + Arithmetic> Vectorized for Dot<T> {
     #[inline(always)]
     fn run<I: Isa>(self) {
         let Terms { a, b, .. } = self.0;
-        // SAFETY: the contract of a `Block`.
+        // SAFETY: the contract of a `TileLoop`.
         unsafe {
             each_row::<Sum, T>(
                 self.0,
@@ -149,7 +149,7 @@ impl<T: Element + Arithmetic> Vectorized for Dot<T> {
 }
 
 /// Adds each term to its total, of the dtype `to`. Rows may share their totals. Complex numbers go as pairs of floats.
-pub fn adder(from: DType, to: DType) -> Block {
+pub fn add_loop(from: DType, to: DType) -> TileLoop {
     match (from.part(), to.part()) {
         (DType::Float32, DType::Float32) => |terms| up_to_avx2(Add::<f32, f32>(terms, PhantomData)),
         (DType::Float32, DType::Float64) => |terms| up_to_avx2(Add::<f32, f64>(terms, PhantomData)),
@@ -165,7 +165,7 @@ impl<T: Element + Arithmetic, A: Element + Arithmetic> Add<T, A> {
     #[inline(always)]
     unsafe fn columns<const N: usize>(&self, rows: std::ops::Range<usize>, mut column: usize) -> usize {
         let Terms { a, b, to, columns, .. } = self.0;
-        // SAFETY: the contract of a `Block`.
+        // SAFETY: the contract of a `TileLoop`.
         unsafe {
             while column + N <= columns {
                 let mut sums = [T::default(); N];
@@ -205,7 +205,7 @@ impl<T: Element + Arithmetic, A: Element + Arithmetic> Vectorized for Add<T, A> 
         let together = if self.0.to.row == 0 { 16 } else { 1 };
         for first in (0..self.0.rows).step_by(together) {
             let rows = first..self.0.rows.min(first + together);
-            // SAFETY: the contract of a `Block`.
+            // SAFETY: the contract of a `TileLoop`.
             unsafe { self.columns::<1>(rows.clone(), self.columns::<8>(rows.clone(), self.columns::<32>(rows, 0))) };
         }
     }
@@ -213,7 +213,7 @@ impl<T: Element + Arithmetic, A: Element + Arithmetic> Vectorized for Add<T, A> 
 
 /// Fills each row of `to` with the one element of that row of `a`. It may write 32 bytes past a row's end, which is why
 /// it goes in order.
-pub fn spreader(size: usize) -> Block {
+pub fn broadcast_loop(size: usize) -> TileLoop {
     struct Spread<const SIZE: usize, const N: usize>(Terms);
 
     impl<const SIZE: usize, const N: usize> Vectorized for Spread<SIZE, N> {
@@ -223,7 +223,7 @@ pub fn spreader(size: usize) -> Block {
         fn run<I: Isa>(self) {
             let Terms { a, to, rows, columns, .. } = self.0;
             for row in 0..rows {
-                // SAFETY: the contract of a `Block`.
+                // SAFETY: the contract of a `TileLoop`.
                 unsafe {
                     let (run, mut at) = ([a.at::<[u8; SIZE]>(row).read(); N], to.at::<[[u8; SIZE]; N]>(row));
                     let end = at.byte_add(columns * SIZE);

@@ -1,18 +1,18 @@
 //! Gives a plan's buffers their memory, so that few tiles are in use at a time and those stay in the cache.
 
 use super::machine::{Instruction, Op};
-use super::plan::{Home, Id, Plan, Step};
+use super::plan::{Id, Plan, Step, Storage};
 
-impl Home {
+impl Storage {
     /// Its part of a worker's memory. The first two hold what the pieces of a row share.
     pub fn region(self) -> usize {
         match self {
-            Home::Constant(_) | Home::Uniform | Home::PerRow => 0,
-            Home::Partial => 1,
-            Home::Tile => 2,
-            Home::Lasting => 3,
-            Home::Kept => 4,
-            Home::Spill => 5,
+            Storage::Constant(_) | Storage::Uniform | Storage::PerRow => 0,
+            Storage::Partial => 1,
+            Storage::Tile => 2,
+            Storage::Lasting => 3,
+            Storage::Kept => 4,
+            Storage::Spill => 5,
         }
     }
 }
@@ -23,10 +23,10 @@ impl Step {
         let pair = |&(a, b): &(Id, Option<Id>)| [a].into_iter().chain(b).collect();
         match self {
             &Step::Load { to, .. } | &Step::Len(to) | &Step::Clear(to) | &Step::Positions(to) => (vec![], vec![to]),
-            Step::Aim { .. } => (vec![], vec![]),
+            Step::BindResult { .. } => (vec![], vec![]),
             &Step::Store { from, .. } => (vec![from], vec![]),
             Step::Add { terms, .. } => (pair(terms), vec![]),
-            &Step::Mark { index: from, to } | &Step::Spread { from, to, .. } => (vec![from], vec![to]),
+            &Step::OneHot { index: from, to } | &Step::Spread { from, to, .. } => (vec![from], vec![to]),
             Step::Call { operands, .. } => {
                 (operands[..operands.len() - 1].to_vec(), vec![operands[operands.len() - 1]])
             }
@@ -53,7 +53,7 @@ impl Plan {
         steps.enumerate().map(|(count, (stage, step))| ((stage, count), step))
     }
 
-    pub(super) fn settle(&mut self) {
+    pub(super) fn allocate_buffers(&mut self) {
         let count = self.buffers.len();
         let (mut born, mut last) = (vec![None::<When>; count], vec![None::<When>; count]);
         let (mut loaded, mut in_run) = (vec![false; count], vec![true; count]);
@@ -75,32 +75,33 @@ impl Plan {
             }
         }
         // The places that are taken: their region, bytes, offset, and when each is last used.
-        let (mut taken, mut order) = (Vec::<(Home, usize, usize, When)>::new(), Vec::from_iter(0..count));
+        let (mut taken, mut order) = (Vec::<(Storage, usize, usize, When)>::new(), Vec::from_iter(0..count));
         order = crate::sort::order_by(&order, |&id| born[id].map_or(0, |born| born.1 as u64)).collect();
         for id in order {
             let (buffer, born) = (&mut self.buffers[id], born[id].unwrap_or_default());
             let (size, last) = (buffer.dtype.size(), last[id].unwrap_or(born));
-            buffer.home = match buffer.home {
-                Home::Constant(_) => continue,
-                Home::Tile if born.0 < self.prologue.len() => Home::Lasting,
-                Home::Tile if born.0 != last.0 => Home::Kept,
+            buffer.storage = match buffer.storage {
+                Storage::Constant(_) => continue,
+                Storage::Tile if born.0 < self.prologue.len() => Storage::Lasting,
+                Storage::Tile if born.0 != last.0 => Storage::Kept,
                 // An input that all rows share is copied once.
-                Home::Tile if loaded[id] => Home::Lasting,
-                Home::Tile if born == last && in_run[id] => Home::Spill,
-                home => home,
+                Storage::Tile if loaded[id] => Storage::Lasting,
+                Storage::Tile if born == last && in_run[id] => Storage::Spill,
+                storage => storage,
             };
             // A pass goes piece by piece, so what it keeps is free only for the next one.
-            let is_free = |since: When| if buffer.home == Home::Kept { since.0 < born.0 } else { since.1 < born.1 };
-            let shares = matches!(buffer.home, Home::Tile | Home::Kept | Home::Spill) && !loaded[id];
-            let free = taken
-                .iter()
-                .rposition(|&(home, bytes, _, since)| shares && (home, bytes) == (buffer.home, size) && is_free(since));
-            let width = &mut self.widths[buffer.home.region()];
+            let is_free =
+                |since: When| if buffer.storage == Storage::Kept { since.0 < born.0 } else { since.1 < born.1 };
+            let shares = matches!(buffer.storage, Storage::Tile | Storage::Kept | Storage::Spill) && !loaded[id];
+            let free = taken.iter().rposition(|&(storage, bytes, _, since)| {
+                shares && (storage, bytes) == (buffer.storage, size) && is_free(since)
+            });
+            let width = &mut self.widths[buffer.storage.region()];
             buffer.offset = free.map_or_else(|| std::mem::replace(width, *width + size), |at| taken.remove(at).2);
-            taken.extend(shares.then_some((buffer.home, size, buffer.offset, last)));
+            taken.extend(shares.then_some((buffer.storage, size, buffer.offset, last)));
         }
         let steps = Vec::from_iter(
-            self.buffers.iter().map(|buffer| if buffer.home == Home::Spill { 0 } else { buffer.dtype.size() }),
+            self.buffers.iter().map(|buffer| if buffer.storage == Storage::Spill { 0 } else { buffer.dtype.size() }),
         );
         for (_, step) in self.steps() {
             if let Step::Run { code, assembled, .. } = step {
