@@ -69,7 +69,13 @@ static TABLES: &[&Registry] = &[
 ];
 
 /// Built-in elementwise ops that have been renamed, each with its name now. Saved programs find their loops by name.
-pub const FORMER_NAMES: &[(&str, &str)] = &[("binade", "floor_power_of_two"), ("regrown", "rescaled_mean")];
+pub const FORMER_NAMES: &[(&str, &str)] = &[
+    ("binade", "floor_power_of_two"),
+    ("regrown", "rescaled_mean"),
+    ("shrunk_error", "scaled_squared_error"),
+    ("regrown_error", "rescaled_mse"),
+    ("standardise", "batch_norm_affine"),
+];
 
 /// The kernel of the built-in op `name` for inputs of these dtypes.
 pub fn built_in(name: &str, inputs: &[DType]) -> Option<&'static Kernel> {

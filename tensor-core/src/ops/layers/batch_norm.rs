@@ -10,7 +10,7 @@ use crate::ops::reduce::range::scale_for;
 use crate::tensor::{Raw, Tensor};
 
 tensor_core_macros::define_builtin_ops! {
-    fn standardise<T: Float>(x: T, mean: T, scale: T, bias: T) -> T { (x - mean) * scale + bias }
+    fn batch_norm_affine<T: Float>(x: T, mean: T, scale: T, bias: T) -> T { (x - mean) * scale + bias }
 }
 
 /// `(x - mean) / sqrt(variance + eps) * weight + bias` for each channel of `[batch, channels, ..]`.
@@ -74,7 +74,7 @@ pub(super) fn composed<F: Float>(norm: Norm, inputs: &[Raw]) -> Vec<Raw> {
 #[track_caller]
 fn of_statistics<F: Float>(x: &Tensor<F>, affine: [&Tensor<F>; 2], statistics: [&Tensor<F>; 2], eps: f64) -> Raw {
     let ([weight, bias], [mean, variance], later) = (affine, statistics, x.rank() - 2);
-    standardise::run(
+    batch_norm_affine::run(
         x,
         mean.with_trailing_axes(later),
         (variance.with_trailing_axes(later) + eps).rsqrt() * weight,
@@ -99,7 +99,7 @@ fn of_batch<F: Float>(x: &Tensor<F>, [weight, bias]: [&Tensor<F>; 2], axes: &[us
         let [near, mean, rest, variance] = moments(x, axes);
         let [least, most] = safe_squares(F::DTYPE);
         if known(&variance.raw.array, |variance| (least..=most).contains(&(variance + eps))).or_panic() {
-            let result = standardise::run(near, &rest, (&variance + eps).rsqrt() * weight, bias);
+            let result = batch_norm_affine::run(near, &rest, (&variance + eps).rsqrt() * weight, bias);
             return [result.raw, (mean + rest).sum(axes).raw, variance.sum(axes).raw];
         }
     }
@@ -108,6 +108,6 @@ fn of_batch<F: Float>(x: &Tensor<F>, [weight, bias]: [&Tensor<F>; 2], axes: &[us
     let scale = scale_for(range.raw, eps.sqrt() / 1e6).or_panic().typed::<F>();
     let [near, mean, rest, variance] = moments(&(x / &scale), axes);
     let factor = (&variance + scale.reciprocal() * eps / &scale).rsqrt() * weight;
-    let result = standardise::run(near, &rest, factor, bias);
+    let result = batch_norm_affine::run(near, &rest, factor, bias);
     [result.raw, ((mean + rest) * &scale).sum(axes).raw, (variance * &scale * &scale).sum(axes).raw]
 }

@@ -10,19 +10,19 @@ use crate::ops::working::WorkingFloat;
 use crate::tensor::{AnyTensor, Raw, Tensor};
 
 tensor_core_macros::define_ops! {
-    fn smooth_distance<T: Float>(x: T, target: T, beta: T) -> T {
+    fn smooth_l1<T: Float>(x: T, target: T, beta: T) -> T {
         let distance = (x - target).abs();
         if distance < beta { 0.5 * (x - target).square() / beta } else { distance - 0.5 * beta }
     }
 
     #[grad(x = grad * (x - target) / ((1 - x) * x).clamp_min(1e-12))]
-    fn surprise<T: Float>(x: T, target: T) -> T {
+    fn bce<T: Float>(x: T, target: T) -> T {
         (target - 1) * (-x).log1p().clamp_min(-100) - target * x.log().clamp_min(-100)
     }
 
-    fn divergence<T: Float>(log_q: T, p: T) -> T { p.xlogy(p) - p * log_q }
+    fn kl_div_term<T: Float>(log_q: T, p: T) -> T { p.xlogy(p) - p * log_q }
 
-    fn divergence_of_logs<T: Float>(log_q: T, log_p: T) -> T { log_p.exp() * (log_p - log_q) }
+    fn kl_div_log_target<T: Float>(log_q: T, log_p: T) -> T { log_p.exp() * (log_p - log_q) }
 }
 
 #[track_caller]
@@ -94,7 +94,7 @@ losses! {
 impl L1Loss {
     #[track_caller]
     fn of<F: Float>(&self, input: &Tensor<F>, target: &Tensor<F>) -> Tensor<F> {
-        self.reduction.apply(smooth_distance(input, target, 0).raw)
+        self.reduction.apply(smooth_l1(input, target, 0).raw)
     }
 }
 
@@ -111,7 +111,7 @@ impl SmoothL1Loss {
 
     #[track_caller]
     fn of<F: Float>(&self, input: &Tensor<F>, target: &Tensor<F>) -> Tensor<F> {
-        self.reduction.apply(smooth_distance(input, target, self.beta).raw)
+        self.reduction.apply(smooth_l1(input, target, self.beta).raw)
     }
 }
 
@@ -129,7 +129,7 @@ impl KlDivLoss {
 
     #[track_caller]
     fn of<F: Float>(&self, input: &Tensor<F>, target: &Tensor<F>) -> Tensor<F> {
-        let terms = if self.log_target { divergence_of_logs(input, target) } else { divergence(input, target) };
+        let terms = if self.log_target { kl_div_log_target(input, target) } else { kl_div_term(input, target) };
         if self.per_sample && self.reduction == Reduction::Mean && terms.rank() > 0 {
             return terms.sum(..) / terms.raw.extent(0).or_panic().cast::<F>();
         }
@@ -146,7 +146,7 @@ impl BceLoss {
     #[track_caller]
     fn of<F: Float>(&self, input: &Tensor<F>, target: &Tensor<F>) -> Tensor<F> {
         self.check([&input.raw, &target.raw]).map_err(|error| error.within("binary_cross_entropy")).or_panic();
-        let terms = surprise(input, target);
+        let terms = bce(input, target);
         self.reduction.apply(if let Some(weight) = &self.weight { terms * weight.cast::<F>() } else { terms }.raw)
     }
 

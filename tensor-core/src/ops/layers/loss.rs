@@ -11,10 +11,10 @@ tensor_core_macros::define_builtin_ops! {
     #[grad(x = grad * 2 * (x - target), target = grad * 2 * (target - x))]
     fn squared_error<T: Float>(x: T, target: T) -> T { (x - target).square() }
 
-    fn shrunk_error<T: Float>(x: T, target: T) -> T { ((x - target) * SHRINK).square() }
+    fn scaled_squared_error<T: Float>(x: T, target: T) -> T { ((x - target) * SHRINK).square() }
 
     #[grad(mean = grad, shrunk = 0)]
-    fn regrown_error<T: Float>(mean: T, shrunk: T) -> T { if mean.is_inf() { shrunk / (SHRINK * SHRINK) } else { mean } }
+    fn rescaled_mse<T: Float>(mean: T, shrunk: T) -> T { if mean.is_inf() { shrunk / (SHRINK * SHRINK) } else { mean } }
 
     // `log(1 + e^x)` for a miss and `log(1 + e^-x)` for a hit, with neither overflow nor cancellation.
     #[grad(x = grad * ((1 - target) * x.sigmoid() - positive * target * (-x).sigmoid()))]
@@ -116,7 +116,7 @@ impl MseLoss {
         {
             return loss.cast();
         }
-        regrown_error::run(loss, shrunk_error::run(x.detach(), target.detach()).mean(..)).cast()
+        rescaled_mse::run(loss, scaled_squared_error::run(x.detach(), target.detach()).mean(..)).cast()
     }
 }
 

@@ -9,7 +9,7 @@ use crate::ops::working::WorkingFloat;
 use crate::tensor::{Raw, Tensor};
 
 tensor_core_macros::define_ops! {
-    fn unit_product<T: Float>(a: T, of_a: T, b: T, of_b: T) -> T { a / of_a * (b / of_b) }
+    fn cosine_term<T: Float>(a: T, norm_a: T, b: T, norm_b: T) -> T { a / norm_a * (b / norm_b) }
 }
 
 /// The vectors, their lengths, and those bounded below by `eps`. Where a length may be out of range, all three are scaled.
@@ -47,8 +47,8 @@ pub fn cosine_similarity<T: Float>(a: &Tensor<T>, b: &Tensor<T>, axis: impl Axis
     Raw::broadcast_together(OP, &mut both).or_panic();
     let axis = axis_index(OP, axis.written(), both[0].shape()).or_panic();
     let [a, b] = both.map(Raw::typed::<WorkingFloat<T>>);
-    let ([a, of_a, bounded_a], [b, of_b, bounded_b]) = (measured(a, 2.0, axis, eps), measured(b, 2.0, axis, eps));
+    let ([a, norm_a, bounded_a], [b, norm_b, bounded_b]) = (measured(a, 2.0, axis, eps), measured(b, 2.0, axis, eps));
     // As in PyTorch, the gradient does not see the bound.
-    let (of_a, of_b) = (with_gradient_of(&bounded_a, &of_a), with_gradient_of(&bounded_b, &of_b));
-    unit_product(&a, of_a, b, of_b).sum(axis).cast()
+    let (norm_a, norm_b) = (with_gradient_of(&bounded_a, &norm_a), with_gradient_of(&bounded_b, &norm_b));
+    cosine_term(&a, norm_a, b, norm_b).sum(axis).cast()
 }
