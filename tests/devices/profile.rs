@@ -1,10 +1,15 @@
 //! What a profile and `Stats` count, and the launches that some layers take.
 
 use crate::support::{assert_close_on_both, gpu, message, with_gradients};
-use tensor_core::{Profile, ProfileRow, nn, prelude::*, profile};
+use std::time::Duration;
+use tensor_core::{Profile, ProfileRow, nn, optim, prelude::*, profile};
 
 fn row<'a>(table: &'a Profile, op: &str) -> &'a ProfileRow {
     table.rows().iter().find(|row| row.op == op).unwrap_or_else(|| panic!("no {op} in\n{table:#}"))
+}
+
+fn kernels<'a>(table: &'a Profile, op: &str) -> Vec<&'a str> {
+    row(table, op).kernels.iter().map(|kernel| kernel.name.as_str()).collect()
 }
 
 #[test]
@@ -19,6 +24,32 @@ fn bytes_are_the_sizes_of_the_operands() {
     assert_eq!(bytes(&|| x.narrow(1, 1, 2).exp()), 4 * (12 + 12));
     assert_eq!(bytes(&|| x.matmul(x.t())), 4 * (48 + 48 + 36));
     assert_eq!(bytes(&|| x.cpu()), 0);
+}
+
+#[test]
+fn a_profile_has_every_launch_under_its_op() {
+    let mut net = gpu().scope(|| (nn::Linear::<f32>::new(8, 8), nn::LayerNorm::<f32>::new(8)));
+    let (x, mut optimizer) = (Tensor::<bf16>::ones([4, 8]), optim::Sgd::new(0.1));
+    let before = gpu().stats();
+    let (loss, table) = profile(|| {
+        let loss = net.1.forward(&net.0.forward(&x.to(gpu()).float()).gelu()).sum(..);
+        loss.backward();
+        optimizer.step(&mut net);
+        loss.item()
+    });
+    assert!(loss.abs() < 1e-4);
+    let (after, there) = (gpu().stats(), || table.rows().iter().filter(|row| row.device == gpu()));
+    assert_eq!(there().map(|row| row.launches).sum::<usize>(), after.launches - before.launches);
+    assert_eq!((row(&table, "upload").bytes, row(&table, "download").bytes), (64, 4));
+    assert_eq!(there().map(|row| row.bytes).sum::<usize>(), after.bytes - before.bytes + 64 + 4);
+    for row in there() {
+        assert_eq!(row.time, row.kernels.iter().map(|kernel| kernel.time.unwrap()).sum::<Duration>(), "{}", row.op);
+    }
+    assert!(there().any(|row| !row.time.is_zero()) && row(&table, "Sgd").calls == 1);
+    assert_eq!(kernels(&table, "cast"), ["cast_bf16_to_f32"]);
+    for op in ["gelu", "gelu_backward", "layer_norm", "layer_norm_backward"] {
+        assert!(kernels(&table, op).contains(&op), "{table:#}");
+    }
 }
 
 #[test]

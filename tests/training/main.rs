@@ -16,6 +16,7 @@ mod losses;
 mod module_tools;
 mod modules;
 mod optimizers;
+mod profile;
 mod random;
 mod released;
 #[path = "../support/seeded.rs"]

@@ -1,10 +1,10 @@
 //! A strided view of shared memory: the safe face of this layer.
 
-use super::Device;
 use super::buffer::Buffer;
 use super::cpu::cast::{CASTS, Cast};
 use super::cpu::copy;
 use super::gpu::{Gpu, Memory};
+use super::{Device, profile};
 use crate::dtype::{Bits, DType, Element, Kind, Scalar, Table, ToScalar, kind, table};
 use crate::error::{Result, bail};
 use crate::layout::{self, Layout};
@@ -411,6 +411,7 @@ impl Array {
     /// `cast` is a cell of this array's row of the matrix.
     #[inline]
     pub fn cast_by(&self, cast: &Cast) -> Result<Array> {
+        let _op = profile::kernel("cast", [self], || profile::bytes(self.shape(), cast.to().dtype));
         self.gpu().map_or_else(|| cast.run(self), |gpu| gpu.cast(self, cast.to().dtype))
     }
 
@@ -442,6 +443,7 @@ impl Array {
     }
 
     fn copied_as(&self, kind: &'static Kind) -> Result<Array> {
+        let _op = profile::kernel("copy", [self], || profile::bytes(self.shape(), kind.dtype));
         // SAFETY: the copy writes all of the new array, whose shape and element size are the same.
         unsafe {
             let copy = Array::uninit_on(self.gpu(), kind, self.shape())?;
@@ -455,6 +457,7 @@ impl Array {
 
     /// Writes the cast of an array of this shape and device, where the elements are. Nothing else may hold them.
     pub fn overwrite_with_cast(&mut self, from: &Array) -> Result<()> {
+        let _op = profile::kernel("cast", [&*self, from], || 0);
         assert!(self.is_writable() && layout::same_shape(self.shape(), from.shape()) && self.device() == from.device());
         match self.gpu() {
             // SAFETY: as just checked.
@@ -474,6 +477,7 @@ impl Array {
 
     /// Writes `from`, broadcast, to `region`: a view of this array's buffer, which must be unshared.
     pub fn write(&mut self, region: &Layout, from: &Array) -> Result<()> {
+        let _op = profile::kernel("copy", [from], || profile::bytes(region.shape(), from.dtype()));
         assert!(self.is_unshared(), "only an unshared buffer is written");
         // SAFETY: this array is the sole owner, so `from` lies elsewhere.
         unsafe { self.write_unshared(region, from) }
@@ -496,6 +500,7 @@ impl Array {
 
     /// Joins `parts` along `axis` into an array of `shape`. They must fill it exactly.
     pub fn concatenate(kind: &'static Kind, shape: &[usize], axis: usize, parts: &[&Array]) -> Result<Array> {
+        let _op = profile::kernel("cat", parts.iter().copied(), || profile::bytes(shape, kind.dtype));
         assert_eq!(parts.iter().map(|part| part.shape()[axis] as u128).sum::<u128>(), shape[axis] as u128);
         let (whole, mut start) = (Layout::contiguous(shape)?, 0);
         let mut placed = parts.iter().map(|&part| {

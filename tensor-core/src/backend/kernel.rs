@@ -1,6 +1,5 @@
 //! An elementwise op's fused loops, with their types erased, and how they run on arrays.
 
-use super::Array;
 use super::Check;
 use super::cpu::elementwise;
 use super::cpu::elementwise::{Column, Source};
@@ -8,6 +7,7 @@ use super::cpu::formula_loops::{Backward, Bf16Pairs, Columns, Forward, Step};
 use super::cpu::loops::Loop;
 use super::device::common;
 use super::gpu::{self, Feed, Gpu};
+use super::{Array, profile};
 use crate::dtype::level::Level;
 use crate::dtype::{Bits, DType, Element, Kind};
 use crate::error::Result;
@@ -159,6 +159,9 @@ impl Kernel {
     ) -> Result<Arrays> {
         let Info { inputs: input_kinds, results: result_kinds, .. } = self.info;
         assert_eq!(inputs.len(), input_kinds.len());
+        let _op = profile::kernel(self.info.name, inputs.iter().filter_map(Input::array), || {
+            result_kinds.iter().map(|kind| profile::bytes(shape, kind.dtype)).fold(0, usize::saturating_add)
+        });
         let gpu = common(inputs.iter().filter_map(Input::array))?;
         let (mut results, mut overwritten) = (Arrays::new(), 0u128);
         let (written, returned) =
@@ -234,7 +237,7 @@ impl Kernel {
             return None;
         };
         let (mut pointers, mut first) = ([std::ptr::null_mut(); 4], None);
-        if count != kinds.len() || count >= pointers.len() || kind.is_narrow {
+        if count != kinds.len() || count >= pointers.len() || kind.is_narrow || profile::is_running() {
             return None;
         }
         for ((pointer, input), &kind) in pointers.iter_mut().zip(inputs).zip(*kinds) {
@@ -305,6 +308,7 @@ impl Kernel {
             unsafe { elementwise::run(body, gradient, &operands) };
         }
         drop(operands);
+        profile::ran(self.info.name, values.iter().filter_map(Input::array).chain(gradients.iter().flatten()));
         Ok(gradients)
     }
 }

@@ -258,7 +258,8 @@ impl<'a> Call<'a> {
         self.launch(Key::Written(kernel), kernel, &|| kernel.text(has_f64), grid, site)
     }
 
-    /// The name is what profilers show: the op's, with `_backward` for a gradient. Without a `site`, errors in the data go unreported.
+    /// The name is what profilers show: the op's, with `_backward` for a gradient. Without a `site`, errors in the
+    /// data go unreported.
     pub fn launch(
         &mut self,
         key: Key,

@@ -1,12 +1,13 @@
 //! Writes the kernel of a formula.
 
+use super::Feed;
 use super::text::{self, code};
 use crate::backend::Kernel;
 use crate::dtype::{DType, Kind};
 use crate::formula::{Action, Instruction, Recorded, ScalarOp};
 use smallvec::SmallVec;
 use std::borrow::Cow;
-use std::fmt::Write;
+use std::fmt::{self, Write};
 
 /// What a map computes.
 #[derive(Clone, Copy)]
@@ -22,12 +23,18 @@ pub enum Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    pub(super) fn name(self) -> &'a str {
-        match self {
-            Source::Cast => "cast",
-            Source::Sum => "add",
-            Source::Forward(kernel) | Source::Backward(kernel, _) => kernel.info.name,
-            Source::Formula(name, _) => name,
+    /// Writes the name of its kernel, whose first input and first result have these dtypes.
+    pub(super) fn name(self, f: &mut fmt::Formatter, input: Option<&Feed>, result: DType) -> fmt::Result {
+        match (self, input) {
+            (Source::Cast, Some(Feed::Array(from))) if from.dtype() != result => {
+                write!(f, "cast_{}_to_{}", code(from.dtype()), code(result))
+            }
+            (Source::Cast, Some(Feed::Array(_))) => f.write_str("copy"),
+            (Source::Cast, _) => f.write_str("fill"),
+            (Source::Sum, _) => f.write_str("add"),
+            (Source::Forward(kernel), _) => f.write_str(kernel.info.name),
+            (Source::Backward(kernel, _), _) => write!(f, "{}_backward", kernel.info.name),
+            (Source::Formula(name, _), _) => f.write_str(name),
         }
     }
 

@@ -103,6 +103,8 @@ impl Gpu {
         key.extend(form.inputs.iter().map(|&(dtype, access)| (dtype as u64) << 8 | access as u64));
         key.extend(form.results.iter().map(|&dtype| dtype as u64));
         source.identify(&mut key);
+        // A small fill and a small copy differ only in their names.
+        key.push(matches!((source, inputs), (Source::Cast, [Feed::Number(..)])).into());
 
         let numbers =
             inputs.iter().take(64).rev().fold(0, |mask, input| mask << 1 | u64::from(input.array().is_none()));
@@ -120,7 +122,8 @@ impl Gpu {
             call.out(result).words(slots(result, &walk.strides_of(k)));
         }
         let write = || form.text(source);
-        call.launch(Key::Map(key), source.name(), &write, count.div_ceil(form.lanes * form.jobs), site)
+        let name = std::fmt::from_fn(|f| source.name(f, inputs.first(), results[0].dtype()));
+        call.launch(Key::Map(key), name, &write, count.div_ceil(form.lanes * form.jobs), site)
     }
 
     /// Room for the result of a map of `inputs`, with its axes in the order of theirs.

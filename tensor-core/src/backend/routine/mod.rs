@@ -10,7 +10,7 @@ pub use formulas::is_sound;
 
 use super::device::common;
 use super::kernel::{Arrays, recycled};
-use super::{Array, Check, Input, Kernel, cpu, gpu};
+use super::{Array, Check, Input, Kernel, cpu, gpu, profile};
 use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Result, bail};
 use crate::formula::{Across, Action, Instruction, Recorded, Tape};
@@ -166,7 +166,8 @@ impl Routine {
                 }
                 let formula = tape.finish();
                 let plain = formulas::plain(&formula, &ports[..values.len()]);
-                let routine = Routine::new(formulas::new_map("gradient", &ports, values.len(), plain), self.lookup);
+                let name = format!("{}_backward", map.name);
+                let routine = Routine::new(formulas::new_map(&name, &ports, values.len(), plain), self.lookup);
                 Box::leak(Box::new(Routine { origin: Origin::Formula(formula), ..routine }))
             },
         )
@@ -283,12 +284,15 @@ impl Routine {
         } else {
             None
         };
+        let _op = profile::op(&map.name);
         let mut call = Call { routine: self, shape, inputs, results, check };
         match gpu {
             _ if layout::count(if map.has_rows() { &shape[..shape.len() - 1] } else { shape })? == 0 => {}
             None => cpu::routine::run(&mut call)?,
             Some(gpu) => gpu.routine(&mut call, site)?,
         }
+        let written = call.results.iter().filter_map(|(array, _)| array.as_ref());
+        profile::ran(&map.name, call.inputs.iter().filter_map(Input::array).chain(written));
         let device = gpu.map_or(super::Device::Cpu, |gpu| gpu.device);
         let finish = |((array, shape), &dtype): ((Option<Array>, &[usize]), &DType)| match array {
             Some(array) if same_shape(array.shape(), shape) => array.into_cast(dtype),
