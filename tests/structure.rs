@@ -128,6 +128,30 @@ fn only_the_seam_names_a_back_end() {
     }
 }
 
+/// An op says what to compute, and the seam chooses where and by which kernel.
+#[test]
+fn ops_name_no_device_and_no_back_end() {
+    let seam = files(&source().join("backend")).into_iter().filter(|(file, _)| file.matches('/').count() == 1);
+    let seam: String = seam.map(|(_, code)| code).collect();
+    let of_back_end =
+        |&(is_public, path): &(bool, &str)| is_public && words(path).any(|word| word == "cpu" || word == "gpu");
+    let passed_on =
+        imports(&seam).filter(of_back_end).flat_map(|(_, path)| path.split(',').filter_map(|item| words(item).last()));
+    let (passed_on, mut used) = (Vec::from_iter(passed_on), Vec::new());
+    // `transfer.rs` has the methods by which users name a device.
+    for (file, code) in files(&source().join("ops")).into_iter().filter(|(file, _)| file != "ops/transfer.rs") {
+        for name in ["Device::Cpu", "Device::Cuda", "Device::OpenCl", "Device::default", "Gpu", ".gpu()"] {
+            assert!(!code.contains(name), "{file} names {name}");
+        }
+        used.extend(passed_on.iter().filter(|name| names_after(&code, "backend::").contains(name)).copied());
+    }
+    used.sort();
+    used.dedup();
+    // A typed method finds its entry in these tables at compile time, and only hands it back to the seam. The last two
+    // run on the host for every device.
+    assert_eq!(used, ["CASTS", "Cast", "Factor", "MULTIPLIERS", "Multiplier", "fft", "linalg"]);
+}
+
 /// A package holds only its own folder.
 #[test]
 fn the_crates_read_nothing_outside_themselves() {

@@ -105,15 +105,44 @@ fn norms_attention_and_losses() {
         agree(&format!("norms-{}", T::DTYPE), &[0, 1], &cases, &|x| {
             let mut all = any![layer.forward(x), rms.forward(x), linear.forward(x), nn::mse_loss(x, &x.tanh())];
             all.extend(any![nn::cross_entropy(&x.flatten(0, 1), &x.argmin(2).flatten(0, 1))]);
-            // A half result would be rounded after each of the ops, at other places than in the fused kernel.
-            if T::DTYPE.size() > 2 {
-                let padding = x.select(2, 0).gt(0.5) & x.arange_along(1).gt(0);
-                all.extend(any![attention.forward(x, x, x, &nn::Masks::causal().padding(&padding))]);
-            }
+            let padding = x.select(2, 0).gt(0.5) & x.arange_along(1).gt(0);
+            all.extend(any![attention.forward(x, x, x, &nn::Masks::causal().padding(&padding))]);
             all
         });
     }
     check::<f16>();
+    check::<f32>();
+    check::<f64>();
+}
+
+#[test]
+fn a_layer_is_one_node() {
+    type Layer<'a, T> = &'a dyn Fn(&Tensor<T>) -> Tensor<T>;
+    fn check<T: Float>() {
+        let cases = random::<T, 4>(&[[2, 4, 5, 6], [1, 4, 1, 6], [3, 4, 9, 6], [0, 4, 2, 6]]);
+        let [weight, bias] = [(); 2].map(|()| (Tensor::<T>::rand([4]) + 1).with_grad());
+        let (weight, bias) = (Some(&weight), Some(&bias));
+        let attend =
+            |x: &Tensor<T>, keys: &Tensor<T>| nn::scaled_dot_product_attention(x, keys, keys, &nn::Masks::causal());
+        let layers: [(&str, Layer<T>); 7] = [
+            ("scaled_dot_product_attention", &|x| attend(x, x)),
+            ("scaled_dot_product_attention", &|x| attend(x, &x.narrow(1, 0, 2))),
+            ("batch_norm", &|x| nn::batch_norm(x, bias.zip(weight), weight, None, 1e-5)),
+            ("batch_norm", &|x| nn::batch_norm(x, None, None, bias, 1e-5)),
+            ("group_norm", &|x| nn::group_norm(x, 2, weight, bias, 1e-5)),
+            ("instance_norm", &|x| nn::instance_norm(x, None, None, 1e-5)),
+            ("layer_norm", &|x| nn::layer_norm(x, [6], None, None, 1e-5)),
+        ];
+        for (i, (name, layer)) in layers.into_iter().enumerate() {
+            let listing = jit::trace(jit::Input::new(&cases[0]).free(0).free(2), layer).unwrap().to_string();
+            let ops =
+                Vec::from_iter(listing.lines().filter(|line| line.contains(file!()) && !line.contains("narrow(")));
+            assert!(ops.len() == 1 && ops[0].contains(&format!(" {name}(")), "{listing}");
+            agree(&format!("one-node-{i}-{}", T::DTYPE), &[0, 2], &cases[..3], &|x| any![layer(x)]);
+        }
+        agree(&format!("one-node-empty-{}", T::DTYPE), &[0, 2], &cases, &|x| any![layers[1].1(x), layers[4].1(x)]);
+    }
+    check::<bf16>();
     check::<f32>();
     check::<f64>();
 }

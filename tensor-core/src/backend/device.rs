@@ -140,6 +140,11 @@ impl Device {
         }
     }
 
+    /// Runs `work` with its new tensors where they are [readable](Array::is_readable), whatever the thread's scope is.
+    pub(crate) fn readably<R>(work: impl FnOnce() -> R) -> R {
+        Device::Cpu.scope(work)
+    }
+
     /// An error unless `index` is on this device or on the CPU, from where it goes with any.
     #[inline]
     pub(crate) fn admit_index(self, index: &Array) -> Result<()> {

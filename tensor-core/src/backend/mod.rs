@@ -36,6 +36,6 @@ pub use kernel::{Compilable, Input, Kernel, kernel, row_kernel};
 pub use random::{Draw, Part, Philox};
 pub use routine::{Options, Routine, is_sound};
 pub use seam::{
-    Fold, Index, Scan, argsort, flip, fold, gather, iota, known, matmul, matmul_backward, nonzero, positions, scan,
-    scatter, squared_deviations, sum_of_squares, wide_sum,
+    Fold, Index, Scan, argsort, flip, fold, gather, iota, known, matmul, matmul_backward, nonzero, positions,
+    queued_iota, scan, scatter, squared_deviations, sum_of_squares, wide_sum,
 };

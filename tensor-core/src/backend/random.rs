@@ -81,6 +81,11 @@ impl Draw {
         if device != Device::Cpu {
             return self.part(device, from, shape, Part { start: 0, kept: crate::layout::count(shape)?, period: 0 });
         }
+        self.readable(from, shape)
+    }
+
+    /// The whole draw, in the host's memory.
+    pub fn readable(self, from: Philox, shape: &[usize]) -> Result<Array> {
         let mut array = Array::zeros(self.kind(), shape)?;
         let _op = profile::kernel("random", [], || profile::stored_bytes(&array));
         with!(self, fill(from, &mut array));

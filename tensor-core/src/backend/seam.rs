@@ -182,10 +182,15 @@ pub fn argsort(x: &Array, axis: usize, count: usize, descending: bool) -> Result
     positions.view(positions.layout().permute(&order)).contiguous()
 }
 
+/// [`iota`], if the device would otherwise have to be sent the values.
+pub fn queued_iota(device: Device, count: usize, start: i64, step: i64) -> Result<Option<Array>> {
+    device.open()?.map(|gpu| gpu.iota(count, start, step)).transpose()
+}
+
 /// `start`, `start + step` and so on, as i64.
 pub fn iota(device: Device, count: usize, start: i64, step: i64) -> Result<Array> {
-    if let Some(gpu) = device.open()? {
-        return gpu.iota(count, start, step);
+    if let Some(queued) = queued_iota(device, count, start, step)? {
+        return Ok(queued);
     }
     let mut array = Array::zeros(kind::<i64>(), &[count])?;
     let values = array.data_mut::<i64>().expect("the array is new");

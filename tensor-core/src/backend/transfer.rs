@@ -22,6 +22,12 @@ impl Array {
         self.to(Device::Cpu)?.contiguous()
     }
 
+    /// Whether its elements can be read where they are, with no wait for a device.
+    #[inline]
+    pub fn is_readable(&self) -> bool {
+        self.gpu().is_none()
+    }
+
     /// A view in which each axis that only repeats its elements has one position.
     pub fn unrepeated(&self) -> Result<Array> {
         let layout = self.layout();

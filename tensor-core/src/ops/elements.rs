@@ -1,6 +1,5 @@
 //! A tensor's elements as plain Rust values.
 
-use crate::backend::Device;
 use crate::dtype::Element;
 use crate::error::OrPanic;
 use crate::tensor::{Tensor, is_grad_enabled};
@@ -29,7 +28,7 @@ impl<T: Element> Tensor<T> {
             "as_mut_slice: a gradient can't follow writes to a tracked tensor; use `no_grad(|| ..)` or `detach()`"
         );
         self.raw.read("as_mut_slice");
-        let array = Some(&mut self.raw.array).filter(|array| array.device() == Device::Cpu)?;
+        let array = Some(&mut self.raw.array).filter(|array| array.is_readable())?;
         if !(array.layout().is_contiguous() && array.is_unshared()) {
             *array = array.copied().or_panic();
         }

@@ -86,7 +86,7 @@ impl<T: Element> Tensor<T> {
         assert!(min < max && (max - min).is_finite(), "histc: the range {min} to {max} must be finite and ascend");
         let [low, high] = [min, max].map(<WorkingFloat<T>>::cast_from_f64);
         let places = bin_of(&x, min, max, Into::<f64>::into(high - low), bins);
-        let counts = match places.raw.trace.is_none() && self.device() == Device::Cpu {
+        let counts = match places.raw.is_known() {
             true => places.bincount(bins),
             false => zeros::<i64>(self.device(), bins + 1).index_add(0, &places, 1),
         };

@@ -1,7 +1,7 @@
 //! Ops that read and write through a tensor of indices.
 
 use super::pick;
-use crate::backend::{self, Array, Check, Device, Index, Site, profile};
+use crate::backend::{self, Array, Check, Index, Site, profile};
 use crate::dtype::{DType, Element, Integer, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive};
@@ -131,7 +131,7 @@ impl<T: Element> Tensor<T> {
 /// Whether `values` pass a check, as far as is known before a GPU answers. If not, that is an error, unless it is
 /// tolerated in an op on `inputs`.
 pub(super) fn passes(values: &Array, site: Site, inputs: &[&Raw]) -> Result<bool> {
-    if values.device() != Device::Cpu && trace::tolerates_value_errors(inputs) {
+    if !values.is_readable() && trace::tolerates_value_errors(inputs) {
         return Ok(true);
     }
     match backend::check(values, site) {
@@ -143,9 +143,7 @@ pub(super) fn passes(values: &Array, site: Site, inputs: &[&Raw]) -> Result<bool
 /// `index` as contiguous i64 positions along `axis` of `of`. `None` if they are bad, and that is tolerated.
 #[track_caller]
 fn checked(op: &'static str, index: &Array, axis: usize, of: &Array, inputs: &[&Raw]) -> Result<Option<Array>> {
-    if index.device() != Device::Cpu && index.device() != of.device() {
-        return Err(of.device().clash(index.device()));
-    }
+    of.device().admit_index(index)?;
     let positions = index.cast(DType::Int64)?.contiguous()?;
     let check = Check::Index { axis, shape: of.shape().into(), signed: index.dtype().is_signed() };
     Ok(passes(&positions, check.of(op), inputs)?.then_some(positions))
@@ -193,7 +191,8 @@ fn gather(op: &'static str, inputs: [&Raw; 2], axis: usize) -> Result<Array> {
     let index = rows.as_ref().unwrap_or(index);
     // The CPU checks positions as it reads them. A pass of its own is needed only to word the error.
     if !by_offsets
-        && [from, index].iter().all(|array| array.device() == Device::Cpu)
+        && from.is_readable()
+        && index.is_readable()
         && let Ok(result) = read(&index.cast(DType::Int64)?.contiguous()?)
     {
         return Ok(result);
@@ -368,7 +367,7 @@ impl Raw {
                 let (grad, index, axis) = (back.grad(), back.saved(0), axis as i128);
                 back.each(|input| match input {
                     0 if add => Ok(grad.clone()),
-                    0 => grad.scatter(op, axis, index, &Raw::zeros(Device::Cpu, grad.kind(), &[])?, false),
+                    0 => grad.scatter(op, axis, index, &Raw::zero(grad.kind())?, false),
                     _ if index.array.numel() == 0 && *from != *index.shape() => grad.zeros_of(&from),
                     _ if from.is_empty() || *from == *index.shape() => {
                         grad.gather("gather", axis, index)?.sum_to(&from)
@@ -430,7 +429,7 @@ impl Raw {
         let index = self.unsqueeze(-1)?;
         let shape: Vec<_> = std::iter::repeat_n(-1, self.rank()).chain([classes]).collect();
         let zeros = Raw::zeros(self.device(), kind::<i64>(), &[])?.expand_as(&index)?.expand_written(OP, &shape)?;
-        let one = Raw::full(Device::Cpu, kind::<i64>(), &[], Scalar::Integer(1))?;
+        let one = Raw::number(kind::<i64>(), Scalar::Integer(1))?;
         zeros.scatter(OP, -1, &index, &one, false)
     }
 }

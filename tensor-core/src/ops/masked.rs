@@ -44,8 +44,7 @@ impl Raw {
             let rows =
                 Layout::strided(shape[axes.clone()].into(), layout.strides()[axes.clone()].into(), layout.offset())?;
             // A mask on the CPU is an index, and goes with any device.
-            let device =
-                if mask.device() == Device::Cpu { self.device() } else { Device::of([&self.array, &mask.array])? };
+            let device = if mask.array.is_readable() { self.device() } else { Device::of([&self.array, &mask.array])? };
             let positions = nonzero(&whole.view(rows.clone()).reshape(&[rows.numel()])?)?;
             let positions = positions.reshape(&[positions.numel()])?.to(device)?;
             let from = self.array.to(device)?.broadcast_to(&shape)?;

@@ -2,7 +2,7 @@
 
 use super::elementwise::{add, apply_raw, ge, if_else, le};
 use super::view::distinct_axes;
-use crate::backend::{Array, Device, flip};
+use crate::backend::{Array, flip};
 use crate::dtype::{Element, Scalar, ToScalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive};
@@ -166,9 +166,7 @@ impl Raw {
         let primitive = || Primitive::Movement(Movement::Pad(pads.to_vec()));
         Ok(Op::new("pad", &[self, value]).traced_as(primitive).finish(result, |_| {
             let undo: Vec<_> = pads.iter().map(|&(before, after)| (-before, -after)).collect();
-            move |back: &Backward| {
-                back.each(|_| back.grad().pad(&undo, &Raw::zeros(Device::Cpu, back.grad().kind(), &[])?))
-            }
+            move |back: &Backward| back.each(|_| back.grad().pad(&undo, &Raw::zero(back.grad().kind())?))
         }))
     }
 

@@ -1,6 +1,6 @@
 //! Evenly spaced values, and the identity matrix.
 
-use crate::backend::{Array, Device, iota};
+use crate::backend::{Array, Device, queued_iota};
 use crate::dtype::{DType, Element, Kind, Number, Real, Scalar, Table, ToScalar, kind, table};
 use crate::error::{OrPanic, Result, bail};
 use crate::tensor::{Raw, Tensor};
@@ -150,10 +150,10 @@ fn arange(dtype: DType, start: Scalar, end: Scalar, step: Scalar) -> Result<Arra
     for value in [start, last].into_iter().filter(|_| count > 0) {
         value.check(dtype, (Kind::of(dtype).encode)(value).1)?;
     }
-    match (sequence, Device::current()) {
-        (Sequence::Whole(start, step), device) if device != Device::Cpu => {
-            iota(device, count, start, step)?.into_cast(dtype)
-        }
-        (sequence, _) => FILL.at(dtype)(sequence, count),
+    if let Sequence::Whole(start, step) = sequence
+        && let Some(queued) = queued_iota(Device::current(), count, start, step)?
+    {
+        return queued.into_cast(dtype);
     }
+    FILL.at(dtype)(sequence, count)
 }

@@ -1,8 +1,8 @@
 //! Views of a part of a tensor, and writes to one.
 
 use super::view::distinct_axes;
-use crate::backend::{Array, Device};
-use crate::dtype::{Element, Kind, Scalar};
+use crate::backend::Array;
+use crate::dtype::{Element, Kind};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive, View};
 use crate::layout::{Axis, Cut, Dims, Entry, Layout, Slices, axis_index, resolve, stretches_to};
@@ -98,9 +98,7 @@ impl<'a> Argument<'a> {
         Ok(match self {
             Argument::Borrowed(raw) => Cow::Borrowed(raw),
             Argument::Owned(raw) => Cow::Owned(raw),
-            Argument::Number(number) => {
-                Cow::Owned(Raw::full(Device::Cpu, kind, &[], number).map_err(|error| error.within(op))?)
-            }
+            Argument::Number(number) => Cow::Owned(Raw::number(kind, number).map_err(|error| error.within(op))?),
         })
     }
 }
@@ -271,7 +269,7 @@ impl Raw {
                 }
                 let cuts = cuts.clone();
                 back.edit(move |mut grad, sum| {
-                    grad.assign_slice(&cuts, &Raw::full(Device::Cpu, grad.kind(), &[], Scalar::Integer(0))?)?;
+                    grad.assign_slice(&cuts, &Raw::zero(grad.kind())?)?;
                     if let Some(sum) = sum { sum.accumulate(grad) } else { Ok(grad) }
                 });
                 Ok(smallvec![None, of_source])

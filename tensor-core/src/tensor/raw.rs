@@ -4,7 +4,8 @@ use super::steps::Use;
 use super::trace::Traced;
 use super::{Edge, trace};
 use crate::backend::{Array, Device};
-use crate::dtype::{DType, Kind};
+use crate::dtype::{DType, Kind, Scalar};
+use crate::error::Result;
 
 /// Elements, and the graphs that they belong to.
 #[derive(Clone)]
@@ -24,6 +25,17 @@ impl From<Array> for Raw {
 }
 
 impl Raw {
+    /// A plain number that must fit the dtype, as a tensor with no axes. It goes with any device.
+    pub(crate) fn number(kind: &'static Kind, value: Scalar) -> Result<Raw> {
+        let (bits, cast) = (kind.encode)(value);
+        value.check(kind.dtype, cast)?;
+        Ok(Array::full(kind, &[], bits)?.into())
+    }
+
+    pub(crate) fn zero(kind: &'static Kind) -> Result<Raw> {
+        Raw::number(kind, Scalar::Integer(0))
+    }
+
     /// A trace does not learn of this read. So a size from here may be checked, given to a kernel or
     /// kept for a backward pass, but never passed on to another op: that would bake in a free size.
     #[inline]
@@ -80,7 +92,7 @@ impl Raw {
     /// trace meets other values.
     #[inline]
     pub(crate) fn is_known(&self) -> bool {
-        self.trace.is_none() && self.device() == Device::Cpu
+        self.trace.is_none() && self.array.is_readable()
     }
 
     /// The same values, untracked.

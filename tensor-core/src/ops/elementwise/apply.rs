@@ -3,7 +3,7 @@
 use super::add;
 use super::gradient::{Derivative, Of};
 use super::primitive_kernel;
-use crate::backend::{Array, Device, Input, Kernel, Options, Routine, profile};
+use crate::backend::{Array, Input, Kernel, Options, Routine, profile};
 use crate::dtype::{Bits, Kind, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::formula::FIRST_RESULT;
@@ -206,14 +206,14 @@ pub fn apply_each(kernel: &'static Kernel, args: &mut [Argument]) -> Result<Resu
 fn run_rows(kernel: &'static Kernel, args: &mut [Argument], op_label: OpLabel, results: &mut Results) -> Result<()> {
     let routine = Routine::of_kernel(kernel, primitive_kernel);
     // An index on the CPU goes with any device.
-    if let Some(device) = args.iter().filter_map(Argument::raw).map(Raw::device).find(|&device| device != Device::Cpu) {
+    if let Some(device) = args.iter().filter_map(Argument::raw).find(|raw| !raw.array.is_readable()).map(Raw::device) {
         for (_, arg) in args
             .iter_mut()
             .enumerate()
             .filter(|(i, _)| routine.map.is_per_row(*i) && kernel.info.signature.written >> i & 1 == 0)
         {
             if let Some(index) =
-                arg.raw().filter(|raw| raw.dtype().is_integer() && raw.device() == Device::Cpu && raw.rank() > 0)
+                arg.raw().filter(|raw| raw.dtype().is_integer() && raw.array.is_readable() && raw.rank() > 0)
             {
                 *arg = Argument::Owned(index.clone().to(device)?);
             }

@@ -2,7 +2,8 @@
 
 use super::apply::{OpLabel, Results, run_routine};
 use super::primitive_kernel;
-use crate::backend::{Array, Device, Input, Kernel, Options, Routine};
+use crate::backend::layers::placeholder;
+use crate::backend::{Array, Input, Kernel, Options, Routine};
 use crate::dtype::{Bits, Kind, Scalar};
 use crate::error::Result;
 use crate::ir::Map;
@@ -132,7 +133,7 @@ impl Derivative {
             match part {
                 Some(part) if self.stretched.is_empty() => Ok(part),
                 Some(part) => part.sum_to(self.shape_of(i)),
-                None => Raw::zeros(Device::Cpu, self.of.input(i), self.shape_of(i)),
+                None => Ok(placeholder(self.of.input(i).dtype, self.shape_of(i))?.into()),
             }
         })
     }

@@ -1,7 +1,7 @@
 //! The transforms along one axis and along several.
 
 use crate::backend::fft::{Form, Transform};
-use crate::backend::{Device, profile};
+use crate::backend::profile;
 use crate::dtype::{DType, Differentiable, Float};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Axis, Dims, Shape};
@@ -112,7 +112,7 @@ pub fn to_real(op: &'static str, x: &Raw, len: usize, axes: &[i128]) -> Result<R
     let mut pads = vec![(0, 0); x.rank()];
     pads[last].1 = (len / 2 + 1) as i128 - x.shape()[last] as i128;
     if pads[last].1 != 0 {
-        half = half.pad(&pads, &Raw::zeros(Device::Cpu, half.kind(), &[])?).map_err(|error| error.within(op))?;
+        half = half.pad(&pads, &Raw::zero(half.kind())?).map_err(|error| error.within(op))?;
     }
     along(op, &half, last, default_transform(Form::ToReal, len))?.cast(x.dtype().part())
 }

@@ -1,7 +1,7 @@
 //! An index, taken apart into a slice and the tensors that pick from it.
 
 use super::entries::Pick;
-use crate::backend::{Check, Device, check};
+use crate::backend::{Check, check};
 use crate::dtype::DType;
 use crate::error::{Result, bail};
 use crate::layout::{Cut, Dims, Entries, Entry};
@@ -58,7 +58,7 @@ impl Plan {
                     axis += spare;
                 }
                 Pick::Slice(entry) => plan.slice.push(entry),
-                Pick::Tensor(index) if ![Device::Cpu, x.device()].contains(&index.device()) => {
+                Pick::Tensor(index) if x.device().admit_index(&index.array).is_err() => {
                     return Err(x.device().clash(index.device()).within(op));
                 }
                 Pick::Tensor(mask) if mask.dtype() == DType::Bool => plan.add_mask(x, axis, mask)?,

@@ -2,7 +2,7 @@
 
 use super::entries::Pick;
 use super::plan::Plan;
-use crate::backend::{self, Device, Index};
+use crate::backend::{self, Index};
 use crate::error::{Result, bail};
 use crate::layout::{Dims, stretches_to};
 use crate::tensor::{Argument, Backward, Op, Raw};
@@ -63,7 +63,7 @@ impl Raw {
                     if input == 1 {
                         return grad.reshape(&sizes)?.take(OP, 1, back.saved(0))?.reshape(&picked);
                     }
-                    let zeros = Raw::zeros(Device::Cpu, grad.kind(), &[])?.to(grad.device())?.expand(&picked)?;
+                    let zeros = Raw::zero(grad.kind())?.to(grad.device())?.expand(&picked)?;
                     grad.put_rows(axes.clone(), back.saved(0), &zeros).map(|()| grad)
                 })
             }

@@ -73,7 +73,7 @@ impl Convolution {
 
         // The inputs, spread out among zeros, meet the mirrored kernel.
         trace::read_size(op, weight, None);
-        let (zero, mut spread) = (Raw::zeros(Device::Cpu, x.kind(), &[])?, x.clone());
+        let (zero, mut spread) = (Raw::zero(x.kind())?, x.clone());
         for axis in (0..2).filter(|&axis| stride[axis] > 1) {
             let mut gaps = [(0, 0); 5];
             gaps[axis + 3].1 = stride[axis] as i128 - 1;
@@ -146,7 +146,7 @@ impl Convolution {
 
         let mut pads = [(0, 0); 5];
         pads[2] = (padding as i128, padding as i128);
-        let zero = Raw::zeros(Device::Cpu, x.kind(), &[])?;
+        let zero = Raw::zero(x.kind())?;
         let x = if padding > 0 { x.pad(&pads, &zero).map_err(|error| error.within(OP))? } else { x.clone() };
         let mut windows = x.unfold(2, reach[0] as usize, stride)?;
         if dilation > 1 {

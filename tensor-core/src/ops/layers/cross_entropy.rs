@@ -1,7 +1,7 @@
 //! Cross-entropy between logits and class labels.
 
 use super::loss::Reduction;
-use crate::backend::{Device, profile};
+use crate::backend::profile;
 use crate::dtype::{DType, Float, Integer, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Axis, Dims, axis_index};
@@ -127,9 +127,7 @@ impl CrossEntropyLoss {
     fn untyped(&self, logits: &Raw, labels: &Raw) -> Result<Raw> {
         let _op = profile::op(OP);
         let axis = self.checked_axis(logits.shape(), labels.shape())?;
-        if labels.device() != Device::Cpu && labels.device() != logits.device() {
-            return Err(logits.device().clash(labels.device()).within(OP));
-        }
+        logits.device().admit_index(&labels.array).map_err(|error| error.within(OP))?;
         let labels = labels.clone().to(logits.device())?.cast(DType::Int64)?.typed::<i64>();
         let loss = match logits.dtype().compute() {
             DType::Float64 => self.reduced::<f64>(logits, axis, &labels)?,

@@ -1,7 +1,7 @@
 //! The negative log-likelihood of class labels.
 
 use super::loss::Reduction;
-use crate::backend::{Device, profile};
+use crate::backend::profile;
 use crate::dtype::{Float, Integer};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Axis, Dims, axis_index};
@@ -82,9 +82,7 @@ impl NllLoss {
                 "{OP}: shape {shape:?}, with classes on axis {axis}, needs labels of shape {expected:?}, not {given:?}"
             );
         }
-        if ![Device::Cpu, log_p.device()].contains(&labels.device()) {
-            return Err(log_p.device().clash(labels.device()).within(OP));
-        }
+        log_p.device().admit_index(&labels.raw.array).map_err(|error| error.within(OP))?;
         let labels = labels.try_to(log_p.device())?;
         let counts = labels.ne(self.ignore_index);
         let labels = counts.if_else(labels, 0);

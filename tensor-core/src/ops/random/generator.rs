@@ -86,7 +86,7 @@ impl Generator {
     /// All that the generator holds, as a tensor for a checkpoint.
     #[doc(alias = "get_state")]
     pub fn state(&self) -> Tensor<u64> {
-        Device::Cpu.scope(|| Tensor::new([STATE_VERSION, self.0.key, self.0.stream, self.0.position]))
+        Device::readably(|| Tensor::new([STATE_VERSION, self.0.key, self.0.stream, self.0.position]))
     }
 
     /// The generator that gave this [`state`](Self::state), or an error if it is not one.
@@ -109,6 +109,13 @@ impl Generator {
 #[track_caller]
 pub(crate) fn draw(op: &'static str, distribution: Draw, device: Device, shape: &[usize]) -> Result<Array> {
     let array = distribution.whole(device, CURRENT.get(), shape).map_err(|error| error.within(op))?;
+    reserve(op, distribution, shape).map(|_| array)
+}
+
+/// [`draw`], for an op that goes through the host.
+#[track_caller]
+pub(super) fn draw_readable(op: &'static str, distribution: Draw, shape: &[usize]) -> Result<Array> {
+    let array = distribution.readable(CURRENT.get(), shape).map_err(|error| error.within(op))?;
     reserve(op, distribution, shape).map(|_| array)
 }
 

@@ -208,7 +208,7 @@ fn integers(dtype: DType, low: Scalar, high: Scalar, shape: &[usize]) -> Result<
 #[track_caller]
 fn permutation(dtype: DType, n: usize) -> Result<Raw> {
     check_exact("randperm", dtype, 0, n as i128 - 1)?;
-    let mut array = draw("randperm", Integers { low: 0, span: 1 << 64 }, Device::Cpu, &[n])?;
+    let mut array = generator::draw_readable("randperm", Integers { low: 0, span: 1 << 64 }, &[n])?;
     let values = array.data_mut::<i64>().expect("the array is new");
     // Fisher and Yates's shuffle from the inside out: each slot's random bits are read just before it is filled.
     for i in 0..n {

@@ -1,7 +1,7 @@
 //! Positions drawn in proportion to weights, on the host.
 
-use super::draw;
-use crate::backend::{Array, Device, Draw, profile, with_room};
+use super::generator::draw_readable;
+use crate::backend::{Array, Draw, profile, with_room};
 use crate::dtype::{DType, Scalar, kind};
 use crate::error::{Error, Result, bail};
 use crate::layout::Dims;
@@ -24,7 +24,7 @@ pub(super) fn sample(weights: &Raw, count: usize, replacement: bool) -> Result<R
     shape[weights.shape().len() - 1] = count;
     let mut result = Array::zeros(kind::<i64>(), &shape).map_err(named)?;
     let independent = replacement || count <= 1;
-    let draws = draw("multinomial", Draw::Uniform64, Device::Cpu, if independent { &shape } else { weights.shape() })?;
+    let draws = draw_readable("multinomial", Draw::Uniform64, if independent { &shape } else { weights.shape() })?;
     let draws = draws.data::<f64>().chunks(if independent { count.max(1) } else { classes });
     let outs = result.data_mut::<i64>().expect("the array is new").chunks_mut(count.max(1));
     for ((row, draws), out) in rows.zip(draws).zip(outs) {

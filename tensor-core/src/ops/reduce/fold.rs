@@ -2,7 +2,7 @@
 
 use super::compose::{conjugate, op, untracked_values};
 use super::{Along, range, scan, spread};
-use crate::backend::{Array, Device, Fold, fold, positions, profile};
+use crate::backend::{Array, Fold, fold, positions, profile};
 use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Result, bail};
 use crate::ir::{Primitive, Reducer, Reduction};
@@ -143,7 +143,7 @@ fn product_of_others(x: &Raw, along: &Along) -> Result<Raw> {
 
 /// On a GPU it says yes, since to find out would be to wait.
 pub fn may_have_zero(x: &Raw) -> Result<bool> {
-    Ok(x.device() != Device::Cpu || !is_all_true(x)?)
+    Ok(!x.array.is_readable() || !is_all_true(x)?)
 }
 
 pub fn is_all_true(x: &Raw) -> Result<bool> {

@@ -62,7 +62,7 @@ impl<T: Element> Tensor<T> {
         T: Float,
     {
         let (q, along) =
-            (Device::Cpu.scope(|| to_tensor::<f64>(q)), Along::new("quantile", &axes, &self.raw).or_panic());
+            (Device::readably(|| to_tensor::<f64>(q)), Along::new("quantile", &axes, &self.raw).or_panic());
         if let Some(bad) = q.to_vec().into_iter().find(|q| !(0.0..=1.0).contains(q)) {
             panic!("quantile: q must be from 0 to 1, but it is {bad}");
         }

@@ -1,7 +1,7 @@
 //! Running extremes, and the running log-sum-exp.
 
 use super::scan::{recurrence, shifted};
-use crate::backend::{Device, search};
+use crate::backend::search;
 use crate::dtype::{Element, Float, Ordered};
 use crate::error::{OrPanic, Result};
 use crate::layout::{Axis, Ellipsis, axis_index};
@@ -80,8 +80,7 @@ impl<T: Element> Tensor<T> {
     {
         let axis = axis_index("logcumsumexp", axis.written(), self.raw.shape()).or_panic();
         let x = self.cast::<WorkingFloat<T>>();
-        let in_one_pass = x.raw.trace.is_none() && x.device() == Device::Cpu;
-        if in_one_pass { rescaled_sums(&x, axis).or_panic() } else { doubled_sums(&x, axis) }.cast()
+        if x.raw.is_known() { rescaled_sums(&x, axis).or_panic() } else { doubled_sums(&x, axis) }.cast()
     }
 }
 

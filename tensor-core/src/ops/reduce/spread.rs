@@ -4,7 +4,7 @@ use super::Along;
 use super::compose::{masked, op, untracked_values};
 use super::fold::reduce;
 use super::range::{self, scale_for};
-use crate::backend::{Array, Device, known, squared_deviations};
+use crate::backend::{Array, known, squared_deviations};
 use crate::dtype::DType;
 use crate::dtype::safe_squares;
 use crate::error::Result;
@@ -54,7 +54,7 @@ fn divisor(reducer: Reducer, x: &Raw, along: &Along) -> f64 {
 /// The sum of squares from a kernel that needs no room for them, unless there is none or it has left the range.
 fn fused_squares(reducer: Reducer, parts: &[Raw], along: &Along) -> Result<Option<Raw>> {
     let (first, centers, mut total) = (&parts[0].array, !matches!(reducer, Norm(_)), None);
-    if first.numel() == 0 || centers && first.device() != Device::Cpu {
+    if first.numel() == 0 || centers && !first.is_readable() {
         return Ok(None);
     }
     for Raw { array: part, .. } in parts {
