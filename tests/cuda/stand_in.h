@@ -56,3 +56,8 @@ struct Program;
 Program* compile_for_host(const char* text);
 bool has_function(const Program*, const char* name);
 void execute(const Program*, unsigned groups, unsigned threads, unsigned shared_bytes, void** arguments);
+
+// For `warp.cpp`: the thread that is running, and its group's dynamic shared memory.
+unsigned thread_index();
+extern "C" char* shared_memory();
+size_t shared_size();
