@@ -9,6 +9,7 @@
 #   STAND_IN_ARCHITECTURE=80   the compute capability that it claims, if not 90
 #   STAND_IN_REVERSED=1        runs the groups and their threads from last to first
 #   STAND_IN_FAULTY_WGMMA=1    gets `wgmma` wrong, as a faulty compiler would
+#   STAND_IN_TEXTS=FOLDER      keeps the text of each kernel that is loaded; see check_kernels.py
 #   STAND_IN_EMPTY=1           has no device
 #   STAND_IN_DRY=1             executes nothing, and needs no NVRTC; see dry_run.sh
 set -euo pipefail

@@ -55,6 +55,7 @@ bool owns(uintptr_t at, size_t len) {
 extern "C" {
 int cuModuleLoadData(Kernel** module, const char* text) {
     if (!current) return INVALID_CONTEXT;
+    record_text(text);
     *module = new Kernel{is_dry ? nullptr : compile_for_host(text), current, 48 << 10};
     return is_dry || (*module)->program ? OK : INVALID_IMAGE;
 }

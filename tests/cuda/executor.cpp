@@ -139,4 +139,8 @@ Program* compile_for_host(const char* kernel) {
     return new Program{(void (*)(void**))dlsym(library, "entry"), waits, library};
 }
 
+void record_text(const char* text) {
+    if (const char* folder = getenv("STAND_IN_TEXTS")) ofstream(folder + ("/" + to_string(hash<string>()(text)))) << text;
+}
+
 bool has_function(const Program* program, const char* name) { return dlsym(program->library, name); }

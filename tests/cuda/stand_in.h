@@ -54,6 +54,8 @@ inline void store(int type, char* at, double value) {
 struct Program;
 // Null if the text does not compile.
 Program* compile_for_host(const char* text);
+// Writes a text to the folder STAND_IN_TEXTS, if there is one, for `scripts/check_kernels.py`.
+void record_text(const char* text);
 bool has_function(const Program*, const char* name);
 void execute(const Program*, unsigned groups, unsigned threads, unsigned shared_bytes, void** arguments);
 

@@ -34,11 +34,12 @@ char* in_shared(size_t at, unsigned size) {
 // Calls `work` once, with the letters of all the lanes, when the whole warp has come here.
 template <class Letter, class Work> void together(Letter own, Work work) {
     static Letter* letters[32];
-    static unsigned arrived;
+    static uint64_t arrivals;
+    uint64_t round = arrivals / 32;
     letters[thread_index() % 32] = &own;
-    if (++arrived == 32) arrived = 0, work(letters);
+    if (++arrivals % 32 == 0) work(letters);
     __syncwarp();
-    require(arrived == 0, "all lanes of a warp execute the same instruction");
+    require(arrivals / 32 > round, "all lanes of a warp execute the same instruction");
 }
 
 const float* widened(bool is_bf16) {

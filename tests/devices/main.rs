@@ -5,6 +5,7 @@
 
 mod api;
 mod arguments;
+mod attention;
 mod casts;
 mod faults;
 mod kernels;

@@ -1,6 +1,7 @@
 //! Shapes, strides, broadcasting and the iteration planner.
 
 mod arguments;
+mod join;
 mod order;
 mod plan;
 mod slices;

@@ -104,6 +104,23 @@ fn concatenate(op: &str, shape: &[usize], axis: usize, parts: &[impl Borrow<Arra
     Array::concatenate(parts[0].kind(), shape, axis, &parts).map_err(|error| error.within(op))
 }
 
+/// The gradient of a cut, without a copy, if those of its parts already lie side by side in one buffer. Fused attention
+/// writes those of a packed projection so. With `stacked`, the parts lack the axis.
+fn already_joined(back: &Backward, axis: usize, stacked: bool) -> Option<Gradients> {
+    let first = &back.grad_of(0)?.array;
+    let (mut layouts, mut shape) = (SmallVec::<[Layout; 4]>::new(), Dims::from_slice(first.shape()));
+    if stacked {
+        shape.insert(axis, 1);
+    }
+    for part in back.gradients {
+        let is_plain = |part: &&Raw| part.trace.is_none() && !back.is_recording();
+        let part = &part.as_ref().filter(is_plain).filter(|part| part.array.buffer_id() == first.buffer_id())?.array;
+        layouts.push(if stacked { part.layout().reshape(&shape).ok()?? } else { part.layout().clone() });
+    }
+    let whole = Layout::joined(&SmallVec::<[_; 4]>::from_iter(&layouts), axis)?;
+    Some(Gradients::from_iter([Some(first.view(whole).into())]))
+}
+
 impl Raw {
     /// The parts must have one dtype.
     #[track_caller]
@@ -193,6 +210,9 @@ impl Raw {
         Op::new("unstack", &[self]).traced_as(|| Primitive::View(View::Unstack(axis))).finish_all(&mut parts, |_| {
             let (device, kind, shape) = (self.device(), self.kind(), Dims::from_slice(first.shape()));
             move |back: &Backward| {
+                if let Some(whole) = already_joined(back, axis, true) {
+                    return Ok(whole);
+                }
                 let zeros = Raw::zeros(device, kind, &shape)?;
                 let grads: Vec<_> = (0..count).map(|part| back.grad_of(part).unwrap_or(&zeros)).collect();
                 back.each(|_| Raw::stack(&grads, axis as i128))
@@ -218,6 +238,9 @@ impl Raw {
             let (device, kind, shape, sizes) =
                 (self.device(), self.kind(), Dims::from_slice(shape), Dims::from_slice(sizes));
             move |back: &Backward| {
+                if let Some(whole) = already_joined(back, axis, false) {
+                    return Ok(whole);
+                }
                 let zeros = Raw::zeros(device, kind, &shape)?;
                 let grad = |(part, &size): (usize, &usize)| match back.grad_of(part) {
                     Some(grad) => Ok(grad.clone()),

@@ -73,7 +73,6 @@ pub enum Key {
     Map(SmallVec<[u64; 16]>),
     Rows(SmallVec<[u64; 16]>),
     /// Any other family of kernels, and the numbers that decide the text and the options of one.
-    #[allow(dead_code)]
     Other(&'static str, SmallVec<[u64; 16]>),
 }
 
@@ -104,7 +103,19 @@ impl Gpu {
             return Ok(known);
         }
         let own = write();
-        let Some(text) = text::link(&own, self.traits.has_f64) else {
+        let (name, text) = self.whole_text(name, options, &own, key.1)?;
+        let entry = lock(&self.kernels.by_text).entry(text.clone()).or_default().clone();
+        let mut built = lock(&entry);
+        let kernel = built.map_or_else(|| self.retrying(|| self.build(&name, &text, options)), Ok)?;
+        *built = Some(kernel);
+        let compiled = Compiled { kernel, checks: own.contains("CLAIMS(") };
+        lock(&self.kernels.by_key).insert(key, compiled);
+        Ok(compiled)
+    }
+
+    /// A kernel's name as a symbol, and all that is compiled for it.
+    fn whole_text(&self, name: &dyn Display, options: &[&str], own: &str, is_64_bit: bool) -> Result<(String, String)> {
+        let Some(text) = text::link(own, self.traits.has_f64) else {
             bail!(
                 Device,
                 "{} ({}) has no float64; cast to float32 on the CPU, before the move",
@@ -113,16 +124,14 @@ impl Gpu {
             );
         };
         let name = format!("kernel_{}", name.to_string().replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
-        let text = format!("#define NAME {name}\n#define INDEX u{}\n{text}", if key.1 { 64 } else { 32 });
+        let text = format!("#define NAME {name}\n#define INDEX u{}\n{text}", if is_64_bit { 64 } else { 32 });
         // The options are part of what the caches go by.
-        let text = options.iter().map(|option| format!("// {option}\n")).collect::<String>() + &text;
-        let entry = lock(&self.kernels.by_text).entry(text.clone()).or_default().clone();
-        let mut built = lock(&entry);
-        let kernel = built.map_or_else(|| self.retrying(|| self.build(&name, &text, options)), Ok)?;
-        *built = Some(kernel);
-        let compiled = Compiled { kernel, checks: own.contains("CLAIMS(") };
-        lock(&self.kernels.by_key).insert(key, compiled);
-        Ok(compiled)
+        Ok((name, options.iter().map(|option| format!("// {option}\n")).collect::<String>() + &text))
+    }
+
+    /// Where the disk cache has the kernel of a call that is [`in_64_bits`](Call::in_64_bits), unless it is turned off.
+    pub(super) fn entry_in_64_bits(&self, name: &dyn Display, options: &[&str], own: &str) -> Result<Option<Entry>> {
+        Ok(Entry::new(&self.traits.compiler, &self.whole_text(name, options, own, true)?.1))
     }
 
     fn build(&self, name: &str, text: &str, options: &[&str]) -> Result<Handle> {
@@ -147,6 +156,7 @@ impl Gpu {
             options: &[],
             bytes: 0,
             is_64_bit: self.always_64_bit,
+            is_counted: true,
         }
     }
 }
@@ -163,6 +173,7 @@ pub struct Call<'a> {
     bytes: usize,
     /// Whether some size or position is too large for indices of 32 bits.
     is_64_bit: bool,
+    is_counted: bool,
 }
 
 impl<'a> Call<'a> {
@@ -188,7 +199,6 @@ impl<'a> Call<'a> {
     }
 
     /// Moves the pointer that was just added to the first element of its array. Only CUDA has such pointers.
-    #[allow(dead_code)]
     pub fn at_start(&mut self, array: impl Into<Option<&'a Array>>) -> &mut Self {
         assert!(self.gpu.traits.architecture > 0, "OpenCL has no pointers into a buffer");
         let Some(Argument::Memory(pointer)) = self.arguments.last_mut() else { unreachable!("it follows a pointer") };
@@ -197,7 +207,6 @@ impl<'a> Call<'a> {
     }
 
     /// Makes the arguments that `fields` adds one struct, which the kernel takes by value. Only CUDA can.
-    #[allow(dead_code)]
     pub fn structure(&mut self, fields: impl FnOnce(&mut Self)) -> &mut Self {
         let start = self.arguments.len();
         self.arguments.push(Argument::Struct(0));
@@ -207,14 +216,23 @@ impl<'a> Call<'a> {
     }
 
     /// NVRTC's options for this kernel, such as `--gpu-architecture=sm_90a`. Each replaces the usual one of its name.
-    #[allow(dead_code)]
     pub fn options(&mut self, options: &'a [&'a str]) -> &mut Self {
         self.options = options;
         self
     }
 
+    /// Gives the kernel indices of 64 bits whatever the sizes, so that it is compiled only once.
+    pub fn in_64_bits(&mut self) -> &mut Self {
+        self.is_64_bit = true;
+        self
+    }
+
+    /// Leaves the launch out of the statistics. It is for the library's own checks, whose results no tensor holds.
+    pub fn uncounted(self) -> Self {
+        Call { is_counted: false, ..self }
+    }
+
     /// Each is a `u32`, or the bits of an `i32` or an `f32`.
-    #[allow(dead_code)]
     pub fn half_words(&mut self, halves: impl IntoIterator<Item = u32>) -> &mut Self {
         self.arguments.extend(halves.into_iter().map(Argument::HalfWord));
         self
@@ -306,7 +324,9 @@ impl<'a> Call<'a> {
             Some(site) => faults::watched(gpu, site, |report, number| queue(report.handle, number))?,
             None => queue(0, 0)?,
         }
-        gpu.launched(&self.written, self.bytes);
+        if self.is_counted {
+            gpu.launched(&self.written, self.bytes);
+        }
         Ok(())
     }
 }

@@ -48,4 +48,10 @@ impl Entry {
         file.write_all(&[self.key.as_bytes(), &digest(binary).to_le_bytes(), binary].concat())?;
         file.persist(self.path()).map(drop).map_err(Into::into)
     }
+
+    /// The entry for what a check has found of the stored binary. Another binary of the same text has another.
+    pub fn of_verdict(&self) -> Option<Entry> {
+        let key = format!("// The verdict on {:016x} in {:016x}\0", digest(&self.read()?), digest(self.key.as_bytes()));
+        Some(Entry { folder: self.folder.clone(), key })
+    }
 }

@@ -11,7 +11,7 @@ pub fn implementations(layer: &Layer) -> &'static [Implementation] {
         Layer::Conv(_) => &[conv::IM2COL],
         Layer::MaxPool(_) => &[pool::MAX],
         Layer::AvgPool { .. } => &[pool::AVERAGE],
-        Layer::Attention(_) => &[attention::BLOCKED],
+        Layer::Attention(_) => &[super::flash::FLASH, attention::BLOCKED],
         Layer::QuantizedLinear(_) => &[quantized::LINEAR],
         Layer::BatchNorm { .. } | Layer::GroupNorm { .. } => &[],
         Layer::LayerNorm { .. } | Layer::Recurrent(_) | Layer::Resample { .. } | Layer::Distances { .. } => &[],

@@ -25,6 +25,7 @@ mod driver;
 #[cfg(feature = "cuda")]
 mod events;
 pub mod faults;
+mod flash;
 mod formula;
 mod gemm;
 mod index;
@@ -65,6 +66,9 @@ pub struct Gpu {
     traits: Traits,
     /// Whether every kernel has indices of 64 bits.
     always_64_bit: bool,
+    /// Whether flash attention computes rows with a NaN again. Tests turn it off, since it would cover up a stray one.
+    mends: bool,
+    verdicts: flash::Verdicts,
     pool: Mutex<memory::Pool>,
     kernels: call::Cache,
     launches: AtomicUsize,
@@ -148,6 +152,8 @@ impl Gpu {
             driver,
             traits,
             always_64_bit,
+            mends: setting("TENSOR_CORE_DEVICE_MEND")? != Some(0),
+            verdicts: Default::default(),
             pool,
             kernels: Default::default(),
             launches: 0.into(),

@@ -221,6 +221,14 @@ pub fn end_op() {
     }
 }
 
+/// Runs work of the library's own that is no part of any op.
+pub(super) fn paused<R>(work: impl FnOnce() -> R) -> R {
+    let recorders = RECORDERS.try_with(RefCell::take).unwrap_or_default();
+    let output = work();
+    _ = RECORDERS.try_with(|own| own.replace(recorders));
+    output
+}
+
 /// Names the way in which the open op is computed.
 #[inline]
 pub fn implementation(name: &'static str) {

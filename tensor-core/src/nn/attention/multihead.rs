@@ -2,7 +2,7 @@
 
 use super::KvCache;
 use super::cache::Store;
-use crate::backend::Array;
+use crate::backend::{Array, Device};
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
 use crate::nn::describe::debug_as_shapes;
@@ -194,7 +194,9 @@ impl Untyped<'_> {
             return self.join(attend([&self.project(&[x])?[0], keys, values], masks, self.settings())?);
         }
         let heads = self.project(&[x, source, source])?;
-        let (keys, values) = (heads[1].widened()?, heads[2].widened()?);
+        // The CPU computes in f32, and would cast them at each step. A GPU reads half types as they are.
+        let kept = |x: &Raw| if x.device() == Device::Cpu { x.widened() } else { Ok(x.clone()) };
+        let (keys, values) = (kept(&heads[1])?, kept(&heads[2])?);
         cache.source = Some((read.iter().map(|x| x.array.clone()).collect(), [keys.clone(), values.clone()]));
         self.join(attend([&heads[0], &keys, &values], masks, self.settings())?)
     }

@@ -1,6 +1,6 @@
 //! Which keys each query may see.
 
-use crate::dtype::Float;
+use crate::dtype::{DType, Float};
 use crate::error::{Result, bail};
 use crate::layout::stretches_to;
 use crate::ops::reduce::compose::masked;
@@ -90,9 +90,10 @@ impl Masks {
         Ok(keys)
     }
 
-    /// All but the causal mask as one term, which broadcasts to the scores, of shape `scores`.
+    /// All but the causal mask as one term, which broadcasts to the scores, of shape `scores`. It has the dtype `F`,
+    /// unless it is a lone bias in the dtype of the queries, which needs no copy.
     #[track_caller]
-    pub(crate) fn additive<F: Float>(&self, scores: &[usize]) -> Result<Option<Raw>> {
+    pub(crate) fn additive<F: Float>(&self, scores: &[usize], of_queries: DType) -> Result<Option<Raw>> {
         if !self.source_padding.is_empty() {
             bail!(Value, "attention: `source_padding` is for a decoder or a whole Transformer; here, use `padding`");
         }
@@ -121,6 +122,11 @@ impl Masks {
             while mask.rank() < scores.len() {
                 *mask = mask.unsqueeze(-2)?;
             }
+        }
+        if let ([bias], [], []) = (&self.biases[..], &padding[..], &self.hidden[..])
+            && bias.dtype() == of_queries
+        {
+            return Ok(Some(bias.clone()));
         }
         let mut total = None::<Tensor<F>>;
         for bias in &self.biases {

@@ -7,7 +7,7 @@ pub(super) use composed::composed;
 
 use super::masks::Masks;
 use super::{at_dtype, dropout};
-use crate::dtype::Float;
+use crate::dtype::{DType, Float};
 use crate::error::{OrPanic, Result};
 use crate::ir::{Attention, Layer};
 use crate::tensor::{Raw, Tensor, trace};
@@ -77,13 +77,13 @@ pub(crate) fn attend(inputs: [&Raw; 3], masks: &Masks, settings: Settings) -> Re
         trace::read_size(OP, &query, Some(last));
     }
     let scale = scale.unwrap_or_else(|| (query.shape()[last].max(1) as f64).sqrt().recip());
-    let bias = at_dtype!(query, additive(masks, &scores))?;
+    let bias = at_dtype!(query, additive(masks, &scores, query.dtype()))?;
     let bias = bias.map(|bias| if bias.rank() == 0 { bias.to(query.device()) } else { Ok(bias) }).transpose()?;
     let layer = Layer::Attention(Attention { scale, causal: masks.causal.then_some(past), dropout });
     layer.apply_one(OP, &smallvec::SmallVec::<[&Raw; 4]>::from_iter([&query, &key, &value].into_iter().chain(&bias)))
 }
 
 #[track_caller]
-fn additive<F: Float>(masks: &Masks, scores: &[usize]) -> Result<Option<Raw>> {
-    masks.additive::<F>(scores)
+fn additive<F: Float>(masks: &Masks, scores: &[usize], of_queries: DType) -> Result<Option<Raw>> {
+    masks.additive::<F>(scores, of_queries)
 }

@@ -1,0 +1,124 @@
+//! Checks each `wgmma` kernel against its twin on `mma.sync`, once.
+//!
+//! NVRTC 13.0 has turned right PTX with `wgmma` into wrong machine code, which only a run on the card can show. The check
+//! shows in no statistic or profile, and raises no error that earlier work has queued.
+
+use super::problem::{Arrays, Dropout, Problem};
+use super::variant::{Pass, Variant};
+use crate::backend::gpu::disk::Entry;
+use crate::backend::gpu::{Gpu, lock};
+use crate::backend::{Array, Philox, profile};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::layout::{Layout, count};
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+/// Each side has several tiles, the last of them in part. Some are hidden, and some in part.
+const QUERIES: usize = 200;
+const KEYS: usize = 210;
+const PAST: usize = 70;
+
+/// Of a result's largest element. The twins differ only in the order of their sums, and so by one rounding at most.
+const TOLERANCE: f32 = 1.0 / 64.0;
+
+#[derive(Default)]
+pub struct Verdicts(Mutex<HashMap<Variant, bool>>);
+
+pub fn is_sound(gpu: &'static Gpu, variant: Variant) -> Result<bool> {
+    if let Some(&known) = lock(&gpu.verdicts.0).get(&variant) {
+        return Ok(known);
+    }
+    let entry = gpu.entry_in_64_bits(&variant.name(), variant.options(), &variant.text())?;
+    let on_disk = || entry.as_ref().and_then(Entry::of_verdict);
+    let verdict = match on_disk().and_then(|entry| entry.read()) {
+        Some(stored) => stored == [1],
+        None => {
+            let found = profile::paused(|| compare(gpu, variant))?;
+            _ = on_disk().zip(found).map(|(entry, found)| entry.write(&[found.into()]));
+            found.unwrap_or(true)
+        }
+    };
+    Ok(*lock(&gpu.verdicts.0).entry(variant).or_insert(verdict))
+}
+
+/// Whether the twins agree, or `None` if the device executes nothing, as in a dry run.
+fn compare(gpu: &'static Gpu, variant: Variant) -> Result<Option<bool>> {
+    let (wanted, got) = (trial(gpu, Variant { wgmma: false, ..variant })?, trial(gpu, variant)?);
+    let largest = |values: &[f32]| values.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
+    let agree = |(wanted, got): (&Vec<f32>, &Vec<f32>)| {
+        let limit = TOLERANCE * largest(wanted);
+        wanted.iter().zip(got).all(|(wanted, got)| (wanted - got).abs() <= limit)
+    };
+    Ok((largest(&wanted[0]) > 0.0).then(|| wanted.iter().zip(&got).all(agree)))
+}
+
+/// All that the kernel writes for one fixed problem. A backward pass needs no forward pass before it, since the twins
+/// compute the same function of any inputs.
+fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Vec<f32>>> {
+    let Variant { pass, dtype, depth, width, .. } = variant;
+    let (mut state, wide, per_query) = (1u32, DType::Float32, [1, 2, QUERIES]);
+    let mut noise = |dtype, shape: &[usize], middle: f32| {
+        upload(gpu, dtype, shape, &mut || {
+            state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            middle + (state >> 8) as f32 / (1 << 22) as f32 - 2.0
+        })
+    };
+    let zeros = |dtype, shape: &[usize]| upload(gpu, dtype, shape, &mut || 0.0);
+    let (shapes, of_result) =
+        ([[1, 2, QUERIES, depth], [1, 1, KEYS, depth], [1, 1, KEYS, width]], [1, 2, QUERIES, width]);
+    let bias = variant.bias.map(|bias| {
+        let shape = [1, 1, 2, if bias.by_query { QUERIES } else { 1 }, if bias.by_key { KEYS } else { 1 }];
+        noise(if bias.is_half { dtype } else { wide }, &shape, 0.0)
+    });
+    let dropout = Dropout { from: Philox { key: 1, stream: 2, position: 3 }, threshold: 1 << 30, boost: 4.0 / 3.0 };
+    let problem = Problem {
+        gpu,
+        inputs: [noise(dtype, &shapes[0], 0.0)?, noise(dtype, &shapes[1], 0.0)?, noise(dtype, &shapes[2], 0.0)?],
+        bias: bias.transpose()?,
+        causal: Some(PAST),
+        scale: (depth as f32).sqrt().recip(),
+        dropout: variant.dropout.then_some(dropout),
+        // It would cover up a stray NaN.
+        mends: false,
+    };
+    let (result, gradient) = (noise(dtype, &of_result, 0.0)?, noise(dtype, &of_result, 0.0)?);
+    let (lse, rest, delta) =
+        (noise(wide, &per_query, 6.0)?, noise(wide, &per_query, 0.0)?, noise(wide, &per_query, 0.0)?);
+    let [of_query, of_key, of_value] =
+        [zeros(dtype, &shapes[0])?, zeros(dtype, &shapes[1])?, zeros(dtype, &shapes[2])?];
+    // Both heads take turns in one slot.
+    let (sums, takes_turns) = (zeros(wide, &[QUERIES, KEYS])?, variant.sums && pass == Pass::Queries);
+    let arrays = Arrays {
+        result: Some(&result),
+        of_result: Some(&gradient),
+        gradients: [Some(&of_query), Some(&of_key), Some(&of_value)],
+        lse: Some(&lse),
+        rest: Some(&rest),
+        delta: Some(&delta),
+        sums: Some(&sums),
+        slots: takes_turns.then_some([1, 1]),
+    };
+    problem.launch(gpu.call().uncounted(), variant, arrays)?;
+    let written = match pass {
+        Pass::Forward => [&result, &lse, &rest],
+        Pass::Queries => [&of_query, &delta, &sums],
+        Pass::Keys => [&of_key, &of_value, &sums],
+    };
+    written.into_iter().map(download).collect()
+}
+
+fn upload(gpu: &'static Gpu, dtype: DType, shape: &[usize], next: &mut dyn FnMut() -> f32) -> Result<Array> {
+    let values = Array::from_vec((0..count(shape)?).map(|_| next()).collect(), shape)?.into_cast(dtype)?;
+    let bytes = values.bytes().expect("it is contiguous");
+    let mut memory = gpu.block(bytes.len(), 0)?;
+    memory.upload(bytes)?;
+    Ok(Array::in_memory(memory, values.kind(), Layout::contiguous(shape)?))
+}
+
+fn download(x: &Array) -> Result<Vec<f32>> {
+    let memory = x.memory().expect("it is on the device");
+    // SAFETY: the bytes are as many as are read.
+    let read = |bytes: &mut [u8]| unsafe { memory.read(0, bytes.as_mut_ptr(), bytes.len()) };
+    Array::from_bytes_with(x.kind(), x.shape(), read)?.into_cast(DType::Float32)?.into_vec()
+}
