@@ -11,6 +11,12 @@
 #   STAND_IN_FAULTY_WGMMA=1    gets `wgmma` wrong, as a faulty compiler would
 #   STAND_IN_TEXTS=FOLDER      keeps the text of each kernel that is loaded; see check_kernels.py
 #   STAND_IN_EMPTY=1           has no device
+#   STAND_IN_DRIVER=12040      the version of CUDA that the driver runs, if not 13000
+#   STAND_IN_BUSY=2            a mask of the devices whose opening ends the process
+#   STAND_IN_NO_WAITS=1        ends the process if the host waits for queued work
+#   STAND_IN_NO_IMAGES=1       loads no kernel
+#   STAND_IN_NO_PINNING=1      gives no pinned memory
+#   STAND_IN_NO_EPILOGUES=1    has no product with a bias or its gradient
 #   STAND_IN_DRY=1             executes nothing, and needs no NVRTC; see dry_run.sh
 set -euo pipefail
 

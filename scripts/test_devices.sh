@@ -43,14 +43,15 @@ pocl() {
         short api::
     else
         suites
-        "${binary[devices]}" -q --ignored --skip what_cuda_lacks
+        "${binary[devices]}" -q --ignored --skip stand_in:: --skip mock_opencl::
     fi
+    "${binary[devices]}" -q --ignored mock_opencl::
 }
 
 stand-in() {
     source scripts/stand_in.sh
     if [[ -v CONFORMANCE_DTYPES ]]; then short ::; else suites; fi
-    "${binary[devices]}" -q --ignored what_cuda_lacks two_gpus
+    "${binary[devices]}" -q --ignored --test-threads=1 stand_in:: two_gpus large_products
     # Exact blocks end at their guard pages.
     export STAND_IN_REVERSED=1 TENSOR_CORE_DEVICE_CACHE=0
     if [[ -v CONFORMANCE_DTYPES ]]; then "${binary[devices]}" -q --test-threads=1 kernels::; else suites; fi
@@ -70,7 +71,7 @@ oclgrind() {
 hardware() {
     export TEST_DEVICE=${TEST_DEVICE:-cuda}
     suites
-    "${binary[devices]}" -q --ignored --skip what_cuda_lacks --skip two_gpus
+    "${binary[devices]}" -q --ignored --skip stand_in:: --skip mock_opencl:: --skip two_gpus
     if [[ -v TWO_GPUS ]]; then "${binary[devices]}" -q --ignored two_gpus; else echo "SKIPPED: the test of two GPUs; set TWO_GPUS=1"; fi
     [[ $TEST_DEVICE == cuda* ]] || return 0
     export TENSOR_CORE_DEVICE_CACHE=0

@@ -61,7 +61,7 @@ pub mod __private;
 
 pub use autograd::no_grad;
 pub use backend::profile::{Profile, ProfileKernel, ProfileRow, profile};
-pub use backend::{Device, Stats};
+pub use backend::{Device, DeviceLibrary, Stats};
 pub use dtype::{
     Bitwise, DType, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Quantization, Real,
     ToScalar, f8e4m3, f8e5m2,

@@ -1,7 +1,5 @@
 // cuBLASLt, by columns. It computes what the descriptors say, and refuses what the real one refuses, gets wrong, or is
 // very slow at. As on a card, the order of a sum depends on the alignment.
-//
-// STAND_IN_NO_EPILOGUES=1 finds no algorithm for a bias or its gradient.
 #include <algorithm>
 #include <map>
 #include <vector>
@@ -121,7 +119,7 @@ void multiply(const Product& p, T alpha, T beta, uintptr_t a, uintptr_t b, uintp
 }  // namespace
 
 extern "C" {
-size_t cublasLtGetVersion() { return 130100; }
+size_t cublasLtGetVersion() { return getenv("STAND_IN_DRIVER") && atoi(getenv("STAND_IN_DRIVER")) < 13000 ? 120400 : 130100; }
 
 // A start takes memory of the device, and fails without it.
 int cublasLtCreate(Context** handle) {

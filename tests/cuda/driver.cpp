@@ -1,4 +1,7 @@
 // The CUDA driver. A device's addresses are not the host's, belong to one context, and end at a guard page.
+//
+// Work is done as it is queued, but counts as unfinished until the host has waited for it or has asked a few times. A copy
+// on another stream that would have raced with it ends the process.
 #include <sys/mman.h>
 
 #include <chrono>
@@ -9,23 +12,26 @@
 using namespace std;
 
 struct Kernel { Program* program; Context* context; unsigned most_shared; };
-struct Event { Context* context; bool is_recorded; chrono::steady_clock::time_point time; };
+struct Event { Context* context; bool is_recorded; chrono::steady_clock::time_point time; uint64_t after, due; };
 
 namespace {
 constexpr size_t PAGE = 4096;
-struct Block { size_t size; Context* context; };
+// The last work that used it, of its own device and of the other.
+struct Block { size_t size; Context* context; uint64_t used_by, written_by_peer; };
 
 Context contexts[2];
+// Work is numbered in its queue. `awaited` is how far the other device's queue has come before this one goes on.
+struct Queue { uint64_t queued, finished, awaited, queries; bool has_copy_stream; } queues[2];
+
 // Never destroyed, since other threads may still run while the process ends.
 auto& blocks = *new map<uintptr_t, Block>;
+auto& pinned = *new map<const char*, size_t>;
 
 size_t memory() { return size_t(is_dry ? 80 : 6) << 30; }
 size_t whole_pages(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
 
-int architecture() {
-    const char* number = getenv("STAND_IN_ARCHITECTURE");
-    return number ? atoi(number) : 90;
-}
+int setting(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+int architecture() { return setting("STAND_IN_ARCHITECTURE", 90); }
 
 // What a group can have on an H100 or a B200, on an A100, on other cards since, and on older ones.
 int shared_bytes() {
@@ -43,18 +49,52 @@ uintptr_t map_block(size_t size) {
     memset(start, 0xff, min(pages, size_t(1) << 20));
     return (uintptr_t)(start + pages - size) / 16 * 16;
 }
+
+Queue& queue() { return queues[current - contexts]; }
+bool is_copy_stream(const void* stream) { return current && stream == &queue().has_copy_stream; }
+void fail(const char* why) { fprintf(stderr, "the stand-in found that %s\n", why), abort(); }
+
+void wait_for(uint64_t work) {
+    if (work > queue().finished && getenv("STAND_IN_NO_WAITS")) fail("the host waits for queued work");
+    queue().finished = max(queue().finished, work);
+}
+
+Block* block_of(Context* context, uintptr_t at, size_t len) {
+    auto next = blocks.upper_bound(at);
+    if (next == blocks.begin()) return nullptr;
+    auto& [start, block] = *--next;
+    return block.context == context && at + len <= start + block.size ? &block : nullptr;
+}
+
+bool is_pinned(const void* at, size_t len) {
+    auto next = pinned.upper_bound((const char*)at);
+    return next != pinned.begin() && (--next, (const char*)at + len <= next->first + next->second);
+}
+
+int check_copy(uintptr_t on_device, const void* on_host, size_t len, void* stream) {
+    if (is_copy_stream(stream)) {
+        Block* block = block_of(current, on_device, len);
+        if (block && block->used_by > queue().finished) fail("a copy on another stream races with queued work");
+        return block ? OK : INVALID_VALUE;
+    }
+    if (!is_our_stream(stream)) return INVALID_HANDLE;
+    // Only this much of pageable memory is sure to join the queue.
+    if (len > 64 << 10 && !is_pinned(on_host, len)) wait_for(queue().queued);
+    return owns(on_device, len) ? OK : INVALID_VALUE;
+}
 }  // namespace
 
 bool owns(uintptr_t at, size_t len) {
-    auto next = blocks.upper_bound(at);
-    if (next == blocks.begin()) return false;
-    auto& [start, block] = *--next;
-    return block.context == current && at + len <= start + block.size;
+    Block* block = block_of(current, at, len);
+    if (!block) return false;
+    if (block->written_by_peer > queue().awaited) fail("a block is used before the other device has written it");
+    return block->used_by = ++queue().queued, true;
 }
 
 extern "C" {
 int cuModuleLoadData(Kernel** module, const char* text) {
     if (!current) return INVALID_CONTEXT;
+    if (getenv("STAND_IN_NO_IMAGES")) return INVALID_IMAGE;
     record_text(text);
     *module = new Kernel{is_dry ? nullptr : compile_for_host(text), current, 48 << 10};
     return is_dry || (*module)->program ? OK : INVALID_IMAGE;
@@ -79,6 +119,7 @@ int cuLaunchKernel(Kernel* kernel, unsigned groups, unsigned gy, unsigned gz, un
     if (!is_our_stream(stream)) return INVALID_HANDLE;
     if (groups == 0 || groups >> 31 || threads == 0 || threads > 1024 || gy * gz * ty * tz != 1) return INVALID_VALUE;
     if (shared > kernel->most_shared) return INVALID_VALUE;
+    queue().queued++;
     if (!is_dry) execute(kernel->program, groups, threads, shared, arguments);
     return OK;
 }
@@ -89,14 +130,14 @@ int cuMemAlloc_v2(uintptr_t* block, size_t size) {
     if (size == 0) return INVALID_VALUE;
     if (size > memory() - current->used) return OUT_OF_MEMORY;
     *block = map_block(size) | MARK;
-    blocks[*block] = {size, current};
+    blocks[*block] = {size, current, 0, 0};
     current->used += size;
     return OK;
 }
 
 int cuMemFree_v2(uintptr_t block) {
     ALONE;
-    if (!owns(block, 1)) abort();
+    if (!block_of(current, block, 1)) abort();
     size_t size = blocks.at(block).size;
     if (!is_dry) munmap(on_host(block / PAGE * PAGE), whole_pages(size) + PAGE);
     current->used -= size;
@@ -106,36 +147,83 @@ int cuMemFree_v2(uintptr_t block) {
 
 int cuMemcpyHtoDAsync_v2(uintptr_t to, const void* from, size_t len, void* stream) {
     ALONE;
-    if (!is_our_stream(stream)) return INVALID_HANDLE;
-    if (!owns(to, len)) return INVALID_VALUE;
+    if (int status = check_copy(to, from, len, stream)) return status;
     if (!is_dry) memcpy(on_host(to), from, len);
     return OK;
 }
 
 int cuMemcpyDtoHAsync_v2(void* to, uintptr_t from, size_t len, void* stream) {
     ALONE;
-    if (!is_our_stream(stream)) return INVALID_HANDLE;
-    if (!owns(from, len)) return INVALID_VALUE;
+    if (int status = check_copy(from, to, len, stream)) return status;
     is_dry ? memset(to, 0, len) : memcpy(to, on_host(from), len);
     return OK;
 }
 
+int cuMemcpyPeerAsync(uintptr_t to, Context* peer, uintptr_t from, Context* own, size_t len, void* stream) {
+    ALONE;
+    Block* target = block_of(peer, to, len);
+    if (own != current || peer == own || !is_our_stream(stream) || !target || !owns(from, len)) return INVALID_VALUE;
+    if (target->used_by > max(queue().awaited, queues[peer - contexts].finished)) fail("a copy to the other device races with its work");
+    target->written_by_peer = queue().queued;
+    if (!is_dry) memcpy(on_host(to), on_host(from), len);
+    return OK;
+}
+
+int cuCtxEnablePeerAccess(Context* peer, unsigned) { return current && peer != current ? OK : INVALID_CONTEXT; }
+
+int cuMemHostAlloc(char** block, size_t size, unsigned) {
+    ALONE;
+    if (getenv("STAND_IN_NO_PINNING")) return OUT_OF_MEMORY;
+    return pinned[*block = new char[size]] = size, OK;
+}
+
+// The first is for kernels, and the second for copies.
 int cuStreamCreate(void** stream, unsigned) {
     ALONE;
     if (!current) return INVALID_CONTEXT;
-    return current->stream ? INVALID_VALUE : (*stream = current->stream = &current->stream, OK);
+    if (!current->stream || queue().has_copy_stream) return queue().has_copy_stream = false, *stream = current->stream = &current->stream, OK;
+    return queue().has_copy_stream = true, *stream = &queue().has_copy_stream, OK;
 }
 
-int cuStreamSynchronize(void* stream) { return is_our_stream(stream) ? OK : INVALID_HANDLE; }
+int cuStreamSynchronize(void* stream) {
+    ALONE;
+    if (is_our_stream(stream)) return wait_for(queue().queued), OK;
+    return is_copy_stream(stream) ? OK : INVALID_HANDLE;
+}
 
-// Work is done by the time that it is queued, so the host's clock is the device's.
-int cuEventCreate(Event** event, unsigned) { return current ? (*event = new Event{current, false, {}}, OK) : INVALID_CONTEXT; }
+int cuStreamQuery(void* stream) {
+    ALONE;
+    return !is_our_stream(stream) ? INVALID_HANDLE : queue().finished < queue().queued ? NOT_READY : OK;
+}
+
+// Only the other device is ever waited for.
+int cuStreamWaitEvent(void* stream, Event* event, unsigned) {
+    ALONE;
+    if (!is_our_stream(stream) || !event->is_recorded || event->context == current) return INVALID_HANDLE;
+    return queue().awaited = max(queue().awaited, event->after), queue().queued++, OK;
+}
+
+// The host's clock is the device's.
+int cuEventCreate(Event** event, unsigned) { return current ? (*event = new Event{current, false, {}, 0, 0}, OK) : INVALID_CONTEXT; }
 int cuEventDestroy_v2(Event* event) { return delete event, OK; }
-int cuEventSynchronize(Event* event) { return event->context == current ? OK : INVALID_HANDLE; }
+
+int cuEventSynchronize(Event* event) {
+    ALONE;
+    return event->context == current ? (wait_for(event->after), OK) : INVALID_HANDLE;
+}
+
+int cuEventQuery(Event* event) {
+    ALONE;
+    if (event->context != current) return INVALID_HANDLE;
+    if (++queue().queries >= event->due) queue().finished = max(queue().finished, event->after);
+    return event->after > queue().finished ? NOT_READY : OK;
+}
 
 int cuEventRecord(Event* event, void* stream) {
-    if (event->context != current || !is_our_stream(stream)) return INVALID_HANDLE;
-    return event->is_recorded = true, event->time = chrono::steady_clock::now(), OK;
+    ALONE;
+    if (event->context != current || !(is_our_stream(stream) || is_copy_stream(stream))) return INVALID_HANDLE;
+    *event = {current, true, chrono::steady_clock::now(), is_our_stream(stream) ? queue().queued : 0, queue().queries + 6};
+    return OK;
 }
 
 int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
@@ -158,11 +246,17 @@ int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = is_dry ? memory() 
 
 // The real NVRTC asks any driver that it finds for its private functions.
 int cuGetExportTable(const void** table, const void*) { return *table = nullptr, INVALID_VALUE; }
-int cuDriverGetVersion(int* version) { return *version = 13000, OK; }
+int cuDriverGetVersion(int* version) { return *version = setting("STAND_IN_DRIVER", 13000), OK; }
+int cuGetErrorName(int status, const char** name) { return *name = "CUDA_ERROR_OUT_OF_MEMORY", status == OUT_OF_MEMORY ? OK : INVALID_VALUE; }
 int cuInit(unsigned) { return OK; }
 int cuDeviceGetCount(int* count) { return *count = getenv("STAND_IN_EMPTY") ? 0 : 2, OK; }
 int cuDeviceGet(int* device, int index) { return *device = index, index < 2 ? OK : INVALID_DEVICE; }
 int cuDeviceGetName(char* name, int room, int) { return snprintf(name, room, "stand-in"), OK; }
-int cuDevicePrimaryCtxRetain(Context** context, int device) { return *context = &contexts[device], OK; }
+
+int cuDevicePrimaryCtxRetain(Context** context, int device) {
+    if (setting("STAND_IN_BUSY", 0) >> device & 1) fail("a device is opened that should have been left alone");
+    return *context = &contexts[device], OK;
+}
+
 int cuCtxSetCurrent(Context* context) { return current = context, OK; }
 }

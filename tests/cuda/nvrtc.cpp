@@ -1,7 +1,10 @@
 // NVRTC. The real one compiles each kernel, and the "binary" that comes back is the text, for `executor.cpp`.
+// In a dry run, a copy of this library in a file such as `libnvrtc.so.12.4` has that version.
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <string>
+#include <vector>
 
 #include "stand_in.h"
 
@@ -13,10 +16,33 @@ template <class... Arguments> int real(const char* name, Arguments... arguments)
     if (!library) fprintf(stderr, "the stand-in can't load NVRTC: %s\n", dlerror()), abort();
     return ((int (*)(Arguments...))dlsym(library, name))(arguments...);
 }
+
+std::pair<int, int> dry_version() {
+    Dl_info self;
+    dladdr((void*)dry_version, &self);
+    char* path = realpath(self.dli_fname, nullptr);
+    int major = 13, minor = 0;
+    sscanf(strrchr(path, '/'), "/libnvrtc.so.%d.%d", &major, &minor);
+    return free(path), std::pair{major, minor};
+}
+
+std::vector<int> dry_architectures() {
+    if (dry_version().first < 13) return {50, 52, 60, 61, 70, 75, 80, 86, 89, 90};
+    return {75, 80, 86, 89, 90, 100, 120};
+}
 }  // namespace
 
 extern "C" {
-int nvrtcVersion(int* major, int* minor) { return is_dry ? (*major = 13, *minor = 0, OK) : real(__func__, major, minor); }
+int nvrtcVersion(int* major, int* minor) {
+    return is_dry ? (*major = dry_version().first, *minor = dry_version().second, OK) : real(__func__, major, minor);
+}
+
+int nvrtcGetNumSupportedArchs(int* count) { return is_dry ? (*count = dry_architectures().size(), OK) : real(__func__, count); }
+
+int nvrtcGetSupportedArchs(int* all) {
+    auto known = dry_architectures();
+    return is_dry ? (std::copy(known.begin(), known.end(), all), OK) : real(__func__, all);
+}
 
 int nvrtcCreateProgram(Source** source, const char* text, const char* name, int count, char** headers, char** names) {
     *source = new Source{text, nullptr};
@@ -42,5 +68,11 @@ int nvrtcGetCUBINSize(Source* source, size_t* size) {
     return *size = source->text.size() + 1, OK;
 }
 
+int nvrtcGetPTXSize(Source* source, size_t* size) {
+    if (!is_dry && (real(__func__, source->real, size) || *size <= 1)) return INVALID_VALUE;
+    return *size = source->text.size() + 1, OK;
+}
+
+int nvrtcGetPTX(Source* source, char* text) { return strcpy(text, source->text.c_str()), OK; }
 int nvrtcGetCUBIN(Source* source, char* binary) { return strcpy(binary, source->text.c_str()), OK; }
 }

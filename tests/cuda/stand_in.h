@@ -8,7 +8,7 @@
 #include <mutex>
 
 // The driver's results.
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT, INVALID_HANDLE = 400 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT, INVALID_HANDLE = 400, NOT_READY = 600 };
 
 // In a dry run all arguments are checked, but nothing is compiled or executed, and addresses have no memory behind them.
 inline const bool is_dry = getenv("STAND_IN_DRY");
@@ -18,7 +18,7 @@ inline std::recursive_mutex one_at_a_time;
 
 struct Context {
     size_t used;
-    // The one stream that the library has made.
+    // The stream that the library has made for kernels.
     void* stream;
 };
 inline thread_local Context* current;
@@ -26,7 +26,7 @@ inline thread_local Context* current;
 // Work on any other stream, such as the default one, would race with the library's own.
 inline bool is_our_stream(const void* stream) { return current && stream && stream == current->stream; }
 
-// Whether these bytes lie within one live block of the current context.
+// Whether these bytes lie within one live block of the current context. It also notes that queued work uses the block.
 bool owns(uintptr_t at, size_t len);
 
 // A device's address has this bit set, so the host faults if it reads there.

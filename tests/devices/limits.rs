@@ -1,6 +1,6 @@
 //! What is missing, what runs out, and what is huge.
 
-use crate::support::{assert_close_on_both, assert_says, gpu, is_apart, message};
+use crate::support::{assert_close_on_both, assert_says, assert_unusable, gpu, is_apart, message};
 use std::path::{Path, PathBuf};
 use tensor_core::{ErrorKind, nn, optim, prelude::*};
 
@@ -10,49 +10,12 @@ fn scratch(name: &str) -> PathBuf {
     folder
 }
 
-#[track_caller]
-fn assert_unusable(device: Device, words: &[&str]) {
-    let error = Tensor::<f32>::ones([1]).try_to(device).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Device);
-    assert_says(error, words);
-    assert_says(device.scope(|| Tensor::<f32>::try_zeros([1])).unwrap_err(), words);
-    assert!(!Device::available().contains(&device) && Device::best() != device);
-}
-
 #[test]
 fn what_is_missing_is_named() {
     assert_says("tpu:0".parse::<Device>().unwrap_err(), &["tpu:0", "cuda"]);
     assert!(["cuda:", "cuda:-1", "cpu:1", ""].iter().all(|name| name.parse::<Device>().is_err()));
     if is_apart(&[("OCL_ICD_VENDORS", "/nowhere"), ("OCL_ICD_FILENAMES", "")]) {
         assert_unusable(Device::OpenCl(0), &["opencl:0", if cfg!(feature = "opencl") { "install" } else { "feature" }]);
-    }
-}
-
-#[test]
-#[cfg(unix)]
-#[ignore = "needs the stand-in driver"]
-fn what_cuda_lacks_is_named() {
-    let stand_in = std::env::var("STAND_IN").expect("it needs the stand-in driver");
-    assert_unusable(Device::Cuda(2), &["cuda:2"]);
-    let part = |name: &str, libraries: &[&str]| {
-        let folder = Path::new(&stand_in).join(name);
-        std::fs::create_dir_all(&folder).unwrap();
-        libraries.iter().for_each(|library| _ = std::os::unix::fs::symlink("../libcuda.so", folder.join(library)));
-        is_apart(&[("LD_LIBRARY_PATH", folder.to_str().unwrap())])
-    };
-    if part("nothing", &[]) {
-        assert_unusable(gpu(), &["libcuda", "install"]);
-    } else if part("no-nvrtc", &["libcuda.so", "libcuda.so.1"]) {
-        assert_unusable(gpu(), &["libnvrtc", "install"]);
-    } else if part("no-cublas", &["libcuda.so", "libcuda.so.1", "libnvrtc.so", "libnvrtc.so.13"]) {
-        let x = Tensor::<f32>::new([[1.0, 2.0]]).to(gpu());
-        assert_eq!(x.matmul(x.t()).item(), 5.0);
-    } else if is_apart(&[("STAND_IN_EMPTY", "1")]) {
-        assert_unusable(gpu(), &["no device"]);
-    } else {
-        // Within what the driver claims to have, and past what it gives.
-        let error = gpu().scope(|| Tensor::<u8>::try_zeros([7usize << 30])).unwrap_err();
-        assert!(error.kind() == ErrorKind::Memory || std::env::var_os("TEST_APART").is_some(), "{error}");
     }
 }
 

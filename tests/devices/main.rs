@@ -12,6 +12,8 @@ mod kernels;
 mod layers;
 mod layouts;
 mod limits;
+#[cfg(target_os = "linux")]
+mod mock_opencl;
 mod modules;
 mod products;
 mod profile;
@@ -19,4 +21,7 @@ mod programs;
 mod quantized;
 mod recycling;
 mod sharing;
+#[cfg(unix)]
+mod stand_in;
 mod support;
+mod transfers;

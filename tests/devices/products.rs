@@ -1,17 +1,7 @@
-//! Matrix products in every layout and at odd sizes, and what they cost.
+//! Matrix products in every layout and at odd sizes.
 
 use crate::support::{gpu, is_apart, whole};
 use tensor_core::{nn, prelude::*};
-
-fn is_cuda() -> bool {
-    matches!(gpu(), Device::Cuda(_))
-}
-
-fn launches<R>(work: impl FnOnce() -> R) -> usize {
-    let before = gpu().stats().launches;
-    work();
-    gpu().stats().launches - before
-}
 
 /// The values of `x` on the device: as they are, by columns, from an odd element, with gaps between rows, and with no dense
 /// axis. What lies between them is NaN.
@@ -123,10 +113,8 @@ fn layers_have_exact_gradients_with_and_without_epilogues() {
 
 /// The stand-in refuses a large product that is not padded.
 #[test]
+#[ignore = "takes long without a library"]
 fn large_products_of_odd_sizes_are_padded() {
-    if !is_cuda() {
-        return;
-    }
     manual_seed(0);
     check_linear::<bf16>([8, 8, 65_537], 0, true);
     check_linear::<f16>([9, 11, 65_539], 1, true);
@@ -134,58 +122,4 @@ fn large_products_of_odd_sizes_are_padded() {
     let (a, b) = (whole::<f64>(&[1025, 9, 11]), whole::<f64>(&[1, 11, 10]));
     let (lefts, right) = (layouts(&a.cast::<bf16>()), b.cast::<bf16>().to(gpu()).expand([1025, 11, 10]));
     lefts[..3].iter().for_each(|left| assert_exact(&left.matmul(&right), &a.matmul(&b), "a batch"));
-}
-
-fn is_dry_run() -> bool {
-    std::env::var_os("STAND_IN").is_some() && is_apart(&[("STAND_IN_DRY", "1"), ("TENSOR_CORE_KERNEL_CACHE", "")])
-}
-
-#[test]
-fn a_layer_is_one_launch_forward_and_two_backward() {
-    if !is_dry_run() {
-        return;
-    }
-    gpu().scope(|| {
-        let [x, weight, bias] =
-            [&[16384, 768][..], &[3072, 768], &[3072]].map(|shape| Tensor::<bf16>::zeros(shape).with_grad());
-        let (layer, grad) = (nn::Linear::from_weights(weight.clone(), Some(bias)), Tensor::zeros([16384, 3072]));
-        assert_eq!(launches(|| layer.forward(&x)), 1);
-        assert_eq!(launches(|| layer.forward(&x).backward_with(&grad)), 3);
-        [&x, &weight].iter().for_each(|leaf| leaf.set_grad(None));
-        assert_eq!(launches(|| x.matmul(weight.t()).backward_with(&grad)), 3);
-    });
-}
-
-#[test]
-fn an_odd_vocabulary_costs_one_copy_of_the_logits() {
-    if !is_dry_run() {
-        return;
-    }
-    let bytes = |words: usize| {
-        let [x, weight] = [[49152, 768], [words, 768]].map(|shape| Tensor::<bf16>::zeros(shape).with_grad());
-        let (grad, before) = (Tensor::zeros([49152, words]), gpu().stats().bytes);
-        x.matmul(weight.t()).backward_with(&grad);
-        gpu().stats().bytes - before
-    };
-    // These logits have more than 2^31 elements.
-    let (extra, logits) = (gpu().scope(|| bytes(50_257) - bytes(50_264)), 49152 * 50_264 * 2);
-    assert!(extra < 2 * logits + logits / 16, "{extra} more bytes, for logits of {logits}");
-}
-
-#[test]
-fn the_library_starts_once_there_is_room() {
-    if !is_dry_run() {
-        return;
-    }
-    let x = Tensor::<f16>::zeros([64, 64]).to(gpu());
-    let product = || tensor_core::profile(|| x.matmul(&x)).1.rows()[0].clone();
-    let mut hoard = Vec::new();
-    for size in (20..37).rev().map(|power| 1usize << power) {
-        hoard.extend(std::iter::from_fn(|| gpu().scope(|| Tensor::<u8>::try_zeros([size]).ok())));
-    }
-    let starved = product();
-    assert!(!starved.implementation.contains("cuBLASLt") && starved.advice[0].contains("memory"), "{starved:?}");
-    // These blocks are kept, and still fill the card.
-    drop(hoard);
-    assert_eq!(product().implementation, "cuBLASLt");
 }

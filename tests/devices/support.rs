@@ -71,3 +71,19 @@ pub fn is_apart(variables: &[(&str, &str)]) -> bool {
     assert!(output.status.success() && printed.contains("1 passed"), "with {variables:?}: {printed}");
     false
 }
+
+#[track_caller]
+pub fn assert_unusable(device: Device, words: &[&str]) {
+    let error = Tensor::<f32>::ones([1]).try_to(device).unwrap_err();
+    assert_eq!(error.kind(), tensor_core::ErrorKind::Device);
+    assert_says(error, words);
+    assert_says(device.scope(|| Tensor::<f32>::try_zeros([1])).unwrap_err(), words);
+    assert!(!Device::available().contains(&device) && Device::best() != device);
+}
+
+/// What `work` adds to the device's count of launches.
+pub fn launches<R>(work: impl FnOnce() -> R) -> usize {
+    let before = gpu().stats().launches;
+    work();
+    gpu().stats().launches - before
+}

@@ -5,7 +5,9 @@ use super::gpu::{self, Gpu};
 use crate::error::{Error, ErrorKind, Result, bail};
 use std::cell::Cell;
 use std::fmt;
+use std::io::Write;
 use std::str::FromStr;
+use std::sync::Once;
 
 /// Where a tensor's elements are, and where its ops run. `docs/devices.md` is the manual.
 ///
@@ -31,7 +33,7 @@ pub enum Device {
     Cpu,
     /// The NVIDIA GPU with this number.
     Cuda(usize),
-    /// The OpenCL device with this number. Those of all drivers are counted together, and processors come last.
+    /// The OpenCL device with this number. Those of all drivers are counted together, and GPUs come first.
     OpenCl(usize),
 }
 
@@ -51,20 +53,39 @@ pub struct Stats {
     pub downloads: usize,
 }
 
+/// A driver or a library that a device works with. See [`Device::libraries`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct DeviceLibrary {
+    /// Such as `NVRTC`.
+    pub name: &'static str,
+    /// Its version and where it is, or an error that says what to install.
+    pub found: Result<String>,
+}
+
 thread_local! {
     static SCOPE: Cell<Device> = const { Cell::new(Device::Cpu) };
 }
 
 impl Device {
-    /// The CPU, and then each GPU that can be used. For why one is missing, move a tensor there with `try_to`.
+    /// The CPU, and then each GPU that has what it needs. None is opened. [`name`](Self::name) says why one is missing.
     #[doc(alias = "is_available", alias = "device_count")]
     pub fn available() -> Vec<Device> {
-        [Device::Cpu].into_iter().chain(gpu::available().map(|gpu| gpu.device)).collect()
+        Device::detected().into_iter().filter(|device| device.name().is_ok()).collect()
     }
 
-    /// The first CUDA device, or else the first OpenCL one that is not the host's processor, or else the CPU.
+    /// The CPU, and then each device that a driver reports, whether it can be used or not.
+    pub fn detected() -> Vec<Device> {
+        [Device::Cpu].into_iter().chain(gpu::detected()).collect()
+    }
+
+    /// The first CUDA device that opens, or else the first OpenCL GPU that does, or else the CPU. If it passes over a
+    /// card that can't be used, it says why on the standard error stream, once.
     pub fn best() -> Device {
-        gpu::available().find(|gpu| !gpu.is_processor()).map_or(Device::Cpu, |gpu| gpu.device)
+        static WARNING: Once = Once::new();
+        let opens = |device: Device| Ok(gpu::describe(device)?.1 && Gpu::open(device).map(|_| true)?);
+        let warn = |error: &Error| WARNING.call_once(|| _ = writeln!(std::io::stderr(), "tensor-core: {error}"));
+        gpu::detected().find(|&device| opens(device).inspect_err(warn).unwrap_or(false)).unwrap_or(Device::Cpu)
     }
 
     /// Runs `work` with its constructors, random numbers and new layers on this device, on this thread only.
@@ -88,7 +109,12 @@ impl Device {
 
     /// What its driver calls it, or an error that says why it can't be used.
     pub fn name(self) -> Result<String> {
-        Ok(self.open()?.map_or("CPU", Gpu::name).into())
+        if self == Device::Cpu { Ok("CPU".into()) } else { Ok(gpu::describe(self)?.0) }
+    }
+
+    /// The driver and the libraries that it would work with, found or not. It is an error if there is no such device.
+    pub fn libraries(self) -> Result<Vec<DeviceLibrary>> {
+        if self == Device::Cpu { Ok(Vec::new()) } else { gpu::libraries(self) }
     }
 
     /// Its counters, which all threads share.

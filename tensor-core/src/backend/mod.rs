@@ -31,7 +31,7 @@ pub use cpu::linalg;
 pub use cpu::matmul::{Factor, MULTIPLIERS, Multiplier};
 #[cfg(feature = "mpi")]
 pub use cpu::threads::share_cores;
-pub use device::{Device, Stats};
+pub use device::{Device, DeviceLibrary, Stats};
 pub use kernel::{Compilable, Input, Kernel, kernel, row_kernel};
 pub use random::{Draw, Part, Philox};
 pub use routine::{Options, Routine, is_sound};

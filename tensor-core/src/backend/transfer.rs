@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 impl Array {
-    /// This array if it is on `device`, else a copy there. Two GPUs meet through the host.
+    /// This array if it is on `device`, else a copy there.
     #[inline]
     pub fn to(&self, device: Device) -> Result<Array> {
         if self.device() == device { Ok(self.clone()) } else { self.moved(device) }
@@ -39,20 +39,24 @@ impl Array {
     /// What is broadcast travels once, and stays broadcast.
     fn moved(&self, device: Device) -> Result<Array> {
         let (target, mut array) = (device.open()?, self.unrepeated()?.contiguous()?);
+        let (kind, layout) = (array.kind(), Layout::contiguous(array.shape())?);
         if let Some(memory) = array.memory() {
-            let size = array.kind().size;
+            let (offset, len) = (array.layout().offset() * kind.size, array.numel() * kind.size);
+            if let Some(peer) = target
+                && let Some(copy) = memory.sent(offset, len, peer)?
+            {
+                return Array::in_memory(copy, kind, layout).broadcast_to(self.shape());
+            }
             // SAFETY: the new array has the room, and is dropped unread unless all of it is written, with valid elements.
             array = unsafe {
-                let host = Array::uninit(array.kind(), array.shape())?;
-                memory.download(array.layout().offset() * size, host.as_mut_ptr(), host.numel() * size)?;
+                let host = Array::uninit(kind, array.shape())?;
+                memory.download(offset, host.as_mut_ptr(), len, threads::num_threads())?;
                 host
             };
         }
         if let Some(gpu) = target {
-            let bytes = array.bytes().expect("it is contiguous");
-            let mut memory = gpu.allocate(bytes.len())?;
-            memory.upload(bytes)?;
-            array = Array::in_memory(memory, array.kind(), Layout::contiguous(array.shape())?);
+            let memory = gpu.upload(array.bytes().expect("it is contiguous"), threads::num_threads())?;
+            array = Array::in_memory(memory, kind, layout);
         }
         array.broadcast_to(self.shape())
     }

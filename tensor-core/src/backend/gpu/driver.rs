@@ -3,6 +3,7 @@
 use crate::backend::profile::Timer;
 use crate::dtype::DType;
 use crate::error::Result;
+use std::any::Any;
 
 /// A driver's name for a block of memory, or for a loaded kernel. No memory is 0.
 pub type Handle = usize;
@@ -52,7 +53,7 @@ pub struct Traits {
     /// The most bytes of shared memory that a group can have.
     pub shared_memory: usize,
     pub has_f64: bool,
-    /// Whether it is the host's own processor.
+    /// Whether it is no GPU, but the host's own processor or an emulator on that.
     pub is_processor: bool,
     /// In bytes: all of its memory, and the largest block.
     pub memory: usize,
@@ -109,25 +110,47 @@ pub struct GemmAddresses {
     pub workspace: (usize, usize),
 }
 
+/// Tells, without waiting, whether all work that was queued before it was made is done.
+pub type Fence = Box<dyn Fn() -> Result<bool> + Send>;
+
 /// An error for want of memory has the kind `Memory`, and the call may be made again.
-pub trait Driver: Send + Sync {
+pub trait Driver: Any + Send + Sync {
     fn allocate(&self, bytes: usize) -> Result<Handle>;
 
     /// # Safety
     /// No queued work uses the block, and it is not named again.
     unsafe fn free(&self, memory: Handle);
 
-    /// Is done with `bytes` when it returns.
+    /// Queues a small upload, and is done with `bytes` when it returns.
     ///
     /// # Safety
     /// The block is live, and large enough.
     unsafe fn upload(&self, memory: Handle, bytes: &[u8]) -> Result<()>;
 
-    /// Waits for the queue.
+    /// Uploads beside the queue, with up to this many threads, and waits for nothing else.
+    ///
+    /// # Safety
+    /// The block is live and large enough, and no queued work uses it.
+    unsafe fn upload_aside(&self, memory: Handle, bytes: &[u8], threads: usize) -> Result<()>;
+
+    /// Waits for the queue, and copies with up to this many threads.
     ///
     /// # Safety
     /// The block is live and holds the range, and `to` has room for it.
-    unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize) -> Result<()>;
+    unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize, threads: usize) -> Result<()>;
+
+    /// Whether it can [`send`](Self::send) to that device.
+    fn reaches(&self, _peer: &dyn Driver) -> bool {
+        false
+    }
+
+    /// Queues a copy from an address to the start of a block of another device, in order with the work of both.
+    ///
+    /// # Safety
+    /// It [`reaches`](Self::reaches) the peer, and both ranges are live.
+    unsafe fn send(&self, _from: usize, _peer: &dyn Driver, _to: Handle, _len: usize) -> Result<()> {
+        unreachable!("it reaches no other device")
+    }
 
     /// The kernel of this name in a text, and the bytes that [`load`](Self::load) takes, if they are wanted.
     /// An option replaces the driver's own of that name.
@@ -140,6 +163,8 @@ pub trait Driver: Send + Sync {
     /// # Safety
     /// The kernel takes these arguments, and with them stays within live blocks.
     unsafe fn launch(&self, kernel: Handle, grid: Grid, arguments: &[Argument]) -> Result<()>;
+
+    fn fence(&self) -> Result<Fence>;
 
     fn synchronize(&self) -> Result<()>;
 

@@ -2,7 +2,6 @@
 //!
 //! cudarc gives only the types. Its own functions search by names without a version, never look among pip's packages,
 //! and panic on a missing symbol.
-#![allow(dead_code, unused_macros, unused_imports, reason = "each library is used by a feature of its own")]
 
 use crate::error::{Error, ErrorKind, Result, bail};
 use std::env::{split_paths, var_os};
@@ -13,6 +12,11 @@ use std::sync::{LazyLock, OnceLock};
 
 /// The major versions of CUDA that serve, the newest first.
 const CUDA_VERSIONS: [u32; 2] = [13, 12];
+
+/// The place in [`CUDA_VERSIONS`] of the newest that is no newer than `cuda`.
+fn build_for(cuda: u32) -> usize {
+    usize::from(cuda < CUDA_VERSIONS[0])
+}
 
 /// One of NVIDIA's libraries. The arrays have an entry for each of [`CUDA_VERSIONS`].
 pub struct Library {
@@ -27,6 +31,7 @@ pub struct Library {
 
 macro_rules! libraries {
     ($($name:ident: $title:literal, $stem:literal, $versions:expr, $packages:expr, $folders:expr;)*) => {$(
+        #[allow(dead_code, reason = "some have no caller yet")]
         pub const $name: Library =
             Library { title: $title, stem: $stem, versions: $versions, packages: $packages, folders: $folders };
     )*};
@@ -108,14 +113,15 @@ pub(crate) use functions;
 impl Library {
     /// What `accept` makes of the first file that it takes, among those that the driver can run. The error says why
     /// each file was passed over, and what to install. Searching takes milliseconds, so keep the outcome.
+    #[allow(dead_code)]
     pub fn find<T>(&self, accept: impl FnMut(&Loaded) -> Result<T>) -> Result<T> {
         self.find_up_to(driver_version().map_or(CUDA_VERSIONS[0], |version| version / 1000), accept)
     }
 
     /// As [`find`](Self::find), among the builds for this major version of CUDA and older ones.
     pub fn find_up_to<T>(&self, cuda: u32, accept: impl FnMut(&Loaded) -> Result<T>) -> Result<T> {
-        let newest = usize::from(cuda < CUDA_VERSIONS[0]);
-        let names: Vec<String> = (newest..CUDA_VERSIONS.len()).map(|build| self.file(build)).collect();
+        let newest = build_for(cuda);
+        let names: Vec<String> = (newest..CUDA_VERSIONS.len()).map(|build| self.file(build, cfg!(windows))).collect();
         let plain = if cfg!(windows) { format!("{}.dll", self.stem) } else { format!("lib{}.so", self.stem) };
         // What the user has put on the library path comes first. Python is only asked if none of that serves.
         let chosen = within(library_path(), [&names[..], std::slice::from_ref(&plain)].concat());
@@ -125,16 +131,21 @@ impl Library {
         });
         let files = chosen.chain(installed).chain([PathBuf::from(&plain)]).inspect(|path| self.load_parts(path));
         first_accepted(files, accept).map_err(|refusals| {
-            let (title, package) = (self.title, self.packages[newest]);
+            let (title, package) = (self.title, self.package(cuda));
             let problem = if refusals.is_empty() { "was not found" } else { "was found, but can't be used" };
             let text = format!("{title} ({}) {problem}{refusals}; run `pip install -U {package}`", names.join(" or "));
             Error::new(ErrorKind::Device, text)
         })
     }
 
-    fn file(&self, build: usize) -> String {
+    /// What `pip install` takes for this major version of CUDA.
+    pub fn package(&self, cuda: u32) -> &'static str {
+        self.packages[build_for(cuda)]
+    }
+
+    fn file(&self, build: usize, on_windows: bool) -> String {
         match (self.stem, self.versions[build]) {
-            (stem, version) if !cfg!(windows) => format!("lib{stem}.so.{version}"),
+            (stem, version) if !on_windows => format!("lib{stem}.so.{version}"),
             ("nvrtc", version) => format!("nvrtc64_{version}0_0.dll"),
             (stem, version) => format!("{stem}64_{version}.dll"),
         }
@@ -248,3 +259,16 @@ static PIP_ROOTS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     let roots = listing.lines().map(|folder| Path::new(folder).join("nvidia"));
     roots.filter(|root| root.is_absolute() && root.is_dir()).collect()
 });
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As pip's packages name them.
+    #[test]
+    fn windows_has_names_of_its_own() {
+        let names = [NVRTC, CUBLAS_LT, CUDNN].map(|library| [0, 1].map(|build| library.file(build, true)));
+        assert_eq!(names[0], ["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"]);
+        assert_eq!(names[1..], [["cublasLt64_13.dll", "cublasLt64_12.dll"], ["cudnn64_9.dll"; 2]]);
+    }
+}

@@ -17,14 +17,11 @@ mod attention;
 mod call;
 mod conv;
 #[cfg(feature = "cuda")]
-mod cublas;
-#[cfg(feature = "cuda")]
 mod cuda;
 mod disk;
 mod driver;
-#[cfg(feature = "cuda")]
-mod events;
 pub mod faults;
+mod find;
 mod flash;
 mod formula;
 mod gemm;
@@ -45,6 +42,7 @@ mod rows;
 mod spill;
 mod text;
 
+pub use find::{describe, detected, libraries};
 pub use formula::Source;
 pub use map::Feed;
 pub use memory::Memory;
@@ -86,30 +84,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// How many devices one driver has, and how to open one of them.
-type Family = (fn() -> Result<usize>, fn(usize) -> Result<(Box<dyn Driver>, Traits)>);
-
-fn family(device: Device) -> Result<Family> {
-    match device {
-        #[cfg(feature = "cuda")]
-        Device::Cuda(_) => Ok((cuda::count, cuda::open)),
-        #[cfg(feature = "opencl")]
-        Device::OpenCl(_) => Ok((opencl::count, opencl::open)),
-        _ => bail!(Device, "tensor-core was built without its feature `{}`; turn it on", device.parts().0),
-    }
-}
-
-/// The devices that can be opened.
-pub fn available() -> impl Iterator<Item = &'static Gpu> {
-    [Device::Cuda, Device::OpenCl].into_iter().flat_map(|device| {
-        let count = {
-            let _one_at_a_time = lock(&OPENED);
-            family(device(0)).and_then(|(count, _)| count()).unwrap_or(0)
-        };
-        (0..count).filter_map(move |index| Gpu::open(device(index)).ok())
-    })
-}
-
 /// A number in the environment.
 fn setting(name: &str) -> Result<Option<usize>> {
     let Some(text) = std::env::var_os(name).filter(|text| !text.is_empty()) else { return Ok(None) };
@@ -129,20 +103,15 @@ impl Gpu {
         if let Some(gpu) = opened.iter().find(|gpu| gpu.device == device) {
             return Ok(gpu);
         }
-        let gpu = Gpu::new(device).map_err(|error| error.within(format_args!("can't use {device}")))?;
+        let gpu = Gpu::new(device).map_err(|error| find::unusable(device, error))?;
         opened.push(Box::leak(Box::new(gpu)));
         Ok(opened[opened.len() - 1])
     }
 
     fn new(device: Device) -> Result<Gpu> {
-        let ((count, open), (name, index)) = (family(device)?, device.parts());
+        let open = find::family(device)?.open;
         needs_driver!();
-        match count()? {
-            0 => bail!(Device, "the driver finds no device"),
-            count if index >= count => bail!(Device, "there is no such device; the last is {name}:{}", count - 1),
-            _ => {}
-        }
-        let (driver, mut traits) = open(index)?;
+        let (driver, mut traits) = open(device.parts().1)?;
         traits.memory = traits.memory.min(setting("TENSOR_CORE_DEVICE_MEMORY")?.unwrap_or(usize::MAX));
         traits.has_f64 &= setting("TENSOR_CORE_DEVICE_F64")? != Some(0);
         let pool = Mutex::new(memory::Pool::new(setting("TENSOR_CORE_DEVICE_CACHE")? != Some(0)));
@@ -164,10 +133,6 @@ impl Gpu {
 
     pub fn name(&self) -> &str {
         &self.traits.name
-    }
-
-    pub fn is_processor(&self) -> bool {
-        self.traits.is_processor
     }
 
     /// The dtype of the same family that has the most digits here.

@@ -1,14 +1,15 @@
 //! The OpenCL driver.
 
-use super::driver::{Argument, Driver, GROUP, Grid, Handle, Traits};
+use super::driver::{Argument, Driver, Fence, GROUP, Grid, Handle, Traits};
 use super::lock;
+use crate::backend::DeviceLibrary;
 use crate::backend::profile::Timer;
 use crate::error::{Error, ErrorKind, Result, bail};
 use opencl3::command_queue::{self as queue, CommandQueue};
 use opencl3::context::Context;
-use opencl3::device::{self, CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, Device};
+use opencl3::device::{self, CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_DEVICE_TYPE_GPU, Device};
 use opencl3::error_codes::{self as codes, ClError};
-use opencl3::event::Event;
+use opencl3::event::{CL_COMPLETE, Event};
 use opencl3::kernel::{self, Kernel};
 use opencl3::memory::{self, CL_MEM_COPY_HOST_PTR, CL_MEM_READ_WRITE};
 use opencl3::platform::get_platforms;
@@ -21,12 +22,11 @@ use std::ptr::{null, null_mut, with_exposed_provenance_mut};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-/// An upload up to this size goes through a buffer of its own, and so does not wait for the queue.
-const STAGED: usize = 4 << 20;
-
 struct OpenCl {
     context: Context,
     queue: Arc<CommandQueue>,
+    /// Takes large uploads, which so pass the queued work.
+    uploads: CommandQueue,
     /// Takes the work that a profile times, since a queue that keeps times is slower.
     timed_queue: OnceLock<Result<CommandQueue, i32>>,
     options: &'static str,
@@ -68,7 +68,7 @@ fn queued(event: Result<cl_event, i32>) -> Result<()> {
     Ok(())
 }
 
-/// Those of all platforms, with the host's processor last.
+/// Those of all platforms, with GPUs first.
 fn devices() -> Result<Vec<Device>> {
     const DRIVER: &str = "install your GPU vendor's OpenCL driver, or PoCL (`pocl-opencl-icd`) to run on the processor";
     let platforms = match get_platforms() {
@@ -83,19 +83,25 @@ fn devices() -> Result<Vec<Device>> {
     Ok([first, last].concat())
 }
 
+/// Intel's emulator of an FPGA calls itself an accelerator, and Oclgrind every kind at once.
 fn is_processor(device: &Device) -> bool {
-    device.dev_type().is_ok_and(|class| class & CL_DEVICE_TYPE_CPU != 0)
+    !device.dev_type().is_ok_and(|class| class & (CL_DEVICE_TYPE_GPU | CL_DEVICE_TYPE_CPU) == CL_DEVICE_TYPE_GPU)
+}
+
+/// The compiler's options.
+fn options(device: &Device) -> Result<&'static str, ClError> {
+    let exact = device.single_fp_config()? & device::CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0;
+    Ok(if exact { "-w -cl-fp32-correctly-rounded-divide-sqrt" } else { "-w" })
 }
 
 pub fn count() -> Result<usize> {
     Ok(devices()?.len())
 }
 
-pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
+pub fn describe(index: usize) -> Result<Traits> {
     let device = devices()?[index];
     let describe = || -> Result<_, ClError> {
-        let exact = device.single_fp_config()? & device::CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0;
-        let options = if exact { "-w -cl-fp32-correctly-rounded-divide-sqrt" } else { "-w" };
+        let options = options(&device)?;
         let traits = Traits {
             name: device.name()?,
             compiler: format!("{} {} {} {options}", device.name()?, device.version()?, device.driver_version()?),
@@ -108,23 +114,50 @@ pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
             largest: device.max_mem_alloc_size()?.try_into().unwrap_or(usize::MAX),
             arguments: device.max_parameter_size()? / 8,
         };
-        Ok((traits, options, device.max_work_group_size()?))
+        Ok((traits, device.max_work_group_size()?))
     };
-    let (traits, options, threads) = describe().map_err(failed)?;
+    let (traits, threads) = describe().map_err(failed)?;
     if threads < GROUP {
         bail!(Device, "{} runs groups of {threads} threads, and {GROUP} are needed", traits.name);
     }
-    let context = Context::from_device(&device).map_err(failed)?;
-    let queue = Arc::new(CommandQueue::create_default(&context, 0).map_err(failed)?);
+    Ok(traits)
+}
+
+pub fn libraries(index: usize) -> Result<Vec<DeviceLibrary>> {
+    let device = devices()?[index];
+    let describe = || -> Result<_, ClError> {
+        let flushes = device.single_fp_config()? & device::CL_FP_DENORM == 0;
+        let note = if flushes { ", which takes subnormal f32 for zero" } else { "" };
+        Ok(format!("{} ({}){note}", device.driver_version()?, device.version()?.trim()))
+    };
+    Ok(vec![DeviceLibrary { name: "OpenCL driver", found: describe().map_err(failed) }])
+}
+
+pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
+    let (device, traits) = (devices()?[index], describe(index)?);
+    let (context, options) = (Context::from_device(&device).map_err(failed)?, options(&device).map_err(failed)?);
+    let new_queue = || CommandQueue::create_default(&context, 0).map_err(failed);
+    let (queue, uploads) = (Arc::new(new_queue()?), new_queue()?);
     let (is_processor, (timed_queue, launching)) = (traits.is_processor, Default::default());
-    Ok((Box::new(OpenCl { context, queue, timed_queue, options, is_processor, launching }), traits))
+    Ok((Box::new(OpenCl { context, queue, uploads, timed_queue, options, is_processor, launching }), traits))
 }
 
 impl OpenCl {
-    /// Where this thread's work goes.
-    fn queue(&self) -> cl_command_queue {
+    /// Where this thread's work goes, which is `usual` unless it is being timed.
+    fn queue_or(usual: &CommandQueue) -> cl_command_queue {
         let timed = TIMED.try_with(|timed| timed.borrow().as_ref().map(|(queue, _)| *queue));
-        timed.ok().flatten().unwrap_or(self.queue.get())
+        timed.ok().flatten().unwrap_or(usual.get())
+    }
+
+    fn queue(&self) -> cl_command_queue {
+        OpenCl::queue_or(&self.queue)
+    }
+
+    /// The most threads that a group of this kernel can have, which may be fewer than the device's.
+    fn most_threads(&self, name: &str, program: &Program) -> Result<usize> {
+        Kernel::create(program, name)
+            .and_then(|kernel| kernel.get_work_group_size(self.context.default_device()))
+            .map_err(failed)
     }
 }
 
@@ -147,11 +180,8 @@ impl Driver for OpenCl {
 
     unsafe fn upload(&self, memory: Handle, bytes: &[u8]) -> Result<()> {
         let (queue, to, from, len) = (self.queue(), pointer(memory), bytes.as_ptr().cast::<c_void>(), bytes.len());
-        // SAFETY: the caller's. Both ways read the bytes before they return, and a released buffer outlives its copy.
+        // SAFETY: the caller's. The stage has read the bytes when it is made, and outlives its copy though it is released.
         unsafe {
-            if len > STAGED {
-                return queued(queue::enqueue_write_buffer(queue, to, CL_BLOCKING, 0, len, from, 0, null()));
-            }
             let stage = memory::create_buffer(self.context.get(), CL_MEM_COPY_HOST_PTR, len, from.cast_mut());
             let stage = stage.map_err(failed)?;
             let outcome = queued(queue::enqueue_copy_buffer(queue, stage, to, 0, 0, len, 0, null()));
@@ -160,7 +190,14 @@ impl Driver for OpenCl {
         }
     }
 
-    unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize) -> Result<()> {
+    unsafe fn upload_aside(&self, memory: Handle, bytes: &[u8], _: usize) -> Result<()> {
+        let (queue, to, from) = (OpenCl::queue_or(&self.uploads), pointer(memory), bytes.as_ptr().cast());
+        // SAFETY: the caller's, and it has read the bytes when it returns.
+        queued(unsafe { queue::enqueue_write_buffer(queue, to, CL_BLOCKING, 0, bytes.len(), from, 0, null()) })?;
+        self.uploads.finish().map_err(failed)
+    }
+
+    unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize, _: usize) -> Result<()> {
         let (queue, from) = (self.queue(), pointer(memory));
         // SAFETY: the caller's, and the read is over when it returns.
         queued(unsafe { queue::enqueue_read_buffer(queue, from, CL_BLOCKING, offset, len, to.cast(), 0, null()) })
@@ -168,8 +205,15 @@ impl Driver for OpenCl {
 
     fn compile(&self, name: &str, text: &str, options: &[&str], wants_binary: bool) -> Result<(Handle, Vec<u8>)> {
         assert!(options.is_empty(), "only CUDA kernels have options");
-        let program = Program::create_and_build_from_source(&self.context, text, self.options)
-            .map_err(|log| Error::new(ErrorKind::Device, format!("OpenCL can't compile a kernel: {log}")))?;
+        let build = |text: &str| {
+            Program::create_and_build_from_source(&self.context, text, self.options)
+                .map_err(|log| Error::new(ErrorKind::Device, format!("OpenCL can't compile a kernel: {log}")))
+        };
+        let mut program = build(text)?;
+        if self.most_threads(name, &program)? < GROUP {
+            // Told the size of a group, a compiler gives each thread fewer registers.
+            program = build(&format!("#define STATES_GROUP_SIZE\n{text}"))?;
+        }
         let binaries = if wants_binary { program.get_binaries().unwrap_or_default() } else { Vec::new() };
         Ok((kernel_of(name, &program)?, binaries.into_iter().next().unwrap_or_default()))
     }
@@ -200,7 +244,14 @@ impl Driver for OpenCl {
                 kernel::set_kernel_arg(kernel, place, size, value).map_err(failed)?;
             }
             let threads = grid.groups * grid.threads;
-            queued(queue::enqueue_nd_range_kernel(queue, kernel, 1, null(), &threads, &grid.threads, 0, null()))?;
+            match queue::enqueue_nd_range_kernel(queue, kernel, 1, null(), &threads, &grid.threads, 0, null()) {
+                Err(codes::CL_INVALID_WORK_GROUP_SIZE) => bail!(
+                    Device,
+                    "this device can't run the op's kernel in groups of {} threads; split the op, or run it on the CPU",
+                    grid.threads
+                ),
+                outcome => queued(outcome)?,
+            }
         }
         // Some drivers start nothing until they are told to.
         self.queue.flush().map_err(failed)
@@ -219,6 +270,13 @@ impl Driver for OpenCl {
         let time = |event: &Event| Ok(event.profiling_command_end()?.saturating_sub(event.profiling_command_start()?));
         let nanoseconds = events.iter().flatten().map(time).sum::<Result<u64, ClError>>().map_err(failed);
         Ok(Box::new(|| nanoseconds.map(Duration::from_nanos)))
+    }
+
+    fn fence(&self) -> Result<Fence> {
+        // SAFETY: it names no other event.
+        let marker = unsafe { self.queue.enqueue_marker_with_wait_list(&[]) }.map_err(failed)?;
+        self.queue.flush().map_err(failed)?;
+        Ok(Box::new(move || Ok(marker.command_execution_status().map_err(failed)?.0 <= CL_COMPLETE)))
     }
 
     fn synchronize(&self) -> Result<()> {

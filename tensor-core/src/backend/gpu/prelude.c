@@ -3,8 +3,12 @@
 #pragma OPENCL FP_CONTRACT OFF
 typedef ulong u64;
 typedef long i64;
-#define KERNEL __kernel void NAME
-#define BOUNDED_KERNEL(threads, resident) KERNEL
+#ifdef STATES_GROUP_SIZE
+#define BOUNDED_KERNEL(threads, resident) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void NAME
+#else
+#define BOUNDED_KERNEL(threads, resident) __kernel void NAME
+#endif
+#define KERNEL BOUNDED_KERNEL(256, 0)
 #define FN static inline
 #define GLOBAL __global
 #define SHARED __local

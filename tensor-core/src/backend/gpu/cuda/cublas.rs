@@ -1,8 +1,9 @@
 //! Float matrix products by cuBLASLt. It counts by columns, so it is asked for `bᵀ · aᵀ`: its A is our `b`.
 
-use super::driver::{Epilogue, Gemm, GemmAddresses, Matrices};
-use super::loader::{CUBLAS_LT, Loaded, functions};
-use super::lock;
+use super::api::{Opaque, Status};
+use crate::backend::gpu::driver::{Epilogue, Gemm, GemmAddresses, Matrices};
+use crate::backend::gpu::loader::{CUBLAS_LT, Loaded, functions};
+use crate::backend::gpu::lock;
 use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Error, ErrorKind, Result, bail};
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
@@ -23,10 +24,6 @@ use std::sync::Mutex;
 const WORKSPACE: u64 = 32 << 20;
 /// A heuristic takes 0.2 ms. So when shapes keep changing, forgetting this many plans at once costs little.
 const MOST_PLANS: usize = 4096;
-
-/// A pointer that only the library or the device follows.
-type Opaque = usize;
-type Status = c_int;
 
 functions! {
     struct Functions {
@@ -133,11 +130,8 @@ pub struct Cublas {
     functions: Functions,
     architecture: usize,
     state: Mutex<State>,
-    #[allow(dead_code)]
     pub path: PathBuf,
-    /// As in 130100 for 13.1.0.
-    #[allow(dead_code)]
-    pub version: usize,
+    pub version: [u32; 2],
 }
 
 impl Cublas {
@@ -146,9 +140,10 @@ impl Cublas {
         CUBLAS_LT.find_up_to(cuda, |loaded: &Loaded| {
             let functions = Functions::bind(loaded)?;
             // SAFETY: it only gives a number.
-            let version = unsafe { functions.cublasLtGetVersion() };
-            if !(12..=cuda as usize).contains(&(version / 10000)) {
-                bail!(Device, "it is for CUDA {}", version / 10000);
+            let number = unsafe { functions.cublasLtGetVersion() } as u32;
+            let version = [number / 10000, number / 100 % 100];
+            if !(12..=cuda).contains(&version[0]) {
+                bail!(Device, "it is for CUDA {}", version[0]);
             }
             Ok(Cublas { functions, architecture, state: Mutex::default(), path: loaded.path.clone(), version })
         })
