@@ -244,3 +244,25 @@ fn attention_takes_nothing_from_hidden_pairs() {
         both.concat().iter().map(|x| x.nan_to_num(100, 200, 300)).collect()
     });
 }
+
+#[test]
+fn norms_in_either_layout() {
+    use crate::norms::{Layout, Norm, check};
+    check::<bf16>(Norm::Batch, &[50, 24, 30], Layout::Last, [true; 2]);
+    check::<f32>(Norm::Groups(2), &[2, 4, 12], Layout::First, [true; 2]);
+    check::<f32>(Norm::Given, &[2, 4, 12], Layout::First, [true, false]);
+    assert_close_on_both(1e-5, || {
+        let layer = nn::BatchNorm::<f32>::new(4);
+        let (each, x) = (nn::InstanceNorm::<f32>::builder(4).track_running_stats(true).build(), whole(&[2, 4, 12]));
+        vec![layer.forward(&x), each.forward(&x), layer.running_var.unwrap().get(), each.running_var.unwrap().get()]
+    });
+}
+
+#[test]
+fn rows_that_are_cut_or_padded() {
+    crate::sums::padded_logits(4999);
+    assert_close_on_both(1e-5, || {
+        // In batches, and in pieces.
+        vec![whole::<f32>(&[1, 33_000]).logsumexp(1), whole::<f32>(&[4200, 17]).logsumexp(0)]
+    });
+}

@@ -15,6 +15,7 @@ mod limits;
 #[cfg(target_os = "linux")]
 mod mock_opencl;
 mod modules;
+mod norms;
 mod products;
 mod profile;
 mod programs;
@@ -23,5 +24,6 @@ mod recycling;
 mod sharing;
 #[cfg(unix)]
 mod stand_in;
+mod sums;
 mod support;
 mod transfers;

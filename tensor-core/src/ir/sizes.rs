@@ -137,8 +137,9 @@ fn of_layer(layer: &Layer, inputs: &[&Type], result: usize) -> Free {
         Layer::Recurrent(_) if result == 0 => vec![x[0], x[1], free(inputs[2])[1]],
         Layer::Recurrent(_) => vec![x[0], free(inputs[2])[1]],
         Layer::Attention(_) => [leading(inputs, 2), vec![from_end(inputs[0], 1), from_end(inputs[2], 0)]].concat(),
-        Layer::BatchNorm { .. } | Layer::GroupNorm { .. } => {
-            let channels = x[1] && inputs[1..].iter().all(|input| input.shape[0].is_none());
+        Layer::RunningNorm { .. } if result == 3 => Vec::new(),
+        Layer::BatchNorm { .. } | Layer::RunningNorm { .. } | Layer::GroupNorm { .. } => {
+            let channels = x[1] && inputs[1..].iter().flat_map(|input| &input.shape).all(Option::is_none);
             if result == 0 { spliced(x, 1..2, [channels]) } else { vec![channels] }
         }
         Layer::QuantizedLinear(_) => spliced(x, inputs[0].rank() - 1..inputs[0].rank(), [free(inputs[1])[0]]),

@@ -51,8 +51,8 @@ variants! {
     Product { Matmul, Linear }
     Layer {
         LayerNorm { axes, eps }, Conv(convolution), MaxPool(window), AvgPool { window, count_padding }, Recurrent(layer),
-        Attention(attention), BatchNorm { norm, given }, GroupNorm { norm, groups }, QuantizedLinear(kind),
-        Resample { axis }, Distances { p },
+        Attention(attention), BatchNorm { norm, given }, RunningNorm { norm, instance, momentum },
+        GroupNorm { norm, groups }, QuantizedLinear(kind), Resample { axis }, Distances { p },
     }
     Cell { Lstm, Gru }
     SavedStep { Input { index }, Constant { value, dtype }, Convert { step, to }, Call { primitive, steps },

@@ -125,6 +125,27 @@ impl Space {
         (0..self.operands).for_each(|k| self.strides.swap(a * self.operands + k, b * self.operands + k));
     }
 
+    /// Moves an axis to the place `to`, further in. The others keep their order.
+    pub fn move_inwards(&mut self, axis: usize, to: usize) {
+        (to..axis).rev().for_each(|inner| self.swap(inner, inner + 1));
+    }
+
+    pub fn set_stride(&mut self, axis: usize, operand: usize, stride: usize) {
+        self.strides[axis * self.operands + operand] = stride;
+    }
+
+    /// Cuts rows of more than `most` elements into pieces, along a new outermost axis. Gives the last piece's length.
+    pub fn cut_rows(&mut self, most: usize) -> usize {
+        let len = self.len();
+        if len <= most {
+            return len;
+        }
+        let strides: Dims = (0..self.operands).map(|k| self.stride(0, k) * most).collect();
+        self.sizes[0] = most;
+        self.push(len.div_ceil(most), strides.into_iter());
+        (len - 1) % most + 1
+    }
+
     /// Whether an operand is broadcast along an axis.
     pub fn repeats(&self, axis: usize, operand: usize) -> bool {
         self.sizes[axis] != 1 && self.stride(axis, operand) == 0

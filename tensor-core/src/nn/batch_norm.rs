@@ -3,13 +3,11 @@
 use super::describe::debug_as_shapes;
 use super::init::constant;
 use super::{Buffer, Module, Training};
-use crate::backend::Device;
-use crate::dtype::DType;
 use crate::dtype::Float;
-use crate::error::{OrPanic, Result};
-use crate::ir::Norm;
-use crate::ops::layers::batch_norm::{batch_norm, normalise, raw};
-use crate::tensor::{Raw, Tensor};
+use crate::error::OrPanic;
+use crate::ir::{Layer, Norm};
+use crate::ops::layers::batch_norm::{batch_norm, raw, settings};
+use crate::tensor::Tensor;
 use std::marker::PhantomData;
 
 /// [`batch_norm`] as a layer, for inputs of any rank from 2 up.
@@ -108,38 +106,35 @@ impl<T: Float> BatchNorm<T> {
         if !self.training.get() {
             return batch_norm(x, Some((&means.get(), &variances.get())), weight, bias, self.eps);
         }
-        let results = normalise(&x.raw, [weight, bias, None, None].map(raw), self.eps).or_panic();
-        let Ok([result, mean, variance]) = <[Raw; 3]>::try_from(results) else {
-            unreachable!("it gives its statistics")
-        };
-        let seen = self.num_batches_tracked.as_ref().map_or_else(|| Tensor::number(1), |batches| batches.get() + 1);
-        if x.raw.array.numel() > 0 {
-            // A GPU may lack f64.
-            let in_f64 = x.device() == Device::Cpu || T::DTYPE == DType::Float64;
-            let (count, mut blended) = (Norm::count(x.raw.shape()) as f64, Vec::new());
-            for (old, new, factor) in [(means.get(), mean, 1.0), (variances.get(), variance, count / (count - 1.0))] {
-                let (both, momentum) = ([&old.raw, &new], self.momentum);
-                let value = if in_f64 {
-                    blend::<f64>(both, factor, momentum, &seen)
-                } else {
-                    blend::<f32>(both, factor, momentum, &seen)
-                };
-                blended.push(value.or_panic().typed::<T>());
-            }
-            means.set(&blended[0]);
-            variances.set(&blended[1]);
-        }
-        self.num_batches_tracked.iter().for_each(|batches| batches.set(&seen));
-        result.typed()
+        let layer =
+            Layer::RunningNorm { norm: settings(weight, bias, self.eps), instance: false, momentum: self.momentum };
+        run_tracking(
+            "batch_norm",
+            layer,
+            [Some(x), weight, bias],
+            [means, variances],
+            self.num_batches_tracked.as_ref(),
+        )
     }
 }
 
-/// Moves a running statistic toward `factor` times the batch's. With no momentum it is the mean of all that were `seen`.
+/// Runs a [`Layer::RunningNorm`] on an input, a weight and a bias, and updates the buffers.
 #[track_caller]
-fn blend<F: Float>([old, new]: [&Raw; 2], factor: f64, momentum: Option<f64>, seen: &Tensor<i64>) -> Result<Raw> {
-    let [wide_old, wide_new] = [old, new].map(|x| Raw::from(x.array.clone()).cast(F::DTYPE).map(Raw::typed::<F>));
-    let share = momentum.map_or_else(|| seen.cast::<F>().reciprocal(), |share| Tensor::number(F::cast_from_f64(share)));
-    // A side with no share is left out: it may be infinite.
-    let (wide_old, wide_new) = (wide_old?.masked_fill(&share.eq(1), 0), wide_new?.masked_fill(&share.eq(0), 0));
-    (wide_old * (-&share + 1) + wide_new * (share * factor)).raw.cast(old.dtype())
+pub(super) fn run_tracking<T: Float>(
+    op: &'static str,
+    layer: Layer,
+    inputs: [Option<&Tensor<T>>; 3],
+    [means, variances]: [&Buffer<T>; 2],
+    batches: Option<&Buffer<i64>>,
+) -> Tensor<T> {
+    let old = [means.get().raw, variances.get().raw, batches.map_or_else(|| Tensor::number(0), Buffer::get).raw];
+    let inputs = Vec::from_iter(inputs.into_iter().filter_map(raw).chain(&old));
+    let mut results = layer.apply(op, &inputs).or_panic().into_iter();
+    let [result, mean, variance, seen] = [(); 4].map(|()| results.next().expect("it has four results"));
+    means.set(mean.typed());
+    variances.set(variance.typed());
+    if let Some(batches) = batches {
+        batches.set(seen.typed());
+    }
+    result.typed()
 }

@@ -1,12 +1,13 @@
 //! The layers that normalise groups of channels within each sample.
 
+use super::batch_norm::run_tracking;
 use super::describe::debug_as_shapes;
 use super::init::constant;
 use super::{Buffer, Module, Training};
 use crate::dtype::Float;
-use crate::ops::layers::batch_norm::batch_norm;
+use crate::ir::Layer;
+use crate::ops::layers::batch_norm::{batch_norm, settings};
 use crate::ops::layers::group_norm::{group_norm, instance_norm};
-use crate::ops::working::WorkingFloat;
 use crate::tensor::Tensor;
 use std::marker::PhantomData;
 
@@ -166,17 +167,16 @@ impl<T: Float> InstanceNorm<T> {
     pub fn forward(&self, x: &Tensor<T>) -> Tensor<T> {
         check("InstanceNorm", x.raw.shape(), self.channels);
         let (weight, bias) = (self.weight.as_ref(), self.bias.as_ref());
-        let running = self.running_mean.as_ref().zip(self.running_var.as_ref());
-        if let Some((means, variances)) = running.filter(|_| !self.training.get()) {
+        let (Some(means), Some(variances)) = (&self.running_mean, &self.running_var) else {
+            return instance_norm(x, weight, bias, self.eps);
+        };
+        if !self.training.get() {
             return batch_norm(x, Some((&means.get(), &variances.get())), weight, bias, self.eps);
         }
-        let result = instance_norm(x, weight, bias, self.eps);
-        if let Some((means, variances)) = running.filter(|_| x.raw.array.numel() > 0) {
-            let rows = x.detach().cast::<WorkingFloat<T>>().flatten(2, -1);
-            for (running, new) in [(means, rows.mean(-1)), (variances, rows.var(-1))] {
-                running.set(running.get().cast::<WorkingFloat<T>>().lerp(new.mean(0), self.momentum).cast::<T>());
-            }
-        }
-        result
+        let (norm, momentum) = (settings(weight, bias, self.eps), Some(self.momentum));
+        let layer = Layer::RunningNorm { norm, instance: true, momentum };
+        // As in PyTorch, the count of batches stays 0, so a copy takes the new one.
+        let batches = self.num_batches_tracked.as_ref().map(|batches| Buffer::new(batches.get()));
+        run_tracking("instance_norm", layer, [Some(x), weight, bias], [means, variances], batches.as_ref())
     }
 }

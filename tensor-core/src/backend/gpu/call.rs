@@ -19,9 +19,10 @@ use std::sync::{Arc, Mutex};
 /// Below this, a kernel may add a few sizes or positions in 32 bits.
 const LIMIT_32_BIT: usize = 1 << 30;
 
-const FILES: [&str; 7] = [
+const FILES: [&str; 8] = [
     include_str!("kernels/index.c"),
     include_str!("kernels/matmul.c"),
+    include_str!("kernels/norm.c"),
     include_str!("kernels/quantized.c"),
     include_str!("kernels/random.c"),
     include_str!("kernels/reduce.c"),
@@ -45,7 +46,7 @@ impl Written {
         Written { name, dtypes: [dtype; 2], variant: "", join: "" }
     }
 
-    fn text(self, has_f64: bool) -> String {
+    pub fn text(self, has_f64: bool) -> String {
         let in_file = |file: &'static str| {
             let mut parts = file.split("//# ");
             let (top, own) = (parts.next()?, parts.find(|part| part.lines().next() == Some(self.name))?);

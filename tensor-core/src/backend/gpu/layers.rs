@@ -1,6 +1,6 @@
 //! A GPU's implementations of each layer, the best first.
 
-use super::{attention, conv, pool};
+use super::{attention, conv, norm, pool};
 use crate::backend::layers::Implementation;
 use crate::backend::quantized;
 use crate::ir::Layer;
@@ -13,7 +13,7 @@ pub fn implementations(layer: &Layer) -> &'static [Implementation] {
         Layer::AvgPool { .. } => &[pool::AVERAGE],
         Layer::Attention(_) => &[super::flash::FLASH, attention::BLOCKED],
         Layer::QuantizedLinear(_) => &[quantized::LINEAR],
-        Layer::BatchNorm { .. } | Layer::GroupNorm { .. } => &[],
+        Layer::BatchNorm { .. } | Layer::RunningNorm { .. } | Layer::GroupNorm { .. } => &[norm::FUSED],
         Layer::LayerNorm { .. } | Layer::Recurrent(_) | Layer::Resample { .. } | Layer::Distances { .. } => &[],
     }
 }

@@ -32,6 +32,7 @@ mod loader;
 mod map;
 mod matmul;
 mod memory;
+mod norm;
 #[cfg(feature = "opencl")]
 mod opencl;
 mod pool;

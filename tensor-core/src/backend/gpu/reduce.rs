@@ -14,6 +14,9 @@ use crate::sort::sort_few;
 /// The most elements that one thread of a fold takes, and that one of a scan runs along.
 const FOLDED: usize = 32;
 const SCANNED: usize = 256;
+/// The lists that `sum_parts` takes, and the most terms that one of its threads adds.
+const LISTS: usize = 4;
+const MOST_SUMMED: usize = 128;
 /// With this many lines, a scan has threads enough without cutting them.
 const MANY_LINES: usize = 1 << 14;
 /// The elements that a group of `sort_runs` holds.
@@ -57,6 +60,38 @@ impl Gpu {
             axes = &axes[..axes.len() - run];
         }
         array.cast(to)?.contiguous()?.reshape(shape)
+    }
+
+    /// Adds up lists of partial sums, each `[parts, sums]`, to arrays of these dtypes and shapes. Several lists share a
+    /// launch. One with too many parts for that is folded, and stays in its own dtype.
+    pub(super) fn sum_parts(&'static self, lists: &[(&Array, DType, &[usize])]) -> Result<Vec<Array>> {
+        let lanes = |partial: &Array| {
+            partial.shape()[0]
+                .div_ceil(4)
+                .next_power_of_two()
+                .min(GROUP / partial.shape()[1].next_power_of_two().min(8))
+        };
+        let (mut sums, mut pending) = (Vec::new(), Vec::new());
+        for &(partial, dtype, shape) in lists {
+            if partial.shape()[0] > lanes(partial) * MOST_SUMMED {
+                sums.push(self.fold(Fold::Sum, partial, &[0], shape)?);
+            } else {
+                sums.push(Array::on_gpu(self, Kind::of(dtype), shape)?);
+                pending.push((partial, sums.len() - 1, [partial.dtype(), dtype]));
+            }
+        }
+        while let Some(&(_, _, dtypes)) = pending.first() {
+            let (mut call, mut end) = (self.call(), 0);
+            for _ in 0..LISTS {
+                let list = pending.iter().position(|list| list.2 == dtypes).map(|at| pending.remove(at));
+                let sizes @ [_, count, lanes] =
+                    list.map_or([0, 0, 1], |(partial, ..)| [partial.shape()[0], partial.shape()[1], lanes(partial)]);
+                end += count.div_ceil(GROUP / lanes);
+                call.out(list.map(|list| &sums[list.1])).pointer(list.map(|list| list.0)).sizes(sizes).sizes([end]);
+            }
+            call.run(Written { dtypes, ..Written::new("sum_parts", dtypes[0]) }, end * GROUP)?;
+        }
+        Ok(sums)
     }
 
     /// The first position along the middle axis of each of `extremes`, which is contiguous.

@@ -19,12 +19,13 @@ use std::fmt::Write;
 use std::sync::LazyLock;
 
 const PRELUDE: &str = include_str!("prelude.c");
-const FILES: [&str; 5] = [
+const FILES: [&str; 6] = [
     include_str!("library/real.c"),
     include_str!("library/convert.c"),
     include_str!("library/complex.c"),
     include_str!("library/analytic.c"),
     include_str!("library/philox.c"),
+    include_str!("library/hardware.c"),
 ];
 
 // A primitive that the library does not spell is an error at compile time. `analytic.c` holds only helpers.

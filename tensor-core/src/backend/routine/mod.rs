@@ -26,6 +26,12 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 /// What has been made of a routine, by a key of a few bytes.
 pub struct Cache<T>(RwLock<Vec<(Vec<u8>, T)>>);
 
+impl<T> Default for Cache<T> {
+    fn default() -> Cache<T> {
+        Cache(RwLock::default())
+    }
+}
+
 impl<T: Clone> Cache<T> {
     pub fn get(&self, key: &[u8], make: &dyn Fn() -> T) -> T {
         let find = |all: &[(Vec<u8>, T)]| all.iter().find(|(own, _)| own == key).map(|(_, made)| made.clone());
@@ -99,7 +105,7 @@ impl Routine {
             }
         }
         let may_fail = (0..formula.instructions.len()).any(|at| formulas::may_fail(&formula, at));
-        let (gradients, plans, splits) = (Cache(RwLock::default()), Cache(RwLock::default()), Cache(RwLock::default()));
+        let (gradients, plans, splits) = Default::default();
         let (recomputed_passes, chain) = (chain::recomputed_passes(&map), OnceLock::new());
         Routine {
             map,
@@ -245,7 +251,6 @@ impl Routine {
             return self.chain.get_or_init(|| Chain::new(self)).run(shape, inputs, options);
         }
         let (gpu, mut results) = (common(inputs.iter().filter_map(Input::array))?, SmallVec::new());
-        let is_any_summed = options.sums.iter().enumerate().any(|(j, own)| *own != self.port_shape(count + j, shape));
         for (j, &dtype) in map.results.iter().enumerate() {
             let whole = self.port_shape(count + j, shape);
             let own = options.sums.get(j).copied().unwrap_or(whole);
@@ -267,8 +272,7 @@ impl Routine {
                     _ if gpu.is_some() && !map.has_rows() => layout::result_order(shape, layouts),
                     _ => None,
                 };
-                // A sum that takes a kernel of its own reads the inputs after the other results are written.
-                let spare = recycled(inputs, dtype, whole).filter(|_| !is_any_summed && whole.len() == shape.len());
+                let spare = recycled(inputs, dtype, whole).filter(|_| whole.len() == shape.len());
                 // SAFETY: the back end writes every element, or the array is dropped.
                 let fresh = || unsafe { Array::uninit_in(gpu, Kind::of(dtype), whole, order.as_deref()) };
                 Some(spare.map_or_else(fresh, Ok)?)

@@ -44,6 +44,14 @@ pub enum Layer {
         norm: Norm,
         given: bool,
     },
+    /// A batch norm, or an `instance` norm, by the input's own statistics. Its last inputs are a running mean, a running
+    /// variance and the number of batches so far, whose new values are three more results, without a gradient. With no
+    /// `momentum` all batches count alike.
+    RunningNorm {
+        norm: Norm,
+        instance: bool,
+        momentum: Option<f64>,
+    },
     /// Without `groups`, each channel is one.
     GroupNorm {
         norm: Norm,
@@ -85,6 +93,9 @@ impl Layer {
             (Layer::BatchNorm { norm, given }, _) if inputs.len() == norm.inputs() + 2 * usize::from(given) => {
                 norm.of_batch(op, inputs)
             }
+            (Layer::RunningNorm { norm, instance, .. }, &[.., _, _, []]) if inputs.len() == norm.inputs() + 3 => {
+                norm.of_running(op, instance, inputs)
+            }
             (Layer::GroupNorm { norm, groups }, _) if inputs.len() == norm.inputs() => {
                 norm.of_groups(op, groups, inputs)
             }
@@ -118,6 +129,7 @@ impl Layer {
         let is_float = dtype.is_float() && !dtype.is_float8();
         match *self {
             Layer::Recurrent(layer) if input == layer.states().end => dtype == DType::Int64,
+            Layer::RunningNorm { norm, .. } if input == norm.inputs() + 2 => dtype == DType::Int64,
             Layer::Resample { .. } if input == 1 => dtype == DType::Int64,
             Layer::QuantizedLinear(_) if input == 1 => dtype == DType::UInt8,
             // A cache may hold its keys and values in another width than the queries have.
@@ -128,7 +140,21 @@ impl Layer {
 
     /// The dtype of a result, where the first input has `first`.
     pub fn result_dtype(&self, result: usize, first: DType) -> DType {
-        if result > 0 && matches!(self, Layer::BatchNorm { .. }) { first.compute() } else { first }
+        match self {
+            Layer::BatchNorm { .. } if result > 0 => first.compute(),
+            Layer::RunningNorm { .. } if result == 3 => DType::Int64,
+            _ => first,
+        }
+    }
+
+    /// The settings of a batch or group norm.
+    pub fn norm(&self) -> Option<Norm> {
+        match *self {
+            Layer::BatchNorm { norm, .. } | Layer::RunningNorm { norm, .. } | Layer::GroupNorm { norm, .. } => {
+                Some(norm)
+            }
+            _ => None,
+        }
     }
 }
 

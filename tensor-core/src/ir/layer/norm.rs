@@ -59,6 +59,13 @@ impl Norm {
         Ok([x, &x[1..2], &x[1..2]].into_iter().map(Dims::from_slice).collect())
     }
 
+    pub(super) fn of_running(self, op: &str, instance: bool, inputs: &[&[usize]]) -> Result<Shapes> {
+        let (x, own) = (inputs[0], &inputs[..self.inputs()]);
+        if instance { self.of_groups(op, None, own) } else { self.of_batch(op, own) }?;
+        self.check_others(op, inputs)?;
+        Ok([x, &x[1..2], &x[1..2], &[]].into_iter().map(Dims::from_slice).collect())
+    }
+
     pub(super) fn of_groups(self, op: &str, groups: Option<usize>, inputs: &[&[usize]]) -> Result<Shapes> {
         let (x, channels) = (inputs[0], Norm::channels(op, inputs[0], "", None)?);
         match groups {

@@ -3,7 +3,7 @@
 use super::typed;
 use crate::backend::known;
 use crate::dtype::{Float, safe_squares};
-use crate::error::{OrPanic, Result};
+use crate::error::OrPanic;
 use crate::ir::{Layer, Norm};
 use crate::layout::Keep;
 use crate::ops::reduce::range::scale_for;
@@ -29,19 +29,17 @@ pub fn batch_norm<T: Float>(
     eps: f64,
 ) -> Tensor<T> {
     let (mean, variance) = statistics.unzip();
-    normalise(&x.raw, [weight, bias, mean, variance].map(raw), eps).or_panic().swap_remove(0).typed()
+    let layer = Layer::BatchNorm { norm: settings(weight, bias, eps), given: statistics.is_some() };
+    let inputs = Vec::from_iter([Some(x), weight, bias, mean, variance].into_iter().filter_map(raw));
+    layer.apply_one("batch_norm", &inputs).or_panic().typed()
 }
 
 pub fn raw<T>(tensor: Option<&Tensor<T>>) -> Option<&Raw> {
     tensor.map(|tensor| &tensor.raw)
 }
 
-/// Takes the weight, the bias, the mean and the variance. Without the last two, it also gives the batch's.
-#[track_caller]
-pub fn normalise(x: &Raw, others: [Option<&Raw>; 4], eps: f64) -> Result<Vec<Raw>> {
-    let [weight, bias, given, _] = others.map(|other| other.is_some());
-    let inputs = Vec::from_iter([x].into_iter().chain(others.into_iter().flatten()));
-    Ok(Layer::BatchNorm { norm: Norm { eps, weight, bias }, given }.apply("batch_norm", &inputs)?.into_vec())
+pub fn settings<T>(weight: Option<T>, bias: Option<T>, eps: f64) -> Norm {
+    Norm { eps, weight: weight.is_some(), bias: bias.is_some() }
 }
 
 /// The weight and the bias among a norm's inputs, ready to broadcast to the first. A number stands for a missing one.

@@ -4,7 +4,7 @@
 
 use super::attention::softmax::{attention_backward, attention_weights};
 use super::recurrent::{gru_cell, lstm_cell};
-use super::{at_dtype, attention, batch_norm, group_norm, recurrent, resample};
+use super::{at_dtype, attention, batch_norm, group_norm, recurrent, resample, running};
 use crate::backend::{Draw, Kernel, Philox};
 use crate::dtype::{DType, Float};
 use crate::error::Result;
@@ -18,6 +18,9 @@ impl Layer {
     /// Runs the layer with recorded ops. They compute in f32 or f64, so a half type's results are rounded once.
     #[track_caller]
     pub(crate) fn composed(&self, op: &'static str, inputs: &[&Raw], random: Option<Philox>) -> Result<Vec<Raw>> {
+        if let Layer::RunningNorm { norm, instance, momentum } = *self {
+            return running::composed(op, norm, instance, momentum, inputs);
+        }
         let (dtype, mut wide) = (inputs[0].dtype(), Vec::new());
         for &input in inputs {
             wide.push(if input.dtype().is_float() { input.cast(dtype.compute())? } else { input.clone() });
@@ -63,6 +66,7 @@ fn composed<F: Float>(layer: Layer, op: &'static str, inputs: &[Raw], random: Op
         Layer::Resample { axis } => vec![resample::composed::<F>(op, axis, inputs)?],
         Layer::Distances { p } => vec![samples::distances::<F>(p, inputs)],
         Layer::LayerNorm { .. } => unreachable!("it runs as a formula"),
+        Layer::RunningNorm { .. } => unreachable!("it is made of another norm, in its own dtype"),
         Layer::Conv(_) | Layer::MaxPool(_) | Layer::AvgPool { .. } | Layer::QuantizedLinear(_) => {
             unreachable!("every back end has this layer, and its gradient is made of layers")
         }

@@ -23,6 +23,7 @@ pub mod pixels;
 pub mod recurrent;
 pub mod resample;
 pub mod rotary;
+mod running;
 pub mod similarity;
 
 use crate::dtype::Float;

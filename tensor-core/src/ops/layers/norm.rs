@@ -10,7 +10,7 @@ use crate::tensor::{Argument, Raw, Tensor};
 use std::marker::PhantomData;
 
 /// Numbers from `1 / LARGE` to `LARGE` have squares that can be summed. `SCALE` or its inverse brings the others there.
-struct Range<T>(PhantomData<T>);
+pub(crate) struct Range<T>(PhantomData<T>);
 
 impl<T: Float> Range<T> {
     const LARGE: f64 = Self::power(30, 300);
@@ -22,13 +22,13 @@ impl<T: Float> Range<T> {
 }
 
 tensor_core_macros::define_ops! {
-    fn is_in_range<T: Float>(square: T) -> bool {
+    pub(crate) fn is_in_range<T: Float>(square: T) -> bool {
         let large: T = Range::<T>::LARGE;
         square < large * large && square > 1 / (large * large)
     }
 
     /// A power of two, which rounds nothing. It does not let `offset` overflow.
-    fn scale_for<T: Float>(size: T, offset: T) -> T {
+    pub(crate) fn scale_for<T: Float>(size: T, offset: T) -> T {
         let (large, scale): (T, T) = (Range::<T>::LARGE, Range::<T>::SCALE);
         if size > large { 1 / scale } else if size < 1 / large && offset.abs() < large { scale } else { 1 }
     }

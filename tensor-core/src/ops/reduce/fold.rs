@@ -31,6 +31,9 @@ pub fn reduce(reducer: Reducer, x: &Raw, along: &Along) -> Result<Raw> {
     if reducer == Reducer::LogSumExp {
         return super::softmax::log_sum_exp(x, along);
     }
+    if let Some(result) = super::variance::fused(reducer, x, along) {
+        return result;
+    }
     let result = compute(reducer, &x.array, along).map_err(|error| error.within(reducer.name()))?;
     let primitive = || Primitive::Reduction(Reduction::Reduce { reducer, axes: along.axes.to_vec(), keep: along.keep });
     Ok(Op::new(reducer.name(), &[x]).traced_as(primitive).finish(result, |save| {

@@ -1,12 +1,14 @@
 //! Softmax, its logarithm and `logsumexp`.
 
 use super::Along;
-use crate::dtype::{Differentiable, Element, Float};
+use crate::backend::Kernel;
+use crate::dtype::{Differentiable, Element, Float, Scalar};
 use crate::error::{OrPanic, Result};
 use crate::ir::{Primitive, Reducer, Reduction};
 use crate::layout::{Axis, Dims, axis_index};
 use crate::ops::elementwise::{OpLabel, apply_rows};
 use crate::tensor::{Argument, Raw, Tensor};
+use smallvec::SmallVec;
 
 tensor_core_macros::define_builtin_ops! {
     #[grad(x = out * (grad - (grad * out).sum()))]
@@ -81,17 +83,30 @@ pub fn softmax_along(x: &Raw, axis: i128, log: bool) -> Result<Raw> {
 
 #[track_caller]
 pub(super) fn log_sum_exp(x: &Raw, along: &Along) -> Result<Raw> {
-    let (name, last) = (Reducer::LogSumExp.name(), x.rank() - along.axes.len());
+    reduce_rows(Reducer::LogSumExp, logsumexp::kernels().at(x.dtype()), x, along, None)
+}
+
+/// Reduces by a formula that takes a row, and perhaps a `number`.
+#[track_caller]
+pub(super) fn reduce_rows(
+    reducer: Reducer,
+    kernel: &'static Kernel,
+    x: &Raw,
+    along: &Along,
+    number: Option<Scalar>,
+) -> Result<Raw> {
+    let (name, last) = (reducer.name(), x.rank() - along.axes.len());
     let (rows, axis) = x.axes_last(name, &along.axes);
     let rows = match along.axes.len() {
         0 => rows.unsqueeze(-1)?,
         1 => rows,
         _ => rows.flatten(last as i128, -1)?,
     };
-    let traced =
-        || Primitive::Reduction(Reduction::Reduce { reducer: Reducer::LogSumExp, axes: vec![last], keep: false });
+    let traced = || Primitive::Reduction(Reduction::Reduce { reducer, axes: vec![last], keep: false });
     let op_label = OpLabel { name, axis, primitive: x.trace.is_some().then(traced) };
-    let mut result = apply_rows(logsumexp::kernels().at(x.dtype()), &mut [Argument::Borrowed(&rows)], op_label)?;
+    let mut args =
+        SmallVec::<[_; 2]>::from_iter([Argument::Borrowed(&rows)].into_iter().chain(number.map(Argument::Number)));
+    let mut result = apply_rows(kernel, &mut args, op_label)?;
     for &axis in along.axes.iter().filter(|_| along.keep) {
         result = result.unsqueeze(axis as i128)?;
     }

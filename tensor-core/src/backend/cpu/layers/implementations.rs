@@ -19,6 +19,7 @@ pub fn implementations(layer: &Layer) -> &'static [Implementation] {
         Layer::Recurrent(_) => &[RECURRENT],
         Layer::Attention(_) => &[ATTENTION_TO_NARROW_KEYS, ATTENTION],
         Layer::BatchNorm { given: false, .. } => &[BATCH_NORM],
+        Layer::RunningNorm { .. } => &[],
         Layer::BatchNorm { given: true, .. } => &[GIVEN_BATCH_NORM],
         Layer::GroupNorm { .. } => &[GROUP_NORM],
         Layer::QuantizedLinear(_) => &[quantized::LINEAR],
@@ -182,10 +183,7 @@ const ATTENTION_TO_NARROW_KEYS: Implementation = Implementation {
 };
 
 fn norm(job: &Job) -> Norm {
-    let (Layer::BatchNorm { norm, .. } | Layer::GroupNorm { norm, .. }) = job.layer else {
-        unreachable!("it is a norm")
-    };
-    norm
+    job.layer.norm().expect("it is a norm")
 }
 
 /// The weight of a norm if `which` is 0, and else its bias. Without one, ones or zeros stand in.

@@ -65,3 +65,31 @@ KERNEL(GLOBAL $T* out, GLOBAL $A* totals, IN3($T, x), IN3($T, links), IN($A, bef
         if (only_totals) totals[job] = total;
     }
 }
+
+//# sum_parts
+// Adds up four lists of partial sums at most, each `[parts, count]`. A list has the groups from the `end` of the one
+// before to its own. `lanes` threads share a sum, and neighbours in a group take neighbouring sums.
+#define LIST(k) GLOBAL $A* out##k, GLOBAL const $T* partial##k, ix parts##k, ix count##k, ix lanes##k, ix end##k
+#define OWN(name) (job < end0 ? name##0 : job < end1 ? name##1 : job < end2 ? name##2 : name##3)
+KERNEL(LIST(0), LIST(1), LIST(2), LIST(3)) {
+    SHARED $T all[256];
+    for (ix job = GROUP; job < end3; job += GROUPS) {
+        GLOBAL const $T* partial = OWN(partial);
+        ix parts = OWN(parts), count = OWN(count), start = job < end0 ? 0 : job < end1 ? end0 : job < end2 ? end1 : end2;
+        u32 lanes = (u32)OWN(lanes), across = 256 / lanes, lane = THREAD / across;
+        ix at = (job - start) * across + THREAD % across;
+        $T total = cast_i32_$T(0);
+        for (ix part = lane; at < count && part < parts; part += 4 * lanes) {
+            $T held[4];
+            TIMES(u, 4) if (part + u * lanes < parts) held[u] = partial[(part + u * lanes) * count + at];
+            TIMES(u, 4) if (part + u * lanes < parts) total = add_$T(total, held[u]);
+        }
+        all[THREAD] = total;
+        SYNC();
+        for (u32 left = lanes / 2; left > 0; left /= 2) {
+            if (lane < left) all[THREAD] = add_$T(all[THREAD], all[THREAD + left * across]);
+            SYNC();
+        }
+        if (lane == 0 && at < count) OWN(out)[at] = cast_$T_$A(all[THREAD]);
+    }
+}
