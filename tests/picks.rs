@@ -66,9 +66,10 @@ fn peak<R>(work: impl Fn() -> R) -> usize {
     if device::chosen() == Device::Cpu {
         return allocator::watch(None, work).1.peak;
     }
-    let before = device::chosen().stats();
+    device::chosen().reset_peak_memory();
+    let before = device::chosen().stats().memory;
     drop(work());
-    (device::chosen().stats().bytes - before.bytes) as usize
+    device::chosen().stats().peak_memory - before
 }
 
 #[test]

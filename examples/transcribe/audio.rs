@@ -55,14 +55,14 @@ impl Recording {
         }
     }
 
-    /// Where a window that starts with `samples` ends: in the quietest tenth of a second of its last five seconds, since a
+    /// Where a window that starts with `samples` ends: after the quietest tenth of a second of its last five seconds, since a
     /// word that is cut in two is lost.
     fn window_len(&self, samples: &[f32]) -> usize {
         let (most, tenth) = (SECONDS * self.rate, self.rate / 10);
         if samples.len() <= most {
             return samples.len();
         }
-        let loudness = |end: usize| samples[end - tenth / 2..].iter().take(tenth).map(|x| x * x).sum::<f32>();
+        let loudness = |end: usize| samples[end - tenth..end].iter().map(|x| x * x).sum::<f32>();
         let ends = (0..100).map(|back| most - back * tenth / 2);
         ends.min_by(|&a, &b| loudness(a).total_cmp(&loudness(b))).unwrap_or(most)
     }

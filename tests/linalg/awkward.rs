@@ -92,3 +92,31 @@ fn a_pseudoinverse_is_found_where_the_largest_value_overflows() {
     assert_close!(linalg::lstsq(&a, &b), Tensor::full([2], 0.5));
     assert!(linalg::pinv(&a).double().allclose(&Tensor::full([2, 2], 0.25 / 3e38), 1e-4, 0.0));
 }
+#[test]
+#[ignore = "slow in a debug build"]
+fn a_line_is_fitted_through_ten_million_points() {
+    let x = Tensor::<f32>::linspace(0, 100, 10_000_000);
+    let line = linalg::lstsq(&Tensor::stack(&[x.ones_like(), x.clone()], 1), &(&x * 2 + 30));
+    assert!(line.allclose(&Tensor::new([30.0, 2.0]), 1e-5, 0.0), "{line}");
+}
+
+/// The reference is the same problem in f64, where no value is in doubt.
+#[test]
+fn long_matrices_are_solved_wide_complex_and_in_batches() {
+    tensor_core::manual_seed(1);
+    let random = |shape: &[usize]| Tensor::<f32>::randn(shape).complex(Tensor::randn(shape));
+    for (a, b) in [(random(&[2, 4200, 2]), random(&[4200, 3])), (random(&[2, 4200]), random(&[3, 2, 1]))] {
+        assert_close!(
+            linalg::lstsq(&a, &b),
+            linalg::lstsq(&a.cdouble(), &b.cdouble()).cfloat(),
+            rtol = 1e-6,
+            atol = 1e-9
+        );
+        assert_close!(linalg::pinv(&a), linalg::pinv(&a.cdouble()).cfloat(), rtol = 1e-6, atol = 1e-10);
+    }
+    for shape in [&[5000, 0][..], &[0, 5000], &[0, 5000, 2]] {
+        assert_eq!(linalg::pinv(&Tensor::<f32>::zeros(shape)).transpose(-2, -1).shape(), shape);
+    }
+    let error = linalg::try_pinv(&Tensor::<f32>::full([5000, 2], f32::NAN)).unwrap_err();
+    assert!(error.to_string().contains("[5000, 2] holds a NaN"), "{error}");
+}

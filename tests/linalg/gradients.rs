@@ -75,7 +75,7 @@ fn cofactors_are_found_where_the_inverse_or_the_determinant_is_out_of_range() {
 #[test]
 fn a_long_fit_has_the_gradient_of_its_normal_equations() {
     tensor_core::manual_seed(1);
-    let (a, b) = (Tensor::<f32>::randn([5000, 2]).with_grad(), Tensor::<f32>::randn([5000, 1]).with_grad());
+    let [a, b] = [2, 1].map(|columns| Tensor::<f32>::randn([5000, columns]).to(crate::device::chosen()).with_grad());
     let (wide, side) = (a.double(), b.double());
     let expected = grad(&linalg::solve(&wide.t().matmul(&wide), &wide.t().matmul(side)).sum(..), (&a, &b));
     let found = grad(&linalg::lstsq(&a, &b).sum(..), (&a, &b));

@@ -1,5 +1,6 @@
 //! The pseudoinverse and least squares, for matrices of any rank.
 
+use super::factor::qr;
 use super::matrices::{adjoint, finish, incoming, saved, sizes};
 use super::solve::as_columns;
 use super::spectral::scaled_singular;
@@ -8,7 +9,7 @@ use crate::dtype::{DType, Differentiable, Float};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Keep;
 use crate::ops::working::Working;
-use crate::tensor::{Backward, Tensor};
+use crate::tensor::{Backward, Raw, Tensor, is_grad_enabled};
 use num_complex::Complex;
 
 /// A matrix is long if one side is more than this, and more than four times the other.
@@ -80,35 +81,45 @@ fn least_squares<T: Differentiable>(
     if !is_long || long <= SINGLE_TERMS {
         let svd = Truncated::new(op, a, rtol.unwrap_or(long as f64 * epsilon))?;
         if !is_long || rtol.is_some() || svd.kept.all(..).item() {
-            return Ok(svd.solve(op, a, b));
+            return recorded(op, a, b, &svd);
         }
     }
-    if T::IS_COMPLEX { in_double::<T, Complex<f64>>(op, a, b, rtol) } else { in_double::<T, f64>(op, a, b, rtol) }
+    if T::IS_COMPLEX {
+        recorded(op, a, b, &InBlocks::<T, Complex<f64>>::new(op, a, rtol)?)
+    } else {
+        recorded(op, a, b, &InBlocks::<T, f64>::new(op, a, rtol)?)
+    }
 }
 
-/// [`least_squares`] for a long matrix of single precision. It stays on the host, since a device may lack f64.
+/// A factored matrix. Neither autograd nor a trace sees what it gives.
+trait Factored<T> {
+    fn pseudoinverse(&self) -> Tensor<T>;
+    /// One factor at a time: a product with the pseudoinverse leaves a residual that grows with the condition.
+    fn solve(&self, b: &Tensor<T>) -> Tensor<T>;
+}
+
 #[track_caller]
-fn in_double<T: Differentiable, D: Differentiable>(
+fn recorded<T: Differentiable>(
     op: &'static str,
     a: &Tensor<T>,
     b: Option<&Tensor<T>>,
-    rtol: Option<f64>,
+    factored: &impl Factored<T>,
 ) -> Result<Tensor<T>> {
-    let device = Device::of([a].into_iter().chain(b).map(|x| &x.raw.array)).map_err(|error| error.within(op))?;
-    let ((rows, columns), a, b) = (sizes(op, a)?, a.cpu().cast::<D>(), b.map(|b| b.cpu().cast::<D>()));
-    let (long, epsilon) = (rows.max(columns) as f64, f64::from(f32::EPSILON));
-    let mut svd = Truncated::new(op, &a, rtol.unwrap_or(long * f64::EPSILON))?;
-    if rtol.is_none() && a.raw.array.numel() > 0 {
-        // Rounding moves each column by a share of its own norm, and a value by as much as its vector takes of that.
-        let vectors = if rows > columns { svd.vh.abs() } else { svd.u.abs().transpose(-2, -1) };
-        let norms = (&vectors * svd.s.unsqueeze(-1)).norm(-2);
-        let noise = (vectors * norms.unsqueeze(-2)).sum(-1) * ROUNDINGS;
-        svd.kept = svd.kept & svd.s.gt(noise.minimum(svd.s.narrow(-1, 0, 1) * long) * epsilon);
+    let Some(b) = b else { return Ok(as_op(op, a, factored.pseudoinverse())) };
+    Device::of([&a.raw.array, &b.raw.array]).map_err(|error| error.within(op))?;
+    if a.raw.trace.is_some() || b.raw.trace.is_some() {
+        return Ok(as_op(op, a, factored.pseudoinverse()).matmul(b));
     }
-    svd.solve(op, &a, b.as_ref()).cast::<T>().try_to(device)
+    let x = factored.solve(&b.detach());
+    if !(is_grad_enabled() && (a.raw.origin.is_some() || b.raw.origin.is_some())) {
+        return Ok(x);
+    }
+    // This adds zero, and the gradients.
+    let product = as_op(op, a, factored.pseudoinverse()).matmul(b);
+    Ok(product.is_finite().if_else(&product - product.detach(), 0) + x)
 }
 
-/// The untracked SVD of a matrix over `scale`, with the values that don't count as zero.
+/// The SVD of a matrix over `scale`, with the values that don't count as zero.
 struct Truncated<T: Differentiable> {
     u: Tensor<T>,
     s: Tensor<T::Part>,
@@ -124,21 +135,98 @@ impl<T: Differentiable> Truncated<T> {
         Ok(Truncated { u, s, vh, scale: scale.cast::<T>().unsqueeze(-1), kept })
     }
 
-    #[track_caller]
-    fn solve(&self, op: &'static str, a: &Tensor<T>, b: Option<&Tensor<T>>) -> Tensor<T> {
-        let inverted = adjoint(&self.vh) * self.kept.if_else(self.s.reciprocal(), 0).cast::<T>().unsqueeze(-2);
-        let pseudoinverse = || inverted.matmul(adjoint(&self.u)) / &self.scale;
-        let Some(b) = b else { return as_op(op, a, pseudoinverse()) };
-        // One factor at a time: a product with the pseudoinverse leaves a residual that grows with the condition.
-        let x = inverted.matmul(adjoint(&self.u).matmul(b / &self.scale));
-        if a.raw.origin.is_none() && a.raw.trace.is_none() {
-            return x;
-        }
-        // This adds zero, and the gradient for `a`.
-        let pseudoinverse = pseudoinverse();
-        let change = pseudoinverse.is_finite().if_else(as_op(op, a, pseudoinverse.clone()) - &pseudoinverse, 0);
-        x + change.matmul(b)
+    /// The right vectors, each over its value.
+    fn inverted(&self) -> Tensor<T> {
+        adjoint(&self.vh) * self.kept.if_else(self.s.reciprocal(), 0).cast::<T>().unsqueeze(-2)
     }
+}
+
+impl<T: Differentiable> Factored<T> for Truncated<T> {
+    fn pseudoinverse(&self) -> Tensor<T> {
+        self.inverted().matmul(adjoint(&self.u)) / &self.scale
+    }
+
+    fn solve(&self, b: &Tensor<T>) -> Tensor<T> {
+        self.inverted().matmul(adjoint(&self.u).matmul(b / &self.scale))
+    }
+}
+
+/// A long matrix of single precision, factored in the double precision `D`. Only a block of rows is widened at a time,
+/// and on the host, since a device may lack f64.
+struct InBlocks<T, D: Differentiable> {
+    /// The matrix, or the adjoint of a wide one.
+    tall: Tensor<T>,
+    is_wide: bool,
+    /// That of the triangle of its QR, which has the same values and right vectors.
+    svd: Truncated<D>,
+    device: Device,
+}
+
+impl<T: Differentiable, D: Differentiable> InBlocks<T, D> {
+    fn new(op: &str, a: &Tensor<T>, rtol: Option<f64>) -> Result<Self> {
+        let ((rows, columns), host) = (sizes(op, a)?, Raw::from(a.raw.array.to(Device::Cpu)?).typed::<T>());
+        let (tall, long) = (if rows < columns { adjoint(&host) } else { host }, rows.max(columns) as f64);
+        let triangle = reduced::<T, D>(&tall, None).0;
+        // The error for a NaN should name the user's matrix.
+        let mut svd = Truncated::new(op, &triangle, rtol.unwrap_or(long * f64::EPSILON))
+            .map_err(|error| scaled_singular(op, a).err().unwrap_or(error))?;
+        if rtol.is_none() && a.raw.array.numel() > 0 {
+            // Rounding moves each column by a share of its own norm, and a value by as much as its vector takes of that.
+            let vectors = svd.vh.abs();
+            let norms = (&vectors * svd.s.unsqueeze(-1)).norm(-2);
+            let noise = (vectors * norms.unsqueeze(-2)).sum(-1) * ROUNDINGS;
+            svd.kept = svd.kept & svd.s.gt(noise.minimum(svd.s.narrow(-1, 0, 1) * long) * f32::EPSILON);
+        }
+        Ok(InBlocks { tall, is_wide: rows < columns, svd, device: a.device() })
+    }
+
+    /// The left vectors of the tall matrix times `factor`.
+    fn left_times(&self, factor: &Tensor<D>) -> Tensor<T> {
+        let inverted = self.svd.inverted() / &self.svd.scale;
+        let of_block = |block: Tensor<T>| block.cast::<D>().matmul(&inverted).matmul(factor).cast();
+        let blocks = self.tall.split(block_len(&self.tall), -2);
+        Tensor::cat(&blocks.into_iter().map(of_block).collect::<Vec<_>>(), -2).to(self.device)
+    }
+}
+
+impl<T: Differentiable, D: Differentiable> Factored<T> for InBlocks<T, D> {
+    fn pseudoinverse(&self) -> Tensor<T> {
+        let of_wide = self.left_times(&(adjoint(&self.svd.inverted()) / &self.svd.scale));
+        if self.is_wide { of_wide } else { adjoint(&of_wide) }
+    }
+
+    fn solve(&self, b: &Tensor<T>) -> Tensor<T> {
+        if self.is_wide {
+            return self.left_times(&(adjoint(&self.svd.inverted()).matmul(b.cpu().cast::<D>()) / &self.svd.scale));
+        }
+        let side = reduced::<T, D>(&self.tall, Some(&b.cpu())).1.expect("there is a right side");
+        self.svd.solve(&side).cast::<T>().to(self.device)
+    }
+}
+
+/// The rows of a tall matrix that are widened together: a small share of it, and few enough for the cache.
+fn block_len<T>(tall: &Tensor<T>) -> usize {
+    let [.., rows, columns] = *tall.raw.shape() else { unreachable!("it is a matrix") };
+    (rows / 16).min((1 << 16) / columns.max(1)).max(4 * columns).max(LONG)
+}
+
+/// `r` and `qᴴ b` of the QR of a tall matrix, by adding one block of rows after another to `r`.
+fn reduced<T: Differentiable, D: Differentiable>(
+    tall: &Tensor<T>,
+    b: Option<&Tensor<T>>,
+) -> (Tensor<D>, Option<Tensor<D>>) {
+    let (len, mut r) = (block_len(tall), tall.narrow(-2, 0, 0).cast::<D>());
+    let mut side = b.map(|b| b.narrow(-2, 0, 0).cast::<D>());
+    for (at, block) in tall.split(len, -2).into_iter().enumerate() {
+        let (before, rows) = (r.size(-2), block.size(-2));
+        let q;
+        (q, r) = qr(&Tensor::cat(&[r, block.cast()], -2));
+        side = side.zip(b).map(|(side, b)| {
+            let (qh, more) = (adjoint(&q), b.narrow(-2, at * len, rows).cast::<D>());
+            qh.narrow(-1, 0, before).matmul(side) + qh.narrow(-1, before, rows).matmul(more)
+        });
+    }
+    (r, side)
 }
 
 /// The pseudoinverse is an op of its own, since the gradient through the singular vectors fails where values repeat.
