@@ -29,7 +29,7 @@ impl Array {
     }
 
     /// A view in which each axis that only repeats its elements has one position.
-    pub fn unrepeated(&self) -> Result<Array> {
+    pub fn unbroadcast(&self) -> Result<Array> {
         let layout = self.layout();
         let once = |(&size, &stride): (&usize, &usize)| if stride == 0 { size.min(1) } else { size };
         let shape: Dims = layout.shape().iter().zip(layout.strides()).map(once).collect();
@@ -38,7 +38,7 @@ impl Array {
 
     /// What is broadcast travels once, and stays broadcast.
     fn moved(&self, device: Device) -> Result<Array> {
-        let (target, mut array) = (device.open()?, self.unrepeated()?.contiguous()?);
+        let (target, mut array) = (device.open()?, self.unbroadcast()?.contiguous()?);
         let (kind, layout) = (array.kind(), Layout::contiguous(array.shape())?);
         if let Some(memory) = array.memory() {
             let (offset, len) = (array.layout().offset() * kind.size, array.numel() * kind.size);

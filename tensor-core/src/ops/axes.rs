@@ -130,7 +130,8 @@ impl Raw {
         if let Some(position) = counts.iter().position(|&count| count < 0) {
             bail!(Value, "{OP}: count {position} is {}", counts[position]);
         }
-        let total = counts.iter().fold(0usize, |total, &count| total.saturating_add(count as usize));
+        let total =
+            counts.iter().fold(0usize, |total, &count| total.saturating_add(count.try_into().unwrap_or(usize::MAX)));
         let mut positions = crate::backend::with_room(total).map_err(|error| error.within(OP))?;
         (0i64..)
             .zip(counts)

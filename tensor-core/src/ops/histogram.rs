@@ -57,7 +57,7 @@ impl<T: Element> Tensor<T> {
         }
         let values = self.cast_saturating::<i64>();
         match (values.min(..).item(), values.max(..).item()) {
-            (0.., most) => Ok(most as usize + 1),
+            (0.., most) => Ok(usize::try_from(most).map_or(usize::MAX, |most| most.saturating_add(1))),
             (least, _) => bail!(Value, "bincount: the values can't be negative, but one is {least}"),
         }
     }

@@ -162,7 +162,7 @@ fn with_size(shape: &[usize], axis: usize, size: usize) -> Dims {
 
 /// An index that only repeats itself along the axes after `axis` picks whole rows. This gives their positions.
 fn as_rows(index: &Array, axis: usize) -> Result<Option<Array>> {
-    let (shape, once) = (index.shape(), index.unrepeated()?);
+    let (shape, once) = (index.shape(), index.unbroadcast()?);
     if index.numel() == 0 || once.shape()[axis + 1..].iter().any(|&size| size > 1) {
         return Ok(None);
     }

@@ -39,7 +39,7 @@ impl Raw {
             let shape = layout::broadcast([self.shape(), mask.shape()].into_iter())?;
             // A mask that repeats along the last axes picks whole rows.
             let whole = mask.array.broadcast_to(&shape)?;
-            let repeats = whole.unrepeated()?.shape().iter().rev().take_while(|&&size| size == 1).count();
+            let repeats = whole.unbroadcast()?.shape().iter().rev().take_while(|&&size| size == 1).count();
             let (axes, layout) = (0..shape.len() - repeats, whole.layout());
             let rows =
                 Layout::strided(shape[axes.clone()].into(), layout.strides()[axes.clone()].into(), layout.offset())?;

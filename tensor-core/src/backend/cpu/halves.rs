@@ -4,7 +4,9 @@ use super::cast::PerElement;
 use super::loops::Body;
 #[cfg(target_arch = "x86_64")]
 use super::memory::{load, store};
-use crate::dtype::level::{Isa, Level};
+use crate::dtype::level::Isa;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use crate::dtype::level::Level;
 use crate::formula::Flags;
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::*;

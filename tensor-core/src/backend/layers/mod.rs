@@ -143,7 +143,7 @@ impl Job {
 
     /// What is broadcast stays so.
     fn wide(&self, x: &Array) -> Result<Array> {
-        x.unrepeated()?.cast(self.dtype.compute())?.broadcast_to(x.shape())
+        x.unbroadcast()?.cast(self.dtype.compute())?.broadcast_to(x.shape())
     }
 
     pub(super) fn gpu(&self) -> &'static gpu::Gpu {

@@ -13,21 +13,21 @@ const OP: &str = "cross_entropy";
 
 tensor_core_macros::define_builtin_ops! {
     #[grad(logits = {
-        let shares = (powers * (grad / total).cast::<T>()) - if logits.positions() == label { grad.cast::<T>() } else { 0 };
-        if counts { shares } else { 0 }
+        let softmax_less_label = (exps * (grad / total).cast::<T>()) - if logits.positions() == label { grad.cast::<T>() } else { 0 };
+        if counts { softmax_less_label } else { 0 }
     })]
     fn cross_entropy<T: Float>(logits: [T], label: i64, counts: bool) -> T::Wide {
         let peak = logits.peak();
-        let powers = (logits - peak).exp();
-        let total = powers.sum().wide();
+        let exps = (logits - peak).exp();
+        let total = exps.sum().wide();
         if counts { total.log() - (logits[label] - peak).wide() } else { 0 }
     }
 
     // A class or a term with no weight takes no part, even if its probability is zero.
     fn cross_entropy_weighted<T: Float>(logits: [T], label: i64, counts: bool, weight: [T::Wide], smoothing: T::Wide) -> T::Wide {
         let shifted = (logits - logits.peak()).wide();
-        let surprise = shifted.exp().sum().log() - shifted;
-        let terms = if weight == 0 && surprise.is_inf() { 0 } else { surprise * weight };
+        let nll = shifted.exp().sum().log() - shifted;
+        let terms = if weight == 0 && nll.is_inf() { 0 } else { nll * weight };
         if counts {
             let own = terms[label] * (1 - smoothing);
             (if smoothing == 1 { 0 } else { own }) + if smoothing == 0 { 0 } else { terms.sum() * (smoothing / terms.len()) }

@@ -139,5 +139,5 @@ fn to_bool(x: &Raw) -> Result<Raw> {
     if x.trace.is_some() || x.array.layout().is_contiguous() {
         return x.cast(DType::Bool);
     }
-    Ok(Raw::from(x.array.unrepeated()?).cast(DType::Bool)?.array.broadcast_to(x.shape())?.into())
+    Ok(Raw::from(x.array.unbroadcast()?).cast(DType::Bool)?.array.broadcast_to(x.shape())?.into())
 }

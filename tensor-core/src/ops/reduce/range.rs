@@ -73,7 +73,7 @@ pub(super) fn mean(x: &Array, along: &Along) -> Result<Array> {
         true => x.view_parts_as(part, &[x.shape(), &[2]].concat())?.broadcast_to(&[like, &[2]].concat()),
         false => x.broadcast_to(like),
     };
-    let once = x.unrepeated()?;
+    let once = x.unbroadcast()?;
     let shrunk = op!(div, Raw::from(apart(&once.cast(mean.dtype())?, once.shape())?), factor)?.array;
     let shrunk = shrunk.broadcast_to(&[x.shape(), &shrunk.shape()[x.shape().len()..]].concat())?;
     let shrunk = op!(div, Raw::from(folded(Fold::Sum, &shrunk, along, 0)?), count)?;

@@ -211,5 +211,7 @@ pub fn bincount(values: &Array, len: usize) -> Result<Option<Array>> {
 /// Counts the values up to the first that has no bin, and gives its position.
 #[inline(never)]
 fn tally(counts: &mut [i64], values: &[i64]) -> Option<usize> {
-    values.iter().position(|&value| counts.get_mut(value as usize).map(|count| *count += 1).is_none())
+    // Compared in 64 bits, since a `usize` may have 32.
+    let bins = counts.len() as u64;
+    values.iter().position(|&value| ((value as u64) < bins).then(|| counts[value as usize] += 1).is_none())
 }

@@ -140,6 +140,7 @@ pub unsafe fn gather<T: Copy + Default>(from: *const T, step: isize, count: usiz
 }
 
 /// Transposes by perfect shuffles. `$zip` interleaves two vectors and gives both halves of the result.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! transpose_by {
     ($rows:ident, |$a:ident, $b:ident| $zip:expr) => {
         for _ in 0..Self::LANES.ilog2() {

@@ -52,7 +52,7 @@ fn problem_of(job: &Job) -> Result<(Problem, Dims)> {
     let bias = match job.inputs.get(3) {
         // Each element of a learned bias has a gradient of its own, even where the bias repeats one.
         Some(bias) if job.wanted[3] => Some(as_bias(bias, &batch, job.dtype)?),
-        Some(bias) => Some(as_bias(&bias.unrepeated()?, &batch, job.dtype)?),
+        Some(bias) => Some(as_bias(&bias.unbroadcast()?, &batch, job.dtype)?),
         None => None,
     };
     let (Draw::AtLeast { threshold }, boost) = Draw::dropout(settings.dropout) else { unreachable!("it is a mask") };

@@ -24,7 +24,7 @@ pub fn as_tensor(gpu: &'static Gpu, x: &Array, batch: &[usize], heads: usize) ->
     let [rows, count] = [1, 0].map(|back| size_from_end(x.shape(), back));
     let (mut x, padded) = (x.clone(), count.next_multiple_of(8));
     if !is_aligned(&x) {
-        let distinct = x.unrepeated()?;
+        let distinct = x.unbroadcast()?;
         let shape = [&distinct.shape()[..x.shape().len() - 1], &[padded]].concat();
         x = match padded == count {
             true => Array::on_gpu(gpu, x.kind(), &shape)?,
