@@ -3,7 +3,7 @@
 use super::cpu::quantized::{self as cpu, Encoder, SPAN};
 use super::cpu::threads::for_parts;
 use super::layers::{Implementation, Job, Outputs};
-use super::{Array, Device};
+use super::{Array, Device, profile};
 use crate::dtype::{DType, Kind, Quantization, Scalar};
 use crate::error::{Result, bail};
 use crate::ir::Layer;
@@ -46,6 +46,7 @@ pub fn slabs(rows: usize, len: usize) -> impl Iterator<Item = (usize, usize)> {
 
 /// Packs floats on the host, and gives the blocks on their device.
 pub fn quantize(kind: Quantization, values: &Array) -> Result<Array> {
+    let _op = profile::kernel("quantize", [values], || 0);
     let Some(encoder) = cpu::encoder(kind) else {
         bail!(Value, "only Q8_0 and Q4_0 are packed here; read {kind} from a GGUF file, as `llama-quantize` writes it");
     };
@@ -83,6 +84,7 @@ fn encode(encoder: Encoder, spans: &[[f32; SPAN]], blocks: &mut [u8]) -> Option<
 
 /// The elements, as f32.
 pub fn dequantize(kind: Quantization, blocks: &Array) -> Result<Array> {
+    let _op = profile::kernel("dequantize", [blocks], || profile::bytes(&shape_of(kind, blocks), DType::Float32));
     let (shape, blocks) = (shape_of(kind, blocks), blocks.contiguous()?);
     if let Some(gpu) = blocks.gpu() {
         return gpu.dequantize(kind, &blocks, &shape);

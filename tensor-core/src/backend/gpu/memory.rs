@@ -17,7 +17,7 @@ const QUEUED_UPLOAD: usize = 64 << 10;
 #[derive(Default)]
 pub struct Pool {
     /// Without it each block has its exact size and is freed at once, so that a checker sees stray accesses.
-    keeps: bool,
+    caches: bool,
     /// By size and in the order in which they were freed, each with the number of fences that were made before that.
     free: HashMap<usize, Vec<(Handle, usize)>>,
     /// The fences that the queue has not been seen to pass, and the number of those before them.
@@ -25,16 +25,16 @@ pub struct Pool {
     passed: usize,
     /// In bytes: what the driver has given, what is kept of that, what tensors hold, and the most that they held.
     reserved: usize,
-    kept: usize,
+    cached: usize,
     pub used: usize,
     pub peak: usize,
     /// The peak that no reset lowers.
-    most: usize,
+    all_time_peak: usize,
 }
 
 impl Pool {
-    pub fn new(keeps: bool) -> Pool {
-        Pool { keeps, ..Pool::default() }
+    pub fn new(caches: bool) -> Pool {
+        Pool { caches, ..Pool::default() }
     }
 
     /// A kept block. One that `is_idle` was freed before a fence that the queue has passed.
@@ -42,7 +42,7 @@ impl Pool {
         let blocks = self.free.get_mut(&size)?;
         let usable = if is_idle { blocks.partition_point(|&(_, fences)| fences < self.passed) } else { blocks.len() };
         let (handle, _) = blocks.remove(usable.checked_sub(1)?);
-        self.kept -= size;
+        self.cached -= size;
         Some(handle)
     }
 
@@ -97,7 +97,7 @@ impl Gpu {
         needs_driver!();
         let (mut pool, largest) = (lock(&self.pool), self.traits.largest.min(self.traits.memory));
         // Eight sizes to each doubling, so that a block fits again when a shape changes a little.
-        let step = if pool.keeps { (1 << bytes.max(1).ilog2() >> 3).max(512) } else { 1 };
+        let step = if pool.caches { (1 << bytes.max(1).ilog2() >> 3).max(512) } else { 1 };
         let size = bytes.checked_next_multiple_of(step).filter(|&size| size <= largest).unwrap_or(bytes);
         if is_idle {
             self.driver.fence().and_then(|fence| pool.advance(fence)).map_err(|error| error.within(self.device))?;
@@ -117,7 +117,7 @@ impl Gpu {
             },
         };
         pool.used += counted;
-        (pool.peak, pool.most) = (pool.peak.max(pool.used), pool.most.max(pool.used));
+        (pool.peak, pool.all_time_peak) = (pool.peak.max(pool.used), pool.all_time_peak.max(pool.used));
         Ok(Memory { gpu: self, handle, counted, size, pending: Mutex::default() })
     }
 
@@ -126,7 +126,7 @@ impl Gpu {
         if size > self.traits.largest {
             bail!(Memory, "a block there has {} bytes at most", self.traits.largest);
         }
-        if pool.kept > 2 * pool.most + SLACK {
+        if pool.cached > 2 * pool.all_time_peak + SLACK {
             self.release(pool)?;
         }
         let attempt = |pool: &Pool| match size > self.traits.memory - pool.reserved {
@@ -145,7 +145,7 @@ impl Gpu {
         self.driver.synchronize()?;
         // SAFETY: the queue is done with the kept blocks, and nothing else names them.
         pool.free.drain().flat_map(|(_, blocks)| blocks).for_each(|(handle, _)| unsafe { self.driver.free(handle) });
-        pool.reserved -= std::mem::take(&mut pool.kept);
+        pool.reserved -= std::mem::take(&mut pool.cached);
         Ok(())
     }
 
@@ -238,10 +238,10 @@ impl Drop for Memory {
             return;
         }
         let mut pool = lock(&self.gpu.pool);
-        (pool.used, pool.kept) = (pool.used - self.counted, pool.kept + self.size);
+        (pool.used, pool.cached) = (pool.used - self.counted, pool.cached + self.size);
         let fences = pool.passed + pool.fences.len();
         pool.free.entry(self.size).or_default().push((self.handle, fences));
-        if !pool.keeps {
+        if !pool.caches {
             // A device that has failed says so at its next use.
             _ = self.gpu.release(&mut pool);
         }

@@ -2,6 +2,7 @@
 
 use super::at_dtype;
 use super::resample::{Length, Span, each_axis};
+use crate::backend::profile;
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Keep, Shape};
@@ -102,6 +103,7 @@ impl Upsample {
 
     #[track_caller]
     fn untyped(&self, x: &Raw) -> Result<Raw> {
+        let _op = profile::op("interpolate");
         let mut result = x.widened()?;
         for (axis, length) in self.lengths(x.shape())?.into_iter().enumerate().rev() {
             result =

@@ -1,5 +1,6 @@
 //! Losses that compare two tensors element by element. Half types are widened first, and rounded once at the end.
 
+use crate::backend::profile;
 use crate::dtype::{DType, Float};
 use crate::error::{OrPanic, Result, bail};
 use crate::ops::elementwise::apply_raw;
@@ -82,6 +83,7 @@ pub(super) fn widened_pair(op: &str, input: &Raw, target: &Raw) -> Result<[Argum
 /// If the shapes differ.
 #[track_caller]
 pub fn mse_loss<T: Float>(input: &Tensor<T>, target: &Tensor<T>) -> Tensor<T> {
+    let _op = profile::op("mse_loss");
     MseLoss::new().forward(input, target)
 }
 
