@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Runs the tests of the GPU back end. `docs/devices.md` says what each stage proves.
 #
-#   scripts/test_devices.sh [STAGE..]   the stages pocl, stand-in and oclgrind, which need no GPU; all three by default
+#   scripts/test_devices.sh [STAGE..]   of pocl, stand-in, oclgrind, cudnn and examples, which need no GPU; all by default
 #   scripts/test_devices.sh hardware    on TEST_DEVICE (default cuda), and then under compute-sanitizer for CUDA
 #
 # CONFORMANCE_DTYPES=f32,bf16,i64 gives the short form, which leaves out the layers and most tests of rows. FEATURES names
 # the features to build with, if not just cuda,opencl. Without a GPU it needs Debian's pocl-opencl-icd, oclgrind and g++,
-# and NVRTC: `pip install nvidia-cuda-nvrtc` for the Python on the path, or NVRTC=/path/to/libnvrtc.so.13.
+# and NVRTC: `pip install nvidia-cuda-nvrtc` for the Python on the path, or NVRTC=/path/to/libnvrtc.so.13. The
+# stage cudnn also needs the packages of cuDNN and cuBLAS in .ci/requirements.txt.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=${CARGO_TARGET_DIR:-$PWD/target}/devices
@@ -58,6 +59,23 @@ stand-in() {
     TENSOR_CORE_DEVICE_INDEX=64 "${binary[devices]}" -q --test-threads=1 kernels::
 }
 
+# The real cuDNN checks our descriptors and plans each kind of graph for an H100. The stand-in then runs the plan.
+cudnn() {
+    source scripts/stand_in.sh
+    local nvidia=${NVIDIA_PACKAGES:-$(python3 -c 'import nvidia; print(nvidia.__path__[0])')}
+    cc -shared -Wl,-soname,libcuda.so.1 tests/cudnn/no_driver.c -o "$work/no_driver.so"
+    export STAND_IN_CUDNN=$PWD/tests/cudnn/h100.json:$work/no_driver.so:$NVRTC:$nvidia/cu13/lib/libcublasLt.so.13
+    STAND_IN_CUDNN+=:$nvidia/cudnn/lib/libcudnn_graph.so.9:$nvidia/cudnn/lib/libcudnn.so.9
+    "${binary[devices]}" -q --ignored every_kind_goes_to_cudnn
+}
+
+# Two models train in bf16 on the stand-in, with the losses that they have on the CPU.
+examples() {
+    cargo build -q --features "${FEATURES:-cuda,opencl}" --example fashion --example char_lm
+    source scripts/stand_in.sh
+    python3 scripts/check_device_training.py --programs "$work/../debug/examples"
+}
+
 oclgrind() {
     local log=$work/oclgrind.log
     dpkg -L oclgrind | grep 'rt-icd.so$' >"$work/oclgrind.icd"
@@ -81,7 +99,7 @@ hardware() {
     done
 }
 
-(($#)) || set -- pocl stand-in oclgrind
+(($#)) || set -- pocl stand-in oclgrind cudnn examples
 for stage; do
     [[ $(type -t "$stage") == function && $stage != suites && $stage != short ]] || { echo "no such stage: $stage"; exit 2; }
     printf '\n== %s (%d s)\n' "$stage" "$SECONDS"

@@ -1,6 +1,6 @@
 //! Each path of each kernel, at the least size that reaches it, since these also run under Oclgrind.
 
-use crate::support::{assert_close_on_both, assert_equal_on_both, gpu, message, whole, with_gradients};
+use crate::support::{assert_close_on_both, assert_equal_on_both, channels_last, gpu, message, whole, with_gradients};
 use tensor_core::{nn, prelude::*};
 
 #[test]
@@ -164,6 +164,17 @@ fn products_in_tiles_and_thin() {
 }
 
 #[test]
+fn copies_that_transpose() {
+    assert_equal_on_both(|| {
+        let x = Tensor::<i64>::randint(0, 30000, [3, 70, 18, 19]).cast::<i16>();
+        let (mut last, inner) = (x.permute([0, 2, 3, 1]).contiguous().permute([0, 3, 1, 2]), x.slice((.., 1..68)));
+        let first = last.contiguous();
+        last.slice_assign((.., 2..69), &inner);
+        vec![first, last, x.flatten(1, -1).reshape([210, 342]).t().contiguous()]
+    });
+}
+
+#[test]
 fn windows() {
     assert_equal_on_both(|| {
         let x = whole::<f32>(&[2, 4, 7, 6]).with_grad();
@@ -178,6 +189,10 @@ fn windows() {
         let [x, weight, bias] = [&[2, 3, 23, 13][..], &[3, 1, 3, 2], &[3]].map(|shape| whole::<f32>(shape).with_grad());
         let each = nn::ConvOptions::new().stride([2, 1]).padding([1, 2]).dilation([1, 2]).groups(3);
         with_gradients(nn::conv2d(&x, &weight, Some(&bias), &each), &[&x, &weight, &bias])
+    });
+    assert_close_on_both(1e-12, || {
+        let x = channels_last(&whole::<f64>(&[1, 8, 23, 23])).with_grad();
+        with_gradients(nn::max_pool2d(&x, 2) + nn::adaptive_avg_pool2d(&x, 11), &[&x])
     });
     assert_close_on_both(1e-12, || {
         let x = whole::<f64>(&[1, 2, 7, 6]).with_grad();

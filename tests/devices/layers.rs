@@ -1,16 +1,10 @@
 //! The layers' paths that only large inputs reach, and their memory.
 
-use crate::support::{assert_close_on_both, assert_equal_on_both, assert_says, gpu, message, whole, with_gradients};
+use crate::support::{
+    assert_close_on_both, assert_equal_on_both, assert_says, gpu, message, peak, whole, with_gradients,
+};
 use tensor_core::nn::{Masks, scaled_dot_product_attention_with as attend};
 use tensor_core::{autograd, nn, prelude::*};
-
-/// The most bytes that `work` adds on the device.
-fn peak(work: impl FnOnce()) -> usize {
-    gpu().reset_peak_memory();
-    let before = gpu().stats().memory;
-    work();
-    gpu().stats().peak_memory - before
-}
 
 #[test]
 fn long_attention_with_masks_and_dropout() {

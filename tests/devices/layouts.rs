@@ -1,6 +1,6 @@
 //! Elementwise ops keep the order that their inputs' axes have in memory.
 
-use crate::support::{assert_equal_on_both, gpu, whole, with_gradients};
+use crate::support::{assert_equal_on_both, gpu, is_channels_last, whole, with_gradients};
 use tensor_core::prelude::*;
 
 define_ops! {
@@ -10,10 +10,6 @@ define_ops! {
 /// `[batch, channels, height, width]`, with the channels innermost.
 fn channels_last<T: Element>([batch, channels, height, width]: [usize; 4]) -> Tensor<T> {
     whole::<T>(&[batch, height, width, channels]).permute([0, 3, 1, 2])
-}
-
-fn is_channels_last<T: Element>(x: &Tensor<T>) -> bool {
-    x.permute([0, 2, 3, 1]).is_contiguous()
 }
 
 #[test]

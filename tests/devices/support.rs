@@ -43,6 +43,33 @@ pub fn assert_close_on_both<T: Element>(tolerance: f64, work: impl Fn() -> Vec<T
     }
 }
 
+/// The most bytes that `work` adds on the device.
+pub fn peak(work: impl FnOnce()) -> usize {
+    gpu().reset_peak_memory();
+    let before = gpu().stats().memory;
+    work();
+    gpu().stats().peak_memory - before
+}
+
+/// The same values, with the second axis innermost in memory. A tensor of fewer than three axes stays as it is.
+pub fn channels_last<T: Element>(x: &Tensor<T>) -> Tensor<T> {
+    if x.rank() > 2 { x.movedim(1, -1).contiguous().movedim(-1, 1) } else { x.clone() }
+}
+
+/// Likewise, and starting four elements into its memory: a multiple of 8 bytes for a half type, but not of 16.
+pub fn misaligned<T: Element>(x: &Tensor<T>) -> Tensor<T> {
+    let axis = if x.rank() > 2 { 1 } else { -1 };
+    let rows = x.movedim(axis, -1);
+    Tensor::cat(&[x.zeros_like().flatten(0, -1).narrow(0, 0, 1).expand([4]), rows.flatten(0, -1)], 0)
+        .slice(4..)
+        .reshape(rows.shape())
+        .movedim(-1, axis)
+}
+
+pub fn is_channels_last<T: Element>(x: &Tensor<T>) -> bool {
+    x.movedim(1, -1).is_contiguous()
+}
+
 /// Small whole numbers, whose sums and products are exact in any order.
 pub fn whole<T: Element>(shape: &[usize]) -> Tensor<T> {
     Tensor::<i64>::randint(-3, 4, shape).cast()

@@ -130,10 +130,12 @@ fn of_layer(layer: &Layer, inputs: &[&Type], result: usize) -> Free {
     let from_end = |input: &Type, back: usize| input.shape[input.rank() - 1 - back].is_none();
     match *layer {
         Layer::LayerNorm { .. } | Layer::MaxPool(_) | Layer::AvgPool { .. } => x,
-        Layer::Conv(_) => {
+        Layer::Conv(_) | Layer::Conv3d { .. } => {
             let weight = free(inputs[1]);
-            vec![x[0], weight[0], x[2] || weight[2], x[3] || weight[3]]
+            [x[0], weight[0]].into_iter().chain((2..x.len()).map(|axis| x[axis] || weight[axis])).collect()
         }
+        Layer::ConvTranspose { .. } => vec![x[0], free(inputs[1])[1], false, false],
+        Layer::AdaptivePool { axes, .. } => spliced(x, inputs[0].rank() - axes..inputs[0].rank(), vec![false; axes]),
         Layer::Recurrent(_) if result == 0 => vec![x[0], x[1], free(inputs[2])[1]],
         Layer::Recurrent(_) => vec![x[0], free(inputs[2])[1]],
         Layer::Attention(_) => [leading(inputs, 2), vec![from_end(inputs[0], 1), from_end(inputs[2], 0)]].concat(),

@@ -53,6 +53,7 @@ variants! {
         LayerNorm { axes, eps }, Conv(convolution), MaxPool(window), AvgPool { window, count_padding }, Recurrent(layer),
         Attention(attention), BatchNorm { norm, given }, RunningNorm { norm, instance, momentum },
         GroupNorm { norm, groups }, QuantizedLinear(kind), Resample { axis }, Distances { p },
+        Conv3d { convolution, depth }, ConvTranspose { convolution, size }, AdaptivePool { axes, size, greatest },
     }
     Cell { Lstm, Gru }
     SavedStep { Input { index }, Constant { value, dtype }, Convert { step, to }, Call { primitive, steps },

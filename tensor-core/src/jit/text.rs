@@ -123,13 +123,17 @@ impl<T: Text> Text for Option<T> {
     }
 }
 
-impl Text for [usize; 2] {
+impl<const N: usize> Text for [usize; N] {
     fn write(&self, out: &mut String) {
-        (self[0], self[1]).write(out);
+        self.iter().for_each(|number| number.write(out));
     }
 
     fn read(words: &mut Words) -> Parsed<Self> {
-        Ok([words.read()?, words.read()?])
+        let mut numbers = [0; N];
+        for number in &mut numbers {
+            *number = words.read()?;
+        }
+        Ok(numbers)
     }
 }
 

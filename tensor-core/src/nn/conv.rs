@@ -126,20 +126,15 @@ impl ConvOptions {
         }
         let (convolution, depth, extra) = self.resolve(form, weight.shape())?;
         if axes == 3 {
-            // Windows overlap along the depth, so their gradients are added up before they are rounded.
-            let (weight, bias) = (weight.widened()?, bias.map(Raw::widened).transpose()?);
             return match x.rank() {
-                4 => {
-                    convolution.of_volumes(depth, &x.widened()?.unsqueeze(0)?, &weight, bias.as_ref())?.select(0, 0)?
-                }
-                5 => convolution.of_volumes(depth, &x.widened()?, &weight, bias.as_ref())?,
+                4 => convolution.of_volumes(depth, &x.unsqueeze(0)?, weight, bias)?.select(0, 0),
+                5 => convolution.of_volumes(depth, x, weight, bias),
                 _ => bail!(
                     Shape,
                     "{op}: the input must be [batch, channels, {sizes}] or [channels, {sizes}], not {:?}",
                     x.shape()
                 ),
-            }
-            .cast(x.dtype());
+            };
         }
         let weight = if axes == 1 { weight.unsqueeze(2)? } else { weight.clone() };
         let (images_of, images) = AsImages::new(op, x, axes)?;

@@ -1,5 +1,6 @@
 //! What only the stand-in for the CUDA driver can show. `scripts/stand_in.sh` lists its settings.
 
+mod conv;
 mod opening;
 mod products;
 mod transfers;

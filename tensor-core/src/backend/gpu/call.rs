@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex};
 /// Below this, a kernel may add a few sizes or positions in 32 bits.
 const LIMIT_32_BIT: usize = 1 << 30;
 
-const FILES: [&str; 8] = [
+const FILES: &[&str] = &[
     include_str!("kernels/index.c"),
     include_str!("kernels/matmul.c"),
     include_str!("kernels/norm.c"),
@@ -27,6 +27,7 @@ const FILES: [&str; 8] = [
     include_str!("kernels/random.c"),
     include_str!("kernels/reduce.c"),
     include_str!("kernels/sort.c"),
+    include_str!("kernels/transpose.c"),
     include_str!("kernels/windows.c"),
 ];
 
@@ -52,7 +53,7 @@ impl Written {
             let (top, own) = (parts.next()?, parts.find(|part| part.lines().next() == Some(self.name))?);
             Some(format!("#define VARIANT_$V\n{top}{}", &own[self.name.len()..]))
         };
-        let text = FILES.into_iter().find_map(in_file).expect("the kernel is in a file");
+        let text = FILES.iter().copied().find_map(in_file).expect("the kernel is in a file");
         let text = text.replace("$A", text::code(self.dtypes[1])).replace("$V", self.variant).replace("$J", self.join);
         text::instantiate(&text, self.dtypes[0], has_f64)
     }

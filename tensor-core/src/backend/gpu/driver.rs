@@ -171,6 +171,12 @@ pub trait Driver: Any + Send + Sync {
     /// Lets `work` queue something, whose time on the device the result tells.
     fn timed(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Timer>;
 
+    /// The device's cuDNN, with the device made current. If it is missing, a profile says what to install.
+    #[cfg(feature = "cuda")]
+    fn cudnn(&self) -> Option<&super::cuda::cudnn::Cudnn> {
+        None
+    }
+
     /// Whether a vendor's library multiplies matrices of this dtype.
     fn has_gemm(&self, _: DType) -> bool {
         false

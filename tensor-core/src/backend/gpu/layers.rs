@@ -8,9 +8,8 @@ use crate::ir::Layer;
 pub fn implementations(layer: &Layer) -> &'static [Implementation] {
     needs_driver!();
     match layer {
-        Layer::Conv(_) => &[conv::IM2COL],
-        Layer::MaxPool(_) => &[pool::MAX],
-        Layer::AvgPool { .. } => &[pool::AVERAGE],
+        Layer::Conv(_) | Layer::Conv3d { .. } | Layer::ConvTranspose { .. } => conv::IMPLEMENTATIONS,
+        Layer::MaxPool(_) | Layer::AvgPool { .. } | Layer::AdaptivePool { .. } => &[pool::FUSED],
         Layer::Attention(_) => &[super::flash::FLASH, attention::BLOCKED],
         Layer::QuantizedLinear(_) => &[quantized::LINEAR],
         Layer::BatchNorm { .. } | Layer::RunningNorm { .. } | Layer::GroupNorm { .. } => &[norm::FUSED],

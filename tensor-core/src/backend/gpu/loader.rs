@@ -54,7 +54,7 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    fn new(path: &Path) -> Result<Loaded> {
+    pub fn new(path: &Path) -> Result<Loaded> {
         // With this flag, Windows looks for what the file needs in the file's own folder.
         #[cfg(windows)]
         let library = {

@@ -147,7 +147,8 @@ impl Gpu {
     /// Writes `from`, broadcast, to `to`, which has its size of element and shares no memory with it.
     pub fn copy(&'static self, from: &Array, to: &Array) -> Result<()> {
         let cell = cell(to.kind());
-        self.map(Source::Cast, &[Feed::Array(&from.reinterpret(cell)?)], &[&to.reinterpret(cell)?], None)
+        let (from, to) = (from.reinterpret(cell)?, to.reinterpret(cell)?);
+        if self.transposes(&from, &to)? { Ok(()) } else { self.map(Source::Cast, &[Feed::Array(&from)], &[&to], None) }
     }
 
     /// Writes one element of its dtype all over `to`.

@@ -45,7 +45,6 @@ impl Gpu {
     }
 
     /// `a · b`, contiguous and in the dtype that it is summed in.
-    #[allow(dead_code)]
     pub fn matmul_widened(&'static self, a: &Array, b: &Array, batch: &[usize]) -> Result<Array> {
         self.multiply(&Product { result: a.dtype().compute(), ..Product::new([a, b]) }, batch)?.contiguous()
     }

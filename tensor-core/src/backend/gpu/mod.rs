@@ -42,6 +42,8 @@ mod routine;
 mod rows;
 mod spill;
 mod text;
+mod transpose;
+mod windows;
 
 pub use find::{describe, detected, libraries};
 pub use formula::Source;

@@ -201,5 +201,5 @@ pub(super) fn sum_to(x: &Array, shape: &[usize]) -> Result<Array> {
 /// The gradient of a convolution's bias, from that of its result.
 pub(super) fn channel_sums(gradient: &Array) -> Result<Array> {
     let channels = gradient.shape()[1];
-    sum_to(gradient, &[channels, 1, 1])?.reshape(&[channels])
+    sum_to(gradient, &[channels, 1, 1, 1][..gradient.shape().len() - 1])?.reshape(&[channels])
 }

@@ -11,7 +11,7 @@ mod recurrent;
 pub use attention::Attention;
 pub use conv::{ConvGeometry, Convolution};
 pub use norm::Norm;
-pub use pool::{NOWHERE, PoolGeometry, Window};
+pub use pool::{NOWHERE, PoolGeometry, Window, adaptive_shape};
 pub use recurrent::{Cell, Recurrent};
 
 use crate::dtype::{DType, Quantization};
@@ -29,12 +29,28 @@ pub enum Layer {
     },
     /// Takes a batch of images, the weight and perhaps a bias.
     Conv(Convolution),
+    /// Likewise for volumes, with this `[stride, padding, dilation]` along their depth.
+    Conv3d {
+        convolution: Convolution,
+        depth: [usize; 3],
+    },
+    /// The transpose of the convolution of images of this `size`, plus perhaps a bias.
+    ConvTranspose {
+        convolution: Convolution,
+        size: [usize; 2],
+    },
     /// Takes a batch of images.
     MaxPool(Window),
     /// Takes a batch of images.
     AvgPool {
         window: Window,
         count_padding: bool,
+    },
+    /// Brings the last `axes` to as many of the first numbers of `size`, by the `greatest` of each window or else its mean.
+    AdaptivePool {
+        axes: usize,
+        size: [usize; 3],
+        greatest: bool,
     },
     Recurrent(Recurrent),
     Attention(Attention),
@@ -83,7 +99,14 @@ impl Layer {
             (Layer::Conv(convolution), &[x, weight, ref bias @ ..]) if bias.len() < 2 => {
                 one(&convolution.geometry(op, x, weight, bias.first().copied())?.output)
             }
+            (Layer::Conv3d { convolution, depth }, &[x, weight, ref bias @ ..]) if bias.len() < 2 => {
+                one(&convolution.volume_shape(op, depth, x, weight, bias.first().copied())?)
+            }
+            (Layer::ConvTranspose { convolution, size }, &[x, weight, ref bias @ ..]) if bias.len() < 2 => {
+                one(&convolution.transposed_shape(op, size, x, weight, bias.first().copied())?)
+            }
             (Layer::MaxPool(window) | Layer::AvgPool { window, .. }, &[x]) => one(&window.geometry(op, x)?.output),
+            (Layer::AdaptivePool { axes: axes @ 1..=3, size, .. }, &[x]) => one(&adaptive_shape(op, x, &size[..axes])?),
             (Layer::Recurrent(layer), _) if inputs.len() == layer.inputs() => layer.shapes(op, inputs),
             (Layer::Attention(_), &[query, key, value, ref bias @ ..]) if bias.len() < 2 => {
                 let mut shape = Attention::scores(op, [query, key, value], bias.first().copied())?;

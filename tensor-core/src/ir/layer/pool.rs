@@ -1,4 +1,4 @@
-//! The settings and the shape rule of max and average pooling.
+//! The settings and the shape rules of max, average and adaptive pooling.
 
 use super::user_axes;
 use crate::error::{Result, bail};
@@ -66,4 +66,17 @@ impl Window {
         }
         Ok(PoolGeometry { window: self, input, output: [input[0], input[1], sizes[0], sizes[1]] })
     }
+}
+
+/// The shape that adaptive pooling gives, where the last axes of `x` get these `sizes`.
+pub fn adaptive_shape(op: &str, x: &[usize], sizes: &[usize]) -> Result<Vec<usize>> {
+    let axes = sizes.len();
+    if !(axes + 1..=axes + 2).contains(&x.len()) {
+        bail!(Shape, "{op}: the input must have perhaps a batch axis, then channels and {axes} more, not {x:?}");
+    }
+    let (kept, pooled) = x.split_at(x.len() - axes);
+    if pooled.contains(&0) || sizes.contains(&0) {
+        bail!(Shape, "{op}: the last axes of shape {x:?} can't be pooled to {sizes:?}");
+    }
+    Ok([kept, sizes].concat())
 }

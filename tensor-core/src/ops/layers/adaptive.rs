@@ -1,26 +1,21 @@
 //! Pooling to a given size.
 
+use super::AsImages;
 use super::resample::{Length, Span, each_axis, has_free};
-use super::{AsImages, at_dtype, typed};
 use crate::dtype::Float;
-use crate::error::{Result, bail};
-use crate::ir::{Layer, Window};
-use crate::layout::{Dims, Keep};
+use crate::error::Result;
+use crate::ir::{Layer, Reducer, Reduction, Window, adaptive_shape};
+use crate::layout::Keep;
 use crate::tensor::Raw;
 
 /// Keeps the `greatest` of each window along the last `axes`, or else its mean.
 #[track_caller]
 pub fn pooled(op: &'static str, x: &Raw, axes: usize, size: &[i128], greatest: bool) -> Result<Raw> {
     let (shape, sizes) = (x.shape(), each_axis(op, "size", size, axes)?);
-    if !(axes + 1..=axes + 2).contains(&shape.len()) {
-        bail!(Shape, "{op}: the input must have perhaps a batch axis, then channels and {axes} more, not {shape:?}");
-    }
+    adaptive_shape(op, shape, &sizes)?;
     let first = shape.len() - axes;
-    if shape[first..].contains(&0) || sizes.contains(&0) {
-        bail!(Shape, "{op}: the last axes of shape {shape:?} can't be pooled to {sizes:?}");
-    }
     if !greatest && sizes.iter().all(|&size| size == 1) {
-        return at_dtype!(x, mean(&x.widened()?, first)).cast(x.dtype());
+        return Reduction::Reduce { reducer: Reducer::Mean, axes: (first..shape.len()).collect(), keep: true }.apply(x);
     }
     if axes < 3 && !has_free(x, axes) && shape[first..].iter().zip(&sizes).all(|(old, &new)| old.is_multiple_of(new)) {
         // The windows are alike, and don't overlap.
@@ -31,17 +26,21 @@ pub fn pooled(op: &'static str, x: &Raw, axes: usize, size: &[i128], greatest: b
         let layer = if greatest { Layer::MaxPool(window) } else { Layer::AvgPool { window, count_padding: true } };
         return form.undo(layer.apply_one(op, &[&images])?);
     }
-    let mut result = x.widened()?;
-    for (axis, &size) in (first..shape.len()).zip(&sizes).rev() {
-        let span = Span::new(op, &result, axis, Length::Exactly(size))?;
-        result = at_dtype!(result, along(&span, axis, greatest))?;
-    }
-    result.cast(x.dtype())
+    let mut size = [1; 3];
+    size[..axes].copy_from_slice(&sizes);
+    let layer = Layer::AdaptivePool { axes, size, greatest };
+    // ONNX has no such op, and the windows of a free axis are computed from its size.
+    if x.trace.is_some() { Ok(layer.composed(op, &[x], None)?.swap_remove(0)) } else { layer.apply_one(op, &[x]) }
 }
 
+/// The composed form of [`Layer::AdaptivePool`]: one axis after another.
 #[track_caller]
-fn mean<F: Float>(x: &Raw, first: usize) -> Raw {
-    typed::<F>(x).mean(Keep(&(first..x.rank()).collect::<Dims>()[..])).raw
+pub(super) fn composed<F: Float>(op: &'static str, x: &Raw, sizes: &[usize], greatest: bool) -> Result<Raw> {
+    let mut result = x.clone();
+    for (axis, &size) in (x.rank() - sizes.len()..x.rank()).zip(sizes).rev() {
+        result = along::<F>(&Span::new(op, &result, axis, Length::Exactly(size))?, axis, greatest)?;
+    }
+    Ok(result)
 }
 
 #[track_caller]

@@ -1,4 +1,6 @@
-//! The convolution of images, and in its terms transposed convolutions and those of volumes.
+//! Convolutions of images and of volumes, and transposed ones.
+//!
+//! A trace keeps only that of images, whose sizes may be free and which ONNX has. There the others are made of it.
 
 use crate::backend::Device;
 use crate::backend::layers::placeholder;
@@ -7,14 +9,22 @@ use crate::ir::{Convolution, Layer};
 use crate::layout::Cut;
 use crate::ops::elementwise::{add, apply_raw};
 use crate::tensor::Argument::Owned;
-use crate::tensor::{Raw, trace};
+use crate::tensor::{Op, Raw, trace};
+
+#[track_caller]
+fn convolve(layer: Layer, op: &'static str, [x, weight]: [&Raw; 2], bias: Option<&Raw>) -> Result<Raw> {
+    layer.apply_one(op, &[x, weight, bias.unwrap_or(x)][..2 + usize::from(bias.is_some())])
+}
+
+fn is_traced([x, weight]: [&Raw; 2], bias: Option<&Raw>) -> bool {
+    [x, weight].into_iter().chain(bias).any(|raw| raw.trace.is_some())
+}
 
 impl Convolution {
     /// `axes` is 1 if the first axis of the image is not the user's.
     #[track_caller]
     pub fn apply(self, axes: usize, x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
-        let inputs = [x, weight, bias.unwrap_or(x)];
-        Layer::Conv(self).apply_one(["conv1d", "conv2d"][axes - 1], &inputs[..2 + usize::from(bias.is_some())])
+        convolve(Layer::Conv(self), ["conv1d", "conv2d"][axes - 1], [x, weight], bias)
     }
 
     /// The transpose of this convolution, with `extra` more positions at the end of each axis. The tensors have four
@@ -57,18 +67,8 @@ impl Convolution {
         else {
             bail!(Shape, "{op}: an input of shape {shown_input:?} would give the sizes {:?}", &sizes[2 - axes..]);
         };
-        let traced = [x, weight].into_iter().chain(bias).any(|raw| raw.trace.is_some());
-        if !traced && (0..2).all(|axis| extra[axis] < stride[axis]) {
-            let input =
-                placeholder(x.dtype(), &[input[0], outputs, height, width]).map_err(|error| error.within(op))?;
-            self.geometry(op, input.shape(), weight.shape(), None)?;
-            let result = Layer::Conv(self).transposed(op, &[&input.into(), weight], 0, x);
-            let mut result = result.map_err(|error| error.within(op))?;
-            if let Some(bias) = bias {
-                let (dtype, bias) = (result.dtype(), bias.cast(result.dtype())?.reshape(&[outputs, 1, 1])?);
-                result = apply_raw(add::kernels().at(dtype), &mut [Owned(result), Owned(bias)])?;
-            }
-            return result.cast(x.dtype());
+        if !is_traced([x, weight], bias) && (0..2).all(|axis| extra[axis] < stride[axis]) {
+            return convolve(Layer::ConvTranspose { convolution: self, size: [height, width] }, op, [x, weight], bias);
         }
 
         // The inputs, spread out among zeros, meet the mirrored kernel.
@@ -94,6 +94,17 @@ impl Convolution {
         Convolution { stride: [1; 2], padding: [0; 2], ..self }.apply(axes, &spread, &mirrored, bias)
     }
 
+    /// The composed form of [`Layer::ConvTranspose`].
+    #[track_caller]
+    pub(super) fn as_input_gradient(self, op: &'static str, size: [usize; 2], inputs: &[Raw]) -> Result<Raw> {
+        let (x, weight) = (&inputs[0], &inputs[1]);
+        let shape = self.transposed_shape(op, size, x.shape(), weight.shape(), None)?;
+        let result = Layer::Conv(self).transposed(op, &[&placeholder(x.dtype(), &shape)?.into(), weight], 0, x);
+        let result = result.map_err(|error| error.within(op))?;
+        let Some(bias) = inputs.get(2) else { return Ok(result) };
+        apply_raw(add::kernels().at(x.dtype()), &mut [Owned(result), Owned(bias.reshape(&[shape[1], 1, 1])?)])
+    }
+
     /// Checks the settings, and the weight's shape against them.
     pub fn check_transposed(self, op: &str, axes: usize, extra: [usize; 2], weight: [usize; 4]) -> Result<()> {
         if self.groups == 0 || !weight[0].is_multiple_of(self.groups) {
@@ -110,45 +121,36 @@ impl Convolution {
         Ok(())
     }
 
-    /// With this `[stride, padding, dilation]` along the depth of `[batch, channels, depth, height, width]`. Each
-    /// output plane is an image, whose channels are the planes that the kernel meets.
+    /// With this `[stride, padding, dilation]` along the depth of `[batch, channels, depth, height, width]`.
     #[track_caller]
     pub fn of_volumes(self, depth: [usize; 3], x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
         const OP: &str = "conv3d";
-        let ([stride, padding, dilation], input, kernel) = (depth, x.shape(), weight.shape());
-        if kernel[1].checked_mul(self.groups) != Some(input[1]) {
-            let groups = self.groups;
-            bail!(
-                Shape,
-                "{OP}: an input of shape {input:?} does not have the channels of a weight of {kernel:?} with groups = {groups}"
-            );
+        let layer = Layer::Conv3d { convolution: self, depth };
+        if !is_traced([x, weight], bias) {
+            return convolve(layer, OP, [x, weight], bias);
         }
-        let (paddings, dilations) =
-            ([padding, self.padding[0], self.padding[1]], [dilation, self.dilation[0], self.dilation[1]]);
-        let reach = [0, 1, 2].map(|axis| (kernel[2 + axis] as u128 - 1) * dilations[axis] as u128 + 1);
-        let padded = [0, 1, 2].map(|axis| input[2 + axis] as u128 + 2 * paddings[axis] as u128);
-        if (0..3).any(|axis| reach[axis] > padded[axis]) {
-            bail!(
-                Shape,
-                "{OP}: the kernel spans {reach:?}, but an input of shape {input:?} is only {padded:?} with padding"
-            );
-        }
-        if let Some(bias) = bias.filter(|bias| bias.shape() != &kernel[..1]) {
-            bail!(
-                Shape,
-                "{OP}: a weight of shape {kernel:?} needs a bias of {:?}, not {:?}",
-                &kernel[..1],
-                bias.shape()
-            );
-        }
+        self.volume_shape(OP, depth, x.shape(), weight.shape(), bias.map(Raw::shape))?;
         Device::of([x, weight].into_iter().chain(bias).map(|raw| &raw.array)).map_err(|error| error.within(OP))?;
+        if Op::new(OP, &[x]).is_tracked() {
+            // Windows overlap along the depth, so their gradients are added up before they are rounded.
+            return Ok(layer.composed(OP, &Vec::from_iter([x, weight].into_iter().chain(bias)), None)?.swap_remove(0));
+        }
+        self.volumes_as_images(depth, x, weight, bias)
+    }
+
+    /// The composed form of [`Layer::Conv3d`]. Each output plane is an image, whose channels are the planes that the
+    /// kernel meets.
+    #[track_caller]
+    pub(super) fn volumes_as_images(self, depth: [usize; 3], x: &Raw, weight: &Raw, bias: Option<&Raw>) -> Result<Raw> {
+        const OP: &str = "conv3d";
+        let [stride, padding, dilation] = depth;
         trace::read_size(OP, weight, Some(2));
 
         let mut pads = [(0, 0); 5];
         pads[2] = (padding as i128, padding as i128);
         let zero = Raw::zero(x.kind())?;
         let x = if padding > 0 { x.pad(&pads, &zero).map_err(|error| error.within(OP))? } else { x.clone() };
-        let mut windows = x.unfold(2, reach[0] as usize, stride)?;
+        let mut windows = x.unfold(2, (weight.shape()[2] - 1) * dilation + 1, stride)?;
         if dilation > 1 {
             windows = windows.slice(OP, &Cut::Range { start: 0, end: None, step: dilation as i128 }.along(5))?;
         }

@@ -4,7 +4,7 @@
 
 use super::attention::softmax::{attention_backward, attention_weights};
 use super::recurrent::{gru_cell, lstm_cell};
-use super::{at_dtype, attention, batch_norm, group_norm, recurrent, resample, running};
+use super::{adaptive, at_dtype, attention, batch_norm, group_norm, recurrent, resample, running};
 use crate::backend::{Draw, Kernel, Philox};
 use crate::dtype::{DType, Float};
 use crate::error::Result;
@@ -65,6 +65,13 @@ fn composed<F: Float>(layer: Layer, op: &'static str, inputs: &[Raw], random: Op
         Layer::Recurrent(layer) => recurrent::composed::<F>(layer, inputs),
         Layer::Resample { axis } => vec![resample::composed::<F>(op, axis, inputs)?],
         Layer::Distances { p } => vec![samples::distances::<F>(p, inputs)],
+        Layer::Conv3d { convolution, depth } => {
+            vec![convolution.volumes_as_images(depth, &inputs[0], &inputs[1], inputs.get(2))?]
+        }
+        Layer::ConvTranspose { convolution, size } => vec![convolution.as_input_gradient(op, size, inputs)?],
+        Layer::AdaptivePool { axes, size, greatest } => {
+            vec![adaptive::composed::<F>(op, &inputs[0], &size[..axes], greatest)?]
+        }
         Layer::LayerNorm { .. } => unreachable!("it runs as a formula"),
         Layer::RunningNorm { .. } => unreachable!("it is made of another norm, in its own dtype"),
         Layer::Conv(_) | Layer::MaxPool(_) | Layer::AvgPool { .. } | Layer::QuantizedLinear(_) => {

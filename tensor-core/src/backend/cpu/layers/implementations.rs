@@ -12,7 +12,9 @@ use crate::layout::{self, Dims};
 
 pub fn implementations(layer: &Layer) -> &'static [Implementation] {
     match layer {
-        Layer::LayerNorm { .. } => &[],
+        Layer::LayerNorm { .. } | Layer::Conv3d { .. } | Layer::ConvTranspose { .. } | Layer::AdaptivePool { .. } => {
+            &[]
+        }
         Layer::Conv(_) => &[CONV],
         Layer::MaxPool(_) => &[MAX_POOL],
         Layer::AvgPool { .. } => &[AVERAGE_POOL],

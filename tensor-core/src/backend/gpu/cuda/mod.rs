@@ -2,6 +2,7 @@
 
 mod api;
 mod cublas;
+pub mod cudnn;
 mod nvrtc;
 mod open;
 mod staging;
@@ -16,6 +17,7 @@ use crate::error::Result;
 use api::Stream;
 use cublas::Cublas;
 use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+use cudnn::Cudnn;
 use nvrtc::Compiler;
 use smallvec::SmallVec;
 use staging::Staging;
@@ -36,6 +38,7 @@ struct Cuda {
     /// The dynamic shared memory that each kernel has asked for so far.
     shared_limits: Mutex<HashMap<Handle, usize>>,
     cublas: OnceLock<Result<Cublas>>,
+    cudnn: OnceLock<Result<Cudnn>>,
 }
 
 /// The arguments as the driver reads them, and the word at which each of the kernel's parameters starts.
@@ -194,6 +197,13 @@ impl Driver for Cuda {
 
     fn synchronize(&self) -> Result<()> {
         self.stream.synchronize()
+    }
+
+    fn cudnn(&self) -> Option<&Cudnn> {
+        // A device that has failed says so at the launch that follows.
+        self.stream.enter().ok()?;
+        let found = self.cudnn.get_or_init(|| Cudnn::find(self.version, self.stream.id));
+        found.as_ref().inspect_err(|error| profile::advise(error)).ok()
     }
 
     fn has_gemm(&self, dtype: DType) -> bool {

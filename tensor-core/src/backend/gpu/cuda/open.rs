@@ -3,6 +3,7 @@
 use super::Cuda;
 use super::api::{Api, Stream};
 use super::cublas::Cublas;
+use super::cudnn::Cudnn;
 use super::nvrtc::Compiler;
 use super::staging::Staging;
 use crate::backend::DeviceLibrary;
@@ -87,10 +88,12 @@ pub fn libraries(index: usize) -> Result<Vec<DeviceLibrary>> {
     let found = |[major, minor]: [u32; 2], path: &Path| format!("{major}.{minor} ({})", path.display());
     let compiler = card.compiler().map(|nvrtc| format!("{}, for {}", found(nvrtc.version, &nvrtc.path), nvrtc.target));
     let cublas = Cublas::find(card.cuda, card.architecture).map(|cublas| found(cublas.version, &cublas.path));
+    let cudnn = Cudnn::find(card.cuda, 0).map(|cudnn| found(cudnn.version, &cudnn.path));
     Ok(vec![
         DeviceLibrary { name: "CUDA driver", found: Ok(found(card.api.version, &card.api.path)) },
         DeviceLibrary { name: "NVRTC", found: compiler },
         DeviceLibrary { name: "cuBLASLt", found: cublas },
+        DeviceLibrary { name: "cuDNN", found: cudnn },
     ])
 }
 
@@ -111,6 +114,7 @@ pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
         version: card.cuda,
         shared_limits: Default::default(),
         cublas: Default::default(),
+        cudnn: Default::default(),
     };
     // What the versions don't tell, such as a damaged installation, shows here and not in the first op.
     if let Err(error) = cuda.compile("check", "#define NAME check\nextern \"C\" __global__ void NAME() {}", &[], false)
