@@ -45,7 +45,7 @@ pub fn member<T: Differentiable>(family: &str, shape @ [m, n]: [usize; 2]) -> (E
     // From 1 down to the end of the range.
     let graded = |at: &Tensor<f64>, len: usize| (at * (-0.65 * f64::from(range) / len as f64)).exp().cast();
     let matrix: Exact = match family {
-        "zero" => any * 0,
+        "zero" => any.zeros_like(),
         "constant" => random::<T>([1, 1]).expand(shape),
         "rank one" => product(1),
         "half rank" => product(m.min(n).div_ceil(2)),

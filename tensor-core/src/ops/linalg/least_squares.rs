@@ -175,7 +175,7 @@ impl<T: Differentiable, D: Differentiable> InBlocks<T, D> {
             let vectors = svd.vh.abs();
             let norms = (&vectors * svd.s.unsqueeze(-1)).norm(-2);
             let noise = (vectors * norms.unsqueeze(-2)).sum(-1) * ROUNDINGS;
-            svd.kept = svd.kept & svd.s.gt(noise.minimum(svd.s.narrow(-1, 0, 1) * long) * f32::EPSILON);
+            svd.kept &= svd.s.gt(noise.minimum(svd.s.narrow(-1, 0, 1) * long) * f32::EPSILON);
         }
         Ok(InBlocks { tall, is_wide: rows < columns, svd, device: a.device() })
     }

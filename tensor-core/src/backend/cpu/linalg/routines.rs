@@ -40,7 +40,7 @@ pub fn apply<T: Field>(routine: Routine, matrices: &mut [MatMut<T>]) -> Result<(
             mirror_lower(a.rb_mut());
             let scale = normalize(a.rb_mut())?;
             eigh(a.rb_mut(), values.rb_mut(), vectors.rb_mut())?;
-            values.rb_mut().col_mut(0).iter_mut().for_each(|value| *value = *value * scale);
+            values.rb_mut().col_mut(0).iter_mut().for_each(|value| *value *= scale);
         }
         _ => unreachable!("a routine gets the matrices that it lists"),
     }
