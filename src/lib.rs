@@ -23,5 +23,7 @@ pages! {
     indexing: "docs/indexing.md",
     linalg: "docs/linalg.md",
     layers: "docs/layers.md",
+    mixed_precision: "docs/mixed-precision.md",
+    optimizers: "docs/optimizers.md",
     training: "docs/training.md",
 }

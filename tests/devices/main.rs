@@ -17,6 +17,7 @@ mod limits;
 mod mock_opencl;
 mod modules;
 mod norms;
+mod optimizers;
 mod pool;
 mod products;
 mod profile;

@@ -10,9 +10,12 @@ mod clones;
 #[path = "../support/device.rs"]
 mod device;
 mod functional;
+mod groups;
 mod hooks;
 mod layers;
+mod long_runs;
 mod losses;
+mod mixed_precision;
 mod module_tools;
 mod modules;
 mod optimizers;

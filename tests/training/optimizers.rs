@@ -170,6 +170,10 @@ fn schedules_match_pytorch_and_then_hold() {
         ("cosine", cosine),
         ("warm_cosine", Schedule::cosine(0.3, 0.0, 20).warm_up(4)),
         ("warm_linear", Schedule::linear(0.3, 0.0, 15).warm_up(4)),
+        ("step", Schedule::step(0.3, 6, 0.5)),
+        ("one_cycle", Schedule::one_cycle(0.3, 21)),
+        ("one_cycle_set", Schedule::one_cycle_with(0.3, 21, 0.5, 4.0, 10.0)),
+        ("stable", Schedule::warm_up_stable_decay(0.3, 0.03, 3, 6, 8)),
         ("noam", Schedule::noam(64, 5, 0.3)),
     ];
     for (name, schedule) in cases {

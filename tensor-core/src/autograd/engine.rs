@@ -1,7 +1,7 @@
 //! Walks a graph from its youngest node to its oldest, without recursion.
 
 use super::sum::{Sum, add_whole};
-use crate::backend::{Array, Device, profile};
+use crate::backend::{Array, Device, deferred, profile};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::sort::order_by;
 use crate::tensor::graph::{Hook, Node, Saved, State};
@@ -168,7 +168,8 @@ pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
             }
             frontier.step(waiting, true, |_| true)?;
         }
-        keep(&arrived.0, arrived.1).map_err(|error| error.within("backward"))?;
+        deferred::scope(None, &mut || keep(&arrived.0, std::mem::take(&mut arrived.1)))
+            .map_err(|error| error.within("backward"))?;
         outdated.iter().for_each(|edge| edge.node.steps.note_outdated(edge.version()));
         Ok(())
     })

@@ -462,7 +462,7 @@ impl Array {
         match self.gpu() {
             // SAFETY: as just checked.
             None => unsafe { CASTS.at(from.dtype()).at(self.dtype()).run_into(from, self) },
-            Some(gpu) => gpu.map(super::gpu::Source::Cast, &[super::gpu::Feed::Array(from)], &[self], None)?,
+            Some(gpu) => gpu.cast_into(from, self)?,
         }
         Ok(())
     }

@@ -32,6 +32,7 @@ pub use cpu::matmul::{Factor, MULTIPLIERS, Multiplier};
 #[cfg(feature = "mpi")]
 pub use cpu::threads::share_cores;
 pub use device::{Device, DeviceLibrary, Stats};
+pub use gpu::deferred;
 pub use kernel::{Compilable, Input, Kernel, kernel, row_kernel};
 pub use random::{Draw, Part, Philox};
 pub use routine::{Options, Routine, is_sound};

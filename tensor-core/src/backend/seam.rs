@@ -116,28 +116,30 @@ pub fn positions(extreme: Fold, x: &Array, run: Range<usize>, shape: &[usize]) -
     }
 }
 
-/// The sum of the squares of all elements of f32 or f64 arrays, where no square of an f32 overflows if the device has
-/// f64. It waits once for each GPU.
-pub fn sum_of_squares(arrays: impl Iterator<Item = Result<Array>>) -> Result<f64> {
-    let (mut total, mut queued) = (0.0, Vec::<Array>::new());
-    for array in arrays {
-        let array = array?;
-        match array.gpu() {
+/// The sum of the squares of all elements of arrays of real floats, on `device` or else on the first one's. It is f64 if
+/// that has it, so that no square of an f32 overflows. It waits once for each other GPU.
+pub fn sum_of_squares(arrays: &[Array], device: Option<Device>) -> Result<Array> {
+    let device = device.or(arrays.first().map(Array::device)).unwrap_or_default();
+    let _op = profile::kernel("sum_of_squares", arrays, || 0);
+    let (mut rest, mut on_host, mut on_device) = (Vec::from_iter(arrays), 0.0, None);
+    while let Some(&first) = rest.first() {
+        let together = Vec::from_iter(rest.extract_if(.., |array| array.device() == first.device()));
+        match first.gpu() {
+            Some(gpu) if gpu.device == device => on_device = Some((gpu, gpu.sum_of_squares(&together)?)),
+            Some(gpu) => on_host += gpu.sum_of_squares(&together)?.host()?.scalar(0).parts().0,
             None => {
-                let _op = profile::kernel("sum_of_squares", [&array], || 0);
-                total += cpu::reduce::sum_of_squares(&array.contiguous()?);
-            }
-            Some(gpu) if array.numel() > 0 => {
-                let sum = gpu.sum_of_squares(&array)?;
-                match queued.iter().find(|earlier| earlier.device() == sum.device()) {
-                    Some(earlier) => gpu.add_to(earlier, &sum)?,
-                    None => queued.push(sum),
+                for array in together {
+                    on_host += cpu::reduce::sum_of_squares(&array.dense()?);
                 }
             }
-            Some(_) => {}
         }
     }
-    queued.iter().try_fold(total, |total, sum| Ok(total + sum.host()?.scalar(0).parts().0))
+    let on_host = Array::from_vec(vec![on_host], &[])?;
+    match on_device {
+        None => on_host.to(device),
+        Some((_, total)) if arrays.iter().all(|array| array.device() == device) => Ok(total),
+        Some((gpu, total)) => gpu.add_to(&total, &on_host.cast(total.dtype())?.to(device)?).map(|()| total),
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

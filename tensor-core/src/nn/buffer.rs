@@ -29,6 +29,8 @@ struct Links {
     /// What the buffer was cloned from, nearest first, each with whether it stands for its own original in turn, as one
     /// does that was cloned again inside a checkpoint.
     originals: Vec<(Weak<Cell>, bool)>,
+    /// Whether it stands for its original outside checkpoints too, as in a functional call.
+    stands_in: bool,
 }
 
 fn lock(cell: &Cell) -> MutexGuard<'_, Option<Array>> {
@@ -38,7 +40,7 @@ fn lock(cell: &Cell) -> MutexGuard<'_, Option<Array>> {
 impl Links {
     /// The buffer's own cell, and after it those that it stands for in this phase.
     fn cells(&self, phase: Phase) -> impl Iterator<Item = Arc<Cell>> {
-        let mut goes_on = phase == Phase::FirstRun;
+        let mut goes_on = self.stands_in || phase == Phase::FirstRun;
         let alive = self.originals.iter().filter_map(|(cell, passes_on)| Some((cell.upgrade()?, *passes_on)));
         let reached = alive.take_while(move |&(_, passes_on)| std::mem::replace(&mut goes_on, passes_on));
         [self.own.clone()].into_iter().chain(reached.map(|(cell, _)| cell))
@@ -64,9 +66,9 @@ impl Links {
     /// Those of a clone, whose values go into `values`.
     fn cloned(&self, values: &mut Array) -> Links {
         *values = lock(&self.own).get_or_insert_with(|| values.clone()).clone();
-        let nearest = (Arc::downgrade(&self.own), replay::phase() != Phase::Outside);
+        let nearest = (Arc::downgrade(&self.own), self.stands_in || replay::phase() != Phase::Outside);
         let earlier = self.originals.iter().filter(|(cell, _)| cell.strong_count() > 0).cloned();
-        Links { own: Arc::default(), originals: [nearest].into_iter().chain(earlier).collect() }
+        Links { own: Arc::default(), originals: [nearest].into_iter().chain(earlier).collect(), stands_in: false }
     }
 }
 
@@ -112,8 +114,10 @@ impl<T> Module for Buffer<T> {
     }
 
     fn visit_mut<'a>(&'a mut self, visitor: &mut VisitorMut<'a>) {
-        // A clone that is stepped, loaded, moved or kept for evaluation is a model of its own.
-        if visitor.training != Some(true) {
+        if visitor.stands_in() {
+            self.links.stands_in = true;
+        } else if visitor.training != Some(true) {
+            // A clone that is stepped, loaded, moved or kept for evaluation is a model of its own.
             self.links.originals.clear();
         }
         if let Some(newer) = lock(&self.links.own).take() {

@@ -12,6 +12,7 @@ mod describe;
 mod dropout;
 mod embedding;
 pub(crate) mod fields;
+mod functional_call;
 mod group_norm;
 pub(crate) mod init;
 mod legacy;
@@ -52,6 +53,7 @@ pub use conv::{
 pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use fields::Training;
+pub use functional_call::functional_call;
 pub use group_norm::{GroupNorm, GroupNormBuilder, InstanceNorm};
 pub use linear::Linear;
 pub use load::{LoadOptions, LoadReport};

@@ -18,6 +18,8 @@ pub struct VisitorMut<'a> {
     pub(super) tensors: Vec<(String, &'a mut Raw)>,
     /// What every [`Training`](super::Training) flag is to become.
     pub(super) training: Option<bool>,
+    /// If the module is a stand-in for another, the keys of the tensors that it gets from elsewhere.
+    replaced: Option<HashSet<String>>,
 }
 
 /// Appends a name to a path, and returns the length to cut it back to.
@@ -57,7 +59,16 @@ impl<'a> VisitorMut<'a> {
     }
 
     pub(super) fn new(training: Option<bool>) -> Self {
-        VisitorMut { path: String::new(), tensors: Vec::new(), training }
+        VisitorMut { path: String::new(), tensors: Vec::new(), training, replaced: None }
+    }
+
+    pub(super) fn replacing(keys: HashSet<String>) -> Self {
+        VisitorMut { replaced: Some(keys), ..VisitorMut::new(None) }
+    }
+
+    /// Whether the field that is being visited is to stand for the one that it was cloned from.
+    pub(super) fn stands_in(&self) -> bool {
+        self.replaced.as_ref().is_some_and(|keys| !keys.contains(&self.path))
     }
 }
 

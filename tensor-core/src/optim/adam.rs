@@ -1,10 +1,12 @@
 //! Adam and AdamW.
 
-use super::engine::{Engine, LEARNING_RATE, Range, Recipe, WEIGHT_DECAY, optimizer};
-use super::update::{Update, plus};
-use crate::backend::Kernel;
-use crate::dtype::{Float, Table};
-use smallvec::smallvec;
+use super::engine::{Engine, optimizer};
+use super::recipe::{LEARNING_RATE, Range, Recipe, Setting, WEIGHT_DECAY};
+use super::update::{Count, Step, plus};
+use crate::backend::Array;
+use crate::dtype::{DType, Float};
+use crate::error::Result;
+use crate::tensor::Raw;
 
 // `new1` and `new2` are `1 - beta1` and `1 - beta2`, taken in f64. The bias corrections are in `rate` and `eps`.
 tensor_core_macros::define_builtin_ops! {
@@ -24,13 +26,19 @@ tensor_core_macros::define_ops! {
         *v = plus(new2 * g * g, beta2, *v);
         *x = plus(*x, -rate, *m / (v.sqrt() + eps));
     }
+
+    /// The bias corrections of a step whose number only a GPU knows.
+    fn corrected<T: Float>(count: i64, log_beta1: T, log_beta2: T, rate: T, eps: T) -> (T, T) {
+        let root = (-(count.cast::<T>() * log_beta2).expm1()).sqrt();
+        (rate * root / -(count.cast::<T>() * log_beta1).expm1(), eps * root)
+    }
 }
 
 const BETA1: usize = 2;
 const BETA2: usize = 3;
 const EPS: usize = 4;
 
-const fn settings(weight_decay: f64) -> [(&'static str, Range, f64); 5] {
+const fn settings(weight_decay: f64) -> [Setting; 5] {
     [
         ("learning_rate", Range::NotNegative, 0.0),
         ("weight_decay", Range::NotNegative, weight_decay),
@@ -40,28 +48,43 @@ const fn settings(weight_decay: f64) -> [(&'static str, Range, f64); 5] {
     ]
 }
 
-static ADAM: Recipe = Recipe {
-    name: "Adam",
-    settings: &settings(0.0),
-    moments: |_| &["exp_avg", "exp_avg_sq"],
-    update: |settings, step| update(adam::kernels(), settings[WEIGHT_DECAY], settings, step),
-};
+struct Update {
+    is_decoupled: bool,
+}
 
-static ADAMW: Recipe = Recipe {
-    name: "AdamW",
-    settings: &settings(0.01),
-    moments: ADAM.moments,
-    update: |settings, step| {
-        update(adamw::kernels(), 1.0 - settings[LEARNING_RATE] * settings[WEIGHT_DECAY], settings, step)
-    },
-};
+impl Recipe for Update {
+    fn state(&self, _: &[f64], _: usize) -> &'static [&'static str] {
+        &["exp_avg", "exp_avg_sq"]
+    }
 
-fn update(kernels: &'static Table<Kernel>, decay: f64, settings: &[f64], step: u64) -> Update {
-    let correction = |beta: f64| -libm::expm1(step as f64 * libm::log(beta));
-    let (beta1, beta2) = (settings[BETA1], settings[BETA2]);
-    let root = correction(beta2).sqrt();
-    let (rate, eps) = (settings[LEARNING_RATE] * root / correction(beta1), settings[EPS] * root);
-    Update { kernels, numbers: smallvec![decay, 1.0 - beta1, beta2, 1.0 - beta2, rate, eps] }
+    fn update(&self, step: Step) -> Result<()> {
+        let [rate, decay, beta1, beta2, eps] =
+            [LEARNING_RATE, WEIGHT_DECAY, BETA1, BETA2, EPS].map(|i| step.settings[i]);
+        let (kernels, decay) =
+            if self.is_decoupled { (adamw::kernels(), 1.0 - rate * decay) } else { (adam::kernels(), decay) };
+        let [log1, log2] = [beta1, beta2].map(libm::log);
+        match step.count {
+            Count::Known(count) => {
+                let correction = |log: f64| -libm::expm1(count as f64 * log);
+                let root = correction(log2).sqrt();
+                step.run(
+                    kernels,
+                    &[decay, 1.0 - beta1, beta2, 1.0 - beta2, rate * root / correction(log1), eps * root],
+                    &[],
+                )
+            }
+            Count::OnDevice(count) => {
+                let on_device = if step.weight.dtype() == DType::Float64 { on_device::<f64> } else { on_device::<f32> };
+                let corrected = on_device(count, [log1, log2, rate, eps]);
+                step.run(kernels, &[decay, 1.0 - beta1, beta2, 1.0 - beta2], &corrected)
+            }
+        }
+    }
+}
+
+fn on_device<T: Float>(count: &Array, [log1, log2, rate, eps]: [f64; 4]) -> [Array; 2] {
+    let (rate, eps) = corrected::<T>(&Raw::from(count.clone()).typed::<i64>(), log1, log2, rate, eps);
+    [rate.raw.array, eps.raw.array]
 }
 
 /// Adam. Its weight decay is added to the gradient, and is 0 by default.
@@ -73,8 +96,8 @@ pub struct Adam(Engine);
 pub struct AdamW(Engine);
 
 macro_rules! adam_like {
-    ($name:ident, $rule:ident) => {
-        optimizer!($name, $rule);
+    ($name:ident, $weight_decay:literal, $update:expr) => {
+        optimizer!($name, &settings($weight_decay), $update);
 
         impl $name {
             /// Sets how slowly the averages of the gradient and of its square forget: 0.9 and 0.999 by default.
@@ -93,5 +116,5 @@ macro_rules! adam_like {
         }
     };
 }
-adam_like!(Adam, ADAM);
-adam_like!(AdamW, ADAMW);
+adam_like!(Adam, 0.0, Update { is_decoupled: false });
+adam_like!(AdamW, 0.01, Update { is_decoupled: true });

@@ -1,16 +1,24 @@
 //! Gradient clipping.
 
+use super::gradients::{Gradients, applied};
 use super::wide;
-use crate::backend::{Array, Kernel, profile, sum_of_squares};
-use crate::dtype::{DType, Scalar, Table};
+use crate::backend::{Device, profile, sum_of_squares};
+use crate::dtype::{DType, Float, Scalar};
 use crate::error::{OrPanic, Result};
 use crate::nn::{Module, visit};
-use crate::ops::elementwise::{apply_raw, clamp, mul};
-use crate::tensor::Argument::{Number, Owned};
-use crate::tensor::{Edge, Raw};
+use crate::ops::elementwise::{clamp, mul};
+use crate::tensor::Argument::Number;
+use crate::tensor::{Tensor, no_grad};
+
+tensor_core_macros::define_builtin_ops! {
+    /// Multiplies by a factor that is not rounded to a half type.
+    pub(super) fn scaled<T: Float>(x: T, factor: T::Wide) -> T {
+        (x.wide() * factor).cast::<T>()
+    }
+}
 
 /// Scales all gradients by one factor, so that their joint Euclidean norm is at most `max_norm`. Returns
-/// the norm that they had, so on a GPU it waits, once.
+/// the norm that they had, so on a GPU it waits, once. [`clip_grads_with_norm`] does not wait.
 ///
 /// As in PyTorch, a norm that is not finite spoils the gradients: check the result, and skip the step.
 ///
@@ -21,7 +29,39 @@ use crate::tensor::{Edge, Raw};
 pub fn clip_grad_norm(module: &(impl Module + ?Sized), max_norm: f64) -> f64 {
     let _op = profile::op("clip_grad_norm");
     assert!(max_norm >= 0.0, "clip_grad_norm: the limit must not be negative, but it is {max_norm}");
-    by_norm(&leaves(visit::tensors(module)), max_norm).map_err(|error| error.within("clip_grad_norm")).or_panic()
+    by_norm(&Gradients::of(visit::tensors(module)), max_norm).map_err(|error| error.within("clip_grad_norm")).or_panic()
+}
+
+/// The joint Euclidean norm of all gradients, as a tensor with no axes where they are. A GPU is not waited for.
+#[doc(alias = "get_total_norm")]
+#[track_caller]
+pub fn grad_norm(module: &(impl Module + ?Sized)) -> Tensor<f32> {
+    let _op = profile::op("grad_norm");
+    Gradients::of(visit::tensors(module)).norm().map_err(|error| error.within("grad_norm")).or_panic()
+}
+
+/// Like [`clip_grad_norm`], for a norm from [`grad_norm`]. A GPU is not waited for.
+///
+/// ```
+/// use tensor_core::{optim, prelude::*};
+///
+/// let x = Tensor::<f32>::new([3.0, 4.0]).with_grad();
+/// (x.square() / 2).sum(..).backward();
+/// let norm = optim::grad_norm(&x);
+/// optim::clip_grads_with_norm(&x, 1.0, &norm);
+/// assert_close!(x.grad().unwrap(), [0.6, 0.8]);
+/// ```
+///
+/// # Panics
+/// If `max_norm` is negative or NaN, or `norm` is not one number.
+#[doc(alias = "clip_grads_with_norm_")]
+#[track_caller]
+pub fn clip_grads_with_norm(module: &(impl Module + ?Sized), max_norm: f64, norm: &Tensor<f32>) {
+    let _op = profile::op("clip_grads_with_norm");
+    assert!(max_norm >= 0.0, "clip_grads_with_norm: the limit must not be negative, but it is {max_norm}");
+    with_norm(&Gradients::of(visit::tensors(module)), max_norm, norm)
+        .map_err(|error| error.within("clip_grads_with_norm"))
+        .or_panic();
 }
 
 /// Limits each element of each gradient, or each part of a complex one, to `-limit..=limit`.
@@ -33,57 +73,41 @@ pub fn clip_grad_norm(module: &(impl Module + ?Sized), max_norm: f64) -> f64 {
 pub fn clip_grad_value(module: &(impl Module + ?Sized), limit: f64) {
     let _op = profile::op("clip_grad_value");
     assert!(limit >= 0.0, "clip_grad_value: the limit must not be negative, but it is {limit}");
-    change(&leaves(visit::tensors(module)), clamp::kernels(), &[-limit, limit])
+    let bounds = || [-limit, limit].map(|bound| Number(Scalar::Float(bound)));
+    Gradients::of(visit::tensors(module))
+        .change(&mut |gradient| applied(clamp::kernels(), gradient, bounds().into()))
         .map_err(|error| error.within("clip_grad_value"))
         .or_panic();
 }
 
-fn leaves(tensors: Vec<(String, Raw)>) -> Vec<Edge> {
-    visit::parameters(tensors).into_iter().filter_map(|(_, raw)| raw.origin).collect()
-}
-
-fn by_norm(leaves: &[Edge], max_norm: f64) -> Result<f64> {
-    let gradients = || leaves.iter().filter_map(|leaf| leaf.gradient()?).map(|gradient| wide::widen(&gradient));
-    let mut norm = sum_of_squares(gradients())?.sqrt();
+fn by_norm(gradients: &Gradients, max_norm: f64) -> Result<f64> {
+    let times = |gradient, factor| applied(mul::kernels(), gradient, vec![Number(Scalar::Float(factor))]);
+    let read = |arrays: &[_]| Ok(sum_of_squares(arrays, Some(Device::Cpu))?.scalar(0).parts().0.sqrt());
+    let arrays = gradients.real()?;
+    let mut norm: f64 = read(&arrays)?;
     // The squares of an f64 can leave its range.
-    let is_double =
-        |leaf: &Edge| leaf.gradient().flatten().is_some_and(|gradient| gradient.dtype().part() == DType::Float64);
-    if (norm == f64::INFINITY || norm < 1e-140) && leaves.iter().any(is_double) {
+    if (norm == f64::INFINITY || norm < 1e-140) && arrays.iter().any(|array| array.dtype() == DType::Float64) {
         let scale = 2f64.powi(if norm < 1.0 { 600 } else { -600 });
-        let scaled = |gradient: Result<Array>| applied(mul::kernels(), gradient?.cast(DType::Float64)?, &[scale]);
-        norm = sum_of_squares(gradients().map(scaled))?.sqrt() / scale;
+        let scaled = arrays.iter().map(|array| times(array.cast(DType::Float64)?, scale));
+        norm = read(&scaled.collect::<Result<Vec<_>>>()?)? / scale;
     }
+    drop(arrays);
     let factor = max_norm / (norm + 1e-6);
     if factor < 1.0 || norm.is_nan() {
-        change(leaves, mul::kernels(), &[factor])?;
+        gradients.change(&mut |gradient| times(gradient, factor))?;
     }
     Ok(norm)
 }
 
-/// In place, if nothing else holds the array.
-fn applied(kernels: &'static Table<Kernel>, array: Array, numbers: &[f64]) -> Result<Array> {
-    let (kernel, numbers) = (kernels.at(array.dtype()), numbers.iter().map(|&number| Number(Scalar::Float(number))));
-    Ok(apply_raw(kernel, &mut [Owned(array.into())].into_iter().chain(numbers).collect::<Vec<_>>())?.array)
-}
-
-/// Applies an op to each gradient. Those that are shared are copied first, so that a refusal of memory changes none.
-fn change(leaves: &[Edge], kernels: &'static Table<Kernel>, numbers: &[f64]) -> Result<()> {
-    for leaf in leaves {
-        let Some(mut gradient) = leaf.replace_gradient(None) else { continue };
-        let outcome = wide::make_reusable(&mut gradient);
-        leaf.replace_gradient(Some(gradient));
-        outcome?;
+fn with_norm(gradients: &Gradients, max_norm: f64, norm: &Tensor<f32>) -> Result<()> {
+    let norm = norm.try_reshape(())?;
+    let factor = no_grad(|| ((norm + 1e-6).reciprocal() * max_norm).minimum(1));
+    if factor.raw.is_known() && factor.item() == 1.0 {
+        return Ok(());
     }
-    for leaf in leaves {
-        let Some(gradient) = leaf.replace_gradient(None) else { continue };
-        let kind = gradient.kind();
-        leaf.replace_gradient(Some(if kind.dtype.is_complex() {
-            let parts = wide::widen(&gradient)?;
-            drop(gradient);
-            wide::narrow(&applied(kernels, parts, numbers)?, kind)?
-        } else {
-            applied(kernels, gradient, numbers)?
-        }));
-    }
-    Ok(())
+    let mut factor = wide::Factor::new(factor.raw.array);
+    gradients.change(&mut |gradient| {
+        let factor = factor.beside(&gradient)?;
+        applied(scaled::kernels(), gradient, vec![factor])
+    })
 }

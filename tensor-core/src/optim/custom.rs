@@ -1,10 +1,12 @@
 //! Optimizers that users write.
 
-use super::engine::{Engine, LEARNING_RATE, Range, Recipe, WEIGHT_DECAY, optimizer};
-use crate::backend::Array;
+use super::engine::{Engine, optimizer};
+use super::recipe::{LEARNING_RATE, Range, Recipe, WEIGHT_DECAY};
+use super::update::{Count, Step};
 use crate::dtype::{DType, Float};
 use crate::error::{Result, bail};
-use crate::tensor::{Raw, Tensor, no_grad};
+use crate::layout::Dims;
+use crate::tensor::Tensor;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
@@ -39,11 +41,22 @@ use std::sync::Arc;
 pub trait Rule: Send + Sync + 'static {
     /// The optimizer's name, in messages and in its state dict.
     const NAME: &'static str;
-    /// The names of the tensors that it keeps for each parameter. They start as zeros, and have the parameter's shape.
+    /// The names of the tensors that it keeps for each parameter. They start as zeros.
     const STATE: &'static [&'static str];
+    /// The names and defaults of its own settings, which [`Parameter::setting`] reads. They are in the state dict, and
+    /// [`set_setting`](super::Optimizer::set_setting) changes them during a run.
+    const SETTINGS: &'static [(&'static str, f64)] = &[];
 
     /// Writes the new weight and state. It runs inside `no_grad`, once for each parameter that has a gradient.
+    ///
+    /// On a GPU, the elementwise ops of all parameters share their launches.
     fn update<T: Float>(&self, parameter: Parameter<'_, T>);
+
+    /// The shape of one of [`STATE`](Self::STATE), for a weight of this shape. By default it is the weight's.
+    fn state_shape(&self, name: &str, weight: &[usize]) -> Vec<usize> {
+        _ = name;
+        weight.to_vec()
+    }
 }
 
 /// One parameter in one step.
@@ -63,61 +76,87 @@ pub struct Parameter<'a, T: Float> {
     pub state: &'a mut [Tensor<T::Wide>],
     /// How many steps this parameter has taken, with this one.
     pub count: usize,
-    /// The optimizer's.
+    /// The optimizer's, times this parameter's [`rate_scale`](Custom::rate_scale).
     pub learning_rate: f64,
     /// The optimizer's, or 0 if [`decay_only`](Custom::decay_only) leaves this parameter out.
     pub weight_decay: f64,
+    declared: &'static [(&'static str, f64)],
+    settings: &'a [f64],
 }
 
-/// A [`Rule`] without its type.
-pub trait AnyRule: Send + Sync {
-    fn run(&self, key: &str, arrays: (&mut Array, &mut [Array], &Array), count: u64, settings: &[f64]) -> Result<()>;
-}
-
-impl<R: Rule> AnyRule for R {
-    fn run(&self, key: &str, arrays: (&mut Array, &mut [Array], &Array), count: u64, settings: &[f64]) -> Result<()> {
-        let run = if arrays.0.dtype() == DType::Float64 { run::<R, f64> } else { run::<R, f32> };
-        run(self, key, arrays, count as usize, settings)
+impl<T: Float> Parameter<'_, T> {
+    /// The current value of one of [`Rule::SETTINGS`].
+    ///
+    /// # Panics
+    /// If none has this name.
+    #[track_caller]
+    pub fn setting(&self, name: &str) -> f64 {
+        let Some(place) = self.declared.iter().position(|setting| setting.0 == name) else {
+            panic!("setting: the rule has no setting {name:?}; its `SETTINGS` are {:?}", self.declared)
+        };
+        self.settings[place]
     }
 }
 
-fn run<R: Rule, T: Float>(
-    rule: &R,
-    key: &str,
-    (value, moments, gradient): (&mut Array, &mut [Array], &Array),
-    count: usize,
-    settings: &[f64],
-) -> Result<()> {
-    let (grad, stand_in) = (&Raw::from(gradient.cast(T::DTYPE)?).typed(), Array::zeros(value.kind(), &[0])?);
+struct Update<R>(R);
+
+impl<R: Rule> Recipe for Update<R> {
+    fn state(&self, _: &[f64], _: usize) -> &'static [&'static str] {
+        R::STATE
+    }
+
+    fn update(&self, mut step: Step) -> Result<()> {
+        let run = if step.weight.dtype() == DType::Float64 { run::<R, f64> } else { run::<R, f32> };
+        checked(R::NAME, R::STATE, &mut step, &|step, count| run(&self.0, step, count))
+    }
+
+    fn state_shape(&self, name: &str, shape: &[usize], _: bool) -> Result<Dims> {
+        Ok(self.0.state_shape(name, shape).into())
+    }
+
+    fn is_elementwise(&self) -> bool {
+        false
+    }
+
+    fn skips_on_device(&self) -> bool {
+        false
+    }
+}
+
+fn run<R: Rule, T: Float>(rule: &R, step: &mut Step, count: usize) -> Result<()> {
+    let (key, learning_rate, weight_decay) = (step.key, step.settings[LEARNING_RATE], step.settings[WEIGHT_DECAY]);
+    let (declared, settings) = (R::SETTINGS, &step.settings[WEIGHT_DECAY + 1..]);
+    step.with_tensors::<T, T::Wide>(|weight, state, grad| {
+        rule.update(Parameter { key, weight, grad, state, count, learning_rate, weight_decay, declared, settings });
+    })
+}
+
+/// Runs a user's update, and refuses one that changes a shape.
+fn checked(rule: &str, names: &[&str], step: &mut Step, update: &dyn Fn(&mut Step, usize) -> Result<()>) -> Result<()> {
+    let Count::Known(count) = step.count else { unreachable!("the host skips a rule's steps") };
     // A mistake in a rule shows in the first step, so that one can be taken back, at the price of a copy.
-    let (before, device) = ((count == 1).then(|| (value.clone(), moments.to_vec())), value.device());
-    // The tensors alone hold the buffers, so that they can be written where they are.
-    let take = |array: &mut Array| Raw::from(std::mem::replace(array, stand_in.clone()));
-    let (mut weight, mut state) =
-        (take(value).typed::<T>(), Vec::from_iter(moments.iter_mut().map(|moment| take(moment).typed())));
-    let (learning_rate, weight_decay) = (settings[LEARNING_RATE], settings[WEIGHT_DECAY]);
-    let parameter = Parameter { key, weight: &mut weight, grad, state: &mut state, count, learning_rate, weight_decay };
-    let outcome = catch_unwind(AssertUnwindSafe(|| no_grad(|| rule.update(parameter))));
-    *value = weight.raw.array;
-    moments.iter_mut().zip(state).for_each(|(moment, tensor)| *moment = tensor.raw.array);
-    let outcome = outcome.map(|()| {
-        for (array, name) in [&mut *value].into_iter().chain(&mut *moments).zip(["weight"].iter().chain(R::STATE)) {
-            if array.shape() != gradient.shape() {
+    let (before, device) = ((count == 1).then(|| (step.weight.clone(), step.state.to_vec())), step.weight.device());
+    let shapes = Vec::from_iter([&*step.weight].into_iter().chain(&*step.state).map(|array| Dims::from(array.shape())));
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        update(step, count as usize)?;
+        let arrays = [&mut *step.weight].into_iter().chain(&mut *step.state);
+        for ((array, name), shape) in arrays.zip(["weight"].iter().chain(names)).zip(shapes) {
+            if array.shape() != &shape[..] {
                 bail!(
                     Shape,
-                    "the rule {} gave the {name} of the parameter {key:?} the shape {:?}; each keeps the parameter's, {:?}",
-                    R::NAME,
-                    array.shape(),
-                    gradient.shape()
+                    "the rule {rule} gave the {name} of the parameter {:?} the shape {:?}; it keeps {shape:?}, and \
+                    `Rule::state_shape` says what a state starts with",
+                    step.key,
+                    array.shape()
                 );
             }
             *array = array.to(device)?;
         }
         Ok(())
-    });
+    }));
     if let Some((weight, state)) = before.filter(|_| !matches!(outcome, Ok(Ok(())))) {
-        *value = weight;
-        moments.clone_from_slice(&state);
+        *step.weight = weight;
+        step.state.clone_from_slice(&state);
     }
     outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
@@ -132,25 +171,28 @@ impl Custom {
     /// An optimizer with this rate and no weight decay.
     ///
     /// # Panics
-    /// If the rate is negative or not finite, or the rule's state has a name twice, one with a dot, `step` or `master`.
+    /// If the rate is negative or not finite, or a name of the rule's state or settings comes twice, has a dot, or is
+    /// taken: `step` and `master` for state, and `version`, `steps`, `learning_rate` and `weight_decay` for settings.
     #[track_caller]
     pub fn new<R: Rule>(rule: R, learning_rate: f64) -> Custom {
-        for (i, name) in R::STATE.iter().enumerate() {
-            let is_free = !name.contains('.') && !["step", "master"].contains(name) && !R::STATE[..i].contains(name);
-            assert!(
-                is_free,
-                "{}: a state can't be named {name:?}; names differ, have no dot, and are not step or master",
-                R::NAME
-            );
-        }
-        let recipe = const {
-            &Recipe {
-                name: R::NAME,
-                settings: &[("learning_rate", Range::NotNegative, 0.0), ("weight_decay", Range::NotNegative, 0.0)],
-                moments: |_| R::STATE,
-                update: |_, _| unreachable!("the rule does it"),
+        Custom::of(R::NAME, R::STATE, R::SETTINGS, Arc::new(Update(rule))).with(LEARNING_RATE, learning_rate)
+    }
+
+    #[track_caller]
+    fn of(rule: &'static str, state: &[&str], own: &[(&'static str, f64)], update: Arc<dyn Recipe>) -> Custom {
+        let mut settings = vec![("learning_rate", Range::NotNegative, 0.0), ("weight_decay", Range::NotNegative, 0.0)];
+        settings.extend(own.iter().map(|&(name, default)| (name, Range::Any, default)));
+        let of_settings = Vec::from_iter(own.iter().map(|setting| setting.0));
+        let taken = ["version", "steps", "learning_rate", "weight_decay"];
+        for (what, names, taken) in [("state", state, &["step", "master"][..]), ("setting", &of_settings, &taken)] {
+            for (i, name) in names.iter().enumerate() {
+                assert!(
+                    !name.contains('.') && !taken.contains(name) && !names[..i].contains(name),
+                    "{rule}: a {what} can't be named {name:?}; names differ, have no dot, and are not {}",
+                    taken.join(" or ")
+                );
             }
-        };
-        Custom(Engine { custom: Some(Arc::new(rule)), ..Engine::new(recipe) }).with(LEARNING_RATE, learning_rate)
+        }
+        Custom(Engine::new(rule, &settings, update))
     }
 }

@@ -1,267 +1,185 @@
-//! What all optimizers do around their update formula.
+//! What all optimizers do around their update of one parameter.
 
-use super::custom::AnyRule;
-use super::update::{Slot, Update};
+use super::recipe::{LEARNING_RATE, Recipe, Setting, Settings, WEIGHT_DECAY};
+use super::selection::{ByParameter, Picked, Selection};
+use super::slot::Slot;
 use super::wide;
-use crate::backend::{Array, profile};
+use crate::backend::{Array, Device, deferred, profile};
 use crate::error::{Result, bail};
-use crate::nn::visit::Tied;
 use crate::nn::{Module, visit};
-use crate::tensor::steps::stepped_apart;
-use crate::tensor::{Edge, trace};
+use crate::tensor::{AnyTensor, TensorMap, no_grad, trace};
 use indexmap::IndexMap;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
-/// The settings that every rule starts with.
-pub const LEARNING_RATE: usize = 0;
-pub const WEIGHT_DECAY: usize = 1;
-
-/// The values that a setting may have.
-#[derive(Clone, Copy)]
-pub enum Range {
-    NotNegative,
-    BelowOne,
-    Flag,
-}
-
-impl Range {
-    pub fn check(self, name: &str, value: f64) -> Result<()> {
-        let (fits, wanted) = match self {
-            Range::NotNegative => ((0.0..f64::INFINITY).contains(&value), "finite and not negative"),
-            Range::BelowOne => ((0.0..1.0).contains(&value), "at least 0 and below 1"),
-            Range::Flag => (value == 0.0 || value == 1.0, "0 or 1"),
-        };
-        if !fits {
-            bail!(Value, "{name} must be {wanted}, but it is {value}");
-        }
-        Ok(())
-    }
-}
-
-/// What tells one optimizer from another.
-pub struct Recipe {
-    /// As in messages and state dicts.
-    pub name: &'static str,
-    /// Each with its default.
-    pub settings: &'static [(&'static str, Range, f64)],
-    /// The names of the running averages that it keeps with these settings.
-    pub moments: fn(&[f64]) -> &'static [&'static str],
-    /// The formula for a parameter's step of this number, from 1.
-    pub update: fn(&[f64], u64) -> Update,
-}
-
-/// Whether the parameter with a path and a shape is decayed.
-type DecayTest = dyn Fn(&str, &[usize]) -> bool + Send + Sync;
-
-// A step that panics changes nothing, so optimizers may cross `catch_unwind` whatever their test holds.
+// A step that panics changes nothing, so optimizers may cross `catch_unwind` whatever their tests hold.
 impl RefUnwindSafe for Engine {}
 impl UnwindSafe for Engine {}
 
 #[derive(Clone)]
 pub struct Engine {
-    pub rule: &'static Recipe,
-    pub settings: Vec<f64>,
-    pub decays: Arc<DecayTest>,
-    /// A user's update, in place of the recipe's.
-    pub custom: Option<Arc<dyn AnyRule>>,
+    pub recipe: Arc<dyn Recipe>,
+    pub settings: Settings,
+    pub selection: Selection,
+    pub decays: ByParameter<bool>,
     pub steps: usize,
     pub slots: IndexMap<String, Slot>,
     /// Whether the slots were loaded, and have not met a module yet.
     pub unproven: bool,
 }
 
+/// A parameter whose step has all the memory that it needs.
+struct Ready<'a> {
+    parameter: Picked<'a>,
+    gradient: Array,
+    /// If the optimizer has none for it yet.
+    new_slot: Option<Slot>,
+    is_decayed: bool,
+}
+
 impl Engine {
-    pub fn new(rule: &'static Recipe) -> Engine {
-        let settings = rule.settings.iter().map(|&(_, _, default)| default).collect();
-        Engine {
-            rule,
-            settings,
-            decays: Arc::new(|_, _| true),
-            custom: None,
-            steps: 0,
-            slots: IndexMap::new(),
-            unproven: false,
-        }
+    pub fn new(name: &'static str, settings: &[Setting], recipe: Arc<dyn Recipe>) -> Engine {
+        let (settings, selection) = (Settings::new(name, settings), Selection::default());
+        Engine { recipe, settings, selection, decays: None, steps: 0, slots: IndexMap::new(), unproven: false }
     }
 
     pub fn set(&mut self, setting: usize, value: f64) -> Result<()> {
-        let (name, range, _) = self.rule.settings[setting];
-        range.check(name, value).map_err(|error| error.within(self.rule.name))?;
-        self.settings[setting] = value;
-        let kept = (self.rule.moments)(&self.settings).len();
-        self.slots.values_mut().for_each(|slot| slot.moments.truncate(kept));
+        self.settings.set(setting, value)?;
+        for slot in self.slots.values_mut().filter(|_| self.recipe.is_elementwise()) {
+            slot.state.truncate(self.recipe.state(&self.settings.values, 0).len());
+        }
         Ok(())
     }
 
+    /// `skip` is a bool with no axes. Where it is true, only the optimizer's own count of steps changes.
     #[track_caller]
-    pub fn step(&mut self, module: &mut dyn Module) -> Result<()> {
-        let _op = profile::op(self.rule.name);
+    pub fn step(&mut self, module: &mut dyn Module, skip: Option<&Array>) -> Result<()> {
+        let _op = profile::op(self.settings.owner);
         trace::refuse("step");
         let groups = visit::tie("step", visit::tensors_mut(module))?;
-        self.check(&groups)?;
-        // All the memory is taken first, so that a refusal leaves everything as it was.
-        let mut pending = Vec::new();
-        for mut group in groups {
-            let Some(gradient) = gradient_of(&group) else { continue };
-            let leaf = visit::leaf(group[0].1).map(Edge::identity);
-            // `check` lets another leaf in only where there are no moments.
-            let is_known =
-                self.slots.get(&group[0].0).is_some_and(|slot| slot.leaf.is_none_or(|own| Some(own) == leaf));
-            let mut new = (!is_known).then(Slot::default);
-            let slot = new.as_mut().unwrap_or_else(|| &mut self.slots[&group[0].0]);
-            let moments = (self.rule.moments)(&self.settings).len();
-            let gradient = lent(&mut group, &mut |value| slot.prepare(value, &gradient, moments))
-                .map_err(|error| error.within("step"))?;
-            pending.push((group, leaf, new, gradient));
-        }
-        let mut settings = self.settings.clone();
-        for (mut group, leaf, new, gradient) in pending {
-            let path = group[0].0.clone();
-            settings[WEIGHT_DECAY] =
-                if (self.decays)(&path, group[0].1.shape()) { self.settings[WEIGHT_DECAY] } else { 0.0 };
-            self.slots.extend(new.map(|new| (path.clone(), new)));
-            let slot = &mut self.slots[&path];
-            let count = slot.steps + 1;
-            slot.leaf = leaf;
-            let mut update = |weight: &mut Array, moments: &mut [Array]| match &self.custom {
-                Some(rule) => rule.run(&path, (weight, moments, &gradient), count, &settings),
-                None => (self.rule.update)(&settings, count).run(weight, moments, &gradient),
-            };
-            lent(&mut group, &mut |value| slot.step(value, &mut update)).map_err(|error| error.within("step"))?;
-            let stepped = group[0].1.origin.as_ref().map(Edge::stepped);
-            group.iter_mut().for_each(|(_, field)| field.origin = stepped.clone());
-        }
-        (self.steps, self.unproven) = (self.steps + 1, false);
+        no_grad(|| self.step_groups(groups, skip)).map_err(|error| error.within("step"))?;
+        self.steps += 1;
         Ok(())
     }
 
-    fn check(&self, groups: &[Tied]) -> Result<()> {
-        if groups.iter().all(|group| group[0].1.origin.is_none()) {
-            bail!(
-                Autograd,
-                "step: the module has no parameters; a tensor is one after `with_grad()`, and until `freeze()`"
-            );
+    fn step_groups(&mut self, groups: Vec<visit::Tied>, mut skip: Option<&Array>) -> Result<()> {
+        let stray = self.stray_key(&groups);
+        let picked = self.selection.pick(groups)?;
+        self.check(&picked, stray)?;
+        let is_for_device = |skip: &Array| {
+            let is_there = |parameter: &Picked| parameter.values().device() == skip.device();
+            self.recipe.skips_on_device() && skip.device() != Device::Cpu && picked.iter().all(is_there)
+        };
+        if let Some(skip) = skip.take_if(|skip| !is_for_device(skip))
+            && skip.host()?.data::<bool>()[0]
+        {
+            return Ok(());
         }
-        let mut newcomer = None;
-        for group in groups {
-            let (path, field) = &group[0];
-            let Some(edge) = &field.origin else { continue };
-            if !edge.is_leaf() {
-                let (op, at) = edge.maker();
-                bail!(
-                    Autograd,
-                    "step: {path:?} is the result of `{op}` at {at}, and only a leaf can be trained; \
-                    call `with_grad()` after the `{op}`, or mark the field `#[module(skip)]`"
-                );
+        // All the memory is taken first, so that a refusal leaves everything as it was.
+        let mut ready = Vec::new();
+        for parameter in picked {
+            ready.extend(self.prepare(parameter, skip.is_some())?);
+        }
+        let mut settings = self.settings.values.clone();
+        deferred::scope(skip, &mut || {
+            for Ready { mut parameter, gradient, new_slot, is_decayed } in ready.drain(..) {
+                settings[LEARNING_RATE] = self.settings.values[LEARNING_RATE] * parameter.rate_scale;
+                settings[WEIGHT_DECAY] = if is_decayed { self.settings.values[WEIGHT_DECAY] } else { 0.0 };
+                self.slots.extend(new_slot.map(|new| (parameter.key().to_owned(), new)));
+                let slot = &mut self.slots[parameter.key()];
+                slot.leaf = Some(parameter.leaf().identity());
+                parameter.lend(&mut |key, values| slot.step(&*self.recipe, key, values, &gradient, &settings))?;
+                parameter.mark_stepped();
             }
-            check_tie(group)?;
-            check_clones(group, edge, self.slots.get(path))
-                .map_err(|error| error.within(format_args!("step: {path:?}")))?;
-            let (kind, shape) = wide::form(&field.array);
-            match self.slots.get(path).map(|slot| slot.arrays().next()) {
-                Some(Some(kept)) if kept.shape() != &shape[..] || kept.dtype() != kind.dtype => {
+            Ok(())
+        })?;
+        self.unproven = false;
+        Ok(())
+    }
+
+    /// A key of a loaded state that the module lacks.
+    fn stray_key(&self, groups: &[visit::Tied]) -> Option<String> {
+        if !self.unproven {
+            return None;
+        }
+        let keys: HashSet<_> = groups.iter().flatten().map(|(key, _)| key).collect();
+        self.slots.keys().find(|key| !keys.contains(key)).cloned()
+    }
+
+    fn check(&self, picked: &[Picked], stray: Option<String>) -> Result<()> {
+        for parameter in picked {
+            let (key, identity) = (parameter.key(), parameter.leaf().identity());
+            let Some(slot) = self.slots.get(key) else {
+                parameter.check_clones(false)?;
+                if let Some(stray) = stray.as_ref().filter(|_| parameter.gradient().is_some()) {
                     bail!(
-                        Shape,
-                        "step: the optimizer's state for {path:?} is {} {:?}, but the parameter needs {} {shape:?}; \
-                        is it another module's?",
-                        kept.dtype(),
-                        kept.shape(),
-                        kind.dtype
+                        Index,
+                        "the loaded state has {stray:?}, which the module lacks, and nothing for {key:?}; \
+                        is it another module's?"
                     );
                 }
-                None if gradient_of(group).is_some() => newcomer = newcomer.or(Some(path)),
-                _ => {}
-            }
-            let owner = self.slots.get(path).filter(|slot| !slot.moments.is_empty()).and_then(|slot| slot.leaf);
-            if owner.is_some_and(|owner| owner != edge.identity()) {
+                continue;
+            };
+            parameter.check_clones(slot.steps > 0 && slot.leaf == Some(identity))?;
+            slot.check(&*self.recipe, &self.settings.values, key, parameter.values())?;
+            if !slot.state.is_empty() && slot.leaf.is_some_and(|owner| owner != identity) {
                 bail!(
                     Autograd,
-                    "step: the optimizer's state for {path:?} belongs to another tensor; give each module its own \
+                    "the optimizer's state for {key:?} belongs to another tensor; give each module its own \
                     optimizer, or step them as one tuple. If the parameter was replaced on purpose, hand the state \
                     over with `optimizer.load_state_dict(&optimizer.state_dict())`"
                 );
             }
         }
-        if let Some(newcomer) = newcomer.filter(|_| self.unproven) {
-            let paths: HashSet<_> = groups.iter().flatten().map(|(path, _)| path).collect();
-            if let Some(stray) = self.slots.keys().find(|path| !paths.contains(path)) {
-                bail!(
-                    Index,
-                    "step: the loaded state has {stray:?}, which the module lacks, and nothing for {newcomer:?}; \
-                    is it another module's?"
-                );
-            }
-        }
         Ok(())
+    }
+
+    fn prepare<'a>(&mut self, mut parameter: Picked<'a>, counts_on_device: bool) -> Result<Option<Ready<'a>>> {
+        let Some(mut gradient) = parameter.gradient() else { return Ok(None) };
+        let is_decayed = self.decays.as_ref().is_none_or(|decays| decays(parameter.key(), parameter.values().shape()));
+        // `check` lets another leaf in only where there is no state.
+        let is_own = |slot: &&mut Slot| slot.leaf.is_none_or(|own| own == parameter.leaf().identity());
+        let (known, mut new_slot) = (self.slots.get_mut(parameter.key()).filter(is_own), None);
+        let slot = known.unwrap_or_else(|| new_slot.insert(Slot::default()));
+        parameter.lend(&mut |key, values| {
+            let prepared = slot.prepare(&*self.recipe, &self.settings.values, values, counts_on_device);
+            prepared.map_err(|error| error.within(format_args!("{key:?}")))
+        })?;
+        gradient = gradient.to(parameter.values().device())?;
+        if gradient.dtype().is_complex() {
+            gradient = wide::widen(&gradient)?;
+        }
+        Ok(Some(Ready { parameter, gradient, new_slot, is_decayed }))
+    }
+
+    pub fn master_weights(&self, module: &dyn Module) -> Result<TensorMap> {
+        let (mut masters, mut by_leaf) = (TensorMap::new(), HashMap::new());
+        for (key, field) in visit::tensors(module) {
+            let Some(identity) = visit::leaf(&field).filter(|_| field.kind().is_narrow).map(|leaf| leaf.identity())
+            else {
+                continue;
+            };
+            if let Some(slot) = self.slots.get(&key).filter(|slot| slot.master.is_some()) {
+                slot.check(&*self.recipe, &self.settings.values, &key, &field.array)?;
+                by_leaf.insert(identity, slot.master_of(&field.array)?);
+            }
+            masters.extend(by_leaf.get(&identity).map(|master| (key, AnyTensor { raw: master.clone().into() })));
+        }
+        Ok(masters)
     }
 }
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = self.rule.settings.iter().map(|(name, ..)| name);
-        f.debug_map().entries(names.zip(&self.settings)).entry(&"steps", &self.steps).finish()
+        f.debug_map().entries(self.settings.iter()).entry(&"steps", &self.steps).finish()
     }
-}
-
-/// Refuses a clone of a parameter whose steps never reach the model.
-fn check_clones(group: &Tied, leaf: &Edge, slot: Option<&Slot>) -> Result<()> {
-    let steps = &leaf.node.steps;
-    steps.check_kept()?;
-    let has_stepped = slot.is_some_and(|slot| slot.steps > 0 && slot.leaf == Some(leaf.identity()));
-    if has_stepped && leaf.version() == 0 && !steps.is_trained() {
-        return Err(stepped_apart("this optimizer has stepped a clone of it before, which no forward pass has used"));
-    }
-    // Tied fields that were stepped apart may have the same values all the same.
-    let versions = group.iter().filter_map(|(_, field)| Some(field.origin.as_ref()?.version()));
-    steps.check_gradient(versions.min().unwrap_or(0))
-}
-
-/// Refuses tied fields that were written to one at a time, since a step would keep only the first one's values.
-fn check_tie(group: &Tied) -> Result<()> {
-    let (path, first) = (&group[0].0, &group[0].1.array);
-    for (other, field) in &group[1..] {
-        if first.device() != field.device() {
-            return Err(first
-                .device()
-                .clash(field.device())
-                .within(format_args!("step: {path:?} and {other:?} are tied")));
-        }
-        if !first.has_same_bits(&field.array)? {
-            bail!(
-                Value,
-                "step: {path:?} and {other:?} are tied, but their values differ, since one was stepped, loaded or \
-                written to without the other; assign a clone of the right one to the other, and step and load a \
-                module that holds both"
-            );
-        }
-    }
-    Ok(())
-}
-
-/// Runs `work` on a parameter's values while its fields let go of them, so that they can be written where they are.
-fn lent<R>(group: &mut Tied, work: &mut dyn FnMut(&mut Array) -> Result<R>) -> Result<R> {
-    struct Loan<'a, 'b>(&'a mut Tied<'b>, Array);
-
-    impl Drop for Loan<'_, '_> {
-        fn drop(&mut self) {
-            self.0.iter_mut().for_each(|(_, field)| field.array = self.1.clone());
-        }
-    }
-    let (value, stand_in) = (group[0].1.array.clone(), Array::zeros(group[0].1.kind(), &[0])?);
-    group.iter_mut().for_each(|(_, field)| field.array = stand_in.clone());
-    work(&mut Loan(group, value).1)
-}
-
-fn gradient_of(group: &Tied) -> Option<Array> {
-    visit::leaf(group[0].1)?.gradient()?
 }
 
 /// Gives a wrapper of an [`Engine`] the methods that all optimizers have.
 macro_rules! optimizer {
-    ($name:ident, $rule:ident) => {
+    ($name:ident, $settings:expr, $recipe:expr) => {
         optimizer!($name);
 
         impl $name {
@@ -271,7 +189,8 @@ macro_rules! optimizer {
             /// Here and in each setting, if a value is out of its range.
             #[track_caller]
             pub fn new(learning_rate: f64) -> $name {
-                $name(Engine::new(&$rule)).with($crate::optim::engine::LEARNING_RATE, learning_rate)
+                let engine = Engine::new(stringify!($name), $settings, std::sync::Arc::new($recipe));
+                $name(engine).with($crate::optim::recipe::LEARNING_RATE, learning_rate)
             }
         }
     };
@@ -281,16 +200,18 @@ macro_rules! optimizer {
             #[must_use]
             #[track_caller]
             pub fn weight_decay(self, weight_decay: f64) -> $name {
-                self.with($crate::optim::engine::WEIGHT_DECAY, weight_decay)
+                self.with($crate::optim::recipe::WEIGHT_DECAY, weight_decay)
             }
 
-            /// Decays only the parameters whose path and shape pass a test, such as `|_, shape| shape.len() > 1`.
+            /// Decays only the parameters whose key and shape pass a test, such as `|_, shape| shape.len() > 1`.
             /// The state dict does not keep the test.
             #[must_use]
             pub fn decay_only(mut self, test: impl Fn(&str, &[usize]) -> bool + Send + Sync + 'static) -> $name {
-                self.0.decays = std::sync::Arc::new(test);
+                self.0.decays = Some(std::sync::Arc::new(test));
                 self
             }
+
+            $crate::optim::selection::selection_methods!(0.selection);
 
             #[track_caller]
             fn with(mut self, setting: usize, value: f64) -> $name {
@@ -302,7 +223,16 @@ macro_rules! optimizer {
         impl $crate::optim::Optimizer for $name {
             #[track_caller]
             fn try_step(&mut self, module: &mut dyn $crate::nn::Module) -> $crate::Result<()> {
-                self.0.step(module)
+                self.0.step(module, None)
+            }
+
+            #[track_caller]
+            fn try_step_unless(
+                &mut self,
+                module: &mut dyn $crate::nn::Module,
+                skip: &$crate::Tensor<bool>,
+            ) -> $crate::Result<()> {
+                self.0.step(module, Some(&skip.try_reshape(())?.raw.array))
             }
 
             fn steps(&self) -> usize {
@@ -310,11 +240,27 @@ macro_rules! optimizer {
             }
 
             fn learning_rate(&self) -> f64 {
-                self.0.settings[$crate::optim::engine::LEARNING_RATE]
+                self.0.settings.values[$crate::optim::recipe::LEARNING_RATE]
             }
 
             fn set_learning_rate(&mut self, rate: f64) {
-                $crate::error::OrPanic::or_panic(self.0.set($crate::optim::engine::LEARNING_RATE, rate));
+                $crate::error::OrPanic::or_panic(self.0.set($crate::optim::recipe::LEARNING_RATE, rate));
+            }
+
+            fn setting(&self, name: &str) -> f64 {
+                self.0.settings.values[$crate::error::OrPanic::or_panic(self.0.settings.place(name))]
+            }
+
+            fn set_setting(&mut self, name: &str, value: f64) {
+                $crate::error::OrPanic::or_panic(
+                    self.0.settings.place(name).and_then(|place| self.0.set(place, value)),
+                );
+            }
+
+            fn master_weights(&self, module: &dyn $crate::nn::Module) -> $crate::TensorMap {
+                $crate::error::OrPanic::or_panic(
+                    self.0.master_weights(module).map_err(|error| error.within("master_weights")),
+                )
             }
 
             fn state_dict(&self) -> $crate::TensorMap {

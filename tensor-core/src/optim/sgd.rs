@@ -1,9 +1,10 @@
 //! Stochastic gradient descent.
 
-use super::engine::{Engine, Range, Recipe, optimizer};
-use super::update::{Update, plus};
+use super::engine::{Engine, optimizer};
+use super::recipe::{Range, Recipe, Setting};
+use super::update::{Step, plus};
 use crate::dtype::Float;
-use smallvec::smallvec;
+use crate::error::Result;
 
 tensor_core_macros::define_builtin_ops! {
     fn sgd<T: Float>(x: &mut T::Wide, g: T, rate: T::Wide, decay: T::Wide) {
@@ -25,28 +26,36 @@ tensor_core_macros::define_builtin_ops! {
 const MOMENTUM: usize = 2;
 const NESTEROV: usize = 3;
 
-static SGD: Recipe = Recipe {
-    name: "Sgd",
-    settings: &[
-        ("learning_rate", Range::NotNegative, 0.0),
-        ("weight_decay", Range::NotNegative, 0.0),
-        ("momentum", Range::NotNegative, 0.0),
-        ("nesterov", Range::Flag, 0.0),
-    ],
-    moments: |settings| if settings[MOMENTUM] == 0.0 { &[] } else { &["momentum_buffer"] },
-    update: |settings, _| match *settings {
-        [rate, decay, 0.0, _] => Update { kernels: sgd::kernels(), numbers: smallvec![rate, decay] },
-        [.., 0.0] => Update { kernels: sgd_momentum::kernels(), numbers: settings[..NESTEROV].into() },
-        _ => Update { kernels: sgd_nesterov::kernels(), numbers: settings[..NESTEROV].into() },
-    },
-};
+const SETTINGS: &[Setting] = &[
+    ("learning_rate", Range::NotNegative, 0.0),
+    ("weight_decay", Range::NotNegative, 0.0),
+    ("momentum", Range::NotNegative, 0.0),
+    ("nesterov", Range::Flag, 0.0),
+];
+
+struct Update;
+
+impl Recipe for Update {
+    fn state(&self, settings: &[f64], _: usize) -> &'static [&'static str] {
+        if settings[MOMENTUM] == 0.0 { &[] } else { &["momentum_buffer"] }
+    }
+
+    fn update(&self, step: Step) -> Result<()> {
+        let settings = step.settings;
+        match settings {
+            [.., 0.0, _] => step.run(sgd::kernels(), &settings[..MOMENTUM], &[]),
+            [.., 0.0] => step.run(sgd_momentum::kernels(), &settings[..NESTEROV], &[]),
+            _ => step.run(sgd_nesterov::kernels(), &settings[..NESTEROV], &[]),
+        }
+    }
+}
 
 /// Stochastic gradient descent. By default it has no momentum and no weight decay.
 #[doc(alias = "SGD", alias = "Momentum")]
 #[derive(Clone, Debug)]
 pub struct Sgd(Engine);
 
-optimizer!(Sgd, SGD);
+optimizer!(Sgd, SETTINGS, Update);
 
 impl Sgd {
     /// Sets how much of its velocity a parameter keeps from step to step.

@@ -1,9 +1,12 @@
 //! Any parameter or gradient as f32 or f64 numbers, and back.
 
-use crate::backend::Array;
+use crate::backend::{Array, Device};
 use crate::dtype::Kind;
 use crate::error::Result;
 use crate::layout::Dims;
+use crate::ops::elementwise::{apply_raw, eq, if_else};
+use crate::tensor::Argument::{self, Borrowed, Owned};
+use crate::tensor::Raw;
 
 /// The dtype and shape that [`widen`] gives.
 pub fn form(array: &Array) -> (&'static Kind, Dims) {
@@ -27,10 +30,43 @@ pub fn narrow(wide: &Array, kind: &'static Kind) -> Result<Array> {
     }
 }
 
-/// Copies the array unless an op can reuse its buffer. An op on it then needs no memory.
+/// The f32 master copy of half-precision values, but for the elements that were set from outside since it was rounded.
+pub fn with_outside_writes(master: &Array, values: &Array) -> Result<Array> {
+    let (master, current) = (master.to(values.device())?, Raw::from(values.clone()));
+    let rounded = narrow(&master, values.kind())?;
+    let same = apply_raw(eq::kernels().at(values.dtype()), &mut [Owned(rounded.into()), Borrowed(&current)])?;
+    let mut choice = [Owned(same), Owned(master.into()), Owned(widen(values)?.into())];
+    Ok(apply_raw(if_else::kernel::<f32>(), &mut choice)?.array)
+}
+
+/// Copies the array unless an op can write its real numbers where they are, and fast. The op then needs no memory.
 pub fn make_reusable(array: &mut Array) -> Result<()> {
-    if !(array.fills_buffer() && array.is_writable()) {
+    let takes_any_layout = array.device() != Device::Cpu && !array.dtype().is_complex();
+    if !((takes_any_layout || array.fills_buffer()) && array.is_writable()) {
         *array = array.copied()?;
     }
     Ok(())
+}
+
+/// One number that is a tensor, in each dtype and on each device that has needed it.
+pub struct Factor(Vec<Array>);
+
+impl Factor {
+    pub fn new(number: Array) -> Factor {
+        Factor(vec![number])
+    }
+
+    /// In the dtype that an array of real numbers computes in, for an op on it.
+    pub fn beside(&mut self, array: &Array) -> Result<Argument<'static>> {
+        let (dtype, device) = (array.dtype().compute(), array.device());
+        let fits = |own: &&Array| own.dtype() == dtype && [device, Device::Cpu].contains(&own.device());
+        let own = match self.0.iter().find(fits) {
+            Some(own) => own.clone(),
+            None => {
+                self.0.push(self.0[0].to(device)?.cast(dtype)?);
+                self.0[self.0.len() - 1].clone()
+            }
+        };
+        Ok(Owned(own.into()))
+    }
 }

@@ -194,6 +194,12 @@ impl<'a> Call<'a> {
         self
     }
 
+    /// Counts the bytes of an array that is read through the pointer that it is written through.
+    pub fn also_reads(&mut self, array: &Array) -> &mut Self {
+        self.bytes += stored_bytes(array);
+        self
+    }
+
     /// A pointer to the memory of an array that is read.
     pub fn pointer(&mut self, array: Option<&'a Array>) -> &mut Self {
         self.memory(array);

@@ -42,6 +42,7 @@ fn with_pending<R: Default>(work: impl FnOnce(&mut Pending) -> R) -> R {
 
 /// This thread uses the contents of `memory`.
 pub fn adopt(memory: &Memory) {
+    super::deferred::before_use(memory);
     for report in lock(&memory.pending).iter() {
         with_pending(|pending| {
             if !pending.iter().any(|own| Arc::ptr_eq(own, report)) {

@@ -66,7 +66,7 @@ impl<'a> Source<'a> {
     }
 
     /// A plain formula with one result for each array that is written.
-    fn formula(self, first: DType) -> Cow<'a, Recorded> {
+    pub(super) fn formula(self, first: DType) -> Cow<'a, Recorded> {
         let input = |i, dtype| Instruction { action: Action::Input(i), args: SmallVec::new(), dtype };
         Cow::Owned(match self {
             Source::Cast => Recorded { instructions: vec![input(0, first)], results: vec![Some(0)] },
@@ -223,7 +223,7 @@ impl Form {
     }
 
     /// A block that computes one element, whose operands are at `place`.
-    fn call(&self, formula: &Recorded, place: &dyn Fn(usize) -> String) -> String {
+    pub(super) fn call(&self, formula: &Recorded, place: &dyn Fn(usize) -> String) -> String {
         let (mut text, mut arguments, first) = (String::from("{\n"), String::from("&bad"), self.inputs.len());
         for (_, k, taken) in Form::read(formula) {
             let ((dtype, access), taken) = (self.inputs[k], code(taken));
@@ -248,7 +248,7 @@ impl Form {
     }
 
     /// The formula as a function, and whether it may find its data bad.
-    fn element(&self, formula: &Recorded, refuses: bool) -> (String, bool) {
+    pub(super) fn element(&self, formula: &Recorded, refuses: bool) -> (String, bool) {
         let (mut text, mut checks) = (String::from("FN void element(b8* bad"), false);
         Form::read(formula).for_each(|(i, _, dtype)| _ = write!(text, ", {} v{i}", code(dtype)));
         self.results.iter().enumerate().for_each(|(j, &dtype)| _ = write!(text, ", {}* r{j}", code(dtype)));

@@ -57,7 +57,7 @@ impl Gpu {
         let (shape, count) = (results[0].shape(), results[0].numel());
         assert!(results.iter().all(|result| same_shape(result.shape(), shape) && result.layout().is_disjoint()));
         assert!(inputs.iter().filter_map(Feed::array).all(|input| stretches_to(input.shape(), shape)));
-        if count == 0 {
+        if count == 0 || matches!(source, Source::Forward(kernel) if self.defer(Some(kernel), inputs, results)) {
             return Ok(());
         }
         let arrays = || inputs.iter().map(Feed::array).chain(results.iter().copied().map(Some));
@@ -141,7 +141,17 @@ impl Gpu {
 
     pub fn cast(&'static self, from: &Array, to: DType) -> Result<Array> {
         let result = self.elementwise_result(Kind::of(to), from.shape(), &mut [from].into_iter())?;
-        self.map(Source::Cast, &[Feed::Array(from)], &[&result], None).map(|()| result)
+        self.cast_into(from, &result).map(|()| result)
+    }
+
+    /// Writes the cast of `from` to an array of its shape that nothing else holds.
+    pub fn cast_into(&'static self, from: &Array, to: &Array) -> Result<()> {
+        let from = [Feed::Array(from)];
+        if to.numel() > 0 && self.defer(None, &from, &[to]) {
+            Ok(())
+        } else {
+            self.map(Source::Cast, &from, &[to], None)
+        }
     }
 
     /// Writes `from`, broadcast, to `to`, which has its size of element and shares no memory with it.

@@ -14,15 +14,18 @@ macro_rules! needs_driver {
 }
 
 mod attention;
+mod batch;
 mod call;
 mod conv;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub mod deferred;
 mod disk;
 mod driver;
 pub mod faults;
 mod find;
 mod flash;
+mod foreach;
 mod formula;
 mod gemm;
 mod index;
@@ -72,6 +75,7 @@ pub struct Gpu {
     verdicts: flash::Verdicts,
     pool: Mutex<memory::Pool>,
     kernels: call::Cache,
+    deferred: deferred::Deferred,
     launches: AtomicUsize,
     bytes: AtomicUsize,
     downloads: AtomicUsize,
@@ -128,6 +132,7 @@ impl Gpu {
             verdicts: Default::default(),
             pool,
             kernels: Default::default(),
+            deferred: Default::default(),
             launches: 0.into(),
             bytes: 0.into(),
             downloads: 0.into(),

@@ -99,12 +99,6 @@ impl Gpu {
         self.folded(array, ("first", ScalarOp::Minimum), DType::Int64, Some(extremes))?.reshape(extremes.shape())
     }
 
-    /// The sum of the squares of real numbers, with as many digits as the device has. The array is not empty.
-    pub fn sum_of_squares(&'static self, array: &Array) -> Result<Array> {
-        let line = array.reshape(&[1, array.numel(), 1])?;
-        self.folded(&line, ("squares", ScalarOp::Add), self.widest(array.dtype()), None)
-    }
-
     /// To `[outer, 1, inner]`. A pass folds parts of the axis, and the next pass folds their results.
     fn folded(
         &'static self,

@@ -1,0 +1,135 @@
+//! Functional calls, master weights and loss scaling.
+
+use crate::seeded::{assert_panics, tests};
+use crate::support::assert_same;
+use tensor_core::optim::{self, Adafactor, AdamW, GradScaler, Muon, RmsProp, Sgd};
+use tensor_core::{autograd, nn, prelude::*};
+
+type Tied<T> = (nn::Linear<T>, nn::Linear<T>, nn::BatchNorm<T>);
+
+fn tied<T: Float>() -> Tied<T> {
+    let first = nn::Linear::new(2, 2);
+    let second = nn::Linear::from_weights(first.weight.clone(), None);
+    (first, second, nn::BatchNorm::new(2))
+}
+
+fn forward<T: Float>(net: &Tied<T>) -> Tensor<T> {
+    let x = net.1.forward(&net.0.forward(&to_tensor([[1, 2], [-1, 0], [3, 1]])));
+    autograd::checkpoint_with(&net.2, &x, |norm, x| norm.forward(x)).sin().sum(..)
+}
+
+tests! {
+    fn a_functional_call_equals_a_module_with_those_tensors() {
+        let (master, half, mut loaded) = (tied::<f32>(), tied::<bf16>(), tied::<bf16>());
+        loaded.load_state_dict(&master.state_dict()).unwrap();
+        let (called, plain) = (nn::functional_call(&half, &master.parameters(), forward), forward(&loaded));
+        (&called + &plain).backward();
+        assert!(called.equal(&plain) && half.gradients().is_empty());
+        let rounded = master.gradients().iter().map(|(key, gradient)| (key, gradient.cast::<bf16>())).collect();
+        assert_same(&rounded, &loaded.gradients());
+        // The buffers were not given, so the module's own have moved.
+        assert_same(&half.2.running_var.state_dict(), &loaded.2.running_var.state_dict());
+        let before = half.state_dict();
+        let _ = nn::functional_call(&half, &master.state_dict(), forward);
+        assert_same(&half.state_dict(), &before);
+        nn::functional_call(&half, &TensorMap::new(), |net| net.2.forward(&Tensor::ones([2, 2]))).sum(..).backward();
+        assert_eq!((half.gradients().len(), half.state_dict()["2.num_batches_tracked"].cast::<i64>().item()), (2, 2));
+    }
+
+    fn a_functional_call_differentiates_through_an_inner_step() {
+        let layer = nn::Linear::from_weights(Tensor::<f64>::full([1, 1], 3).with_grad(), None);
+        let loss = |layer: &nn::Linear<f64>| layer.forward(&Tensor::ones([1])).square().sum(..);
+        let adapted = &layer.weight - autograd::grad(&loss(&layer), &layer.weight) * 0.25;
+        nn::functional_call(&layer, &TensorMap::from([("weight", adapted)]), loss).backward();
+        // The loss is (w / 2)².
+        assert_eq!(layer.weight.grad().unwrap().item(), 1.5);
+    }
+
+    fn a_functional_call_refuses_what_does_not_fit() {
+        let (net, square) = (tied::<f32>(), Tensor::<f32>::ones([2, 2]));
+        let cases = [
+            ("no tensors under [\"weight\"]", TensorMap::from([("weight", &square)])),
+            ("has shape [2, 2], but the module has [2]", TensorMap::from([("0.bias", &square)])),
+            ("is int64, but the module has float32", TensorMap::from([("0.weight", square.long())])),
+            ("are tied", TensorMap::from([("0.weight", square.with_grad()), ("1.weight", square.with_grad())])),
+        ];
+        for (words, tensors) in cases {
+            assert_panics(words, || nn::functional_call(&net, &tensors, forward));
+        }
+    }
+
+    fn master_weights_make_an_f32_checkpoint() {
+        let x = Tensor::<bf16>::ones([2]).with_grad();
+        let (mut net, mut optimizer) = ([x.clone(), x, Tensor::ones([2]).with_grad()], Sgd::new(1.0 / 1024.0));
+        net[0].sum(..).backward();
+        optimizer.step(&mut net);
+        no_grad(|| net[0].slice_assign(1, 5));
+        net[1] = net[0].clone();
+        let mut checkpoint = net.state_dict();
+        checkpoint.extend(optimizer.master_weights(&net));
+        let mut wide = [(); 3].map(|()| Tensor::<f32>::zeros([2]));
+        wide.load_state_dict(&checkpoint).unwrap();
+        assert_eq!(wide.map(|x| x.to_vec()), [[1023.0 / 1024.0, 5.0], [1023.0 / 1024.0, 5.0], [1.0, 1.0]]);
+    }
+
+    fn a_scaled_loss_keeps_gradients_that_f16_would_lose() {
+        let (mut x, mut optimizer, mut scaler) = (Tensor::<f16>::zeros([1]).with_grad(), Sgd::new(2f64.powi(30)), GradScaler::new());
+        let loss = |x: &Tensor<f16>| x.float().sum(..) * 2f32.powi(-30);
+        loss(&x).backward();
+        assert_eq!(x.grad().unwrap().float().item(), 0.0);
+        scaler.scale(&loss(&x)).backward();
+        scaler.unscale(&x);
+        assert_eq!(optim::grad_norm(&x).item(), 2f32.powi(-30));
+        scaler.step(&mut optimizer, &mut x);
+        assert_eq!(x.float().item(), -1.0);
+        assert_panics("call `update()`", || scaler.step(&mut optimizer, &mut x));
+    }
+
+    fn an_overflow_changes_no_parameter_and_no_state() {
+        let all: [fn() -> Box<dyn Optimizer>; 5] = [
+            || Box::new(Sgd::new(0.1).momentum(0.9)),
+            || Box::new(AdamW::new(0.1)),
+            || Box::new(RmsProp::new(0.1).centered(true)),
+            || Box::new(Muon::new(0.1)),
+            || Box::new(Adafactor::new(0.1)),
+        ];
+        let start = [[2, 3], [3, 2]].map(Tensor::<f16>::randn);
+        for new in all {
+            let run = |factors: &[f32]| {
+                let (mut net, mut optimizer) = (start.each_ref().map(Tensor::with_grad), new());
+                let mut scaler = GradScaler::new().init_scale(256.0);
+                for &factor in factors {
+                    net.zero_grad();
+                    scaler.scale(&(net[0].float().sum(..) + net[1].float().sum(..) * factor)).backward();
+                    scaler.step(&mut *optimizer, &mut net);
+                    scaler.update();
+                }
+                let mut state = optimizer.state_dict();
+                state.retain(|key, _| key.starts_with("state."));
+                (state.into_iter().chain(net.state_dict()).collect::<TensorMap>(), scaler.factor().item())
+            };
+            let ((skipping, scale), (plain, _)) = (run(&[1e4, 1.0, f32::NAN, 2.0]), run(&[1.0, 2.0]));
+            assert_same(&skipping, &plain);
+            assert_eq!(scale, 64.0);
+        }
+    }
+
+    fn clipping_by_a_tensor_equals_clipping_by_a_number() {
+        for limit in [0.5, 100.0, f64::INFINITY] {
+            let [a, b] = [(); 2].map(|()| {
+                manual_seed(2);
+                let net = (Tensor::<f16>::ones([5]).with_grad(), Tensor::<f64>::ones([2]).with_grad(), Tensor::<Complex<f32>>::ones([2]).with_grad());
+                net.0.set_grad(Some(&Tensor::randn([5])));
+                net.1.set_grad(Some(&Tensor::randn([2])));
+                net.2.set_grad(Some(&Tensor::randn([2])));
+                net
+            });
+            let norm = optim::grad_norm(&a);
+            optim::clip_grads_with_norm(&a, limit, &norm);
+            assert_eq!(norm.item(), optim::clip_grad_norm(&b, limit) as f32);
+            for (key, gradient) in &a.gradients() {
+                assert_close!(gradient.cast::<Complex<f32>>(), b.gradients()[key].cast::<Complex<f32>>());
+            }
+        }
+    }
+}
