@@ -22,6 +22,15 @@ SPILLS = {(0, 64): [0, 28, 0], (0, 128): [0, 0, 12], (1, 64): [0, 0, 0], (1, 128
 # Likewise, the registers of a thread. A multiprocessor hands them out in eights.
 REGISTERS = {(0, 64): [240, 255, 255], (0, 128): [255, 255, 255], (1, 64): [120, 128, 160], (1, 128): [128, 168, 255]}
 
+# A soft cap within a window, for the places where attention takes a formula.
+FORMULA = """
+#define SCORE(s, batch, head, q, k) (50 * tanhf((s) / 50))
+#define SCORE_SLOPE(s, batch, head, q, k) (1 - tanhf((s) / 50) * tanhf((s) / 50))
+#define VISIBLE(batch, head, q, k) ((q) - (k) < 256)
+#define TILE_HIDDEN(batch, head, q0, q1, k0, k1) ((q0) - (k1) >= 256)
+#define TILE_VISIBLE(batch, head, q0, q1, k0, k1) ((q1) - (k0) < 256)
+"""
+
 
 class Job(NamedTuple):
     text: str
@@ -44,11 +53,11 @@ def timed_form(text: str) -> tuple[int, int, int] | None:
 def kind_of(text: str) -> object:
     name = setting(text, "NAME")
     if name.startswith("kernel_flash_attention"):
-        return timed_form(text) or (name, setting(text, "WGMMA"), setting(text, "DROPOUT"))
-    # A kernel of `kernels/` is known by its parameters. One from a generator is known by the macros that it uses.
+        return timed_form(text) or (name, setting(text, "WGMMA"))
+    # A kernel of `kernels/` is known by its parameters, less their dtypes. One from a generator is known by the macros that it uses.
     own = text[text.rindex("KERNEL") :]
     if "#define VARIANT_" in text:
-        return tuple(re.findall(r"\w+(?=\)?[,)])", own[: own.index("{")]))
+        return re.sub(r"\b([a-z]|bf)\d+\w*", "", own[: own.index("{")])
     return tuple(macro in own for macro in ["SYNC()", "CLAIMS(", "EACH(", "EACH_FEW(", "TIMES(", "asm"])
 
 
@@ -81,16 +90,20 @@ def fault_of(job: Job, compiles: bool, log: str) -> str | None:
 
 
 def main() -> None:
-    texts = sorted((path.read_text() for path in Path(sys.argv[1]).iterdir()), key=lambda text: (len(text), text))
-    # The longest of each kind stands for it.
+    texts = [path.read_text() for path in Path(sys.argv[1]).iterdir()]
+    # The longest of each kind stands for it, or for attention one that has a bias.
+    texts.sort(key=lambda text: (setting(text, "PLAIN") == "0", len(text), text))
     kinds = {kind_of(text): text for text in texts}
     missing = [(*form, which) for form in SPILLS for which in range(3) if (*form, which) not in kinds]
     if missing:
         sys.exit(f"the tests have not used these kernels of attention: {missing}")
     jobs = []
     for text in kinds.values():
-        only = re.match(r"// --gpu-architecture=(\w+)", text)
-        jobs += [Job(text, architecture) for architecture in ([only[1]] if only else ARCHITECTURES)]
+        if text.startswith("// --gpu-architecture=sm_90a") or timed_form(text):
+            jobs.append(Job(text, "sm_90a"))
+        else:
+            spliced = FORMULA + text if setting(text, "PLAIN") == "0" else text
+            jobs += [Job(spliced, architecture) for architecture in ARCHITECTURES]
     nvrtc = ctypes.CDLL(os.environ["NVRTC"])
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         faults = list(pool.map(lambda job: fault_of(job, *compile_kernel(nvrtc, job)), jobs))

@@ -9,7 +9,7 @@ mod stand_in;
 mod thorough;
 
 use crate::support::{gpu, is_apart};
-use cases::{Case, Placing};
+use cases::{Case, Placing, limit, relative_error};
 use tensor_core::nn::{Masks, scaled_dot_product_attention as attend};
 use tensor_core::prelude::*;
 
@@ -100,6 +100,31 @@ fn a_hidden_nan_stays_hidden() {
             Case { spoilt, ..Case::new(20, 24, 64).causal().heads(&[1], &[1]) }.check::<bf16>();
         }
         Case { spoilt: &[1, 2], bias: Some(&[18, 21]), padding: Some(&[2, 21]), ..loaded(18, 21) }.check::<f16>();
+    });
+}
+
+/// The second batch has scores of about 1e12, and the first has ordinary ones.
+#[test]
+#[ignore = "needs a CUDA device from sm_80 on"]
+fn huge_scores_give_all_the_weight_to_the_largest() {
+    fn run<T: Float>([query, key, value]: [Tensor<T>; 3]) -> [Tensor<f64>; 2] {
+        let value = value.with_grad();
+        let result = attend(&query, &key, &value, &Masks::causal());
+        result.backward_with(&value.detach());
+        [result.detach(), value.grad().unwrap()].map(|x| x.cpu().cast())
+    }
+    on_both_kernels(true, || {
+        manual_seed(7);
+        let loudness = Tensor::<f32>::new([1.0, 1e6]).reshape([2, 1, 1]);
+        let mut inputs = [(); 3].map(|()| Tensor::<f32>::randn([2, 20, 64]));
+        // Two keys tie.
+        let first = inputs[1].select(1, 0).contiguous();
+        inputs[1].slice_assign((.., 1), &first);
+        let inputs = [&inputs[0] * &loudness, &inputs[1] * &loudness, inputs[2].clone()].map(|x| x.cast::<bf16>());
+        let wanted = run(inputs.each_ref().map(|x| x.cast::<f64>()));
+        for (got, wanted) in run(inputs.map(|x| x.to(gpu()))).iter().zip(wanted) {
+            assert!(relative_error(got, &wanted) < limit::<bf16>());
+        }
     });
 }
 

@@ -77,9 +77,10 @@ impl Problem {
         self.launch(self.gpu.call(), self.variant(pass, &arrays, wgmma), arrays)
     }
 
-    /// One f32 for each query.
-    fn room_for_queries(&self) -> Result<Array> {
-        Array::on_gpu(self.gpu, kind::<f32>(), &self.inputs[0].shape()[..3])
+    /// For this many numbers about each query.
+    fn room_for_queries(&self, numbers: usize) -> Result<Array> {
+        let [batches, heads, _, queries, _] = self.sizes();
+        Array::on_gpu(self.gpu, kind::<f32>(), &[numbers, batches, heads, queries])
     }
 
     /// In a step of decoding, the queries that share a key head become the rows of one matrix, so that its keys are read
@@ -102,7 +103,7 @@ impl Problem {
     }
 }
 
-/// Saves the result with its padding, and the `lse` and `rest` of `scores.c`.
+/// Saves the result with its padding, and the `lse` of `problem.c`.
 fn forward(job: &Job) -> Result<Outputs> {
     needs_driver!();
     let (mut problem, _) = problem_of(job)?;
@@ -114,15 +115,11 @@ fn forward(job: &Job) -> Result<Outputs> {
     let [head_stride, row_stride] = [2, 1].map(|back| query.layout().stride_from_end(back));
     let order = if shape.len() > 3 || (1..row_stride).contains(&head_stride) { [0, 2, 1, 3] } else { [0, 1, 2, 3] };
     let result = Array::on_gpu_in(gpu, query.kind(), &[batches, heads, queries, width.next_multiple_of(8)], &order)?;
-    let lse = problem.room_for_queries()?;
-    let rest = (!problem.is_plain()).then(|| problem.room_for_queries()).transpose()?;
+    let lse = problem.room_for_queries(3)?;
     let rows = problem.fold_heads_into_rows(&result)?;
-    problem.run(
-        Pass::Forward,
-        Arrays { result: Some(&rows), lse: Some(&lse), rest: rest.as_ref(), ..Arrays::default() },
-    )?;
+    problem.run(Pass::Forward, Arrays { result: Some(&rows), lse: Some(&lse), ..Arrays::default() })?;
     let results = [columns(&result, width).dense_in(&order)?.reshape(&shape)?].into();
-    Ok(Outputs { results, saved: [result, lse].into_iter().chain(rest).collect() })
+    Ok(Outputs { results, saved: vec![result, lse] })
 }
 
 /// Where a pass adds up the gradient of a bias.
@@ -161,7 +158,7 @@ fn backward(job: &Job, saved: &[Array], gradient: &Array) -> Result<Gradients> {
     needs_driver!();
     let (problem, batch) = problem_of(job)?;
     let (gradient, delta) =
-        (as_tensor(problem.gpu, gradient, &batch, problem.sizes()[1])?, problem.room_for_queries()?);
+        (as_tensor(problem.gpu, gradient, &batch, problem.sizes()[1])?, problem.room_for_queries(1)?);
     let learned = job.inputs.get(3).filter(|_| job.wanted[3]);
     let sums = learned.map(|bias| Sums::new(&problem, &batch, bias.shape())).transpose()?.flatten();
     let sums_of = |pass| sums.as_ref().filter(|sums| sums.pass == pass);
@@ -173,7 +170,6 @@ fn backward(job: &Job, saved: &[Array], gradient: &Array) -> Result<Gradients> {
         of_result: Some(&gradient),
         gradients: [0, 1, 2].map(|i| found.get(i).filter(|_| (i == 0) == (pass == Pass::Queries))),
         lse: Some(&saved[1]),
-        rest: saved.get(2),
         delta: Some(&delta),
         sums: sums_of(pass).map(|sums| &sums.array),
         slots: sums_of(pass).and_then(|sums| sums.slots),

@@ -6,6 +6,25 @@ template <int COLUMNS> FN f32 dot_of_rows(const u16* a, const u16* b) {
     return sum_of_lanes<32>(sum);
 }
 
+// The weight of a product whose query has no lse, from that query's largest product and its `rest`.
+FN f32 loud_weight(const Problem& p, f32 dot, f32 peak, f32 rest) {
+    return fast_exp2(fmaf(dot - peak, p.scale * LOG2_E, -rest));
+}
+
+// Finds those two, with the very products that `mend` computes.
+FN void measure_loud(const Problem& p, const Place& at, i32 q) {
+    f32 peak = -3.40282347e38f, sum = 0;
+    for (i32 k = 0; k < at.end && sum == sum; k++) {
+        if (!visible(p, at, at.head, q, k)) continue;
+        f32 dot = dot_of_rows<DEPTH>(row_of(p.q, at.batch, at.head, q), row_of(p.k, at.batch, at.key_head, k));
+        f32 most = fmaxf(peak, dot);
+        sum = sum * loud_weight(p, peak, most, 0) + loud_weight(p, dot, most, 0), peak = most;
+    }
+    i64 index = query_index(p, at.batch, at.head, q);
+    if (LANE == 0) peaks(p)[index] = peak, rests(p)[index] = log2f(sum);
+    __syncwarp();
+}
+
 // In `mma`, a hidden pair's zero times a NaN or an infinity is a NaN. So a row that has a NaN is computed again, slowly
 // and from the visible pairs alone: the sum of the rows of `by` times their weights, or their scores' gradients.
 template <int COLUMNS>
@@ -14,6 +33,8 @@ FN void mend(const Problem& p, const Place& at, u16* to, i32 row, const Tensor& 
     bool spoilt = false, hopeless = false;
     for (i32 column = LANE; column < COLUMNS; column += 32) spoilt |= widen(to[column]) != widen(to[column]);
     if (!any_lane(spoilt)) return;
+    auto is_loud = [&](i64 index) { return PLAIN && p.lse[index] != p.lse[index]; };
+    if (PASS == FORWARD && is_loud(query_index(p, at.batch, at.head, row))) measure_loud(p, at, row);
     for (i32 head = at.head; head < at.end_head; head++)
         for (i32 other = at.begin; other < at.end && !hopeless; other++) {
             i32 q = query_of(row, other), k = key_of(row, other), batch = at.batch;
@@ -22,7 +43,8 @@ FN void mend(const Problem& p, const Place& at, u16* to, i32 row, const Tensor& 
             f32 dot = dot_of_rows<DEPTH>(row_of(p.q, batch, head, q), row_of(p.k, batch, at.key_head, k));
             f32 x = score(p, dot, at, head, q, k);
             if (hides(x)) continue;
-            f32 factor = weight(p, x, p.lse[index], PLAIN ? 0 : p.rest[index]);
+            f32 factor = is_loud(index) ? loud_weight(p, dot, peaks(p)[index], rests(p)[index])
+                                        : weight(p, x, p.lse[index], PLAIN ? 0 : rests(p)[index]);
             f32 boost = !DROPOUT ? 1.0f : kept_run(p, at, head, q, k, 1) & 1 ? p.dropout.boost : 0;
             if (of_scores) {
                 f32 dp = dot_of_rows<WIDTH>(row_of(p.d_o, batch, head, q), row_of(p.v, batch, at.key_head, k));
@@ -94,12 +116,14 @@ FN void forward(const Problem& p, const Place& at) {
     });
     EACH_ROW {
         // A query that sees no key gets zeros, and an lse that makes each of its weights zero.
-        f32 total = sum_of_lanes<4>(sum[r]), share = total == 0 ? 0 : fast_reciprocal(total);
+        f32 total = sum_of_lanes<4>(sum[r]);
+        if (PLAIN && top[r] != LOWEST && fabsf(top[r]) > LOUD) total = __uint_as_float(0x7fc00000);
+        f32 share = total == 0 ? 0 : fast_reciprocal(total);
         TIMES(c, 4 * SLICES(WIDTH)) CELL(o) *= share;
         if (i32 row = at.warp_first + ROW; LANE % 4 == 0 && row < p.queries) {
             i64 index = query_index(p, at.batch, at.head, row);
             p.lse[index] = total == 0 ? INFINITE : PLAIN ? top[r] + logf(total) : top[r];
-            if (!PLAIN) p.rest[index] = total == 0 ? 0 : log2f(total);
+            if (!PLAIN) rests(p)[index] = total == 0 ? 0 : log2f(total);
         }
     }
     finish<WIDTH>(p, at, o, q.rows, p.o, p.v, false);
@@ -128,7 +152,7 @@ FN void backward_queries(const Problem& p, const Place& at, f32* sums) {
         EACH_ROW {
             i32 row = LEAST(at.warp_first + ROW, p.queries - 1);
             lse[r] = p.lse[query_index(p, at.batch, at.head, row)];
-            rest[r] = PLAIN ? 0 : p.rest[query_index(p, at.batch, at.head, row)];
+            rest[r] = PLAIN ? 0 : rests(p)[query_index(p, at.batch, at.head, row)];
             TIMES(i, CHUNKS / 4) if (i32 chunk = 4 * i + LANE % 4; chunk < WIDTH / 8) {
                 Chunk a = ((Chunk*)row_of(p.o, at.batch, at.head, row))[chunk];
                 Chunk b = *(Chunk*)(d_o.rows + swizzled(ROW, chunk));

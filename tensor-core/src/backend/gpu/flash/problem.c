@@ -46,8 +46,10 @@ struct Problem {
     Tensor q, k, v, o, dq, dk, dv, d_o;
     Bias bias;
     Dropout dropout;
-    f32 *lse, *rest, *delta;  // [batches, heads, queries]. See `weight`.
-    f32* sums;                // For SUMS, zeros at first: [batch slots, head slots, queries, keys], or [batches, heads, keys].
+    f32* lse;    // [3, batches, heads, queries]: each query's lse, rest and peak. See `weight` and `LOUD`.
+    f32* delta;  // [batches, heads, queries]
+    f32* sums;   // For SUMS, zeros at first: [batch slots, head slots, queries, keys], or [batches, heads, keys].
+    i64 all_queries;  // Of all batches and heads. Working it out here makes a kernel spill.
     i32 batches, heads, key_heads, queries, keys;
     i32 batch_slots, head_slots;  // The batches and the heads that have groups of their own.
     i32 offset;                   // Query q sees the keys up to q + offset. With `keys` here, it sees all.
@@ -73,6 +75,9 @@ FN u16* row_of(const Tensor& x, i32 batch, i32 head, i32 row) {
 FN i64 query_index(const Problem& p, i32 batch, i32 head, i32 q) {
     return ((i64)batch * p.heads + head) * p.queries + q;
 }
+
+FN f32* rests(const Problem& p) { return p.lse + p.all_queries; }
+FN f32* peaks(const Problem& p) { return p.lse + 2 * p.all_queries; }
 
 // What a group works on.
 struct Place {

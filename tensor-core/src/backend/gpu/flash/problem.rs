@@ -42,7 +42,6 @@ pub struct Arrays<'a> {
     /// Those of the inputs that this pass computes.
     pub gradients: [Option<&'a Array>; 3],
     pub lse: Option<&'a Array>,
-    pub rest: Option<&'a Array>,
     pub delta: Option<&'a Array>,
     pub sums: Option<&'a Array>,
     /// The batches and the heads that have groups of their own, if some share their `sums`.
@@ -73,7 +72,7 @@ impl Problem {
     }
 
     /// Whether the kernels may find the largest score before they scale it.
-    pub fn is_plain(&self) -> bool {
+    fn is_plain(&self) -> bool {
         self.bias.is_none() && (1e-30..1e30).contains(&self.scale)
     }
 
@@ -126,9 +125,9 @@ impl Problem {
                 None => call.words([0; 4]),
             };
             pointer(call, arrays.lse, pass == Pass::Forward);
-            pointer(call, arrays.rest, pass == Pass::Forward);
             pointer(call, arrays.delta, pass == Pass::Queries);
             pointer(call, arrays.sums, true);
+            call.words([(batches * heads * queries) as u64]);
             let counts = [batches, heads, key_heads, queries, keys, batch_slots, head_slots, offset, band];
             call.half_words(counts.map(|count| count as u32)).half_words([self.scale.to_bits(), self.mends.into()]);
         });

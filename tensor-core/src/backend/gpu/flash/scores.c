@@ -55,6 +55,10 @@ FN f32 weight(const Problem& p, f32 score, f32 top, f32 rest) {
     return fast_exp2(PLAIN ? fmaf(score, p.scale * LOG2_E, top * -LOG2_E) : fmaf(score - top, LOG2_E, -rest));
 }
 
+// That one fmaf leaves the rounding error of `top` in the exponent, which overflows once the scores are large enough. A
+// query with a plain score past this gets an lse of NaN, so that `mend` computes all that depends on it.
+constexpr f32 LOUD = 1 << 20;
+
 FN bool visible(const Problem& p, const Place& at, i32 head, i32 q, i32 k) {
     bool seen = PASS == DKV ? (q < p.queries) & (q >= k - p.offset) : k <= LEAST(q + p.offset, p.keys - 1);
     q = LEAST(q, p.queries - 1), k = LEAST(k, p.keys - 1);

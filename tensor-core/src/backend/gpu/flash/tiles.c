@@ -107,7 +107,7 @@ FN void fetch_tile(const Problem& p, const Place& at, Tile tile, i32 stage) {
             f32* numbers = (f32*)(to + 2 * TILE_BYTES) + THREAD;
             cp_async_4(numbers, p.lse + query_index(p, at.batch, head, q), q < p.queries);
             cp_async_4(numbers + STEP, p.delta + query_index(p, at.batch, head, q), q < p.queries);
-            if (!PLAIN) cp_async_4(numbers + 2 * STEP, p.rest + query_index(p, at.batch, head, q), q < p.queries);
+            if (!PLAIN) cp_async_4(numbers + 2 * STEP, rests(p) + query_index(p, at.batch, head, q), q < p.queries);
         }
     }
     cp_async_commit();

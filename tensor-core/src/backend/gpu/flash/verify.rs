@@ -57,7 +57,7 @@ fn compare(gpu: &'static Gpu, variant: Variant) -> Result<Option<bool>> {
 /// compute the same function of any inputs.
 fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Vec<f32>>> {
     let Variant { pass, dtype, depth, width, .. } = variant;
-    let (mut state, wide, per_query) = (1u32, DType::Float32, [1, 2, QUERIES]);
+    let (mut state, wide) = (1u32, DType::Float32);
     let mut noise = |dtype, shape: &[usize], middle: f32| {
         upload(gpu, dtype, shape, &mut || {
             state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
@@ -83,8 +83,7 @@ fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Vec<f32>>> {
         mends: false,
     };
     let (result, gradient) = (noise(dtype, &of_result, 0.0)?, noise(dtype, &of_result, 0.0)?);
-    let (lse, rest, delta) =
-        (noise(wide, &per_query, 6.0)?, noise(wide, &per_query, 0.0)?, noise(wide, &per_query, 0.0)?);
+    let (lse, delta) = (noise(wide, &[3, 2, QUERIES], 4.0)?, noise(wide, &[2, QUERIES], 0.0)?);
     let [of_query, of_key, of_value] =
         [zeros(dtype, &shapes[0])?, zeros(dtype, &shapes[1])?, zeros(dtype, &shapes[2])?];
     // Both heads take turns in one slot.
@@ -94,18 +93,17 @@ fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Vec<f32>>> {
         of_result: Some(&gradient),
         gradients: [Some(&of_query), Some(&of_key), Some(&of_value)],
         lse: Some(&lse),
-        rest: Some(&rest),
         delta: Some(&delta),
         sums: Some(&sums),
         slots: takes_turns.then_some([1, 1]),
     };
     problem.launch(gpu.call().uncounted(), variant, arrays)?;
-    let written = match pass {
-        Pass::Forward => [&result, &lse, &rest],
-        Pass::Queries => [&of_query, &delta, &sums],
-        Pass::Keys => [&of_key, &of_value, &sums],
+    let written: &[&Array] = match pass {
+        Pass::Forward => &[&result, &lse],
+        Pass::Queries => &[&of_query, &delta, &sums],
+        Pass::Keys => &[&of_key, &of_value, &sums],
     };
-    written.into_iter().map(download).collect()
+    written.iter().copied().map(download).collect()
 }
 
 fn upload(gpu: &'static Gpu, dtype: DType, shape: &[usize], next: &mut dyn FnMut() -> f32) -> Result<Array> {
