@@ -80,21 +80,25 @@ fn a_huge_finite_mask_hides_nothing_in_a_row_that_has_it_everywhere() {
 #[test]
 #[ignore = "needs a CUDA device from sm_80 on, and over 4 GB"]
 fn offsets_past_two_billion_elements() {
+    fn run<T: Float>(x: &Tensor<T>, order: [usize; 4]) -> [Tensor<f64>; 2] {
+        let [query, key, value, gradient] = [0, 1, 2, 3].map(|i| x.select(1, i).unsqueeze(3).permute(order));
+        let query = query.with_grad();
+        let result = attend(&query, &key, &value, &Masks::causal());
+        result.backward_with(&gradient);
+        [result.detach(), query.grad().unwrap()].map(|x| x.cpu().cast())
+    }
     manual_seed(6);
-    let (x, apart) = (Tensor::<bf16>::randn([3, 5, 64]), (1 << 30) + 1024);
-    let mut room = gpu().scope(|| Tensor::<bf16>::zeros([2 * apart + 320]));
-    (0..3).for_each(|i| room.slice_assign(i * apart..i * apart + 320, x.select(0, i).flatten(0, 1).to(gpu())));
-    let spread = room.unfold(0, 320, apart).unflatten(1, [5, 64]);
+    let (x, apart, run_length) = (Tensor::<bf16>::randn([3, 4, 5, 64]), (1 << 30) + 2048, 4 * 5 * 64);
+    let mut room = gpu().scope(|| Tensor::<bf16>::zeros([2 * apart + run_length]));
+    for i in 0..3 {
+        room.slice_assign(i * apart..i * apart + run_length, x.select(0, i).flatten(0, -1).to(gpu()));
+    }
+    let spread = room.unfold(0, run_length, apart).unflatten(1, [4, 5, 64]);
     // The far axis is the heads, the rows, and the batches.
     for order in [[3, 0, 1, 2], [3, 1, 0, 2], [0, 3, 1, 2]] {
-        fn run<T: Float>(x: &Tensor<T>, order: [usize; 4]) -> [Tensor<f64>; 2] {
-            let x = x.unsqueeze(3).permute(order).with_grad();
-            let result = attend(&x, &x.detach(), &x.detach(), &Masks::causal());
-            result.backward_with(&x.detach());
-            [result.detach(), x.grad().unwrap()].map(|x| x.cpu().cast())
-        }
         for (got, wanted) in run(&spread, order).iter().zip(run(&x.cast::<f64>(), order)) {
-            assert!(relative_error(got, &wanted) < limit::<bf16>(), "{order:?}");
+            let error = relative_error(got, &wanted);
+            assert!(error < limit::<bf16>(), "{order:?}: {error}");
         }
     }
 }
