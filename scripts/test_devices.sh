@@ -44,15 +44,19 @@ pocl() {
         short api::
     else
         suites
-        "${binary[devices]}" -q --ignored --skip stand_in:: --skip mock_opencl::
+        "${binary[devices]}" -q --ignored --skip stand_in:: --skip mock_opencl:: --skip attention::
     fi
     "${binary[devices]}" -q --ignored mock_opencl::
 }
 
 stand-in() {
     source scripts/stand_in.sh
+    export STAND_IN_TEXTS=$work/texts
+    rm -rf "$STAND_IN_TEXTS" && mkdir "$STAND_IN_TEXTS"
     if [[ -v CONFORMANCE_DTYPES ]]; then short ::; else suites; fi
-    "${binary[devices]}" -q --ignored --test-threads=1 stand_in:: two_gpus large_products
+    "${binary[devices]}" -q --ignored --test-threads=1 stand_in:: two_gpus large_products attention:: \
+        ${CONFORMANCE_DTYPES+--skip attention::thorough}
+    python3 scripts/check_kernels.py "$STAND_IN_TEXTS"
     # Exact blocks end at their guard pages.
     export STAND_IN_REVERSED=1 TENSOR_CORE_DEVICE_CACHE=0
     if [[ -v CONFORMANCE_DTYPES ]]; then "${binary[devices]}" -q --test-threads=1 kernels::; else suites; fi
@@ -89,11 +93,17 @@ oclgrind() {
 hardware() {
     export TEST_DEVICE=${TEST_DEVICE:-cuda}
     suites
-    "${binary[devices]}" -q --ignored --skip stand_in:: --skip mock_opencl:: --skip two_gpus
+    # Only CUDA has flash attention.
+    local flash=(-q --ignored --test-threads=1 attention:: --skip stand_in::)
+    "${binary[devices]}" -q --ignored --skip stand_in:: --skip mock_opencl:: --skip two_gpus --skip attention::
     if [[ -v TWO_GPUS ]]; then "${binary[devices]}" -q --ignored two_gpus; else echo "SKIPPED: the test of two GPUs; set TWO_GPUS=1"; fi
     [[ $TEST_DEVICE == cuda* ]] || return 0
+    "${binary[devices]}" "${flash[@]}"
     export TENSOR_CORE_DEVICE_CACHE=0
     suites compute-sanitizer --error-exitcode 1 --tool memcheck --report-api-errors no
+    for tool in memcheck racecheck; do
+        compute-sanitizer --error-exitcode 1 --tool $tool --target-processes all "${binary[devices]}" "${flash[@]}"
+    done
     for tool in racecheck initcheck synccheck; do
         compute-sanitizer --error-exitcode 1 --tool $tool "${binary[devices]}" -q --test-threads=1 kernels::
     done
