@@ -69,6 +69,7 @@ fn every_dtype_is_averaged_and_a_missing_gradient_is_zero(world: &World) -> Resu
     let all = (half, complex, lonely, empty);
     world.average_gradients(&all)?;
     assert_eq!(all.0.grad().unwrap().float().to_vec(), [60000.0, 1.5]);
+    assert_eq!(all.0.gradients()[""].dtype(), DType::Float16);
     assert_eq!(all.1.grad().unwrap().item(), Complex::new(0.5, 4.0));
     assert_eq!(all.2.grad().unwrap().to_vec(), [1.0, 3.0, 2.0, 4.0]);
     Ok(())
@@ -114,6 +115,11 @@ fn main() -> Result<()> {
         let passed = String::from_utf8_lossy(&trained.stdout).matches("passed").count();
         assert!(trained.status.success() && passed == 2, "{}", String::from_utf8_lossy(&trained.stderr));
         assert_eq!(launch("panic").status.code(), Some(101), "a panic on one rank ends the others");
+        let left = launch("leave");
+        assert!(
+            String::from_utf8_lossy(&left.stderr).contains("another rank has ended"),
+            "an early return fails the others"
+        );
         println!("two ranks match one process with twice the batch");
         return Ok(());
     };
@@ -125,6 +131,9 @@ fn main() -> Result<()> {
     {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         assert_eq!(tensor_core::cpu::num_threads(), (cores / 2).max(1), "each rank has its share of the cores");
+    }
+    if scenario == "leave" {
+        return if world.rank() == 1 { Ok(()) } else { world.broadcast(&mut Tensor::<f32>::ones([1])) };
     }
     assert!(scenario == "train" || world.rank() == 0, "rank 1 gives up");
     world.barrier();

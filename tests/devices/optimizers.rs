@@ -100,6 +100,25 @@ fn any_sizes_and_layouts_get_the_cpus_bits() {
 }
 
 #[test]
+fn a_device_skips_the_steps_that_the_cpu_skips() {
+    assert_close_on_both(1e-6, || {
+        let (mut net, mut scaler) =
+            ([[2, 3], [1, 4099]].map(|shape| drawn::<f16>(&shape).with_grad()), GradScaler::new().init_scale(8.0));
+        let mut optimizer = AdamW::new(0.1);
+        for factor in [f32::INFINITY, 1.0, 1e5, 2.0] {
+            net.zero_grad();
+            scaler.scale(&(net[0].float().sum(..) * factor + net[1].float().sum(..))).backward();
+            scaler.step(&mut optimizer, &mut net);
+            scaler.update();
+        }
+        // The count of steps comes back to the host.
+        optimizer.step(&mut net);
+        assert_eq!(optimizer.state_dict()["state.1.step"].cast::<i64>().item(), 3);
+        optimizer.master_weights(&net).values().map(AnyTensor::cast).chain([scaler.factor()]).collect()
+    });
+}
+
+#[test]
 fn a_step_takes_few_launches_moves_only_its_own_bytes_and_never_waits() {
     const COUNT: usize = 160;
     const LEN: usize = 32 * 3 * 3 * 3;

@@ -55,8 +55,45 @@ fn each_way<T: Float>() {
 
 #[test]
 fn many_small_gradients_are_rounded_once() {
-    each_way::<bf16>();
-    each_way::<f16>();
+    crate::device::chosen().scope(|| {
+        each_way::<bf16>();
+        each_way::<f16>();
+    });
+}
+
+#[test]
+fn ops_that_read_an_element_many_times_round_its_gradient_once() {
+    fn gradients<T: Float>() -> Vec<(&'static str, Tensor<bf16>)> {
+        let zeros = &Tensor::<i64>::zeros([700]);
+        type Op<'a, T> = &'a dyn Fn(&Tensor<T>) -> Tensor<T>;
+        let ops: [(&str, Op<T>); 14] = [
+            ("unfold", &|x| x.unfold(0, 350, 1)),
+            ("pad_replicate", &|x| x.unsqueeze(0).pad_replicate([700, 0])),
+            ("repeat_interleave", &|x| x.slice(..2).repeat_interleave(700, 0)),
+            ("index", &|x| x.index(zeros)),
+            ("index by pairs", &|x| x.reshape([2, 350]).index((zeros, zeros))),
+            ("gather", &|x| x.gather(0, zeros)),
+            ("cat", &|x| Tensor::cat(&vec![x; 700], 0)),
+            ("stack", &|x| Tensor::stack(&vec![x; 700], 0)),
+            ("cumsum", &|x| x.cumsum(0)),
+            ("cummax", &|x| x.cummax(0).0),
+            ("outer", &|x| x.outer(x.ones_like())),
+            ("max_pool1d", &|x| nn::MaxPool1d::new(350).stride(1).forward(&x.reshape([1, 1, 700]))),
+            ("conv1d", &|x| {
+                nn::conv1d(&x.reshape([1, 1, 700]), &Tensor::ones([1, 1, 350]), None, &nn::ConvOptions::new())
+            }),
+            ("interpolate", &|x| nn::interpolate(&x.slice(..2).reshape([1, 1, 2]), [1400], nn::Interpolation::Nearest)),
+        ];
+        let gradient = |op: Op<T>| {
+            let x = Tensor::<i64>::arange(0, 700, 1).eq(349).cast::<T>().with_grad();
+            part(&op(&x)).backward();
+            x.grad().unwrap().cast()
+        };
+        ops.into_iter().map(|(name, op)| (name, gradient(op))).collect()
+    }
+    let (half, exact) = crate::device::chosen().scope(|| (gradients::<bf16>(), gradients::<f64>()));
+    let wrong = Vec::from_iter(half.iter().zip(exact).filter(|(a, b)| !a.1.equal(&b.1)).map(|(a, _)| a.0));
+    assert!(wrong.is_empty(), "{wrong:?}");
 }
 
 #[test]

@@ -69,7 +69,8 @@ fn clones_that_are_trained_or_only_compared_raise_no_error() {
     // The old values are compared, and serve as a target that no gradient reaches.
     let mut net = start.deep_copy();
     let old = net.clone();
-    (pass(&net), optimizer.step(&mut net)).1;
+    pass(&net);
+    optimizer.step(&mut net);
     assert_eq!((old.weight.abs() - &net.weight).to_vec(), [0.5; 2]);
     (net.forward(&Tensor::ones([2])) - old.forward(&Tensor::ones([2])).detach()).sum(..).backward();
     optimizer.step(&mut net);
@@ -101,21 +102,22 @@ fn running_statistics_move_once_in_a_checkpoint() {
         |norm, x| checkpoint_with(norm, x, |norm, x| saved(norm, &norm.forward(x).exp())),
         |norm, x| {
             let [a, b] = [norm.clone(), norm.clone()];
-            checkpoint(&checkpoint(x, move |x| a.forward(x).exp()), move |x| b.forward(x))
+            checkpoint(checkpoint(x, move |x| a.forward(x).exp()), move |x| b.forward(x))
         },
         |norm, x| {
             let shared = Arc::new(norm.clone());
             let again = shared.clone();
-            checkpoint(&checkpoint(x, move |x| shared.forward(x).exp()), move |x| again.forward(x))
+            checkpoint(checkpoint(x, move |x| shared.forward(x).exp()), move |x| again.forward(x))
         },
         |norm, x| {
             let shared = norm.clone().clone();
             checkpoint(x, move |x| shared.forward(&shared.forward(x).exp()))
         },
     ];
-    let x = Tensor::<f32>::randn([5, 3]);
+    let device = crate::device::chosen();
+    let x = Tensor::<f32>::randn([5, 3]).to(device);
     let run = |twice: Twice| {
-        let template = Norm::builder(3).momentum(None).build();
+        let template = device.scope(|| Norm::builder(3).momentum(None).build());
         let (mut norm, mut optimizer) = (template.deep_copy(), Sgd::new(0.1));
         let snapshot = norm.clone();
         for _ in 0..2 {
@@ -129,6 +131,17 @@ fn running_statistics_move_once_in_a_checkpoint() {
     let plain = run(|norm, x| norm.forward(&norm.forward(x).exp()));
     assert_eq!(plain["num_batches_tracked"].cast::<i64>().item(), 4);
     ways.into_iter().for_each(|twice| assert_same(&run(twice), &plain));
+}
+
+#[test]
+fn a_checkpoint_lets_go_of_its_layer_in_the_backward_pass() {
+    let mut layer = nn::Linear::<f32>::new(2, 2);
+    let address = layer.weight.as_slice().unwrap().as_ptr();
+    let loss = checkpoint_with(&layer, Tensor::ones([2]), |layer, x| layer.forward(x)).sum(..);
+    loss.backward();
+    Sgd::new(0.1).step(&mut layer);
+    assert_eq!(layer.weight.as_slice().unwrap().as_ptr(), address);
+    assert_panics("freed its saved tensors", || loss.backward());
 }
 
 #[test]

@@ -10,6 +10,7 @@ use crate::layout::Dims;
 use crate::ops::random::Generator;
 use crate::tensor::{Backward, Edge, Op, Raw, enable_grad, is_grad_enabled};
 use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// Applies `function` to `inputs`, and keeps only those for the backward pass, which applies it again.
 ///
@@ -41,7 +42,7 @@ pub fn checkpoint<I: GradInputs<Gradients: Tensors>, Results: Tensors>(
     let state = Run::First(Vec::new()).scope(&mut || first = Some(unpack(function(&arguments))));
     let ((mut results, form), (_, arguments_form)) = (first.expect("the function has run"), unpack(arguments));
     let again = move |inputs: &[Raw]| unpack(function(&pack(&arguments_form, inputs))).0;
-    record(&raws, &mut results, setting, state, Box::new(again)).or_panic();
+    record(&raws, &mut results, setting, state, Arc::new(again)).or_panic();
     pack(&form, &results)
 }
 
@@ -78,7 +79,7 @@ impl Setting {
     }
 }
 
-type Function = Box<dyn Fn(&[Raw]) -> Vec<Raw> + Send + Sync>;
+type Function = Arc<dyn Fn(&[Raw]) -> Vec<Raw> + Send + Sync>;
 
 /// Puts one node in place of the graph that the first run made, which read this `state`.
 #[track_caller]
@@ -93,10 +94,16 @@ fn record(inputs: &[&Raw], results: &mut [Raw], first: Setting, state: Vec<Array
     let mut tracked: Vec<Raw> = places.iter().map(|&place| results[place].detached()).collect();
     Op::new("checkpoint", &Vec::from_iter(&sources)).finish_all(&mut tracked, |save| {
         inputs.iter().for_each(|input| _ = save.tensor(input));
-        let places = places.clone();
+        let (places, again) = (places.clone(), Mutex::new(Some(again)));
         move |back: &Backward| {
             const DIFFERS: &str = "its function did not compute the same when it ran again";
             profile::end_op();
+            // The function holds clones of parameters, which would keep the next step from writing in place.
+            let mut kept = again.lock().unwrap_or_else(PoisonError::into_inner);
+            let Some(again) = (if back.is_last { kept.take() } else { kept.clone() }) else {
+                bail!(Autograd, "a backward pass on another thread has freed its function")
+            };
+            drop(kept);
             let age = Edge::leaf().identity();
             let mut results = Vec::new();
             Run::Second(state.clone().into_iter()).scope(&mut || {

@@ -110,7 +110,7 @@ fn derive(
 ) -> Result<(Gradients, Option<Edit>)> {
     let Some(derivative) = &node.derivative else { return Ok((Gradients::new(), None)) };
     let mut tensors = SmallVec::<[Raw; 2]>::new();
-    {
+    let is_last = {
         let mut state = node.state();
         let Some(saved) = &mut state.saved else {
             bail!(
@@ -129,10 +129,11 @@ fn derive(
                 tensors.push(Raw { origin: own.or_else(|| raw.origin.clone()), ..raw.detached() });
             }
         }
-    }
+        state.saved.is_none()
+    };
     let differentiate = |y: &Raw, inputs: &[&Raw]| super::grad::gradients("grad", y, None, inputs);
     // Typed ops in a derivative panic on failure. That becomes an error with the forward op's line.
-    let back = Backward { gradients, saved: &tensors, needs, differentiate, edit: None.into() };
+    let back = Backward { gradients, saved: &tensors, needs, is_last, differentiate, edit: None.into() };
     caught(|| Ok((derivative(&back)?, back.edit.take())))
 }
 

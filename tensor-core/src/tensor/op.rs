@@ -161,6 +161,8 @@ pub struct Backward<'a> {
     pub(crate) gradients: &'a [Option<Raw>],
     pub(crate) saved: &'a [Raw],
     pub(crate) needs: &'a [bool],
+    /// Whether the saved tensors have been freed, so that the derivative never runs again.
+    pub(crate) is_last: bool,
     /// `autograd::grad`, for a derivative that runs its op again with recorded ops.
     pub(crate) differentiate: fn(&Raw, &[&Raw]) -> Result<Vec<Raw>>,
     pub(crate) edit: Cell<Option<Edit>>,
