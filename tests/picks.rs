@@ -17,7 +17,7 @@ fn ids<const N: usize>(ids: [i64; N]) -> Tensor<i64> {
 
 /// Each takes a few elements of a tensor whose first axis is long, and whose three others have 4 positions or more.
 const PICKS: [(&str, Pick); 11] = [
-    ("index", |x| x.index(&ids([5, -1, 5]))),
+    ("index", |x| x.index(ids([5, -1, 5]))),
     ("index of two axes", |x| x.index((&ids([5, 9]), &ids([3, 0])))),
     ("index of axes apart", |x| x.index((&ids([5, 9]).unsqueeze(1), 1.., &ids([3, 0, 2])))),
     ("index of the ends", |x| x.index((&ids([7]), Ellipsis, &ids([1, 2])))),
