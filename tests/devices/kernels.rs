@@ -175,6 +175,20 @@ fn copies_that_transpose() {
 }
 
 #[test]
+fn products_of_a_few_rows() {
+    use tensor_core::{Quantization::Q8_0, Quantized};
+    assert_close_on_both(1e-5, || {
+        // Whole numbers with a greatest of 127 stay as they are, as weights and as inputs.
+        let exact = |rows: usize| {
+            Tensor::cat(&[whole::<f32>(&[rows, 3, 31]), Tensor::full([rows, 3, 1], 127)], 2).flatten(1, 2)
+        };
+        let weight = Quantized::new(&exact(11), Q8_0);
+        let halves = whole::<bf16>(&[2, 136]).matmul(whole::<bf16>(&[9, 136]).t());
+        vec![weight.linear(&exact(1)), weight.linear(&exact(3)), weight.linear(&exact(9)), halves.float()]
+    });
+}
+
+#[test]
 fn windows() {
     assert_equal_on_both(|| {
         let x = whole::<f32>(&[2, 4, 7, 6]).with_grad();

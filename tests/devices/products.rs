@@ -59,6 +59,27 @@ fn every_layout_gives_the_exact_product() {
 }
 
 #[test]
+fn a_few_rows_of_halves_are_one_exact_launch() {
+    fn check<T: Float>([m, k, n]: [usize; 3]) {
+        let [x, weight, bias] = [&[m, k][..], &[n, k], &[n]].map(whole::<f64>);
+        let (exact, bias) = (x.matmul(weight.t()) + &bias, bias.cast::<T>().to(gpu()));
+        for (i, (x, weight)) in layouts(&x.cast::<T>()).iter().zip(layouts(&weight.cast::<T>())).enumerate() {
+            let layer = nn::Linear::from_weights(weight, Some(bias.clone()));
+            assert_exact(&layer.forward(x), &exact, (T::DTYPE, m, k, n, i));
+            if i == 0 {
+                let (_, profile) = tensor_core::profile(|| layer.forward(x));
+                assert!(matches!(&profile.rows()[0].kernels[..], [only] if only.name.contains("matvec")), "{profile}");
+            }
+        }
+    }
+    manual_seed(0);
+    check::<bf16>([1, 136, 19]);
+    check::<bf16>([1, 4104, 67]);
+    check::<f16>([2, 2056, 5]);
+    check::<bf16>([3, 4096, 1]);
+}
+
+#[test]
 fn alignment_changes_no_bits() {
     fn check<T: Float>([m, k, n]: [usize; 3]) {
         let (a, b) = (layouts(&Tensor::<T>::randn([m, k])), layouts(&Tensor::<T>::randn([n, k])));

@@ -82,22 +82,22 @@ fn encode(encoder: Encoder, spans: &[[f32; SPAN]], blocks: &mut [u8]) -> Option<
     Some(bad.into_inner()).filter(|&bad| bad < spans.len())
 }
 
-/// The elements, as f32.
-pub fn dequantize(kind: Quantization, blocks: &Array) -> Result<Array> {
+/// The elements, rounded from f32 to a float dtype.
+pub fn dequantize(kind: Quantization, blocks: &Array, dtype: DType) -> Result<Array> {
     let _op = profile::kernel("dequantize", [blocks], || profile::bytes(&shape_of(kind, blocks), DType::Float32));
     let (shape, blocks) = (shape_of(kind, blocks), blocks.contiguous()?);
     if let Some(gpu) = blocks.gpu() {
-        return gpu.dequantize(kind, &blocks, &shape);
+        return gpu.dequantize(kind, &blocks, dtype, &shape);
     }
     let (mut values, bytes) = (Array::zeros(Kind::of(DType::Float32), &shape)?, blocks.data::<u8>());
     let (len, size) = (kind.block_len(), kind.block_size());
     for_parts(values.data_mut::<f32>().expect("the array is new"), len, GRAIN, &|first, values| {
         decode(kind, &bytes[first * size..][..values.len() / len * size], values);
     });
-    Ok(values)
+    values.into_cast(dtype)
 }
 
-/// The product is in f32, after each 32 inputs are rounded to 8 bits.
+/// The product is in f32, after each 32 inputs are rounded to 8 bits. A GPU leaves it only the empty products.
 pub(super) const LINEAR: Implementation =
     Implementation { name: "blocks", widens: false, supports: |_| true, forward: linear, backward: None };
 
@@ -112,9 +112,5 @@ fn linear(job: &mut Job) -> Result<Option<Outputs>> {
         return Ok(Some(Array::zeros_on(job.device, x.kind(), &shape)?.into()));
     }
     let (x, blocks) = (x.cast(DType::Float32)?.contiguous()?.reshape(&[m, k])?, blocks.contiguous()?);
-    let result = match x.gpu() {
-        None => cpu::linear(kind, x.data(), blocks.data(), [m, k, n]),
-        Some(gpu) => gpu.quantized_linear(kind, &x, &blocks, [m, k, n]),
-    };
-    Ok(Some(result?.reshape(&shape)?.into()))
+    Ok(Some(cpu::linear(kind, x.data(), blocks.data(), [m, k, n])?.reshape(&shape)?.into()))
 }

@@ -115,7 +115,8 @@ impl Quantized {
     /// `x · selfᵀ`, from `[.., inputs]` and this `[outputs, inputs]` to `[.., outputs]`.
     ///
     /// As in llama.cpp, each 32 inputs are first rounded to 8 bits, which moves each by up to 1/254 of the largest of
-    /// them. The products are summed in f32 for every `T`. A row with a value that is not finite gives NaN.
+    /// them. The products are summed in f32 for every `T`. A row with a value that is not finite gives NaN. For more
+    /// than 8 rows of a half type, a GPU also rounds those inputs and the weights to `T`, to use its tensor cores.
     ///
     /// The gradient of `x` is that of a product with the [dequantized](Self::dequantize) weight. A trace can't keep it.
     ///
@@ -148,7 +149,7 @@ impl Quantized {
 
 #[track_caller]
 fn dequantize(op: &'static str, kind: Quantization, blocks: &Raw, dtype: DType) -> Result<Raw> {
-    let values = quantized::dequantize(kind, &blocks.array).and_then(|values| values.into_cast(dtype));
+    let values = quantized::dequantize(kind, &blocks.array, dtype);
     Ok(Op::new(op, &[blocks]).finish_untracked(values.map_err(|error| error.within(op))?))
 }
 
@@ -156,9 +157,10 @@ fn dequantize(op: &'static str, kind: Quantization, blocks: &Raw, dtype: DType) 
 pub(super) fn gradient(kind: Quantization, blocks: &Array, grad: &Raw, shape: &[usize]) -> Result<Raw> {
     let (wide, mut total) = (grad.widened()?, None::<Raw>);
     for (first, count) in slabs(blocks.shape()[0], shape[shape.len() - 1]) {
-        let weight = quantized::dequantize(kind, &blocks.view(blocks.layout().slice(0, first, count, 1)))?;
+        let weight =
+            quantized::dequantize(kind, &blocks.view(blocks.layout().slice(0, first, count, 1)), wide.dtype())?;
         let part = wide.narrow("narrow", -1, first as i128, count as i128)?;
-        let part = part.matmul(&weight.into_cast(wide.dtype())?.into())?;
+        let part = part.matmul(&weight.into())?;
         total = Some(match total {
             Some(total) => total.accumulate(part)?,
             None => part,

@@ -56,3 +56,17 @@ fn the_library_starts_once_there_is_room() {
     drop(hoard);
     assert_eq!(product().implementation, "cuBLASLt");
 }
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn a_quantized_prompt_is_two_launches_each_way() {
+    if !is_dry_run(&[]) {
+        return;
+    }
+    gpu().scope(|| {
+        let weight = tensor_core::Quantized::zeros([16384, 2048], tensor_core::Quantization::Q4_K);
+        let (x, grad) = (Tensor::<bf16>::zeros([1, 512, 2048]).with_grad(), Tensor::zeros([1, 512, 16384]));
+        assert_eq!(launches(|| weight.linear(&x)), 2);
+        assert_eq!(launches(|| weight.linear(&x).backward_with(&grad)), 4);
+    });
+}

@@ -23,7 +23,6 @@ const FILES: &[&str] = &[
     include_str!("kernels/index.c"),
     include_str!("kernels/matmul.c"),
     include_str!("kernels/norm.c"),
-    include_str!("kernels/quantized.c"),
     include_str!("kernels/random.c"),
     include_str!("kernels/reduce.c"),
     include_str!("kernels/sort.c"),

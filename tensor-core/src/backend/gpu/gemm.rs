@@ -9,7 +9,7 @@ use super::Gpu;
 use super::call::Written;
 use super::driver::{Epilogue, Gemm, GemmAddresses, Matrices};
 use super::map::cell;
-use super::matmul::{Product, matrix, matrix_strides};
+use super::matmul::{Product, is_half, matrix, matrix_strides, narrowed};
 use crate::backend::{Array, profile};
 use crate::dtype::{DType, Kind};
 use crate::error::{ErrorKind, Result};
@@ -21,23 +21,15 @@ const LEAST_PADDED: usize = 1 << 28;
 const RUN: usize = 8;
 
 /// Whether the dense axis runs down the columns. Matrices with no dense axis are copied by rows.
-pub(super) fn is_by_columns(x: &Array) -> bool {
+fn is_by_columns(x: &Array) -> bool {
     let ([rows, columns], [down, across]) = (matrix(x), matrix_strides(x));
     rows > 1 && columns > 1 && down == 1 && across != 1
-}
-
-fn is_half(dtype: DType) -> bool {
-    matches!(dtype, DType::Float16 | DType::BFloat16)
 }
 
 fn is_worth_padding(dtype: DType, count: usize, sizes: [usize; 3]) -> bool {
     // A short axis costs a whole tile, and vectors have kernels of their own.
     let terms = sizes.iter().fold(count, |terms, &size| terms.saturating_mul(size.max(64)));
     is_half(dtype) && !sizes.contains(&1) && terms >= LEAST_PADDED
-}
-
-fn narrowed(x: &Array, axis: usize, start: usize, len: usize) -> Array {
-    x.view(x.layout().slice(axis, start, len, 1))
 }
 
 /// Whether these matrices, by rows, are aligned just as a copy of them would be.
@@ -77,7 +69,7 @@ fn stacked(x: &Array, batch: &[usize]) -> Result<Array> {
 
 impl Gpu {
     /// `[count, ..]` as matrices of these sizes that lie as new ones do, with their dense axis kept and zeros added.
-    pub(super) fn aligned(&'static self, x: &Array, [rows, columns]: [usize; 2]) -> Result<Array> {
+    fn aligned(&'static self, x: &Array, [rows, columns]: [usize; 2]) -> Result<Array> {
         if is_by_columns(x) {
             return Ok(self.aligned(&x.transposed(), [columns, rows])?.transposed());
         }

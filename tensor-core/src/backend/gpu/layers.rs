@@ -11,7 +11,7 @@ pub fn implementations(layer: &Layer) -> &'static [Implementation] {
         Layer::Conv(_) | Layer::Conv3d { .. } | Layer::ConvTranspose { .. } => conv::IMPLEMENTATIONS,
         Layer::MaxPool(_) | Layer::AvgPool { .. } | Layer::AdaptivePool { .. } => &[pool::FUSED],
         Layer::Attention(_) => &[super::flash::FLASH, attention::BLOCKED],
-        Layer::QuantizedLinear(_) => &[quantized::LINEAR],
+        Layer::QuantizedLinear(_) => &[super::quantized::LINEAR, quantized::LINEAR],
         Layer::BatchNorm { .. } | Layer::RunningNorm { .. } | Layer::GroupNorm { .. } => &[norm::FUSED],
         Layer::LayerNorm { .. } | Layer::Recurrent(_) | Layer::Resample { .. } | Layer::Distances { .. } => &[],
     }

@@ -21,6 +21,14 @@ pub(super) fn matrix_strides(array: &Array) -> [usize; 2] {
     [1, 0].map(|back| array.layout().stride_from_end(back))
 }
 
+pub(super) fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::Float16 | DType::BFloat16)
+}
+
+pub(super) fn narrowed(x: &Array, axis: usize, start: usize, len: usize) -> Array {
+    x.view(x.layout().slice(axis, start, len, 1))
+}
+
 /// `a · b + bias`. The factors are `[.., m, k]` and `[.., k, n]`, and the bias is `[n]`.
 #[derive(Clone, Copy)]
 pub(super) struct Product<'a> {
@@ -73,11 +81,14 @@ impl Gpu {
             let factors = [&a.reshape(&[count * m, k])?, &b.reshape(&[k, n])?];
             return self.multiply(&Product { factors, ..*product }, &[])?.reshape(&whole([m, n]));
         }
-        if let Some(out) = self.library_matmul(product, batch)? {
+        let is_matvec = count == 1 && Gpu::suits_matvec(product);
+        if !is_matvec && let Some(out) = self.library_matmul(product, batch)? {
             return out.reshape(&whole([m, n]));
         }
         let out = Array::on_gpu(self, Kind::of(product.result), &whole([m, n]))?;
-        if out.numel() > 0 {
+        if is_matvec {
+            self.half_matvec(product, &out)?;
+        } else if out.numel() > 0 {
             self.portable_matmul(product, batch, &out)?;
         }
         Ok(out)

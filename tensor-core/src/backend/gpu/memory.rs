@@ -189,12 +189,12 @@ impl Memory {
         if !own.reaches(other) {
             return Ok(None);
         }
+        faults::adopt(self);
         let copy = peer.allocate(len)?;
         if len > 0 {
             // SAFETY: as checked above.
             self.gpu.queue(&"send", 0, len, || unsafe { own.send(self.handle + offset, other, copy.handle, len) })?;
         }
-        faults::adopt(self);
         faults::stamp(&copy);
         Ok(Some(copy))
     }

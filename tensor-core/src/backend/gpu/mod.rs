@@ -34,6 +34,7 @@ pub mod layers;
 mod loader;
 mod map;
 mod matmul;
+mod matvec;
 mod memory;
 mod norm;
 #[cfg(feature = "opencl")]

@@ -17,6 +17,8 @@ use std::path::Path;
 /// The oldest cards that CUDA 12 and CUDA 13 run on.
 const OLDEST: [usize; 2] = [50, 75];
 
+const EMPTY_KERNEL: &str = "#define NAME check\n#define KERNEL extern \"C\" __global__ void NAME\nKERNEL() {}";
+
 struct Card {
     api: &'static Api,
     device: c_int,
@@ -117,8 +119,7 @@ pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
         cudnn: Default::default(),
     };
     // What the versions don't tell, such as a damaged installation, shows here and not in the first op.
-    if let Err(error) = cuda.compile("check", "#define NAME check\nextern \"C\" __global__ void NAME() {}", &[], false)
-    {
+    if let Err(error) = cuda.compile("check", EMPTY_KERNEL, &[], false) {
         let (path, package) = (cuda.compiler.path.display(), NVRTC.package(card.cuda));
         let fix = format!("; update the driver, or replace {path} by `pip install --force-reinstall {package}`");
         return Err(error.within("a first kernel does not load").noting(fix));
