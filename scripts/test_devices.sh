@@ -75,8 +75,9 @@ cudnn() {
 
 # Two models train in bf16 on the stand-in, with the losses that they have on the CPU.
 examples() {
-    cargo build -q --features "${FEATURES:-cuda,opencl}" --example fashion --example char_lm
+    cargo build -q --features "${FEATURES:-cuda,opencl}" --example fashion --example char_lm --example devices
     source scripts/stand_in.sh
+    "$work/../debug/examples/devices" cuda:0
     python3 scripts/check_device_training.py --programs "$work/../debug/examples"
 }
 

@@ -285,7 +285,8 @@ pub fn matmul(
         let matrices = if let [len] = *array.shape() { array.reshape(&[1, len])? } else { array.clone() };
         Ok(if transposed { matrices.transposed() } else { matrices })
     });
-    gpu.matmul(&a?, &b?, bias, batch)?.reshape(shape)
+    let product = gpu.matmul(&a?, &b?, bias, batch)?;
+    if product.shape() == shape { Ok(product) } else { product.reshape(shape) }
 }
 
 /// Those gradients of `a · b + bias`, for two matrices, that a device does better together than apart. That of `a` is

@@ -3,6 +3,7 @@
 //! The weights exist only for the block at hand. The backward pass computes them again, and draws the same dropout.
 
 use super::call::Written;
+use super::matmul::Product;
 use super::reduce::three;
 use crate::backend::layers::{Heads, Implementation, Job, only};
 use crate::backend::{Array, Draw, Input, Options, Part, Routine, iota};
@@ -97,7 +98,8 @@ impl Blocks<'_> {
     }
 
     fn product(&self, a: &Array, b: &Array) -> Result<Array> {
-        self.job.gpu().product([a, b], None, &a.shape()[..1], self.job.dtype != self.job.dtype.compute())
+        let of_halves = self.job.dtype != self.job.dtype.compute();
+        self.job.gpu().multiply(&Product { of_halves, ..Product::new([a, b]) }, &a.shape()[..1])?.contiguous()
     }
 
     /// Puts or adds `pairs · by` into `to`. A hidden pair counts for nothing, even against a NaN or an infinity.

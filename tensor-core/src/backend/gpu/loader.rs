@@ -1,14 +1,13 @@
 //! Finds NVIDIA's libraries by version, and looks up their functions.
 //!
-//! cudarc gives only the types. Its own functions search by names without a version, never look among pip's packages,
+//! cudarc gives only the types. Its own functions try names without a version first, never look among pip's packages,
 //! and panic on a missing symbol.
 
 use crate::error::{Error, ErrorKind, Result, bail};
 use std::env::{split_paths, var_os};
-use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
 
 /// The major versions of CUDA that serve, the newest first.
 const CUDA_VERSIONS: [u32; 2] = [13, 12];
@@ -111,14 +110,9 @@ macro_rules! functions {
 pub(crate) use functions;
 
 impl Library {
-    /// What `accept` makes of the first file that it takes, among those that the driver can run. The error says why
-    /// each file was passed over, and what to install. Searching takes milliseconds, so keep the outcome.
-    #[allow(dead_code)]
-    pub fn find<T>(&self, accept: impl FnMut(&Loaded) -> Result<T>) -> Result<T> {
-        self.find_up_to(driver_version().map_or(CUDA_VERSIONS[0], |version| version / 1000), accept)
-    }
-
-    /// As [`find`](Self::find), among the builds for this major version of CUDA and older ones.
+    /// What `accept` makes of the first file that it takes, among the builds for this major version of CUDA and older
+    /// ones. The error says why each file was passed over, and what to install. Searching takes milliseconds, so keep the
+    /// outcome.
     pub fn find_up_to<T>(&self, cuda: u32, accept: impl FnMut(&Loaded) -> Result<T>) -> Result<T> {
         let newest = build_for(cuda);
         let names: Vec<String> = (newest..CUDA_VERSIONS.len()).map(|build| self.file(build, cfg!(windows))).collect();
@@ -173,7 +167,7 @@ impl Library {
     }
 }
 
-/// The driver's own library, which comes with no package. `accept` is as for [`Library::find`].
+/// The driver's own library, which comes with no package. `accept` is as for [`Library::find_up_to`].
 pub fn find_driver<T>(accept: impl FnMut(&Loaded) -> Result<T>) -> Result<T> {
     let names: &[&str] = if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
     let chosen = within(library_path(), names.iter().map(|&name| name.into()).collect());
@@ -182,25 +176,6 @@ pub fn find_driver<T>(accept: impl FnMut(&Loaded) -> Result<T>) -> Result<T> {
         let text = format!("the CUDA driver ({}) {problem}{refusals}; install NVIDIA's driver, 525 or newer", names[0]);
         Error::new(ErrorKind::Device, text)
     })
-}
-
-/// The newest CUDA that the driver runs, as in 12040 for 12.4.
-pub fn driver_version() -> Option<u32> {
-    functions! {
-        struct Driver {
-            fn cuDriverGetVersion(version: *mut c_int) -> c_int;
-        }
-    }
-    static VERSION: OnceLock<Option<u32>> = OnceLock::new();
-    let ask = |loaded: &Loaded| {
-        let mut version = 0;
-        // SAFETY: it writes the one number, and needs no `cuInit`.
-        match unsafe { Driver::bind(loaded)?.cuDriverGetVersion(&mut version) } {
-            0 => Ok(version as u32),
-            code => bail!(Device, "it reports error {code}"),
-        }
-    };
-    *VERSION.get_or_init(|| find_driver(ask).ok())
 }
 
 /// The error lists the files that exist and were refused, each after a semicolon.

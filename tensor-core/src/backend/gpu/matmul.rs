@@ -57,17 +57,6 @@ impl Gpu {
         self.multiply(&Product { result: a.dtype().compute(), ..Product::new([a, b]) }, batch)?.contiguous()
     }
 
-    /// [`matmul`](Self::matmul), contiguous. For `of_halves` see [`Product`].
-    pub fn product(
-        &'static self,
-        factors: [&Array; 2],
-        bias: Option<&Array>,
-        batch: &[usize],
-        of_halves: bool,
-    ) -> Result<Array> {
-        self.multiply(&Product { bias, of_halves, ..Product::new(factors) }, batch)?.contiguous()
-    }
-
     pub(super) fn multiply(&'static self, product: &Product, batch: &[usize]) -> Result<Array> {
         needs_driver!();
         let Product { factors: [a, b], bias, .. } = *product;
