@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -167,8 +168,11 @@ vector<void*> twins(const void* descriptors, int64_t len) {
 }
 
 bool has_cublas_lt() {
-    string folders = getenv("LD_LIBRARY_PATH");
-    return access((folders.substr(0, folders.find(':')) + "/libcublasLt.so.13").c_str(), F_OK) == 0;
+    istringstream folders(getenv("LD_LIBRARY_PATH"));
+    for (string folder; getline(folders, folder, ':');) {
+        if (access((folder + "/libcublasLt.so.13").c_str(), F_OK) == 0) return true;
+    }
+    return false;
 }
 }  // namespace
 
