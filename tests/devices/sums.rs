@@ -73,11 +73,12 @@ fn sums_over_other_axes_have_kernels_of_their_own() {
 fn elementwise_ops_sum_as_they_go() {
     let formula = |[x, a, b]: &[Tensor<f64>; 3]| x * (a.sin() + b);
     let plain = |[x, a, b]: &[Tensor<f32>; 3]| gate(x, a, b);
-    let cases: [[&[usize]; 3]; 4] = [
+    let cases: [[&[usize]; 3]; 5] = [
         [&[300, 64], &[64], &[300, 1]],
         [&[4, 8, 24, 24], &[8, 1, 1], &[4, 8, 1, 1]],
         [&[3, 9000], &[9000], &[1]],
-        [&[20_004], &[1], &[20_004]],
+        [&[3, 9001], &[9001], &[3, 1]],
+        [&[20_001], &[1], &[20_001]],
     ];
     for shapes in cases {
         assert_eq!(check(shapes, &plain, &formula), [1, 2]);

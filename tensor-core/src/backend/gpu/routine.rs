@@ -222,7 +222,7 @@ impl Gpu {
         Ok(written.into_iter().zip(own).filter(|&(_, j)| fates[j] != Fate::Written).collect())
     }
 
-    /// Room for a value of each row, as `[parts, sums]`. Operand `k` has the strides of `total`, and gets those of this.
+    /// Room for a value of each row, as `[parts, sums]`. Operand `k` trades the strides of `total` for those of this.
     fn row_sums(&'static self, space: &mut Space, k: usize, dtype: DType, total: &Layout) -> Result<Array> {
         let mut parts = 1;
         for axis in 1..space.sizes.len() {

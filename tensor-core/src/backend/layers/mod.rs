@@ -95,7 +95,10 @@ impl Job {
                 return Ok(Some((implementation, outputs)));
             }
         }
-        profile::implementation("composed");
+        // The composed form of that layer is another layer, which tells how it ran.
+        if !matches!(self.layer, Layer::RunningNorm { .. }) {
+            profile::implementation("composed");
+        }
         Ok(None)
     }
 

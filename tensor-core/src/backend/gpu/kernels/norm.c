@@ -2,7 +2,8 @@
 //
 // The input is `sets` matrices of `rows` and `columns`, counted in runs of WIDTH neighbours that one load gives. If
 // channels come LAST, a run's elements belong to WIDTH columns. Otherwise they belong to one, which has `plane` runs
-// together in each sample. A thread stays with one column of runs. `norm.rs` says how columns make channels and groups.
+// together in each sample, and there is one set. A thread stays with one column of runs. `norm.rs` says how columns
+// make channels and groups.
 #define LOADS 4
 #define SLOTS (LAST ? WIDTH : 1)
 #define SLOT(e) (LAST ? (e) : 0)
@@ -106,7 +107,7 @@ FN Sums merged(Sums a, Sums b) {
 #define COLUMN(e) ((set * columns + column) * SLOTS + (e))
 #define ROW(u) (first + (u) * members)
 #define PLACE(u) \
-    (set * rows * columns + (LAST ? ROW(u) * columns + column : (ROW(u) / plane * columns + column) * plane + ROW(u) % plane))
+    (LAST ? (set * rows + ROW(u)) * columns + column : (ROW(u) / plane * columns + column) * plane + ROW(u) % plane)
 
 // A vector with an element for each channel, which may be absent.
 #define VECTOR(x) IN($T, x), ix x##_step, ix has_##x
@@ -192,8 +193,8 @@ BOUNDED_KERNEL(256, 2)(GLOBAL Sums* partial, IN($T, x), IN($T, grad), STATISTICS
 //# norm_statistics
 // Makes `count` statistics, each with `members` threads, and leaves their means and then their biased variances in
 // `moments`. Where there are running statistics, each is a channel's.
-KERNEL(GLOBAL Statistic* statistics, GLOBAL $C* moments, GLOBAL const Sums* partial, RUNNING, u64 eps, ix count, ix span,
-       ix parts, ix members) {
+KERNEL(GLOBAL Statistic* statistics, GLOBAL $C* moments, GLOBAL const Sums* partial, RUNNING, u64 eps, ix count,
+       ix span, ix parts, ix members) {
     SHARED Sums all[256];
     u32 across = 256 / (u32)members, own = THREAD / (u32)members, member = THREAD % (u32)members;
     for (ix first = GROUP * across; first < count; first += GROUPS * across) {
@@ -250,7 +251,8 @@ KERNEL(GLOBAL Sums* means, GLOBAL $T* of_weight, GLOBAL $T* of_bias, GLOBAL cons
         for (ix k = member; first + own < end && k < terms; k += members) {
             ix at = (k / together * end + first + own) * together + k % together;
             $C factor = is_early ? READ(weight, at / spread % channels, 1) : 1;
-            sums.grad = FMA(partial[at].grad, factor, sums.grad), sums.moment = FMA(partial[at].moment, factor, sums.moment);
+            sums.grad = FMA(partial[at].grad, factor, sums.grad);
+            sums.moment = FMA(partial[at].moment, factor, sums.moment);
         }
         all[member * across + own] = sums;
         MERGE_LINES(all, members, across)
@@ -295,7 +297,8 @@ BOUNDED_KERNEL(256, 2)(GLOBAL $T* out, IN($T, x), IN($T, grad), GLOBAL const Sum
                 TIMES(e, WIDTH) {
                     u32 s = SLOT(e);
                     $C value = 0;
-                    if (READS_X) value = FMA(FMA(load_$T(xs[u].lanes[e]), scale[s], -centre[s]), of_x[s], constant_term[s]);
+                    if (READS_X)
+                        value = FMA(FMA(load_$T(xs[u].lanes[e]), scale[s], -centre[s]), of_x[s], constant_term[s]);
                     values[e] = BACKWARD ? FMA(load_$T(grads[u].lanes[e]), of_grad[s], value) * scale[s] : value;
                 }
                 Run run;

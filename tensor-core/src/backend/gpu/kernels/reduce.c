@@ -75,7 +75,8 @@ KERNEL(LIST(0), LIST(1), LIST(2), LIST(3)) {
     SHARED $T all[256];
     for (ix job = GROUP; job < end3; job += GROUPS) {
         GLOBAL const $T* partial = OWN(partial);
-        ix parts = OWN(parts), count = OWN(count), start = job < end0 ? 0 : job < end1 ? end0 : job < end2 ? end1 : end2;
+        ix parts = OWN(parts), count = OWN(count);
+        ix start = job < end0 ? 0 : job < end1 ? end0 : job < end2 ? end1 : end2;
         u32 lanes = (u32)OWN(lanes), across = 256 / lanes, lane = THREAD / across;
         ix at = (job - start) * across + THREAD % across;
         $T total = cast_i32_$T(0);

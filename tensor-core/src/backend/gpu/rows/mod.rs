@@ -1,7 +1,7 @@
 //! Generates and launches the kernels of a formula over rows.
 //!
-//! Some threads of a group share a row, and each reads a batch of its elements at a time. Each pass computes the elements
-//! that it needs again, and each of the threads computes the row's own values.
+//! Some threads of a group share a row, and each reads a batch of its elements at a time. Each pass computes the
+//! elements that it needs again, and each of the threads computes the row's own values.
 //!
 //! | File | Job |
 //! |---|---|
@@ -76,10 +76,6 @@ pub(super) fn is_abreast(space: &Space) -> bool {
 }
 
 impl Rows<'_> {
-    fn is_abreast(&self) -> bool {
-        is_abreast(&self.space)
-    }
-
     /// A long row that repeats one element counts as one value, which leaves the other rows their wide loads.
     fn class(&self, k: usize) -> Class {
         let routine = &self.op.routine;
@@ -116,10 +112,8 @@ impl Rows<'_> {
         };
         // A product pads its rows. Without that, a row of an odd length is read alone as it is among others.
         let is_padded = runs.clone().any(|(k, _)| space.stride(1, k) > space.len());
-        let fits = match [space.len(), self.last_len].map(|len| len % width) {
-            [0, 0] => true,
-            _ => is_padded && self.summed_axes == 0 && self.last_len == space.len(),
-        };
+        let fits =
+            space.len().is_multiple_of(width) || is_padded && self.summed_axes == 0 && self.last_len == space.len();
         if fits && runs.all(is_run) { width } else { 1 }
     }
 

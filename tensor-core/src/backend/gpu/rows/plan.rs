@@ -4,7 +4,7 @@
 //! were measured on an H100.
 
 use super::super::driver::GROUP;
-use super::Rows;
+use super::{Rows, is_abreast};
 
 /// The elements of a thread's batch, and the least of a row that has such batches.
 const BATCH: usize = 16;
@@ -64,11 +64,12 @@ impl Plan {
     /// Loads can be `width` wide. If its rows were cut, the formula would take the launches that `stages` counts.
     pub fn new(job: &Rows, width: usize, stages: &dyn Fn() -> usize) -> Plan {
         let (space, has_columns) = (&job.space, job.summed_axes > 0);
-        let (len, is_long, abreast) = (space.len(), space.len() >= LONG, !has_columns && job.is_abreast());
+        let (len, is_long, abreast) = (space.len(), space.len() >= LONG, !has_columns && is_abreast(space));
         let most = if abreast { GROUP / space.sizes[1].next_power_of_two().min(32) } else { GROUP };
         let lanes = len.div_ceil(if is_long { BATCH } else { 4 }).next_power_of_two().min(most);
+        let is_ragged = len % width > 0 || job.last_len % width > 0;
         let batch = match is_long {
-            true => Batch { width, loads: BATCH / width, is_all: len <= lanes * BATCH, is_ragged: len % width > 0 },
+            true => Batch { width, loads: BATCH / width, is_all: len <= lanes * BATCH, is_ragged },
             false => Batch { width: 1, loads: if has_columns { 4 } else { 1 }, is_all: has_columns, is_ragged: false },
         };
         let rows = if has_columns { space.sizes[1..=job.summed_axes].iter().product() } else { space.rows() };
