@@ -13,7 +13,7 @@ define_ops! {
 }
 
 /// Checks the result of `op` and its gradients, and gives the launches of each pass.
-pub fn check<T: Float, const N: usize>(
+fn check<T: Float, const N: usize>(
     shapes: [&[usize]; N],
     op: &dyn Fn(&[Tensor<T>; N]) -> Tensor<T>,
     formula: &dyn Fn(&[Tensor<f64>; N]) -> Tensor<f64>,
@@ -35,20 +35,26 @@ pub fn check<T: Float, const N: usize>(
     launches
 }
 
-pub fn layer_norm<T: Float>(rows: usize, len: usize) -> [usize; 2] {
+fn layer_norm<T: Float>(rows: usize, len: usize) -> [usize; 2] {
     let op = |[x, weight, bias]: &[Tensor<T>; 3]| nn::layer_norm(x, [len], Some(weight), Some(bias), 1e-5);
     check([&[rows, len], &[len], &[len]], &op, &|[x, weight, bias]| {
         (x - x.mean(Keep(1))) / (x.var_with(Keep(1), 0) + 1e-5).sqrt() * weight + bias
     })
 }
 
-pub fn modulated(shapes: [&[usize]; 4]) -> [usize; 2] {
-    check::<f32, 4>(shapes, &|[x, scale, shift, heat]| modulate(x, scale, shift, heat), &|[x, scale, shift, heat]| {
+/// Nothing else holds its first input, so a gradient may take that one's place.
+fn modulated(shapes: [&[usize]; 4]) -> [usize; 2] {
+    check::<f32, 4>(shapes, &|[x, scale, shift, heat]| modulate(&(x + 0), scale, shift, heat), &|[
+        x,
+        scale,
+        shift,
+        heat,
+    ]| {
         x / (x.square().mean(Keep(-1)) + 1).sqrt() * scale * heat.unsqueeze(-1) + shift
     })
 }
 
-pub fn softmax(rows: usize, len: usize) -> [usize; 2] {
+fn softmax(rows: usize, len: usize) -> [usize; 2] {
     check::<f32, 1>([&[rows, len]], &|[x]| x.softmax(1), &|[x]| x.exp() / x.exp().sum(Keep(1)))
 }
 
@@ -59,8 +65,8 @@ fn norms_take_two_launches_backward() {
         assert_eq!(layer_norm::<f32>(rows, len), [1, 2]);
     }
     assert_eq!(layer_norm::<bf16>(50, 768), [1, 2]);
-    assert_eq!(modulated([&[3, 40, 64], &[3, 1, 64], &[3, 1, 64], &[1]]), [1, 2]);
-    assert_eq!(modulated([&[40, 3, 64], &[3, 64], &[3, 64], &[40, 1]]), [1, 2]);
+    assert_eq!(modulated([&[3, 40, 64], &[3, 1, 64], &[3, 1, 64], &[1]]), [2, 2]);
+    assert_eq!(modulated([&[40, 3, 64], &[3, 64], &[3, 64], &[40, 1]]), [2, 2]);
 }
 
 #[test]

@@ -39,8 +39,7 @@ pub use special::*;
 pub use transcendental::*;
 
 use super::layers::{attention, batch_norm, cross_entropy, dropout, loss, norm, recurrent, rotary};
-use super::reduce::range;
-use super::reduce::softmax;
+use super::reduce::{range, softmax, variance};
 use crate::backend::Kernel;
 use crate::dtype::{DType, Table};
 use crate::formula::{ScalarOp, with_scalar_ops};
@@ -65,6 +64,7 @@ static TABLES: &[&Registry] = &[
     &recurrent::OPS,
     &composed::OPS,
     &range::OPS,
+    &variance::OPS,
     &rotary::OPS,
 ];
 

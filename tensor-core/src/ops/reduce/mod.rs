@@ -13,7 +13,7 @@ pub mod softmax;
 mod sort;
 mod spread;
 mod statistics;
-mod variance;
+pub(super) mod variance;
 
 pub use close::{Expected, Tolerance};
 pub use running::doublings;

@@ -36,7 +36,7 @@ tensor_core_macros::define_builtin_ops! {
     }
 
     #[grad(x = if root == 0 { 0 } else { terms * (grad / (root * divisor)) }, divisor = 0)]
-    fn deviation<T: Float>(x: [T], divisor: T) -> T {
+    fn standard_deviation<T: Float>(x: [T], divisor: T) -> T {
         let (terms, scale, squares) = deviations(x);
         let root = (squares / divisor).sqrt();
         root / scale
@@ -64,7 +64,7 @@ pub(super) fn fused(reducer: Reducer, x: &Raw, along: &Along) -> Option<Result<R
     let (kernels, divisor) = match reducer {
         _ if x.is_known() || x.trace.is_some() || !x.dtype().is_float() || x.array.numel() == 0 => return None,
         Reducer::Variance(correction) => (var::kernels(), divisor(correction)),
-        Reducer::Deviation(correction) => (deviation::kernels(), divisor(correction)),
+        Reducer::Deviation(correction) => (standard_deviation::kernels(), divisor(correction)),
         Reducer::Norm(2.0) => (norm::kernels(), None),
         _ => return None,
     };
