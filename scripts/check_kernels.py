@@ -54,11 +54,11 @@ def kind_of(text: str) -> object:
     name = setting(text, "NAME")
     if name.startswith("kernel_flash_attention"):
         return timed_form(text) or (name, setting(text, "WGMMA"))
-    # A kernel of `kernels/` is known by its parameters, less their dtypes. One from a generator is known by the macros that it uses.
-    own = text[text.rindex("KERNEL") :]
+    # A kernel of `kernels/` is known by its parameters, less their dtypes. One from a generator is known by its use of PTX and of macros.
+    own = text.rpartition("KERNEL")[2]
     if "#define VARIANT_" in text:
-        return re.sub(r"\b([a-z]|bf)\d+\w*", "", own[: own.index("{")])
-    return tuple(macro in own for macro in ["SYNC()", "CLAIMS(", "EACH(", "EACH_FEW(", "TIMES(", "asm"])
+        return re.sub(r"\b([a-z]|bf)\d+\w*", "", own.partition("{")[0])
+    return "asm" in text, *(macro in own for macro in ["SYNC()", "CLAIMS(", "EACH_FEW("])
 
 
 def compile_kernel(nvrtc: ctypes.CDLL, job: Job) -> tuple[bool, str]:

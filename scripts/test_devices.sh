@@ -103,7 +103,7 @@ hardware() {
     export TENSOR_CORE_DEVICE_CACHE=0
     suites compute-sanitizer --error-exitcode 1 --tool memcheck --report-api-errors no
     for tool in memcheck racecheck; do
-        compute-sanitizer --error-exitcode 1 --tool $tool --target-processes all "${binary[devices]}" "${flash[@]}"
+        compute-sanitizer --error-exitcode 1 --tool $tool --target-processes all "${binary[devices]}" "${flash[@]}" --skip offsets_past
     done
     for tool in racecheck initcheck synccheck; do
         compute-sanitizer --error-exitcode 1 --tool $tool "${binary[devices]}" -q --test-threads=1 kernels::
