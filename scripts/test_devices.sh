@@ -30,9 +30,9 @@ suites() {
     "$@" "${binary[conformance]}" -q --skip memory::
 }
 
-# The conformance table, the contract of rows, and the tests of devices whose names have the part that is given.
+# The conformance table, the contract of rows, and the tests of devices whose names have a part that is given.
 short() {
-    "${binary[devices]}" -q --test-threads=1 "$1"
+    "${binary[devices]}" -q --test-threads=1 "$@"
     "${binary[rows]}" -q api::
     "${binary[conformance]}" -q --skip memory::
 }
@@ -41,7 +41,7 @@ pocl() {
     # PoCL keeps its own cache, and compiles each kernel once more if it is asked for the binary.
     export TEST_DEVICE=opencl OCL_ICD_VENDORS=/etc/OpenCL/vendors/pocl.icd TENSOR_CORE_KERNEL_CACHE=
     if [[ -v CONFORMANCE_DTYPES ]]; then
-        short api::
+        short api:: profile::
     else
         suites
         "${binary[devices]}" -q --ignored --skip stand_in:: --skip mock_opencl:: --skip attention::

@@ -41,8 +41,11 @@ fn a_profile_has_every_launch_under_its_op() {
     let (after, there) = (gpu().stats(), || table.rows().iter().filter(|row| row.device == gpu()));
     assert_eq!(there().map(|row| row.launches).sum::<usize>(), after.launches - before.launches);
     assert_eq!((row(&table, "upload").bytes, row(&table, "download").bytes), (64, 4));
-    assert_eq!(there().map(|row| row.bytes).sum::<usize>(), after.bytes - before.bytes + 64 + 4);
+    // `Stats` leaves out transfers.
+    let launched = there().flat_map(|row| &row.kernels).filter(|kernel| kernel.launches > 0);
+    assert_eq!(launched.map(|kernel| kernel.bytes).sum::<usize>(), after.bytes - before.bytes);
     for row in there() {
+        assert_eq!(row.bytes, row.kernels.iter().map(|kernel| kernel.bytes).sum::<usize>());
         assert_eq!(row.time, row.kernels.iter().map(|kernel| kernel.time.unwrap()).sum::<Duration>(), "{}", row.op);
     }
     assert!(there().any(|row| !row.time.is_zero()) && row(&table, "Sgd").calls == 1);

@@ -132,7 +132,10 @@ impl Array {
     /// [`full`](Self::full), on any device.
     #[inline]
     pub fn full_on(device: Device, kind: &'static Kind, shape: &[usize], value: Bits) -> Result<Array> {
-        let Some(gpu) = device.open()? else { return Array::full(kind, shape, value) };
+        let Some(gpu) = device.open()? else {
+            let _op = profile::kernel("fill", [], || profile::bytes(shape, kind.dtype));
+            return Array::full(kind, shape, value);
+        };
         let array = Array::on_gpu(gpu, kind, shape)?;
         gpu.fill(value, &array).map(|()| array)
     }

@@ -41,17 +41,12 @@ impl From<usize> for Grid {
     }
 }
 
-#[allow(dead_code)]
 pub struct Traits {
     pub name: String,
     /// Differs wherever a compiled kernel would.
     pub compiler: String,
     /// The compute capability of a CUDA device, such as 90 for `sm_90`. It is 0 on OpenCL.
     pub architecture: usize,
-    /// The streaming multiprocessors, or OpenCL's compute units.
-    pub multiprocessors: usize,
-    /// The most bytes of shared memory that a group can have.
-    pub shared_memory: usize,
     pub has_f64: bool,
     /// Whether it is no GPU, but the host's own processor or an emulator on that.
     pub is_processor: bool,

@@ -106,8 +106,6 @@ pub fn describe(index: usize) -> Result<Traits> {
             name: device.name()?,
             compiler: format!("{} {} {} {options}", device.name()?, device.version()?, device.driver_version()?),
             architecture: 0,
-            multiprocessors: device.max_compute_units()? as usize,
-            shared_memory: device.local_mem_size()? as usize,
             has_f64: device.extensions()?.contains("cl_khr_fp64"),
             is_processor: is_processor(&device),
             memory: device.global_mem_size()?.try_into().unwrap_or(usize::MAX),

@@ -65,8 +65,6 @@ impl Card {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             compiler: compiler.identity(),
             architecture: self.architecture,
-            multiprocessors: self.number(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            shared_memory: self.number(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             has_f64: true,
             is_processor: false,
             memory,
