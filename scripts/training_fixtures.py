@@ -136,7 +136,9 @@ def long_runs() -> Tensors:
         "adafactor": lambda n: optim.Adafactor(n.parameters(), 0.01),
         "adafactor_set": lambda n: optim.Adafactor(n.parameters(), 0.11, -0.5, (0.1, 0.8), 1.2, 0.05),
         "muon": lambda n: optim.Muon(matrices(n), 0.005),
-        "muon_set": lambda n: optim.Muon(matrices(n), 0.005, 0.0, 0.8, False, (2, -1.5, 0.5), 1e-3, 7, "match_rms_adamw"),
+        "muon_set": lambda n: optim.Muon(
+            matrices(n), 0.005, 0.0, 0.8, False, (2, -1.5, 0.5), 1e-3, 7, "match_rms_adamw"
+        ),
         "lbfgs": lambda n: optim.LBFGS(n.parameters(), 1, 1, 25, history_size=30, line_search_fn="strong_wolfe"),
         "lbfgs_plain": lambda n: optim.LBFGS(n.parameters(), 0.05, 1, history_size=4),
         "lbfgs_default": lambda n: optim.LBFGS(n.parameters(), line_search_fn="strong_wolfe"),

@@ -43,6 +43,31 @@ fn stepping_clones_of_parameters_names_the_fix() {
 }
 
 #[test]
+fn clones_are_noticed_after_a_model_has_trained() {
+    let (mut net, mut optimizer) = (nn::Linear::<f32>::new(2, 1), Sgd::new(0.1));
+    for _ in 0..3 {
+        pass(&net);
+        optimizer.step(&mut net);
+    }
+    optimizer.step(&mut vec![net.weight.clone()]);
+    assert_panics(FIX, || pass(&net));
+    // Loading makes the model's values the current ones again.
+    net.load_state_dict(&net.state_dict()).unwrap();
+    pass(&net);
+}
+
+#[test]
+fn a_step_that_was_tried_out_can_be_taken_back() {
+    let (mut net, mut optimizer) = (nn::Linear::<f32>::new(2, 1), Sgd::new(100.0));
+    for _ in 0..3 {
+        let (loss, before) = (pass(&net), net.clone());
+        optimizer.step(&mut net);
+        assert!(no_grad(|| net.forward(&Tensor::ones([2])).square().item()) > loss);
+        net = before;
+    }
+}
+
+#[test]
 fn a_tie_that_is_stepped_on_one_side_names_the_fix() {
     let (mut first, mut optimizer) = (nn::Linear::<f32>::new(2, 2), Sgd::new(0.1));
     let second = first.clone();

@@ -1,9 +1,10 @@
 //! Runs a module on tensors other than its own.
 
+use super::load::mismatches;
 use super::visit::{self, Tied};
 use super::{Module, VisitorMut};
 use crate::backend::deferred;
-use crate::error::{OrPanic, Result, bail};
+use crate::error::{Error, OrPanic, Result, bail};
 use crate::tensor::{Raw, TensorMap};
 use std::collections::HashSet;
 
@@ -59,12 +60,8 @@ fn replace(fields: Vec<(String, &mut Raw)>, tensors: &TensorMap) -> Result<()> {
 fn given<'a>(group: &Tied, tensors: &'a TensorMap) -> Result<Option<&'a Raw>> {
     let mut all = group.iter().filter_map(|(key, _)| Some((key, &tensors.get_any(key)?.raw)));
     let Some((key, given)) = all.next() else { return Ok(None) };
-    let (field, [from, to]) = (&group[0].1, [given.dtype(), group[0].1.dtype()]);
-    if given.shape() != field.shape() {
-        bail!(Shape, "{key:?} has shape {:?}, but the module has {:?}", given.shape(), field.shape());
-    }
-    if !(from == to || from.is_float() && to.is_float() || from.is_complex() && to.is_complex()) {
-        bail!(DType, "{key:?} is {from}, but the module has {to}");
+    if let Some((kind, problem)) = mismatches(key, &given.array, &group[0].1.array).into_iter().next() {
+        return Err(Error::new(kind, problem));
     }
     let source = |raw: &Raw| raw.origin.as_ref().map(|edge| (edge.identity(), edge.result()));
     for (other, second) in all {

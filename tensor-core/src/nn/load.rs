@@ -101,24 +101,30 @@ pub(super) fn load(
     Ok(report)
 }
 
+/// Why `given` can't take the place of a field. Floats of another width can, with a cast.
+pub(super) fn mismatches(path: &str, given: &Array, field: &Array) -> Vec<(ErrorKind, String)> {
+    let (mut problems, from, to) = (Vec::new(), given.dtype(), field.dtype());
+    if given.shape() != field.shape() {
+        let problem = format!("{path:?} has shape {:?}, but the module has {:?}", given.shape(), field.shape());
+        problems.push((ErrorKind::Shape, problem));
+    }
+    if !(from == to || from.is_float() && to.is_float() || from.is_complex() && to.is_complex()) {
+        problems.push((ErrorKind::DType, format!("{path:?} is {from}, but the module has {to}")));
+    }
+    problems
+}
+
 /// What the fields of one group are to hold. There is none if the state lacks it, or `problems` says why.
 fn value_of(group: &Tied, state: &TensorMap, problems: &mut Vec<(ErrorKind, String)>) -> Result<Option<Array>> {
     let mut first: Option<(&str, Array)> = None;
     for (path, field) in group {
         let Some(given) = state.get_any(path) else { continue };
         let (given, before) = (given.raw.read("load_state_dict"), problems.len());
-        if given.shape() != field.shape() {
-            let problem = format!("{path:?} has shape {:?}, but the module has {:?}", given.shape(), field.shape());
-            problems.push((ErrorKind::Shape, problem));
-        }
-        let (from, to) = (given.dtype(), field.dtype());
-        if !(from == to || from.is_float() && to.is_float() || from.is_complex() && to.is_complex()) {
-            problems.push((ErrorKind::DType, format!("{path:?} is {from}, but the module has {to}")));
-        }
+        problems.extend(mismatches(path, given, &field.array));
         if problems.len() > before {
             continue;
         }
-        let value = given.cast(to)?.contiguous()?;
+        let value = given.cast(field.dtype())?.contiguous()?;
         match &first {
             None => first = Some((path, value)),
             Some((_, tied)) if tied.has_same_bits(&value)? => {}

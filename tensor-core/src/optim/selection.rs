@@ -90,8 +90,8 @@ impl Picked<'_> {
     pub fn check_clones(&self, is_known: bool) -> Result<()> {
         let steps = &self.leaf().node.steps;
         let check = || {
-            steps.check_kept()?;
-            if is_known && self.leaf().version() == 0 && !steps.is_trained() {
+            steps.check_kept(self.leaf().version())?;
+            if is_known && steps.was_stepped_in_vain(self.leaf().version()) {
                 return Err(stepped_apart(
                     "this optimizer has stepped a clone of it before, which no forward pass has used",
                 ));

@@ -29,7 +29,7 @@ impl Drop for Edge {
     #[inline]
     fn drop(&mut self) {
         if self.version != 0 {
-            self.node.steps.count(false);
+            self.node.steps.count(self.version, false);
         }
     }
 }
@@ -158,20 +158,20 @@ impl Edge {
     #[inline]
     fn at_version(&self, version: u32) -> Edge {
         if version != 0 {
-            self.node.steps.count(true);
+            self.node.steps.count(version, true);
         }
         Edge { node: self.node.clone(), result: self.result, version }
     }
 
     /// This leaf, for the values that an optimizer has just written.
     pub(crate) fn stepped(&self) -> Edge {
-        self.at_version(self.node.steps.advance(CLOCK.load(Relaxed)))
+        self.at_version(self.node.steps.advance(self.version, CLOCK.load(Relaxed)))
     }
 
     /// This leaf, for values that were loaded, which count as up to date.
     pub(crate) fn loaded(&self) -> Edge {
         let edge = self.at_version(self.node.steps.newest());
-        edge.note(Use::Read);
+        edge.note(Use::Computed);
         edge
     }
 
@@ -179,7 +179,7 @@ impl Edge {
     #[inline]
     pub(crate) fn note(&self, usage: Use) {
         if self.version != 0 {
-            self.node.steps.note(usage);
+            self.node.steps.note(self.version, usage);
         }
     }
 

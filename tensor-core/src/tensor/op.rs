@@ -13,7 +13,6 @@
 //! that it can be differentiated in turn. It captures no tensors: they go through `save`, to be freed.
 
 use super::graph::{Derivative, Edges, Node, Saved};
-use super::steps::Use;
 use super::{Edge, Raw, is_grad_enabled, trace};
 use crate::backend::{Array, Device};
 use crate::error::Result;
@@ -39,6 +38,7 @@ impl<'a> Op<'a> {
     #[inline]
     #[track_caller]
     pub fn new(name: &'static str, inputs: &'a [&'a Raw]) -> Op<'a> {
+        inputs.iter().for_each(|input| input.note_computed());
         let traced = inputs.iter().any(|input| input.trace.is_some());
         Op { name, at: Location::caller(), inputs, traced, primitive: None }
     }
@@ -99,8 +99,7 @@ impl<'a> Op<'a> {
         let mut inputs = Edges::new();
         self.inputs.iter().for_each(|input| inputs.push(input.origin.clone()));
         for edge in inputs.iter().flatten() {
-            edge.note(Use::Recorded);
-            if let Err(error) = edge.node.steps.check_kept() {
+            if let Err(error) = edge.node.steps.check_kept(edge.version()) {
                 panic!("{} at {}: {error}", self.name, self.at);
             }
         }

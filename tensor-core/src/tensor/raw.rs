@@ -80,6 +80,14 @@ impl Raw {
         &self.array
     }
 
+    /// An op takes the values, whether or not it is recorded.
+    #[inline]
+    pub(crate) fn note_computed(&self) {
+        if let Some(edge) = &self.origin {
+            edge.note(Use::Computed);
+        }
+    }
+
     /// The user has taken the values out of the graph, so a step that wrote them was not in vain.
     #[inline]
     pub(crate) fn note_read(&self) {

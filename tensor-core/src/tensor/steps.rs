@@ -7,21 +7,22 @@ use crate::error::{Error, ErrorKind, Result};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-/// The most that has been done with any values that a step gave.
+/// What is done with a tensor's values.
 #[derive(Clone, Copy)]
 pub(crate) enum Use {
     Read = 1,
-    Recorded = 2,
+    Computed = 2,
 }
 
 /// What a leaf knows of its steps. Version 0 is values that no step has written.
 #[derive(Default)]
 pub(crate) struct Steps {
+    /// The versions that the last step gave and took, and the graph's clock then.
     newest: AtomicU32,
-    /// The graph's clock at the newest step.
+    before: AtomicU32,
     time: AtomicU64,
+    /// The greatest [`Use`] of the newest values, or 0. Until there is one, `holders` counts the tensors that have them.
     usage: AtomicU8,
-    /// How many tensors hold stepped values, for as long as none of those has been used.
     holders: AtomicU32,
     /// The outdated version that the gradient was computed from, plus one; or 0; or `SEVERAL`.
     outdated: AtomicU64,
@@ -34,37 +35,43 @@ impl Steps {
         self.newest.load(Relaxed)
     }
 
-    /// The version for the values of a step that is taken now.
-    pub fn advance(&self, time: u64) -> u32 {
+    /// The version for what a step makes of these values now.
+    pub fn advance(&self, before: u32, time: u64) -> u32 {
         let version = self.newest().checked_add(1).unwrap_or(1);
         self.newest.store(version, Relaxed);
+        self.before.store(before, Relaxed);
         self.time.store(time, Relaxed);
+        self.usage.store(0, Relaxed);
+        self.holders.store(0, Relaxed);
         self.forget_gradient();
         version
     }
 
     /// Counts a tensor with stepped values that is made, or dropped.
-    pub fn count(&self, is_made: bool) {
-        if self.usage.load(Relaxed) == 0 {
+    pub fn count(&self, version: u32, is_made: bool) {
+        if self.usage.load(Relaxed) == 0 && version == self.newest() {
             self.holders.fetch_add(if is_made { 1 } else { u32::MAX }, Relaxed);
         }
     }
 
-    pub fn note(&self, usage: Use) {
-        if self.usage.load(Relaxed) < usage as u8 {
+    pub fn note(&self, version: u32, usage: Use) {
+        if self.usage.load(Relaxed) < usage as u8 && version == self.newest() {
             self.usage.fetch_max(usage as u8, Relaxed);
         }
     }
 
-    /// Whether stepped values have ever gone into a forward pass.
-    pub fn is_trained(&self) -> bool {
-        self.usage.load(Relaxed) == Use::Recorded as u8
+    /// Whether the last step started from these values, and no op has taken what it gave.
+    #[inline]
+    pub fn was_stepped_in_vain(&self, version: u32) -> bool {
+        version != self.newest()
+            && version == self.before.load(Relaxed)
+            && self.usage.load(Relaxed) < Use::Computed as u8
     }
 
-    /// Refuses a leaf that was stepped, if all that came of it was dropped unused.
+    /// Refuses such values if what the step gave is gone, and was not even read.
     #[inline]
-    pub fn check_kept(&self) -> Result<()> {
-        if self.newest() != 0 && self.usage.load(Relaxed) == 0 && self.holders.load(Relaxed) == 0 {
+    pub fn check_kept(&self, version: u32) -> Result<()> {
+        if self.was_stepped_in_vain(version) && self.usage.load(Relaxed) == 0 && self.holders.load(Relaxed) == 0 {
             return Err(stepped_apart("an optimizer stepped a clone of this parameter, and the clone was dropped"));
         }
         Ok(())

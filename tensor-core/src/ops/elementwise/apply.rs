@@ -128,6 +128,7 @@ pub(super) fn run(
         alike &= layout::same_shape(first.get_or_insert(raw.shape()), raw.shape());
         traced |= raw.trace.is_some();
         if raw.origin.is_some() {
+            raw.note_computed();
             *reads.get_or_insert(0) |= kernel.info.reads[i];
         }
     }
@@ -237,6 +238,7 @@ pub(super) fn run_routine(
 ) -> Result<()> {
     let _op = profile::op(name);
     let (map, traced) = (&routine.map, args.iter().filter_map(Argument::raw).any(|raw| raw.trace.is_some()));
+    args.iter().filter_map(Argument::raw).for_each(Raw::note_computed);
     let tracked: SmallVec<[bool; 8]> =
         args.iter().map(|arg| arg.raw().is_some_and(|raw| raw.origin.is_some())).collect();
     let given: SmallVec<[bool; 8]> = map.results.iter().map(|dtype| dtype.is_differentiable()).collect();
