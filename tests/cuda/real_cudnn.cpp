@@ -32,7 +32,10 @@ int checked(int status, bool may_refuse = false) {
     fail(reason);
 }
 
-void start(const char* files) {
+// At once, since a name stays with the first file that is found by it, and NVRTC asks for the driver's.
+__attribute__((constructor)) void start() {
+    const char* files = getenv("STAND_IN_CUDNN");
+    if (!files) return;
     istringstream list(files);
     string path, properties;
     getline(list, path, ':');
@@ -47,9 +50,7 @@ void start(const char* files) {
 }  // namespace
 
 void* real_create(int kind) {
-    static const char* files = getenv("STAND_IN_CUDNN");
-    if (!files) return nullptr;
-    if (!library) start(files);
+    if (!library) return nullptr;
     void* descriptor;
     return checked(call("cudnnBackendCreateDescriptor", kind, &descriptor)), descriptor;
 }
