@@ -7,7 +7,7 @@ mod checkpoint;
 mod cli;
 #[path = "../common/device.rs"]
 mod device;
-#[expect(dead_code, reason = "this model has other files, and is not always loaded as one dtype")]
+#[expect(dead_code, reason = "this model has other files")]
 #[path = "../common/hub.rs"]
 mod hub;
 mod llama;

@@ -2,7 +2,7 @@
 //!
 //! The operands are whole numbers, so sums in f32 are exact. A result that is rounded once then has the bits of f64's.
 
-use crate::support::{channels_last, gpu, is_apart, misaligned, peak};
+use crate::support::{assert_says, channels_last, gpu, is_apart, message, misaligned, peak};
 use tensor_core::{autograd, io, nn, optim, prelude::*};
 
 type Arrange<T> = fn(&Tensor<T>) -> Tensor<T>;
@@ -150,6 +150,10 @@ fn tensors_may_be_empty() {
 #[test]
 fn settings_may_be_too_large_for_cudnn() {
     Case { settings: [&[1 << 33], &[1], &[1]], ..PLAIN }.check::<bf16>();
+    let [x, weight] = [[1, 1, 1, 1], [64, 1, 1, 1]].map(|shape| numbers::<bf16>(&shape).to(gpu()));
+    let options = nn::ConvOptions::new().padding(1 << 29);
+    assert_says(message(|| nn::conv2d(&x, &weight, None, &options)), &["conv2d", "overflows"]);
+    assert_says(message(|| nn::adaptive_max_pool2d(&x, 1usize << 40)), &["adaptive_max_pool2d"]);
 }
 
 #[test]

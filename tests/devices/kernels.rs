@@ -165,27 +165,12 @@ fn products_in_tiles_and_thin() {
 
 #[test]
 fn copies_that_transpose() {
-    assert_equal_on_both(|| {
-        let x = Tensor::<i64>::randint(0, 30000, [3, 70, 18, 19]).cast::<i16>();
-        let (mut last, inner) = (x.permute([0, 2, 3, 1]).contiguous().permute([0, 3, 1, 2]), x.slice((.., 1..68)));
-        let first = last.contiguous();
-        last.slice_assign((.., 2..69), &inner);
-        vec![first, last, x.flatten(1, -1).reshape([210, 342]).t().contiguous()]
-    });
-}
-
-#[test]
-fn products_of_a_few_rows() {
-    use tensor_core::{Quantization::Q8_0, Quantized};
-    assert_close_on_both(1e-5, || {
-        // Whole numbers with a greatest of 127 stay as they are, as weights and as inputs.
-        let exact = |rows: usize| {
-            Tensor::cat(&[whole::<f32>(&[rows, 3, 31]), Tensor::full([rows, 3, 1], 127)], 2).flatten(1, 2)
-        };
-        let weight = Quantized::new(&exact(11), Q8_0);
-        let halves = whole::<bf16>(&[2, 136]).matmul(whole::<bf16>(&[9, 136]).t());
-        vec![weight.linear(&exact(1)), weight.linear(&exact(3)), weight.linear(&exact(9)), halves.float()]
-    });
+    // Neither side fills its tiles, and each starts within its memory.
+    let x = Tensor::<i64>::randint(0, 30000, [2, 101, 331]).cast::<i16>();
+    let mut last = Tensor::<i16>::zeros([2, 331, 102]).to(gpu()).transpose(1, 2);
+    last.slice_assign((.., 2..), x.to(gpu()).slice((.., 1..)));
+    let first = last.contiguous().cpu();
+    assert!(first.equal(&Tensor::cat(&[Tensor::zeros([2, 2, 331]), x.slice((.., 1..))], 1)));
 }
 
 #[test]

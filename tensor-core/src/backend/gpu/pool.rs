@@ -10,14 +10,16 @@ use crate::backend::layers::{Gradients, Implementation, Job, Outputs, only};
 use crate::dtype::{Kind, kind};
 use crate::error::Result;
 use crate::ir::{Layer, NOWHERE, PoolGeometry};
-use crate::layout::Dims;
+use crate::layout::{Dims, count};
 
 pub const FUSED: Implementation = Implementation {
     name: "fused",
     widens: false,
     supports: |job| {
+        // The place of a maximum has 32 bits. The shape rule of sliding windows has seen to that.
         let Windows { input, output, .. } = Pooling::new(job).windows;
-        [input, output].iter().all(|sizes| sizes.iter().product::<usize>() < NOWHERE as usize) || !is_adaptive(job)
+        [input, output].iter().all(|sizes| count(sizes).is_ok_and(|count| count < NOWHERE as usize))
+            || !is_adaptive(job)
     },
     forward: |job| forward(job).map(Some),
     backward: Some(backward),

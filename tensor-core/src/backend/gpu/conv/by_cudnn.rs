@@ -6,7 +6,7 @@ use crate::backend::layers::{Implementation, Job, Outputs, only};
 use crate::backend::{Array, profile};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::layout::{Dims, Layout};
+use crate::layout::{Dims, Layout, count};
 
 /// The most elements of an operand in one call. With more, cuDNN has only slow engines.
 const MOST_ELEMENTS: usize = i32::MAX as usize;
@@ -64,7 +64,7 @@ fn samples_per_call(conv: &Conv, pass: Pass) -> Option<usize> {
     if settings.max() > Some(MOST_ELEMENTS) {
         return None;
     }
-    let sizes: [usize; 2] = [input, output].map(|shape| shape[1..].iter().product());
+    let sizes = [count(&input[1..]).ok()?, count(&output[1..]).ok()?];
     // The setting that tests 64-bit indices on small tensors tests the splitting too.
     let most = (MOST_ELEMENTS / sizes[0].max(sizes[1])).min(if conv.gpu.always_64_bit { 9 } else { usize::MAX });
     if input[0] <= most {

@@ -51,6 +51,7 @@ typedef struct { u32 at[1]; } Places;
 #endif
 #define POOLING WINDOWS, ix inner, ix count_padding
 #define RUN(R, array, v, of) ((GLOBAL const R*)&AT(array, 0))[(outer * ALL(of) + FLAT(v, of)) * inner + job % inner]
+#define STORE(sums) { Run result; TIMES(u, LANES) result.at[u] = cast_$C_$T(sums[u]); out[job] = result; }
 #define DIVISOR (($C)(COUNTED(z) * COUNTED(y) * COUNTED(x)))
 
 //# im2col
@@ -163,9 +164,7 @@ KERNEL(GLOBAL Run* out, IN($T, grad), IN(u32, places), POOLING) {
             Run run = RUN(Run, grad, w, windows);
             TIMES(u, LANES) if (found.at[u] == FLAT(p, size)) sums[u] += load_$T(run.at[u]);
         }
-        Run result;
-        TIMES(u, LANES) result.at[u] = cast_$C_$T(sums[u]);
-        out[job] = result;
+        STORE(sums);
     }
 }
 
@@ -212,8 +211,6 @@ KERNEL(GLOBAL Run* out, IN($T, grad), POOLING) {
             $C divisor = DIVISOR;
             TIMES(u, LANES) sums[u] += load_$T(run.at[u]) / divisor;
         }
-        Run result;
-        TIMES(u, LANES) result.at[u] = cast_$C_$T(sums[u]);
-        out[job] = result;
+        STORE(sums);
     }
 }
