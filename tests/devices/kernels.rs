@@ -137,6 +137,17 @@ fn uniform_numbers_have_the_cpus_bits() {
 }
 
 #[test]
+fn positions_of_floats_with_ties_and_nans() {
+    assert_equal_on_both(|| {
+        let corners =
+            [[-0.0, 0.0, -0.0], [1.0, -f32::NAN, f32::NAN], [f32::NEG_INFINITY; 3], [-2.0, -1.0, f32::INFINITY]];
+        let (corners, mut long) = (Tensor::new(corners), whole::<bf16>(&[2, 9000]));
+        long.slice_assign((1, 8500..8502), 9);
+        vec![corners.argmax(1), corners.argmin(1), corners.argmax(0), long.argmax(1), (-&long).argmin(1)]
+    });
+}
+
+#[test]
 fn products_in_tiles_and_thin() {
     fn check<T: Number>() {
         assert_equal_on_both(|| {

@@ -109,11 +109,11 @@ pub fn flip(x: &Array, axes: &[usize]) -> Result<Array> {
 /// The first position of the extreme over a run of axes, in an array that is not empty.
 pub fn positions(extreme: Fold, x: &Array, run: Range<usize>, shape: &[usize]) -> Result<Array> {
     let _op = profile::kernel("positions", [x], || profile::bytes(shape, DType::Int64));
-    let extremes = fold(extreme, x, &run.clone().collect::<Dims>(), shape)?;
-    match x.gpu() {
-        None => cpu::reduce::positions(x, Split::new(x.shape(), run), &extremes),
-        Some(gpu) => gpu.positions(&x.around(run)?, &extremes),
+    if let Some(gpu) = x.gpu() {
+        return gpu.positions(extreme, &x.around(run)?)?.reshape(shape);
     }
+    let extremes = fold(extreme, x, &run.clone().collect::<Dims>(), shape)?;
+    cpu::reduce::positions(x, Split::new(x.shape(), run), &extremes)
 }
 
 /// The sum of the squares of all elements of arrays of real floats, on `device` or else on the first one's. It is f64 if

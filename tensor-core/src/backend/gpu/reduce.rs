@@ -94,9 +94,16 @@ impl Gpu {
         Ok(sums)
     }
 
-    /// The first position along the middle axis of each of `extremes`, which is contiguous.
-    pub fn positions(&'static self, array: &Array, extremes: &Array) -> Result<Array> {
-        self.folded(array, ("first", ScalarOp::Minimum), DType::Int64, Some(extremes))?.reshape(extremes.shape())
+    /// The first position of the extreme along the middle axis, as `[outer, 1, inner]`.
+    pub fn positions(&'static self, extreme: Fold, x: &Array) -> Result<Array> {
+        let ([outer, len, inner], join) = (three(x), extreme.primitive());
+        // An f32 and its position fit one key, so one pass finds both.
+        if x.dtype().compute() == DType::Float32 && u32::try_from(len).is_ok() {
+            let variant = if join == ScalarOp::Maximum { "argmax" } else { "argmin" };
+            return self.folded(x, (variant, ScalarOp::Maximum), DType::Int64, None);
+        }
+        let extremes = self.fold(extreme, x, &[1], &[outer, inner])?;
+        self.folded(x, ("first", ScalarOp::Minimum), DType::Int64, Some(&extremes))
     }
 
     /// To `[outer, 1, inner]`. A pass folds parts of the axis, and the next pass folds their results.
@@ -115,7 +122,8 @@ impl Gpu {
         let out = Array::on_gpu(self, Kind::of(to), &[outer, parts, inner])?;
         (self.call().out(&out).input3(x).input(extremes).sizes([outer * inner, len, inner, parts, span, lanes]))
             .run(Written { name: "fold", dtypes: [x.dtype(), to], variant, join: join.name() }, out.numel() * lanes)?;
-        if parts == 1 { Ok(out) } else { self.folded(&out, (join.name(), join), to, None) }
+        let next = if matches!(variant, "argmax" | "argmin" | "keys") { "keys" } else { join.name() };
+        if parts == 1 { Ok(out) } else { self.folded(&out, (next, join), to, None) }
     }
 
     /// Takes a compute dtype, and keeps the running totals with as many digits as the device has.

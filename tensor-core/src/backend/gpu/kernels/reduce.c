@@ -8,13 +8,31 @@
 #define START_maximum TAKE(AT3(x, o, 0, i), 0)
 #define START_minimum START_maximum
 #define START_first ($A)len
+#define START_argmax START_maximum
+#define START_argmin START_maximum
+#define START_keys START_maximum
 #define VALUE(x) cast_$T_$C(x)
 #ifdef VARIANT_first
 #define TAKE(x, j) (VALUE(x) == AT(extremes, r) || VALUE(x) != VALUE(x) ? ($A)(j) : ($A)len)
+#elif defined(VARIANT_argmax) || defined(VARIANT_argmin)
+// The greatest key is that of the first extreme. NaN beats all, and the two zeros are equal.
+FN i64 position_key(f32 x, ix j) {
+    i32 size = BITS_f32(x) & 0x7fffffff, order = BITS_f32(x) >> 31 ? -size : size;
+#ifdef VARIANT_argmin
+    order = -order;
+#endif
+    return (i64)(size > 0x7f800000 ? 0x7fffffff : order) * 4294967296 + ~(u32)j;
+}
+#define TAKE(x, j) position_key(VALUE(x), j)
 #elif defined(VARIANT_squares)
 #define TAKE(x, j) (($A)VALUE(x) * ($A)VALUE(x))
 #else
 #define TAKE(x, j) cast_$C_$A(VALUE(x))
+#endif
+#if defined(VARIANT_argmax) || defined(VARIANT_argmin) || defined(VARIANT_keys)
+#define FINISH(key) (parts == 1 ? (i64)~(u32)(key) : (key))
+#else
+#define FINISH(total) (total)
 #endif
 // `lanes` threads share one part of one result. Neighbours in a group read neighbours in memory.
 KERNEL(GLOBAL $A* out, IN3($T, x), IN($C, extremes), ix results, ix len, ix inner, ix parts, ix span, ix lanes) {
@@ -36,7 +54,7 @@ KERNEL(GLOBAL $A* out, IN3($T, x), IN($C, extremes), ix results, ix len, ix inne
             if (lane < left) all[THREAD] = $J_$A(all[THREAD], all[THREAD + left * apart]);
             SYNC();
         }
-        if (lane == 0 && job == at) out[job] = all[THREAD];
+        if (lane == 0 && job == at) out[job] = FINISH(all[THREAD]);
     }
 }
 
