@@ -144,3 +144,14 @@ fn large_products_of_odd_sizes_are_padded() {
     let (lefts, right) = (layouts(&a.cast::<bf16>()), b.cast::<bf16>().to(gpu()).expand([1025, 11, 10]));
     lefts[..3].iter().for_each(|left| assert_exact(&left.matmul(&right), &a.matmul(&b), "a batch"));
 }
+
+#[test]
+#[ignore = "takes 4 GiB of the device's memory"]
+fn a_result_goes_past_2_to_the_31() {
+    manual_seed(0);
+    let (x, weight) = (whole::<f64>(&[65_544, 8]), whole::<f64>(&[32_769, 8]));
+    let found = x.bfloat16().to(gpu()).matmul(weight.bfloat16().to(gpu()).t());
+    for row in [0, 65_519, 65_533, 65_543] {
+        assert_exact(&found.select(0, row), &weight.matmul(x.select(0, row)), row);
+    }
+}
