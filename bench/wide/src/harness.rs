@@ -1,7 +1,7 @@
-//! The inputs of the cases, and how one is timed or checked.
+//! The inputs of the cases, and how one is timed, counted or checked.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::{cell::Cell, env, hint::black_box, sync::LazyLock, time::Instant};
+use std::{cell::Cell, env, error::Error, hint::black_box, sync::LazyLock, time::Instant};
 use tensor_core::prelude::*;
 
 pub type Work = Box<dyn FnMut() -> Vec<AnyTensor>>;
@@ -64,13 +64,16 @@ pub fn op<T: Float, const N: usize>(
 
 /// The best batch after a warm-up, of two or more.
 fn microseconds(seconds: f64, work: &mut Work) -> f64 {
+    let wait = || Device::current().synchronize().expect("the work succeeds");
     black_box(work());
+    wait();
     let (begin, mut best, mut batches, mut calls) = (Instant::now(), f64::MAX, 0, 1);
     while batches < 2 || begin.elapsed().as_secs_f64() + best * (calls as f64) < seconds {
         let start = Instant::now();
         for _ in 0..calls {
             black_box(work());
         }
+        wait();
         best = best.min(start.elapsed().as_secs_f64() / calls as f64);
         calls = ((0.002 / best) as usize).max(1);
         batches += 1;
@@ -93,21 +96,65 @@ fn digest(x: &AnyTensor) -> String {
         DType::Bool => x.cast::<bool>().is_contiguous(),
         _ => x.cast::<f32>().is_contiguous(),
     };
-    serde_json::json!([x.dtype().to_string(), x.shape(), contiguous, norm, projection]).to_string()
+    let [norm, projection] = [norm, projection].map(|x| if x.is_finite() { format!("{x:?}") } else { "null".into() });
+    format!("[\"{}\",{:?},{contiguous},{norm},{projection}]", x.dtype(), x.shape())
+}
+
+/// The cells of a call's launches, its waits, its KiB, the least KiB, and their ratio. The least reads what the case
+/// holds and writes its results. With a backward pass, it reads the inputs again, and the result's gradient.
+fn counts(make: &mut dyn FnMut() -> Work) -> String {
+    let device = Device::current();
+    let (empty, mut work) = (device.stats().memory, make());
+    let inputs = device.stats().memory.saturating_sub(empty);
+    // The first call makes an optimizer's state, and the second is the first to use it.
+    black_box([work(), work()]);
+    device.synchronize().expect("the work succeeds");
+    let (before, results, after) = (device.stats(), work(), device.stats());
+    let size = |x: &AnyTensor| x.shape().iter().product::<usize>() * x.dtype().size();
+    let backward = if BACKWARD.get() { inputs + size(&results[0]) } else { 0 };
+    let (least, bytes) = (inputs + results.iter().map(size).sum::<usize>() + backward, after.bytes - before.bytes);
+    let (launches, waits) = (after.launches - before.launches, after.downloads - before.downloads);
+    format!("{launches} | {waits} | {} | {} | {:.2}", bytes >> 10, least >> 10, bytes as f64 / least as f64)
 }
 
 pub struct Bench {
     prefixes: String,
     seconds: f64,
     check: bool,
+    counts: bool,
+    device: Device,
 }
 
 impl Bench {
-    pub fn from_arguments() -> Bench {
-        Bench {
-            prefixes: env::args().nth(1).unwrap_or_default(),
+    pub fn from_arguments() -> Result<Bench, Box<dyn Error>> {
+        let mut bench = Bench {
+            prefixes: String::new(),
             seconds: env::var("WIDE_SECONDS").map_or(0.22, |text| text.parse().expect("WIDE_SECONDS is a number")),
             check: env::var("WIDE_CHECK").is_ok_and(|text| text == "1"),
+            counts: false,
+            device: Device::Cpu,
+        };
+        let mut arguments = env::args().skip(1);
+        while let Some(argument) = arguments.next() {
+            match argument.as_str() {
+                "--device" => bench.device = arguments.next().ok_or("--device needs a name, such as cuda")?.parse()?,
+                "--counts" => bench.counts = true,
+                other if other.starts_with('-') => {
+                    return Err(format!("{other} is neither --device nor --counts").into());
+                }
+                _ => bench.prefixes = argument,
+            }
+        }
+        if bench.counts && bench.device == Device::Cpu {
+            return Err("--counts needs a GPU; add --device cuda".into());
+        }
+        bench.device.synchronize()?;
+        Ok(bench)
+    }
+
+    pub fn print_heading(&self) {
+        if self.counts {
+            println!("| Case | Launches | Waits | KiB moved | Least | Ratio |\n|---|{}", "--:|".repeat(5));
         }
     }
 
@@ -122,6 +169,9 @@ impl Bench {
         OFFSET.set(0);
         BACKWARD.set(name.ends_with("_fwdbwd"));
         let mut measure = || {
+            if self.counts {
+                return counts(make);
+            }
             let mut work = make();
             if self.check {
                 // The second call shows that no state leaks from the first.
@@ -131,7 +181,8 @@ impl Bench {
             format!("{:.3}", microseconds(self.seconds, &mut work))
         };
         let tracked = BACKWARD.get() || name.starts_with("optim/");
-        let result = catch_unwind(AssertUnwindSafe(|| if tracked { measure() } else { no_grad(measure) }));
-        println!("{name}\t{}", result.unwrap_or_else(|_| "fail".into()));
+        let run = || self.device.scope(|| if tracked { measure() } else { no_grad(measure) });
+        let result = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| "fail".into());
+        if self.counts { println!("| {name} | {result} |") } else { println!("{name}\t{result}") }
     }
 }

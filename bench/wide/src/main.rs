@@ -1,5 +1,6 @@
-//! The wide benchmark: `wide [prefixes]` prints `name<TAB>microseconds`. `../wide.py` runs it beside PyTorch.
+//! The wide benchmark: `wide [--device NAME] [--counts] [prefixes]` prints `name<TAB>microseconds`.
 //!
+//! `../wide.py` runs it beside PyTorch. `--counts` prints a table of launches, waits and bytes, also in a dry run.
 //! `WIDE_SECONDS` sets the time for a case. `WIDE_CHECK=1` prints a digest of the results in place of the time.
 //! A `_fwdbwd` case runs backward too.
 
@@ -12,7 +13,10 @@ mod tensors;
 use {everyday::*, layers::*, models::*, tensors::*};
 
 fn main() {
-    let bench = harness::Bench::from_arguments();
+    let bench = harness::Bench::from_arguments().unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        std::process::exit(2)
+    });
     let families = [
         matmul,
         linear,
@@ -37,6 +41,7 @@ fn main() {
         fft,
         models,
     ];
+    bench.print_heading();
     for family in families {
         family(&bench);
     }
