@@ -173,7 +173,7 @@ impl<T: Float> Chat<'_, T> {
         while reply.len() < arguments.tokens.get().min(most - prompt.len()) {
             let logits = input.chunks(AT_A_TIME).map(|tokens| self.model.logits(tokens, &mut self.cache, 1));
             let logits = logits.reduce(|_, later| later).expect("there is a token to read");
-            let token = sampler.try_sample(&logits)?.item() as u32;
+            let token = sampler.sample(&logits).item() as u32;
             self.seen.extend(std::mem::replace(&mut input, vec![token]));
             first.get_or_insert_with(Instant::now);
             if arguments.ids {

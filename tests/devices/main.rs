@@ -18,6 +18,7 @@ mod mock_opencl;
 mod modules;
 mod norms;
 mod optimizers;
+mod orders;
 mod pool;
 mod products;
 mod profile;

@@ -522,15 +522,29 @@ impl Array {
     /// # Safety
     /// Nothing else reads or writes this array's buffer, and the regions are views of it that don't overlap.
     pub(super) unsafe fn write_together(&self, parts: &mut dyn Iterator<Item = (Layout, &Array)>) -> Result<()> {
-        let mut large = Vec::new();
+        /// On a GPU, parts of up to this many elements share launches, if there are this many of them.
+        const SMALL: usize = 1 << 20;
+        const MANY: usize = 5;
+        let (mut large, mut small) = (Vec::new(), Vec::new());
         for (region, part) in parts {
-            if self.gpu().is_none() && part.gpu().is_none() && region.numel() * self.kind.size >= copy::GRAIN_BYTES {
+            if self.gpu().is_some() && part.device() == self.device() && (1..=SMALL).contains(&region.numel()) {
+                self.check_write(&region, part);
+                small.push([part.clone(), self.view(region)]);
+            } else if self.gpu().is_none()
+                && part.gpu().is_none()
+                && region.numel() * self.kind.size >= copy::GRAIN_BYTES
+            {
                 self.check_write(&region, part);
                 large.push((region, part));
             } else {
                 // SAFETY: the caller's.
                 unsafe { self.write_unshared(&region, part) }?;
             }
+        }
+        match self.gpu() {
+            Some(gpu) if small.len() >= MANY => gpu.copy_each(&small)?,
+            Some(gpu) => small.iter().try_for_each(|[from, to]| gpu.copy(from, to))?,
+            None => {}
         }
         // SAFETY: the caller's, and the checks above.
         if large.is_empty() { Ok(()) } else { unsafe { copy::copy_together(self.kind, &large, self.buffer.start()) } }

@@ -16,6 +16,9 @@ pub enum Check {
     Length { steps: usize },
     /// As f64.
     Probability,
+    /// Rows of weights, each with so many above zero. The position of a report is four times the row, plus the words of
+    /// the bad weight. With none, its bits are the count of those above zero.
+    Weights { needed: usize },
     /// Elementwise kernels check it themselves.
     Divisor,
     /// A kernel over the rows along an axis checks its indices and its divisors itself.
@@ -59,6 +62,10 @@ impl Check {
                 let bad = Scalar::Float(f64::from_bits(bits));
                 (ErrorKind::Value, format!("a probability must be from 0 to 1, but one is {bad}"))
             }
+            Check::Weights { needed } => {
+                let bad = [None, Some(f32::from_bits(bits as u32).into()), Some(f64::from_bits(bits))][position % 4];
+                return refused_weights(position / 4, bad, bits as usize, *needed);
+            }
             Check::Rows { .. } if position == OF_DIVISOR => return Check::Divisor.error(position, bits),
             Check::Rows { axis, shape } => {
                 return Check::Index { axis: *axis, shape: shape.clone(), signed: true }.error(position, bits);
@@ -67,6 +74,19 @@ impl Check {
         };
         Error::new(kind, message)
     }
+}
+
+/// For a row that has a bad weight, or else too few above zero.
+#[cold]
+pub(super) fn refused_weights(row: usize, bad: Option<f64>, positives: usize, needed: usize) -> Error {
+    let message = match (bad.map(Scalar::Float), positives) {
+        (Some(bad), _) => format!("a weight must be finite and not negative, but row {row} has {bad}"),
+        (_, 0) => format!("the weights of row {row} are all zero"),
+        _ => {
+            format!("can't draw {needed} without replacement from row {row}, which has {positives} weights above zero")
+        }
+    };
+    Error::new(ErrorKind::Value, message)
 }
 
 impl Site {
@@ -81,7 +101,7 @@ pub fn check(values: &Array, site: Site) -> Result<()> {
         Check::Index { axis, ref shape, .. } => (DType::Int64, shape[axis] as i64 - 1),
         Check::Length { steps } => (DType::Int64, steps as i64),
         Check::Probability => (DType::Float64, 1f64.to_bits() as i64),
-        Check::Divisor | Check::Rows { .. } => unreachable!("it is no range"),
+        Check::Weights { .. } | Check::Divisor | Check::Rows { .. } => unreachable!("it is no range"),
     };
     assert!(values.dtype() == dtype);
     let values = &values.contiguous()?;

@@ -34,9 +34,9 @@ pub use cpu::threads::share_cores;
 pub use device::{Device, DeviceLibrary, Stats};
 pub use gpu::deferred;
 pub use kernel::{Compilable, Input, Kernel, kernel, row_kernel};
-pub use random::{Draw, Part, Philox};
+pub use random::{Draw, Part, Philox, multinomial};
 pub use routine::{Options, Routine, is_sound};
 pub use seam::{
-    Fold, Index, Scan, argsort, flip, fold, gather, iota, known, matmul, matmul_backward, nonzero, positions,
-    queued_iota, scan, scatter, squared_deviations, sum_of_squares, wide_sum,
+    Fold, Index, Scan, fill_where, flip, fold, gather, iota, known, matmul, matmul_backward, nonzero, positions,
+    queued_iota, scan, scatter, sort, squared_deviations, sum_of_squares, wide_sum,
 };

@@ -1,8 +1,8 @@
 //! Random arrays, with the same bits on every device but for the last of normal numbers.
 
 use super::cpu::random::{AtLeast, Distribution, Integers, Normal32, Normal64, Uniform32, Uniform64};
-use super::{Array, Device, profile};
-use crate::dtype::{Element, Kind, kind};
+use super::{Array, Device, Site, cpu, profile};
+use crate::dtype::{DType, Element, Kind, kind};
 use crate::error::Result;
 use crate::layout::count;
 
@@ -96,4 +96,21 @@ impl Draw {
     pub fn part(self, device: Device, from: Philox, shape: &[usize], part: Part) -> Result<Array> {
         device.open()?.expect("it is a GPU").draw(self, from, shape, part)
     }
+}
+
+/// `count` positions along the last axis of the weights for each row, in row-major order. A row must have `needed` weights
+/// above zero, and if that is more than one no position repeats. The uniform draw starts at `from`, and has this shape. On
+/// the CPU an error in the weights comes now, and from a device it is the site's.
+pub fn multinomial(
+    weights: &Array,
+    counts: [usize; 2],
+    (from, shape): (Philox, &[usize]),
+    site: Site,
+) -> Result<Array> {
+    let (_op, rank) = (profile::kernel("multinomial", [weights], || 0), weights.shape().len());
+    let Some(gpu) = weights.gpu() else {
+        let draws = || Draw::Uniform64.readable(from, shape);
+        return cpu::multinomial::multinomial(&weights.cast(DType::Float64)?.contiguous()?, counts, &draws);
+    };
+    gpu.multinomial(&weights.around(rank - 1..rank)?, counts, from, site)
 }

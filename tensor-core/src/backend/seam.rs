@@ -148,12 +148,14 @@ pub enum Scan {
     Product,
     /// `y[i] = links[i] * y[i - 1] + x[i]`, where the first `y` is the first `x`.
     Recurrence,
+    /// The same with links from 0 to 1, whose products a device may take first.
+    Decay,
 }
 
 /// Takes a dtype that others sum to, and gives its compute dtype. Only a recurrence has `links`.
 pub fn scan(scan: Scan, x: &Array, links: Option<&Array>, axis: usize, reverse: bool) -> Result<Array> {
     let _op = profile::kernel("scan", [x].into_iter().chain(links), || profile::bytes(x.shape(), x.dtype().compute()));
-    assert!(x.dtype() == x.dtype().summed() && links.is_some() == (scan == Scan::Recurrence));
+    assert!(x.dtype() == x.dtype().summed() && links.is_some() == matches!(scan, Scan::Recurrence | Scan::Decay));
     assert!(links.is_none_or(|links| links.shape() == x.shape() && links.dtype() == x.dtype()));
     let Some(gpu) = common([x].into_iter().chain(links))? else {
         return match (scan, links) {
@@ -167,21 +169,36 @@ pub fn scan(scan: Scan, x: &Array, links: Option<&Array>, axis: usize, reverse: 
 }
 
 /// The positions of the first `count` elements along an axis in sorted order. Equal elements keep their order, and NaN
-/// is the greatest.
-pub fn argsort(x: &Array, axis: usize, count: usize, descending: bool) -> Result<Array> {
+/// is the greatest. Before them come their values, if those are wanted and the device finds them on its way.
+pub fn sort(
+    x: &Array,
+    axis: usize,
+    count: usize,
+    descending: bool,
+    wants_values: bool,
+) -> Result<(Option<Array>, Array)> {
     let _op = profile::kernel("argsort", [x], || profile::bytes(x.shape(), DType::Int64));
     let (last, mut order): (_, Dims) = (x.shape().len() - 1, (0..x.shape().len()).collect());
     order.swap(axis, last);
     let rows = x.view(x.layout().permute(&order));
     assert!(count <= x.shape()[axis]);
-    let positions = match x.gpu() {
-        None => cpu::reduce::argsort(&rows.contiguous()?, count, descending)?,
-        Some(gpu) => {
-            let all = gpu.argsort(&rows.around(last..last + 1)?, descending)?.reshape(rows.shape())?;
-            all.view(all.layout().slice(last, 0, count, 1))
-        }
+    let back = |rows: Array| rows.view(rows.layout().permute(&order)).contiguous();
+    let Some(gpu) = x.gpu() else {
+        return Ok((None, back(cpu::reduce::argsort(&rows.contiguous()?, count, descending)?)?));
     };
-    positions.view(positions.layout().permute(&order)).contiguous()
+    let (values, positions) = gpu.sort(&rows.around(last..last + 1)?, count, descending, wants_values)?;
+    let shape: Dims = rows.shape()[..last].iter().copied().chain([count]).collect();
+    Ok((values.map(|values| back(values.reshape(&shape)?)).transpose()?, back(positions.reshape(&shape)?)?))
+}
+
+/// Writes `value`, which has no axes, wherever a `mask` of the target's leading axes is true. False if the positions of
+/// those are no dearer to find, as on the CPU, and then nothing is written.
+pub fn fill_where(target: &mut Array, mask: &Array, value: &Array) -> Result<bool> {
+    let Some(gpu) = target.gpu().filter(|_| mask.device() == target.device()) else { return Ok(false) };
+    assert!(target.shape().starts_with(mask.shape()) && value.shape().is_empty() && value.dtype() == target.dtype());
+    let shape: Dims = (0..target.shape().len()).map(|axis| mask.shape().get(axis).copied().unwrap_or(1)).collect();
+    target.make_writable()?;
+    gpu.fill_where(&mask.reshape(&shape)?, value, target).map(|()| true)
 }
 
 /// [`iota`], if the device would otherwise have to be sent the values.
@@ -252,7 +269,7 @@ pub fn scatter(target: &mut Array, size: usize, index: Index, source: &Array, ad
     }
     match common([&*target, source].into_iter())? {
         None => if add { &SCATTER_ADD } else { &SCATTER }.at(source.dtype())(target, size, index.on_cpu(), source),
-        Some(gpu) => gpu.scatter(target, size, &index.on(gpu.device, shape)?, source, add)?,
+        Some(gpu) => gpu.scatter(target, size, &index.on(gpu.device, shape)?, source, add.then_some(Fold::Sum))?,
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::Keep;
+use crate::ops::random::multinomial;
 use crate::ops::working::WorkingFloat;
 use crate::tensor::Tensor;
 
@@ -81,20 +82,26 @@ impl Sampler {
         }
     }
 
-    /// One position for each row of `[.., vocabulary]`, without that axis. The draw goes through the host.
+    /// One position for each row of `[.., vocabulary]`, without that axis. It does not wait for a device.
     ///
     /// # Panics
     /// If a row is empty, holds a NaN or positive infinity, or has no finite logit.
     #[track_caller]
     pub fn sample<T: Float>(&self, logits: &Tensor<T>) -> Tensor<i64> {
-        self.try_sample(logits).or_panic()
+        self.drawn(logits, false).or_panic()
     }
 
     /// [`sample`](Self::sample), or an error.
     #[track_caller]
     pub fn try_sample<T: Float>(&self, logits: &Tensor<T>) -> Result<Tensor<i64>> {
+        self.drawn(logits, true)
+    }
+
+    #[track_caller]
+    fn drawn<T: Float>(&self, logits: &Tensor<T>, waits: bool) -> Result<Tensor<i64>> {
         let (weights, order) = self.weights::<WorkingFloat<T>>(&logits.detach().cast())?;
-        let drawn = weights.try_multinomial(1, true).map_err(|error| error.within("Sampler"))?;
+        let drawn =
+            multinomial::sample(&weights.raw, 1, true, waits).map_err(|error| error.within("Sampler"))?.typed::<i64>();
         Ok(if let Some(order) = order { order.gather(-1, &drawn) } else { drawn }.select(-1, 0))
     }
 

@@ -86,9 +86,11 @@ impl<T: Element> Tensor<T> {
         assert!(min < max && (max - min).is_finite(), "histc: the range {min} to {max} must be finite and ascend");
         let [low, high] = [min, max].map(<WorkingFloat<T>>::cast_from_f64);
         let places = bin_of(&x, min, max, Into::<f64>::into(high - low), bins);
-        let counts = match places.raw.is_known() {
-            true => places.bincount(bins),
-            false => zeros::<i64>(self.device(), bins + 1).index_add(0, &places, 1),
+        let counts: Tensor<i64> = if places.raw.trace.is_some() {
+            zeros::<i64>(self.device(), bins + 1).index_add(0, &places, 1)
+        } else {
+            Raw::from(search::histogram(&places.raw.array, bins + 1).map_err(|error| error.within("histc")).or_panic())
+                .typed()
         };
         counts.narrow(0, 0, bins).cast()
     }

@@ -334,6 +334,12 @@ impl Raw {
         let _op = profile::op(op);
         let axis = self.axis_for(op, axis, index)?;
         let result = gather(op, [self, index], axis).map_err(|error| error.within(op))?;
+        self.gathered(op, axis, index, result)
+    }
+
+    /// Records a [`gather`](Self::gather) whose result is at hand.
+    #[track_caller]
+    pub(super) fn gathered(&self, op: &'static str, axis: usize, index: &Raw, result: Array) -> Result<Raw> {
         Ok(Op::new(op, &[self, index]).traced_as(|| Primitive::Movement(Movement::Gather(axis))).finish(
             result,
             |save| {

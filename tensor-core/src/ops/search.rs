@@ -96,7 +96,7 @@ impl<T: Element> Tensor<T> {
         (found & place.lt(sorted.size_tensor(0))).reshape_as(self)
     }
 
-    /// Without the CPU's loop, all searches go in step, and each settles one bit of its answer at a time.
+    /// Where the device has no way of its own, all searches go in step, and each settles one bit of its answer at a time.
     #[track_caller]
     fn bisect(&self, op: &str, values: &Tensor<T>, right: bool) -> Tensor<i64>
     where
@@ -110,12 +110,8 @@ impl<T: Element> Tensor<T> {
         };
         Device::of([&self.raw.array, &values.raw.array]).map_err(|error| error.within(op)).or_panic();
         let rows = rows.to(self.device());
-        // The CPU's loop copies a table that is not dense, which a few values don't pay for.
-        let table = &self.raw.array;
-        let is_dense = table.layout().is_contiguous() && table.dtype() == table.dtype().compute();
         if self.raw.trace.is_none()
             && values.raw.trace.is_none()
-            && (is_dense || table.numel() / 1024 <= rows.raw.array.numel())
             && let Some(places) = search::searchsorted(&self.raw.array, &rows.raw.array, right)
                 .map_err(|error| error.within(op))
                 .or_panic()

@@ -17,6 +17,7 @@ pub mod linalg;
 pub mod loops;
 pub mod matmul;
 mod memory;
+pub(super) mod multinomial;
 pub mod quantized;
 pub mod random;
 #[cfg(feature = "fft")]

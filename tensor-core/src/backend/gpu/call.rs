@@ -25,7 +25,11 @@ const FILES: &[&str] = &[
     include_str!("kernels/norm.c"),
     include_str!("kernels/random.c"),
     include_str!("kernels/reduce.c"),
-    include_str!("kernels/sort.c"),
+    include_str!("kernels/multinomial.c"),
+    include_str!("kernels/points.c"),
+    include_str!("kernels/scan.c"),
+    concat!(include_str!("kernels/group.c"), include_str!("kernels/search.c")),
+    concat!(include_str!("kernels/group.c"), include_str!("kernels/sort.c")),
     include_str!("kernels/transpose.c"),
     include_str!("kernels/windows.c"),
 ];
@@ -255,6 +259,12 @@ impl<'a> Call<'a> {
     pub fn input3(&mut self, array: impl Into<Option<&'a Array>>) -> &mut Self {
         let array = array.into();
         self.input(array).sizes([2, 1, 0].map(|back| array.map_or(0, |array| array.layout().stride_from_end(back))))
+    }
+
+    /// `IN3`, for an array of which so little is read that its bytes don't count.
+    pub fn input3_sparsely(&mut self, array: &'a Array) -> &mut Self {
+        self.input3(array).bytes -= stored_bytes(array);
+        self
     }
 
     /// Each is a `u64`.

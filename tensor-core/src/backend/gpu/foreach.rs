@@ -15,6 +15,7 @@ use super::Gpu;
 use super::call::Key;
 use super::driver::{GROUP, Grid};
 use super::formula::{append, run_type};
+use super::map::cell;
 use super::text::code;
 use crate::backend::{Array, Fold};
 use crate::dtype::{DType, Kind, kind};
@@ -135,6 +136,25 @@ impl Gpu {
         let mut memory = self.block(8 * words.numel(), 0)?;
         memory.upload(words.bytes().expect("it is contiguous"))?;
         Ok(Array::in_memory(memory, kind::<u64>(), Layout::contiguous(words.shape())?))
+    }
+
+    /// Copies each first array, broadcast, to its second. They have one dtype, and none is empty.
+    pub fn copy_each(&'static self, pairs: &[[Array; 2]]) -> Result<()> {
+        needs_driver!();
+        let cell = cell(pairs[0][0].kind());
+        let cells = pairs.iter().flatten().map(|array| array.reinterpret(cell)).collect::<Result<Vec<_>>>()?;
+        let tasks = Vec::from_iter(
+            cells.chunks(2).map(|pair| Task { arrays: pair.iter().collect(), numbers: SmallVec::new() }),
+        );
+        let body = &|| Body {
+            functions: String::new(),
+            before: String::new(),
+            after: String::new(),
+            element: "@1@ = @0@;\n".into(),
+        };
+        let arrays = &[(cell.dtype, Role::Read), (cell.dtype, Role::Written)];
+        let work = Foreach { name: "copy", key: [u64::MAX - 1][..].into(), arrays, body };
+        tasks.chunks(self.foreach_capacity(2)).try_for_each(|tasks| self.foreach(&work, tasks, None))
     }
 
     /// The sum of the squares of all elements of arrays of real floats, with as many digits as the device has.

@@ -4,7 +4,7 @@ use super::Gpu;
 use super::call::Written;
 use super::map::cell;
 use super::reduce::three;
-use crate::backend::{Array, Draw, Part, Philox, Scan, Site};
+use crate::backend::{Array, Draw, Fold, Part, Philox, Site};
 use crate::dtype::{DType, kind};
 use crate::error::Result;
 
@@ -38,40 +38,26 @@ impl Gpu {
         Ok(out)
     }
 
-    /// `target` fills its buffer as `[outer, size, inner]`, and `index` broadcasts to the shape of `source`.
-    pub fn scatter(&'static self, target: &Array, size: usize, index: &Array, source: &Array, add: bool) -> Result<()> {
+    /// `target` fills its buffer as `[outer, size, inner]`, and `index` broadcasts to the shape of `source`. Without
+    /// a `join`, the last of the elements that meet stays.
+    pub fn scatter(
+        &'static self,
+        target: &Array,
+        size: usize,
+        index: &Array,
+        source: &Array,
+        join: Option<Fold>,
+    ) -> Result<()> {
         needs_driver!();
         let [outer, len, inner] = three(source);
-        let order = (len > SHORT_LINE).then(|| self.argsort(index, false)).transpose()?;
+        let order = (len > SHORT_LINE).then(|| self.order_of_positions(index, size)).transpose()?;
         let order = order.map(|order| order.view(order.layout().permute(&[0, 2, 1])));
         let count = outer * inner * if order.is_some() { len } else { 1 };
-        let (dtype, variant) = if add { (target.dtype(), "add") } else { (cell(target.kind()).dtype, "replace") };
+        let (dtype, variant) =
+            join.map_or((cell(target.kind()).dtype, "replace"), |join| (target.dtype(), join.primitive().name()));
         (self.call().out(target).input3(source).input3(index).input3(order.as_ref()))
             .sizes([count, size, len, inner, order.is_some().into()])
             .run(Written { variant, ..Written::new("scatter", dtype) }, count)
-    }
-
-    /// The coordinates of the true elements, as `[count, rank]`. It waits for the count.
-    pub fn nonzero(&'static self, mask: &Array) -> Result<Array> {
-        needs_driver!();
-        let (all, shape) = (mask.numel(), mask.shape());
-        let seen = self.scan(Scan::Sum, &mask.cast(DType::Int64)?.reshape(&[1, all, 1])?, None, false)?;
-        let count = match all {
-            0 => 0,
-            _ => seen.view(seen.layout().slice(1, all - 1, 1, 1)).host()?.data::<i64>()[0] as usize,
-        };
-        let out = Array::on_gpu(self, kind::<i64>(), &[count, shape.len()])?;
-        for (axis, &size) in shape.iter().enumerate().filter(|_| count > 0) {
-            (self.call().out(&out).input(&seen).sizes([
-                all,
-                shape.len(),
-                axis,
-                size,
-                shape[axis + 1..].iter().product(),
-            ]))
-            .run(Written::new("coordinates", DType::Int64), all)?;
-        }
-        Ok(out)
     }
 
     pub fn draw(&'static self, draw: Draw, from: Philox, shape: &[usize], part: Part) -> Result<Array> {

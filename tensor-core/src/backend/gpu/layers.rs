@@ -13,6 +13,9 @@ pub fn implementations(layer: &Layer) -> &'static [Implementation] {
         Layer::Attention(_) => &[super::flash::FLASH, attention::BLOCKED],
         Layer::QuantizedLinear(_) => &[super::quantized::LINEAR, quantized::LINEAR],
         Layer::BatchNorm { .. } | Layer::RunningNorm { .. } | Layer::GroupNorm { .. } => &[norm::FUSED],
-        Layer::LayerNorm { .. } | Layer::Recurrent(_) | Layer::Resample { .. } | Layer::Distances { .. } => &[],
+        Layer::Recurrent(_) => &[super::recurrent::STEPS],
+        Layer::Resample { .. } => &[super::points::RESAMPLE],
+        Layer::Distances { .. } => &[super::points::DISTANCES],
+        Layer::LayerNorm { .. } => &[],
     }
 }

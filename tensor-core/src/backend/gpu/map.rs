@@ -3,6 +3,7 @@
 use super::call::Key;
 use super::driver::LARGE;
 use super::formula::{Access, Form};
+use super::splice::Splice;
 use super::{Gpu, Source};
 use crate::backend::{Array, Site};
 use crate::dtype::{Bits, DType, Kind};
@@ -165,6 +166,16 @@ impl Gpu {
     pub fn fill(&'static self, value: Bits, to: &Array) -> Result<()> {
         let cell = cell(to.kind());
         self.map(Source::Cast, &[Feed::Number(cell.dtype, value)], &[&to.reinterpret(cell)?], None)
+    }
+
+    /// Writes one element of its dtype to an array that nothing else holds, where `mask`, broadcast, is true.
+    pub fn fill_where(&'static self, mask: &Array, value: &Array, to: &Array) -> Result<()> {
+        let (cell, mut splice) = (cell(to.kind()), Splice::default());
+        let (value, to) = (value.reinterpret(cell)?, to.reinterpret(cell)?);
+        let (chosen, new, old) = (splice.input(DType::Bool), splice.input(cell.dtype), splice.input(cell.dtype));
+        let (result, inputs) =
+            (splice.if_else(chosen, new, old), [Feed::Array(mask), Feed::of(&value)?, Feed::Array(&to)]);
+        self.map(Source::Formula("masked_fill", &splice.finish([result])), &inputs, &[&to], None)
     }
 
     /// Adds `other`, broadcast, to an array that nothing else holds.

@@ -2,6 +2,7 @@
 //! it. Where none does, the layer is composed of other ops.
 
 mod heads;
+mod points;
 
 pub(super) use heads::Heads;
 

@@ -3,6 +3,7 @@
 use super::entries::Pick;
 use super::plan::Plan;
 use crate::backend::{self, Index};
+use crate::dtype::DType;
 use crate::error::{Result, bail};
 use crate::layout::{Dims, stretches_to};
 use crate::tensor::{Argument, Backward, Op, Raw};
@@ -14,8 +15,14 @@ impl Raw {
     /// If it `waits` for a GPU to check the index, then no error changes anything.
     #[track_caller]
     pub(super) fn index_put(&mut self, picks: &[Pick], source: Argument, waits: bool) -> Result<()> {
-        let (plan, mut source) = (Plan::new(OP, self, picks)?, source.into_raw(OP, self.kind())?.into_owned());
+        let mut source = source.into_raw(OP, self.kind())?.into_owned();
         self.device().admit(&source.array).map_err(|error| error.within(OP))?;
+        if let [Pick::Tensor(mask)] = picks
+            && self.fills(mask, &source, waits)?
+        {
+            return Ok(());
+        }
+        let plan = Plan::new(OP, self, picks)?;
         let is_traced = |pick: &Pick| matches!(pick, Pick::Tensor(index) if index.trace.is_some());
         let traced = self.trace.is_some() || source.trace.is_some() || picks.iter().any(is_traced);
         let (axes, positions) = if traced { (0..self.rank(), plan.places(self)?) } else { plan.rows(self)? };
@@ -41,6 +48,19 @@ impl Raw {
         }
         self.end_write(kept);
         Ok(())
+    }
+
+    /// Writes one value under a mask, if nothing records that and the device needs no positions for it.
+    #[track_caller]
+    fn fills(&mut self, mask: &Raw, value: &Raw, waits: bool) -> Result<bool> {
+        let is_plain = [&*self, mask, value].iter().all(|x| x.origin.is_none() && x.trace.is_none());
+        if !(is_plain && mask.dtype() == DType::Bool && value.rank() == 0 && self.shape().starts_with(mask.shape())) {
+            return Ok(false);
+        }
+        if waits {
+            backend::settle(self.device())?;
+        }
+        backend::fill_where(&mut self.array, &mask.array, &value.array).map_err(|error| error.within(OP))
     }
 
     /// Becomes the result of the op, in its own memory if that is unshared. `positions` count through `axes`, and the

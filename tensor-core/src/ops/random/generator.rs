@@ -112,6 +112,18 @@ pub(crate) fn draw(op: &'static str, distribution: Draw, device: Device, shape: 
     reserve(op, distribution, shape).map(|_| array)
 }
 
+/// Lets `work` make a draw of its own, from where this thread's generator stands. An error leaves that where it was.
+#[track_caller]
+pub(super) fn drawing<R>(
+    op: &'static str,
+    distribution: Draw,
+    shape: &[usize],
+    work: impl FnOnce(Philox) -> Result<R>,
+) -> Result<R> {
+    let result = work(CURRENT.get())?;
+    reserve(op, distribution, shape).map(|_| result)
+}
+
 /// [`draw`], for an op that goes through the host.
 #[track_caller]
 pub(super) fn draw_readable(op: &'static str, distribution: Draw, shape: &[usize]) -> Result<Array> {

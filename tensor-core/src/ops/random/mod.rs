@@ -1,7 +1,7 @@
 //! Random tensors.
 
 mod generator;
-mod multinomial;
+pub(crate) mod multinomial;
 
 pub use generator::{Generator, manual_seed};
 pub(crate) use generator::{draw, reserve};
@@ -140,7 +140,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Float,
     {
-        self.try_multinomial(count, replacement).or_panic()
+        multinomial::sample(&self.raw, count, replacement, false).or_panic().typed()
     }
 
     /// [`multinomial`](Self::multinomial), or an error.
@@ -149,7 +149,7 @@ impl<T: Element> Tensor<T> {
     where
         T: Float,
     {
-        Ok(multinomial::sample(&self.raw, count, replacement)?.typed())
+        Ok(multinomial::sample(&self.raw, count, replacement, true)?.typed())
     }
 }
 

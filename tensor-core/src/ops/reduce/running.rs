@@ -1,7 +1,7 @@
 //! Running extremes, and the running log-sum-exp.
 
 use super::scan::{recurrence, shifted};
-use crate::backend::search;
+use crate::backend::{Scan, search};
 use crate::dtype::{Element, Float, Ordered};
 use crate::error::{OrPanic, Result};
 use crate::layout::{Axis, Ellipsis, axis_index};
@@ -80,7 +80,7 @@ impl<T: Element> Tensor<T> {
     {
         let axis = axis_index("logcumsumexp", axis.written(), self.raw.shape()).or_panic();
         let x = self.cast::<WorkingFloat<T>>();
-        if x.raw.is_known() { rescaled_sums(&x, axis).or_panic() } else { doubled_sums(&x, axis) }.cast()
+        if x.raw.trace.is_none() { rescaled_sums(&x, axis).or_panic() } else { doubled_sums(&x, axis) }.cast()
     }
 }
 
@@ -94,14 +94,14 @@ fn rescaled_sums<F: Float>(x: &Tensor<F>, axis: usize) -> Result<Tensor<F>> {
         &peaks,
     );
     Ok(log_unshifted(
-        &recurrence(&links.raw, &exp_shifted(x, &peaks).raw, axis, false)
+        &recurrence(Scan::Decay, &links.raw, &exp_shifted(x, &peaks).raw, axis, false)
             .map_err(|error| error.within(OP))?
             .typed::<F>(),
         peaks,
     ))
 }
 
-/// After each step, an element holds the sum of twice as many.
+/// For a program, which has no recurrence. After each step, an element holds the sum of twice as many.
 #[track_caller]
 fn doubled_sums<F: Float>(x: &Tensor<F>, axis: usize) -> Tensor<F> {
     let rows = x.transpose(axis, -1);

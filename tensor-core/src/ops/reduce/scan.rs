@@ -58,7 +58,7 @@ fn cumprod_gradient(back: &Backward, axis: usize, reverse: bool) -> Result<Raw> 
     let y = if y.dtype() == x.dtype() { y.clone() } else { cumprod(&x, axis as i128, reverse)? };
     let (x, y) = (conjugate(x)?, conjugate(y)?);
     let gradient = if may_have_zero(&x)? {
-        let carried = recurrence(&shifted(&x, axis, !reverse, 0)?, &grad, axis, !reverse)?;
+        let carried = recurrence(Scan::Recurrence, &shifted(&x, axis, !reverse, 0)?, &grad, axis, !reverse)?;
         op!(mul, carried, shifted(&y, axis, reverse, 1)?)?
     } else {
         op!(div, cumsum(&op!(mul, grad, y)?, axis as i128, !reverse)?, x)?
@@ -68,14 +68,14 @@ fn cumprod_gradient(back: &Backward, axis: usize, reverse: bool) -> Result<Raw> 
 
 /// `y[i] = a[i] * y[i - 1] + b[i]`, for a compute dtype. Its gradient is the same op in the other
 /// direction, which gives products their gradients of every order without a division.
-pub fn recurrence(a: &Raw, b: &Raw, axis: usize, reverse: bool) -> Result<Raw> {
-    let result = scan(Scan::Recurrence, &b.array, Some(&a.array), axis, reverse).map_err(named)?;
+pub fn recurrence(kind: Scan, a: &Raw, b: &Raw, axis: usize, reverse: bool) -> Result<Raw> {
+    let result = scan(kind, &b.array, Some(&a.array), axis, reverse).map_err(named)?;
     Ok(Op::new("cumprod", &[a, b]).finish(result, |save| {
         save.tensor(a);
         save.result(0);
         move |back: &Backward| {
             let links = shifted(&conjugate(back.saved(0).clone())?, axis, !reverse, 0)?;
-            let of_b = recurrence(&links, back.grad(), axis, !reverse)?;
+            let of_b = recurrence(kind, &links, back.grad(), axis, !reverse)?;
             let of_a = op!(mul, conjugate(shifted(back.saved(1), axis, reverse, 0)?)?, &of_b)?;
             Ok(smallvec![Some(of_a), Some(of_b)])
         }

@@ -1,7 +1,6 @@
 //! Sorting. The values are gathered by their positions, and get their gradient from that.
 
-use crate::backend;
-use crate::backend::profile;
+use crate::backend::{self, Array, profile};
 use crate::dtype::{Element, Ordered};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Primitive, Reduction};
@@ -47,21 +46,38 @@ impl<T: Element> Tensor<T> {
     #[track_caller]
     fn sorted(&self, op: &'static str, axis: i128, descending: bool, count: Option<usize>) -> (Tensor<T>, Tensor<i64>) {
         let _op = profile::op(op);
-        let positions = argsort(op, &self.raw, axis, descending, count).or_panic();
-        (self.raw.gather(op, axis, &positions).or_panic().typed(), positions.typed())
+        let (axis, values, positions) = sort(op, &self.raw, axis, descending, count, true).or_panic();
+        let values = match values {
+            Some(values) => self.raw.gathered(op, axis, &positions, values),
+            None => self.raw.gather(op, axis as i128, &positions),
+        };
+        (values.or_panic().typed(), positions.typed())
     }
 }
 
 #[track_caller]
 pub fn argsort(op: &'static str, x: &Raw, axis: i128, descending: bool, count: Option<usize>) -> Result<Raw> {
     let _op = profile::op(op);
+    Ok(sort(op, x, axis, descending, count, false)?.2)
+}
+
+/// The index of the axis, the values if they are wanted and the device has found them, and the positions.
+#[track_caller]
+fn sort(
+    op: &'static str,
+    x: &Raw,
+    axis: i128,
+    descending: bool,
+    count: Option<usize>,
+    wants_values: bool,
+) -> Result<(usize, Option<Array>, Raw)> {
     let axis = axis_index(op, axis, x.shape())?;
     let len = x.shape()[axis];
     if let Some(count) = count.filter(|&count| count > len) {
         bail!(Shape, "{op}: can't take {count} elements from axis {axis} of shape {:?}", x.shape());
     }
-    let positions =
-        backend::argsort(&x.array, axis, count.unwrap_or(len), descending).map_err(|error| error.within(op))?;
+    let (values, positions) = backend::sort(&x.array, axis, count.unwrap_or(len), descending, wants_values)
+        .map_err(|error| error.within(op))?;
     let primitive = || Primitive::Reduction(Reduction::Argsort { axis, descending, count });
-    Ok(Op::new(op, &[x]).traced_as(primitive).finish_untracked(positions))
+    Ok((axis, values, Op::new(op, &[x]).traced_as(primitive).finish_untracked(positions)))
 }

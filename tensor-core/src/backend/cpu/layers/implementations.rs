@@ -8,7 +8,7 @@ use crate::backend::{Array, Device, Draw, filled, known, quantized};
 use crate::dtype::{DType, Scalar, Table, safe_squares};
 use crate::error::Result;
 use crate::ir::{Layer, Norm, Recurrent};
-use crate::layout::{self, Dims};
+use crate::layout::Dims;
 
 pub fn implementations(layer: &Layer) -> &'static [Implementation] {
     match layer {
@@ -254,11 +254,9 @@ const GROUP_NORM: Implementation = Implementation {
 
 /// Maps `x` along the job's axis, by its taps or by their transpose.
 fn resampled(job: &Job, x: &Array, transposed: bool) -> Result<Array> {
-    let Layer::Resample { axis } = job.layer else { unreachable!("it resamples") };
-    let mut shape = Dims::from_slice(x.shape());
-    shape[axis] = if transposed { job.inputs[0].shape()[axis] } else { job.inputs[1].shape()[0] };
-    let arrays = [&x.around(axis..axis + 1)?, &job.inputs[1], &job.inputs[2]];
-    loops(&resample::KERNELS, job)(arrays, shape[axis], transposed)?.reshape(&shape)
+    job.resampled(x, transposed, &|x, len| {
+        loops(&resample::KERNELS, job)([x, &job.inputs[1], &job.inputs[2]], len, transposed)
+    })
 }
 
 const RESAMPLE: Implementation = Implementation {
@@ -270,14 +268,6 @@ const RESAMPLE: Implementation = Implementation {
 
 const MANHATTAN: Implementation = Implementation {
     supports: |job| job.layer == Layer::Distances { p: 1.0 } && !job.is_tracked() && !job.has_empty_input(),
-    forward: |job| {
-        let batch = layout::broadcast(job.inputs.iter().map(|x| &x.shape()[..x.shape().len() - 2]))?;
-        let [points, others] = [job.inputs[0].clone(), job.inputs[1].transposed()].map(|x| {
-            let matrix = &x.shape()[x.shape().len() - 2..];
-            x.broadcast_to(&[&batch, matrix].concat())?.reshape(&[&[batch.iter().product()], matrix].concat())
-        });
-        let distances = loops(&distances::KERNELS, job)(&points?, &others?)?;
-        Ok(Some(distances.reshape(&[&batch, &distances.shape()[1..]].concat())?.into()))
-    },
+    forward: |job| Ok(Some(job.distances(&|[a, b]| loops(&distances::KERNELS, job)(a, &b.transposed()))?.into())),
     ..FUSED
 };

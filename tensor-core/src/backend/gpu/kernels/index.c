@@ -35,30 +35,46 @@ KERNEL(GLOBAL $T* out, IN3($T, x), IN3(i64, index), ix count, ix size, ix len, i
 
 //# scatter
 // Each element of the target belongs to one thread, which meets its sources in order. Without `sorted` that thread
-// has a whole line. With it, it is the one at the start of a run of equal positions in `order`.
-#ifdef VARIANT_add
+// has a whole line. With it, it is the one at the start of a run of equal positions in `order`, or at its end if only the
+// last source counts.
+#if defined(VARIANT_add)
 #define PUT(to, value) to = add_$T(to, value)
-#else
+#elif defined(VARIANT_replace)
 #define PUT(to, value) to = value
+#else
+#define PUT(to, value) to = $V_$T(value, to)
 #endif
-#define SOURCE(k) (sorted ? (ix)AT3(order, o, k, i) : (k))
-#define TARGET(k) ((u64)AT3(index, o, SOURCE(k), i))
+#define SOURCE(k) (ix)AT3(order, o, k, i)
+#define TARGET(k) ((u64)AT3(index, o, k, i))
 KERNEL(GLOBAL $T* out, IN3($T, x), IN3(i64, index), IN3(i64, order), ix count, ix size, ix len, ix inner, ix sorted) {
     EACH(job, count) {
         ix starts = sorted ? len : 1, i = job % inner, k = job / inner % starts, o = job / inner / starts;
-        u64 own = TARGET(k);
-        if (k > 0 && TARGET(k - 1) == own) continue;
-        for (; k < len && (!sorted || TARGET(k) == own); k++) {
-            if (TARGET(k) < size) PUT(out[(o * size + (ix)TARGET(k)) * inner + i], AT3(x, o, SOURCE(k), i));
+        if (!sorted) {
+            for (; k < len; k++) {
+                if (TARGET(k) < size) PUT(out[(o * size + (ix)TARGET(k)) * inner + i], AT3(x, o, k, i));
+            }
+            continue;
         }
-    }
-}
-
-//# coordinates
-// One column of the coordinates of the true elements, from the running count of them.
-KERNEL(GLOBAL i64* out, IN(i64, seen), ix count, ix columns, ix column, ix size, ix inner) {
-    EACH(i, count) {
-        i64 earlier = i > 0 ? AT(seen, i - 1) : 0;
-        if (AT(seen, i) > earlier) out[earlier * columns + column] = (i64)(i / inner % size);
+        u64 own = TARGET(SOURCE(k));
+        if (own >= size) continue;
+        GLOBAL $T* to = out + (o * size + (ix)own) * inner + i;
+#ifdef VARIANT_replace
+        if (k + 1 == len || TARGET(SOURCE(k + 1)) != own) *to = AT3(x, o, SOURCE(k), i);
+#else
+        if (k > 0 && TARGET(SOURCE(k - 1)) == own) continue;
+        $T total = *to;
+        // Eight sources are read at once, so that a long run does not wait for each.
+        for (b8 goes_on = 1; goes_on; k += 8) {
+            ix from[8];
+            b8 is_own[8];
+            $T held[8];
+            TIMES(u, 8) from[u] = SOURCE(LEAST(k + u, len - 1));
+            TIMES(u, 8) is_own[u] = k + u < len && TARGET(from[u]) == own;
+            TIMES(u, 8) if (is_own[u]) held[u] = AT3(x, o, from[u], i);
+            TIMES(u, 8) if (is_own[u]) PUT(total, held[u]);
+            goes_on = is_own[7];
+        }
+        *to = total;
+#endif
     }
 }

@@ -22,12 +22,21 @@ FN $T drawn(const u32* words, u32 lane, u64 low, u64 span) {
     return ($T)(low + (span == 0 ? coarse : upper(coarse, span) + (coarse * span + fine < fine)));
 }
 #else
+// An angle is within an eighth of a turn, where these polynomials have the digits of an f32 and need no reduction.
+FN $T sine_of($T x) {
+    $T z = x * x, series = mul_add_$T(mul_add_$T(-1.9515295891e-4f, z, 8.3321608736e-3f), z, -1.6666654611e-1f);
+    return sizeof($T) == 8 ? sin_$T(x) : mul_add_$T(series * z, x, x);
+}
+FN $T cosine_of($T x) {
+    $T z = x * x, series = mul_add_$T(mul_add_$T(2.443315711809948e-5f, z, -1.388731625493765e-3f), z, 4.166664568298827e-2f);
+    return sizeof($T) == 8 ? cos_$T(x) : mul_add_$T(mul_add_$T(series, z, -0.5f), z, 1);
+}
 FN $T drawn(const u32* words, u32 lane, u64 first, u64 second) {
     b8 wide = sizeof($T) == 8;
     u32 quarter = wide ? words[2] : WORD(lane | 1);
     $T above_zero = wide ? 1 - UNIT(PAIR(0)) : (($T)(i32)(WORD(lane & 2) >> 1) + 0.5f) / 2147483648.0f;
     $T angle = ((wide ? UNIT(PAIR(1)) : ($T)(quarter >> 8) / 16777216.0f) - 0.5f) * half_pi_$T();
-    $T radius = sqrt_$T(-2 * log_$T(above_zero)) * (quarter & 1 ? -1 : 1), sine = sin_$T(angle), cosine = cos_$T(angle);
+    $T radius = sqrt_$T(-2 * log_$T(above_zero)) * (quarter & 1 ? -1 : 1), sine = sine_of(angle), cosine = cosine_of(angle);
     return radius * (quarter & 2 ? (lane & 1 ? cosine : -sine) : (lane & 1 ? sine : cosine));
 }
 #endif
@@ -38,7 +47,7 @@ KERNEL(GLOBAL $T* out, ix count, u64 key, u64 stream, u64 position, ix per_block
        u64 first, u64 second) {
     EACH(job, (count + 3) / 4) {
         u32 words[4];
-        ix line = 4 * job / kept, column = 4 * job % kept;
+        ix line = 4 * job < kept ? 0 : 4 * job / kept, column = 4 * job - line * kept;
         u64 at = start + (u64)line * period + column, held = ~(u64)0;
         if (per_block == 4 && at % 4 == 0 && column + 4 <= kept && 4 * job + 4 <= count) {
             Run run;
