@@ -40,7 +40,7 @@ fn it_covers_a_training_step() {
     let mut optimizer = optim::AdamW::new(0.1);
     let ((), table) = profile(|| {
         let x = net.1.forward(&net.0.forward(&ids));
-        nn::cross_entropy(&autograd::checkpoint(&net.2.forward(&x), |x| x.tanh()).squeeze(0), &labels).backward();
+        nn::cross_entropy(&autograd::checkpoint(net.2.forward(&x), |x| x.tanh()).squeeze(0), &labels).backward();
         optim::clip_grad_norm(&net, 1.0);
         optimizer.step(&mut net);
     });

@@ -67,7 +67,7 @@ impl Plan {
         let (len, is_long, abreast) = (space.len(), space.len() >= LONG, !has_columns && is_abreast(space));
         let most = if abreast { GROUP / space.sizes[1].next_power_of_two().min(32) } else { GROUP };
         let lanes = len.div_ceil(if is_long { BATCH } else { 4 }).next_power_of_two().min(most);
-        let is_ragged = len % width > 0 || job.last_len % width > 0;
+        let is_ragged = !(len.is_multiple_of(width) && job.last_len.is_multiple_of(width));
         let batch = match is_long {
             true => Batch { width, loads: BATCH / width, is_all: len <= lanes * BATCH, is_ragged },
             false => Batch { width: 1, loads: if has_columns { 4 } else { 1 }, is_all: has_columns, is_ragged: false },
