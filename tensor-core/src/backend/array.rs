@@ -486,6 +486,19 @@ impl Array {
         unsafe { self.write_unshared(region, from) }
     }
 
+    /// [`write`](Self::write) for two arrays. On a GPU, parts of one shape and dtype take one launch.
+    pub fn write_pair([(a, to_a, from_a), (b, to_b, from_b)]: [(&mut Array, Layout, &Array); 2]) -> Result<()> {
+        let is_like_a = |x: &Array| x.device() == a.device() && x.dtype() == a.dtype();
+        let is_alike =
+            [&*b, from_a, from_b].into_iter().all(is_like_a) && layout::same_shape(to_a.shape(), to_b.shape());
+        let Some(gpu) = a.gpu().filter(|_| is_alike) else {
+            return a.write(&to_a, from_a).and_then(|()| b.write(&to_b, from_b));
+        };
+        assert!(a.is_unshared() && b.is_unshared(), "only an unshared buffer is written");
+        let from = [from_a, from_b].map(super::gpu::Feed::Array);
+        gpu.map(super::gpu::Source::Pair, &from, &[&a.view(to_a), &b.view(to_b)], None)
+    }
+
     /// # Safety
     /// Nothing else reads or writes this array's buffer.
     unsafe fn write_unshared(&self, region: &Layout, from: &Array) -> Result<()> {

@@ -119,7 +119,7 @@ impl Case {
     }
 }
 
-fn placed<T: Float>(x: &Tensor<T>, placing: Placing) -> Tensor<T> {
+pub fn placed<T: Float>(x: &Tensor<T>, placing: Placing) -> Tensor<T> {
     let (outer, margin) = (if x.rank() > 2 { -3 } else { -2 }, if let Placing::Aligned = placing { 8 } else { 3 });
     let axes = if let Placing::ByColumns = placing { (-2, -1) } else { (outer, -2) };
     let turned = x.transpose(axes.0, axes.1);

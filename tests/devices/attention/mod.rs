@@ -4,6 +4,7 @@
 //! others, which the short form of `scripts/test_devices.sh` leaves out.
 
 mod cases;
+mod decoding;
 mod packed;
 mod stand_in;
 mod thorough;

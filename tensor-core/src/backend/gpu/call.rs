@@ -31,6 +31,7 @@ const FILES: &[&str] = &[
     concat!(include_str!("kernels/group.c"), include_str!("kernels/search.c")),
     concat!(include_str!("kernels/group.c"), include_str!("kernels/sort.c")),
     include_str!("kernels/transpose.c"),
+    include_str!("kernels/split_keys.c"),
     include_str!("kernels/windows.c"),
 ];
 

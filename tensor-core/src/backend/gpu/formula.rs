@@ -14,6 +14,8 @@ use std::fmt::{self, Write};
 pub enum Source<'a> {
     /// Its input, in the result's dtype.
     Cast,
+    /// Its two inputs, which have one dtype.
+    Pair,
     /// The sum of two inputs.
     Sum,
     Forward(&'static Kernel),
@@ -31,6 +33,7 @@ impl<'a> Source<'a> {
             }
             (Source::Cast, Some(Feed::Array(_))) => f.write_str("copy"),
             (Source::Cast, _) => f.write_str("fill"),
+            (Source::Pair, _) => f.write_str("copy_pair"),
             (Source::Sum, _) => f.write_str("add"),
             (Source::Forward(kernel), _) => f.write_str(kernel.info.name),
             (Source::Backward(kernel, _), _) => write!(f, "{}_backward", kernel.info.name),
@@ -44,6 +47,7 @@ impl<'a> Source<'a> {
         match self {
             Source::Cast => key.push(0),
             Source::Sum => key.push(1),
+            Source::Pair => key.push(5),
             Source::Forward(kernel) => key.extend([2, address(kernel)]),
             Source::Backward(kernel, wanted) => key.extend([3, address(kernel), wanted as u64, (wanted >> 64) as u64]),
             Source::Formula(_, formula) => {
@@ -70,6 +74,9 @@ impl<'a> Source<'a> {
         let input = |i, dtype| Instruction { action: Action::Input(i), args: SmallVec::new(), dtype };
         Cow::Owned(match self {
             Source::Cast => Recorded { instructions: vec![input(0, first)], results: vec![Some(0)] },
+            Source::Pair => {
+                Recorded { instructions: vec![input(0, first), input(1, first)], results: vec![Some(0), Some(1)] }
+            }
             Source::Sum => {
                 let dtype = first.compute();
                 let sum = Instruction { action: Action::Call(ScalarOp::Add), args: [0, 1][..].into(), dtype };

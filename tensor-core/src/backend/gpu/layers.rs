@@ -10,7 +10,7 @@ pub fn implementations(layer: &Layer) -> &'static [Implementation] {
     match layer {
         Layer::Conv(_) | Layer::Conv3d { .. } | Layer::ConvTranspose { .. } => conv::IMPLEMENTATIONS,
         Layer::MaxPool(_) | Layer::AvgPool { .. } | Layer::AdaptivePool { .. } => &[pool::FUSED],
-        Layer::Attention(_) => &[super::flash::FLASH, attention::BLOCKED],
+        Layer::Attention(_) => &[super::split_keys::SPLIT_KEYS, super::flash::FLASH, attention::BLOCKED],
         Layer::QuantizedLinear(_) => &[super::quantized::LINEAR, quantized::LINEAR],
         Layer::BatchNorm { .. } | Layer::RunningNorm { .. } | Layer::GroupNorm { .. } => &[norm::FUSED],
         Layer::Recurrent(_) => &[super::recurrent::STEPS],

@@ -52,6 +52,7 @@ mod search;
 mod sort;
 mod spill;
 mod splice;
+mod split_keys;
 mod text;
 mod transpose;
 mod windows;

@@ -3,7 +3,7 @@
 use crate::backend::{Array, profile};
 use crate::dtype::{DType, Float, Integer};
 use crate::error::{OrPanic, Result, bail};
-use crate::layout::Dims;
+use crate::layout::{Dims, Layout};
 use crate::ops::layers::attention::{Settings, attend};
 use crate::ops::layers::masks::Masks;
 use crate::tensor::{Raw, Tensor, is_grad_enabled, trace};
@@ -180,24 +180,40 @@ impl Store {
             _ => self.buffers = Some([key.array.clone().into(), value.array.clone().into()]),
         }
         let [keys, values] = self.buffers.as_mut().expect("they were just set");
-        Ok([extend(keys, self.len, key)?, extend(values, self.len, value)?])
+        let total = self.len + positions(key);
+        match [make_room(keys, self.len, key)?, make_room(values, self.len, value)?] {
+            [Some(of_key), Some(of_value)] => {
+                Array::write_pair([(&mut keys.array, of_key, &key.array), (&mut values.array, of_value, &value.array)])?
+            }
+            [Some(room), None] => keys.array.write(&room, &key.array)?,
+            [None, Some(room)] => values.array.write(&room, &value.array)?,
+            [None, None] => {}
+        }
+        Ok([keys, values].map(|all| match positions(all) == total {
+            true => all.clone(),
+            false => all.array.view(span(&all.array, 0, total)).into(),
+        }))
     }
 }
 
-/// Puts `new` after the first `len` positions of `buffer`, and gives those and it.
+fn span(array: &Array, start: usize, len: usize) -> Layout {
+    array.layout().slice(array.shape().len() - 2, start, len, 1)
+}
+
+/// Where `new` is to be written, after the first `len` positions of `buffer`. If autograd or a trace has to see that,
+/// the buffer becomes those and `new` instead.
 #[track_caller]
-fn extend(buffer: &mut Raw, len: usize, new: &Raw) -> Result<Raw> {
-    let (axis, total) = (new.rank() - 2, len + positions(new));
+fn make_room(buffer: &mut Raw, len: usize, new: &Raw) -> Result<Option<Layout>> {
+    let total = len + positions(new);
     let recorded = |x: &Raw| x.trace.is_some() || x.origin.is_some() && is_grad_enabled();
     if len == 0 && recorded(new) {
         *buffer = new.clone();
-        return Ok(new.clone());
+        return Ok(None);
     }
     if len > 0 && (recorded(new) || recorded(buffer)) {
         *buffer = Raw::cat("KvCache", &[&buffer.narrow("KvCache", -2, 0, len as i128)?, new], -2)?;
-        return Ok(buffer.clone());
+        return Ok(None);
     }
-    let span = |array: &Array, start, len| array.layout().slice(axis, start, len, 1);
     let room = positions(buffer);
     if total > room || !buffer.array.is_writable() {
         let room = if total > room { total.max(2 * room) } else { room }.max(LEAST_ROOM);
@@ -206,8 +222,7 @@ fn extend(buffer: &mut Raw, len: usize, new: &Raw) -> Result<Raw> {
         buffer.array = larger;
     }
     (buffer.origin, buffer.trace) = (None, None);
-    buffer.array.write(&span(&buffer.array, len, total - len), &new.array)?;
-    Ok(buffer.array.view(span(&buffer.array, 0, total)).into())
+    Ok(Some(span(&buffer.array, len, total - len)))
 }
 
 impl<T> fmt::Debug for KvCache<T> {
