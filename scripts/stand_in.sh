@@ -15,6 +15,9 @@
 #   STAND_IN_BUSY=2            a mask of the devices whose opening ends the process
 #   STAND_IN_NO_WAITS=1        ends the process if the host waits for queued work
 #   STAND_IN_NO_IMAGES=1       loads no kernel
+#   STAND_IN_BAD_KERNEL=exp    NVRTC fails for the kernel of this name
+#   STAND_IN_SIDE_BY_SIDE=3    the first compilations end only once this many have started
+#   STAND_IN_HASTY_KERNELS=1   takes no kernel to wait for the one before it, and so refuses each launch that overlaps
 #   STAND_IN_NO_PINNING=1      gives no pinned memory
 #   STAND_IN_NO_EPILOGUES=1    has no product with a bias or its gradient
 #   STAND_IN_NO_ENGINE=PASSES  cuDNN has no engine for these, out of forward,input,weight

@@ -6,12 +6,17 @@
 
 #include <chrono>
 #include <map>
+#include <string>
 
 #include "stand_in.h"
 
 using namespace std;
 
-struct Kernel { Program* program; Context* context; unsigned most_shared; };
+constexpr int NOT_PERMITTED = 800;
+
+struct Kernel { Program* program; Context* context; unsigned most_shared; bool waits_first; };
+struct Attribute { int id; alignas(8) int value; char rest[60]; };
+struct LaunchConfig { unsigned groups, gy, gz, threads, ty, tz, shared; void* stream; Attribute* attributes; unsigned count; };
 struct Event { Context* context; bool is_recorded; chrono::steady_clock::time_point time; uint64_t after, due; };
 
 namespace {
@@ -71,6 +76,13 @@ bool is_pinned(const void* at, size_t len) {
     return next != pinned.begin() && (--next, (const char*)at + len <= next->first + next->second);
 }
 
+// Whether the kernel's first statement is the wait for the one before it. If so it is removed, since g++ knows no PTX.
+bool take_wait(string& text) {
+    const string wait = R"(asm volatile("griddepcontrol.wait;" ::: "memory");)";
+    size_t body = text.find('{', text.rfind("KERNEL(")) + 1;
+    return text.compare(body, wait.size(), wait) == 0 && (text.erase(body, wait.size()), true);
+}
+
 int check_copy(uintptr_t on_device, const void* on_host, size_t len, void* stream) {
     if (is_copy_stream(stream)) {
         Block* block = block_of(current, on_device, len);
@@ -96,7 +108,9 @@ int cuModuleLoadData(Kernel** module, const char* text) {
     if (!current) return INVALID_CONTEXT;
     if (getenv("STAND_IN_NO_IMAGES")) return INVALID_IMAGE;
     record_text(text);
-    *module = new Kernel{is_dry ? nullptr : compile_for_host(text), current, 48 << 10};
+    string own = text;
+    bool waits_first = take_wait(own) && !getenv("STAND_IN_HASTY_KERNELS");
+    *module = new Kernel{is_dry ? nullptr : compile_for_host(own.c_str()), current, 48 << 10, waits_first};
     return is_dry || (*module)->program ? OK : INVALID_IMAGE;
 }
 
@@ -112,8 +126,11 @@ int cuFuncSetAttribute(Kernel* kernel, int attribute, int value) {
     return kernel->most_shared = value, OK;
 }
 
-int cuLaunchKernel(Kernel* kernel, unsigned groups, unsigned gy, unsigned gz, unsigned threads, unsigned ty, unsigned tz,
-                   unsigned shared, void* stream, void** arguments, void**) {
+// The only attribute is programmatic dependent launch, which lets a kernel start before the one before it has ended.
+int cuLaunchKernelEx(const LaunchConfig* config, Kernel* kernel, void** arguments, void**) {
+    auto [groups, gy, gz, threads, ty, tz, shared, stream, attributes, count] = *config;
+    if (count > 1 || (count && (attributes->id != 6 || attributes->value != 1 || architecture() < 90))) return INVALID_VALUE;
+    if (count && !kernel->waits_first) return NOT_PERMITTED;
     ALONE;
     if (kernel->context != current) return INVALID_CONTEXT;
     if (!is_our_stream(stream)) return INVALID_HANDLE;
@@ -133,6 +150,11 @@ int cuMemAlloc_v2(uintptr_t* block, size_t size) {
     blocks[*block] = {size, current, 0, 0};
     current->used += size;
     return OK;
+}
+
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+    ALONE;
+    return current ? (*free = memory() - current->used, *total = memory(), OK) : INVALID_CONTEXT;
 }
 
 int cuMemFree_v2(uintptr_t block) {

@@ -1,8 +1,10 @@
 // NVRTC. The real one compiles each kernel, and the "binary" that comes back is the text, for `executor.cpp`.
 // In a dry run, a copy of this library in a file such as `libnvrtc.so.12.4` has that version.
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <string>
 #include <vector>
 
@@ -30,6 +32,21 @@ std::vector<int> dry_architectures() {
     if (dry_version().first < 13) return {50, 52, 60, 61, 70, 75, 80, 86, 89, 90};
     return {75, 80, 86, 89, 90, 100, 120};
 }
+
+bool is_refused(const Source* source) {
+    const char* name = getenv("STAND_IN_BAD_KERNEL");
+    return name && source->text.find(std::string("#define NAME kernel_") + name + "\n") != std::string::npos;
+}
+
+// Holds the first compilations back until enough of them run at once.
+void meet_others() {
+    static std::atomic<int> started;
+    const char* wanted = getenv("STAND_IN_SIDE_BY_SIDE");
+    started++;
+    for (int naps = 0; wanted && started < atoi(wanted); naps++, usleep(1000)) {
+        if (naps == 60000) fputs("the stand-in found that kernels are compiled one after another\n", stderr), abort();
+    }
+}
 }  // namespace
 
 extern "C" {
@@ -56,6 +73,8 @@ int nvrtcDestroyProgram(Source** source) {
 }
 
 int nvrtcCompileProgram(Source* source, int count, char** options) {
+    if (is_refused(source)) return INVALID_VALUE;
+    if (source->text.find("#define NAME kernel_") != std::string::npos) meet_others();
     return is_dry ? OK : real(__func__, source->real, count, options);
 }
 

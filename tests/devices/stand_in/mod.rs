@@ -1,6 +1,7 @@
 //! What only the stand-in for the CUDA driver can show. `scripts/stand_in.sh` lists its settings.
 
 mod conv;
+mod launches;
 mod opening;
 mod products;
 mod transfers;

@@ -148,9 +148,7 @@ impl Gpu {
         if let Some(kernel) = stored {
             return Ok(kernel);
         }
-        let (kernel, binary) = self.driver.compile(name, text, options, entry.is_some())?;
-        _ = entry.map(|entry| entry.write(&binary));
-        Ok(kernel)
+        self.driver.compile(name, text, options, entry)
     }
 
     pub(super) fn call<'a>(&'static self) -> Call<'a> {
@@ -361,6 +359,17 @@ impl Gpu {
     /// Lets `work` queue a call of a vendor's library, which counts as one launch that moves these arrays. It is run
     /// again if it finds no memory.
     pub(super) fn library_call(
+        &self,
+        library: &'static str,
+        read: &[&Array],
+        written: &[&Array],
+        mut work: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        self.driver_call(library, read, written, || self.driver.flush().and_then(|()| work()))
+    }
+
+    /// The same for a library that `work` calls through the [`Driver`](super::driver::Driver), which keeps the order.
+    pub(super) fn driver_call(
         &self,
         library: &'static str,
         read: &[&Array],

@@ -1,5 +1,6 @@
 //! What CUDA and OpenCL each provide. All work of a device goes into one queue, and is done in order.
 
+use super::disk::Entry;
 use crate::backend::profile::Timer;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -98,6 +99,7 @@ pub enum Epilogue {
     RowSums,
 }
 
+#[derive(Clone, Copy)]
 pub struct GemmAddresses {
     pub matrices: [usize; 3],
     pub vector: usize,
@@ -147,9 +149,11 @@ pub trait Driver: Any + Send + Sync {
         unreachable!("it reaches no other device")
     }
 
-    /// The kernel of this name in a text, and the bytes that [`load`](Self::load) takes, if they are wanted.
-    /// An option replaces the driver's own of that name.
-    fn compile(&self, name: &str, text: &str, options: &[&str], wants_binary: bool) -> Result<(Handle, Vec<u8>)>;
+    /// The kernel of this name in a text. An option replaces the driver's own of that name. The entry gets the bytes
+    /// that [`load`](Self::load) takes.
+    ///
+    /// The compilation may go on after this returns, and then ends before the kernel's first launch is waited for.
+    fn compile(&self, name: &str, text: &str, options: &[&str], entry: Option<Entry>) -> Result<Handle>;
 
     /// # Safety
     /// `compile` made the bytes, with the same `Traits::compiler`.
@@ -158,6 +162,11 @@ pub trait Driver: Any + Send + Sync {
     /// # Safety
     /// The kernel takes these arguments, and with them stays within live blocks.
     unsafe fn launch(&self, kernel: Handle, grid: Grid, arguments: &[Argument]) -> Result<()>;
+
+    /// Hands the queue all work that waits for a compilation, so that a library's own calls come after it.
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
 
     fn fence(&self) -> Result<Fence>;
 

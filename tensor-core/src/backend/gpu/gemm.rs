@@ -232,7 +232,7 @@ impl Gpu {
                 _ => (&[a, b], &[out]),
             };
             // SAFETY: the addresses are those of live and aligned arrays, and the workspace is the plan's.
-            self.library_call("cuBLASLt", read, written, || unsafe { self.driver.gemm(&gemm, &at) })?;
+            self.driver_call("cuBLASLt", read, written, || unsafe { self.driver.gemm(&gemm, &at) })?;
             *row_sums = sums.filter(|_| epilogue == Epilogue::RowSums);
             return Ok(true);
         }

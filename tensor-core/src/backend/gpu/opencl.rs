@@ -1,5 +1,6 @@
 //! The OpenCL driver.
 
+use super::disk::Entry;
 use super::driver::{Argument, Driver, Fence, GROUP, Grid, Handle, Traits};
 use super::lock;
 use crate::backend::DeviceLibrary;
@@ -201,7 +202,7 @@ impl Driver for OpenCl {
         queued(unsafe { queue::enqueue_read_buffer(queue, from, CL_BLOCKING, offset, len, to.cast(), 0, null()) })
     }
 
-    fn compile(&self, name: &str, text: &str, options: &[&str], wants_binary: bool) -> Result<(Handle, Vec<u8>)> {
+    fn compile(&self, name: &str, text: &str, options: &[&str], entry: Option<Entry>) -> Result<Handle> {
         assert!(options.is_empty(), "only CUDA kernels have options");
         let build = |text: &str| {
             Program::create_and_build_from_source(&self.context, text, self.options)
@@ -212,8 +213,9 @@ impl Driver for OpenCl {
             // Told the size of a group, a compiler gives each thread fewer registers.
             program = build(&format!("#define STATES_GROUP_SIZE\n{text}"))?;
         }
-        let binaries = if wants_binary { program.get_binaries().unwrap_or_default() } else { Vec::new() };
-        Ok((kernel_of(name, &program)?, binaries.into_iter().next().unwrap_or_default()))
+        let kernel = kernel_of(name, &program)?;
+        _ = entry.and_then(|entry| Some(entry.write(program.get_binaries().ok()?.first()?)));
+        Ok(kernel)
     }
 
     unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Handle> {

@@ -2,7 +2,9 @@
 
 use crate::backend::gpu::loader::{self, Loaded, functions};
 use crate::error::{Error, ErrorKind, Result, bail};
+use cudarc::driver::sys;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::offset_of;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -14,6 +16,39 @@ pub type Status = c_int;
 const OUT_OF_MEMORY: Status = 2;
 const NO_DEVICE: Status = 100;
 const NOT_READY: Status = 600;
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub groups: [c_uint; 3],
+    pub threads: [c_uint; 3],
+    pub shared: c_uint,
+    pub stream: Opaque,
+    pub attributes: &'static Attribute,
+    pub attribute_count: c_uint,
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C)]
+pub struct Attribute {
+    id: sys::CUlaunchAttributeID,
+    value: [u64; 8],
+}
+
+impl Attribute {
+    /// Programmatic dependent launch.
+    pub const OVERLAPS: Attribute = Attribute {
+        id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        value: [1, 0, 0, 0, 0, 0, 0, 0],
+    };
+}
+
+const _: () = {
+    assert!(size_of::<LaunchConfig>() == size_of::<sys::CUlaunchConfig>());
+    assert!(offset_of!(LaunchConfig, attributes) == offset_of!(sys::CUlaunchConfig, attrs));
+    assert!(size_of::<Attribute>() == size_of::<sys::CUlaunchAttribute>());
+    assert!(offset_of!(Attribute, value) == offset_of!(sys::CUlaunchAttribute, value));
+};
 
 functions! {
     pub struct Functions {
@@ -38,6 +73,7 @@ functions! {
         fn cuEventSynchronize(event: Opaque) -> Status;
         fn cuEventElapsedTime(milliseconds: *mut f32, start: Opaque, end: Opaque) -> Status;
         fn cuEventDestroy_v2(event: Opaque) -> Status;
+        fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> Status;
         fn cuMemAlloc_v2(block: *mut Opaque, bytes: usize) -> Status;
         fn cuMemFree_v2(block: Opaque) -> Status;
         fn cuMemHostAlloc(block: *mut Opaque, bytes: usize, flags: c_uint) -> Status;
@@ -49,10 +85,8 @@ functions! {
         fn cuModuleLoadData(module: *mut Opaque, image: *const u8) -> Status;
         fn cuModuleGetFunction(kernel: *mut Opaque, module: Opaque, name: *const c_char) -> Status;
         fn cuFuncSetAttribute(kernel: Opaque, attribute: c_int, value: c_int) -> Status;
-        fn cuLaunchKernel(
-            kernel: Opaque, groups: c_uint, groups_y: c_uint, groups_z: c_uint,
-            threads: c_uint, threads_y: c_uint, threads_z: c_uint,
-            shared: c_uint, stream: Opaque, arguments: *mut *mut c_void, extra: *mut *mut c_void,
+        fn cuLaunchKernelEx(
+            config: *const LaunchConfig, kernel: Opaque, arguments: *mut *mut c_void, extra: *mut *mut c_void,
         ) -> Status;
     }
 }

@@ -1,86 +1,104 @@
 //! The CUDA driver. All kernels go into one stream of our own, in the device's primary context.
 
 mod api;
+mod backlog;
 mod cublas;
 pub mod cudnn;
+mod kernel;
 mod nvrtc;
 mod open;
 mod staging;
 
 pub use open::{count, describe, libraries, open};
 
+use super::disk::Entry;
 use super::driver::{Argument, Driver, Fence, Gemm, GemmAddresses, Grid, Handle};
-use super::lock;
 use crate::backend::profile::{self, Timer};
 use crate::dtype::DType;
 use crate::error::Result;
 use api::Stream;
+use backlog::Backlog;
 use cublas::Cublas;
-use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 use cudnn::Cudnn;
+use kernel::{Build, Kernel};
 use nvrtc::Compiler;
-use smallvec::SmallVec;
 use staging::Staging;
 use std::any::Any;
-use std::collections::HashMap;
-use std::ffi::{CString, c_int, c_void};
-use std::ptr::null_mut;
-use std::sync::{Mutex, OnceLock};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+/// Work in the backlog can't free kept blocks and try again, so it waits there only while the card has this much room for
+/// the code and the stacks of new kernels.
+const HEADROOM: usize = 1 << 30;
 
 struct Cuda {
     stream: Stream,
     staging: Staging,
-    compiler: Compiler,
+    compiler: Arc<Compiler>,
     /// As in `sm_90`.
     architecture: usize,
     /// The newest major version of CUDA that both the driver and the card run.
     version: u32,
-    /// The dynamic shared memory that each kernel has asked for so far.
-    shared_limits: Mutex<HashMap<Handle, usize>>,
+    /// The most kernels that a thread has compiled side by side. With none, it compiles them itself.
+    compile_threads: usize,
+    backlog: Backlog,
+    /// Whether the last thing in the stream is a kernel of ours. A launch overlaps with nothing else: no copy, no event
+    /// and no library's call.
+    ends_in_kernel: AtomicBool,
     cublas: OnceLock<Result<Cublas>>,
     cudnn: OnceLock<Result<Cudnn>>,
 }
 
-/// The arguments as the driver reads them, and the word at which each of the kernel's parameters starts.
-fn packed(arguments: &[Argument]) -> (SmallVec<[u64; 64]>, SmallVec<[usize; 64]>) {
-    let (mut words, mut starts) = (SmallVec::<[u64; 64]>::new(), SmallVec::new());
-    // The fields left in the current struct, and whether the upper half of the last word is free for one.
-    let (mut fields, mut has_room) = (0, false);
-    for argument in arguments {
-        if fields == 0 {
-            starts.push(words.len());
-            (fields, has_room) = (1, false);
-        }
-        fields -= 1;
-        match *argument {
-            Argument::Struct(count) => fields += count,
-            Argument::Memory(handle) => words.push(handle as u64),
-            Argument::Word(word) => words.push(word),
-            Argument::HalfWord(half) => match words.last_mut().filter(|_| has_room) {
-                Some(word) => *word |= u64::from(half) << 32,
-                None => words.push(half.into()),
-            },
-        }
-        has_room = !has_room && matches!(argument, Argument::HalfWord(_));
-    }
-    (words, starts)
-}
-
 impl Cuda {
-    /// Lets a kernel have this much dynamic shared memory. Unasked, it gets 48 KB less its static shared memory.
-    ///
+    /// The stream, for anything but a kernel of ours.
+    fn interrupted(&self) -> &Stream {
+        self.ends_in_kernel.store(false, Relaxed);
+        &self.stream
+    }
+
+    fn has_headroom(&self, beside: usize) -> Result<bool> {
+        let api = self.stream.enter()?;
+        // SAFETY: it writes the two numbers.
+        let free: usize = api.made(|free| unsafe { api.cuMemGetInfo_v2(free, &mut 0) })?;
+        Ok(free.saturating_sub(beside) >= HEADROOM)
+    }
+
+    fn builder(&self, name: &str, text: &str, options: &[&str], entry: Option<Entry>) -> Build {
+        let (compiler, stream, name, text) = (self.compiler.clone(), self.stream, name.to_owned(), text.to_owned());
+        let options = Vec::from_iter(options.iter().copied().map(String::from));
+        Arc::new(move || {
+            let binary = compiler.compile(&text, &Vec::from_iter(options.iter().map(String::as_str)))?;
+            // SAFETY: the compiler made it.
+            let function = unsafe { kernel::load(&stream, &name, &binary) }?;
+            _ = entry.as_ref().map(|entry| entry.write(&binary));
+            Ok(function)
+        })
+    }
+
     /// # Safety
-    /// The kernel is loaded.
-    unsafe fn allow_shared(&self, kernel: Handle, bytes: usize) -> Result<()> {
-        let mut limits = lock(&self.shared_limits);
-        let limit = limits.entry(kernel).or_default();
-        if bytes > *limit {
-            let attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as c_int;
-            // SAFETY: the caller's.
-            self.stream.call(|api| unsafe { api.cuFuncSetAttribute(kernel, attribute, bytes as c_int) })?;
-            *limit = bytes;
-        }
-        Ok(())
+    /// As for [`Driver::launch`].
+    unsafe fn launch_now(&self, kernel: &Kernel, grid: Grid, arguments: &[Argument]) -> Result<()> {
+        let overlaps = self.ends_in_kernel.load(Relaxed);
+        self.ends_in_kernel.store(self.compiler.waits, Relaxed);
+        // SAFETY: the caller's, and it overlaps only if the compiler makes kernels wait.
+        unsafe { kernel.launch(&self.stream, grid, arguments, overlaps) }
+    }
+
+    /// # Safety
+    /// As for [`Driver::upload`].
+    unsafe fn upload_now(&self, memory: Handle, bytes: &[u8]) -> Result<()> {
+        let stream = self.interrupted();
+        // SAFETY: the caller's. The driver has staged pageable memory when the call returns.
+        stream.call(|api| unsafe { api.cuMemcpyHtoDAsync_v2(memory, bytes.as_ptr(), bytes.len(), stream.id) })
+    }
+
+    /// # Safety
+    /// As for [`Driver::gemm`].
+    unsafe fn gemm_now(&self, gemm: &Gemm, at: &GemmAddresses) -> Result<()> {
+        self.interrupted().enter()?;
+        // SAFETY: the caller's.
+        unsafe { self.cublas().expect("it has planned").run(gemm, at, self.stream.id) }
     }
 
     /// If it is missing, a profile says what to install.
@@ -92,6 +110,9 @@ impl Cuda {
 
 impl Driver for Cuda {
     fn allocate(&self, bytes: usize) -> Result<Handle> {
+        if self.backlog.is_open() && !self.has_headroom(bytes)? {
+            self.flush()?;
+        }
         let api = self.stream.enter()?;
         // SAFETY: it writes the one address.
         api.made(|block| unsafe { api.cuMemAlloc_v2(block, bytes) })
@@ -103,8 +124,13 @@ impl Driver for Cuda {
     }
 
     unsafe fn upload(&self, memory: Handle, bytes: &[u8]) -> Result<()> {
-        // SAFETY: the caller's. The driver has staged pageable memory when the call returns.
-        self.stream.call(|api| unsafe { api.cuMemcpyHtoDAsync_v2(memory, bytes.as_ptr(), bytes.len(), self.stream.id) })
+        if self.backlog.is_open() {
+            let bytes = bytes.to_vec();
+            // SAFETY: the caller's. No block is freed before the backlog has run.
+            return self.backlog.push(self, None, Box::new(move |cuda| unsafe { cuda.upload_now(memory, &bytes) }));
+        }
+        // SAFETY: the caller's.
+        unsafe { self.upload_now(memory, bytes) }
     }
 
     unsafe fn upload_aside(&self, memory: Handle, bytes: &[u8], threads: usize) -> Result<()> {
@@ -113,6 +139,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn download(&self, memory: Handle, offset: usize, to: *mut u8, len: usize, threads: usize) -> Result<()> {
+        self.flush()?;
         if Staging::speeds_up_download(len, threads) {
             self.synchronize()?;
             // SAFETY: the caller's, and the queue is done.
@@ -128,7 +155,9 @@ impl Driver for Cuda {
     }
 
     unsafe fn send(&self, from: usize, peer: &dyn Driver, to: Handle, len: usize) -> Result<()> {
-        let (own, other) = (&self.stream, &(peer as &dyn Any).downcast_ref::<Cuda>().expect("it is reached").stream);
+        let peer = (peer as &dyn Any).downcast_ref::<Cuda>().expect("it is reached");
+        self.flush().and_then(|()| peer.flush())?;
+        let (own, other) = (&self.stream, &peer.stream);
         // It fails if it was done before, or if the cards have no link. The driver then finds another way by itself.
         // SAFETY: the context is live.
         _ = own.call(|api| unsafe { api.cuCtxEnablePeerAccess(other.context, 0) });
@@ -139,64 +168,66 @@ impl Driver for Cuda {
         other.wait_for(&own.mark()?)
     }
 
-    fn compile(&self, name: &str, text: &str, options: &[&str], _: bool) -> Result<(Handle, Vec<u8>)> {
-        let binary = self.compiler.compile(text, options)?;
-        // SAFETY: the compiler made it.
-        Ok((unsafe { self.load(name, &binary) }?, binary))
+    fn compile(&self, name: &str, text: &str, options: &[&str], entry: Option<Entry>) -> Result<Handle> {
+        let build = self.builder(name, text, options, entry);
+        // A profile would count the wait for the compiler as the kernel's time.
+        if self.compile_threads > 0
+            && !profile::is_recording()
+            && self.has_headroom(0)?
+            && let Some(kernel) = Kernel::start(name, self.compile_threads, build.clone())
+        {
+            return Ok(kernel.handle());
+        }
+        Ok(Kernel::loaded(name, build()?).handle())
     }
 
     unsafe fn load(&self, name: &str, binary: &[u8]) -> Result<Handle> {
-        let (api, name) = (self.stream.enter()?, CString::new(name).expect("a name holds no zero"));
-        // SAFETY: the caller's. The module is never unloaded.
-        unsafe {
-            let module = api.made(|module| api.cuModuleLoadData(module, binary.as_ptr()))?;
-            api.made(|kernel| api.cuModuleGetFunction(kernel, module, name.as_ptr()))
-        }
+        // SAFETY: the caller's.
+        Ok(Kernel::loaded(name, unsafe { kernel::load(&self.stream, name, binary) }?).handle())
     }
 
     unsafe fn launch(&self, kernel: Handle, grid: Grid, arguments: &[Argument]) -> Result<()> {
-        if grid.shared > 0 {
-            // SAFETY: the caller's.
-            unsafe { self.allow_shared(kernel, grid.shared) }?;
+        // SAFETY: the caller's. No block is freed before the backlog has run.
+        unsafe {
+            let kernel = Kernel::from_handle(kernel);
+            if self.backlog.is_open() || !kernel.is_loaded() {
+                let arguments = arguments.to_vec();
+                let work = move |cuda: &Cuda| cuda.launch_now(kernel, grid, &arguments);
+                return self.backlog.push(self, Some(kernel), Box::new(work));
+            }
+            self.launch_now(kernel, grid, arguments)
         }
-        let (mut words, starts) = packed(arguments);
-        let first = words.as_mut_ptr();
-        let mut places: SmallVec<[*mut c_void; 64]> = starts.iter().map(|&at| first.wrapping_add(at).cast()).collect();
-        let [groups, threads, shared] = [grid.groups, grid.threads, grid.shared].map(|count| count as u32);
-        // SAFETY: the caller's. The driver copies the arguments.
-        self.stream.call(|api| unsafe {
-            api.cuLaunchKernel(
-                kernel,
-                groups,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared,
-                self.stream.id,
-                places.as_mut_ptr(),
-                null_mut(),
-            )
-        })
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.backlog.flush(self).map(|()| _ = self.interrupted())
     }
 
     fn timed(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Timer> {
         let (start, end) = (self.stream.event(true)?, self.stream.event(true)?);
-        start.record().and_then(|()| work()).and_then(|()| end.record())?;
+        self.flush().and_then(|()| start.record())?;
+        work()?;
+        self.flush().and_then(|()| end.record())?;
         Ok(Box::new(move || end.since(&start)))
     }
 
     fn fence(&self) -> Result<Fence> {
+        if self.backlog.is_open() {
+            let event = Arc::new(OnceLock::new());
+            let slot = event.clone();
+            let mark = move |cuda: &Cuda| cuda.interrupted().mark().map(|event| _ = slot.set(event));
+            self.backlog.push(self, None, Box::new(mark))?;
+            return Ok(Box::new(move || event.get().map_or(Ok(false), api::Event::has_passed)));
+        }
         if self.stream.is_idle()? {
             return Ok(Box::new(|| Ok(true)));
         }
-        let event = self.stream.mark()?;
+        let event = self.interrupted().mark()?;
         Ok(Box::new(move || event.has_passed()))
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.stream.synchronize()
+        self.flush().and_then(|()| self.stream.synchronize())
     }
 
     fn cudnn(&self) -> Option<&Cudnn> {
@@ -215,9 +246,9 @@ impl Driver for Cuda {
         self.cublas().map_or(Ok(None), |cublas| cublas.plan(gemm, at))
     }
 
-    unsafe fn gemm(&self, gemm: &Gemm, at: &GemmAddresses) -> Result<()> {
-        self.stream.enter()?;
-        // SAFETY: the caller's.
-        unsafe { self.cublas().expect("it has planned").run(gemm, at, self.stream.id) }
+    unsafe fn gemm(&self, &gemm: &Gemm, &at: &GemmAddresses) -> Result<()> {
+        // SAFETY: the caller's. No block is freed before the backlog has run.
+        let work = move |cuda: &Cuda| unsafe { cuda.gemm_now(&gemm, &at) };
+        if self.backlog.is_open() { self.backlog.push(self, None, Box::new(work)) } else { work(self) }
     }
 }

@@ -10,6 +10,25 @@ use std::ptr::null;
 /// A fused product and sum would round otherwise than the CPU does.
 const OPTIONS: [&str; 2] = ["--fmad=false", "--std=c++17"];
 
+/// Holds a kernel back until the one before it has ended and its writes can be seen. Cards have it from sm_90 on.
+const WAIT: &str = r#"asm volatile("griddepcontrol.wait;" ::: "memory");"#;
+
+/// Puts [`WAIT`] first in the body of each kernel, so that no kernel's author can forget it.
+fn waiting_first(text: &str) -> String {
+    let (mut result, mut is_in_head) = (String::new(), false);
+    for line in text.split_inclusive('\n') {
+        is_in_head |= line.contains("KERNEL(") && !line.starts_with('#');
+        match line.split_once('{').filter(|_| is_in_head) {
+            Some((head, body)) => {
+                result.extend([head, "{", WAIT, body]);
+                is_in_head = false;
+            }
+            None => result += line,
+        }
+    }
+    result
+}
+
 functions! {
     struct Functions {
         fn nvrtcVersion(major: *mut c_int, minor: *mut c_int) -> Status;
@@ -41,6 +60,8 @@ pub struct Compiler {
     /// Machine code, as in `sm_90`, so that the driver may be older than NVRTC. For a card that NVRTC does not know it is
     /// PTX, as in `compute_90`, which the driver finishes.
     pub target: String,
+    /// Whether its kernels start with [`WAIT`], and so may be launched before the one before them has ended.
+    pub waits: bool,
 }
 
 impl Compiler {
@@ -76,12 +97,13 @@ impl Compiler {
             ),
             (None, _) => bail!(Device, "version {major}.{minor} no longer compiles for sm_{architecture}"),
         };
-        Ok(Compiler { functions: nvrtc, path: loaded.path.clone(), version, target })
+        Ok(Compiler { functions: nvrtc, path: loaded.path.clone(), version, target, waits: nearest >= Some(90) })
     }
 
     /// Differs wherever a compiled kernel would.
     pub fn identity(&self) -> String {
-        format!("NVRTC {}.{} {} {}", self.version[0], self.version[1], self.target, OPTIONS.join(" "))
+        let wait = if self.waits { WAIT } else { "" };
+        format!("NVRTC {}.{} {} {}{wait}", self.version[0], self.version[1], self.target, OPTIONS.join(" "))
     }
 
     /// What `cuModuleLoadData` takes. Each option replaces the usual one of its name.
@@ -90,6 +112,7 @@ impl Compiler {
         let is_kept = |usual: &&str| own.iter().all(|option| option.split('=').next() != usual.split('=').next());
         let options = OPTIONS.into_iter().chain([target.as_str()]).filter(is_kept).chain(own.iter().copied());
         let terminated = |text: &str| CString::new(text).expect("a kernel holds no zero");
+        let text = if self.waits { &waiting_first(text) } else { text };
         let (text, options) = (terminated(text), Vec::from_iter(options.map(terminated)));
         let (nvrtc, mut program) = (&self.functions, 0);
         // SAFETY: the text ends in a zero, and the program is live until it is destroyed.

@@ -9,6 +9,7 @@ use super::staging::Staging;
 use crate::backend::DeviceLibrary;
 use crate::backend::gpu::driver::{Driver, Traits};
 use crate::backend::gpu::loader::NVRTC;
+use crate::backend::gpu::setting;
 use crate::error::{Result, bail};
 use cudarc::driver::sys::CUdevice_attribute::{self as Attribute, *};
 use std::ffi::{CStr, c_int};
@@ -16,6 +17,9 @@ use std::path::Path;
 
 /// The oldest cards that CUDA 12 and CUDA 13 run on.
 const OLDEST: [usize; 2] = [50, 75];
+
+/// Each takes a few hundred megabytes while it runs.
+const MOST_COMPILE_THREADS: usize = 8;
 
 const EMPTY_KERNEL: &str = "#define NAME check\n#define KERNEL extern \"C\" __global__ void NAME\nKERNEL() {}";
 
@@ -109,15 +113,20 @@ pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
     let cuda = Cuda {
         stream,
         staging: Staging::new(copies),
-        compiler,
+        compiler: compiler.into(),
         architecture: card.architecture,
         version: card.cuda,
-        shared_limits: Default::default(),
+        compile_threads: match setting("TENSOR_CORE_COMPILE_THREADS")? {
+            Some(threads) => threads,
+            None => std::thread::available_parallelism().map_or(1, usize::from).min(MOST_COMPILE_THREADS),
+        },
+        backlog: Default::default(),
+        ends_in_kernel: false.into(),
         cublas: Default::default(),
         cudnn: Default::default(),
     };
     // What the versions don't tell, such as a damaged installation, shows here and not in the first op.
-    if let Err(error) = cuda.compile("check", EMPTY_KERNEL, &[], false) {
+    if let Err(error) = cuda.builder("check", EMPTY_KERNEL, &[], None)() {
         let (path, package) = (cuda.compiler.path.display(), NVRTC.package(card.cuda));
         let fix = format!("; update the driver, or replace {path} by `pip install --force-reinstall {package}`");
         return Err(error.within("a first kernel does not load").noting(fix));

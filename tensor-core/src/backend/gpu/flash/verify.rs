@@ -44,7 +44,10 @@ pub fn is_sound(gpu: &'static Gpu, variant: Variant) -> Result<bool> {
 
 /// Whether the twins agree, or `None` if the device executes nothing, as in a dry run.
 fn compare(gpu: &'static Gpu, variant: Variant) -> Result<Option<bool>> {
+    // Both are launched before either is read, so that they compile side by side.
     let (wanted, got) = (trial(gpu, Variant { wgmma: false, ..variant })?, trial(gpu, variant)?);
+    let [wanted, got] = [wanted, got].map(|written| written.iter().map(download).collect::<Result<Vec<_>>>());
+    let (wanted, got) = (wanted?, got?);
     let largest = |values: &[f32]| values.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
     let agree = |(wanted, got): (&Vec<f32>, &Vec<f32>)| {
         let limit = TOLERANCE * largest(wanted);
@@ -55,7 +58,7 @@ fn compare(gpu: &'static Gpu, variant: Variant) -> Result<Option<bool>> {
 
 /// All that the kernel writes for one fixed problem. A backward pass needs no forward pass before it, since the twins
 /// compute the same function of any inputs.
-fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Vec<f32>>> {
+fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Array>> {
     let Variant { pass, dtype, depth, width, .. } = variant;
     let (mut state, wide) = (1u32, DType::Float32);
     let mut noise = |dtype, shape: &[usize], middle: f32| {
@@ -98,12 +101,11 @@ fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Vec<f32>>> {
         slots: takes_turns.then_some([1, 1]),
     };
     problem.launch(gpu.call().uncounted(), variant, arrays)?;
-    let written: &[&Array] = match pass {
-        Pass::Forward => &[&result, &lse],
-        Pass::Queries => &[&of_query, &delta, &sums],
-        Pass::Keys => &[&of_key, &of_value, &sums],
-    };
-    written.iter().copied().map(download).collect()
+    Ok(match pass {
+        Pass::Forward => vec![result, lse],
+        Pass::Queries => vec![of_query, delta, sums],
+        Pass::Keys => vec![of_key, of_value, sums],
+    })
 }
 
 fn upload(gpu: &'static Gpu, dtype: DType, shape: &[usize], next: &mut dyn FnMut() -> f32) -> Result<Array> {
