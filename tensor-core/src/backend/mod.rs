@@ -9,15 +9,16 @@ mod check;
 pub mod cpu;
 mod device;
 mod gpu;
+mod hash;
 mod kernel;
 pub mod layers;
+mod pairs;
 pub mod profile;
 pub mod quantized;
 mod random;
 mod routine;
 mod seam;
 pub mod search;
-mod stacked;
 mod transfer;
 
 pub use array::Array;

@@ -100,6 +100,9 @@ impl Layout {
         if self.numel == 0 {
             return 0;
         }
+        if self.contiguous {
+            return self.offset.saturating_add(self.numel);
+        }
         let reach =
             |end: usize, (&size, &stride): (&usize, &usize)| end.saturating_add(stride.saturating_mul(size - 1));
         self.shape.iter().zip(&self.strides).fold(self.offset.saturating_add(1), reach)
@@ -151,7 +154,7 @@ impl Layout {
 
     /// Keeps `len` positions along `axis`, from `start`, `step` apart. They must be in range.
     pub fn slice(&self, axis: usize, start: usize, len: usize, step: usize) -> Layout {
-        let (mut shape, mut strides) = (self.shape.clone(), self.strides.clone());
+        let (mut shape, mut strides) = (Dims::from_slice(&self.shape), Dims::from_slice(&self.strides));
         let offset = if len == 0 { 0 } else { self.offset + start * strides[axis] };
         shape[axis] = len;
         strides[axis] *= if len > 1 { step } else { 1 };

@@ -6,6 +6,7 @@
 use super::disk::Entry;
 use super::driver::{Argument, Grid, Handle};
 use super::{Gpu, Memory, faults, lock, spill, text};
+use crate::backend::hash::FastMap;
 use crate::backend::profile::{self, stored_bytes};
 use crate::backend::{Array, Site};
 use crate::dtype::DType;
@@ -92,7 +93,7 @@ struct Compiled {
 #[derive(Default)]
 pub struct Cache {
     /// With whether its indices have 64 bits.
-    by_key: Mutex<HashMap<(Key, bool), Compiled>>,
+    by_key: Mutex<FastMap<(Key, bool), Compiled>>,
     /// An entry is held while its kernel is compiled, which so happens once. Other threads go on meanwhile.
     by_text: Mutex<HashMap<String, Arc<Mutex<Option<Handle>>>>>,
 }

@@ -8,12 +8,12 @@
 use super::batch::{Job, Operand};
 use super::driver::Handle;
 use super::{Feed, Gpu, Memory, lock};
+use crate::backend::hash::FastMap;
 use crate::backend::{Array, Kernel};
 use crate::dtype::{DType, Kind};
 use crate::error::{Error, Result};
 use crate::formula::Action;
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -33,13 +33,13 @@ struct Queue {
     /// The jobs of a wave read only what earlier waves write.
     waves: Vec<Vec<Job>>,
     /// Each block that they touch, with the wave and the place of the job that writes it.
-    blocks: HashMap<Handle, Option<(usize, usize)>>,
+    blocks: FastMap<Handle, Option<(usize, usize)>>,
     /// A [`widened`] array's cast, which runs only if something needs its result.
     lazy: Option<Job>,
     /// The bytes in use when the first job came.
     baseline: usize,
     /// Whether the op at an address may find its data bad.
-    may_fail: HashMap<usize, bool>,
+    may_fail: FastMap<usize, bool>,
     /// That of a launch which something else set off. The scope reports it.
     error: Option<Error>,
 }

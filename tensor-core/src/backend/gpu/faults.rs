@@ -10,8 +10,8 @@ use crate::error::Result;
 use indexmap::IndexSet;
 use smallvec::SmallVec;
 use std::cell::RefCell;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::thread::ThreadId;
 
@@ -24,7 +24,27 @@ pub struct Report {
     is_read: AtomicBool,
 }
 
-pub type Pending = SmallVec<[Arc<Report>; 1]>;
+type Pending = SmallVec<[Arc<Report>; 1]>;
+
+/// The reports that were open when some memory was written.
+#[derive(Default)]
+pub struct Stamp {
+    /// Their [`summary`], which spares most launches the lock.
+    summary: AtomicUsize,
+    reports: Mutex<Pending>,
+}
+
+const NONE: usize = 0;
+const SEVERAL: usize = 1;
+
+/// For one report, its address.
+fn summary(reports: &Pending) -> usize {
+    match &reports[..] {
+        [] => NONE,
+        [report] => Arc::as_ptr(report).addr(),
+        _ => SEVERAL,
+    }
+}
 
 thread_local! {
     static PENDING: RefCell<Pending> = const { RefCell::new(SmallVec::new_const()) };
@@ -34,7 +54,9 @@ thread_local! {
 fn with_pending<R: Default>(work: impl FnOnce(&mut Pending) -> R) -> R {
     let unread = |pending: &RefCell<Pending>| {
         let mut pending = pending.borrow_mut();
-        pending.retain(|report| !report.is_read.load(Acquire));
+        if pending.iter().any(|report| report.is_read.load(Acquire)) {
+            pending.retain(|report| !report.is_read.load(Acquire));
+        }
         work(&mut pending)
     };
     PENDING.try_with(unread).unwrap_or_default()
@@ -43,18 +65,31 @@ fn with_pending<R: Default>(work: impl FnOnce(&mut Pending) -> R) -> R {
 /// This thread uses the contents of `memory`.
 pub fn adopt(memory: &Memory) {
     super::deferred::before_use(memory);
-    for report in lock(&memory.pending).iter() {
-        with_pending(|pending| {
-            if !pending.iter().any(|own| Arc::ptr_eq(own, report)) {
-                pending.push(report.clone());
-            }
-        });
+    let known = memory.stamp.summary.load(Acquire);
+    if known == NONE {
+        return;
     }
+    with_pending(|pending| {
+        if known == SEVERAL || known != summary(pending) {
+            for report in lock(&memory.stamp.reports).iter() {
+                if !pending.iter().any(|own| Arc::ptr_eq(own, report)) {
+                    pending.push(report.clone());
+                }
+            }
+        }
+    });
 }
 
 /// This thread has written `memory`.
 pub fn stamp(memory: &Memory) {
-    *lock(&memory.pending) = with_pending(|pending| pending.clone());
+    with_pending(|pending| {
+        let own = summary(pending);
+        if own == SEVERAL || own != memory.stamp.summary.load(Acquire) {
+            let mut reports = lock(&memory.stamp.reports);
+            reports.clone_from(pending);
+            memory.stamp.summary.store(own, Release);
+        }
+    });
 }
 
 /// Lets `launch` queue a kernel that checks data, with the report and the number to write there.

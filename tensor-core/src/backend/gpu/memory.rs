@@ -1,11 +1,11 @@
 //! A device's memory. Freed blocks are kept for reuse, which is safe at once since the queue runs in order.
 
 use super::driver::{Fence, Handle};
-use super::faults::{self, Pending};
+use super::faults::{self, Stamp};
 use super::{Gpu, lock};
+use crate::backend::hash::FastMap;
 use crate::error::{ErrorKind, Result, bail};
-use std::collections::{HashMap, VecDeque};
-use std::sync::Mutex;
+use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Kept blocks are given back once they are this much more than twice the most that was ever in use.
@@ -19,7 +19,7 @@ pub struct Pool {
     /// Without it each block has its exact size and is freed at once, so that a checker sees stray accesses.
     caches: bool,
     /// By size and in the order in which they were freed, each with the number of fences that were made before that.
-    free: HashMap<usize, Vec<(Handle, usize)>>,
+    free: FastMap<usize, Vec<(Handle, usize)>>,
     /// The fences that the queue has not been seen to pass, and the number of those before them.
     fences: VecDeque<Fence>,
     passed: usize,
@@ -65,7 +65,7 @@ pub struct Memory {
     counted: usize,
     size: usize,
     /// The checks that its contents depend on, and whose answers nobody has read.
-    pub(super) pending: Mutex<Pending>,
+    pub(super) stamp: Stamp,
 }
 
 impl Gpu {
@@ -118,7 +118,7 @@ impl Gpu {
         };
         pool.used += counted;
         (pool.peak, pool.all_time_peak) = (pool.peak.max(pool.used), pool.all_time_peak.max(pool.used));
-        Ok(Memory { gpu: self, handle, counted, size, pending: Mutex::default() })
+        Ok(Memory { gpu: self, handle, counted, size, stamp: Stamp::default() })
     }
 
     /// Some drivers promise memory that they don't have, so the count is kept here too.

@@ -10,6 +10,7 @@ use crate::backend::layers::{Gradients, Implementation, Job, Outputs, only};
 use crate::dtype::{DType, Kind, Quantization};
 use crate::error::Result;
 use crate::ir::Layer;
+use crate::layout::Dims;
 use smallvec::smallvec;
 
 /// More rows of inputs than this share the work of unpacking the weights, and go to the matrix product.
@@ -48,7 +49,8 @@ fn slabs(gpu: &Gpu, dtype: DType, k: usize, n: usize) -> impl Iterator<Item = (u
 fn forward(job: &mut Job) -> Result<Option<Outputs>> {
     let (gpu, (kind, blocks, [m, k, n])) = (job.gpu(), parts(job)?);
     let x = in_runs(&job.inputs[0].reshape(&[m, k])?)?;
-    let shape = [&job.inputs[0].shape()[..job.inputs[0].shape().len() - 1], &[n]].concat();
+    let mut shape = Dims::from_slice(job.inputs[0].shape());
+    *shape.last_mut().expect("it is checked") = n;
     if m <= MOST_ROWS {
         let out = Array::on_gpu(gpu, x.kind(), &shape)?;
         gpu.matvec(Some(kind), &x, (&blocks, blocks.numel() / n), None, &out)?;

@@ -289,6 +289,9 @@ pub(super) fn bytes(shape: &[usize], dtype: DType) -> usize {
 
 /// The bytes of an array's elements, with those that a broadcast repeats counted once.
 pub fn stored_bytes(array: &Array) -> usize {
+    if array.layout().is_contiguous() {
+        return array.numel().saturating_mul(array.kind().size);
+    }
     let sizes = array.shape().iter().zip(array.layout().strides());
     let sizes = sizes.map(|(&size, &stride)| if stride == 0 { size.min(1) } else { size });
     sizes.fold(array.dtype().size(), usize::saturating_mul)

@@ -25,20 +25,19 @@ pub fn rotate(x: &Raw, angles: [&Raw; 2], interleaved: bool) -> Result<Raw> {
 /// `sides` is the order in which a pair is read and written. The reverse order turns the other way.
 #[track_caller]
 fn rotate_from(x: &Raw, [cos, sin]: [&Raw; 2], interleaved: bool, sides: [usize; 2]) -> Result<Raw> {
-    let (kernel, pairs) = (rotary_embedding::kernels().at(x.dtype()), x.shape()[x.rank() - 1] as i128 / 2);
-    let (sizes, axis) = if interleaved { ([pairs, 2], x.rank()) } else { ([2, pairs], x.rank() - 1) };
-    let parts = x.unflatten(-1, &sizes)?.unstack(axis as i128)?;
-    let inputs = [&parts[sides[0]], &parts[sides[1]], cos, sin];
-    let mut fused = None;
-    if inputs.iter().all(|input| input.trace.is_none()) {
-        let arrays = inputs.map(|input| &input.array);
-        fused = kernel.forward_stacked(&arrays, axis, &sides).map_err(|error| error.within(OP))?;
+    let (kernel, mut fused) = (rotary_embedding::kernels().at(x.dtype()), None);
+    if [x, cos, sin].iter().all(|input| input.trace.is_none()) {
+        let outcome = kernel.forward_on_pairs(&x.array, [&cos.array, &sin.array], interleaved, sides);
+        fused = outcome.map_err(|error| error.within(OP))?;
     }
     let Some(turned) = fused else {
-        let turned = apply_each(kernel, &mut inputs.map(Borrowed))?;
+        let pairs = x.shape()[x.rank() - 1] as i128 / 2;
+        let (sizes, axis) = if interleaved { ([pairs, 2], x.rank()) } else { ([2, pairs], x.rank() - 1) };
+        let parts = x.unflatten(-1, &sizes)?.unstack(axis as i128)?;
+        let turned = apply_each(kernel, &mut [&parts[sides[0]], &parts[sides[1]], cos, sin].map(Borrowed))?;
         return Raw::stack(&sides.map(|side| &turned[side]), axis as i128)?.flatten(-2, -1);
     };
-    Ok(Op::new(OP, &[x]).finish(turned.reshape(x.shape())?, |save| {
+    Ok(Op::new(OP, &[x]).finish(turned, |save| {
         save.tensor(cos);
         save.tensor(sin);
         move |back: &Backward| {

@@ -3,11 +3,11 @@
 use super::Split;
 use super::order::KEYS;
 use crate::backend::cpu::threads;
+use crate::backend::hash::Fast;
 use crate::backend::{Array, filled, with_room};
 use crate::dtype::{DType, Element, Ordered, Table, kind, table};
 use crate::error::{Result, bail};
 use std::collections::HashSet;
-use std::hash::{BuildHasherDefault, Hasher};
 
 /// The fewest elements that are worth another thread.
 const GRAIN: usize = 4096;
@@ -146,29 +146,10 @@ pub fn medians(rows: &Array) -> Result<Array> {
     Ok(result)
 }
 
-/// One multiplication, whose halves are folded so that every bit of a key counts.
-#[derive(Default)]
-struct Folded(u64);
-
-impl Hasher for Folded {
-    fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
-    }
-
-    fn write_u64(&mut self, key: u64) {
-        let product = u128::from(key ^ self.0) * 0x9e37_79b9_7f4a_7c15;
-        self.0 = (product >> 64) as u64 ^ product as u64;
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
-    }
-}
-
 /// Where an element is a NaN, or the first of its value.
 pub fn first_occurrences(x: &Array) -> Result<Array> {
     let (mut result, fill) = (Array::zeros(kind::<bool>(), x.shape())?, KEYS.at(x.dtype()));
-    let (mut seen, mut keys) = (HashSet::<u64, BuildHasherDefault<Folded>>::default(), [0; 256]);
+    let (mut seen, mut keys) = (HashSet::<u64, Fast>::default(), [0; 256]);
     for (block, part) in result.data_mut::<bool>().expect("the array is new").chunks_mut(keys.len()).enumerate() {
         if seen.try_reserve(part.len()).is_err() {
             bail!(Memory, "there is no memory for more than {} distinct values", seen.len());

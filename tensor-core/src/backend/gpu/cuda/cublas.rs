@@ -4,6 +4,7 @@ use super::api::{Opaque, Status};
 use crate::backend::gpu::driver::{Epilogue, Gemm, GemmAddresses, Matrices};
 use crate::backend::gpu::loader::{CUBLAS_LT, Loaded, functions};
 use crate::backend::gpu::lock;
+use crate::backend::hash::FastMap;
 use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Error, ErrorKind, Result, bail};
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
@@ -14,7 +15,6 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulHeuristicResult_t, cublasLtMatmulPreferenceAttributes_t, cublasLtMatrixLayoutAttribute_t,
     cublasLtReductionScheme_t, cublasStatus_t, cudaDataType,
 };
-use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
 use std::ptr::from_ref;
@@ -122,7 +122,7 @@ struct State {
     /// 0 until the library has started. A start that fails is tried again by the next product.
     handle: Opaque,
     /// `None` for a product that no algorithm serves.
-    plans: HashMap<Gemm, Option<Plan>>,
+    plans: FastMap<Gemm, Option<Plan>>,
 }
 
 /// The library, for one device. That device must be current in every call.

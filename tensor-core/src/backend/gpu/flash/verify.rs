@@ -7,11 +7,11 @@ use super::problem::{Arrays, Dropout, Problem};
 use super::variant::{Pass, Variant};
 use crate::backend::gpu::disk::Entry;
 use crate::backend::gpu::{Gpu, lock};
+use crate::backend::hash::FastMap;
 use crate::backend::{Array, Philox, profile};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::layout::{Layout, count};
-use std::collections::HashMap;
 use std::sync::Mutex;
 
 /// Each side has several tiles, the last of them in part. Some are hidden, and some in part.
@@ -23,7 +23,7 @@ const PAST: usize = 70;
 const TOLERANCE: f32 = 1.0 / 64.0;
 
 #[derive(Default)]
-pub struct Verdicts(Mutex<HashMap<Variant, bool>>);
+pub struct Verdicts(Mutex<FastMap<Variant, bool>>);
 
 pub fn is_sound(gpu: &'static Gpu, variant: Variant) -> Result<bool> {
     if let Some(&known) = lock(&gpu.verdicts.0).get(&variant) {
