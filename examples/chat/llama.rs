@@ -11,7 +11,6 @@ pub struct Llama<T> {
     /// `None` where it is tied to `words`.
     output: Option<Matrix<T>>,
     rotary: nn::RotaryEmbedding,
-    device: Device,
     pub vocabulary: usize,
     /// The most tokens in a text.
     pub context: usize,
@@ -96,7 +95,6 @@ impl<T: Float> Llama<T> {
             blocks: (0..settings.layers).map(block).collect::<Result<_>>()?,
             norm: norm(Name::Whole("model.norm", "output_norm"))?,
             rotary: settings.rotary.clone(),
-            device,
             vocabulary: settings.vocabulary,
             context: settings.context,
             cache_bytes: 2 * settings.layers * settings.key_heads * depth * size_of::<T>(),
@@ -112,9 +110,8 @@ impl<T: Float> Llama<T> {
     /// the next: `[last, vocabulary]`.
     pub fn logits(&self, tokens: &[u32], cache: &mut [nn::KvCache<T>], last: usize) -> Tensor<T> {
         let mut x = self.words.rows(&Tensor::new(tokens)).unsqueeze(0);
-        let positions = (Tensor::<i64>::arange(0, tokens.len(), 1) + cache[0].len()).to(self.device);
         for (layer, (block, cache)) in self.blocks.iter().zip(cache).enumerate() {
-            x = block.attend(&x, &self.rotary, &positions, cache) + x;
+            x = block.attend(&x, &self.rotary, cache) + x;
             if layer + 1 == self.blocks.len() {
                 x = x.narrow(1, tokens.len() - last, last);
             }
@@ -133,19 +130,11 @@ fn pack(weight: &AnyTensor, kind: Quantization) -> tensor_core::Result<Quantized
 }
 
 impl<T: Float> Block<T> {
-    fn attend(
-        &self,
-        x: &Tensor<T>,
-        rotary: &nn::RotaryEmbedding,
-        positions: &Tensor<i64>,
-        cache: &mut nn::KvCache<T>,
-    ) -> Tensor<T> {
+    fn attend(&self, x: &Tensor<T>, rotary: &nn::RotaryEmbedding, cache: &mut nn::KvCache<T>) -> Tensor<T> {
         let normed = self.attention_norm.forward(x);
         let heads = |matrix: &Matrix<T>| matrix.forward(&normed).unflatten(-1, (-1, self.depth)).transpose(1, 2);
         let [query, key, value] = self.query_key_value.each_ref().map(heads);
-        // Together, so that the angles are computed once.
-        let (count, turned) = (query.size(1), rotary.forward_at(&Tensor::cat(&[query, key], 1), positions));
-        let (query, key) = (turned.slice((.., ..count)), turned.slice((.., count..)));
+        let [query, key] = [query, key].map(|heads| rotary.forward(&heads, cache.len()));
         self.merge.forward(&cache.attend(&query, &key, &value, &nn::Masks::causal()).transpose(1, 2).flatten(2, 3))
     }
 }

@@ -173,7 +173,10 @@ impl<T: Float> Chat<'_, T> {
         while reply.len() < arguments.tokens.get().min(most - prompt.len()) {
             let logits = input.chunks(AT_A_TIME).map(|tokens| self.model.logits(tokens, &mut self.cache, 1));
             let logits = logits.reduce(|_, later| later).expect("there is a token to read");
-            let token = sampler.sample(&logits).item() as u32;
+            // On a GPU, the read reports bad logits too, and `try_sample` would wait a second time.
+            let drawn =
+                if logits.device() == Device::Cpu { sampler.try_sample(&logits)? } else { sampler.sample(&logits) };
+            let token = drawn.try_item()? as u32;
             self.seen.extend(std::mem::replace(&mut input, vec![token]));
             first.get_or_insert_with(Instant::now);
             if arguments.ids {
