@@ -22,6 +22,9 @@ SPILLS = {(0, 64): [0, 28, 0], (0, 128): [0, 0, 12], (1, 64): [0, 0, 0], (1, 128
 # Likewise, the registers of a thread. A multiprocessor hands them out in eights.
 REGISTERS = {(0, 64): [240, 255, 255], (0, 128): [255, 255, 255], (1, 64): [120, 128, 160], (1, 128): [128, 168, 255]}
 
+# The library puts this first in each kernel from sm_90 on.
+WAIT = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+
 # A soft cap within a window, for the places where attention takes a formula.
 FORMULA = """
 #define SCORE(s, batch, head, q, k) (50 * tanhf((s) / 50))
@@ -58,27 +61,36 @@ def kind_of(text: str) -> object:
     own = text.rpartition("KERNEL")[2]
     if "#define VARIANT_" in text:
         return re.sub(r"\b([a-z]|bf)\d+\w*", "", own.partition("{")[0])
-    return "asm" in text, *(macro in own for macro in ["SYNC()", "CLAIMS(", "EACH_FEW("])
+    return "asm" in text.replace(WAIT, ""), *(macro in own for macro in ["SYNC()", "CLAIMS(", "EACH_FEW("])
 
 
-def compile_kernel(nvrtc: ctypes.CDLL, job: Job) -> tuple[bool, str]:
-    """Whether it compiles, and the log."""
+def compile_kernel(nvrtc: ctypes.CDLL, job: Job) -> tuple[str | None, str]:
+    """Its PTX if it compiles, and the log."""
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     words = [f"--gpu-architecture={job.architecture}", "--fmad=false", "--std=c++17", "--ptxas-options=-v"]
     options = (ctypes.c_char_p * len(words))(*(word.encode() for word in words))
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), job.text.encode(), b"kernel", 0, None, None)
+    text = job.text.replace(WAIT, "") if job.architecture == "sm_80" else job.text
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel", 0, None, None)
     failed = nvrtc.nvrtcCompileProgram(program, len(words), options)
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)
     nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcGetPTXSize(program, ctypes.byref(size))
+    ptx = ctypes.create_string_buffer(size.value)
+    nvrtc.nvrtcGetPTX(program, ptx)
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return not failed, log.value.decode()
+    return None if failed else ptx.value.decode(), log.value.decode()
 
 
-def fault_of(job: Job, compiles: bool, log: str) -> str | None:
+def fault_of(job: Job, ptx: str | None, log: str) -> str | None:
     # ptxas only warns when it has to wait for each wgmma before the next.
-    if not compiles or "serialized" in log:
+    if ptx is None or "serialized" in log:
         return log
+    if job.architecture != "sm_80" and WAIT in job.text:
+        before, wait, _ = ptx.partition(".entry")[2].partition("griddepcontrol.wait")
+        # A load through the read-only cache may be moved before the wait by ptxas.
+        if not wait or re.search(r"\b(ld|st|atom|red|cp)\.(?!param|local)", before) or "ld.global.nc" in ptx:
+            return "it may touch memory before it waits for the kernel before it"
     form = timed_form(job.text)
     if form is None or job.architecture != "sm_90a":
         return None

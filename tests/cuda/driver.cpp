@@ -36,7 +36,10 @@ size_t memory() { return size_t(is_dry ? 80 : 6) << 30; }
 size_t whole_pages(size_t size) { return (size + PAGE - 1) / PAGE * PAGE; }
 
 int setting(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
-int architecture() { return setting("STAND_IN_ARCHITECTURE", 90); }
+int architecture() {
+    static const int claimed = setting("STAND_IN_ARCHITECTURE", 90);
+    return claimed;
+}
 
 // What a group can have on an H100 or a B200, on an A100, on other cards since, and on older ones.
 int shared_bytes() {

@@ -1,10 +1,8 @@
 //! Launches that overlap, and kernels that compile side by side.
 
-use super::is_dry_run;
+use super::{IN_TURN, is_dry_run};
 use crate::support::{assert_says, gpu, is_apart, message};
 use tensor_core::prelude::*;
-
-const IN_TURN: (&str, &str) = ("TENSOR_CORE_COMPILE_THREADS", "0");
 
 /// Here the stand-in refuses each launch that has the attribute, which shows the ones that do.
 #[test]

@@ -8,6 +8,9 @@ mod transfers;
 
 use crate::support::is_apart;
 
+/// No work waits for a compiler, so what is in the queue does not depend on timing.
+const IN_TURN: (&str, &str) = ("TENSOR_CORE_COMPILE_THREADS", "0");
+
 /// [`is_apart`], on a driver that executes nothing.
 fn is_dry_run(variables: &[(&str, &str)]) -> bool {
     assert!(std::env::var_os("STAND_IN").is_some(), "it needs the stand-in driver");

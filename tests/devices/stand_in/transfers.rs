@@ -1,6 +1,6 @@
 //! Transfers wait for nothing that they need not. The stand-in also ends the process on any race between its streams.
 
-use super::is_dry_run;
+use super::{IN_TURN, is_dry_run};
 use crate::support::{assert_says, gpu, is_apart, message};
 use crate::transfers::check_round_trips;
 use tensor_core::prelude::*;
@@ -24,7 +24,7 @@ fn uploads_and_moves_between_cards_never_wait() {
 #[ignore = "needs the stand-in driver"]
 fn uploads_reuse_blocks_that_the_queue_is_done_with() {
     // With no room for a block more than ten, a further one would wait for the queue to give the others back.
-    if is_dry_run(&[("STAND_IN_NO_WAITS", "1"), ("TENSOR_CORE_DEVICE_MEMORY", &(10 << 20).to_string())]) {
+    if is_dry_run(&[IN_TURN, ("STAND_IN_NO_WAITS", "1"), ("TENSOR_CORE_DEVICE_MEMORY", &(10 << 20).to_string())]) {
         let batch = Tensor::<u8>::zeros([1 << 20]);
         (0..200).for_each(|_| drop(batch.to(gpu()) + 1));
         assert_eq!(gpu().stats().memory, 0);
