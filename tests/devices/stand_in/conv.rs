@@ -48,7 +48,10 @@ fn a_profile_says_which_library_to_install() {
         }
         if is_apart(&[("LD_LIBRARY_PATH", folder.to_str().unwrap())]) {
             let table = profiled(|| [PLAIN, DEPTHWISE_TRANSPOSED].iter().for_each(Case::check::<bf16>));
-            assert_says(table, &["im2col", "pip install", package]);
+            assert_says(&table, &["im2col", "pip install", package]);
+            // Each line ends in one command, and names no file twice.
+            assert!(table.lines().all(|line| line.matches("pip install").count() < 2), "{table}");
+            assert!(!table.contains("libcudnn.so.9 or"), "{table}");
             assert!(gpu().libraries().unwrap().iter().any(|library| library.name == "cuDNN" && library.found.is_err()));
         }
     }

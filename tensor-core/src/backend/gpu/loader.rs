@@ -114,6 +114,7 @@ impl Library {
     /// ones. The error says why each file was passed over, and what to install. Searching takes milliseconds, so keep the
     /// outcome.
     pub fn find_up_to<T>(&self, cuda: u32, accept: impl FnMut(&Loaded) -> Result<T>) -> Result<T> {
+        const INSTALL: &str = "run `pip install -U";
         let newest = build_for(cuda);
         let names: Vec<String> = (newest..CUDA_VERSIONS.len()).map(|build| self.file(build, cfg!(windows))).collect();
         let plain = if cfg!(windows) { format!("{}.dll", self.stem) } else { format!("lib{}.so", self.stem) };
@@ -127,7 +128,13 @@ impl Library {
         first_accepted(files, accept).map_err(|refusals| {
             let (title, package) = (self.title, self.package(cuda));
             let problem = if refusals.is_empty() { "was not found" } else { "was found, but can't be used" };
-            let text = format!("{title} ({}) {problem}{refusals}; run `pip install -U {package}`", names.join(" or "));
+            let mut names = names.clone();
+            names.dedup();
+            let mut text = format!("{title} ({}) {problem}{refusals}", names.join(" or "));
+            // A file that lacks another library has said what to install.
+            if !refusals.contains(INSTALL) {
+                text += &format!("; {INSTALL} {package}`");
+            }
             Error::new(ErrorKind::Device, text)
         })
     }
@@ -192,6 +199,8 @@ fn first_accepted<T>(
             Ok(Ok(found)) => return Ok(found),
             // A bare name that does not load is one that the system does not have.
             Err(_) if !path.is_absolute() => {}
+            // The system's search has found a file that was refused already.
+            Ok(Err(error)) if !path.is_absolute() && refusals.contains(&format!("{}: {error}", path.display())) => {}
             Ok(Err(error)) | Err(error) => refusals += &format!("; {}: {error}", path.display()),
         }
         tried.push(path);
