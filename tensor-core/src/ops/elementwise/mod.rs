@@ -75,6 +75,7 @@ pub const FORMER_NAMES: &[(&str, &str)] = &[
     ("shrunk_error", "scaled_squared_error"),
     ("regrown_error", "rescaled_mse"),
     ("standardise", "batch_norm_affine"),
+    ("scale_kept", "dropout_mask"),
 ];
 
 /// The kernel of the built-in op `name` for inputs of these dtypes.

@@ -9,7 +9,7 @@ use crate::tensor::{Raw, Tensor};
 tensor_core_macros::define_builtin_ops! {
     // A product, so that NaN passes as it does in PyTorch. The scale is always a plain number.
     #[grad(x = grad * if keep { scale } else { 0 }, scale = 0)]
-    fn scale_kept<T: Float>(x: T, keep: bool, scale: T) -> T {
+    fn dropout_mask<T: Float>(x: T, keep: bool, scale: T) -> T {
         x * if keep { scale } else { 0 }
     }
 }
@@ -32,5 +32,5 @@ pub fn dropout<T: Float>(x: &Tensor<T>, p: f64, training: bool) -> Tensor<T> {
     }
     let (kept, scale) = Draw::dropout(p);
     let keep: Tensor<bool> = Raw::from(draw("dropout", kept, x.device(), x.raw.shape()).or_panic()).typed();
-    scale_kept::run(x, keep, scale)
+    dropout_mask::run(x, keep, scale)
 }
