@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs a command on a CUDA driver and libraries that execute nothing, so a full-size model takes seconds and no GPU.
 #
-#   scripts/dry_run.sh cargo run --features cuda --example char_lm -- --device cuda
+#   scripts/dry_run.sh cargo run --features cuda --example char_lm -- README.md --device cuda --steps 3
 #
 # The device is an H100 with 80 GB. Launches, bytes and peak memory are those of a real run, and every download gives
 # zeros. It is the stand-in of stand_in.sh, and needs only g++, which it installs on Debian.
