@@ -1,6 +1,7 @@
-//! Elementwise ops keep the order that their inputs' axes have in memory.
+//! Ops keep the order that their inputs' axes have in memory.
 
-use crate::support::{assert_equal_on_both, gpu, is_channels_last, whole, with_gradients};
+use crate::support::{assert_close_on_both, assert_equal_on_both, gpu, is_channels_last, whole, with_gradients};
+use tensor_core::nn::{self, Interpolation};
 use tensor_core::prelude::*;
 
 define_ops! {
@@ -58,4 +59,40 @@ fn values_do_not_depend_on_the_order_of_axes() {
     });
     let moved = gpu().scope(|| channels_last::<f32>([2, 3, 4, 5]).exp()).cpu();
     assert!(moved.as_slice().is_some() && (moved.transpose(1, 3) + 1).as_slice().is_some());
+}
+
+/// What a U-Net does between its convolutions.
+const BETWEEN_CONVOLUTIONS: [fn(&Tensor<f32>) -> Tensor<f32>; 13] = [
+    |x| Tensor::cat(&[&x.detach().contiguous(), x, &x.detach().narrow(1, 0, 0)], 1),
+    |x| Tensor::cat(&[x, &(x * 2)], -1),
+    |x| x.chunk(2, 1)[1].relu(),
+    |x| x.slice((.., .., 1..4, 2..)) * x.slice((.., .., ..3, ..5)),
+    |x| x.pad([1, 2, 0, -1, 1, 0], 7),
+    |x| x.pad([-1, 0, 0, -2], 7),
+    |x| x.pad_reflect([1, 2, 2, 1]),
+    |x| x.pad_circular([1, 2, 2, 1]),
+    |x| x.flip([1, 3]),
+    |x| x.roll(2, 2),
+    |x| nn::interpolate(x, [9, 4], Interpolation::Nearest),
+    |x| nn::interpolate(x, [9, 4], Interpolation::Bilinear),
+    |x| nn::interpolate(x, [5, 11], Interpolation::Bicubic),
+];
+
+#[test]
+fn joining_padding_and_resizing_keep_channels_last() {
+    for (case, op) in BETWEEN_CONVOLUTIONS.into_iter().enumerate() {
+        assert_close_on_both(1e-4, || {
+            let x = channels_last::<f32>([2, 6, 5, 7]).with_grad();
+            let (y, is_there) = (op(&x), x.device() == gpu());
+            let (sender, gradients) = std::sync::mpsc::channel();
+            x.register_hook(move |gradient| sender.send(gradient.clone()).map(|()| None).unwrap());
+            y.backward_with(&channels_last(y.dims()));
+            assert!(!is_there || is_channels_last(&y), "the result of case {case}");
+            // A gradient may be a view with gaps, which the product closes.
+            let gradient = gradients.try_recv().unwrap() * 1;
+            assert!(!is_there || is_channels_last(&gradient), "the gradient of case {case}");
+            assert!(op(&x.detach().contiguous()).is_contiguous(), "case {case}, channels first");
+            vec![y, x.grad().unwrap()]
+        });
+    }
 }

@@ -7,7 +7,7 @@ use super::gpu::{Gpu, Memory};
 use super::{Device, profile};
 use crate::dtype::{Bits, DType, Element, Kind, Scalar, Table, ToScalar, kind, table};
 use crate::error::{Result, bail};
-use crate::layout::{self, Layout};
+use crate::layout::{self, Dims, Layout};
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
@@ -398,12 +398,36 @@ impl Array {
         if self.layout.is_contiguous() { Ok(self.clone()) } else { self.copied() }
     }
 
+    /// The order of the axes, if this is on a GPU and has its channels innermost. A copy of it should keep that, or the next
+    /// convolution converts it back.
+    pub fn channels_last_order(&self) -> Option<Dims> {
+        let shape = self.shape();
+        let is_kept = self.gpu().is_some() && shape.len() > 2 && shape[1] > 1 && self.layout.strides()[1] == 1;
+        (is_kept && self.layout.memory_order().is_some()).then(|| Layout::channels_last_order(shape.len()))
+    }
+
+    /// A view with the axes in this order.
+    pub fn permuted(&self, order: &[usize]) -> Array {
+        self.view(self.layout.permute(order))
+    }
+
+    /// The inverse of [`permuted`](Self::permuted).
+    pub fn unpermuted(&self, order: &[usize]) -> Array {
+        self.permuted(&layout::inverse_order(order))
+    }
+
     /// This array if it has no gaps and its axes lie in this [order](Layout::memory_order), else such a copy.
     pub fn dense_in(&self, order: &[usize]) -> Result<Array> {
         if self.layout.is_dense_in(order) {
             return Ok(self.clone());
         }
-        Ok(self.view(self.layout.permute(order)).copied()?.view(Layout::in_order(self.shape(), order)?))
+        self.copied_in(Some(order))
+    }
+
+    /// A copy with its axes in this [order](Layout::memory_order), if there is one.
+    pub fn copied_in(&self, order: Option<&[usize]>) -> Result<Array> {
+        let Some(order) = order else { return self.copied() };
+        Ok(self.permuted(order).copied()?.view(Layout::in_order(self.shape(), order)?))
     }
 
     /// This array if it has the dtype, else a cast of it. On a GPU that keeps the order of its axes in memory.
@@ -473,7 +497,7 @@ impl Array {
     /// Copies first if the elements can't be changed where they are.
     pub fn make_writable(&mut self) -> Result<()> {
         if !self.is_writable() {
-            *self = self.copied()?;
+            *self = self.copied_in(self.channels_last_order().as_deref())?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ mod space;
 
 pub use arguments::{Axes, Axis, Keep, Shape};
 pub(crate) use arguments::{axis_index, sizes_of};
-pub(crate) use order::result_order;
+pub(crate) use order::{inverse_order, result_order};
 pub(crate) use plan::{Plan, Tile};
 pub(crate) use slices::sealed::Item as SliceItem;
 pub(crate) use slices::{Cut, Cuts, Entries, Entry, resolve};

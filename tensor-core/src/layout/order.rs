@@ -37,6 +37,13 @@ impl Layout {
     }
 }
 
+/// The place of each axis in `order`, which is the permutation that undoes it.
+pub fn inverse_order(order: &[usize]) -> Dims {
+    let mut inverse = Dims::from_slice(order);
+    order.iter().enumerate().for_each(|(place, &axis)| inverse[axis] = place);
+    inverse
+}
+
 /// The [order](Layout::memory_order) that an elementwise result of `shape` takes from its operands: that of the first
 /// which is not broadcast. But one with its channels last goes before any other, so that a model which has converted
 /// its images does not convert them back.

@@ -7,7 +7,7 @@ use crate::backend::{Array, Device, profile};
 use crate::dtype::Element;
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive, View};
-use crate::layout::{Axis, Cut, Dims, Layout, Shape, axis_index, sizes_of};
+use crate::layout::{Axis, Cut, Dims, Layout, Shape, axis_index, inverse_order, sizes_of};
 use crate::tensor::{Backward, Gradients, Op, Raw, Tensor, trace};
 use smallvec::SmallVec;
 use std::borrow::Borrow;
@@ -147,7 +147,14 @@ impl Raw {
         };
         shape[axis] = total;
         let arrays: SmallVec<[&Array; 4]> = parts.iter().map(|part| &part.array).collect();
-        let joined = concatenate(op, &shape, axis, &arrays)?;
+        let joined = match arrays.iter().find_map(|part| part.channels_last_order()) {
+            None => concatenate(op, &shape, axis, &arrays)?,
+            Some(order) => {
+                let shape = Dims::from_iter(order.iter().map(|&axis| shape[axis]));
+                let arrays = Vec::from_iter(arrays.iter().map(|part| part.permuted(&order)));
+                concatenate(op, &shape, inverse_order(&order)[axis], &arrays)?.unpermuted(&order)
+            }
+        };
         Ok(Op::new(op, parts).traced_as(|| Primitive::Movement(Movement::Cat(axis))).finish(joined, |_| {
             let sizes: Dims = parts.iter().map(|part| part.shape()[axis]).collect();
             move |back: &Backward| Ok(needed(back, back.grad().split_sizes("split", &sizes, axis as i128)?))

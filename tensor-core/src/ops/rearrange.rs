@@ -6,7 +6,7 @@ use crate::backend::{Array, flip};
 use crate::dtype::{Element, Scalar, ToScalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive};
-use crate::layout::{Axis, Cut, Cuts, Dims, Shape, axis_index};
+use crate::layout::{Axis, Cut, Cuts, Dims, Shape, axis_index, inverse_order};
 use crate::tensor::Argument::{Borrowed, Number, Owned};
 use crate::tensor::{Backward, Op, Raw, Tensor};
 
@@ -89,7 +89,15 @@ pub(super) fn inside(before: i128, after: i128) -> Cut {
 fn flipped(array: &Array, axes: &[usize]) -> Result<Array> {
     let moves = |&axis: &usize| array.numel() > 0 && array.shape()[axis] > 1 && array.layout().strides()[axis] != 0;
     let axes: Dims = axes.iter().copied().filter(moves).collect();
-    if axes.is_empty() { Ok(array.clone()) } else { flip(array, &axes) }
+    match array.channels_last_order() {
+        _ if axes.is_empty() => Ok(array.clone()),
+        None => flip(array, &axes),
+        Some(order) => {
+            let places = inverse_order(&order);
+            let axes = Dims::from_iter(axes.iter().map(|&axis| places[axis]));
+            Ok(flip(&array.permuted(&order), &axes)?.unpermuted(&order))
+        }
+    }
 }
 
 fn padded(array: &Array, pads: &[(i128, i128)], value: &Array) -> Result<Array> {
@@ -103,8 +111,13 @@ fn padded(array: &Array, pads: &[(i128, i128)], value: &Array) -> Result<Array> 
     }
     let crop: Cuts = pads.iter().map(|&(before, after)| inside(-before, -after)).collect();
     let middle: Cuts = pads.iter().map(|&(before, after)| inside(before, after)).collect();
-    let mut result = value.to(array.device())?.broadcast_to(&shape)?.copied()?;
-    result.write(&result.layout().cut("pad", &middle)?, &array.view(array.layout().cut("pad", &crop)?))?;
+    let (kept, order) = (array.view(array.layout().cut("pad", &crop)?), array.channels_last_order());
+    // The gradient of padding only crops, and so needs no fill.
+    if kept.shape() == &shape[..] {
+        return kept.copied_in(order.as_deref());
+    }
+    let mut result = value.to(array.device())?.broadcast_to(&shape)?.copied_in(order.as_deref())?;
+    result.write(&result.layout().cut("pad", &middle)?, &kept)?;
     Ok(result)
 }
 

@@ -121,9 +121,13 @@ impl Window {
     /// The gradient of a view: `part` added in this window to `sum`, in place, or else to zeros of `shape`.
     fn embed(&self, part: Raw, sum: Option<Raw>, shape: &[usize]) -> Result<Raw> {
         let (is_first, mut values) = (sum.is_none(), Raw::from(part.array.clone()));
-        let mut whole = match sum {
-            Some(sum) => sum.to(part.device())?,
-            None => Array::zeros_on(part.device(), part.kind(), shape)?.into(),
+        let zeros = |shape: &[usize]| Array::zeros_on(part.device(), part.kind(), shape);
+        let mut whole = match (sum, part.array.channels_last_order().filter(|order| order.len() == shape.len())) {
+            (Some(sum), _) => sum.to(part.device())?,
+            (None, None) => zeros(shape)?.into(),
+            (None, Some(order)) => {
+                zeros(&Dims::from_iter(order.iter().map(|&axis| shape[axis])))?.unpermuted(&order).into()
+            }
         };
         whole.array.make_writable()?;
         let region = self.of(whole.array.layout())?;

@@ -4,7 +4,7 @@ use crate::backend::iota;
 use crate::dtype::{Element, Scalar, kind};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Movement, Primitive, View};
-use crate::layout::{Axis, Dims, Shape, axis_index, count, stretches_to};
+use crate::layout::{Axis, Dims, Shape, axis_index, count, inverse_order, stretches_to};
 use crate::tensor::{Backward, Op, Raw, Tensor, trace};
 
 impl<T: Element> Tensor<T> {
@@ -302,8 +302,7 @@ impl Raw {
     pub(crate) fn permuted(&self, op: &'static str, order: &[usize]) -> Raw {
         let result = self.array.view(self.array.layout().permute(order));
         Op::new(op, &[self]).traced_as(|| Primitive::View(View::Permute(order.to_vec()))).finish(result, |_| {
-            let mut inverse = Dims::from_slice(order);
-            order.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
+            let inverse = inverse_order(order);
             move |back: &Backward| back.each(|_| Ok(back.grad().permuted(op, &inverse)))
         })
     }

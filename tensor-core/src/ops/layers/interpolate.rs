@@ -5,7 +5,7 @@ use super::resample::{Length, Span, each_axis};
 use crate::backend::profile;
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
-use crate::layout::{Keep, Shape};
+use crate::layout::{Keep, Shape, inverse_order};
 use crate::tensor::{Raw, Tensor};
 
 const OP: &str = "interpolate";
@@ -104,10 +104,18 @@ impl Upsample {
     #[track_caller]
     fn untyped(&self, x: &Raw) -> Result<Raw> {
         let _op = profile::op("interpolate");
-        let mut result = x.widened()?;
+        // A program must not depend on how its example lay in memory.
+        let (mut result, order) = (x.widened()?, x.array.channels_last_order().filter(|_| x.trace.is_none()));
         for (axis, length) in self.lengths(x.shape())?.into_iter().enumerate().rev() {
-            result =
-                at_dtype!(result, resized(self, &Span::new(OP, &result, axis + 2, length)?, length))?.unwrap_or(result);
+            let span = Span::new(OP, &result, axis + 2, length)?;
+            let changed = match &order {
+                None => at_dtype!(result, resized(self, &span, length))?,
+                Some(order) => {
+                    let span = span.permuted(order);
+                    at_dtype!(result, resized(self, &span, length))?.map(|x| x.permuted(OP, &inverse_order(order)))
+                }
+            };
+            result = changed.unwrap_or(result);
         }
         result.cast(x.dtype())
     }

@@ -5,7 +5,7 @@ use crate::backend::iota;
 use crate::dtype::Float;
 use crate::error::{Result, bail};
 use crate::ir::Layer;
-use crate::layout::Dims;
+use crate::layout::{Dims, inverse_order};
 use crate::tensor::{Raw, Tensor, trace};
 
 /// How long an axis is to become.
@@ -50,6 +50,11 @@ impl Span {
         }
         .unsqueeze(1);
         Ok(span)
+    }
+
+    /// The same span of the tensor with its axes in this order.
+    pub fn permuted(self, order: &[usize]) -> Span {
+        Span { x: self.x.permuted(self.op, order), axis: inverse_order(order)[self.axis], ..self }
     }
 
     pub fn is_free(&self) -> bool {

@@ -53,7 +53,7 @@ fn channels_last(x: &Array) -> Result<Array> {
     if x.layout().is_dense_in(&order) && (x.layout().offset() * x.kind().size).is_multiple_of(ALIGNMENT) {
         return Ok(x.clone());
     }
-    Ok(x.view(x.layout().permute(&order)).copied()?.view(Layout::in_order(x.shape(), &order)?))
+    x.copied_in(Some(&order))
 }
 
 /// How many samples one call takes, if cuDNN can do the pass at all.
