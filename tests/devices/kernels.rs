@@ -110,6 +110,7 @@ fn bad_data_touches_nothing_outside() {
     assert!(message(|| x.gather(0, &bad).to_vec()).contains("index 3 "));
     assert!(message(|| x.scatter(0, &bad, 2).to_vec()).contains("index 3 "));
     assert!(message(|| x.index_add(0, &many, 2).to_vec()).contains("index 3 "));
+    assert!(message(|| x.long().index_add(0, &many, 2).to_vec()).contains("index 3 "));
     assert!(message(|| bad.floor_divide(bad.zeros_like()).to_vec()).contains("by zero"));
 }
 

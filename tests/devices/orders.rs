@@ -1,7 +1,7 @@
 //! Scans, sorts, searches and draws by weight. Those of `kernels` are small enough for Oclgrind, and take each path once.
 
 use crate::support::{
-    assert_close_on_both, assert_equal_on_both, assert_says, gpu, launches, message, whole, with_gradients,
+    assert_close_on_both, assert_equal_on_both, assert_says, gpu, is_apart, launches, message, whole, with_gradients,
 };
 use tensor_core::{Reduce, nn, prelude::*};
 
@@ -64,7 +64,7 @@ mod kernels {
     #[test]
     fn scans_of_rows_and_of_columns() {
         scans(&[3, 77, 1]);
-        scans(&[1, 301, 33]);
+        scans(&[1, 261, 17]);
     }
 
     #[test]
@@ -128,6 +128,25 @@ mod kernels {
     }
 
     #[test]
+    fn gradients_of_distances() {
+        assert_equal_on_both(|| {
+            let (a, b) = (whole::<f32>(&[2, 1, 19, 3]).with_grad(), whole::<f32>(&[2, 5, 3]).with_grad());
+            with_gradients(strided(&a).cdist(&b, 1), &[&a, &b])
+        });
+    }
+
+    #[test]
+    fn scattered_integers_carry_and_wrap() {
+        assert_equal_on_both(|| {
+            let (index, source) =
+                (Tensor::<i64>::randint(0, 5, [2, 77, 3]), Tensor::<i64>::randint(i64::MIN, i64::MAX, [2, 77, 3]));
+            let (base, small) = (whole::<i64>(&[2, 5, 3]), whole::<i64>(&[2, 77, 3]));
+            let words = base.int().scatter_add(1, &index, strided(&source).int()).long();
+            vec![base.scatter_add(1, &index, strided(&source)), base.scatter_add(1, &index, small), words]
+        });
+    }
+
+    #[test]
     fn masked_writes_and_stacks() {
         assert_equal_on_both(|| {
             let parts = Vec::from_iter((0..7).map(|_| whole::<i16>(&[5, 9]).slice(1..)));
@@ -172,7 +191,7 @@ fn long_sorts() {
 
 /// Past 1,024 tiles, a group takes several.
 #[test]
-#[ignore = "needs a minute on the stand-in"]
+#[ignore = "needs half a minute"]
 fn parts_of_several_tiles() {
     let len = 1024 * 4096 + 5;
     // A permutation of the bytes, over and over.
@@ -209,6 +228,19 @@ fn draws_are_the_cpus_at_any_scale() {
         all.push(nn::Sampler::new().temperature(0.8).top_k(50).top_p(0.9).sample(&Tensor::<f32>::rand([5, 2001])));
         all
     });
+}
+
+#[test]
+fn draws_need_no_f64() {
+    if is_apart(&[("TENSOR_CORE_DEVICE_F64", "0")]) {
+        // Their sum is past the range of an f32.
+        assert_equal_on_both(|| {
+            let weights = whole::<f32>(&[2, 131]).abs() * 1e38;
+            vec![weights.multinomial(9, true), weights.multinomial(3, false)]
+        });
+        let bad = Tensor::<f32>::new([1.0, -0.5]).to(gpu());
+        assert_says(bad.try_multinomial(1, true).unwrap_err(), &["row 0 has -0.5"]);
+    }
 }
 
 #[test]

@@ -50,6 +50,10 @@ impl Gpu {
     ) -> Result<()> {
         needs_driver!();
         let [outer, len, inner] = three(source);
+        if join == Some(Fold::Sum) && target.dtype().is_integer() && target.kind().size >= 4 {
+            return (self.call().out(target).input3(source).input3(index).sizes([source.numel(), size, len, inner]))
+                .run(Written::new("add_integers", cell(target.kind()).dtype), source.numel());
+        }
         let order = (len > SHORT_LINE).then(|| self.order_of_positions(index, size)).transpose()?;
         let order = order.map(|order| order.view(order.layout().permute(&[0, 2, 1])));
         let count = outer * inner * if order.is_some() { len } else { 1 };

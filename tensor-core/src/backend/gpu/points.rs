@@ -4,7 +4,7 @@ use super::call::Written;
 use super::driver::GROUP;
 use super::reduce::three;
 use crate::backend::Array;
-use crate::backend::layers::{Implementation, Job, only};
+use crate::backend::layers::{Implementation, Job, only, sum_to};
 use crate::error::Result;
 use crate::ir::Layer;
 
@@ -20,16 +20,15 @@ pub const RESAMPLE: Implementation = Implementation {
     backward: Some(|job, _, gradients| job.each(&|_| resampled(job, only(gradients), true))),
 };
 
+const MANHATTAN: Layer = Layer::Distances { p: 1.0 };
+const CHEBYSHEV: Layer = Layer::Distances { p: f64::INFINITY };
+
 pub const DISTANCES: Implementation = Implementation {
     name: "fused",
     widens: true,
-    supports: |job| {
-        [1.0, f64::INFINITY].map(|p| Layer::Distances { p }).contains(&job.layer)
-            && !job.is_tracked()
-            && !job.has_empty_input()
-    },
+    supports: |job| (job.layer == MANHATTAN || job.layer == CHEBYSHEV && !job.is_tracked()) && !job.has_empty_input(),
     forward: |job| Ok(Some(job.distances(&|[a, b]| distances(job, a, b))?.into())),
-    backward: None,
+    backward: Some(|job, _, gradients| job.each(&|input| manhattan_gradient(job, input, only(gradients)))),
 };
 
 fn resampled(job: &Job, x: &Array, transposed: bool) -> Result<Array> {
@@ -49,10 +48,21 @@ fn resampled(job: &Job, x: &Array, transposed: bool) -> Result<Array> {
 
 fn distances(job: &Job, a: &Array, b: &Array) -> Result<Array> {
     let (gpu, [batch, m, d], n) = (job.gpu(), three(a), b.shape()[1]);
-    let join = if job.layer == (Layer::Distances { p: 1.0 }) { "add" } else { "maximum" };
+    let join = if job.layer == MANHATTAN { "add" } else { "maximum" };
     let (out, groups) =
         (Array::on_gpu(gpu, a.kind(), &[batch, m, n])?, batch * m.div_ceil(POINTS) * n.div_ceil(POINTS));
     (gpu.call().out(&out).input3(a).input3(b).sizes([batch, m, n, d]))
         .run(Written { join, ..Written::new("distances", a.dtype()) }, groups * GROUP)?;
     Ok(out)
+}
+
+fn manhattan_gradient(job: &Job, input: usize, gradient: &Array) -> Result<Array> {
+    let (gpu, (axes, points)) = (job.gpu(), job.points()?);
+    let gradient = gradient.reshape(&[points[0].shape()[0], points[0].shape()[1], points[1].shape()[1]])?;
+    let (own, others, gradient) =
+        (&points[input], &points[1 - input], if input == 0 { gradient } else { gradient.transposed() });
+    let (out, [_, m, d]) = (Array::on_gpu(gpu, own.kind(), own.shape())?, three(own));
+    (gpu.call().out(&out).input3(own).input3(others).input3(&gradient).sizes([out.numel(), m, others.shape()[1], d]))
+        .run(Written::new("manhattan_backward", own.dtype()), out.numel())?;
+    sum_to(&out.reshape(&[&axes[..], &[m, d]].concat())?, job.inputs[input].shape())
 }

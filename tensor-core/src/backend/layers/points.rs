@@ -21,14 +21,20 @@ impl Job {
         work(&x.around(axis..axis + 1)?, shape[axis])?.reshape(&shape)
     }
 
-    /// `work` takes `[batch, m, d]` and `[batch, n, d]`, and gives `[batch, m, n]`.
-    pub(in crate::backend) fn distances(&self, work: &dyn Fn([&Array; 2]) -> Result<Array>) -> Result<Array> {
+    /// The batch axes of distances, and the two sets of points as `[batch, m, d]` and `[batch, n, d]`.
+    pub(in crate::backend) fn points(&self) -> Result<(Dims, [Array; 2])> {
         let batch = layout::broadcast(self.inputs.iter().map(|x| &x.shape()[..x.shape().len() - 2]))?;
         let [points, others] = [&self.inputs[0], &self.inputs[1]].map(|x| {
             let matrix = &x.shape()[x.shape().len() - 2..];
             x.broadcast_to(&[&batch, matrix].concat())?.reshape(&[&[batch.iter().product()], matrix].concat())
         });
-        let distances = work([&points?, &others?])?;
+        Ok((batch, [points?, others?]))
+    }
+
+    /// `work` takes the [`points`](Self::points), and gives `[batch, m, n]`.
+    pub(in crate::backend) fn distances(&self, work: &dyn Fn([&Array; 2]) -> Result<Array>) -> Result<Array> {
+        let (batch, points) = self.points()?;
+        let distances = work(points.each_ref())?;
         distances.reshape(&[&batch, &distances.shape()[1..]].concat())
     }
 }

@@ -9,6 +9,13 @@
 #define ATOMIC_ADD atomicAdd
 #endif
 
+// The same for the two words of a u64, since OpenCL has atomics only for words. It is whole once all have added.
+#define ATOMIC_ADD_WIDE(words, value) \
+    { \
+        u32 low = (u32)(value), high = (u32)((u64)(value) >> 32) + (ATOMIC_ADD(words, low) > ~low); \
+        if (high != 0) ATOMIC_ADD((words) + 1, high); \
+    }
+
 // Sets `before` to the sum of `own` over the earlier threads. It works in a shared `T sums[272]`.
 #define SUM_BEFORE(T, own, before) \
     sums[THREAD] = own; \

@@ -68,3 +68,20 @@ KERNEL(GLOBAL $T* out, IN3($T, a), IN3($T, b), ix batch, ix m, ix n, ix d) {
         }
     }
 }
+
+//# manhattan_backward
+// The gradient of `a`, a thread for each coordinate. The other points come in runs, as the coordinates do above.
+KERNEL(GLOBAL $T* out, IN3($T, a), IN3($T, b), IN3($T, grad), ix count, ix m, ix n, ix d) {
+    EACH(job, count) {
+        ix k = job % d, row = job / d % m, o = job / d / m;
+        $T coordinate = AT3(a, o, row, k), total = 0;
+        for (ix start = 0; start < n; start += 16) {
+            $T own = 0;
+            TIMES(u, 16) {
+                if (start + u < n) own += AT3(grad, o, row, start + u) * sign_$T(coordinate - AT3(b, o, start + u, k));
+            }
+            total += own;
+        }
+        out[job] = total;
+    }
+}

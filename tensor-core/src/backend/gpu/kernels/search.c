@@ -1,4 +1,4 @@
-// Kernels that compare elements: extremes' positions, places in a table, counts, and the true ones.
+// Kernels that compare elements: extremes' positions, places in a table, counts and other sums of integers, and the true ones.
 
 //# position
 // The first position of a NaN, or else of the extreme, in each part of a line. A later launch does the same with the
@@ -58,10 +58,7 @@ KERNEL(GLOBAL i64* out, IN3($T, table), IN3($T, x), ix count, ix each, ix len, i
 }
 
 //# histogram
-// Adds to counts of 64 bits, each as two words, since OpenCL has atomics only for those. A group counts the first 4,096
-// bins in shared memory. What has no bin is left out.
-#define ADD(bin, n) \
-    if (ATOMIC_ADD(&words[2 * (bin)], n) > ~(n)) ATOMIC_ADD(&words[2 * (bin) + 1], 1u)
+// Adds to counts of 64 bits. A group counts the first 4,096 bins in shared memory. What has no bin is left out.
 KERNEL(GLOBAL u32* words, IN3($T, x), ix len, ix span, ix bins) {
     SHARED u32 counts[4096];
     u32 near = (u32)LEAST(bins, 4096);
@@ -72,12 +69,12 @@ KERNEL(GLOBAL u32* words, IN3($T, x), ix len, ix span, ix bins) {
         TIMES(u, 8) held[u] = j + u * 256 < end ? (u64)AT3(x, 0, j + u * 256, 0) : ~(u64)0;
         TIMES(u, 8) {
             if (held[u] < near) ATOMIC_ADD(&counts[(u32)held[u]], 1u);
-            else if (held[u] < bins) { ADD((ix)held[u], 1u); }
+            else if (held[u] < bins) ATOMIC_ADD_WIDE(words + 2 * (ix)held[u], 1u)
         }
     }
     SYNC();
     for (u32 bin = THREAD; bin < near; bin += 256) {
-        if (counts[bin] > 0) { ADD(bin, counts[bin]); }
+        if (counts[bin] > 0) ATOMIC_ADD_WIDE(words + 2 * bin, counts[bin])
     }
 }
 
@@ -111,5 +108,19 @@ KERNEL(GLOBAL i64* out, GLOBAL const i64* seen, IN3(b8, mask), ix len, ix span, 
         SYNC();
         for (u32 k = THREAD; k < count; k += 256) out[(written + k) * columns + column] = (i64)((tile + slots[k]) / inner % size);
         written += count;
+    }
+}
+
+//# add_integers
+// A scatter of integers of one word or two, whose sums are the same in any order.
+KERNEL(GLOBAL u32* words, IN3($T, x), IN3(i64, index), ix count, ix size, ix len, ix inner) {
+    EACH(job, count) {
+        ix i = job % inner, k = job / inner % len, o = job / inner / len;
+        u64 at = (u64)AT3(index, o, k, i);
+        $T value = AT3(x, o, k, i);
+        if (at >= size || value == 0) continue;
+        GLOBAL u32* to = words + ((o * size + (ix)at) * inner + i) * (ix)(sizeof($T) / 4);
+        if (sizeof($T) == 4) ATOMIC_ADD(to, (u32)value);
+        else ATOMIC_ADD_WIDE(to, value)
     }
 }
