@@ -182,3 +182,26 @@ fn a_checkpoints_second_run_reads_the_buffers_that_its_first_read() {
     y.backward();
     assert_eq!([y.item(), x.grad().unwrap().item(), factor.get().item()], [12.0, 12.0, 4.0]);
 }
+
+#[test]
+fn a_view_or_a_cast_from_before_the_loop_names_the_fix() {
+    let hoisted: [fn(&Tensor<f32>) -> Tensor<f32>; 3] =
+        [|w| w.t(), |w| w.bfloat16().float(), |w| Tensor::cat(&[w, w], 0)];
+    for make in hoisted {
+        let (mut weight, mut optimizer) = (Tensor::<f32>::ones([2, 2]).with_grad(), Sgd::new(0.1));
+        let mut step = |weight: &mut Tensor<f32>, made: &Tensor<f32>| {
+            weight.zero_grad();
+            made.square().sum(..).backward();
+            optimizer.step(weight);
+        };
+        // Two losses of one forward pass may have a step each, and a gradient may come several steps late.
+        let late = make(&weight);
+        for _ in 0..3 {
+            let made = make(&weight);
+            (0..2).for_each(|_| step(&mut weight, &made));
+        }
+        step(&mut weight, &late);
+        let made = make(&weight);
+        assert_panics("made anew after each step", || (0..3).for_each(|_| step(&mut weight, &made)));
+    }
+}

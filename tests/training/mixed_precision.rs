@@ -133,3 +133,32 @@ tests! {
         }
     }
 }
+
+#[test]
+fn each_gradient_is_unscaled_once_or_refused() {
+    let (mut x, mut scaler) = (Tensor::<f32>::zeros([1]).with_grad(), GradScaler::new());
+    let (mut first, mut second) = (Sgd::new(1.0), Sgd::new(1.0));
+    x.sum(..).backward();
+    assert_panics("no loss was scaled", || scaler.unscale(&x));
+    let pass = |scaler: &GradScaler, x: &Tensor<f32>, slope: f32| {
+        x.zero_grad();
+        scaler.scale(&(x * slope).sum(..)).backward();
+    };
+    // A batch that is given up after a look at its gradients, and then two optimizers with a loss each.
+    pass(&scaler, &x, f32::INFINITY);
+    scaler.unscale(&x);
+    pass(&scaler, &x, 1.0);
+    scaler.step(&mut first, &mut x);
+    pass(&scaler, &x, 2.0);
+    scaler.unscale(&x);
+    x.set_grad(Some(&(x.grad().unwrap() * 2)));
+    scaler.step(&mut second, &mut x);
+    scaler.update();
+    assert_eq!((x.item(), scaler.factor().item()), (-5.0, 32768.0));
+
+    pass(&scaler, &x, 1.0);
+    scaler.unscale(&x);
+    scaler.scale(&x.sum(..)).backward();
+    assert_panics("was unscaled already", || scaler.step(&mut first, &mut x));
+    assert_eq!(x.item(), -5.0);
+}

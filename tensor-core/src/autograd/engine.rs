@@ -162,8 +162,12 @@ pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
                 arrived
                     .extend([(Edge::new(node, result), sum.whole().map_err(|error| error.within("backward"))?.array)]);
             }
+            // An op that saves nothing, such as a transpose, may have been left before the loop, with the first values.
+            let is_stepped = |edge: &Edge| edge.version() != edge.node.steps.newest();
+            let is_reused = node.inputs.iter().flatten().any(is_stepped) && node.steps.count_pass() > 0;
             for edge in node.inputs.iter().flatten() {
-                if edge.node.steps.was_outdated(edge.version(), node.age) {
+                let (steps, version) = (&edge.node.steps, edge.version());
+                if steps.was_outdated(version, node.age) || is_reused && steps.is_long_past(version) {
                     outdated.push(edge.clone());
                 }
             }
@@ -171,6 +175,7 @@ pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
         }
         deferred::scope(None, &mut || keep(&arrived.0, std::mem::take(&mut arrived.1)))
             .map_err(|error| error.within("backward"))?;
+        arrived.0.iter().filter(|edge| edge.is_leaf()).for_each(|leaf| _ = leaf.node.steps.count_pass());
         outdated.iter().for_each(|edge| edge.node.steps.note_outdated(edge.version()));
         Ok(())
     })

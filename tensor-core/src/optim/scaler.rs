@@ -10,7 +10,10 @@ use crate::dtype::{Element, Float};
 use crate::error::{OrPanic, Result};
 use crate::nn::{Module, visit};
 use crate::tensor::{Edge, Tensor, TensorMap};
-use std::collections::HashSet;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 tensor_core_macros::define_builtin_ops! {
     /// A half type's gradient becomes f32, where it can't underflow.
@@ -64,8 +67,12 @@ pub struct GradScaler {
     scale: Tensor<f32>,
     /// The good steps since the scale last changed.
     streak: Tensor<i64>,
-    /// Since the last update: the leaves of each unscaling, with whether it found an overflow.
-    unscaled: Vec<(HashSet<u64>, Tensor<bool>)>,
+    /// Whether the factor has ever been given out, by this scaler or a clone.
+    was_applied: Arc<AtomicBool>,
+    /// For each unscaling since the last update, whether it found an overflow.
+    overflows: Vec<Tensor<bool>>,
+    /// For each leaf, the last of those that divided its gradient, and its number of backward passes then.
+    unscaled: HashMap<u64, (usize, u64)>,
     /// The addresses of the optimizers that have stepped since then.
     stepped: Vec<usize>,
 }
@@ -92,7 +99,8 @@ impl GradScaler {
     pub fn new() -> GradScaler {
         let (settings, scale, streak) =
             (Settings::new("GradScaler", SETTINGS), Tensor::number(65536.0), Tensor::number(0));
-        GradScaler { settings, steps: 0, scale, streak, unscaled: Vec::new(), stepped: Vec::new() }
+        let (was_applied, overflows, unscaled, stepped) = Default::default();
+        GradScaler { settings, steps: 0, scale, streak, was_applied, overflows, unscaled, stepped }
     }
 
     /// Sets the factor to start with.
@@ -138,37 +146,56 @@ impl GradScaler {
     /// The loss times the factor, to call `backward` on.
     #[track_caller]
     pub fn scale<T: Float>(&self, loss: &Tensor<T>) -> Tensor<T::Wide> {
-        loss.wide() * for_device(&self.scale, loss.device()).cast::<T::Wide>()
+        loss.wide() * for_device(&self.factor(), loss.device()).cast::<T::Wide>()
     }
 
     /// The factor, as a tensor with no axes. To read it waits for a GPU.
     #[doc(alias = "get_scale")]
     pub fn factor(&self) -> Tensor<f32> {
+        self.was_applied.store(true, Relaxed);
         self.scale.clone()
     }
 
     /// Divides the gradients by the factor, and notes whether any has overflowed. Call it after a step's last
     /// `backward`, and before the gradients are clipped. Until the next [`update`](Self::update), it leaves alone those
     /// that it has divided.
+    ///
+    /// # Panics
+    /// If no loss was ever scaled, or a backward pass has added to a gradient that was divided already.
     #[doc(alias = "unscale_")]
     #[track_caller]
     pub fn unscale(&mut self, module: &dyn Module) {
         let _op = profile::op("unscale");
         let mut gradients = Gradients::of(visit::tensors(module));
         gradients.0.retain(|leaf| {
-            leaf.gradient().flatten().is_some()
-                && !self.unscaled.iter().any(|(done, _)| done.contains(&leaf.identity()))
+            let is_new = |&(_, end): &(usize, u64)| leaf.node.steps.passes().end > end;
+            leaf.gradient().flatten().is_some() && self.unscaled.get(&leaf.identity()).is_none_or(is_new)
         });
         if gradients.0.is_empty() {
             return;
         }
+        assert!(
+            self.was_applied.load(Relaxed),
+            "GradScaler: no loss was scaled, so these gradients can't be divided; call `scaler.scale(&loss).backward()`"
+        );
+        let is_mixed = |leaf: &Edge| {
+            self.unscaled.get(&leaf.identity()).is_some_and(|&(_, end)| leaf.node.steps.passes().start < end)
+        };
+        assert!(
+            !gradients.0.iter().any(is_mixed),
+            "GradScaler: a backward pass has added to a gradient that was unscaled already; call `unscale` and `step` \
+            after the last `backward`, or clear the whole module's gradients with `zero_grad()` before the next"
+        );
         let mut inverse = Factor::new(self.scale.reciprocal().raw.array);
         let changed = gradients.change(&mut |gradient| {
             let inverse = inverse.beside(&gradient)?;
             applied(unscale::kernels(), gradient, vec![inverse])
         });
         let norm = changed.and_then(|()| gradients.norm()).map_err(|error| error.within("unscale")).or_panic();
-        self.unscaled.push((gradients.0.iter().map(Edge::identity).collect(), !norm.is_finite()));
+        for leaf in &gradients.0 {
+            self.unscaled.insert(leaf.identity(), (self.overflows.len(), leaf.node.steps.passes().end));
+        }
+        self.overflows.push(!norm.is_finite());
     }
 
     /// [Unscales](Self::unscale) the gradients, and steps unless one has overflowed.
@@ -184,8 +211,11 @@ impl GradScaler {
         );
         self.unscale(module);
         let leaves = Gradients::of(visit::tensors(module)).0;
-        let own = self.unscaled.iter().filter(|(done, _)| leaves.iter().any(|leaf| done.contains(&leaf.identity())));
-        let overflowed = any(own.map(|(_, overflowed)| overflowed)).unwrap_or_else(|| Tensor::number(false));
+        let is_own = |at: &usize| {
+            leaves.iter().any(|leaf| self.unscaled.get(&leaf.identity()).is_some_and(|last| last.0 == *at))
+        };
+        let own = (0..self.overflows.len()).filter(is_own).map(|at| &self.overflows[at]);
+        let overflowed = any(own).unwrap_or_else(|| Tensor::number(false));
         optimizer.try_step_unless(module, &overflowed).or_panic();
         self.stepped.push(address);
     }
@@ -193,13 +223,14 @@ impl GradScaler {
     /// Ends an iteration, after the steps of all its optimizers, and sets the factor for the next.
     #[track_caller]
     pub fn update(&mut self) {
-        if let Some(overflowed) = any(self.unscaled.iter().map(|(_, overflowed)| overflowed)) {
+        if let Some(overflowed) = any(self.overflows.iter()) {
             let (scale, streak) =
                 (for_device(&self.scale, overflowed.device()), for_device(&self.streak, overflowed.device()));
             let [growth, backoff, interval] =
                 [GROWTH_FACTOR, BACKOFF_FACTOR, GROWTH_INTERVAL].map(|i| self.settings.values[i]);
             (self.scale, self.streak) = update_scale(&overflowed, scale, streak, growth, backoff, interval as i64);
         }
+        self.overflows.clear();
         self.unscaled.clear();
         self.stepped.clear();
         self.steps += 1;
@@ -228,6 +259,7 @@ impl GradScaler {
             steps,
             scale: Tensor::number(scale),
             streak: Tensor::number(streak as i64),
+            was_applied: self.was_applied.clone(),
             ..GradScaler::new()
         };
         Ok(())

@@ -204,6 +204,9 @@ impl Edge {
 
     /// Replaces the gradient, and forgets the backward passes that added to it.
     pub(crate) fn reset_gradient(&self, gradient: Option<Array>) {
+        if gradient.is_none() {
+            self.node.steps.note_cleared();
+        }
         self.replace_gradient(gradient);
         self.node.steps.forget_gradient();
     }

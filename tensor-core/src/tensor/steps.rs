@@ -4,6 +4,7 @@
 //! and the leaf remembers what became of those.
 
 use crate::error::{Error, ErrorKind, Result};
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
@@ -26,6 +27,10 @@ pub(crate) struct Steps {
     holders: AtomicU32,
     /// The outdated version that the gradient was computed from, plus one; or 0; or `SEVERAL`.
     outdated: AtomicU64,
+    /// The backward passes that have added to the gradient, and how many of them were made before it was last cleared.
+    /// An op counts here those that passed it after its input had been stepped.
+    passes: AtomicU64,
+    cleared: AtomicU64,
 }
 
 const SEVERAL: u64 = u64::MAX;
@@ -83,6 +88,26 @@ impl Steps {
         version != self.newest() && time >= self.time.load(Relaxed)
     }
 
+    /// Whether these values are neither what the last step gave nor what it took.
+    #[inline]
+    pub fn is_long_past(&self, version: u32) -> bool {
+        version != self.newest() && version != self.before.load(Relaxed)
+    }
+
+    /// Counts a backward pass, and gives the number of those before it.
+    pub fn count_pass(&self) -> u64 {
+        self.passes.fetch_add(1, Relaxed)
+    }
+
+    /// The backward passes that the gradient is the sum of, by their numbers.
+    pub fn passes(&self) -> Range<u64> {
+        self.cleared.load(Relaxed)..self.passes.load(Relaxed)
+    }
+
+    pub fn note_cleared(&self) {
+        self.cleared.store(self.passes.load(Relaxed), Relaxed);
+    }
+
     /// A part of the gradient was computed from outdated values.
     pub fn note_outdated(&self, version: u32) {
         let own = u64::from(version) + 1;
@@ -98,7 +123,10 @@ impl Steps {
     /// Refuses to step values of this version by a gradient that comes from others, which the steps don't reach.
     pub fn check_gradient(&self, version: u32) -> Result<()> {
         if ![0, u64::from(version) + 1].contains(&self.outdated.load(Relaxed)) {
-            return Err(stepped_apart("its gradient comes from a clone of it that an earlier step did not reach"));
+            return Err(stepped_apart(
+                "its gradient comes from a clone of it that an earlier step did not reach, or from a view or a cast \
+                that has to be made anew after each step",
+            ));
         }
         Ok(())
     }
