@@ -259,3 +259,19 @@ fn named_tuples_load_as_tuples() {
 fn tensors_from_plain_pickle_are_refused() {
     assert_fails(io::load(fixture("torch/dumped.pkl")), &["pickle.dump", "torch.save"]);
 }
+
+#[test]
+fn uint16_is_bfloat16_only_in_paddles_files() {
+    // `pickle.dumps({"ids": numpy.array([1, 50256], "u2")}, 3)`
+    let (scratch, plain) = (
+        Scratch::new(),
+        b"\x80\x03}X\x03\x00\x00\x00idscnumpy._core.multiarray\x0a_reconstruct\x0acnumpy\x0andarray\x0aK\x00\
+        \x85C\x01b\x87R(K\x01K\x02\x85cnumpy\x0adtype\x0aX\x02\x00\x00\x00u2\x89\x88\x87R(K\x03X\x01\x00\
+        \x00\x00<NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89C\x04\x01\x00P\xc4tbs.",
+    );
+    let ids = io::load(scratch.write("tokens.pkl", plain)).unwrap().get::<u16>("ids").unwrap();
+    assert_eq!(ids.to_vec(), [1, 50256]);
+    assert_eq!(io::load(scratch.write("static.pdparams", plain)).unwrap()["ids"].dtype(), DType::BFloat16);
+    let renamed = scratch.write("renamed.pkl", std::fs::read(fixture("paddle/dtypes_4.pdparams")).unwrap());
+    assert_eq!(io::load(renamed).unwrap()["bfloat16"].dtype(), DType::BFloat16);
+}

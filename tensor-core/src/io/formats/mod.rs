@@ -45,7 +45,7 @@ fn open_single(source: &Arc<Source>, format: Detected, path: &Path) -> Outcome<C
     match format {
         Detected::Safetensors => safetensors::open(source),
         Detected::Npy => npy::open(source, stem),
-        Detected::Pickle => pickle::open(source, stem),
+        Detected::Pickle => pickle::open(source, path, stem),
         Detected::Gguf => gguf::open(source),
         Detected::Zip => {
             let archive = archive::list(source)?;

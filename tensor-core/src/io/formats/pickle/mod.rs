@@ -14,10 +14,11 @@ pub(in crate::io) use torch::{folder, open_zip};
 use crate::io::contents::Contents;
 use crate::io::fault::{Outcome, refuse};
 use crate::io::source::Source;
+use std::path::Path;
 use std::sync::Arc;
 
 /// A file that starts with a pickle. A lone tensor is named `stem`.
-pub(in crate::io) fn open(source: &Arc<Source>, stem: &str) -> Outcome<Contents> {
+pub(in crate::io) fn open(source: &Arc<Source>, path: &Path, stem: &str) -> Outcome<Contents> {
     let mut input = machine::Input::of_file(source);
     let first = machine::run(&mut input)?;
     if first.plain(first.root).as_deref() == Some(torch::MAGIC) {
@@ -27,6 +28,6 @@ pub(in crate::io) fn open(source: &Arc<Source>, stem: &str) -> Outcome<Contents>
         refuse!("it holds PyTorch tensors as `pickle.dump` writes them; save them with `torch.save` instead");
     } else {
         input.expect_end()?;
-        paddle::open(source, first, stem)
+        paddle::open(source, first, path, stem)
     }
 }

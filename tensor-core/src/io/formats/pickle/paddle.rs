@@ -8,6 +8,7 @@ use crate::io::contents::Contents;
 use crate::io::fault::{Outcome, refuse};
 use crate::io::source::Source;
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 
 /// Paddle's own names of the parameters, such as `linear_0.w_0`.
@@ -15,11 +16,20 @@ const NAMES_KEY: &str = "StructuredToParameterName@@";
 /// Protocols 2 and 3 cut an array of over 1 GiB into slices. This lists them, with the shape of the whole.
 const SLICED_KEY: &str = "UnpackBigParamInfor@@";
 
-pub fn open(source: &Arc<Source>, mut pickle: Pickle, stem: &str) -> Outcome<Contents> {
-    let sliced = rejoin(&mut pickle)?;
+pub fn open(source: &Arc<Source>, mut pickle: Pickle, path: &Path, stem: &str) -> Outcome<Contents> {
     // NumPy has no bfloat16, and Paddle no uint16.
-    let arrays = Arrays::new(&pickle, None, DType::BFloat16);
+    let uint16 = if is_paddles(&pickle, path) { DType::BFloat16 } else { DType::UInt16 };
+    let sliced = rejoin(&mut pickle)?;
+    let arrays = Arrays::new(&pickle, None, uint16);
     flatten(&pickle, &mut Paddle { pickle: &pickle, sliced, arrays }, source, stem)
+}
+
+/// Whether Paddle wrote it, and not `pickle.dump`. Only its static graphs leave no mark but the extension.
+fn is_paddles(pickle: &Pickle, path: &Path) -> bool {
+    let wraps_tensor = |id| pickle.call(id).is_some_and(|call| matches!(call.name, "tuple" | "eval"));
+    path.extension().is_some_and(|extension| extension.to_string_lossy().to_lowercase().starts_with("pd"))
+        || [NAMES_KEY, SLICED_KEY].iter().any(|key| pickle.field(pickle.root, key).is_some())
+        || (0..pickle.objects.len() as Id).any(wraps_tensor)
 }
 
 /// Takes Paddle's notes out of the top dict, and puts each sliced array's note in the place of its slices. Returns the
