@@ -147,3 +147,13 @@ fn a_stored_view_of_any_strides_is_read_right() {
         read_view("small", 800, round % 7, &shape, &strides);
     }
 }
+
+#[test]
+fn an_iterator_reads_a_repeating_view_in_place() {
+    for (name, view) in views(200) {
+        assert!(view.iter().eq(view.to_vec()), "{name}");
+    }
+    let huge = Tensor::<i64>::arange(0, 6, 1).slice(1..).unfold(0, 3, 1).expand([1 << 27, 3, 3]);
+    assert!(huge.iter().take(4).eq([1, 2, 3, 2]));
+    assert!(huge.iter().rev().take(4).eq([5, 4, 3, 4]));
+}

@@ -5,13 +5,24 @@ use crate::error::OrPanic;
 use crate::tensor::{Tensor, is_grad_enabled};
 
 impl<T: Element> Tensor<T> {
-    /// The elements in row-major order. A contiguous tensor on the CPU is not copied.
+    /// The elements in row-major order. A tensor on the CPU is not copied if it is contiguous, or if it repeats its
+    /// elements, as an `expand` or an `unfold` does.
     ///
     /// For the rows, over which Python iterates, use [`unstack`](Self::unstack).
     #[track_caller]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = T> + DoubleEndedIterator + use<T> {
-        let elements = self.raw.read("iter").host().or_panic();
-        (0..elements.numel()).map(move |at| elements.data()[at])
+        let array = self.raw.read("iter");
+        let repeats = array.is_readable() && !array.layout().is_disjoint();
+        let elements = if repeats { array.clone() } else { array.host().or_panic() };
+        (0..elements.numel()).map(move |at| {
+            if !repeats {
+                return elements.data()[at];
+            }
+            let axes = elements.shape().iter().zip(elements.layout().strides()).rev();
+            let (_, offset) =
+                axes.fold((at, 0), |(rest, offset), (size, stride)| (rest / size, offset + rest % size * stride));
+            elements.data()[offset]
+        })
     }
 
     /// The elements in row-major order, to be changed in place; `None` unless they are on the CPU.
