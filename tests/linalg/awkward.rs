@@ -41,7 +41,13 @@ fn a_graded_tridiagonal_matrix_has_eigenvalues() {
 #[test]
 fn a_line_is_fitted_through_any_number_of_points() {
     let quarters = (Tensor::<f32>::linspace(0, 400, 100_000)).round() / 4;
-    for x in [quarters, Tensor::arange(0, 100_000, 1), Tensor::arange(2000, 2100, 1)] {
+    for x in [
+        quarters,
+        Tensor::arange(0, 100_000, 1),
+        Tensor::arange(2000, 2100, 1),
+        Tensor::arange(2000, 2021, 1),
+        Tensor::arange(2000, 2009, 1),
+    ] {
         let (a, y) = (Tensor::stack(&[x.ones_like(), x.clone()], 1), &x * 2 + 30);
         assert!(linalg::lstsq(&a, &y).allclose(&Tensor::new([30.0, 2.0]), 1e-3, 0.0), "{}", linalg::lstsq(&a, &y));
         assert!(linalg::pinv(&a).double().matmul(y.double()).allclose(&Tensor::new([30.0, 2.0]), 1e-3, 0.0));
@@ -119,4 +125,16 @@ fn long_matrices_are_solved_wide_complex_and_in_batches() {
     }
     let error = linalg::try_pinv(&Tensor::<f32>::full([5000, 2], f32::NAN)).unwrap_err();
     assert!(error.to_string().contains("[5000, 2] holds a NaN"), "{error}");
+}
+
+/// The exponential of `[[a, b], [0, d]]` is `[[e^a, b (e^a - e^d) / (a - d)], [0, e^d]]`.
+#[test]
+fn an_exponential_keeps_its_slow_modes_beside_large_elements() {
+    for [a, b, d] in [[1.0, 1e8, -1.0], [-1e9, 1e9, -1.0], [-1e30, 0.0, 0.5], [-60.0, 1.0, -50.0], [0.0, 1e20, 1e-3f64]]
+    {
+        let matrix = Tensor::new([[a, b], [0.0, d]]);
+        let expected = Tensor::new([[a.exp(), b * (a.exp() - d.exp()) / (a - d)], [0.0, d.exp()]]);
+        assert_close!(linalg::matrix_exp(&matrix), expected, rtol = 1e-12, atol = 0.0);
+        assert_close!(linalg::matrix_exp(&matrix.cfloat()).real().double(), expected, rtol = 2e-5, atol = 0.0);
+    }
 }

@@ -81,3 +81,13 @@ fn a_long_fit_has_the_gradient_of_its_normal_equations() {
     let found = grad(&linalg::lstsq(&a, &b).sum(..), (&a, &b));
     assert!(found.0.allclose(&expected.0, 1e-4, 1e-10) && found.1.allclose(&expected.1, 1e-4, 1e-10));
 }
+
+/// A cofactor is that of the plain matrix times the scales of the other rows.
+#[test]
+fn a_graded_matrix_has_its_cofactors_where_its_determinant_underflows() {
+    let plain = Tensor::<f32>::new([[2.0, 1.0, 1.0], [1.0, 3.0, 2.0], [1.0, 1.0, 4.0]]);
+    let cofactors = Tensor::<f32>::new([[10.0, -2.0, -2.0], [-3.0, 7.0, -1.0], [-1.0, -3.0, 5.0]]);
+    let a = (plain * Tensor::<f32>::new([[1e-22], [1e-8], [1e-14]])).with_grad();
+    let expected = cofactors * Tensor::<f32>::new([[1e-22], [1e-36], [1e-30]]);
+    assert_close!(grad(&linalg::det(&a), &a), expected, rtol = 2e-5, atol = 0.0);
+}

@@ -59,21 +59,25 @@ fn determinant<T: Differentiable>(a: &Tensor<T>) -> Result<Tensor<T>> {
     let [det] = finish("det", &[&a.raw], [det.raw], |back: &Backward| {
         let (a, det, grad) = (saved::<T>(back, 0)?, saved::<T>(back, 1)?, incoming::<T>(back, 0)?);
         let per_matrix = |x: &Tensor<T>| x.unsqueeze(-1).unsqueeze(-1);
-        let regular = |a: &Tensor<T>, det: &Tensor<T>| {
-            Ok(adjoint(&inverse("det", a, false)?) * per_matrix(&(&grad * det.conj())))
-        };
+        let gradient = adjoint(&inverse("det", &a, false)?) * per_matrix(&(&grad * det.conj()));
         // The cofactors may be in range where the inverse or the determinant is not.
-        let (gradient, is_finite) = (regular(&a, &det)?, |x: &Tensor<T>| x.detach().is_finite().all([-2, -1]));
+        let is_finite = |x: &Tensor<T>| x.detach().is_finite().all([-2, -1]);
         let least_normal = if T::DTYPE.part() == DType::Float64 { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() };
         let irregular = (det.detach().abs().lt(least_normal) | !is_finite(&gradient)) & is_finite(&a);
         if !irregular.any(..).item() {
             return back.each(|_| Ok(gradient.raw.clone()));
         }
+        // The root of the determinant has twice its range. The SVD is the last resort: it loses a graded matrix's small values.
+        let by_roots = |a: &Tensor<T>| -> Result<Tensor<T>> {
+            let (sign, log) = slogdet(a);
+            let root = per_matrix(&(log * 0.5).exp().cast::<T>());
+            Ok(adjoint(&inverse("det", a, false)?) * &root * root * per_matrix(&(&grad * sign.conj())))
+        };
         // Each form gets a harmless matrix, with distinct singular values, in the places that take the other.
         let harmless = on_diagonal(&a).if_else((a.arange_along(-1) + 1).cast::<T>(), 0);
-        let (det, irregular) = (irregular.if_else(0, det), irregular.unsqueeze(-1).unsqueeze(-1));
+        let irregular = (irregular & !is_finite(&by_roots(&a)?)).unsqueeze(-1).unsqueeze(-1);
         let careful = cofactors(&irregular.if_else(&a, &harmless))?.conj() * per_matrix(&grad);
-        back.each(|_| Ok(irregular.if_else(&careful, regular(&irregular.if_else(&harmless, &a), &det)?).raw))
+        back.each(|_| Ok(irregular.if_else(&careful, by_roots(&irregular.if_else(&harmless, &a))?).raw))
     });
     Ok(det.typed())
 }

@@ -29,17 +29,23 @@ pub fn matrix_exp<T: Differentiable>(a: &Tensor<T>) -> Tensor<T> {
     let norm = a.detach().abs().sum(-2).max(-1).unsqueeze(-1).unsqueeze(-1);
     let halvings = norm.is_finite().if_else(norm.log2().ceil().clamp_min(0), 0);
     let scale = norm.is_finite().if_else(halvings.full_like(0.5).pow(&halvings), f64::NAN);
-    let mut result = series(&(a * scale.cast::<Working<T>>()));
+    // The power is `rest`, plus 1 at some places of its diagonal. Kept apart, the ones don't swallow what a slow mode adds
+    // to them. Each joins `rest` once that is large, so that a mode which decays keeps its digits too.
+    let (diagonal, mut ones) = (on_diagonal(&a), a.detach().narrow(-1, 0, 1).ones_like());
+    let mut rest = series(&(a * scale.cast::<Working<T>>()));
     for done in 0..halvings.max(..).long().item() {
         let pending = halvings.gt(done);
+        let joining = rest.detach().diagonal(0, -2, -1).abs().gt(0.25).unsqueeze(-1).if_else(&ones, 0);
+        rest += diagonal.if_else(&joining, 0);
+        ones -= joining;
         // The square of a finished matrix could overflow, and spoil the gradient.
-        let base = pending.if_else(&result, 0);
-        result = pending.if_else(base.matmul(&base), result);
+        let (base, sides) = (pending.if_else(&rest, 0), &ones + ones.transpose(-2, -1));
+        rest = pending.if_else(base.matmul(&base) + sides.ne(0).if_else(&base, 0) * sides, rest);
     }
-    result.cast()
+    (rest + diagonal.if_else(ones, 0)).cast()
 }
 
-/// The Taylor series for a norm of at most 1, four terms at a time: 12 of them in f32 and 20 in f64.
+/// The Taylor series less its first term, for a norm of at most 1, four terms at a time: 12 of them in f32 and 20 in f64.
 #[track_caller]
 fn series<T: Differentiable>(a: &Tensor<T>) -> Tensor<T> {
     let square = a.matmul(a);
@@ -48,7 +54,7 @@ fn series<T: Differentiable>(a: &Tensor<T>) -> Tensor<T> {
     let mut sum: Option<Tensor<T>> = None;
     for at in (0..if T::DTYPE.part() == DType::Float64 { 20 } else { 12 }).step_by(4).rev() {
         let mut terms = square.matmul(line(a, &identity, weight(at + 3), weight(at + 2)));
-        terms += line(a, &identity, weight(at + 1), weight(at));
+        terms += line(a, &identity, weight(at + 1), if at == 0 { 0.0 } else { weight(at) });
         if let Some(higher) = sum {
             terms += higher.matmul(&fourth);
         }

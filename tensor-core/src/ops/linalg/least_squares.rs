@@ -12,8 +12,8 @@ use crate::ops::working::Working;
 use crate::tensor::{Backward, Raw, Tensor, is_grad_enabled};
 use num_complex::Complex;
 
-/// A matrix is long if one side is more than this, and more than four times the other.
-const LONG: usize = 32;
+/// The fewest rows that are widened together.
+const LEAST_BLOCK: usize = 32;
 /// Sums of more terms than this lose too much in single precision.
 const SINGLE_TERMS: usize = 4096;
 /// How many roundings each element of a long matrix may have been through.
@@ -21,8 +21,8 @@ const ROUNDINGS: f64 = 32.0;
 
 /// The Moore-Penrose pseudoinverse. Singular values up to `max(m, n) * epsilon` of the largest count as zero.
 ///
-/// In single precision that bound would swallow real values of a long matrix, with one side over 32 and over four
-/// times the other. There a value counts as zero only if rounding the elements can also account for it.
+/// In single precision that bound would swallow real values of a long matrix, with one side over four times the
+/// other. There a value counts as zero only if rounding the elements can also account for it.
 ///
 /// The gradient is that among matrices of the same rank.
 ///
@@ -77,7 +77,7 @@ fn least_squares<T: Differentiable>(
         bail!(Value, "{op}: the tolerance must be at least 0, but it is {rtol}");
     }
     let (long, epsilon): (_, f64) = (rows.max(columns), <T::Part as Float>::EPSILON.into());
-    let is_long = T::DTYPE.part() == DType::Float32 && long > LONG.max(rows.min(columns).saturating_mul(4));
+    let is_long = T::DTYPE.part() == DType::Float32 && long > rows.min(columns).saturating_mul(4);
     if !is_long || long <= SINGLE_TERMS {
         let svd = Truncated::new(op, a, rtol.unwrap_or(long as f64 * epsilon))?;
         if !is_long || rtol.is_some() || svd.kept.all(..).item() {
@@ -207,7 +207,7 @@ impl<T: Differentiable, D: Differentiable> Factored<T> for InBlocks<T, D> {
 /// The rows of a tall matrix that are widened together: a small share of it, and few enough for the cache.
 fn block_len<T>(tall: &Tensor<T>) -> usize {
     let [.., rows, columns] = *tall.raw.shape() else { unreachable!("it is a matrix") };
-    (rows / 16).min((1 << 16) / columns.max(1)).max(4 * columns).max(LONG)
+    (rows / 16).min((1 << 16) / columns.max(1)).max(4 * columns).max(LEAST_BLOCK)
 }
 
 /// `r` and `qᴴ b` of the QR of a tall matrix, by adding one block of rows after another to `r`.
