@@ -149,7 +149,7 @@ fn a_step_takes_few_launches_moves_only_its_own_bytes_and_never_waits() {
         assert_eq!(cost(&mut || average.update(&net)), (1, 10));
 
         let mut scaler = GradScaler::new();
-        scaler.scale(&Tensor::<f32>::ones(()));
+        _ = scaler.scale(&Tensor::<f32>::ones(()));
         let (launches, _) = cost(&mut || {
             scaler.step(&mut adamw, &mut net);
             scaler.update();
