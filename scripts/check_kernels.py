@@ -88,8 +88,9 @@ def fault_of(job: Job, ptx: str | None, log: str) -> str | None:
         return log
     if job.architecture != "sm_80" and WAIT in job.text:
         before, wait, _ = ptx.partition(".entry")[2].partition("griddepcontrol.wait")
-        # A load through the read-only cache may be moved before the wait by ptxas.
-        if not wait or re.search(r"\b(ld|st|atom|red|cp)\.(?!param|local)", before) or "ld.global.nc" in ptx:
+        # ptxas may move a load through the read-only cache before the wait. NVIDIA's own tables never change.
+        may_move = "ld.global.nc" in ptx and "__cudart_" not in ptx
+        if not wait or may_move or re.search(r"\b(ld|st|atom|red|cp)\.(?!param|local)", before):
             return "it may touch memory before it waits for the kernel before it"
     form = timed_form(job.text)
     if form is None or job.architecture != "sm_90a":
