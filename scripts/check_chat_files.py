@@ -29,12 +29,13 @@ WORDS = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *("".join(pair) for pair 
 Check = tuple[bool, str]
 
 
-def write_folder(folder: Path, seed: int = 0, factor: float = 1.0) -> Any:
+def write_folder(folder: Path, seed: int = 0, factor: float = 1.0, changes: dict[str, Any] | None = None) -> Any:
     torch.manual_seed(seed)
     rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": factor}
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": HEADS}
     words = {"vocab_size": len(WORDS), "eos_token_id": len(WORDS) - 1}
-    config: Any = LlamaConfig.from_dict({**words, **sizes, "initializer_range": 0.6, "rope_parameters": rope})
+    usual = {**words, **sizes, "initializer_range": 0.6, "rope_parameters": rope}
+    config: Any = LlamaConfig.from_dict(usual | (changes or {}))
     model = LlamaForCausalLM(config).eval()
     model.save_pretrained(folder)
     pairs = Tokenizer(models.BPE({word: at for at, word in enumerate(WORDS)}, MERGES))

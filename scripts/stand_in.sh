@@ -14,6 +14,7 @@
 #   STAND_IN_DRIVER=12040      the version of CUDA that the driver runs, if not 13000
 #   STAND_IN_BUSY=2            a mask of the devices whose opening ends the process
 #   STAND_IN_NO_WAITS=1        ends the process if the host waits for queued work
+#   STAND_IN_SAYS_WAITS=1      prints a line each time that it waits for a kernel
 #   STAND_IN_NO_IMAGES=1       loads no kernel
 #   STAND_IN_BAD_KERNEL=exp    NVRTC fails for the kernel of this name
 #   STAND_IN_SIDE_BY_SIDE=3    the first compilations end only once this many have started

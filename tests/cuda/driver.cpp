@@ -26,7 +26,7 @@ struct Block { size_t size; Context* context; uint64_t used_by, written_by_peer;
 
 Context contexts[2];
 // Work is numbered in its queue. `awaited` is how far the other device's queue has come before this one goes on.
-struct Queue { uint64_t queued, finished, awaited, queries; bool has_copy_stream; } queues[2];
+struct Queue { uint64_t queued, finished, awaited, queries, last_kernel; bool has_copy_stream; } queues[2];
 
 // Never destroyed, since other threads may still run while the process ends.
 auto& blocks = *new map<uintptr_t, Block>;
@@ -64,6 +64,8 @@ void fail(const char* why) { fprintf(stderr, "the stand-in found that %s\n", why
 
 void wait_for(uint64_t work) {
     if (work > queue().finished && getenv("STAND_IN_NO_WAITS")) fail("the host waits for queued work");
+    bool is_for_kernels = queue().finished < queue().last_kernel && queue().finished < work;
+    if (is_for_kernels && getenv("STAND_IN_SAYS_WAITS")) fputs("the host waits for kernels\n", stderr);
     queue().finished = max(queue().finished, work);
 }
 
@@ -139,7 +141,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, Kernel* kernel, void** argument
     if (!is_our_stream(stream)) return INVALID_HANDLE;
     if (groups == 0 || groups >> 31 || threads == 0 || threads > 1024 || gy * gz * ty * tz != 1) return INVALID_VALUE;
     if (shared > kernel->most_shared) return INVALID_VALUE;
-    queue().queued++;
+    queue().last_kernel = ++queue().queued;
     if (!is_dry) execute(kernel->program, groups, threads, shared, arguments);
     return OK;
 }
