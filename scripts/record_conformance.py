@@ -26,6 +26,7 @@ from conformance import (
     shape,
     special,
     statistics,
+    training,
 )
 from conformance.fixture import encode
 from conformance.record import record
@@ -42,6 +43,7 @@ FAMILIES = {
     "arrangements": arrangements.rows,
     "statistics": statistics.rows,
     "layers": layers.rows,
+    "training": training.rows,
     "linalg": linalg.rows,
     "fft": fft.rows,
 }

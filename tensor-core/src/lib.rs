@@ -77,7 +77,7 @@ pub use ops::fft;
 #[cfg(feature = "linalg")]
 pub use ops::linalg;
 pub use ops::random::{Generator, manual_seed};
-pub use ops::{Indices, Quantized, Reduce, TensorOperand, promote, to_tensor, try_to_tensor};
+pub use ops::{Indices, Quantized, Reduce, ScaledFactor, TensorOperand, promote, to_tensor, try_to_tensor};
 pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 
 /// Defines ops as formulas for one element, or for one row: `[T]`, a tensor's last axis.

@@ -17,7 +17,7 @@ const NO_OPS: [&str; 5] = [
     // The state of autograd.
     "with_grad requires_grad is_leaf grad set_grad zero_grad retain_grad register_hook backward backward_with",
     // Random numbers come from another generator than PyTorch's, and are tested by their distributions.
-    "rand rand_like randn randn_like randint randperm bernoulli multinomial",
+    "rand rand_like randn randn_like randint randperm bernoulli multinomial exponential poisson standard_gamma beta dirichlet",
 ];
 
 #[test]

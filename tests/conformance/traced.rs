@@ -19,8 +19,10 @@ const UNTRACEABLE: [&str; 8] =
     ["bitcast", "cast_checked", "equal", "allclose", "bincount", "bincount_with", "histc", "repeat_interleave_with"];
 /// The size of an axis decides how many results they have, or of which rank.
 const NEED_SIZES: [&str; 6] = ["unstack", "split", "chunk", "squeeze", "slice_assign", "cov"];
-/// They need the sizes of a kernel, of heads, or of an axis that they halve.
-const NEED_SETTINGS: [&str; 6] = [
+/// They need the sizes of a kernel, of heads, of groups, of steps, or of an axis that they halve.
+const NEED_SETTINGS: [&str; 8] = [
+    "grouped_matmul",
+    "nn.ctc_loss",
     "nn.conv_transpose1d",
     "nn.conv_transpose2d",
     "nn.conv3d",

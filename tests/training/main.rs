@@ -9,6 +9,7 @@ mod checks;
 mod clones;
 #[path = "../support/device.rs"]
 mod device;
+mod distributions;
 mod functional;
 mod groups;
 mod hooks;
@@ -19,6 +20,7 @@ mod mixed_precision;
 mod module_tools;
 mod modules;
 mod optimizers;
+mod products;
 mod profile;
 mod random;
 mod released;

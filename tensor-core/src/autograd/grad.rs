@@ -47,7 +47,7 @@ pub fn grad_or_zeros<T: Float, I: GradInputs>(y: &Tensor<T>, inputs: I) -> I::Gr
 }
 
 #[track_caller]
-pub(super) fn gradients_or_zeros(
+pub(crate) fn gradients_or_zeros(
     op: &'static str,
     y: &Raw,
     gradient: Option<&Raw>,
@@ -59,7 +59,7 @@ pub(super) fn gradients_or_zeros(
 }
 
 #[track_caller]
-pub(super) fn gradients(op: &'static str, y: &Raw, gradient: Option<&Raw>, inputs: &[&Raw]) -> Result<Vec<Raw>> {
+pub(crate) fn gradients(op: &'static str, y: &Raw, gradient: Option<&Raw>, inputs: &[&Raw]) -> Result<Vec<Raw>> {
     pulled_back(op, y, gradient, inputs, true)
 }
 

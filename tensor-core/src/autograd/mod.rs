@@ -3,6 +3,7 @@
 mod bundle;
 mod checkpoint;
 mod custom;
+mod distributions;
 mod engine;
 mod functional;
 mod grad;
@@ -17,6 +18,7 @@ pub use bundle::Tensors;
 pub use checkpoint::{checkpoint, checkpoint_with};
 pub use custom::{custom, custom_differentiable};
 pub use functional::{hessian, jacobian, jvp};
+pub(crate) use grad::gradients;
 pub use grad::{GradInputs, grad, grad_or_zeros, grad_with, try_grad};
 pub use gradcheck::{GradCheck, gradcheck, gradgradcheck};
 pub use hook::HookHandle;

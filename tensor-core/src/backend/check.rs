@@ -14,6 +14,8 @@ pub enum Check {
     Index { axis: usize, shape: Dims, signed: bool },
     /// Lengths of sequences, as i64.
     Length { steps: usize },
+    /// An i64 that is 1 if this rule is broken, and else 0.
+    Rule(&'static str),
     /// As f64.
     Probability,
     /// Rows of weights, each with so many above zero. The position of a report is four times the row, plus the words of
@@ -58,6 +60,7 @@ impl Check {
                 ErrorKind::Value,
                 format!("sequence {position} has length {}, but the input has {steps} steps", bits as i64),
             ),
+            Check::Rule(rule) => (ErrorKind::Value, rule.to_string()),
             Check::Probability => {
                 let bad = Scalar::Float(f64::from_bits(bits));
                 (ErrorKind::Value, format!("a probability must be from 0 to 1, but one is {bad}"))
@@ -100,6 +103,7 @@ pub fn check(values: &Array, site: Site) -> Result<()> {
     let (dtype, last) = match site.check {
         Check::Index { axis, ref shape, .. } => (DType::Int64, shape[axis] as i64 - 1),
         Check::Length { steps } => (DType::Int64, steps as i64),
+        Check::Rule(_) => (DType::Int64, 0),
         Check::Probability => (DType::Float64, 1f64.to_bits() as i64),
         Check::Weights { .. } | Check::Divisor | Check::Rows { .. } => unreachable!("it is no range"),
     };

@@ -17,6 +17,7 @@ pub mod profile;
 pub mod quantized;
 mod random;
 mod routine;
+mod scaled;
 mod seam;
 pub mod search;
 mod transfer;
@@ -37,6 +38,7 @@ pub use gpu::deferred;
 pub use kernel::{Compilable, Input, Kernel, kernel, row_kernel};
 pub use random::{Draw, Part, Philox, multinomial};
 pub use routine::{Options, Routine, is_sound};
+pub use scaled::scaled_matmul;
 pub use seam::{
     Fold, Index, Scan, fill_where, flip, fold, gather, iota, known, matmul, matmul_backward, nonzero, positions,
     queued_iota, scan, scatter, sort, squared_deviations, sum_of_squares, wide_sum,

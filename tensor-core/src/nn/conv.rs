@@ -15,9 +15,9 @@ use std::marker::PhantomData;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConvOptions {
-    stride: Vec<i128>,
-    padding: Vec<i128>,
-    dilation: Vec<i128>,
+    pub(super) stride: Vec<i128>,
+    pub(super) padding: Vec<i128>,
+    pub(super) dilation: Vec<i128>,
     output_padding: Vec<i128>,
     groups: usize,
 }

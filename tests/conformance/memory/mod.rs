@@ -26,7 +26,7 @@ const ALLOWANCE: usize = 64 << 10;
 
 /// These are composed of ops on f32 or on i64 positions, so a narrower element counts as an f32 here.
 const WIDENED: &str = "cdist logcumsumexp median nanmean quantile unique_counts fft.irfftn nn.cosine_similarity nn.conv3d \
-    nn.conv_transpose1d nn.adaptive_max_pool1d nn.adaptive_max_pool2d nn.adaptive_max_pool3d";
+    nn.conv_transpose1d nn.adaptive_max_pool1d nn.adaptive_max_pool2d nn.adaptive_max_pool3d nn.grid_sample";
 /// rustfft allocates its tables and faer a thread's packing buffer itself, and neither can be refused.
 const BORROWED: &str = "fft.fft fft.ifft fft.rfft fft.irfft fft.fftn fft.ifftn fft.rfftn fft.irfftn \
     linalg.lstsq linalg.pinv linalg.pinv_with linalg.qr linalg.svd";

@@ -25,12 +25,12 @@ fn options(call: &Call) -> nn::ConvOptions {
     options.dilation(call.list("dilation")).output_padding(call.list("extra")).groups(call.get("groups"))
 }
 
-fn reduction(call: &Call) -> Reduction {
+pub fn reduction(call: &Call) -> Reduction {
     [Reduction::Mean, Reduction::Sum, Reduction::None, Reduction::Mean]
         [call.choice("reduction", &["mean", "sum", "none", "batchmean"])]
 }
 
-fn weights() -> Tensor<f32> {
+pub fn weights() -> Tensor<f32> {
     Tensor::new([1.0, 2.0, 0.5])
 }
 

@@ -16,6 +16,7 @@ mod reductions;
 mod shape;
 mod special;
 mod statistics;
+mod training;
 
 use crate::row::Row;
 use tensor_core::prelude::*;
@@ -34,6 +35,7 @@ pub fn rows() -> impl Iterator<Item = &'static Row> {
         arrangements::ROWS,
         statistics::ROWS,
         layers::ROWS,
+        training::ROWS,
         #[cfg(feature = "linalg")]
         linalg::ROWS,
         #[cfg(feature = "fft")]

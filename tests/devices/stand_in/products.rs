@@ -1,7 +1,7 @@
 //! What products cost, at their real sizes.
 
 use super::is_dry_run;
-use crate::support::{gpu, launches};
+use crate::support::{gpu, launches, peak};
 use tensor_core::{nn, prelude::*};
 
 #[test]
@@ -68,5 +68,52 @@ fn a_quantized_prompt_is_two_launches_each_way() {
         let (x, grad) = (Tensor::<bf16>::zeros([1, 512, 2048]).with_grad(), Tensor::zeros([1, 512, 16384]));
         assert_eq!(launches(|| weight.linear(&x)), 2);
         assert_eq!(launches(|| weight.linear(&x).backward_with(&grad)), 4);
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn the_loss_of_a_projection_takes_a_quarter_of_the_memory() {
+    if !is_dry_run(&[]) {
+        return;
+    }
+    gpu().scope(|| {
+        let (rows, words, width) = (32768, 128_256, 2048);
+        let [x, weight] = [rows, words].map(|rows| Tensor::<bf16>::zeros([rows, width]).with_grad());
+        let labels = Tensor::<i64>::zeros([rows]);
+        let cost = |loss: &dyn Fn() -> Tensor<bf16>| {
+            [&x, &weight].iter().for_each(|leaf| leaf.set_grad(None));
+            peak(|| loss().backward())
+        };
+        let downloads = gpu().stats().downloads;
+        let fused = cost(&|| nn::linear_cross_entropy(&x, &weight, &labels));
+        let apart = cost(&|| nn::cross_entropy(&x.matmul(weight.t()), &labels));
+        assert!(4 * fused < apart, "{fused} bytes against {apart}");
+        assert_eq!(gpu().stats().downloads, downloads);
+        // Three for each of 16 chunks.
+        let (_, profile) = tensor_core::profile(|| nn::linear_cross_entropy(&x, &weight, &labels).backward());
+        let kernels = profile.rows().iter().flat_map(|row| &row.kernels);
+        assert_eq!(kernels.filter(|kernel| kernel.name == "cuBLASLt").map(|kernel| kernel.launches).sum::<usize>(), 48);
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn a_scaled_product_is_one_launch_and_no_op_of_training_waits() {
+    if !is_dry_run(&[]) {
+        return;
+    }
+    gpu().scope(|| {
+        let (a, b, scale) =
+            (Tensor::<f8e5m2>::zeros([333, 768]), Tensor::<f8e4m3>::zeros([504, 768]), Tensor::ones(()));
+        assert_eq!(launches(|| a.scaled_matmul::<_, bf16>(&b.t(), &scale, &scale)), 1);
+        let of_rows = Tensor::ones([333, 1]);
+        assert_eq!(launches(|| a.scaled_matmul::<_, bf16>(&b.t(), &of_rows, &scale)), 2);
+
+        let (x, experts) = (Tensor::<bf16>::zeros([4096, 768]).with_grad(), Tensor::zeros([8, 768, 768]).with_grad());
+        let (sizes, layer) = (Tensor::<i64>::full([8], 512), nn::Float8Linear::new(768, 768));
+        let downloads = gpu().stats().downloads;
+        layer.forward(&x.grouped_matmul(&experts, &sizes)).standard_gamma().sum(..).backward();
+        assert_eq!(gpu().stats().downloads, downloads);
     });
 }

@@ -61,8 +61,8 @@ pub struct Traits {
 /// A batch of products `a · b` for a vendor's library: all that decides its algorithm.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Gemm {
-    /// Of the factors, and of the result and the epilogue's vector.
-    pub dtypes: [DType; 2],
+    /// Of `a`, of `b`, and of the result and the epilogue's vector.
+    pub dtypes: [DType; 3],
     pub batch: usize,
     /// `[m, k, n]`.
     pub sizes: [usize; 3],
@@ -71,6 +71,8 @@ pub struct Gemm {
     pub epilogue: Epilogue,
     /// Whether factors of f32 may be rounded to the digits of an f16.
     pub of_halves: bool,
+    /// Whether each factor has one scale.
+    pub is_scaled: bool,
 }
 
 impl Gemm {
@@ -103,6 +105,7 @@ pub enum Epilogue {
 pub struct GemmAddresses {
     pub matrices: [usize; 3],
     pub vector: usize,
+    pub scales: [usize; 2],
     /// With its size in bytes.
     pub workspace: (usize, usize),
 }

@@ -97,6 +97,33 @@ impl Gpu {
         self.padded_matmul(&Product { factors, ..*product }, count, sizes, &mut None)
     }
 
+    /// The product of two float8 matrices, or `None` if the library does not serve. It reads `a` only by rows and `b` only
+    /// by columns, and every dense axis must be a multiple of 16 bytes.
+    pub fn float8_matmul(
+        &'static self,
+        [a, b]: [&Array; 2],
+        scales: Option<[&Array; 2]>,
+        result: DType,
+    ) -> Result<Option<Array>> {
+        needs_driver!();
+        let ([m, k], [_, n]) = (matrix(a), matrix(b));
+        let is_aligned = [k, n * result.size()].iter().all(|bytes| bytes.is_multiple_of(Gemm::ALIGNMENT));
+        let has_kernels = result != DType::Float64 && [a.dtype(), b.dtype()].contains(&DType::Float8E4M3);
+        if !(is_aligned && has_kernels && self.library_takes(a.dtype(), 1, [m, k, n])) {
+            return Ok(None);
+        }
+        let by_rows =
+            |x: &Array, [rows, len]: [usize; 2]| self.aligned(&x.contiguous()?.reshape(&[1, rows, len])?, [rows, len]);
+        let (a, b) = (by_rows(a, [m, k])?, by_rows(&b.transposed(), [n, k])?.transposed());
+        let scales = match scales {
+            Some([left, right]) => Some([by_rows(left, [1, 1])?, by_rows(right, [1, 1])?]),
+            None => None,
+        };
+        let product = Product { result, scales: scales.as_ref().map(<[Array; 2]>::each_ref), ..Product::new([&a, &b]) };
+        let out = Array::on_gpu(self, Kind::of(result), &[1, m, n])?;
+        self.gemm(&product, &out, &mut None)?.then(|| out.reshape(&[m, n])).transpose()
+    }
+
     fn library_takes(&self, dtype: DType, count: usize, [m, k, n]: [usize; 3]) -> bool {
         [count, m, k, n].iter().all(|size| (1..=i32::MAX as usize - RUN).contains(size)) && self.driver.has_gemm(dtype)
     }
@@ -194,8 +221,12 @@ impl Gpu {
         let result =
             Matrices { by_columns: false, leading: out.layout().strides()[1], apart: out.layout().strides()[0] };
         let vector = product.bias.or(sums.as_ref());
-        let mut at =
-            GemmAddresses { matrices: [a, b, out].map(address), vector: vector.map_or(0, address), workspace: (0, 0) };
+        let mut at = GemmAddresses {
+            matrices: [a, b, out].map(address),
+            vector: vector.map_or(0, address),
+            scales: product.scales.map_or([0; 2], |scales| scales.map(address)),
+            workspace: (0, 0),
+        };
         // Not every card has an epilogue for every shape.
         let epilogues: &[Epilogue] = match (product.bias, &sums) {
             (Some(_), _) => &[Epilogue::Bias, Epilogue::Accumulate],
@@ -204,12 +235,13 @@ impl Gpu {
         };
         for &epilogue in epilogues {
             let gemm = Gemm {
-                dtypes: [a.dtype(), out.dtype()],
+                dtypes: [a.dtype(), b.dtype(), out.dtype()],
                 batch: out.shape()[0],
                 sizes: [matrix(a)[0], matrix(a)[1], matrix(b)[1]],
                 matrices: [described(a), described(b), result],
                 epilogue,
                 of_halves: product.of_halves,
+                is_scaled: product.scales.is_some(),
             };
             let bytes = match self.retrying(|| self.driver.plan_gemm(&gemm, &at)) {
                 Ok(None) => continue,

@@ -38,11 +38,13 @@ pub(super) struct Product<'a> {
     pub result: DType,
     /// Whether factors of f32 may be rounded to the digits of an f16, which lets a card use its tensor cores.
     pub of_halves: bool,
+    /// One f32 for each float8 factor.
+    pub scales: Option<[&'a Array; 2]>,
 }
 
 impl<'a> Product<'a> {
     pub fn new(factors: [&'a Array; 2]) -> Product<'a> {
-        Product { factors, bias: None, result: factors[0].dtype(), of_halves: false }
+        Product { factors, bias: None, result: factors[0].dtype(), of_halves: false, scales: None }
     }
 }
 

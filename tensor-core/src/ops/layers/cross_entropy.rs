@@ -5,8 +5,8 @@ use crate::backend::profile;
 use crate::dtype::{DType, Float, Integer, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::layout::{Axis, Dims, axis_index};
-use crate::ops::elementwise::{OpLabel, apply_rows};
-use crate::tensor::Argument::{Borrowed, Number};
+use crate::ops::elementwise::{OpLabel, apply_raw, apply_rows};
+use crate::tensor::Argument::{Borrowed, Number, Owned};
 use crate::tensor::{AnyTensor, Raw, Tensor};
 
 const OP: &str = "cross_entropy";
@@ -35,6 +35,10 @@ tensor_core_macros::define_builtin_ops! {
             0
         }
     }
+
+    fn add_widened<T: Float>(sum: T::Wide, part: T) -> T::Wide { sum + part.wide() }
+
+    fn mul_narrowed<T: Float>(sum: T::Wide, factor: T::Wide) -> T { (sum * factor).cast::<T>() }
 }
 
 /// The mean of `-log_softmax(logits)` at the labels, leaving out those that are -100.
@@ -64,8 +68,8 @@ pub struct CrossEntropyLoss {
     class_axis: Option<i128>,
     ignore_index: i64,
     smoothing: f64,
-    weight: Option<AnyTensor>,
-    reduction: Reduction,
+    pub(crate) weight: Option<AnyTensor>,
+    pub(crate) reduction: Reduction,
 }
 
 impl Default for CrossEntropyLoss {
@@ -124,7 +128,7 @@ impl CrossEntropyLoss {
 
     /// Half types are computed in f32.
     #[track_caller]
-    fn untyped(&self, logits: &Raw, labels: &Raw) -> Result<Raw> {
+    pub(crate) fn untyped(&self, logits: &Raw, labels: &Raw) -> Result<Raw> {
         let _op = profile::op(OP);
         let axis = self.checked_axis(logits.shape(), labels.shape())?;
         logits.device().admit_index(&labels.array).map_err(|error| error.within(OP))?;
@@ -136,7 +140,7 @@ impl CrossEntropyLoss {
         loss.cast(logits.dtype())
     }
 
-    fn checked_axis(&self, logits: &[usize], labels: &[usize]) -> Result<usize> {
+    pub(crate) fn checked_axis(&self, logits: &[usize], labels: &[usize]) -> Result<usize> {
         let axis = axis_index(OP, self.class_axis.unwrap_or(i128::from(logits.len() > 1)), logits)?;
         let mut expected = Dims::from_slice(logits);
         let classes = expected.remove(axis);
@@ -158,14 +162,39 @@ impl CrossEntropyLoss {
 
     #[track_caller]
     fn reduced<F: Float>(&self, logits: &Raw, axis: usize, labels: &Tensor<i64>) -> Result<Raw> {
-        let (counts, weight) = (labels.ne(self.ignore_index), self.weight.as_ref().map(AnyTensor::cast::<F>));
-        let total = match &weight {
+        let counts = self.counts(labels);
+        let total = self.total::<F>(labels, &counts)?;
+        Ok(self.combined(self.terms(logits, axis, labels, &counts)?, total.as_ref()))
+    }
+
+    /// Which labels are not ignored.
+    #[track_caller]
+    pub(crate) fn counts(&self, labels: &Tensor<i64>) -> Tensor<bool> {
+        labels.ne(self.ignore_index)
+    }
+
+    /// What a mean divides by.
+    #[track_caller]
+    pub(crate) fn total<F: Float>(&self, labels: &Tensor<i64>, counts: &Tensor<bool>) -> Result<Option<Tensor<F>>> {
+        Ok(match &self.weight {
             _ if self.reduction != Reduction::Mean => None,
-            Some(weight) => Some(
-                counts.if_else(weight.raw.take(OP, 0, &counts.if_else::<i64>(labels, 0).raw)?.typed::<F>(), 0).sum(..),
-            ),
+            Some(weight) => {
+                let weights = weight.cast::<F>().raw.take(OP, 0, &counts.if_else::<i64>(labels, 0).raw)?;
+                Some(counts.if_else(weights.typed::<F>(), 0).sum(..))
+            }
             None => Some(counts.sum(..).cast()),
-        };
+        })
+    }
+
+    #[track_caller]
+    pub(crate) fn terms<F: Float>(
+        &self,
+        logits: &Raw,
+        axis: usize,
+        labels: &Tensor<i64>,
+        counts: &Tensor<bool>,
+    ) -> Result<Tensor<F>> {
+        let weight = self.weight.as_ref().map(AnyTensor::cast::<F>);
         let (rows, axis) = logits.axes_last(OP, &[axis]);
         let weights = weight.as_ref().map_or(Number(Scalar::Integer(1)), |weight| Borrowed(&weight.raw));
         let mut args = [
@@ -180,12 +209,31 @@ impl CrossEntropyLoss {
         } else {
             (cross_entropy_weighted::kernels(), 5)
         };
-        let terms = apply_rows(kernels.at(logits.dtype()), &mut args[..count], OpLabel { axis, ..OpLabel::of(OP) })?
-            .typed::<F>();
-        Ok(match total {
+        let label = OpLabel { axis, ..OpLabel::of(OP) };
+        Ok(apply_rows(kernels.at(logits.dtype()), &mut args[..count], label)?.typed())
+    }
+
+    #[track_caller]
+    pub(crate) fn combined<F: Float>(&self, terms: Tensor<F>, total: Option<&Tensor<F>>) -> Raw {
+        match total {
             Some(total) => (terms.sum(..) / total).raw,
             None if self.reduction == Reduction::Sum => terms.sum(..).raw,
             None => terms.raw,
-        })
+        }
     }
+}
+
+/// Adds a chunk's gradient to those of the chunks before it, which for a half type are kept in f32.
+#[track_caller]
+pub(crate) fn accumulated(sum: Option<Raw>, part: Raw) -> Result<Raw> {
+    match sum {
+        Some(sum) => apply_raw(add_widened::kernels().at(part.dtype()), &mut [Owned(sum), Owned(part)]),
+        None => part.widened(),
+    }
+}
+
+/// Such a sum times a factor, rounded to `dtype`.
+#[track_caller]
+pub(crate) fn scaled(sum: &Raw, factor: &Raw, dtype: DType) -> Result<Raw> {
+    apply_raw(mul_narrowed::kernels().at(dtype), &mut [Borrowed(sum), Borrowed(factor)])
 }

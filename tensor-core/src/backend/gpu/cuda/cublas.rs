@@ -72,6 +72,8 @@ fn checked(status: Status) -> Result<()> {
 
 fn data_type(dtype: DType) -> Option<cudaDataType> {
     match dtype {
+        DType::Float8E4M3 => Some(cudaDataType::CUDA_R_8F_E4M3),
+        DType::Float8E5M2 => Some(cudaDataType::CUDA_R_8F_E5M2),
         DType::Float16 => Some(cudaDataType::CUDA_R_16F),
         DType::BFloat16 => Some(cudaDataType::CUDA_R_16BF),
         DType::Float32 => Some(cudaDataType::CUDA_R_32F),
@@ -108,6 +110,18 @@ impl<Name> Drop for Descriptor<Name> {
         // SAFETY: it is live, and queued work has its own copy of what it says.
         unsafe { (self.destroy)(self.id) };
     }
+}
+
+/// Sets the addresses that are part of a product's description.
+fn point(how: &Descriptor<cublasLtMatmulDescAttributes_t>, gemm: &Gemm, at: &GemmAddresses) -> Result<()> {
+    if matches!(gemm.epilogue, Epilogue::Bias | Epilogue::RowSums) {
+        how.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, at.vector)?;
+    }
+    if gemm.is_scaled {
+        how.set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, at.scales[1])?;
+        how.set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, at.scales[0])?;
+    }
+    Ok(())
 }
 
 struct Plan {
@@ -150,7 +164,12 @@ impl Cublas {
     }
 
     pub fn takes(dtype: DType, architecture: usize) -> bool {
-        data_type(dtype).is_some() && (dtype != DType::BFloat16 || architecture >= 80)
+        let first = match dtype {
+            DType::Float8E4M3 | DType::Float8E5M2 => 89,
+            DType::BFloat16 => 80,
+            _ => 0,
+        };
+        data_type(dtype).is_some() && architecture >= first
     }
 
     fn layout(&self, gemm: &Gemm, which: usize) -> Result<Descriptor<cublasLtMatrixLayoutAttribute_t>> {
@@ -158,7 +177,7 @@ impl Cublas {
             (&self.functions, gemm.sizes, gemm.matrices[which]);
         let [rows, columns] = [[m, k], [k, n], [m, n]][which].map(|size| size as u64);
         let [dense, other] = if by_columns { [rows, columns] } else { [columns, rows] };
-        let dtype = data_type(gemm.dtypes[which / 2]).expect("the dtype is taken");
+        let dtype = data_type(gemm.dtypes[which]).expect("the dtype is taken");
         let layout = Descriptor::new(
             // SAFETY: it writes the one pointer.
             |id| unsafe { lt.cublasLtMatrixLayoutCreate(id, dtype, dense, other, leading as i64) },
@@ -172,8 +191,8 @@ impl Cublas {
         Ok(layout)
     }
 
-    fn operation(&self, gemm: &Gemm, vector: Opaque) -> Result<Descriptor<cublasLtMatmulDescAttributes_t>> {
-        let (lt, [dtype, result]) = (&self.functions, gemm.dtypes);
+    fn operation(&self, gemm: &Gemm, at: &GemmAddresses) -> Result<Descriptor<cublasLtMatmulDescAttributes_t>> {
+        let (lt, [dtype, _, result]) = (&self.functions, gemm.dtypes);
         let compute = match dtype {
             DType::Float64 => cublasComputeType_t::CUBLAS_COMPUTE_64F,
             DType::Float32 if gemm.of_halves && self.architecture >= 80 => {
@@ -191,6 +210,7 @@ impl Cublas {
         // `CUBLAS_OP_T` is 1.
         how.set(CUBLASLT_MATMUL_DESC_TRANSA, i32::from(gemm.matrices[1].by_columns))?;
         how.set(CUBLASLT_MATMUL_DESC_TRANSB, i32::from(gemm.matrices[0].by_columns))?;
+        point(&how, gemm, at)?;
         let epilogue = match gemm.epilogue {
             Epilogue::None | Epilogue::Accumulate => return Ok(how),
             Epilogue::Bias => cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS,
@@ -198,12 +218,11 @@ impl Cublas {
         };
         how.set(CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
         how.set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, data_type(result).expect("the dtype is taken"))?;
-        how.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, vector)?;
         Ok(how)
     }
 
-    fn new_plan(&self, handle: Opaque, gemm: &Gemm, vector: Opaque) -> Result<Option<Plan>> {
-        let (lt, how) = (&self.functions, self.operation(gemm, vector)?);
+    fn new_plan(&self, handle: Opaque, gemm: &Gemm, at: &GemmAddresses) -> Result<Option<Plan>> {
+        let (lt, how) = (&self.functions, self.operation(gemm, at)?);
         let layouts = [self.layout(gemm, 0)?, self.layout(gemm, 1)?, self.layout(gemm, 2)?];
         let preference = Descriptor::new(
             // SAFETY: it writes the one pointer.
@@ -240,7 +259,12 @@ impl Cublas {
     }
 
     /// Gives `work` the handle and the plan, if an algorithm serves.
-    fn with_plan<R>(&self, gemm: &Gemm, vector: Opaque, work: impl FnOnce(Opaque, &Plan) -> R) -> Result<Option<R>> {
+    fn with_plan<R>(
+        &self,
+        gemm: &Gemm,
+        at: &GemmAddresses,
+        work: impl FnOnce(Opaque, &Plan) -> R,
+    ) -> Result<Option<R>> {
         let State { handle, plans } = &mut *lock(&self.state);
         if let Some(plan) = plans.get(gemm) {
             return Ok(plan.as_ref().map(|plan| work(*handle, plan)));
@@ -254,13 +278,13 @@ impl Cublas {
         if plans.len() == MOST_PLANS {
             plans.clear();
         }
-        let plan = self.new_plan(*handle, gemm, vector)?;
+        let plan = self.new_plan(*handle, gemm, at)?;
         Ok(plans.entry(*gemm).or_insert(plan).as_ref().map(|plan| work(*handle, plan)))
     }
 
     /// As `Driver::plan_gemm`.
     pub fn plan(&self, gemm: &Gemm, at: &GemmAddresses) -> Result<Option<usize>> {
-        self.with_plan(gemm, at.vector, |_, plan| plan.best.workspaceSize)
+        self.with_plan(gemm, at, |_, plan| plan.best.workspaceSize)
     }
 
     /// # Safety
@@ -270,9 +294,7 @@ impl Cublas {
         let [alpha, beta] =
             [true, gemm.epilogue == Epilogue::Accumulate].map(|one| encode(Scalar::Integer(one.into())).0);
         let run = |handle, Plan { how, layouts: [a, b, d], best }: &Plan| {
-            if matches!(gemm.epilogue, Epilogue::Bias | Epilogue::RowSums) {
-                how.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, at.vector)?;
-            }
+            point(how, gemm, at)?;
             let ([left, right, result], (workspace, bytes)) = (at.matrices, at.workspace);
             // SAFETY: the caller's.
             #[rustfmt::skip]
@@ -284,6 +306,6 @@ impl Cublas {
             };
             checked(status)
         };
-        self.with_plan(gemm, at.vector, run)?.expect("the product was planned")
+        self.with_plan(gemm, at, run)?.expect("the product was planned")
     }
 }
