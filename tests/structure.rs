@@ -147,9 +147,8 @@ fn ops_name_no_device_and_no_back_end() {
     }
     used.sort();
     used.dedup();
-    // A typed method finds its entry in these tables at compile time, and only hands it back to the seam. The last two
-    // run on the host for every device.
-    assert_eq!(used, ["CASTS", "Cast", "Factor", "MULTIPLIERS", "Multiplier", "fft", "linalg"]);
+    // A typed method finds its entry in these tables at compile time, and only hands it back to the seam.
+    assert_eq!(used, ["CASTS", "Cast", "Factor", "MULTIPLIERS", "Multiplier"]);
 }
 
 /// A package holds only its own folder.

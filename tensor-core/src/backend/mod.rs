@@ -8,11 +8,15 @@ mod buffer;
 mod check;
 pub mod cpu;
 mod device;
+#[cfg(feature = "fft")]
+pub mod fft;
 mod gpu;
 mod hash;
 mod kernel;
 pub mod layers;
 mod pairs;
+#[cfg(feature = "linalg")]
+pub mod linalg;
 pub mod profile;
 pub mod quantized;
 mod random;
@@ -26,10 +30,6 @@ pub use array::Array;
 pub use buffer::{filled, with_room};
 pub use check::{Check, QUEUED, Site, check, settle};
 pub use cpu::cast::{CASTS, Cast};
-#[cfg(feature = "fft")]
-pub use cpu::fft;
-#[cfg(feature = "linalg")]
-pub use cpu::linalg;
 pub use cpu::matmul::{Factor, MULTIPLIERS, Multiplier};
 #[cfg(feature = "mpi")]
 pub use cpu::threads::share_cores;

@@ -2,6 +2,10 @@
 
 mod conv;
 mod launches;
+#[cfg(feature = "fft")]
+mod fft;
+#[cfg(feature = "linalg")]
+mod linalg;
 mod opening;
 mod products;
 mod transfers;

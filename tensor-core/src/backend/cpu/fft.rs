@@ -2,6 +2,7 @@
 
 use super::real_fft::RealPlan;
 use super::threads::for_parts;
+use crate::backend::fft::{Form, Frames, Transform};
 use crate::backend::{Array, with_room};
 use crate::dtype::{DType, Element, kind};
 use crate::error::Result;
@@ -21,59 +22,16 @@ const LONG: usize = 1 << 16;
 /// How many plans a thread keeps. A planner would keep one for every length that it ever met.
 const PLANS: usize = 16;
 
-/// A linear map of rows.
-#[derive(Clone, Copy)]
-pub struct Transform {
-    pub form: Form,
-    /// The length of the signal, which is not 0.
-    pub len: usize,
-    pub scale: f64,
-    /// A further factor on each bin of a half spectrum that also stands for its mirror image.
-    pub paired: f64,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Form {
-    Forward,
-    Inverse,
-    /// From a real signal to the first `len / 2 + 1` bins.
-    FromReal,
-    /// The way back, which ignores the imaginary parts that a real signal can't have.
-    ToReal,
-}
-
-/// Parts of a row that start `hop` apart, each multiplied by a contiguous window.
-#[derive(Clone, Copy)]
-pub struct Frames<'a> {
-    pub hop: usize,
-    pub window: &'a Array,
+/// Maps the last axis of contiguous `rows`, or with `frames` each frame of them. The window is contiguous too.
+pub fn run(transform: Transform, rows: Array, frames: Option<Frames>) -> Result<Array> {
+    if rows.dtype().part() == DType::Float64 {
+        transform.typed::<f64>(rows, frames)
+    } else {
+        transform.typed::<f32>(rows, frames)
+    }
 }
 
 impl Transform {
-    /// The map that takes the result's gradient to the input's.
-    pub fn adjoint(self) -> Transform {
-        match self.form {
-            Form::Forward => Transform { form: Form::Inverse, ..self },
-            Form::Inverse => Transform { form: Form::Forward, ..self },
-            Form::FromReal => Transform { form: Form::ToReal, paired: self.paired / 2.0, ..self },
-            Form::ToReal => Transform { form: Form::FromReal, paired: self.paired * 2.0, ..self },
-        }
-    }
-
-    /// Maps the last axis of contiguous `rows`, which have the dtype and the length that the form takes.
-    pub fn run(self, rows: Array) -> Result<Array> {
-        self.of_frames(rows, None)
-    }
-
-    /// With `frames`, the form is from a real signal, and maps each frame of each row. A new axis counts the frames.
-    pub fn of_frames(self, rows: Array, frames: Option<Frames>) -> Result<Array> {
-        if rows.dtype().part() == DType::Float64 {
-            self.typed::<f64>(rows, frames)
-        } else {
-            self.typed::<f32>(rows, frames)
-        }
-    }
-
     fn typed<F: FftNum + Element>(self, mut rows: Array, frames: Option<Frames>) -> Result<Array>
     where
         Complex<F>: Element,

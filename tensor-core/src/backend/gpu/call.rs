@@ -21,7 +21,9 @@ use std::sync::{Arc, Mutex};
 const LIMIT_32_BIT: usize = 1 << 30;
 
 const FILES: &[&str] = &[
+    include_str!("kernels/fft.c"),
     include_str!("kernels/index.c"),
+    include_str!("kernels/linalg.c"),
     include_str!("kernels/matmul.c"),
     include_str!("kernels/norm.c"),
     include_str!("kernels/random.c"),
@@ -355,6 +357,11 @@ impl Gpu {
         let memory = memory.expect("a kernel is given arrays of its own device");
         faults::adopt(memory);
         memory
+    }
+
+    /// The address of its first element, for a vendor's library.
+    pub(super) fn address(&self, array: &Array) -> usize {
+        self.memory_of(array).handle + array.layout().offset() * array.dtype().size()
     }
 
     /// Lets `work` queue a call of a vendor's library, which counts as one launch that moves these arrays. It is run

@@ -217,7 +217,7 @@ impl Gpu {
     /// rows of the left factor.
     fn gemm(&'static self, product: &Product, out: &Array, row_sums: &mut Option<Array>) -> Result<bool> {
         let ([a, b], sums) = (product.factors, row_sums.take());
-        let address = |x: &Array| self.memory_of(x).handle + x.layout().offset() * x.dtype().size();
+        let address = |x: &Array| self.address(x);
         let result =
             Matrices { by_columns: false, leading: out.layout().strides()[1], apart: out.layout().strides()[0] };
         let vector = product.bias.or(sums.as_ref());

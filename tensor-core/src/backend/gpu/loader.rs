@@ -30,7 +30,7 @@ pub struct Library {
 
 macro_rules! libraries {
     ($($name:ident: $title:literal, $stem:literal, $versions:expr, $packages:expr, $folders:expr;)*) => {$(
-        #[allow(dead_code, reason = "some have no caller yet")]
+        #[allow(dead_code, reason = "some serve optional features")]
         pub const $name: Library =
             Library { title: $title, stem: $stem, versions: $versions, packages: $packages, folders: $folders };
     )*};
@@ -137,6 +137,21 @@ impl Library {
             }
             Error::new(ErrorKind::Device, text)
         })
+    }
+
+    /// The version that a file's `getter` tells, as in `cufftGetProperty`. It refuses a build for a newer CUDA.
+    #[allow(dead_code, reason = "it serves optional features")]
+    pub fn version(&self, loaded: &Loaded, getter: &str, cuda: u32) -> Result<[u32; 2]> {
+        let mut version = [0; 2];
+        // SAFETY: each such function takes a `libraryPropertyType`, of which 0 and 1 are the version, and writes one number.
+        unsafe {
+            let get: unsafe extern "C" fn(u32, *mut u32) -> u32 = loaded.function(getter)?;
+            version.iter_mut().zip(0..).for_each(|(number, property)| _ = get(property, number));
+        }
+        if !(self.versions[1]..=self.versions[build_for(cuda)]).contains(&version[0]) {
+            bail!(Device, "its version is {}.{}, which is for another CUDA", version[0], version[1]);
+        }
+        Ok(version)
     }
 
     /// What `pip install` takes for this major version of CUDA.

@@ -23,6 +23,8 @@ pub mod deferred;
 mod disk;
 mod driver;
 pub mod faults;
+#[cfg(all(feature = "cuda", feature = "fft"))]
+mod fft;
 mod find;
 mod flash;
 mod foreach;
@@ -30,6 +32,8 @@ mod formula;
 mod gemm;
 mod index;
 pub mod layers;
+#[cfg(all(feature = "cuda", feature = "linalg"))]
+mod linalg;
 #[cfg(feature = "cuda")]
 mod loader;
 mod map;

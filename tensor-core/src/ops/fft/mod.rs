@@ -3,7 +3,7 @@
 //! They take any length, and have gradients of any order. As in PyTorch, a forward transform is not scaled and an
 //! inverse one divides by the length. Half types compute in f32, and their spectra are `Complex<f32>`.
 //!
-//! The transforms run on the host, whatever the device, and can't be traced.
+//! On CUDA the transforms run by cuFFT, and elsewhere on the host. They can't be traced.
 //!
 //! ```
 //! use tensor_core::{fft, prelude::*};

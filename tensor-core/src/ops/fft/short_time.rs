@@ -125,14 +125,13 @@ impl Stft {
         }
         let padded = if self.reflect { x.pad_reflect([margin; 2]) } else { x.pad([margin; 2], 0) };
         let window = window * self.gain();
-        let device = Device::of([&padded.raw.array, &window.raw.array]).map_err(|error| error.within("stft"))?;
+        Device::of([&padded.raw.array, &window.raw.array]).map_err(|error| error.within("stft"))?;
         if [&padded.raw, &window.raw].iter().all(|x| x.origin.is_none() && x.trace.is_none()) {
-            // The frames overlap, so the signal is less to read and to download than they are.
-            let frames = Some(Frames { hop: self.hop, window: &window.raw.array.host()? });
-            let spectra = default_transform(Form::FromReal, self.n_fft).of_frames(padded.raw.array.host()?, frames);
-            let spectra = spectra.map_err(|error| error.within("stft"))?;
-            profile::ran("stft", [&padded.raw.array, &spectra]);
-            return Raw::from(spectra).to(device)?.transpose(-2, -1);
+            let frames = Frames { hop: self.hop, window: &window.raw.array };
+            let spectra = default_transform(Form::FromReal, self.n_fft).of_frames(&padded.raw.array, frames);
+            if let Some(spectra) = spectra.map_err(|error| error.within("stft"))? {
+                return Raw::from(spectra).transpose(-2, -1);
+            }
         }
         let frames = padded.unfold(-1, self.n_fft, self.hop) * window;
         from_real("stft", &frames.raw, &[-1])?.transpose(-2, -1)

@@ -122,9 +122,7 @@ fn along(op: &'static str, x: &Raw, axis: usize, transform: Transform) -> Result
     let _op = profile::op(op);
     let mut order: Dims = (0..x.rank()).collect();
     order.swap(axis, x.rank() - 1);
-    let rows =
-        x.array.view(x.array.layout().permute(&order)).host().and_then(|rows| transform.run(rows)?.to(x.device()));
-    let rows = rows.map_err(|error| error.within(op))?;
+    let rows = transform.run(&x.array.view(x.array.layout().permute(&order))).map_err(|error| error.within(op))?;
     profile::ran(op, [&x.array, &rows]);
     Ok(Op::new(op, &[x]).finish(rows.view(rows.layout().permute(&order)), |_| {
         move |back: &Backward| back.each(|_| along(op, back.grad(), axis, transform.adjoint()))

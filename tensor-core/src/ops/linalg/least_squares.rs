@@ -164,7 +164,7 @@ struct InBlocks<T, D: Differentiable> {
 
 impl<T: Differentiable, D: Differentiable> InBlocks<T, D> {
     fn new(op: &str, a: &Tensor<T>, rtol: Option<f64>) -> Result<Self> {
-        let ((rows, columns), host) = (sizes(op, a)?, Raw::from(a.raw.array.to(Device::Cpu)?).typed::<T>());
+        let ((rows, columns), host) = (sizes(op, a)?, Raw::from(a.raw.array.host()?).typed::<T>());
         let (tall, long) = (if rows < columns { adjoint(&host) } else { host }, rows.max(columns) as f64);
         let triangle = reduced::<T, D>(&tall, None).0;
         // The error for a NaN should name the user's matrix.

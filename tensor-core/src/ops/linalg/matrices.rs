@@ -1,10 +1,9 @@
 //! Batches of matrices: their checks, their way to a routine and back, and what the gradients share.
 
 use crate::backend::linalg::{self, Fault, Routine};
-use crate::backend::{Array, Device, profile};
+use crate::backend::{Device, profile};
 use crate::dtype::{Differentiable, Element};
 use crate::error::{Result, bail};
-use crate::layout::Dims;
 use crate::ops::position;
 use crate::tensor::{Backward, Gradients, Op, Raw, Tensor};
 
@@ -37,37 +36,22 @@ pub fn run<T: Element, const N: usize>(
     new: &[(usize, usize)],
 ) -> Result<[Tensor<T>; N]> {
     let (first, batch) = (&inputs[0].raw.array, batch(inputs[0]));
-    let device = Device::of(inputs.iter().map(|input| &input.raw.array)).map_err(|error| error.within(op))?;
-    let _op = profile::kernel(op, inputs.iter().map(|input| &input.raw.array), || profile::stored_bytes(first));
-    let swap: Dims = (0..batch.len()).chain([batch.len() + 1, batch.len()]).collect();
-    let transposed = |array: &Array| array.view(array.layout().permute(&swap));
-    let mut arrays = Vec::new();
-    for input in inputs {
-        let mut array = transposed(&input.raw.array).host().map_err(|error| error.within(op))?;
-        array.make_writable().map_err(|error| error.within(op))?;
-        arrays.push(array);
-    }
-    for &(rows, columns) in new {
-        arrays.push(Array::zeros(first.kind(), &[batch, &[columns, rows]].concat()).map_err(|error| error.within(op))?);
-    }
-    if first.numel() > 0
-        && let Err((place, fault)) = linalg::run(routine, &mut arrays)
-    {
-        let cause = match fault {
-            Fault::Singular(pivot) => format!("is singular: pivot {pivot} is zero"),
-            Fault::Indefinite(order) => format!("is not positive definite: its leading minor of order {order} is not"),
-            Fault::NotFinite => "holds a NaN or an infinity".into(),
-            Fault::Memory(bytes) => bail!(Memory, "{op}: can't allocate {bytes} bytes of working memory"),
-            Fault::NoConvergence => "made the iteration fail to converge".into(),
-        };
-        let place = if batch.is_empty() { String::new() } else { format!(" at {:?}", position(place, batch)) };
-        bail!(Value, "{op}: the matrix{place} of shape {:?} {cause}", first.shape());
-    }
-    // The first is spoilt, unless it is the only one.
-    for array in arrays.iter_mut().skip(usize::from(N > 1)) {
-        *array = array.to(device).map_err(|error| error.within(op))?;
-    }
-    Ok(std::array::from_fn(|index| Raw::from(transposed(&arrays[index])).typed()))
+    let arrays: Vec<_> = inputs.iter().map(|input| &input.raw.array).collect();
+    Device::of(arrays.iter().copied()).map_err(|error| error.within(op))?;
+    let _op = profile::kernel(op, arrays.iter().copied(), || profile::stored_bytes(first));
+    let (place, fault) = match linalg::run(routine, &arrays, new).map_err(|error| error.within(op))? {
+        Ok(results) => return Ok(std::array::from_fn(|index| Raw::from(results[index].clone()).typed())),
+        Err(failure) => failure,
+    };
+    let cause = match fault {
+        Fault::Singular(pivot) => format!("is singular: pivot {pivot} is zero"),
+        Fault::Indefinite(order) => format!("is not positive definite: its leading minor of order {order} is not"),
+        Fault::NotFinite => "holds a NaN or an infinity".into(),
+        Fault::Memory(bytes) => bail!(Memory, "{op}: can't allocate {bytes} bytes of working memory"),
+        Fault::NoConvergence => "made the iteration fail to converge".into(),
+    };
+    let place = if batch.is_empty() { String::new() } else { format!(" at {:?}", position(place, batch)) };
+    bail!(Value, "{op}: the matrix{place} of shape {:?} {cause}", first.shape())
 }
 
 /// Makes `results` those of an op. Its derivative finds the first input, and then the results, with [`saved`].

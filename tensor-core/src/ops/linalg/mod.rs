@@ -4,7 +4,7 @@
 //! complex numbers, and has gradients of any order. Half types compute in f32 and are rounded once.
 //!
 //! A matrix that a function can't take, such as a singular one, is an error that names its place in the batch.
-//! The factorisations run on the host, whatever the device, and no function can be traced.
+//! On CUDA most factorisations run by cuSOLVER, and elsewhere on the host. No function can be traced.
 //!
 //! ```
 //! use tensor_core::{autograd, linalg, prelude::*};

@@ -7,8 +7,12 @@ mod routines;
 mod scaling;
 mod spectral;
 
+#[cfg(feature = "cuda")]
+pub use routines::determinant;
+
 use super::threads::{for_parts, num_threads};
 use crate::backend::Array;
+use crate::backend::linalg::{Fault, Routine};
 use crate::dtype::{DType, Element};
 use faer::dyn_stack::{MemBuffer, StackReq};
 use faer::traits::ComplexField;
@@ -18,38 +22,6 @@ use smallvec::SmallVec;
 
 /// The multiplications that are worth another thread.
 const GRAIN: usize = 1 << 14;
-
-/// What to compute. Each works in place on the matrices in brackets: copies of its inputs, then zeros.
-#[derive(Clone, Copy)]
-pub enum Routine {
-    /// `[a, b]`: `b` becomes the solution. If `a` is singular and not `checked`, that is not finite.
-    Solve { checked: bool },
-    /// `[a, b]`, likewise.
-    Triangular { upper: bool, unit: bool, checked: bool },
-    /// `[a, results]`: a column of the determinant, its sign, and the logarithm of its size.
-    Determinant,
-    /// `[a]`: its lower triangle becomes the factor.
-    Cholesky,
-    /// `[a, q, r]`
-    Qr,
-    /// `[a, u, s, v, scale]`: the singular values are the column `s` times the number `scale`, which may overflow.
-    Svd,
-    /// `[a, values, vectors]`, with `values` as a column.
-    Eigh,
-}
-
-/// What is wrong with a matrix.
-#[derive(Clone, Copy)]
-pub enum Fault {
-    /// This pivot is zero.
-    Singular(usize),
-    /// The leading minor of this order is not positive.
-    Indefinite(usize),
-    NotFinite,
-    NoConvergence,
-    /// This many bytes of working memory were refused.
-    Memory(usize),
-}
 
 trait Field: Element + ComplexField {}
 impl<T: Element + ComplexField> Field for T {}

@@ -26,7 +26,8 @@ pub fn apply<T: Field>(routine: Routine, matrices: &mut [MatMut<T>]) -> Result<(
             let rows = a.nrows();
             let power = Equilibration::of(a.rb_mut()).map_or(0, |scales| scales.total());
             let swaps = eliminate(a.rb_mut(), MatMut::from_column_major_slice_mut(&mut [], rows, 0));
-            for (row, result) in determinant(a.as_ref(), swaps, power).into_iter().enumerate() {
+            let pivots = (0..rows).map(|i| wide(a[(i, i)]));
+            for (row, result) in determinant(pivots, T::IS_REAL, swaps, power).into_iter().enumerate() {
                 results[(row, 0)] = narrow(result);
             }
         }
@@ -55,7 +56,12 @@ fn solve<T: Field>(mut a: MatMut<T>, mut b: MatMut<T>, checked: bool) -> Result<
 }
 
 /// The determinant, its sign and the logarithm of its size, from the pivots and a factor of `2^power`.
-fn determinant<T: Field>(triangle: MatRef<T>, swaps: usize, mut power: i64) -> [Complex<f64>; 3] {
+pub fn determinant(
+    pivots: impl Iterator<Item = Complex<f64>>,
+    is_real: bool,
+    swaps: usize,
+    mut power: i64,
+) -> [Complex<f64>; 3] {
     // The exponent is kept apart, so that no partial product leaves the range.
     let mut split = |x: Complex<f64>| {
         let exponent = exponent(x).unwrap_or(0);
@@ -63,15 +69,15 @@ fn determinant<T: Field>(triangle: MatRef<T>, swaps: usize, mut power: i64) -> [
         ldexp(x, -exponent)
     };
     let mut product = Complex::from(if swaps % 2 == 1 { -1.0 } else { 1.0 });
-    for &pivot in triangle.diagonal().column_vector().iter() {
-        let pivot = split(wide(pivot));
-        product = split(if T::IS_REAL { (product.re * pivot.re).into() } else { product * pivot });
+    for pivot in pivots {
+        let pivot = split(pivot);
+        product = split(if is_real { (product.re * pivot.re).into() } else { product * pivot });
     }
     let size = product.norm();
     if size == 0.0 {
         return [0.0, 0.0, f64::NEG_INFINITY].map(Complex::from);
     }
-    let sign = if T::IS_REAL { product.re.signum().into() } else { product / size };
+    let sign = if is_real { product.re.signum().into() } else { product / size };
     let det = ldexp(product, power.clamp(-4096, 4096) as i32);
     let log = if det.norm().is_normal() { det.norm().ln() } else { size.ln() + power as f64 * std::f64::consts::LN_2 };
     [det, sign, log.into()]

@@ -5,6 +5,10 @@ mod backlog;
 mod cublas;
 pub mod cudnn;
 mod kernel;
+#[cfg(feature = "fft")]
+pub mod cufft;
+#[cfg(feature = "linalg")]
+pub mod cusolver;
 mod nvrtc;
 mod open;
 mod staging;
@@ -13,6 +17,7 @@ pub use open::{count, describe, libraries, open};
 
 use super::disk::Entry;
 use super::driver::{Argument, Driver, Fence, Gemm, GemmAddresses, Grid, Handle};
+use super::Gpu;
 use crate::backend::profile::{self, Timer};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -48,6 +53,22 @@ struct Cuda {
     ends_in_kernel: AtomicBool,
     cublas: OnceLock<Result<Cublas>>,
     cudnn: OnceLock<Result<Cudnn>>,
+    #[cfg(feature = "fft")]
+    cufft: OnceLock<Result<cufft::Cufft>>,
+    #[cfg(feature = "linalg")]
+    cusolver: OnceLock<Result<cusolver::Cusolver>>,
+}
+
+impl Gpu {
+    #[allow(dead_code, reason = "only optional features use it")]
+    fn cuda(&self) -> Option<&Cuda> {
+        (&*self.driver as &dyn Any).downcast_ref()
+    }
+}
+
+/// A library that is looked for once. If it is missing, a profile says what to install.
+fn optional<T>(found: &OnceLock<Result<T>>, find: impl FnOnce() -> Result<T>) -> Option<&T> {
+    found.get_or_init(find).as_ref().inspect_err(|error| profile::advise(error)).ok()
 }
 
 impl Cuda {
@@ -101,10 +122,8 @@ impl Cuda {
         unsafe { self.cublas().expect("it has planned").run(gemm, at, self.stream.id) }
     }
 
-    /// If it is missing, a profile says what to install.
     fn cublas(&self) -> Option<&Cublas> {
-        let found = self.cublas.get_or_init(|| Cublas::find(self.version, self.architecture));
-        found.as_ref().inspect_err(|error| profile::advise(error)).ok()
+        optional(&self.cublas, || Cublas::find(self.version, self.architecture))
     }
 }
 
@@ -233,8 +252,7 @@ impl Driver for Cuda {
     fn cudnn(&self) -> Option<&Cudnn> {
         // A device that has failed says so at the launch that follows.
         self.stream.enter().ok()?;
-        let found = self.cudnn.get_or_init(|| Cudnn::find(self.version, self.stream.id));
-        found.as_ref().inspect_err(|error| profile::advise(error)).ok()
+        optional(&self.cudnn, || Cudnn::find(self.version, self.stream.id))
     }
 
     fn has_gemm(&self, dtype: DType) -> bool {

@@ -98,6 +98,16 @@ pub fn libraries(index: usize) -> Result<Vec<DeviceLibrary>> {
         DeviceLibrary { name: "NVRTC", found: compiler },
         DeviceLibrary { name: "cuBLASLt", found: cublas },
         DeviceLibrary { name: "cuDNN", found: cudnn },
+        #[cfg(feature = "fft")]
+        DeviceLibrary {
+            name: "cuFFT",
+            found: super::cufft::Cufft::find(card.cuda).map(|cufft| found(cufft.version, &cufft.path)),
+        },
+        #[cfg(feature = "linalg")]
+        DeviceLibrary {
+            name: "cuSOLVER",
+            found: super::cusolver::Cusolver::find(card.cuda).map(|solver| found(solver.version, &solver.path)),
+        },
     ])
 }
 
@@ -124,6 +134,10 @@ pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
         ends_in_kernel: false.into(),
         cublas: Default::default(),
         cudnn: Default::default(),
+        #[cfg(feature = "fft")]
+        cufft: Default::default(),
+        #[cfg(feature = "linalg")]
+        cusolver: Default::default(),
     };
     // What the versions don't tell, such as a damaged installation, shows here and not in the first op.
     if let Err(error) = cuda.builder("check", EMPTY_KERNEL, &[], None)() {

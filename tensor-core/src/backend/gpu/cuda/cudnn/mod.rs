@@ -57,7 +57,7 @@ impl Cudnn {
     /// Computes one of the `operands` from the other two, or gives false if no engine takes the graph. They are as it
     /// describes them, and aligned. The device is current.
     pub fn convolve(&self, gpu: &'static Gpu, graph: &Graph, operands: [&Array; 3]) -> Result<bool> {
-        let addresses = operands.map(|array| gpu.memory_of(array).handle + array.layout().offset() * array.kind().size);
+        let addresses = operands.map(|array| gpu.address(array));
         assert!(addresses.iter().all(|address| address.is_multiple_of(ALIGNMENT)));
         assert!((0..3).all(|i| operands[i].shape() == &graph.shapes[i][..] && operands[i].dtype() == graph.dtype));
         let mut session = lock(&self.session);
