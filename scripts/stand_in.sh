@@ -25,13 +25,15 @@
 #   STAND_IN_NO_LAUNCH=PASSES  it plans them, but refuses to run them
 #   STAND_IN_CUDNN=FILES       the real cuDNN makes the plans; see the stage `cudnn` of test_devices.sh
 #   STAND_IN_FAULTY_SYEVD=1    gets an eigenvector wrong, and reports no error
+#   STAND_IN_NCCL=FOLDER       where NCCL's ranks leave their messages
+#   STAND_IN_NO_JOIN=1         that rank fails to join NCCL, and the others wait for it
 #   STAND_IN_DRY=1             executes nothing, and needs no NVRTC; see dry_run.sh
 set -euo pipefail
 
 use_stand_in() {
     local sources cache=${XDG_CACHE_HOME:-$HOME/.cache}/tensor-core/stand-in
     sources=$(cd "$(dirname "${BASH_SOURCE[0]}")/../tests/cuda" && pwd)
-    local libraries=(libcuda.so.1 libnvrtc.so{,.13} libcublasLt.so.13 libcudnn{,_graph}.so.9 libcu{fft,solver}.so.12)
+    local libraries=(libcuda.so.1 libnvrtc.so{,.13} libcublasLt.so.13 libcudnn{,_graph}.so.9 libcu{fft,solver}.so.12 libnccl.so.2)
     local compile=(g++ -std=c++17 -O2 -U_FORTIFY_SOURCE -Wall -Werror -fPIC)
     digest() { cat "$@" | sha256sum | cut -c-16; }
 

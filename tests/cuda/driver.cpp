@@ -18,6 +18,8 @@ struct Kernel { Program* program; Context* context; unsigned most_shared; bool w
 struct Attribute { int id; alignas(8) int value; char rest[60]; };
 struct LaunchConfig { unsigned groups, gy, gz, threads, ty, tz, shared; void* stream; Attribute* attributes; unsigned count; };
 struct Event { Context* context; bool is_recorded; chrono::steady_clock::time_point time; uint64_t after, due; };
+struct Kernel { Program* program; Context* context; unsigned most_shared; };
+struct Event { Context* context; bool is_recorded; chrono::steady_clock::time_point time; uint64_t after, due, collectives; };
 
 namespace {
 constexpr size_t PAGE = 4096;
@@ -26,7 +28,8 @@ struct Block { size_t size; Context* context; uint64_t used_by, written_by_peer;
 
 Context contexts[2];
 // Work is numbered in its queue. `awaited` is how far the other device's queue has come before this one goes on.
-struct Queue { uint64_t queued, finished, awaited, queries, last_kernel; bool has_copy_stream; } queues[2];
+// `followed` is how far this one has come before the stream for collectives goes on.
+struct Queue { uint64_t queued, finished, awaited, queries, last_kernel, followed; bool has_copy_stream; } queues[2];
 
 // Never destroyed, since other threads may still run while the process ends.
 auto& blocks = *new map<uintptr_t, Block>;
@@ -60,6 +63,7 @@ uintptr_t map_block(size_t size) {
 
 Queue& queue() { return queues[current - contexts]; }
 bool is_copy_stream(const void* stream) { return current && stream == &queue().has_copy_stream; }
+bool is_collective_stream(const void* stream) { return current && stream == &queue().followed; }
 void fail(const char* why) { fprintf(stderr, "the stand-in found that %s\n", why), abort(); }
 
 void wait_for(uint64_t work) {
@@ -100,6 +104,9 @@ int check_copy(uintptr_t on_device, const void* on_host, size_t len, void* strea
     return owns(on_device, len) ? OK : INVALID_VALUE;
 }
 }  // namespace
+
+bool follows_all_work(const void* stream) { return is_collective_stream(stream) && queue().followed == queue().queued; }
+int current_card() { return current - contexts; }
 
 bool owns(uintptr_t at, size_t len) {
     Block* block = block_of(current, at, len);
@@ -212,8 +219,11 @@ int cuStreamCreate(void** stream, unsigned) {
     return queue().has_copy_stream = true, *stream = &queue().has_copy_stream, OK;
 }
 
+int cuStreamCreateWithPriority(void** stream, unsigned, int) { return current ? (*stream = &queue().followed, OK) : INVALID_CONTEXT; }
+
 int cuStreamSynchronize(void* stream) {
     ALONE;
+    if (is_collective_stream(stream)) return finish_collectives(collectives_started()), OK;
     if (is_our_stream(stream)) return wait_for(queue().queued), OK;
     return is_copy_stream(stream) ? OK : INVALID_HANDLE;
 }
@@ -223,15 +233,17 @@ int cuStreamQuery(void* stream) {
     return !is_our_stream(stream) ? INVALID_HANDLE : queue().finished < queue().queued ? NOT_READY : OK;
 }
 
-// Only the other device is ever waited for.
+// Kernels and collectives wait for each other, and kernels for the other device.
 int cuStreamWaitEvent(void* stream, Event* event, unsigned) {
     ALONE;
+    if (is_collective_stream(stream) && event->is_recorded && event->context == current) return queue().followed = event->after, OK;
+    if (is_our_stream(stream) && event->collectives) return finish_collectives(event->collectives - 1), OK;
     if (!is_our_stream(stream) || !event->is_recorded || event->context == current) return INVALID_HANDLE;
     return queue().awaited = max(queue().awaited, event->after), queue().queued++, OK;
 }
 
 // The host's clock is the device's.
-int cuEventCreate(Event** event, unsigned) { return current ? (*event = new Event{current, false, {}, 0, 0}, OK) : INVALID_CONTEXT; }
+int cuEventCreate(Event** event, unsigned) { return current ? (*event = new Event{current, false, {}, 0, 0, 0}, OK) : INVALID_CONTEXT; }
 int cuEventDestroy_v2(Event* event) { return delete event, OK; }
 
 int cuEventSynchronize(Event* event) {
@@ -248,8 +260,9 @@ int cuEventQuery(Event* event) {
 
 int cuEventRecord(Event* event, void* stream) {
     ALONE;
+    if (event->context == current && is_collective_stream(stream)) return event->collectives = collectives_started() + 1, OK;
     if (event->context != current || !(is_our_stream(stream) || is_copy_stream(stream))) return INVALID_HANDLE;
-    *event = {current, true, chrono::steady_clock::now(), is_our_stream(stream) ? queue().queued : 0, queue().queries + 6};
+    *event = {current, true, chrono::steady_clock::now(), is_our_stream(stream) ? queue().queued : 0, queue().queries + 6, 0};
     return OK;
 }
 

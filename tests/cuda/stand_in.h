@@ -29,6 +29,13 @@ inline bool is_our_stream(const void* stream) { return current && stream && stre
 // Whether these bytes lie within one live block of the current context. It also notes that queued work uses the block.
 bool owns(uintptr_t at, size_t len);
 
+// For `nccl.cpp`: whether this is the stream for collectives, and has waited for all that is queued.
+bool follows_all_work(const void* stream);
+int current_card();
+// From it: a collective has no result until it is among those that are finished.
+uint64_t collectives_started();
+void finish_collectives(uint64_t count);
+
 // A device's address has this bit set, so the host faults if it reads there.
 constexpr uintptr_t MARK = uintptr_t(1) << 62;
 inline char* on_host(uintptr_t at) { return (char*)(at & ~MARK); }

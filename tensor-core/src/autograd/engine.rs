@@ -3,7 +3,7 @@
 use super::sum::{Sum, add_whole};
 use crate::backend::{Array, Device, deferred, profile};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::sort::order_by;
+use crate::sort::{order_by, sort_least};
 use crate::tensor::graph::{Hook, Node, Saved, State};
 use crate::tensor::{Backward, Edge, Edit, Gradients, Raw, differentiating, is_grad_enabled, no_grad};
 use smallvec::SmallVec;
@@ -69,6 +69,20 @@ impl Frontier {
     /// The youngest node. All that use its results are younger, so its gradients are complete.
     fn pop(&mut self) -> Option<Waiting> {
         Some(self.0.pop_last()?.1)
+    }
+
+    /// A leaf whose users have all run. `early` is in order, with the age of each leaf's last user above its own.
+    fn pop_complete(&mut self, early: &mut Vec<u128>) -> Option<Waiting> {
+        loop {
+            let (&pair, &youngest) = (early.last()?, self.0.last_key_value()?.0);
+            if youngest >= (pair >> 64) as u64 {
+                return None;
+            }
+            early.pop();
+            if let Some(leaf) = self.0.remove(&(pair as u64)) {
+                return Some(leaf);
+            }
+        }
     }
 
     /// Runs a node's derivative, and passes the gradients on to the inputs that are `wanted`.
@@ -144,12 +158,46 @@ fn caught<R>(work: impl FnOnce() -> Result<R>) -> Result<R> {
     })
 }
 
+/// The leaves of a graph by age, each with the age of the oldest node that uses it. Once that node has run, the leaf's
+/// gradient is complete.
+#[derive(Default)]
+pub struct LastUses(BTreeMap<u64, u64>);
+
+#[cfg(feature = "mpi")]
+impl LastUses {
+    pub fn of(root: &Edge) -> LastUses {
+        let (mut uses, mut seen, mut edges) = (LastUses::default(), HashSet::new(), vec![(root, u64::MAX)]);
+        while let Some((edge, user)) = edges.pop() {
+            if edge.is_leaf() {
+                uses.0.entry(edge.node.age).and_modify(|oldest| *oldest = user.min(*oldest)).or_insert(user);
+            } else if seen.insert(edge.node.age) {
+                edges.extend(edge.node.inputs.iter().flatten().map(|input| (input, edge.node.age)));
+            }
+        }
+        uses
+    }
+
+    pub fn has(&self, leaf: &Edge) -> bool {
+        self.0.contains_key(&leaf.node.age)
+    }
+}
+
 /// Adds into the gradient of each leaf and retained tensor, and frees the saved tensors.
 pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
+    backward_watched(root, seed, LastUses::default(), &mut |_, _| ())
+}
+
+/// Also shows `watch` what the pass will add to each. Leaves are older than the ops on them, and so come last; but those in
+/// `uses` come as soon as their gradients are complete.
+pub fn backward_watched(root: &Edge, seed: Raw, uses: LastUses, watch: &mut dyn FnMut(&Edge, &Array)) -> Result<()> {
+    let mut early: Vec<u128> =
+        uses.0.into_iter().map(|(leaf, user)| u128::from(user) << 64 | u128::from(leaf)).collect();
+    let count = early.len();
+    sort_least(&mut early, count);
     no_grad(|| {
         let (mut frontier, mut arrived, mut outdated) = (Frontier::default(), (Vec::new(), Vec::new()), Vec::new());
         frontier.add(root, seed.detached())?;
-        while let Some(mut waiting) = frontier.pop() {
+        while let Some(mut waiting) = frontier.pop_complete(&mut early).or_else(|| frontier.pop()) {
             let (kept, hooks) = {
                 let state = waiting.node.state();
                 (SmallVec::<[usize; 2]>::from_iter(state.kept.iter().map(|kept| kept.0)), state.hooks.clone())
@@ -159,8 +207,12 @@ pub(super) fn backward(root: &Edge, seed: Raw) -> Result<()> {
             for result in kept {
                 let sum = &mut waiting.sums[result];
                 let Some(sum) = (if node.derivative.is_some() { sum.clone() } else { sum.take() }) else { continue };
-                arrived
-                    .extend([(Edge::new(node, result), sum.whole().map_err(|error| error.within("backward"))?.array)]);
+                let (edge, gradient) =
+                    (Edge::new(node, result), sum.whole().map_err(|error| error.within("backward"))?.array);
+                watch(&edge, &gradient);
+                let place = arrived.0.partition_point(|other: &Edge| other.node.age >= node.age);
+                arrived.0.insert(place, edge);
+                arrived.1.insert(place, gradient);
             }
             // An op that saves nothing, such as a transpose, may have been left before the loop, with the first values.
             let is_stepped = |edge: &Edge| edge.version() != edge.node.steps.newest();

@@ -184,7 +184,7 @@ impl Raw {
 
     /// Where a backward pass starts, and with which gradient: the given one, or 1.
     #[track_caller]
-    pub(super) fn seeded(&self, op: &'static str, gradient: Option<&Raw>) -> Result<(&Edge, Raw)> {
+    pub(crate) fn seeded(&self, op: &'static str, gradient: Option<&Raw>) -> Result<(&Edge, Raw)> {
         // Derivatives read sizes freely, so a program can't keep them.
         if self.trace.is_some() || gradient.is_some_and(|gradient| gradient.trace.is_some()) {
             trace::refuse(op);

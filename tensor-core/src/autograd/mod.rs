@@ -4,7 +4,7 @@ mod bundle;
 mod checkpoint;
 mod custom;
 mod distributions;
-mod engine;
+pub(crate) mod engine;
 mod functional;
 mod grad;
 mod gradcheck;

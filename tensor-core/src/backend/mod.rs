@@ -6,6 +6,8 @@
 mod array;
 mod buffer;
 mod check;
+#[cfg(feature = "mpi")]
+pub mod collective;
 pub mod cpu;
 mod device;
 #[cfg(feature = "fft")]

@@ -241,7 +241,7 @@ pub fn implementation(name: &'static str) {
 
 /// Says why the open op takes a slow way, and what to install.
 #[inline]
-pub(super) fn advise(advice: &dyn Display) {
+pub(crate) fn advise(advice: &dyn Display) {
     with_open_op(|op| op.advice.push(advice.to_string()));
 }
 

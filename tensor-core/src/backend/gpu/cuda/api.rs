@@ -49,6 +49,7 @@ const _: () = {
     assert!(size_of::<Attribute>() == size_of::<sys::CUlaunchAttribute>());
     assert!(offset_of!(Attribute, value) == offset_of!(sys::CUlaunchAttribute, value));
 };
+const NON_BLOCKING: c_uint = 1;
 
 functions! {
     pub struct Functions {
@@ -64,6 +65,7 @@ functions! {
         fn cuCtxSetCurrent(context: Opaque) -> Status;
         fn cuCtxEnablePeerAccess(peer: Opaque, flags: c_uint) -> Status;
         fn cuStreamCreate(stream: *mut Opaque, flags: c_uint) -> Status;
+        fn cuStreamCreateWithPriority(stream: *mut Opaque, flags: c_uint, priority: c_int) -> Status;
         fn cuStreamQuery(stream: Opaque) -> Status;
         fn cuStreamSynchronize(stream: Opaque) -> Status;
         fn cuStreamWaitEvent(stream: Opaque, event: Opaque, flags: c_uint) -> Status;
@@ -177,11 +179,18 @@ impl Stream {
     /// # Safety
     /// The context is retained for good.
     pub unsafe fn new(api: &'static Api, context: Opaque) -> Result<Stream> {
-        const NON_BLOCKING: c_uint = 1;
         let stream = Stream { api, context, id: 0 };
         stream.enter()?;
         // SAFETY: it writes the one pointer.
         Ok(Stream { id: api.made(|id| unsafe { api.cuStreamCreate(id, NON_BLOCKING) })?, ..stream })
+    }
+
+    /// Another stream of the device, whose kernels start before those that wait in this one.
+    #[cfg(feature = "mpi")]
+    pub fn urgent(&self) -> Result<Stream> {
+        let api = self.enter()?;
+        // SAFETY: it writes the one pointer.
+        Ok(Stream { id: api.made(|id| unsafe { api.cuStreamCreateWithPriority(id, NON_BLOCKING, -1) })?, ..*self })
     }
 
     /// Makes the device current, whatever this thread used last.

@@ -9,6 +9,8 @@ mod kernel;
 pub mod cufft;
 #[cfg(feature = "linalg")]
 pub mod cusolver;
+#[cfg(feature = "mpi")]
+mod nccl;
 mod nvrtc;
 mod open;
 mod staging;
@@ -57,6 +59,8 @@ struct Cuda {
     cufft: OnceLock<Result<cufft::Cufft>>,
     #[cfg(feature = "linalg")]
     cusolver: OnceLock<Result<cusolver::Cusolver>>,
+    #[cfg(feature = "mpi")]
+    nccl: OnceLock<Result<nccl::Nccl>>,
 }
 
 impl Gpu {

@@ -108,6 +108,11 @@ pub fn libraries(index: usize) -> Result<Vec<DeviceLibrary>> {
             name: "cuSOLVER",
             found: super::cusolver::Cusolver::find(card.cuda).map(|solver| found(solver.version, &solver.path)),
         },
+        #[cfg(feature = "mpi")]
+        DeviceLibrary {
+            name: "NCCL",
+            found: super::nccl::Nccl::find(card.cuda).map(|nccl| found(nccl.version, &nccl.path)),
+        },
     ])
 }
 
@@ -138,6 +143,8 @@ pub fn open(index: usize) -> Result<(Box<dyn Driver>, Traits)> {
         cufft: Default::default(),
         #[cfg(feature = "linalg")]
         cusolver: Default::default(),
+        #[cfg(feature = "mpi")]
+        nccl: Default::default(),
     };
     // What the versions don't tell, such as a damaged installation, shows here and not in the first op.
     if let Err(error) = cuda.builder("check", EMPTY_KERNEL, &[], None)() {

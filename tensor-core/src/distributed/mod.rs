@@ -1,4 +1,6 @@
-//! Data-parallel training over MPI, with the `mpi` feature. Start the program with `mpirun -n 2 --bind-to none`.
+//! Data-parallel training, with the `mpi` feature. Start the program with `mpirun -n 2 --bind-to none`.
+//!
+//! Tensors on CUDA devices travel by NCCL if each rank has a card of its own, and all others through the host, by MPI.
 //!
 //! ```no_run
 //! use tensor_core::{distributed::World, nn, optim, prelude::*};
@@ -9,15 +11,22 @@
 //! for _ in 0..100 {
 //!     let own_batch = Tensor::randn([32, 4]);
 //!     model.zero_grad();
-//!     nn::mse_loss(&model.forward(&own_batch), &own_batch.sum(Keep(1))).backward();
-//!     world.average_gradients(&model)?;
+//!     let loss = nn::mse_loss(&model.forward(&own_batch), &own_batch.sum(Keep(1)));
+//!     world.backward(&loss, &model)?;
 //!     optimizer.step(&mut model);
 //! }
 //! # Ok::<(), tensor_core::Error>(())
 //! ```
 
-use crate::backend::{Array, filled, share_cores, with_room};
-use crate::dtype::{DType, Differentiable, Float};
+mod gradients;
+mod sharded;
+mod transport;
+
+pub use sharded::Sharded;
+
+use crate::backend::collective::Link;
+use crate::backend::{Array, Device, share_cores};
+use crate::dtype::{DType, Differentiable};
 use crate::error::{OrPanic, Result, bail};
 use crate::nn::{Module, visit};
 use crate::optim::wide;
@@ -25,17 +34,19 @@ use crate::tensor::{Raw, Tensor};
 use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
-use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
+use mpi::traits::{Communicator, CommunicatorCollectives};
 use std::marker::PhantomData;
-
-/// The most elements in one message. MPI counts them in an i32.
-const MESSAGE: usize = 1 << 24;
+use std::sync::OnceLock;
 
 /// The processes that `mpirun` started, or this one alone. It stays on the thread that made it.
 ///
 /// Every process must make the same calls in the same order. Dropping it waits for the others, whose calls
 /// fail from then on; in a panic, it ends them all instead.
 pub struct World {
+    /// The first card that all ranks have sent from, and how joining its link went.
+    link: OnceLock<(Device, Result<Box<dyn Link>>)>,
+    bucket_bytes: usize,
+    local_rank: usize,
     all: SimpleCommunicator,
     _universe: Universe,
     _one_thread: PhantomData<*const ()>,
@@ -51,19 +62,26 @@ impl World {
         let Some((universe, _)) = mpi::initialize_with_threading(mpi::Threading::Funneled) else {
             bail!(Value, "World::init: this process has started MPI before, and can do so only once");
         };
-        let world = World { all: universe.world(), _universe: universe, _one_thread: PhantomData };
-        share_cores(world.neighbours());
-        Ok(world)
+        let all = universe.world();
+        let machine = all.split_shared(0);
+        share_cores(neighbours(&machine));
+        let (link, local_rank) = (OnceLock::new(), machine.rank() as usize);
+        drop(machine);
+        Ok(World { link, bucket_bytes: 25 << 20, local_rank, all, _universe: universe, _one_thread: PhantomData })
     }
 
-    /// How many ranks, this one included, are on this machine and are bound to the same cores, or to none.
-    fn neighbours(&self) -> usize {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let own = fingerprint(status.lines().find(|line| line.starts_with("Cpus_allowed_list")).unwrap_or_default());
-        let machine = self.all.split_shared(0);
-        let mut all = vec![0u64; machine.size() as usize];
-        machine.all_gather_into(&own, &mut all[..]);
-        all.iter().filter(|&&other| other == own).count()
+    /// Sets how many bytes of gradients travel together, if not 25 MiB. Small buckets leave sooner, and large ones need
+    /// fewer calls. The largest setting of any rank counts.
+    #[doc(alias = "bucket_cap_mb")]
+    #[must_use]
+    pub fn bucket_bytes(mut self, bytes: usize) -> World {
+        self.bucket_bytes = bytes;
+        self
+    }
+
+    /// This process's number among those on its machine, from 0. `Device::Cuda(world.local_rank())` is a card of its own.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
     }
 
     /// This process's number, from 0.
@@ -93,40 +111,10 @@ impl World {
     pub fn broadcast(&self, module: &mut dyn Module) -> Result<()> {
         let groups = visit::tie("broadcast", visit::tensors_mut(module))?;
         self.agree("broadcast", groups.iter().map(|group| (group[0].0.as_str(), &group[0].1.array)))?;
-        for group in groups {
-            let own = group[0].1.array.host()?;
-            let received = Array::from_bytes_with(own.kind(), own.shape(), |bytes| {
-                bytes.copy_from_slice(own.bytes().expect("it is contiguous"));
-                bytes.chunks_mut(MESSAGE).for_each(|message| self.all.process_at_rank(0).broadcast_into(message));
-                Ok(())
-            })?
-            .to(group[0].1.device())?;
+        let routes = self.routes(&groups.iter().map(|group| group[0].1.device()).collect::<Vec<_>>());
+        for (group, route) in groups.into_iter().zip(routes) {
+            let received = self.or_abort("broadcast", self.broadcast_array(&group[0].1.array, 0, route));
             group.into_iter().for_each(|(_, field)| field.array = received.clone());
-        }
-        Ok(())
-    }
-
-    /// Replaces each parameter's gradient with its mean over the ranks. That of a half type is f32, as a sum of
-    /// several is.
-    ///
-    /// A rank that has no gradient for a parameter counts as zeros. If none has, there stays none.
-    ///
-    /// # Errors
-    /// On every rank, if their parameters differ in keys, dtypes or shapes. Nothing is changed then.
-    #[doc(alias = "all_reduce", alias = "DistributedDataParallel")]
-    pub fn average_gradients(&self, module: &dyn Module) -> Result<()> {
-        let parameters = visit::parameters(visit::tensors(module));
-        self.agree("average_gradients", parameters.iter().map(|(path, raw)| (path.as_str(), &raw.array)))?;
-        let own: Vec<_> = parameters.iter().map(|(_, raw)| visit::leaf(raw)?.gradient()?).collect();
-        let reached = self.largest(&own.iter().map(|gradient| u64::from(gradient.is_some())).collect::<Vec<_>>());
-        let (mut leaves, mut gradients) = (Vec::new(), Vec::new());
-        for (((_, raw), gradient), _) in parameters.iter().zip(own).zip(reached).filter(|(_, reached)| *reached == 1) {
-            leaves.extend(visit::leaf(raw));
-            gradients.push(gradient.map_or_else(|| Array::zeros_on(raw.device(), raw.kind(), raw.shape()), Ok)?);
-        }
-        self.average_arrays(&mut gradients)?;
-        for (leaf, gradient) in leaves.into_iter().zip(gradients) {
-            leaf.replace_gradient(Some(gradient));
         }
         Ok(())
     }
@@ -137,41 +125,24 @@ impl World {
     /// On every rank, if their tensors differ in dtype or shape.
     #[track_caller]
     pub fn average<T: Differentiable>(&self, tensor: &Tensor<T>) -> Result<Tensor<T>> {
-        let mut arrays = [tensor.raw.read("average").clone()];
-        self.agree("average", [("", &arrays[0])].into_iter())?;
-        self.average_arrays(&mut arrays)?;
-        let [mean] = arrays;
-        Ok(Raw::from(mean.into_cast(T::DTYPE)?).typed())
+        let own = tensor.raw.read("average");
+        self.agree("average", [("", own)].into_iter())?;
+        let route = self.routes(&[own.device()])[0];
+        let mean = self.or_abort("average", wide::widen(own).and_then(|own| self.start_average(own, route)))()?;
+        Ok(Raw::from(wide::narrow(&mean, own.kind())?.to(own.device())?).typed())
     }
 
-    /// Half types become f32.
-    fn average_arrays(&self, arrays: &mut [Array]) -> Result<()> {
-        self.average_as::<f32>(arrays)?;
-        self.average_as::<f64>(arrays)
+    /// For each flag, whether any rank has it set.
+    fn any_each(&self, flags: impl IntoIterator<Item = bool>) -> Vec<bool> {
+        self.largest(&flags.into_iter().map(u64::from).collect::<Vec<_>>()).into_iter().map(|flag| flag == 1).collect()
     }
 
-    /// Sends the arrays that widen to `F` together, since each message costs a round trip.
-    fn average_as<F: Float + Equivalence>(&self, arrays: &mut [Array]) -> Result<()> {
-        let mut chosen: Vec<_> = arrays.iter_mut().filter(|array| wide::form(array).0.dtype == F::DTYPE).collect();
-        // Divided first, so that the sum overflows only if the mean does.
-        let len = chosen.iter().map(|array| wide::form(array).1.iter().product::<usize>()).sum();
-        let (mut flat, ranks) = (with_room::<F>(len)?, F::cast_from_i32(self.all.size()));
-        for array in &chosen {
-            flat.extend(wide::widen(&array.host()?)?.contiguous()?.data::<F>().iter().map(|&value| value / ranks));
+    /// Makes one rank's failure an error on all of them.
+    fn on_all<R>(&self, op: &str, outcome: Result<R>) -> Result<R> {
+        match self.largest(&[if outcome.is_err() { self.rank() as u64 + 1 } else { 0 }])[0] {
+            failed @ 1.. if outcome.is_ok() => bail!(Value, "{op}: it has failed on rank {}", failed - 1),
+            _ => outcome,
         }
-        let mut sums = filled(F::default(), len)?;
-        for (own, sum) in flat.chunks(MESSAGE).zip(sums.chunks_mut(MESSAGE)) {
-            self.all.all_reduce_into(own, sum, SystemOperation::sum());
-        }
-        drop(flat);
-        let (sums, mut start) = (Array::from_vec(sums, &[len])?, 0);
-        for array in &mut chosen {
-            let shape = wide::form(array).1;
-            let values = sums.view(sums.layout().slice(0, start, shape.iter().product(), 1));
-            start += values.numel();
-            **array = wide::narrow(&values.reshape(&shape)?.copied()?, array.kind().compute())?.to(array.device())?;
-        }
-        Ok(())
     }
 
     fn largest(&self, own: &[u64]) -> Vec<u64> {
@@ -213,6 +184,15 @@ impl World {
         let largest = self.largest(&own.iter().flat_map(|&value| [value, flipped(value)]).collect::<Vec<_>>());
         largest.chunks(2).position(|extremes| extremes[0] != flipped(extremes[1]))
     }
+}
+
+/// How many ranks of a machine, this one included, are bound to the same cores, or to none.
+fn neighbours(machine: &SimpleCommunicator) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let own = fingerprint(status.lines().find(|line| line.starts_with("Cpus_allowed_list")).unwrap_or_default());
+    let mut all = vec![0u64; machine.size() as usize];
+    machine.all_gather_into(&own, &mut all[..]);
+    all.iter().filter(|&&other| other == own).count()
 }
 
 /// 63 bits of FNV-1a, which is the same in every build.
