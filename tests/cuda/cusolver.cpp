@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <complex>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "stand_in.h"
@@ -147,6 +148,16 @@ int orgqr(Solver* solver, Matrix<T> a, Matrix<T> tau, Matrix<T> work, Matrix<int
     return info(0) = 0, OK;
 }
 
+template <class T>
+void turn(T& x, T& y, double c, T s) { tie(x, y) = pair(c * x - conjugate(s) * y, s * x + c * y); }
+
+vector<int> order_of(const vector<double>& values) {
+    vector<int> order(values.size());
+    iota(order.begin(), order.end(), 0);
+    stable_sort(order.begin(), order.end(), [&](int i, int j) { return values[i] < values[j]; });
+    return order;
+}
+
 // By Jacobi's rotations, in f64.
 template <class T>
 int syevd(Solver* solver, int job, int half, Matrix<T> a, Matrix<Real<T>> values, Matrix<T> work, Matrix<int> info) {
@@ -166,19 +177,54 @@ int syevd(Solver* solver, int job, int half, Matrix<T> a, Matrix<Real<T>> values
                 if (abs(h[p][q]) <= 1e-17 * largest) continue;
                 double angle = atan(2 * abs(h[p][q]) / real(h[q][q] - h[p][p])) / 2, c = cos(angle);
                 Wide s = sin(angle) * h[p][q] / abs(h[p][q]);
-                auto turn = [c](Wide& x, Wide& y, Wide s) { tie(x, y) = pair(c * x - conjugate(s) * y, s * x + c * y); };
-                for (int i = 0; i < n; i++) turn(h[i][p], h[i][q], s), turn(v[i][p], v[i][q], s);
-                for (int i = 0; i < n; i++) turn(h[p][i], h[q][i], conjugate(s));
+                for (int i = 0; i < n; i++) turn(h[i][p], h[i][q], c, s), turn(v[i][p], v[i][q], c, s);
+                for (int i = 0; i < n; i++) turn(h[p][i], h[q][i], c, conjugate(s));
                 h[p][q] = h[q][p] = 0;
             }
-    vector<int> order(n);
-    iota(order.begin(), order.end(), 0);
-    sort(order.begin(), order.end(), [&](int i, int j) { return real(h[i][i]) < real(h[j][j]); });
+    vector<double> diagonal(n);
+    for (int j = 0; j < n; j++) diagonal[j] = real(h[j][j]);
+    vector<int> order = order_of(diagonal);
     for (int j = 0; j < n; j++) {
         values(j) = real(h[order[j]][order[j]]);
         for (int i = 0; i < n; i++) a(i, j) = T(v[i][order[j]]);
     }
     if (getenv("STAND_IN_FAULTY_SYEVD")) a(n / 2, n / 2) += T(0.01);
+    return info(0) = 0, OK;
+}
+
+// By one-sided Jacobi rotations. The left vectors of values that are zero come out wrong.
+template <class T>
+int gesvd(Solver* solver, bool is_thin, Matrix<T> a, Matrix<Real<T>> values, Matrix<T> u, Matrix<T> vh, Matrix<T> work, Matrix<int> info) {
+    TAKE(solver, is_thin && a.rows >= a.columns && work.rows >= room(a.rows, a.columns), a, values, u, vh, work, info);
+    using Wide = conditional_t<is_floating_point_v<T>, double, complex<double>>;
+    int m = a.rows, n = a.columns;
+    // Each column of `a` has that of `v` below it.
+    vector<vector<Wide>> x(n, vector<Wide>(m + n));
+    for (int j = 0; j < n; j++) copy(&a(0, j), &a(0, j) + m, x[j].begin()), x[j][m + j] = 1, a(0, j) = NAN;
+    auto dot = [&](int p, int q) {
+        Wide sum = 0;
+        for (int i = 0; i < m; i++) sum += conjugate(x[p][i]) * x[q][i];
+        return sum;
+    };
+    vector<double> squares(n);
+    for (int j = 0; j < n; j++) squares[j] = real(dot(j, j));
+    for (int sweep = 0, has_turned = 1; sweep < 30 && exchange(has_turned, 0); sweep++)
+        for (int p = 0; p < n; p++)
+            for (int q = p + 1; q < n; q++) {
+                Wide overlap = dot(p, q);
+                if (!(norm(overlap) > 1e-29 * squares[p] * squares[q])) continue;
+                double angle = atan(2 * abs(overlap) / (squares[q] - squares[p])) / 2;
+                Wide s = sin(angle) * overlap / abs(overlap);
+                for (int i = 0; i < m + n; i++) turn(x[p][i], x[q][i], cos(angle), s);
+                squares[p] = real(dot(p, p)), squares[q] = real(dot(q, q)), has_turned = 1;
+            }
+    vector<int> order = order_of(squares);
+    for (int j = 0; j < n; j++) {
+        int from = order[n - 1 - j];
+        values(j) = sqrt(squares[from]);
+        for (int i = 0; i < m; i++) u(i, j) = T(x[from][i] / sqrt(squares[from]));
+        for (int i = 0; i < n; i++) vh(j, i) = T(conjugate(x[from][m + i]));
+    }
     return info(0) = 0, OK;
 }
 }  // namespace
@@ -192,6 +238,13 @@ int syevd(Solver* solver, int job, int half, Matrix<T> a, Matrix<Real<T>> values
     }                                                                                                                       \
     int cusolverDn##X##SYEVD##_bufferSize(Solver*, int, int, int n, uintptr_t, int, uintptr_t, int* len) {                  \
         return *len = room(n, n), OK;                                                                                       \
+    }                                                                                                                       \
+    int cusolverDn##X##gesvd_bufferSize(Solver*, int m, int n, int* len) { return *len = room(m, n), OK; }                  \
+    int cusolverDn##X##gesvd(Solver* s, signed char of_u, signed char of_v, int m, int n, uintptr_t a, int lda,             \
+                             uintptr_t values, uintptr_t u, int ldu, uintptr_t vh, int ldv, uintptr_t work, int len,        \
+                             uintptr_t, uintptr_t info) {                                                                   \
+        return gesvd<T>(s, of_u == 'S' && of_v == 'S', {a, m, n, lda}, list<Real<T>>(values, n), {u, m, n, ldu},            \
+                        {vh, n, n, ldv}, list<T>(work, len), list<int>(info, 1));                                           \
     }                                                                                                                       \
     int cusolverDn##X##potrf(Solver* s, int half, int n, uintptr_t a, int lda, uintptr_t work, int len, uintptr_t info) {   \
         return potrf<T>(s, half, {a, n, n, lda}, list<T>(work, len), list<int>(info, 1));                                   \

@@ -17,8 +17,6 @@ constexpr int NOT_PERMITTED = 800;
 struct Kernel { Program* program; Context* context; unsigned most_shared; bool waits_first; };
 struct Attribute { int id; alignas(8) int value; char rest[60]; };
 struct LaunchConfig { unsigned groups, gy, gz, threads, ty, tz, shared; void* stream; Attribute* attributes; unsigned count; };
-struct Event { Context* context; bool is_recorded; chrono::steady_clock::time_point time; uint64_t after, due; };
-struct Kernel { Program* program; Context* context; unsigned most_shared; };
 struct Event { Context* context; bool is_recorded; chrono::steady_clock::time_point time; uint64_t after, due, collectives; };
 
 namespace {

@@ -67,3 +67,16 @@ pub fn run(routine: Routine, inputs: &[&Array], new: &[(usize, usize)]) -> Resul
     }
     Ok(Ok(arrays.iter().map(Array::transposed).collect()))
 }
+
+/// The results of [`Routine::Determinant`], from a row of pivots for each matrix and LAPACK's list of its swaps. The host
+/// multiplies them, since it keeps the exponent apart.
+#[cfg(feature = "cuda")]
+pub(super) fn determinants(pivots: &Array, swaps: &Array) -> Result<Array> {
+    let (wide, swaps) = (pivots.host()?.cast(crate::dtype::DType::Complex128)?, swaps.host()?);
+    let (n, mut results) = (pivots.shape()[1], Vec::new());
+    for (own, swaps) in wide.data::<num_complex::Complex<f64>>().chunks(n).zip(swaps.data::<i32>().chunks(n)) {
+        let swaps = swaps.iter().zip(1..).filter(|&(&other, row)| other != row).count();
+        results.extend(cpu::linalg::determinant(own.iter().copied(), !pivots.dtype().is_complex(), swaps, 0));
+    }
+    Array::from_vec(results, &[pivots.shape()[0], 3, 1])?.cast(pivots.dtype())?.to(pivots.device())
+}

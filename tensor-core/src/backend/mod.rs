@@ -16,9 +16,9 @@ mod gpu;
 mod hash;
 mod kernel;
 pub mod layers;
-mod pairs;
 #[cfg(feature = "linalg")]
 pub mod linalg;
+mod pairs;
 pub mod profile;
 pub mod quantized;
 mod random;

@@ -60,6 +60,28 @@ fn factorisations_match_the_cpu() {
     });
 }
 
+fn decomposes<T: Differentiable>(shape: [usize; 2]) {
+    let a = Tensor::<f64>::randn(shape).complex(Tensor::randn(shape)).cast::<T>();
+    let there = a.to(gpu());
+    let (u, s, vh) = by_library(true, 2, || linalg::svd(&there));
+    let (u, s, vh) = (u.cpu(), s.cpu(), vh.cpu());
+    assert!(s.flip(0).cast::<f64>().to_vec().is_sorted());
+    let x = Tensor::<f64>::randn([shape[1], 2]).cast::<T>();
+    assert_close!((&u * s.cast::<T>()).matmul(vh.matmul(&x)), a.matmul(&x), rtol = 0.0, atol = 1e-3);
+    let x = x.narrow(0, 0, 256);
+    for set in [u, vh.conj().t()] {
+        assert_close!(set.conj().t().matmul(set.matmul(&x)), x, rtol = 0.0, atol = 1e-4);
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn singular_vectors_are_orthonormal_and_give_the_matrix_back() {
+    manual_seed(0);
+    decomposes::<f32>([300, 256]);
+    decomposes::<Complex<f64>>([256, 270]);
+}
+
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn a_failure_has_the_message_of_the_cpu() {

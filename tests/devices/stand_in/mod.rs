@@ -1,9 +1,9 @@
 //! What only the stand-in for the CUDA driver can show. `scripts/stand_in.sh` lists its settings.
 
 mod conv;
-mod launches;
 #[cfg(feature = "fft")]
 mod fft;
+mod launches;
 #[cfg(feature = "linalg")]
 mod linalg;
 mod opening;

@@ -7,18 +7,20 @@
 use super::Gpu;
 use super::call::Written;
 use super::cuda::cusolver::Lapack;
-use crate::backend::cpu::linalg::determinant;
-use crate::backend::linalg::Routine;
-use crate::backend::{Array, Device};
-use crate::dtype::{DType, Kind, kind};
+use crate::backend::Array;
+use crate::backend::linalg::{Routine, determinants};
+use crate::dtype::{Kind, Scalar, kind};
 use crate::error::Result;
 use crate::layout::Layout;
-use num_complex::Complex;
 
 /// Below these orders the host is done sooner, transfers included: for one matrix, and for a batch that takes a call for
 /// each of its matrices.
 const LEAST_ALONE: usize = 32;
 const LEAST_IN_BATCH: usize = 128;
+/// `gesvd` is slow to start, but the faster methods lose small singular values. Its workspace may grow with the square of
+/// the longer side.
+const LEAST_FOR_SVD: usize = 256;
+const LONGEST_FOR_SVD: usize = 1 << 15;
 /// The most matrices of a batched call, which counts them along one axis of its grid.
 const MOST_BATCHED: usize = 65535;
 /// cuSOLVER counts elements in an i32, and `syevd` needs a few matrices of workspace.
@@ -50,8 +52,7 @@ impl Gpu {
         let (batch, sizes) = inputs[0].shape().split_at(inputs[0].shape().len() - 2);
         let (count, order) = (batch.iter().product::<usize>(), sizes[0].min(sizes[1]));
         let is_worthwhile = match routine {
-            // `gesvd` gains little over the host, and the faster methods lose the small singular values.
-            Routine::Svd => false,
+            Routine::Svd => order >= LEAST_FOR_SVD && sizes[0].max(sizes[1]) <= LONGEST_FOR_SVD,
             Routine::Cholesky if count > 1 => true,
             _ => order >= if count > 1 { LEAST_IN_BATCH } else { LEAST_ALONE },
         };
@@ -71,7 +72,7 @@ impl Gpu {
             Routine::Determinant => job.determinant(a)?,
             Routine::Qr => job.qr(a)?,
             Routine::Eigh => job.eigh(a)?,
-            Routine::Svd => unreachable!("it stays on the host"),
+            Routine::Svd => job.svd(a)?,
         };
         if results.is_empty() || job.has_doubts()? {
             return Ok(None);
@@ -181,17 +182,10 @@ impl Job {
         self.solve_with(triangle, None, !upper, b)
     }
 
-    /// The host multiplies the pivots, since it keeps their exponent apart.
     fn determinant(&mut self, a: &Array) -> Result<Vec<Array>> {
         let ((lu, swaps), n) = (self.lu(a)?, a.shape()[1]);
         let diagonals = lu.view(Layout::strided([self.count, n][..].into(), [n * n, n + 1][..].into(), 0)?);
-        let (pivots, swaps) = (diagonals.to(Device::Cpu)?.cast(DType::Complex128)?.contiguous()?, swaps.host()?);
-        let mut results = Vec::new();
-        for (pivots, swaps) in pivots.data::<Complex<f64>>().chunks(n).zip(swaps.data::<i32>().chunks(n)) {
-            let swaps = swaps.iter().zip(1..).filter(|&(&other, row)| other != row).count();
-            results.extend(determinant(pivots.iter().copied(), !a.dtype().is_complex(), swaps, 0));
-        }
-        Ok(vec![lu, Array::from_vec(results, &[self.count, 3, 1])?.cast(a.dtype())?.to(self.gpu.device)?])
+        Ok(vec![lu, determinants(&diagonals, &swaps)?])
     }
 
     /// Reflections are sound as long as no column's remainder underflows, which the diagonal of `r` shows.
@@ -207,7 +201,6 @@ impl Job {
         Ok(vec![both, q, r])
     }
 
-    /// Divide and conquer can go wrong with no error, so two products check its answer.
     fn eigh(&mut self, a: &Array) -> Result<Vec<Array>> {
         let (n, whole) = (a.shape()[1], self.take(a, LOWER | REAL_DIAGONAL | MIRRORED)?);
         // `syevd` fails as a call on what is not finite.
@@ -216,13 +209,47 @@ impl Job {
         }
         let (vectors, values) = (self.take(&whole, WHOLE)?, self.vectors(Kind::of(a.dtype().part()), n)?);
         self.each(&vectors, &[&values], &|job, place| Lapack::Syevd { values: job.at(&values, place) })?;
-        let adjoint = self.take(&vectors, WHOLE | CONJUGATED)?.transposed();
-        let overlaps = self.gpu.matmul(&adjoint, &vectors, None, &[self.count])?;
-        let images = self.gpu.matmul(&whole, &vectors, None, &[self.count])?;
+        self.check(&whole, &[&vectors], &values, false)?;
+        Ok(vec![a.clone(), values.cast(a.dtype())?.reshape(&[self.count, n, 1])?, vectors])
+    }
+
+    /// `gesvd` takes no wide matrix, so it gets the adjoint of one, which has the two sets of vectors swapped.
+    fn svd(&mut self, a: &Array) -> Result<Vec<Array>> {
+        let is_wide = a.shape()[1] < a.shape()[2];
+        let tall = if is_wide { self.take(&a.transposed(), WHOLE | CONJUGATED) } else { self.take(a, WHOLE) }?;
+        if self.has_doubts()? {
+            return Ok(Vec::new());
+        }
+        let ([count, n], real) = ([self.count, tall.shape()[2]], Kind::of(a.dtype().part()));
+        let new = |rows| Array::on_gpu_in(self.gpu, a.kind(), &[count, rows, n], &[0, 2, 1]);
+        let (spoilt, u, vh) = (self.take(&tall, WHOLE)?, new(tall.shape()[1])?, new(n)?);
+        let (values, rest) = (self.vectors(real, n)?, self.vectors(real, 5 * n)?);
+        self.each(&spoilt, &[&u, &vh, &values], &|job, place| {
+            let [values, u, vh, rest] = [&values, &u, &vh, &rest].map(|array| job.at(array, place));
+            Lapack::Gesvd { values, u, vh, rest }
+        })?;
+        let v = self.take(&vh.transposed(), WHOLE | CONJUGATED)?;
+        self.check(&tall, &[&u, &v], &values, true)?;
+        let (u, v) = if is_wide { (v, u) } else { (u, v) };
+        let scale = Array::full_on(self.gpu.device, a.kind(), &[count, 1, 1], (a.kind().encode)(Scalar::Integer(1)).0)?;
+        Ok(vec![spoilt, u, values.cast(a.dtype())?.reshape(&[count, n, 1])?, v, scale])
+    }
+
+    /// An iteration can go wrong with no error. The sets of vectors must be orthonormal, `a` must take the last to the first
+    /// times the values, and those must be in order.
+    fn check(&self, a: &Array, sets: &[&Array], values: &Array, descends: bool) -> Result<()> {
+        let product = |a: &Array, b: &Array| self.gpu.matmul(a, b, None, &[self.count]);
+        let overlap = |set: &&Array| product(&self.take(set, WHOLE | CONJUGATED)?.transposed(), set);
+        let (overlaps, last) = (sets.iter().map(overlap).collect::<Result<Vec<_>>>()?, sets.len() - 1);
+        let images = product(a, sets[last])?;
         let mut call = self.gpu.call();
-        call.out(&self.doubts).input3(&overlaps).input3(&images).input3(&vectors).input(&values).sizes([a.numel(), n]);
-        call.run(Written::new("check_eigenvectors", a.dtype()), a.numel())?;
-        let values = values.cast(a.dtype())?.reshape(&[self.count, n, 1])?;
-        Ok(vec![a.clone(), values, vectors.clone()])
+        call.out(&self.doubts)
+            .input3(&overlaps[0])
+            .input3(&overlaps[last])
+            .input3(&images)
+            .input3(sets[0])
+            .input(values);
+        call.sizes([a.numel(), a.shape()[1], a.shape()[2], descends.into()]);
+        call.run(Written::new("check_vectors", a.dtype()), a.numel())
     }
 }

@@ -13,6 +13,8 @@ use std::sync::Mutex;
 /// `CUBLAS_FILL_MODE_LOWER` and `CUSOLVER_EIG_MODE_VECTOR`.
 const LOWER: c_int = 0;
 const VECTORS: c_int = 1;
+/// As many singular vectors as there are values.
+const THIN: i8 = b'S' as i8;
 
 functions! {
     struct Functions {
@@ -49,6 +51,8 @@ routines! {
     geqrf: ["geqrf"; 2], (c_int, c_int, Opaque, c_int, Opaque, Opaque, c_int, Opaque);
     orgqr_size: ["orgqr_bufferSize", "ungqr_bufferSize"], (c_int, c_int, c_int, Opaque, c_int, Opaque, *mut c_int);
     orgqr: ["orgqr", "ungqr"], (c_int, c_int, c_int, Opaque, c_int, Opaque, Opaque, c_int, Opaque);
+    gesvd_size: ["gesvd_bufferSize"; 2], (c_int, c_int, *mut c_int);
+    gesvd: ["gesvd"; 2], (i8, i8, c_int, c_int, Opaque, c_int, Opaque, Opaque, c_int, Opaque, c_int, Opaque, c_int, Opaque, Opaque);
     syevd_size: ["syevd_bufferSize", "heevd_bufferSize"], (c_int, c_int, c_int, Opaque, c_int, Opaque, *mut c_int);
     syevd: ["syevd", "heevd"], (c_int, c_int, c_int, Opaque, c_int, Opaque, Opaque, c_int, Opaque);
 }
@@ -80,6 +84,8 @@ pub enum Lapack {
     Orgqr { tau: Opaque },
     /// The eigenvectors of the lower triangle, and the real eigenvalues.
     Syevd { values: Opaque },
+    /// The thin SVD of a matrix that is not wide, which it spoils. `rest` is real workspace.
+    Gesvd { values: Opaque, u: Opaque, vh: Opaque, rest: Opaque },
 }
 
 pub struct Cusolver {
@@ -143,6 +149,7 @@ impl Gpu {
                 Lapack::Geqrf { .. } => (f.geqrf_size)(handle, m, n, a, m, &mut len),
                 Lapack::Orgqr { tau } => (f.orgqr_size)(handle, m, n, n, a, m, tau, &mut len),
                 Lapack::Syevd { values } => (f.syevd_size)(handle, VECTORS, LOWER, n, a, m, values, &mut len),
+                Lapack::Gesvd { .. } => (f.gesvd_size)(handle, m, n, &mut len),
                 Lapack::PotrfBatched { .. } | Lapack::Getrs { .. } => 0,
             }
         })?;
@@ -160,6 +167,9 @@ impl Gpu {
                 Lapack::Geqrf { tau } => (f.geqrf)(handle, m, n, a, m, tau, room, len, info),
                 Lapack::Orgqr { tau } => (f.orgqr)(handle, m, n, n, a, m, tau, room, len, info),
                 Lapack::Syevd { values } => (f.syevd)(handle, VECTORS, LOWER, n, a, m, values, room, len, info),
+                Lapack::Gesvd { values, u, vh, rest } => {
+                    (f.gesvd)(handle, THIN, THIN, m, n, a, m, values, u, m, vh, n, room, len, rest, info)
+                }
             }
         })
     }

@@ -4,11 +4,11 @@ mod api;
 mod backlog;
 mod cublas;
 pub mod cudnn;
-mod kernel;
 #[cfg(feature = "fft")]
 pub mod cufft;
 #[cfg(feature = "linalg")]
 pub mod cusolver;
+mod kernel;
 #[cfg(feature = "mpi")]
 mod nccl;
 mod nvrtc;
@@ -17,9 +17,9 @@ mod staging;
 
 pub use open::{count, describe, libraries, open};
 
+use super::Gpu;
 use super::disk::Entry;
 use super::driver::{Argument, Driver, Fence, Gemm, GemmAddresses, Grid, Handle};
-use super::Gpu;
 use crate::backend::profile::{self, Timer};
 use crate::dtype::DType;
 use crate::error::Result;

@@ -4,6 +4,7 @@ use super::api::{Event, Opaque, Status, Stream};
 use super::optional;
 use crate::backend::Array;
 use crate::backend::collective::{InFlight, Invitation, Link};
+use crate::backend::gpu::driver::Driver;
 use crate::backend::gpu::loader::{NCCL, functions};
 use crate::backend::gpu::{Gpu, lock};
 use crate::dtype::DType;
@@ -116,20 +117,22 @@ struct Communicator {
 /// Keeps an array from the pool and from kernels until the queue waits for the collective that uses it.
 struct Lent {
     array: Array,
-    queue: Stream,
+    gpu: &'static Gpu,
     done: Event,
 }
 
 impl Lent {
-    fn take_back(self) -> Result<Array> {
-        self.queue.wait_for(&self.done).map(|()| self.array.clone())
+    fn take_back(&self) -> Result<Array> {
+        let cuda = self.gpu.cuda().expect("it has joined");
+        // The wait is for the kernels from here on, and the first of them must not start early.
+        cuda.flush().and_then(|()| cuda.stream.wait_for(&self.done)).map(|()| self.array.clone())
     }
 }
 
 impl Drop for Lent {
     fn drop(&mut self) {
         // A device that has failed says so at its next use.
-        _ = self.queue.wait_for(&self.done);
+        _ = self.take_back();
     }
 }
 
@@ -144,7 +147,7 @@ impl Communicator {
             self.stream.wait_for(&self.queue.mark()?)?;
             self.nccl.checked(if array.numel() == 0 { 0 } else { call(address, *id) })
         })?;
-        Ok(Lent { array, queue: self.queue, done: self.stream.mark()? })
+        Ok(Lent { array, gpu: self.gpu, done: self.stream.mark()? })
     }
 }
 

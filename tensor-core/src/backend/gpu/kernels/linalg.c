@@ -27,17 +27,23 @@ KERNEL(GLOBAL $T* to, GLOBAL i32* doubt, IN3($T, from), ix count, ix rows, ix co
     }
 }
 
-//# check_eigenvectors
-// `overlaps` must be the identity, and `images` the vectors times their values, which must ascend.
-KERNEL(GLOBAL i32* doubt, IN3($T, overlaps), IN3($T, images), IN3($T, vectors), IN($P, values), ix count, ix n) {
-    $P rounding = EPSILON * (16 + 8 * sqrt_$P(($P)n));
+//# check_vectors
+// `left` and `right` must be the identity, and `images` the vectors times their values, which must be in order.
+KERNEL(GLOBAL i32* doubt, IN3($T, left), IN3($T, right), IN3($T, images), IN3($T, vectors), IN($P, values), ix count, ix rows, ix n,
+       ix descends) {
+    $P rounding = EPSILON * (16 + 8 * sqrt_$P(($P)rows));
     EACH(i, count) {
-        ix row = i % n, column = i / n % n, which = i / n / n;
-        $P value = AT(values, which * n + column), first = abs_$P(AT(values, which * n)), last = abs_$P(AT(values, which * n + n - 1));
-        $P largest = first > last ? first : last;
-        $T skew = sub_$T(AT3(overlaps, which, row, column), cast_$P_$T(row == column));
+        ix row = i % rows, column = i / rows % n, which = i / rows / n;
+        $P value = AT(values, which * n + column), before = column ? AT(values, which * n + column - 1) : value;
+        $P first = abs_$P(AT(values, which * n)), last = abs_$P(AT(values, which * n + n - 1)), largest = first > last ? first : last;
         $T residual = sub_$T(AT3(images, which, row, column), mul_$T(AT3(vectors, which, row, column), cast_$P_$T(value)));
-        bool ascends = column == 0 || AT(values, which * n + column - 1) <= value;
-        if (!(ascends && largest >= TINY_SIZE && abs_$T(skew) <= rounding && abs_$T(residual) <= rounding * largest)) *doubt = 1;
+        bool is_sound = largest >= TINY_SIZE && abs_$T(residual) <= rounding * largest;
+        is_sound &= descends ? before >= value && value >= 0 : before <= value;
+        if (row < n) {
+            $T unit = cast_$P_$T(row == column);
+            is_sound &= abs_$T(sub_$T(AT3(left, which, row, column), unit)) <= rounding;
+            is_sound &= abs_$T(sub_$T(AT3(right, which, row, column), unit)) <= rounding;
+        }
+        if (!is_sound) *doubt = 1;
     }
 }
