@@ -125,7 +125,7 @@ impl CtcLoss {
         let mut alpha = states.arange_along(1).eq(0).if_else::<F>(unused, NEVER);
         for (emission, is_running) in emissions.unstack(0).iter().zip(steps.lt(&input_lengths).unstack(0)) {
             let earlier = alpha.pad([2, 0], NEVER);
-            let (before, skipped) = (earlier.slice((.., 1..-1)), earlier.slice((.., ..-2)));
+            let (before, skipped) = (earlier.slice((.., 1..)).slice((.., ..-1)), earlier.slice((.., ..-2)));
             alpha = advance(&alpha, before, skipped, &may_skip, emission, is_running);
         }
         // A path ends in the last label or in the blank after it.
@@ -135,7 +135,7 @@ impl CtcLoss {
             losses = losses.eq(f64::INFINITY).if_else(0, &losses);
         }
         if self.reduction == Reduction::Mean {
-            losses = losses / target_lengths.clamp_min(1).cast::<F>();
+            losses = &losses / target_lengths.clamp_min(1).cast::<F>();
         }
         Ok(losses.select(1, 0))
     }

@@ -134,7 +134,7 @@ fn bags<F: Float>(ids: &Tensor<i64>, weight: &Raw, options: &BagOptions) -> Resu
     };
     let mut rows = weight.take(OP, 0, &ids.raw)?.cast(F::DTYPE)?.typed::<F>();
     if let Some(weights) = &options.per_sample_weights {
-        rows = rows * weights.cast::<F>().flatten(0, -1).unsqueeze(1);
+        rows = &rows * weights.cast::<F>().flatten(0, -1).unsqueeze(1);
     }
     let none = starts.full_like_as::<F>(0);
     let zeros = none.unsqueeze(1) + weight.arange_along(1)?.typed::<i64>().full_like_as::<F>(0);

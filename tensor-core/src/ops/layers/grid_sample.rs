@@ -221,7 +221,7 @@ fn mapped<F: Float>(theta: &Tensor<F>, size: &[usize], align_corners: bool) -> R
     for (axis, &len) in size[2..].iter().enumerate() {
         let steps = theta.raw.positions("affine_grid", len)? * 2 + (1 - len as i64);
         let coordinates = steps.cast::<F>() / len.saturating_sub(align_corners.into()).max(1) as f64;
-        grid = grid + maps.select(-1, axes - 1 - axis) * coordinates.with_trailing_axes(axes - axis);
+        grid = &grid + maps.select(-1, axes - 1 - axis) * coordinates.with_trailing_axes(axes - axis);
     }
     Ok(grid)
 }
