@@ -158,7 +158,7 @@ fn buckets_leave_while_the_backward_pass_runs(world: &World) -> Result<()> {
         sender.send(files.filter(|file| file.file_name().to_string_lossy().ends_with(&own)).count()).unwrap();
         None
     });
-    let last = autograd::checkpoint_with(&layers[2], &layers[1].forward(&first), |layer, x| layer.forward(x));
+    let last = autograd::checkpoint_with(&layers[2], layers[1].forward(&first), |layer, x| layer.forward(x));
     world.backward(&last.sum(..), &layers)?;
     assert_eq!(in_flight.recv().unwrap(), 4, "the weights and biases of the later layers have left");
     Ok(())

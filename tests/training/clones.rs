@@ -185,8 +185,8 @@ fn a_checkpoints_second_run_reads_the_buffers_that_its_first_read() {
 
 #[test]
 fn a_view_or_a_cast_from_before_the_loop_names_the_fix() {
-    let hoisted: [fn(&Tensor<f32>) -> Tensor<f32>; 3] =
-        [|w| w.t(), |w| w.bfloat16().float(), |w| Tensor::cat(&[w, w], 0)];
+    type Derive = fn(&Tensor<f32>) -> Tensor<f32>;
+    let hoisted: [Derive; 3] = [|w| w.t(), |w| w.bfloat16().float(), |w| Tensor::cat(&[w, w], 0)];
     for make in hoisted {
         let (mut weight, mut optimizer) = (Tensor::<f32>::ones([2, 2]).with_grad(), Sgd::new(0.1));
         let mut step = |weight: &mut Tensor<f32>, made: &Tensor<f32>| {
