@@ -47,7 +47,7 @@ fn report(device: Device) -> bool {
     for library in device.libraries().unwrap_or_default() {
         match library.found {
             Ok(version) => println!("  {}: {version}", library.name),
-            Err(error) => println!("  {} is missing: {error}", library.name),
+            Err(error) => println!("  {} is not available: {error}", library.name),
         }
     }
     let outcome = check(device);

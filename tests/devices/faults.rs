@@ -5,7 +5,7 @@ use tensor_core::{ErrorKind, nn, prelude::*};
 
 #[test]
 fn a_late_error_has_the_cpus_message_and_the_ops_line() {
-    let ops: [(u32, fn() -> AnyTensor); 7] = [
+    let ops: [(u32, fn() -> AnyTensor); 8] = [
         (line!(), || Tensor::<f32>::ones([2]).index_select(0, &Tensor::<i64>::new([0, -4, 9])).into()),
         (line!(), || Tensor::<f32>::ones([2]).gather(0, &Tensor::<u64>::new([u64::MAX])).into()),
         (line!(), || Tensor::<i32>::ones([2]).remainder(Tensor::<i32>::new([1, 0])).into()),
@@ -13,6 +13,7 @@ fn a_late_error_has_the_cpus_message_and_the_ops_line() {
         (line!(), || nn::Embedding::<f32>::new(2, 2).forward(&Tensor::<u8>::new([2])).into()),
         (line!(), || Tensor::<f32>::new([0.5, 1.5]).bernoulli().into()),
         (line!(), || Tensor::<i64>::new([5]).one_hot(3).into()),
+        (line!(), || nn::Sampler::new().sample(&Tensor::new([1.0, f32::NAN])).into()),
     ];
     for (line, op) in ops {
         let before = gpu().stats().downloads;

@@ -90,7 +90,21 @@ tests! {
         assert_close!(kept(sampler.temperature(0.5)).select(0, 0), Tensor::new([1.0, 16.0, 4.0, 9.0]) / 30);
         let counts = sampler.top_p(0.69).sample(&logits.select(0, 0).expand([7000, 4])).bincount(4).to_vec();
         assert!(counts[0] + counts[2] == 0 && (counts[1] - 4000).abs() < 170, "{counts:?}");
-        assert_fails("Sampler: multinomial: a weight must be finite", sampler.top_k(1).try_sample(&Tensor::new([1.0, f32::NAN])));
+        for bad in [[1.0, f32::NAN], [1.0, f32::INFINITY], [f32::NEG_INFINITY; 2]] {
+            for sampler in [sampler, sampler.top_k(1), sampler.top_p(0.5)] {
+                assert_fails("Sampler: row 1 of the logits has a NaN", sampler.try_sample(&Tensor::new([[0.0; 2], bad])));
+            }
+        }
+    }
+
+    fn a_huge_temperature_keeps_banned_tokens_out() {
+        let logits = Tensor::new([1.0, f32::NEG_INFINITY, f32::MIN]);
+        for temperature in [1e60, f64::MAX] {
+            let sampler = nn::Sampler::new().temperature(temperature);
+            assert_close!(sampler.probabilities(&logits), Tensor::new([0.5, 0.0, 0.5]));
+        }
+        let logits = Tensor::<f64>::new([0.25, 0.75]).log() * 1e100;
+        assert_close!(nn::Sampler::new().temperature(1e100).probabilities(&logits), Tensor::new([0.25, 0.75]));
     }
 
     fn a_decoder_with_past_keys_is_a_program() {

@@ -21,6 +21,8 @@ pub enum Check {
     /// Rows of weights, each with so many above zero. The position of a report is four times the row, plus the words of
     /// the bad weight. With none, its bits are the count of those above zero.
     Weights { needed: usize },
+    /// Weights that are a softmax, and are reported in the same way. They are NaN in a row of bad logits.
+    Logits,
     /// Elementwise kernels check it themselves.
     Divisor,
     /// A kernel over the rows along an axis checks its indices and its divisors itself.
@@ -35,7 +37,7 @@ pub(super) const OF_DIVISOR: usize = 0;
 pub struct Site {
     op: &'static str,
     at: &'static Location<'static>,
-    check: Check,
+    pub(super) check: Check,
 }
 
 /// Starts the remark on a late error that says where its op was.
@@ -65,9 +67,9 @@ impl Check {
                 let bad = Scalar::Float(f64::from_bits(bits));
                 (ErrorKind::Value, format!("a probability must be from 0 to 1, but one is {bad}"))
             }
-            Check::Weights { needed } => {
+            Check::Weights { .. } | Check::Logits => {
                 let bad = [None, Some(f32::from_bits(bits as u32).into()), Some(f64::from_bits(bits))][position % 4];
-                return refused_weights(position / 4, bad, bits as usize, *needed);
+                return self.refused_weights(position / 4, bad, bits as usize);
             }
             Check::Rows { .. } if position == OF_DIVISOR => return Check::Divisor.error(position, bits),
             Check::Rows { axis, shape } => {
@@ -77,19 +79,23 @@ impl Check {
         };
         Error::new(kind, message)
     }
-}
 
-/// For a row that has a bad weight, or else too few above zero.
-#[cold]
-pub(super) fn refused_weights(row: usize, bad: Option<f64>, positives: usize, needed: usize) -> Error {
-    let message = match (bad.map(Scalar::Float), positives) {
-        (Some(bad), _) => format!("a weight must be finite and not negative, but row {row} has {bad}"),
-        (_, 0) => format!("the weights of row {row} are all zero"),
-        _ => {
-            format!("can't draw {needed} without replacement from row {row}, which has {positives} weights above zero")
-        }
-    };
-    Error::new(ErrorKind::Value, message)
+    /// For a row that has a bad weight, or else too few above zero.
+    #[cold]
+    pub(super) fn refused_weights(&self, row: usize, bad: Option<f64>, positives: usize) -> Error {
+        let Check::Weights { needed } = self else {
+            let message = format!("row {row} of the logits has a NaN or positive infinity, or no finite value");
+            return Error::new(ErrorKind::Value, message);
+        };
+        let message = match (bad.map(Scalar::Float), positives) {
+            (Some(bad), _) => format!("a weight must be finite and not negative, but row {row} has {bad}"),
+            (_, 0) => format!("the weights of row {row} are all zero"),
+            _ => format!(
+                "can't draw {needed} without replacement from row {row}, which has {positives} weights above zero"
+            ),
+        };
+        Error::new(ErrorKind::Value, message)
+    }
 }
 
 impl Site {
@@ -105,7 +111,7 @@ pub fn check(values: &Array, site: Site) -> Result<()> {
         Check::Length { steps } => (DType::Int64, steps as i64),
         Check::Rule(_) => (DType::Int64, 0),
         Check::Probability => (DType::Float64, 1f64.to_bits() as i64),
-        Check::Weights { .. } | Check::Divisor | Check::Rows { .. } => unreachable!("it is no range"),
+        Check::Weights { .. } | Check::Logits | Check::Divisor | Check::Rows { .. } => unreachable!("it is no range"),
     };
     assert!(values.dtype() == dtype);
     let values = &values.contiguous()?;

@@ -132,7 +132,7 @@ impl Device {
         Gpu::opened(self).map_or(Ok(()), Gpu::empty_cache)
     }
 
-    /// Waits for all queued work, and returns an error in the data that this thread's ops met.
+    /// Waits for the work that is queued on this device, and returns an error in the data that this thread's ops met there.
     pub fn synchronize(self) -> Result<()> {
         self.open()?.map_or(Ok(()), Gpu::synchronize)
     }

@@ -110,7 +110,12 @@ pub fn multinomial(
     let (_op, rank) = (profile::kernel("multinomial", [weights], || 0), weights.shape().len());
     let Some(gpu) = weights.gpu() else {
         let draws = || Draw::Uniform64.readable(from, shape);
-        return cpu::multinomial::multinomial(&weights.cast(DType::Float64)?.contiguous()?, counts, &draws);
+        return cpu::multinomial::multinomial(
+            &weights.cast(DType::Float64)?.contiguous()?,
+            counts,
+            &site.check,
+            &draws,
+        );
     };
     gpu.multinomial(&weights.around(rank - 1..rank)?, counts, from, site)
 }

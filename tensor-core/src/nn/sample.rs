@@ -85,7 +85,8 @@ impl Sampler {
     /// One position for each row of `[.., vocabulary]`, without that axis. It does not wait for a device.
     ///
     /// # Panics
-    /// If a row is empty, holds a NaN or positive infinity, or has no finite logit.
+    /// If a row is empty, holds a NaN or positive infinity, or has no finite logit. On a GPU, the next read panics
+    /// for such values.
     #[track_caller]
     pub fn sample<T: Float>(&self, logits: &Tensor<T>) -> Tensor<i64> {
         self.drawn(logits, false).or_panic()
@@ -100,8 +101,7 @@ impl Sampler {
     #[track_caller]
     fn drawn<T: Float>(&self, logits: &Tensor<T>, waits: bool) -> Result<Tensor<i64>> {
         let (weights, order) = self.weights::<WorkingFloat<T>>(&logits.detach().cast())?;
-        let drawn =
-            multinomial::sample(&weights.raw, 1, true, waits).map_err(|error| error.within("Sampler"))?.typed::<i64>();
+        let drawn = multinomial::sample_softmax("Sampler", &weights.raw, waits)?.typed::<i64>();
         Ok(if let Some(order) = order { order.gather(-1, &drawn) } else { drawn }.select(-1, 0))
     }
 
@@ -120,7 +120,13 @@ impl Sampler {
             }
         };
         // With the maximum at 0, no temperature is small enough to overflow.
-        let weights = ((&logits - logits.max(Keep(-1))) / self.temperature.max(f32::MIN_POSITIVE.into())).softmax(-1);
+        let (mut scaled, mut temperature) = (&logits - logits.max(Keep(-1)), self.temperature);
+        // One past the range of f32 is applied in parts, or it would turn a logit of negative infinity into NaN.
+        let least = f64::from(f32::MIN_POSITIVE);
+        while temperature * least > 1.0 {
+            (scaled, temperature) = (scaled * least, temperature * least);
+        }
+        let weights = (scaled / temperature.max(least)).softmax(-1);
         if self.top_p == 1.0 {
             return Ok((weights, order));
         }

@@ -1,20 +1,24 @@
 //! Positions drawn in proportion to weights.
 
-use crate::backend::check::refused_weights;
-use crate::backend::{Array, with_room};
+use crate::backend::{Array, Check, with_room};
 use crate::dtype::kind;
 use crate::error::Result;
 
 /// `count` positions for each row of contiguous f64 weights. If a row needs more than one weight above zero, no position
 /// repeats, and there is a uniform draw for each weight. Else there is one for each position.
-pub fn multinomial(weights: &Array, [count, needed]: [usize; 2], draws: &dyn Fn() -> Result<Array>) -> Result<Array> {
+pub fn multinomial(
+    weights: &Array,
+    [count, needed]: [usize; 2],
+    check: &Check,
+    draws: &dyn Fn() -> Result<Array>,
+) -> Result<Array> {
     let classes = weights.shape()[weights.shape().len() - 1];
     let rows = weights.data::<f64>().chunks(classes);
     for (index, row) in rows.clone().enumerate() {
         let bad = row.iter().copied().find(|weight| !(0.0..f64::INFINITY).contains(weight));
         let positives = row.iter().filter(|&&weight| weight > 0.0).count();
         if bad.is_some() || positives < needed {
-            return Err(refused_weights(index, bad, positives, needed));
+            return Err(check.refused_weights(index, bad, positives));
         }
     }
     let (mut result, draws) = (Array::zeros(kind::<i64>(), &[rows.len(), count])?, draws()?);
