@@ -47,7 +47,7 @@ def setting(text: str, name: str) -> str:
 
 def timed_form(text: str) -> tuple[int, int, int] | None:
     """Whether it uses wgmma, its head size and its pass, if this is a kernel of attention that has been timed."""
-    plain = {"BF16": "1", "PLAIN": "1", "DROPOUT": "0", "WIDTH": setting(text, "DEPTH")}
+    plain = {"BF16": "1", "PLAIN": "1", "DROPOUT": "0", "ONE_TILE": "0", "WIDTH": setting(text, "DEPTH")}
     if any(setting(text, name) != value for name, value in plain.items()) or plain["WIDTH"] not in ("64", "128"):
         return None
     return int(setting(text, "WGMMA")), int(plain["WIDTH"]), int(setting(text, "PASS"))
@@ -56,7 +56,7 @@ def timed_form(text: str) -> tuple[int, int, int] | None:
 def kind_of(text: str) -> object:
     name = setting(text, "NAME")
     if name.startswith("kernel_flash_attention"):
-        return timed_form(text) or (name, setting(text, "WGMMA"))
+        return timed_form(text) or (name, setting(text, "WGMMA"), setting(text, "ONE_TILE"))
     # A kernel of `kernels/` is known by its parameters, less their dtypes. One from a generator is known by its use of PTX and of macros.
     own = text.rpartition("KERNEL")[2]
     if "#define VARIANT_" in text:

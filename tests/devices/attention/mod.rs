@@ -104,6 +104,28 @@ fn a_hidden_nan_stays_hidden() {
     });
 }
 
+/// All values share a large part, which changes no gradient of a query or a key, but makes the result's rounding coarse.
+#[test]
+#[ignore = "needs a CUDA device from sm_80 on"]
+fn with_few_keys_the_rounding_of_the_result_reaches_no_gradient() {
+    fn run<T: Float>([query, key, value, seed]: [Tensor<T>; 4]) -> [Tensor<f64>; 2] {
+        let (query, key) = (query.with_grad(), key.with_grad());
+        attend(&query, &key, &value, &Masks::causal()).backward_with(&seed);
+        [query, key].map(|x| x.grad().unwrap().cpu().cast())
+    }
+    on_both_kernels(false, || {
+        manual_seed(5);
+        for keys in [3, 64] {
+            let draw = |(rows, shared): (usize, f32)| (Tensor::<f32>::randn([2, rows, 64]) + shared).cast::<bf16>();
+            let inputs = [(70, 0.0), (keys, 0.0), (keys, 30.0), (70, 0.0)].map(draw);
+            let wanted = run(inputs.each_ref().map(|x| x.cast::<f64>()));
+            for (got, wanted) in run(inputs.map(|x| x.to(gpu()))).iter().zip(wanted) {
+                assert!(relative_error(got, &wanted) < limit::<bf16>(), "{keys} keys");
+            }
+        }
+    });
+}
+
 /// The second batch has scores of about 1e12, and the first has ordinary ones.
 #[test]
 #[ignore = "needs a CUDA device from sm_80 on"]

@@ -147,6 +147,10 @@ FN void backward_queries(const Problem& p, const Place& at, f32* sums) {
     Owned<WIDTH> d_o = fetch_owned<WIDTH>(p, at, p.d_o, 1);
     Totals<DEPTH> dq = {};
     f32 lse[2 * BLOCKS], rest[2 * BLOCKS], delta[2 * BLOCKS] = {};
+    auto store_delta = [&](i32 r) {
+        if (i32 row = at.warp_first + ROW; LANE % 4 == 0 && row < p.queries)
+            p.delta[query_index(p, at.batch, at.head, row)] = delta[r];
+    };
     auto begin = [&] {
         hold(q), hold(d_o);
         EACH_ROW {
@@ -159,17 +163,25 @@ FN void backward_queries(const Problem& p, const Place& at, f32* sums) {
                 TIMES(j, 8) delta[r] = fmaf(widen(a.halves[j]), widen(b.halves[j]), delta[r]);
             }
         }
-        EACH_ROW {
-            delta[r] = sum_of_lanes<4>(delta[r]);
-            if (i32 row = at.warp_first + ROW; LANE % 4 == 0 && row < p.queries)
-                p.delta[query_index(p, at.batch, at.head, row)] = delta[r];
-        }
+        EACH_ROW delta[r] = sum_of_lanes<4>(delta[r]), store_delta(r);
     };
     walk(p, at, begin, [&](Tile tile, const char* memory, bool masked) {
         Kept kept = draw_kept(p, at, tile);
         Scores s, ds;
         multiply(s, q, memory);
         multiply(ds, d_o, memory + TILE_BYTES);
+        // O was rounded, and so delta is a little off. The gradients of a query's scores should add up to zero, so their
+        // sum is that error. A query that is left to `mend` has no finite sum, and keeps its delta.
+        if (ONE_TILE) EACH_ROW {
+            f32 error = 0;
+            TIMES(c, STEP / 4) {
+                f32 dot = CELL(s), of_weight = CELL(ds);
+                f32 of_score = differentiate(p, dot, of_weight, lse[r], rest[r], delta[r], KEPT, PAIR);
+                error += visible(p, PAIR) ? of_score : 0;
+            }
+            error = sum_of_lanes<4>(error);
+            if (fabsf(error) < INFINITE) delta[r] += error, store_delta(r);
+        }
         EACH_CELL(STEP) {
             f32 of_bias = differentiate(p, CELL(s), CELL(ds), lse[r], rest[r], delta[r], KEPT, PAIR);
             if (i32 row = at.warp_first + ROW; SUMS && row < p.queries && visible(p, PAIR))

@@ -18,6 +18,7 @@
 //   BIAS_BYTES  Of an element of the bias, or 0 for none. BIAS_BY_QUERY and BIAS_BY_KEY say along which axes it varies
 //   SUMS      1 if this pass adds up the gradient of the bias: DQ for each pair, or DKV for each key
 //   DROPOUT   1 if some weights are dropped
+//   ONE_TILE  1 if this is DQ and one tile has all the keys. It then takes the rounding of O out of delta
 #define FORWARD 0
 #define DQ 1
 #define DKV 2

@@ -83,7 +83,7 @@ impl Problem {
             by_query: bias.shape()[3] > 1,
             by_key: bias.shape()[4] > 1,
         };
-        Variant {
+        let general = Variant {
             pass,
             dtype,
             depth: self.inputs[0].shape()[3],
@@ -92,8 +92,11 @@ impl Problem {
             bias: self.bias.as_ref().map(kind_of),
             sums: arrays.sums.is_some(),
             dropout: self.dropout.is_some(),
+            one_tile: false,
             wgmma,
-        }
+        };
+        let [.., keys] = self.sizes();
+        Variant { one_tile: pass == Pass::Queries && keys <= general.least_step(), ..general }
     }
 
     /// Queues the kernel of one of this problem's own [variants](Self::variant), with a `call` that has no arguments yet.

@@ -136,6 +136,7 @@ template <class Begin, class Step> FN void walk(const Problem& p, const Place& a
         __syncthreads();  // This tile has come, and no warp still reads the last one, whose room is taken next.
         fetch_tile(p, at, queue[STAGES - 1], stage == 0 ? STAGES - 1 : stage - 1);
         if (seen != NONE) step(tile, shared_memory() + STAGES_START + stage * STAGE_BYTES, seen == SOME);
+        if (ONE_TILE) break;  // Without a loop, the totals need no registers until the last product.
         TIMES(i, STAGES - 1) queue[i] = queue[i + 1];
     }
 }

@@ -35,6 +35,7 @@ pub struct Variant {
     pub bias: Option<BiasKind>,
     pub sums: bool,
     pub dropout: bool,
+    pub one_tile: bool,
     pub wgmma: bool,
 }
 
@@ -77,6 +78,12 @@ impl Variant {
         Tiles { warps, blocks, step, resident, hold }
     }
 
+    /// The rows that fit one tile both with `wgmma` and without, so that the twins compute the same.
+    pub fn least_step(self) -> usize {
+        let step = |wgmma| Variant { wgmma, ..self }.tiles().step;
+        step(false).min(step(true))
+    }
+
     /// For `slots` heads of `rows` owned rows each.
     pub fn grid(self, slots: usize, rows: usize) -> Grid {
         let (Tiles { warps, blocks, step, .. }, row_bytes) = (self.tiles(), 2 * self.columns());
@@ -98,7 +105,7 @@ impl Variant {
         if self.wgmma { &["--gpu-architecture=sm_90a"] } else { &[] }
     }
 
-    fn settings(self) -> [(&'static str, usize); 11] {
+    fn settings(self) -> [(&'static str, usize); 12] {
         let bias = |flag: fn(BiasKind) -> bool| usize::from(self.bias.is_some_and(flag));
         [
             ("PASS", self.pass as usize),
@@ -112,6 +119,7 @@ impl Variant {
             ("BIAS_BY_KEY", bias(|bias| bias.by_key)),
             ("SUMS", self.sums.into()),
             ("DROPOUT", self.dropout.into()),
+            ("ONE_TILE", self.one_tile.into()),
         ]
     }
 

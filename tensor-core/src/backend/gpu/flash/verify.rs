@@ -14,10 +14,10 @@ use crate::error::Result;
 use crate::layout::{Layout, count};
 use std::sync::Mutex;
 
-/// Each side has several tiles, the last of them in part. Some are hidden, and some in part.
+/// Each side has several tiles, the last of them in part. Some are hidden, and some in part. A kernel for
+/// one tile of keys gets fewer.
 const QUERIES: usize = 200;
 const KEYS: usize = 210;
-const PAST: usize = 70;
 
 /// Of a result's largest element. The twins differ only in the order of their sums, and so by one rounding at most.
 const TOLERANCE: f32 = 1.0 / 64.0;
@@ -60,6 +60,7 @@ fn compare(gpu: &'static Gpu, variant: Variant) -> Result<Option<bool>> {
 /// compute the same function of any inputs.
 fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Array>> {
     let Variant { pass, dtype, depth, width, .. } = variant;
+    let keys = if variant.one_tile { variant.least_step() - 3 } else { KEYS };
     let (mut state, wide) = (1u32, DType::Float32);
     let mut noise = |dtype, shape: &[usize], middle: f32| {
         upload(gpu, dtype, shape, &mut || {
@@ -69,9 +70,9 @@ fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Array>> {
     };
     let zeros = |dtype, shape: &[usize]| upload(gpu, dtype, shape, &mut || 0.0);
     let (shapes, of_result) =
-        ([[1, 2, QUERIES, depth], [1, 1, KEYS, depth], [1, 1, KEYS, width]], [1, 2, QUERIES, width]);
+        ([[1, 2, QUERIES, depth], [1, 1, keys, depth], [1, 1, keys, width]], [1, 2, QUERIES, width]);
     let bias = variant.bias.map(|bias| {
-        let shape = [1, 1, 2, if bias.by_query { QUERIES } else { 1 }, if bias.by_key { KEYS } else { 1 }];
+        let shape = [1, 1, 2, if bias.by_query { QUERIES } else { 1 }, if bias.by_key { keys } else { 1 }];
         noise(if bias.is_half { dtype } else { wide }, &shape, 0.0)
     });
     let dropout = Dropout { from: Philox { key: 1, stream: 2, position: 3 }, threshold: 1 << 30, boost: 4.0 / 3.0 };
@@ -79,7 +80,7 @@ fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Array>> {
         gpu,
         inputs: [noise(dtype, &shapes[0], 0.0)?, noise(dtype, &shapes[1], 0.0)?, noise(dtype, &shapes[2], 0.0)?],
         bias: bias.transpose()?,
-        causal: Some(PAST),
+        causal: Some(keys / 3),
         scale: (depth as f32).sqrt().recip(),
         dropout: variant.dropout.then_some(dropout),
         // It would cover up a stray NaN.
@@ -90,7 +91,7 @@ fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Array>> {
     let [of_query, of_key, of_value] =
         [zeros(dtype, &shapes[0])?, zeros(dtype, &shapes[1])?, zeros(dtype, &shapes[2])?];
     // Both heads take turns in one slot.
-    let (sums, takes_turns) = (zeros(wide, &[QUERIES, KEYS])?, variant.sums && pass == Pass::Queries);
+    let (sums, takes_turns) = (zeros(wide, &[QUERIES, keys])?, variant.sums && pass == Pass::Queries);
     let arrays = Arrays {
         result: Some(&result),
         of_result: Some(&gradient),
