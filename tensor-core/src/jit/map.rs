@@ -42,7 +42,9 @@ mod tests {
     #[test]
     fn a_renamed_op_gets_its_loops_back() {
         for &(former, now) in FORMER_NAMES {
-            let kernel = (1..8).find_map(|inputs| built_in(now, &vec![DType::Float32; inputs])).expect(now);
+            let with_mask = vec![DType::Float32, DType::Bool, DType::Float32];
+            let mut signatures = (1..8).map(|inputs| vec![DType::Float32; inputs]).chain([with_mask]);
+            let kernel = signatures.find_map(|inputs| built_in(now, &inputs)).expect(now);
             let text = Map { name: former.into(), ..kernel.traced() }.to_text();
             let loaded: Map = Words::new(&text).read().unwrap();
             assert!(std::ptr::eq(Kernel::from_handle(loaded.kernel.expect(former)), kernel));
