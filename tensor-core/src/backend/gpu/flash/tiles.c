@@ -91,6 +91,12 @@ template <int COLUMNS> FN void accumulate(Totals<COLUMNS>& totals, const Scores&
 
 // The next tile of which the group sees something. Past the last, its head is `end_head` or more.
 FN Tile next_tile(const Problem& p, const Place& at, Tile tile) {
+    // DQ has one head, and spills more with the loop over heads.
+    if (PASS == DQ) {
+        for (tile.first += STEP; tile.first < at.end; tile.first += STEP)
+            if (sight(p, at.batch, at.head, at.first, GROUP_ROWS, tile.first) != NONE) return {at.head, tile.first};
+        return {at.end_head, tile.first};
+    }
     for (tile.first += STEP; tile.head < at.end_head; tile.head++, tile.first = at.begin)
         for (; tile.first < at.end; tile.first += STEP)
             if (sight(p, at.batch, tile.head, at.first, GROUP_ROWS, tile.first) != NONE) return tile;
