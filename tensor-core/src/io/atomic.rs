@@ -33,12 +33,12 @@ pub(super) struct AtomicFile {
 impl AtomicFile {
     /// If `path` is a symbolic link, the link stays and the file that it leads to is replaced.
     pub(super) fn create(path: &Path) -> io::Result<Self> {
-        Self::create_as(&follow_links(path)?, path)
+        Self::create_as(&follow_links(path)?, &[path])
     }
 
-    /// Replaces `target` itself, even if it is a link, with the permissions of `model` if that exists.
-    pub(super) fn create_as(target: &Path, model: &Path) -> io::Result<Self> {
-        let permissions = permissions_to_keep(model)?;
+    /// Replaces `target` itself, even if it is a link, with the permissions of the first of `models` that exists.
+    pub(super) fn create_as(target: &Path, models: &[&Path]) -> io::Result<Self> {
+        let permissions = models.iter().find_map(|model| permissions_to_keep(model).transpose()).transpose()?;
         // The working directory may change before the commit.
         let target = std::path::absolute(target)?;
         let (Some(folder), Some(name)) = (target.parent(), target.file_name()) else {
@@ -129,11 +129,14 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
 
 /// A rename would replace anything, so this refuses what an ordinary write would not overwrite.
 fn permissions_to_keep(path: &Path) -> io::Result<Option<Permissions>> {
-    match fs::metadata(path) {
-        Ok(old) if old.is_dir() => Err(io::Error::new(io::ErrorKind::IsADirectory, "it is a folder")),
-        Ok(old) if !old.is_file() => Err(io::Error::other("it is not a regular file")),
-        Ok(old) => OpenOptions::new().write(true).open(path).map(|_| Some(old.permissions())),
+    let permissions = fs::metadata(path).and_then(|old| match old.file_type() {
+        kind if kind.is_dir() => Err(io::Error::new(io::ErrorKind::IsADirectory, "it is a folder")),
+        kind if !kind.is_file() => Err(io::Error::other("it is not a regular file")),
+        _ => OpenOptions::new().write(true).open(path).map(|_| old.permissions()),
+    });
+    match permissions {
+        // Another saver may also remove the file between those two calls.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error),
+        outcome => outcome.map(Some),
     }
 }

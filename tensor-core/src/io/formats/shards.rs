@@ -155,8 +155,7 @@ impl Output {
         for (shard, usual) in output.paths(0).iter().enumerate() {
             let end = output.firsts.get(shard + 1).copied().unwrap_or(entries.len());
             let plan = Plan::new(&entries[output.firsts[shard]..end], metadata)?;
-            let model = if usual.exists() { usual } else { &output.index };
-            let mut shard = plan.begin(AtomicFile::create_as(usual, model)?)?;
+            let mut shard = plan.begin(AtomicFile::create_as(usual, &[usual, &output.index])?)?;
             shard.file.close();
             output.shards.push(shard);
         }
@@ -195,7 +194,7 @@ impl Output {
             lines.join(",")
         );
         check_index_length(text.len() as u64)?;
-        let mut file = AtomicFile::create_as(&self.index, &self.index)?;
+        let mut file = AtomicFile::create_as(&self.index, &[&self.index])?;
         file.write_all(text.as_bytes())?;
         file.sync()?;
         Ok(file)
