@@ -96,7 +96,10 @@ impl Frontier {
         let blame = |error: Error| error.within(format_args!("backward of `{}` at {}", node.name, node.at));
         let mut gradients = SmallVec::<[Option<Raw>; 1]>::new();
         for sum in &mut sums {
-            gradients.push(sum.take().map(Sum::rounded).transpose().map_err(blame)?);
+            match sum.take() {
+                Some(sum) => gradients.push(Some(sum.rounded().map_err(blame)?)),
+                None => gradients.push(None),
+            }
         }
         let span = profile::backward(node.name);
         let (mut parts, edit) = differentiating(node.at, || derive(&node, &gradients, &needs, free)).map_err(blame)?;
@@ -198,13 +201,19 @@ pub fn backward_watched(root: &Edge, seed: Raw, uses: LastUses, watch: &mut dyn 
         let (mut frontier, mut arrived, mut outdated) = (Frontier::default(), (Vec::new(), Vec::new()), Vec::new());
         frontier.add(root, seed.detached())?;
         while let Some(mut waiting) = frontier.pop_complete(&mut early).or_else(|| frontier.pop()) {
-            let (kept, hooks) = {
-                let state = waiting.node.state();
-                (SmallVec::<[usize; 2]>::from_iter(state.kept.iter().map(|kept| kept.0)), state.hooks.clone())
-            };
-            waiting.run_hooks(&hooks)?;
+            // Most nodes keep no gradient and have no hook.
+            let (mut kept, mut hooks) = (SmallVec::<[usize; 2]>::new(), Vec::new());
+            let state = waiting.node.state();
+            state.kept.iter().for_each(|&(result, _)| kept.push(result));
+            if !state.hooks.is_empty() {
+                hooks.clone_from(&state.hooks);
+            }
+            drop(state);
+            if !hooks.is_empty() {
+                waiting.run_hooks(&hooks)?;
+            }
             let node = &waiting.node;
-            for result in kept {
+            for &result in &kept {
                 let sum = &mut waiting.sums[result];
                 let Some(sum) = (if node.derivative.is_some() { sum.clone() } else { sum.take() }) else { continue };
                 let (edge, gradient) =

@@ -278,10 +278,10 @@ impl Kernel {
         for (i, kind) in inputs[..if first_only { 1 } else { inputs.len() }].iter().enumerate() {
             // SAFETY: the loop or the kernel below writes every element.
             gradients.push(if wanted >> i & 1 == 1 {
-                Some(
-                    recycled(values, kind.dtype, shape)
-                        .map_or_else(|| unsafe { allocate(gpu, kind, shape, values) }, Ok)?,
-                )
+                match gpu.and_then(|_| recycled(values, kind.dtype, shape)) {
+                    None => Some(unsafe { allocate(gpu, kind, shape, values) }?),
+                    taken => taken,
+                }
             } else {
                 None
             });
