@@ -31,7 +31,11 @@ vector<complex<double>> transformed(const vector<complex<double>>& x, int direct
     if (len == 1) return x;
     while (len % factor) factor++;
     vector<complex<double>> result(len), part(len / factor), turns(len);
-    for (size_t k = 0; k < len; k++) turns[k] = polar(1.0, direction * 2 * M_PI * k / len);
+    for (size_t k = 0; k < len; k++) {
+        turns[k] = polar(1.0, direction * 2 * M_PI * k / len);
+        // A butterfly takes a quarter turn exactly, so what cancels there gives a true zero.
+        if (4 * k % len == 0) turns[k] = {round(turns[k].real()), round(turns[k].imag())};
+    }
     for (size_t first = 0; first < factor; first++) {
         for (size_t i = 0; i < part.size(); i++) part[i] = x[first + i * factor];
         auto inner = transformed(part, direction);
