@@ -7,12 +7,12 @@ use super::cpu::formula_loops::{Backward, Bf16Pairs, Columns, Forward, Step};
 use super::cpu::loops::Loop;
 use super::device::common;
 use super::gpu::{self, Feed, Gpu};
-use super::{Array, profile};
+use super::{Array, Drawn, profile};
 use crate::dtype::level::Level;
 use crate::dtype::{Bits, DType, Element, Kind};
 use crate::error::Result;
 use crate::formula::{Formula, Info, Tape, ZERO_DIVISOR, record_backward, record_forward};
-use crate::layout::{result_order, same_shape, stretches_to};
+use crate::layout::{Layout, result_order, same_shape, stretches_to};
 use smallvec::SmallVec;
 
 /// One op at one dtype, with its types erased.
@@ -39,6 +39,8 @@ pub enum Input<'a> {
     Saved(&'a Array),
     /// In the compute dtype.
     Number(Bits),
+    /// Random numbers, which only a routine takes.
+    Draw(&'a Drawn),
     /// In a backward pass, what the wanted gradients don't read.
     Absent,
 }
@@ -396,7 +398,24 @@ impl Input<'_> {
         match self {
             Input::Borrowed(array) | Input::Saved(array) => Some(array),
             Input::Owned(array) => Some(array),
-            Input::Number(_) | Input::Absent => None,
+            Input::Number(_) | Input::Draw(_) | Input::Absent => None,
+        }
+    }
+
+    /// That of an array, or of a draw.
+    pub fn layout(&self) -> Option<&Layout> {
+        if let Input::Draw(drawn) = self { Some(&drawn.layout) } else { self.array().map(Array::layout) }
+    }
+
+    /// The same input, for a shorter time.
+    pub(super) fn reborrow(&mut self) -> Input<'_> {
+        match self {
+            Input::Borrowed(array) => Input::Borrowed(array),
+            Input::Saved(array) => Input::Saved(array),
+            Input::Owned(array) => Input::Owned(array),
+            Input::Number(bits) => Input::Number(*bits),
+            Input::Draw(drawn) => Input::Draw(drawn),
+            Input::Absent => Input::Absent,
         }
     }
 

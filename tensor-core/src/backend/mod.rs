@@ -38,7 +38,7 @@ pub use cpu::threads::share_cores;
 pub use device::{Device, DeviceLibrary, Stats};
 pub use gpu::deferred;
 pub use kernel::{Compilable, Input, Kernel, kernel, row_kernel};
-pub use random::{Draw, Part, Philox, multinomial};
+pub use random::{Draw, Drawn, Part, Philox, multinomial};
 pub use routine::{Options, Routine, is_sound};
 pub use scaled::scaled_matmul;
 pub use seam::{

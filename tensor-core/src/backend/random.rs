@@ -4,7 +4,7 @@ use super::cpu::random::{AtLeast, Distribution, Integers, Normal32, Normal64, Un
 use super::{Array, Device, Site, cpu, profile};
 use crate::dtype::{DType, Element, Kind, kind};
 use crate::error::Result;
-use crate::layout::count;
+use crate::layout::{Layout, count};
 
 /// The state of a Philox generator: a place in its sequence of random blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +25,15 @@ pub enum Draw {
     Normal64,
     AtLeast { threshold: u32 },
     Integers { low: i64, span: u128 },
+}
+
+/// Random numbers that a routine computes as it reads them, so that they take no memory.
+#[derive(Clone)]
+pub struct Drawn {
+    pub draw: Draw,
+    pub from: Philox,
+    /// It is contiguous. The element at an offset is the one that [`Draw::whole`] puts there.
+    pub layout: Layout,
 }
 
 /// `kept` elements out of every `period` of a draw, from `start`.

@@ -14,7 +14,7 @@ mod tape;
 mod value;
 
 pub use fit::{Call, Count, Fit, Like, takes};
-pub use recorded::{Across, Action, Handle, Instruction, Recorded};
+pub use recorded::{Across, Action, Handle, Instruction, Recorded, Running, Scan};
 pub use scalar_op::ScalarOp;
 pub(crate) use scalar_op::with_scalar_ops;
 pub use structural::{CastTo, accumulate, detach, either, in_arm, merge, only, wide};

@@ -15,17 +15,19 @@ pub struct Instruction {
     pub action: Action,
     /// Indices of earlier instructions. They broadcast.
     pub args: SmallVec<[usize; 3]>,
-    /// A compute dtype, except for a cast.
+    /// A compute dtype, except for a cast or a bitcast.
     pub dtype: DType,
 }
 
-/// A plain formula has no `Whole`, `Detach` or `Spread`: those matter only to a gradient.
+/// A plain formula has no `Whole`, `Detach` or `Spread`: those matter only to a gradient. Its draws have become inputs.
 #[derive(Clone, Copy)]
 pub enum Action {
     /// An input, and for a gradient also a result or a result's gradient.
     Input(usize),
     Constant(Scalar),
     Cast,
+    /// The same bits, as a dtype of the same size. Only casts lead to and from a narrow float.
+    Bitcast,
     Call(ScalarOp),
     /// One result of an op with a stated gradient, and whether it is a row, unless the op is elementwise.
     Whole(Handle, usize, Option<bool>),
@@ -40,6 +42,31 @@ pub enum Action {
     /// The length of the rows.
     Len,
     Positions,
+    /// Of a row, and for a recurrence its factors. The dtype is one that sums to itself.
+    Scan(Scan),
+    /// The op's random numbers with this index: one for each element of a row if its argument is one, and else one in all.
+    Draw {
+        index: usize,
+        normal: bool,
+    },
+}
+
+/// A running total along a row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Scan {
+    pub running: Running,
+    /// Whether it starts at the row's end.
+    pub reverse: bool,
+    /// Whether each place gets the total of the places before it. The first then gets 0, or 1 for a product.
+    pub exclusive: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Running {
+    Sum,
+    Product,
+    /// `h[i] = a[i] * h[i - 1] + x[i]` of the arguments `x` and `a`. The first `h` is the first `x`, whatever `a` is there.
+    Recurrence,
 }
 
 /// A reduction of a row.
@@ -66,7 +93,8 @@ impl Instruction {
                 (Whole(a, i, _), Whole(b, j, _)) => std::ptr::addr_eq(a, b) && i == j,
                 (Constant(a), Constant(b)) => bits(a) == bits(b),
                 (Reduce(a), Reduce(b)) => a == b,
-                (Input(a), Input(b)) => a == b,
+                (Scan(a), Scan(b)) => a == b,
+                (Input(a), Input(b)) | (Draw { index: a, .. }, Draw { index: b, .. }) => a == b,
                 (a, b) => std::mem::discriminant(&a) == std::mem::discriminant(&b),
             }
     }
@@ -76,10 +104,15 @@ impl Instruction {
         matches!(self.action, Action::Reduce(_) | Action::Pick)
     }
 
+    /// Whether it takes a pass over a row, and gives a row.
+    pub fn scans(&self) -> bool {
+        matches!(self.action, Action::Scan(_))
+    }
+
     /// Whether it is a row, given which earlier instructions are. An input is not asked.
     pub fn is_row(&self, rows: &[bool]) -> bool {
         match self.action {
-            Action::Spread | Action::Positions => true,
+            Action::Spread | Action::Positions | Action::Scan(_) => true,
             Action::Whole(_, _, Some(row)) => row,
             _ => !self.reduces() && self.args.iter().any(|&arg| rows[arg]),
         }

@@ -4,7 +4,7 @@ use super::program::Names;
 use super::text::{Parsed, Text, Words, fields, unknown_op, variants};
 use crate::backend::{Kernel, is_sound};
 use crate::dtype::{DType, Scalar};
-use crate::formula::{Across, Action, Instruction, Recorded, ScalarOp, Tape};
+use crate::formula::{Across, Action, Instruction, Recorded, Running, ScalarOp, Scan, Tape};
 use crate::ir::{
     Attention, Block, Cell, Convolution, Layer, Map, Movement, Node, Norm, Origin, Primitive, Product, Recurrent,
     Reducer, Reduction, Type, View, Window,
@@ -21,6 +21,7 @@ fields! {
     Origin { file, line, column }
     Names { inputs, outputs }
     SavedMap { name, inputs, steps, results }
+    Scan { running, reverse, exclusive }
     Window { kernel, stride, padding, dilation, ceil }
     Convolution { stride, padding, dilation, groups }
     Recurrent { cell, reverse, bias, initial, lengths }
@@ -57,7 +58,9 @@ variants! {
     }
     Cell { Lstm, Gru }
     SavedStep { Input { index }, Constant { value, dtype }, Convert { step, to }, Call { primitive, steps },
-        Reduce { across, steps }, Pick { steps }, Len { dtype }, Positions, Rows { rows } }
+        Reduce { across, steps }, Pick { steps }, Len { dtype }, Positions, Rows { rows },
+        Bitcast { step, to }, Scan { scan, steps } }
+    Running { Sum, Product, Recurrence }
     Across { Sum, Mean, Max, Min, Any, All, Peak }
 }
 
@@ -97,6 +100,14 @@ enum SavedStep {
         dtype: DType,
     },
     Positions,
+    Bitcast {
+        step: usize,
+        to: DType,
+    },
+    Scan {
+        scan: Scan,
+        steps: Vec<usize>,
+    },
     /// Ends the steps of an op over rows.
     Rows {
         rows: Vec<bool>,
@@ -118,7 +129,11 @@ impl Text for Map {
             Action::Pick => SavedStep::Pick { steps: args.to_vec() },
             Action::Len => SavedStep::Len { dtype },
             Action::Positions => SavedStep::Positions,
-            Action::Whole(..) | Action::Detach | Action::Spread => unreachable!("the formula is plain"),
+            Action::Bitcast => SavedStep::Bitcast { step: args[0], to: dtype },
+            Action::Scan(scan) => SavedStep::Scan { scan, steps: args.to_vec() },
+            Action::Whole(..) | Action::Detach | Action::Spread | Action::Draw { .. } => {
+                unreachable!("the formula is plain")
+            }
         };
         let results = self.formula.results.iter().flatten().copied().zip(self.results.iter().copied()).collect();
         let (name, inputs) = (self.name.clone(), self.inputs.clone());
@@ -152,6 +167,10 @@ impl Text for Map {
                 SavedStep::Pick { steps } => {
                     (Action::Pick, steps.clone(), steps.first().and_then(dtype_of).ok_or_else(damaged)?)
                 }
+                SavedStep::Scan { scan, steps } => {
+                    (Action::Scan(scan), steps.clone(), steps.first().and_then(dtype_of).ok_or_else(damaged)?)
+                }
+                SavedStep::Bitcast { step, to } => (Action::Bitcast, vec![step], to),
                 SavedStep::Len { dtype } => (Action::Len, vec![], dtype),
                 SavedStep::Positions => (Action::Positions, vec![], DType::Int64),
                 SavedStep::Rows { rows: own } => {

@@ -91,12 +91,8 @@ impl Chain {
         for Link { routine, reads, writes } in &self.0 {
             // A result may take the buffer of a saved input, but only once no later link reads it.
             let mut all = Vec::from_iter(inputs.iter_mut().map(|input| match input {
-                Input::Borrowed(array) => Input::Borrowed(array),
-                Input::Saved(array) if writes.is_empty() => Input::Saved(array),
-                Input::Saved(array) => Input::Borrowed(array),
-                Input::Owned(array) => Input::Owned(array),
-                Input::Number(bits) => Input::Number(*bits),
-                Input::Absent => Input::Absent,
+                Input::Saved(array) if !writes.is_empty() => Input::Borrowed(array),
+                input => input.reborrow(),
             }));
             all.extend(reads.iter().map(|(at, _)| Input::Borrowed(&values[at])));
             let between = Options { reports: options.reports, axis: options.axis, ..Options::default() };

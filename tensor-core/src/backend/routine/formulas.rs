@@ -2,7 +2,7 @@
 
 use crate::backend::Kernel;
 use crate::dtype::DType;
-use crate::formula::{Action, Declaration, Handle, Info, Instruction, Recorded, ScalarOp, Tape};
+use crate::formula::{Action, Declaration, Handle, Info, Instruction, Recorded, Running, ScalarOp, Scan, Tape};
 use crate::ir::Map;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
@@ -134,6 +134,8 @@ pub fn is_sound(map: &Map, lookup: Lookup) -> bool {
         let is = |arg: usize, wanted: DType| all[arg].dtype == wanted && !rows[arg];
         match (action, &args[..]) {
             (Action::Cast, [_]) => true,
+            // Not every byte is a bool.
+            (Action::Bitcast, &[from]) => dtype.size() == all[from].dtype.size() && dtype != DType::Bool,
             _ if dtype.is_narrow() => false,
             (Action::Input(input), []) => dtype == inputs[input].compute(),
             (Action::Constant(_), []) => true,
@@ -144,6 +146,12 @@ pub fn is_sound(map: &Map, lookup: Lookup) -> bool {
             _ if !map.rows[..inputs.len()].contains(&true) => false,
             (Action::Len, []) => dtype != DType::Bool,
             (Action::Positions, []) => dtype == DType::Int64,
+            (Action::Scan(Scan { running, .. }), _) => {
+                let recurs = running == Running::Recurrence;
+                args.len() == 1 + usize::from(recurs)
+                    && args.iter().all(|&arg| all[arg].dtype == dtype)
+                    && if recurs { dtype.is_differentiable() } else { dtype == dtype.summed() }
+            }
             (Action::Pick | Action::Reduce(_), [row, ..]) if all[*row].dtype != dtype => false,
             (Action::Pick, &[_, index, taken]) => is(index, DType::Int64) && is(taken, DType::Bool),
             (Action::Reduce(Sum), [_]) => dtype == dtype.summed(),

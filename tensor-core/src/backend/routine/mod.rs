@@ -10,7 +10,7 @@ pub use formulas::is_sound;
 
 use super::device::common;
 use super::kernel::{Arrays, recycled};
-use super::{Array, Check, Input, Kernel, cpu, gpu, profile};
+use super::{Array, Check, Device, Input, Kernel, cpu, gpu, profile};
 use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Result, bail};
 use crate::formula::{Across, Action, Instruction, Recorded, Tape};
@@ -251,6 +251,10 @@ impl Routine {
             return self.chain.get_or_init(|| Chain::new(self)).run(shape, inputs, options);
         }
         let (gpu, mut results) = (common(inputs.iter().filter_map(Input::array))?, SmallVec::new());
+        let device = gpu.map_or(Device::Cpu, |gpu| gpu.device);
+        if inputs.iter().any(|input| matches!(input, Input::Draw(_))) {
+            return self.with_drawn_arrays(device, shape, inputs, options);
+        }
         for (j, &dtype) in map.results.iter().enumerate() {
             let whole = self.port_shape(count + j, shape);
             let own = options.sums.get(j).copied().unwrap_or(whole);
@@ -297,13 +301,31 @@ impl Routine {
         }
         let written = call.results.iter().filter_map(|(array, _)| array.as_ref());
         profile::ran(&map.name, call.inputs.iter().filter_map(Input::array).chain(written));
-        let device = gpu.map_or(super::Device::Cpu, |gpu| gpu.device);
         let finish = |((array, shape), &dtype): ((Option<Array>, &[usize]), &DType)| match array {
             Some(array) if same_shape(array.shape(), shape) => array.into_cast(dtype),
             Some(array) => array.into_cast(dtype)?.reshape(shape),
             None => Array::zeros_on(device, Kind::of(dtype), shape),
         };
         call.results.into_iter().zip(&map.results).map(finish).collect()
+    }
+
+    /// [`run`](Self::run), for a back end that can't draw as it reads.
+    #[track_caller]
+    fn with_drawn_arrays(
+        &self,
+        device: Device,
+        shape: &[usize],
+        inputs: &mut [Input],
+        options: Options,
+    ) -> Result<Arrays> {
+        let whole = |input: &Input| match input {
+            Input::Draw(drawn) => drawn.draw.whole(device, drawn.from, drawn.layout.shape()).map(Some),
+            _ => Ok(None),
+        };
+        let arrays = inputs.iter().map(whole).collect::<Result<Vec<_>>>()?;
+        let all = inputs.iter_mut().zip(&arrays);
+        let all = all.map(|(input, array)| array.as_ref().map_or(input.reborrow(), Input::Borrowed));
+        self.run(shape, &mut Vec::from_iter(all), options)
     }
 
     fn check(&self, shape: &[usize], axis: Option<usize>) -> Check {

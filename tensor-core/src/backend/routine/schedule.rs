@@ -16,12 +16,15 @@ pub enum Class {
 pub type Guard = Option<(usize, bool)>;
 
 /// Rows for which its guard fails may skip it: what it gives is then used only by an arm that they don't take.
+#[derive(Default)]
 pub struct Pass {
     pub guard: Guard,
     /// The values that it computes first, which are no rows.
     pub values: Vec<usize>,
     /// What it then makes of the rows.
     pub reductions: Vec<usize>,
+    /// Scans of one direction, whose rows are kept whole for the later passes. A pass with these has nothing else, and no guard.
+    pub scans: Vec<usize>,
 }
 
 /// A last pass, which is not listed, writes the results. Each pass computes the elements that it needs.
@@ -41,7 +44,7 @@ impl Schedule {
         for instruction in &formula.instructions {
             classes.push(match instruction.action {
                 Action::Input(input) => inputs[input].1,
-                Action::Positions => Class::Element,
+                Action::Positions | Action::Scan(_) => Class::Element,
                 _ if instruction.reduces() => Class::PerRow,
                 _ => instruction.args.iter().map(|&arg| classes[arg]).max().unwrap_or(Class::Uniform),
             });
@@ -51,10 +54,10 @@ impl Schedule {
         Schedule { formula, classes, guards, passes }
     }
 
-    /// For each instruction, whether it is an element that `goals` need, leaving out what is behind the `known`.
+    /// The elements that `goals` need, leaving out the `known`. A scan is listed as an input is, without what is behind it.
     pub fn elements(&self, goals: &[usize], known: &dyn Fn(usize) -> bool) -> Vec<usize> {
         let is_new = |i: usize| self.classes[i] == Class::Element && !known(i);
-        let needed = self.formula.ancestors(goals, &|i| !is_new(i));
+        let needed = self.formula.ancestors(goals, &|i| !is_new(i) || self.formula.instructions[i].scans());
         (0..needed.len()).filter(|&i| needed[i] && is_new(i)).collect()
     }
 }
@@ -102,7 +105,8 @@ fn guards(formula: &Recorded, classes: &[Class]) -> Vec<Guard> {
     for (i, Instruction { action, args, .. }) in all.iter().enumerate().rev() {
         // Whether a call fails must not depend on which rows go through a pass together. An input that was skipped would
         // still point at other rows.
-        let may_skip = classes[i] != Class::Uniform && !matches!(action, Action::Input(_)) && !may_fail(formula, i);
+        let is_stored = matches!(action, Action::Input(_) | Action::Scan(_));
+        let may_skip = classes[i] != Class::Uniform && !is_stored && !may_fail(formula, i);
         let own = guards[i].flatten().filter(|_| may_skip);
         guards[i] = Some(own);
         let selects = matches!(action, Action::Call(ScalarOp::IfElse)) && classes[args[0]] != Class::Element;
@@ -126,7 +130,8 @@ fn passes(formula: &Recorded, classes: &[Class], guards: &[Guard]) -> Vec<Pass> 
     while !std::mem::replace(&mut settled, true) {
         for (i, instruction) in all.iter().enumerate() {
             let after = |&arg: &usize| {
-                phases[arg] + usize::from(all[arg].reduces() || guards[arg].is_some() && guards[arg] != guards[i])
+                let takes_pass = all[arg].reduces() || all[arg].scans();
+                phases[arg] + usize::from(takes_pass || guards[arg].is_some() && guards[arg] != guards[i])
             };
             let phase =
                 instruction.args.iter().chain(guards[i].as_ref().map(|guard| &guard.0)).map(after).max().unwrap_or(0);
@@ -136,16 +141,22 @@ fn passes(formula: &Recorded, classes: &[Class], guards: &[Guard]) -> Vec<Pass> 
     let mut passes = Vec::<Pass>::new();
     for phase in 0..=phases.iter().copied().max().unwrap_or(0) {
         let first = passes.len();
-        passes.push(Pass { guard: None, values: Vec::new(), reductions: Vec::new() });
+        passes.push(Pass::default());
         for i in (0..all.len()).filter(|&i| phases[i] == phase && classes[i] == Class::PerRow) {
             let at = (first..passes.len()).find(|&at| passes[at].guard == guards[i]).unwrap_or_else(|| {
-                passes.push(Pass { guard: guards[i], values: Vec::new(), reductions: Vec::new() });
+                passes.push(Pass { guard: guards[i], ..Pass::default() });
                 passes.len() - 1
             });
             let Pass { values, reductions, .. } = &mut passes[at];
             if all[i].reduces() { reductions } else { values }.push(i);
         }
+        for reverse in [false, true] {
+            let is_due = |&i: &usize| {
+                phases[i] == phase && matches!(all[i].action, Action::Scan(scan) if scan.reverse == reverse)
+            };
+            passes.push(Pass { scans: (0..all.len()).filter(is_due).collect(), ..Pass::default() });
+        }
     }
-    passes.retain(|pass| !pass.values.is_empty() || !pass.reductions.is_empty());
+    passes.retain(|pass| !pass.values.is_empty() || !pass.reductions.is_empty() || !pass.scans.is_empty());
     passes
 }

@@ -73,7 +73,10 @@ pub(super) fn lower<'a>(
                     .expand(builder.concat(&[row.sizes(0..rank - 1), builder.ints(&[1])], 0));
                 row.gather(rank - 1, index)
             }
-            Action::Whole(..) | Action::Detach | Action::Spread => unreachable!("the formula is plain"),
+            Action::Scan(_) | Action::Bitcast => bail!(Trace, "ONNX has no such step"),
+            Action::Whole(..) | Action::Detach | Action::Spread | Action::Draw { .. } => {
+                unreachable!("the formula is plain")
+            }
         };
         let has = match action {
             Action::Input(i) => BTreeSet::from([i]),
