@@ -141,6 +141,18 @@ impl Recorded {
         needed
     }
 
+    /// Whether it is made of arithmetic on single elements alone.
+    pub fn is_elementwise(&self) -> bool {
+        use Action::*;
+        self.instructions.iter().all(|own| matches!(own.action, Input(_) | Constant(_) | Cast | Call(_)))
+    }
+
+    /// Whether the two have the same instructions and results.
+    pub fn same_as(&self, other: &Recorded) -> bool {
+        (&self.results, self.instructions.len()) == (&other.results, other.instructions.len())
+            && self.instructions.iter().zip(&other.instructions).all(|(a, b)| a.repeats(b))
+    }
+
     /// For each instruction, whether a result needs it.
     pub fn needed(&self) -> Vec<bool> {
         self.ancestors(&Vec::from_iter(self.results.iter().flatten().copied()), &|_| false)

@@ -43,6 +43,14 @@ pub enum Primitive {
 }
 
 impl Primitive {
+    /// Whether each element of its results depends on the same element of its inputs alone.
+    pub fn is_elementwise(&self) -> bool {
+        match self {
+            Primitive::Map(map) => !map.has_rows() && map.formula.is_elementwise(),
+            _ => matches!(self, Primitive::Cast(_) | Primitive::FullLike(..)),
+        }
+    }
+
     /// Whether the size of its result's first axis depends on values.
     pub fn selects_by_value(&self) -> bool {
         matches!(self, Primitive::Movement(Movement::MaskedSelect | Movement::Nonzero))

@@ -9,6 +9,7 @@ mod elements;
 pub mod elementwise;
 #[cfg(feature = "fft")]
 pub mod fft;
+pub(crate) mod fuse;
 mod grouped_matmul;
 mod histogram;
 mod index;

@@ -3,6 +3,7 @@
 
 mod chain;
 pub(super) mod formulas;
+mod interned;
 mod reverse;
 pub(super) mod schedule;
 

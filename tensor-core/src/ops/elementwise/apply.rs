@@ -64,6 +64,11 @@ fn run_one(kernel: &'static Kernel, args: &mut [Argument], any_layout: bool) -> 
 /// `target = op(target, other)`, in place where the memory is unshared.
 #[track_caller]
 pub(super) fn assign(op: &str, kernel: &'static Kernel, target: &mut Raw, other: Argument) -> Result<()> {
+    if trace::is_stand_in(target) || other.raw().is_some_and(trace::is_stand_in) {
+        let result = run_one(kernel, &mut [Argument::Borrowed(target), other], true)?;
+        *target = result;
+        return Ok(());
+    }
     if !layout::stretches_to(other.shape(), target.shape()) {
         bail!(Shape, "{op}: shape {:?} can't broadcast to {:?}, which a write keeps", other.shape(), target.shape());
     }
@@ -140,6 +145,7 @@ pub(super) fn run(
     let reads = reads.filter(|_| kernel.record_backward.is_some() && is_grad_enabled());
     let (recorded, reads) = (traced || reads.is_some(), if traced { u128::MAX } else { reads.unwrap_or(0) });
 
+    let stands_in = traced && args.iter().filter_map(Argument::raw).any(trace::is_stand_in);
     let mut inputs = SmallVec::<[Input; 3]>::new();
     for (i, arg) in args.iter_mut().enumerate() {
         inputs.push(match arg {
@@ -156,7 +162,11 @@ pub(super) fn run(
         });
     }
     let lenient = traced && trace::is_skipping();
-    let mut arrays = kernel.forward(&shape, &mut inputs, any_layout, lenient).map_err(|error| error.within(name))?;
+    let mut arrays = if stands_in {
+        kernel.info.results.iter().map(|kind| trace::stand_in(kind)).collect::<Result<_>>()?
+    } else {
+        kernel.forward(&shape, &mut inputs, any_layout, lenient).map_err(|error| error.within(name))?
+    };
     arrays.reverse();
     while let Some(array) = arrays.pop() {
         results.push(array.into());
@@ -194,6 +204,15 @@ pub fn apply_rows(kernel: &'static Kernel, args: &mut [Argument], op_label: OpLa
     let mut results = Results::new();
     run_rows(kernel, args, op_label, &mut results)?;
     Ok(results.pop().expect("the kernel has a result"))
+}
+
+/// Applies a formula that has no kernel, under its own name.
+#[track_caller]
+pub fn apply_routine(routine: &'static Routine, args: &mut [Argument]) -> Result<Results> {
+    let (name, mut results) = (routine.map.name.as_str(), Results::new());
+    let shape = routine.shape(args.iter().map(Argument::shape)).map_err(|error| error.within(name))?;
+    let options = Options { reports: Some(name), ..Options::default() };
+    run_routine(OpLabel::of(name), routine, shape, args, options, &mut results).map(|()| results)
 }
 
 /// The same with several results.

@@ -26,7 +26,7 @@ mod special;
 mod transcendental;
 
 pub use activation::*;
-pub(crate) use apply::{OpLabel, apply_rows};
+pub(crate) use apply::{OpLabel, apply_routine, apply_rows};
 pub use apply::{apply, apply_all, apply_each, apply_raw};
 pub use arithmetic::*;
 pub use compare::*;

@@ -2,9 +2,11 @@
 
 mod graph;
 mod recording;
+mod stand_in;
 
 pub use graph::{Copies, Graph};
 pub use recording::{Home, Place, Recording, Trace, Traced};
+pub use stand_in::{Closure, Use, is_stand_in, stand_in};
 
 use super::Raw;
 use crate::backend::Array;
@@ -13,6 +15,9 @@ use std::panic::Location;
 
 /// An op was applied, and one of its inputs is traced. Without a `primitive` it can't be kept.
 pub fn record(name: &'static str, primitive: Option<Primitive>, inputs: &[&Raw], results: &mut [Raw], at: Place) {
+    if let Some(trace) = inputs.iter().find(|input| is_stand_in(input)).and_then(|input| Trace::of(input)) {
+        return trace.add_step(name, primitive, inputs, results, at);
+    }
     let Some(trace) = inputs.iter().find_map(|input| Trace::of(input)) else { return };
     let Some(op) = primitive else {
         return trace.fail(at, format_args!("`{name}` can't be part of a program"));
@@ -73,7 +78,7 @@ fn refuse_free(op: &str, tensor: &Raw, axis: Option<usize>, place: Place) {
     if let Some(free) = (0..known.rank()).find(|&i| known.shape[i].is_none() && axis.is_none_or(|axis| axis == i)) {
         let fix = "use `size_tensor` for the size as a tensor, `arange_along` for its positions, and -1, `flatten`, \
                    `unflatten` or a `*_like` op for a shape";
-        trace.fail(place, format_args!("`{op}` needs the size of axis {free} of {known}, which is free; {fix}"));
+        trace.refuse(op, place, format_args!("needs the size of axis {free} of {known}, which is free; {fix}"));
     }
 }
 
@@ -98,7 +103,9 @@ fn refuse_read(op: &str, tensor: &Raw, place: Place) {
         "item" => "keep it a tensor; to branch on it, end the condition with `.item()` in a `#[to_static]` function",
         _ => "return the tensor, and look at the program's outputs",
     };
-    refuse_traced(tensor, place, &format!("`{op}` reads values that depend on the inputs; {fix}"));
+    if let Some(trace) = Trace::of(tensor) {
+        trace.refuse(op, place, format_args!("reads values that depend on the inputs; {fix}"));
+    }
 }
 
 /// Fails the trace that a tensor belongs to, if there is one.
@@ -114,7 +121,7 @@ pub fn refuse(op: &'static str) {
     if let Some(trace) = Trace::current() {
         let fix = "a program has no random numbers, gradients or changing state: put the model in `eval()` mode, \
                    or pass the tensor in as an input";
-        trace.fail(Location::caller(), format_args!("`{op}` can't be kept; {fix}"));
+        trace.refuse(op, Location::caller(), format_args!("can't be kept; {fix}"));
     }
 }
 

@@ -1,6 +1,6 @@
 //! The graph of a trace in progress.
 
-use super::{Copies, Graph};
+use super::{Closure, Copies, Graph};
 use crate::backend::Array;
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind};
@@ -89,6 +89,8 @@ pub struct Recording {
     /// The user's line, for the ops that a branch or a loop itself records.
     pub place: Option<Place>,
     pub failure: Option<Error>,
+    /// Set if it records a closure on a stand-in, and no program.
+    pub(super) closure: Option<Closure>,
 }
 
 /// Equal only for constants that hold the same. The recording keeps their buffers from being reused or written.
@@ -136,6 +138,10 @@ impl Trace {
         raw.trace.as_ref().map(Traced::trace).filter(|trace| !trace.lock().scopes.is_empty())
     }
 
+    pub fn is(&self, other: &Trace) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn lock(&self) -> MutexGuard<'_, Recording> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -160,7 +166,7 @@ impl Trace {
         let owner = Trace::of(raw).zip(raw.trace.as_ref());
         let mut recording = self.lock();
         match owner {
-            Some((trace, _)) if !Arc::ptr_eq(&trace.0, &self.0) => {
+            Some((trace, _)) if !trace.is(self) => {
                 recording.fail(place, "this uses a tensor of another trace that is still running");
             }
             Some((_, traced)) if recording.scopes.iter().any(|scope| scope.serial == recording.homes[traced.id()]) => {
@@ -183,6 +189,16 @@ impl Trace {
             drop(recording);
             std::panic::resume_unwind(Box::new(()));
         }
+    }
+
+    /// [`fail`](Self::fail), because of an op. The `reason` follows its name, unless a closure is being recorded.
+    pub fn refuse(&self, op: &str, place: Place, reason: impl Display) {
+        let mut recording = self.lock();
+        let Some(error) = recording.closure.as_ref().map(|closure| closure.refusal(op, place)) else {
+            drop(recording);
+            return self.fail(place, format_args!("`{op}` {reason}"));
+        };
+        recording.failure.get_or_insert(error);
     }
 
     /// Records the ops of `compute` as made at `place`.
