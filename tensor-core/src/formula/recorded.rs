@@ -144,7 +144,7 @@ impl Recorded {
     /// Whether it is made of arithmetic on single elements alone.
     pub fn is_elementwise(&self) -> bool {
         use Action::*;
-        self.instructions.iter().all(|own| matches!(own.action, Input(_) | Constant(_) | Cast | Call(_)))
+        self.instructions.iter().all(|own| matches!(own.action, Input(_) | Constant(_) | Cast | Bitcast | Call(_)))
     }
 
     /// Whether the two have the same instructions and results.
