@@ -1,6 +1,7 @@
 //! Files, `TensorMap`, the `convert` example and conversions to other crates' types.
 
 mod bad_files;
+mod bytes;
 mod convert;
 mod fuzz;
 mod gguf;

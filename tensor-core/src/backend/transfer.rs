@@ -5,7 +5,7 @@ use super::{Array, Device};
 use crate::dtype::{DType, Kind};
 use crate::error::{Error, Result};
 use crate::layout::{Dims, Layout};
-use rawzip::{FileReader, RangeReader};
+use rawzip::{RangeReader, ReaderAt};
 use std::io::Read;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
@@ -77,7 +77,7 @@ impl Array {
     pub fn from_file<E: From<Error> + From<std::io::Error> + Send>(
         kind: &'static Kind,
         shape: &[usize],
-        (file, range): (&FileReader, Range<u64>),
+        (file, range): (&(dyn ReaderAt + Sync), Range<u64>),
         mend: &(dyn Fn(&mut [u8]) + Sync),
     ) -> Result<Array, E> {
         /// A multiple of every element's size.

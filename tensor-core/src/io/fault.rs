@@ -8,6 +8,9 @@ use crate::{Error, ErrorKind};
 
 pub(super) type Outcome<T> = Result<T, Fault>;
 
+/// Stands for the path, in errors about bytes that are in no file.
+pub(super) const IN_MEMORY: &str = "the bytes";
+
 pub(super) struct Fault {
     kind: ErrorKind,
     message: String,
@@ -70,6 +73,9 @@ impl From<io::Error> for Fault {
             io::ErrorKind::UnexpectedEof => Self::new(ErrorKind::Format, "the data is truncated".into()),
             io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData if error.raw_os_error().is_none() => {
                 Self::new(ErrorKind::Format, format!("the data is damaged: {error}"))
+            }
+            io::ErrorKind::OutOfMemory if error.raw_os_error().is_none() => {
+                Self::new(ErrorKind::Memory, error.to_string())
             }
             _ => Self { kind: ErrorKind::Io, message: error.to_string(), source: Some(error) },
         }

@@ -1,7 +1,7 @@
 //! Tensor files: safetensors (one file or shards), `.npy` and `.npz`, and for reading PyTorch's, Paddle's and GGUF.
 //!
 //! [`load`] and [`save`] move a whole [`TensorMap`]. [`Reader`] and [`Writer`] move one tensor at a time, for
-//! checkpoints that don't fit in memory.
+//! checkpoints that don't fit in memory. [`from_bytes`] and [`to_bytes`] need no file system.
 //!
 //! ```no_run
 //! use tensor_core::{DType, io};
@@ -35,10 +35,12 @@ use std::path::Path;
 
 pub(crate) use atomic::write_atomically;
 pub use entry::Entry;
+pub use formats::format::Format;
 pub use reader::Reader;
 pub(crate) use source::swap_byte_order;
 pub use writer::{SaveOptions, Writer};
 
+use crate::backend::with_room;
 use crate::{Result, TensorMap};
 
 type Metadata = BTreeMap<String, String>;
@@ -66,4 +68,30 @@ pub fn load(path: impl AsRef<Path>) -> Result<TensorMap> {
 /// `path` whole.
 pub fn save(path: impl AsRef<Path>, tensors: &TensorMap) -> Result<()> {
     SaveOptions::new().save(path, tensors)
+}
+
+/// [`load`], from the bytes of a file. A lone tensor is named `"tensor"`.
+///
+/// It works on a copy of the bytes, which [`Reader::from_bytes`] does not need. What refers to other files, such as the
+/// index of a checkpoint in shards, is an error.
+///
+/// ```
+/// use tensor_core::{io, prelude::*};
+///
+/// let tensors = TensorMap::from_iter([("x", Tensor::new([1u8, 2, 3]))]);
+/// let bytes = io::to_bytes(&tensors, io::Format::Safetensors)?;
+/// assert_eq!(io::from_bytes(&bytes)?.get::<u8>("x")?.to_vec(), [1, 2, 3]);
+/// # Ok::<(), tensor_core::Error>(())
+/// ```
+#[doc(alias = "load_bytes", alias = "load_from_bytes", alias = "deserialize")]
+pub fn from_bytes(bytes: &[u8]) -> Result<TensorMap> {
+    let mut owned = with_room(bytes.len())?;
+    owned.extend_from_slice(bytes);
+    Reader::from_bytes(owned)?.read_all()
+}
+
+/// The bytes of the file that [`save`] would write.
+#[doc(alias = "save_bytes", alias = "save_to_bytes", alias = "serialize")]
+pub fn to_bytes(tensors: &TensorMap, format: Format) -> Result<Vec<u8>> {
+    SaveOptions::new().to_bytes(tensors, format)
 }

@@ -2,8 +2,9 @@
 
 use super::contents::{Contents, Located, Place};
 use super::entry::Entry;
-use super::fault::Fault;
+use super::fault::{Fault, IN_MEMORY};
 use super::formats;
+use super::source::Source;
 use super::storage::Loaded;
 use super::zipped::Checksums;
 use crate::dtype::Quantization;
@@ -12,6 +13,7 @@ use crate::tensor::map::no_such_tensor;
 use crate::{AnyTensor, Element, Error, ErrorKind, Result, Tensor, TensorMap};
 use std::collections::BTreeMap;
 use std::fmt;
+use std::panic::RefUnwindSafe;
 use std::path::{Path, PathBuf};
 
 /// An open file whose tensors are read on demand.
@@ -39,6 +41,14 @@ impl Reader {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let contents = formats::open(path).map_err(|fault| fault.loading(path))?;
+        Ok(Self { contents, path: path.to_owned(), checksums: Checksums::Verified })
+    }
+
+    /// Opens the bytes of a file, as [`from_bytes`](super::from_bytes) does. It keeps them, and makes no copy: give it a
+    /// `Vec<u8>`, an `Arc<[u8]>` or what `include_bytes!` gives.
+    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + RefUnwindSafe + 'static) -> Result<Self> {
+        let path = Path::new(IN_MEMORY);
+        let contents = formats::open_alone(&Source::in_memory(Box::new(bytes))).map_err(|fault| fault.loading(path))?;
         Ok(Self { contents, path: path.to_owned(), checksums: Checksums::Verified })
     }
 

@@ -1,26 +1,41 @@
-//! An open file, and the way from a range of its bytes to a tensor.
+//! An open file or its bytes, and the way from a range of its bytes to a tensor.
 
 use crate::backend::Array;
 use crate::dtype::Kind;
 use crate::io::fault::{Outcome, refuse};
 use crate::{AnyTensor, DType};
-use rawzip::{FileReader, RangeReader};
+use rawzip::{FileReader, RangeReader, ReaderAt};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::ops::Range;
+use std::panic::RefUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 /// A file that is read by position, so that threads can share it.
 pub(super) struct Source {
-    pub(super) file: FileReader,
+    pub(super) file: Bytes,
     pub(super) len: u64,
     pub(super) stamp: Stamp,
 }
 
+pub(super) enum Bytes {
+    File(FileReader),
+    Memory(Box<dyn AsRef<[u8]> + Send + Sync + RefUnwindSafe>),
+}
+
+impl ReaderAt for Bytes {
+    fn read_at(&self, to: &mut [u8], offset: u64) -> io::Result<usize> {
+        match self {
+            Self::File(file) => file.read_at(to, offset),
+            Self::Memory(bytes) => (**bytes).as_ref().read_at(to, offset),
+        }
+    }
+}
+
 /// What tells a file from another that has taken its path.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Stamp {
     len: u64,
     modified: Option<SystemTime>,
@@ -77,7 +92,11 @@ impl Source {
         }
         let file = File::open(path)?;
         let stamp = Stamp::of(&file.metadata()?);
-        Ok(Arc::new(Self { len: stamp.len, stamp, file: file.into() }))
+        Ok(Arc::new(Self { len: stamp.len, stamp, file: Bytes::File(file.into()) }))
+    }
+
+    pub(super) fn in_memory(bytes: Box<dyn AsRef<[u8]> + Send + Sync + RefUnwindSafe>) -> Arc<Self> {
+        Arc::new(Self { len: (*bytes).as_ref().len() as u64, stamp: Stamp::default(), file: Bytes::Memory(bytes) })
     }
 
     pub(super) fn range(&self, range: Range<u64>) -> impl Read + use<'_> {

@@ -80,7 +80,8 @@ impl View {
         checksums: Checksums,
     ) -> Outcome<AnyTensor> {
         let (flat, layout) = match loaded {
-            Some(loaded) if Arc::strong_count(&self.storage) > 1 => {
+            // On a 32-bit target a storage may be larger than memory can be, and its views still fit.
+            Some(loaded) if Arc::strong_count(&self.storage) > 1 && isize::try_from(self.storage.len).is_ok() => {
                 let key = (Arc::as_ptr(&self.storage), dtype, self.flipped);
                 if let Entry::Vacant(room) = loaded.entry(key) {
                     let all = Coverage::first(self.storage.len as usize / dtype.size());

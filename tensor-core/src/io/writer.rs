@@ -3,16 +3,16 @@
 use super::atomic::AtomicFile;
 use super::contents::{Contents, Place};
 use super::entry::{Entry, Stored};
-use super::fault::{Outcome, Quoted, refuse};
+use super::fault::{IN_MEMORY, Outcome, Quoted, refuse};
 use super::formats::format::Format;
 use super::formats::{npy, npz, safetensors, shards};
 use super::reader::Reader;
-use super::sink::{Data, Sink};
+use super::sink::{Data, Destination, Open, Sink};
 use super::{Metadata, swap_byte_order};
 use crate::{AnyTensor, Result, TensorMap};
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
-use std::io::{self, Write};
+use std::io::{self, Cursor, Write};
 use std::path::{Path, PathBuf};
 
 /// Settings for saving. A format ignores those that are not its own.
@@ -48,7 +48,14 @@ impl SaveOptions {
 
     /// [`save`](super::save) with these settings.
     pub fn save(&self, path: impl AsRef<Path>, tensors: &TensorMap) -> Result<()> {
-        self.save_map(path.as_ref(), tensors)
+        self.create(path, entries_of(tensors), tensors.metadata())?.write_map(tensors).map(drop)
+    }
+
+    /// [`to_bytes`](super::to_bytes) with these settings.
+    pub fn to_bytes(&self, tensors: &TensorMap, format: Format) -> Result<Vec<u8>> {
+        let (path, open) = (Path::new(IN_MEMORY), || Ok(Destination::Memory(Cursor::default())));
+        let writer = self.begin(path, Some(format), &open, entries_of(tensors), tensors.metadata());
+        writer.map_err(|fault| fault.saving(path))?.write_map(tensors)
     }
 
     /// [`Writer::create`] with these settings.
@@ -59,20 +66,21 @@ impl SaveOptions {
         metadata: &BTreeMap<String, String>,
     ) -> Result<Writer> {
         let path = path.as_ref();
-        self.begin(path, entries.into_iter().collect(), metadata).map_err(|fault| fault.saving(path))
+        let open = || AtomicFile::create(path).map(Destination::File);
+        Format::of_extension(path)
+            .and_then(|format| self.begin(path, format, &open, entries.into_iter().collect(), metadata))
+            .map_err(|fault| fault.saving(path))
     }
 
-    fn save_map(&self, path: &Path, tensors: &TensorMap) -> Result<()> {
-        let entries = tensors.iter().map(|(name, tensor)| Entry::new(name, tensor.dtype(), tensor.shape()));
-        let mut writer = self.create(path, entries, tensors.metadata())?;
-        for (name, tensor) in tensors {
-            writer.write(name, tensor)?;
-        }
-        writer.finish()
-    }
-
-    fn begin(&self, path: &Path, entries: Vec<Entry>, metadata: &Metadata) -> Outcome<Writer> {
-        let format = Format::of_extension(path)?;
+    /// With no format it writes shards, beside an index at `path`.
+    fn begin(
+        &self,
+        path: &Path,
+        format: Option<Format>,
+        open: Open<'_>,
+        entries: Vec<Entry>,
+        metadata: &Metadata,
+    ) -> Outcome<Writer> {
         Contents::check_count(entries.len().max(metadata.len()))?;
         let mut pending = HashMap::new();
         let mut total = 0;
@@ -87,12 +95,10 @@ impl SaveOptions {
             }
         }
         let sink: Box<dyn Sink> = match format {
-            Format::Safetensors => {
-                Box::new(safetensors::Plan::new(&entries, metadata)?.begin(AtomicFile::create(path)?)?)
-            }
-            Format::ShardIndex => Box::new(shards::Output::create(path, &entries, metadata, self.max_shard_size)?),
-            Format::Npy => Box::new(npy::Output::create(path, &entries)?),
-            Format::Npz => Box::new(npz::Output::create(path, &entries, metadata, self.compress)?),
+            Some(Format::Safetensors) => Box::new(safetensors::Plan::new(&entries, metadata)?.begin(open()?)?),
+            Some(Format::Npy) => Box::new(npy::Output::create(open, &entries)?),
+            Some(Format::Npz) => Box::new(npz::Output::create(open, &entries, metadata, self.compress)?),
+            None => Box::new(shards::Output::create(path, &entries, metadata, self.max_shard_size)?),
         };
         Ok(Writer { path: path.to_owned(), entries, pending, sink: Some(sink) })
     }
@@ -174,6 +180,17 @@ impl Writer {
 
     /// Puts the file in place. Every declared tensor must have been written.
     pub fn finish(self) -> Result<()> {
+        self.commit().map(drop)
+    }
+
+    fn write_map(mut self, tensors: &TensorMap) -> Result<Vec<u8>> {
+        for (name, tensor) in tensors {
+            self.write(name, tensor)?;
+        }
+        self.commit()
+    }
+
+    fn commit(self) -> Result<Vec<u8>> {
         let commit = || match (self.sink, self.pending.values().min()) {
             (None, _) => refuse!(Value: "an earlier write failed"),
             (_, Some(&index)) => refuse!(Value: "tensor {} was never written", Quoted(&self.entries[index].name)),
@@ -246,6 +263,10 @@ impl fmt::Debug for Writer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Writer").field("path", &self.path).field("pending", &self.pending.len()).finish()
     }
+}
+
+fn entries_of(tensors: &TensorMap) -> Vec<Entry> {
+    tensors.iter().map(|(name, tensor)| Entry::new(name, tensor.dtype(), tensor.shape())).collect()
 }
 
 fn write_elements(tensor: &AnyTensor, out: &mut dyn Write) -> Outcome<()> {

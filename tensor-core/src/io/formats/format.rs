@@ -6,12 +6,15 @@ use crate::io::source::Source;
 use std::io::Read;
 use std::path::Path;
 
-/// What a file is saved as.
-#[derive(Clone, Copy)]
-pub(in crate::io) enum Format {
+/// What [`to_bytes`](crate::io::to_bytes) writes. For a file, the extension says it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Format {
+    /// Any number of tensors, of any dtype but complex128.
     Safetensors,
-    ShardIndex,
+    /// NumPy's format for one tensor, without its name or the metadata.
     Npy,
+    /// NumPy's archive of any number of tensors.
     Npz,
 }
 
@@ -84,12 +87,13 @@ pub(super) fn detect(source: &Source) -> Outcome<Detected> {
 }
 
 impl Format {
-    pub(in crate::io) fn of_extension(path: &Path) -> Outcome<Self> {
-        const EXTENSIONS: [(&str, Format); 4] = [
-            (".safetensors", Format::Safetensors),
-            (INDEX_EXTENSION, Format::ShardIndex),
-            (".npy", Format::Npy),
-            (".npz", Format::Npz),
+    /// `None` for the index of a checkpoint in shards.
+    pub(in crate::io) fn of_extension(path: &Path) -> Outcome<Option<Self>> {
+        const EXTENSIONS: [(&str, Option<Format>); 4] = [
+            (".safetensors", Some(Format::Safetensors)),
+            (INDEX_EXTENSION, None),
+            (".npy", Some(Format::Npy)),
+            (".npz", Some(Format::Npz)),
         ];
         let name = path.as_os_str().to_string_lossy().to_ascii_lowercase();
         match EXTENSIONS.iter().find(|(extension, _)| name.ends_with(extension)) {

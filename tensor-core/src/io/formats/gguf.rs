@@ -86,7 +86,7 @@ impl Header<'_> {
     fn string(&mut self) -> Outcome<String> {
         let (len, mut bytes) = (self.u64()?, Vec::new());
         self.expect(len)?;
-        if bytes.try_reserve_exact(len as usize).is_err() {
+        if bytes.try_reserve_exact(len.try_into().unwrap_or(usize::MAX)).is_err() {
             refuse!(Memory: "can't allocate a string of {len} bytes in the GGUF header");
         }
         bytes.resize(len as usize, 0);

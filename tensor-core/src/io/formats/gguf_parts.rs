@@ -41,6 +41,17 @@ pub(super) fn open(source: &Arc<Source>, path: &Path) -> Outcome<Contents> {
     }
 }
 
+/// Lists a GGUF file that has no folder, and so must be a whole model.
+pub(super) fn open_alone(source: &Arc<Source>) -> Outcome<Contents> {
+    let own = gguf::open(source)?;
+    match number(&own, "split.count") {
+        Some(count @ 2..) => {
+            refuse!("it is one of {count} parts of a model; join them with `llama-gguf-split --merge`")
+        }
+        _ => Ok(own),
+    }
+}
+
 fn open_part(source: &Arc<Source>, _: &Path) -> Outcome<Contents> {
     if let Detected::Gguf = detect(source)? { gguf::open(source) } else { refuse!("it is not a GGUF file") }
 }

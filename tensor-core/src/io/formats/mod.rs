@@ -36,6 +36,18 @@ pub(super) fn open(path: &Path) -> Outcome<Contents> {
     refuse!(Io: "the checkpoint was replaced {ATTEMPTS} times while it was being opened")
 }
 
+/// Lists the bytes of one file, which must need no other.
+pub(super) fn open_alone(source: &Arc<Source>) -> Outcome<Contents> {
+    match detect(source)? {
+        Detected::ShardIndex => {
+            refuse!("it is JSON; if it is the index of a checkpoint, load each shard's bytes instead")
+        }
+        Detected::Gguf => gguf_parts::open_alone(source),
+        // The stem of this path is the name of a lone tensor.
+        single => open_single(source, single, Path::new("tensor")),
+    }
+}
+
 fn open_shard(source: &Arc<Source>, path: &Path) -> Outcome<Contents> {
     open_single(source, detect(source)?, path)
 }

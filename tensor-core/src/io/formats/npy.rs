@@ -2,14 +2,12 @@
 
 use super::npy_header;
 use super::npy_header::Header;
-use crate::io::atomic::AtomicFile;
 use crate::io::contents::{Contents, Located, Place};
 use crate::io::entry::Entry;
 use crate::io::fault::{Outcome, refuse};
-use crate::io::sink::{Data, Sink};
+use crate::io::sink::{Data, Destination, Open, Sink};
 use crate::io::source::{Handle, Source};
 use std::io::Write;
-use std::path::Path;
 use std::sync::Arc;
 
 /// Calling `numpy.save` again on an open file appends an array: those after the first are `stem.1`, `stem.2` and so on.
@@ -41,15 +39,15 @@ pub(in crate::io) fn data_len(Header { entry, len, .. }: &Header, available: u64
     Ok(needed)
 }
 
-pub(in crate::io) struct Output(AtomicFile);
+pub(in crate::io) struct Output(Destination);
 
 impl Output {
-    pub(in crate::io) fn create(path: &Path, entries: &[Entry]) -> Outcome<Self> {
+    pub(in crate::io) fn create(open: Open<'_>, entries: &[Entry]) -> Outcome<Self> {
         let [entry] = entries else {
             refuse!(Value: "a .npy file holds one tensor, not {}; save as .npz or .safetensors", entries.len());
         };
         let header = npy_header::encode(entry).map_err(|fault| fault.within("tensor", &entry.name))?;
-        let mut file = AtomicFile::create(path)?;
+        let mut file = open()?;
         file.write_all(&header)?;
         Ok(Self(file))
     }
@@ -60,7 +58,7 @@ impl Sink for Output {
         data(&mut self.0)
     }
 
-    fn commit(self: Box<Self>) -> Outcome<()> {
+    fn commit(self: Box<Self>) -> Outcome<Vec<u8>> {
         Ok(self.0.commit()?)
     }
 }

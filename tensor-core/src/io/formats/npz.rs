@@ -4,16 +4,14 @@
 use super::archive::Archive;
 use super::zip_writer::ZipWriter;
 use super::{npy, npy_header};
-use crate::io::atomic::AtomicFile;
 use crate::io::contents::{Contents, Located, Order, Place};
 use crate::io::entry::{Entry, Stored};
 use crate::io::fault::{Outcome, refuse};
-use crate::io::sink::{Data, Sink};
+use crate::io::sink::{Data, Open, Sink};
 use crate::io::source::{Handle, Source};
 use crate::io::zipped::Member;
 use crate::io::{Metadata, json};
 use flate2::CrcReader;
-use std::path::Path;
 use std::sync::Arc;
 
 /// Marks an archive comment as metadata.
@@ -76,7 +74,12 @@ pub(in crate::io) struct Output {
 }
 
 impl Output {
-    pub(in crate::io) fn create(path: &Path, entries: &[Entry], metadata: &Metadata, compress: bool) -> Outcome<Self> {
+    pub(in crate::io) fn create(
+        open: Open<'_>,
+        entries: &[Entry],
+        metadata: &Metadata,
+        compress: bool,
+    ) -> Outcome<Self> {
         for entry in entries {
             npy_header::encode(entry).and(member_path(&entry.name)).map_err(|f| f.within("tensor", &entry.name))?;
         }
@@ -85,7 +88,7 @@ impl Output {
         if comment.len() > usize::from(u16::MAX) {
             refuse!(Value: "the metadata takes {} bytes, and .npz holds 65535; save as .safetensors", comment.len());
         }
-        Ok(Self { archive: ZipWriter::new(AtomicFile::create(path)?), comment, compress })
+        Ok(Self { archive: ZipWriter::new(open()?), comment, compress })
     }
 }
 
@@ -99,7 +102,7 @@ impl Sink for Output {
         })
     }
 
-    fn commit(self: Box<Self>) -> Outcome<()> {
+    fn commit(self: Box<Self>) -> Outcome<Vec<u8>> {
         Ok(self.archive.commit(&self.comment)?)
     }
 }

@@ -1,13 +1,12 @@
 //! The safetensors format: the length of a JSON header in 8 bytes, the header, then little-endian row-major data.
 
 use crate::DType;
-use crate::io::atomic::AtomicFile;
 use crate::io::contents::{Contents, Located, Order, Place};
 use crate::io::entry::{Entry, Stored};
 use crate::io::fault::{Outcome, Quoted, refuse, shorten};
 use crate::io::json::Json;
 use crate::io::limits::{MAX_JSON_BYTES, MAX_RANK};
-use crate::io::sink::{Data, Sink};
+use crate::io::sink::{Data, Destination, Sink};
 use crate::io::source::{Handle, Source};
 use crate::io::{Metadata, json};
 use crate::sort::order_by;
@@ -178,24 +177,30 @@ impl Plan {
         Ok(Self { header, starts })
     }
 
-    pub(in crate::io) fn begin(self, mut file: AtomicFile) -> Outcome<Output> {
+    pub(in crate::io) fn begin<F: Write>(self, mut file: F) -> Outcome<Output<F>> {
         file.write_all(&self.header)?;
         Ok(Output { file, starts: self.starts })
     }
 }
 
-pub(in crate::io) struct Output {
-    pub(in crate::io) file: AtomicFile,
+pub(in crate::io) struct Output<F> {
+    pub(in crate::io) file: F,
     starts: Vec<u64>,
 }
 
-impl Sink for Output {
-    fn write(&mut self, index: usize, _: &Entry, data: Data<'_>) -> Outcome<()> {
+impl<F: Write + Seek> Output<F> {
+    pub(in crate::io) fn write_at(&mut self, index: usize, data: Data<'_>) -> Outcome<()> {
         self.file.seek(SeekFrom::Start(self.starts[index]))?;
         data(&mut self.file)
     }
+}
 
-    fn commit(self: Box<Self>) -> Outcome<()> {
+impl Sink for Output<Destination> {
+    fn write(&mut self, index: usize, _: &Entry, data: Data<'_>) -> Outcome<()> {
+        self.write_at(index, data)
+    }
+
+    fn commit(self: Box<Self>) -> Outcome<Vec<u8>> {
         Ok(self.file.commit()?)
     }
 }

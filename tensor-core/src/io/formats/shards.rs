@@ -118,7 +118,7 @@ fn open_shards(weight_map: &[(String, String)], index: &Path, list: List, keep_o
 pub(in crate::io) struct Output {
     index: PathBuf,
     stem: String,
-    shards: Vec<safetensors::Output>,
+    shards: Vec<safetensors::Output<AtomicFile>>,
     /// The entry that starts each shard.
     firsts: Vec<usize>,
     /// Tensor names as JSON strings.
@@ -203,7 +203,7 @@ impl Output {
     /// Puts the shards and an index of them in place. Until the last step the old checkpoint is untouched.
     fn publish(&mut self, spare: usize) -> Outcome<()> {
         let (index, paths) = (self.stage_index(spare)?, self.paths(spare));
-        let commit = |(mut shard, path): (safetensors::Output, &PathBuf)| {
+        let commit = |(mut shard, path): (safetensors::Output<AtomicFile>, &PathBuf)| {
             shard.file.target.clone_from(path);
             shard.file.commit()
         };
@@ -228,14 +228,14 @@ impl Output {
 }
 
 impl Sink for Output {
-    fn write(&mut self, index: usize, entry: &Entry, data: Data<'_>) -> Outcome<()> {
+    fn write(&mut self, index: usize, _: &Entry, data: Data<'_>) -> Outcome<()> {
         let shard = self.shard_of(index);
-        self.shards[shard].write(index - self.firsts[shard], entry, data)?;
+        self.shards[shard].write_at(index - self.firsts[shard], data)?;
         self.shards[shard].file.close();
         Ok(())
     }
 
-    fn commit(mut self: Box<Self>) -> Outcome<()> {
+    fn commit(mut self: Box<Self>) -> Outcome<Vec<u8>> {
         self.shards.iter_mut().try_for_each(|shard| shard.file.sync())?;
         let _turn = Lock::acquire(self.index.with_file_name(format!(".{}.lock", shorten(&self.stem, 100))))?;
         let old_index = Source::open(&self.index).and_then(|index| read_index(&index)).unwrap_or_default();
@@ -257,7 +257,7 @@ impl Sink for Output {
             stale.remove(&path);
         }
         remove_all(stale);
-        Ok(())
+        Ok(Vec::new())
     }
 }
 

@@ -2,9 +2,8 @@
 //!
 //! `rawzip` puts those after the data, where a reader that streams can't find the end of a stored entry.
 
-use crate::io::atomic::AtomicFile;
 use crate::io::fault::Outcome;
-use crate::io::sink::Data;
+use crate::io::sink::{Data, Destination};
 use flate2::write::DeflateEncoder;
 use flate2::{Compression, CrcWriter};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
@@ -62,13 +61,13 @@ impl Record<'_> {
 }
 
 pub(in crate::io) struct ZipWriter {
-    file: BufWriter<AtomicFile>,
+    file: BufWriter<Destination>,
     directory: Vec<u8>,
     count: u64,
 }
 
 impl ZipWriter {
-    pub(in crate::io) fn new(file: AtomicFile) -> Self {
+    pub(in crate::io) fn new(file: Destination) -> Self {
         Self { file: BufWriter::new(file), directory: Vec::new(), count: 0 }
     }
 
@@ -100,7 +99,7 @@ impl ZipWriter {
     }
 
     /// The comment has at most 65,535 bytes.
-    pub(in crate::io) fn commit(mut self, comment: &str) -> io::Result<()> {
+    pub(in crate::io) fn commit(mut self, comment: &str) -> io::Result<Vec<u8>> {
         let (start, size, count) = (self.file.stream_position()?, self.directory.len() as u64, self.count);
         let mut end = self.directory;
         if start.max(size) > WIDE / 2 || count >= 0xffff {
