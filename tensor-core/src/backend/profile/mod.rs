@@ -33,6 +33,19 @@ thread_local! {
     static SPANS_OPENED: Cell<u64> = const { Cell::new(0) };
 }
 
+/// In a browser WebAssembly has no clock, and asking for one panics. All times are zero there.
+struct Stopwatch(Option<Instant>);
+
+impl Stopwatch {
+    fn start() -> Stopwatch {
+        Stopwatch(cfg!(not(all(target_family = "wasm", target_os = "unknown"))).then(Instant::now))
+    }
+
+    fn elapsed(&self) -> Duration {
+        self.0.map_or(Duration::ZERO, |start| start.elapsed())
+    }
+}
+
 #[derive(Default)]
 struct Recorder {
     /// By op, device and implementation.
@@ -45,7 +58,7 @@ struct Recorder {
 struct OpenOp {
     span: u64,
     name: String,
-    start: Instant,
+    start: Stopwatch,
     device: Device,
     implementations: Vec<&'static str>,
     advice: Vec<String>,
@@ -72,7 +85,7 @@ struct OpenOp {
 #[doc(alias = "profiler")]
 #[must_use]
 pub fn profile<R>(work: impl FnOnce() -> R) -> (R, Profile) {
-    let (mut rows, start) = (Vec::new(), Instant::now());
+    let (mut rows, start) = (Vec::new(), Stopwatch::start());
     let session = Session::new(&mut rows);
     let output = work();
     drop(session);
@@ -187,7 +200,7 @@ fn open(name: &str, suffix: &str) -> Span {
             SPANS_OPENED.set(span);
             let (name, device) = ([name, suffix].concat(), Device::Cpu);
             let (implementations, advice, kernels) = Default::default();
-            OpenOp { span, name, device, implementations, advice, kernels, start: Instant::now() }
+            OpenOp { span, name, device, implementations, advice, kernels, start: Stopwatch::start() }
         });
     });
     Span(span)

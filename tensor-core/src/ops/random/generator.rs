@@ -17,10 +17,14 @@ thread_local! {
 /// Seeded generators have stream 0, so no unseeded thread repeats one, or another thread.
 fn unseeded() -> Philox {
     static STREAMS: AtomicU64 = AtomicU64::new(1);
-    Philox { key: RandomState::new().hash_one(std::process::id()), stream: STREAMS.fetch_add(1, Relaxed), position: 0 }
+    // The child of a `fork` inherits the hasher's keys. WebAssembly has no processes, and panics if asked for an id.
+    let process = if cfg!(target_family = "wasm") { 0 } else { std::process::id() };
+    Philox { key: RandomState::new().hash_one(process), stream: STREAMS.fetch_add(1, Relaxed), position: 0 }
 }
 
 /// Restarts this thread's random numbers. A thread that never calls it gets other numbers on each run.
+///
+/// A browser gives WebAssembly no entropy, so there each run starts with the same numbers until this is called.
 #[doc(alias = "seed")]
 pub fn manual_seed(seed: u64) {
     Generator::new(seed).make_current();
