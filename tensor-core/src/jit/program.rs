@@ -2,7 +2,7 @@
 
 use super::onnx;
 use super::run::Machine;
-use crate::backend::{Array, Device, settle};
+use crate::backend::{Array, Device, settle, with_room};
 use crate::error::{Result, bail};
 use crate::ir::{Id, printable};
 use crate::tensor::trace::Graph;
@@ -122,6 +122,19 @@ impl Program {
     fn save_at(&self, path: &Path) -> Result<()> {
         let parts = onnx::encode(self).map_err(|error| error.within(format_args!("can't save {}", path.display())))?;
         crate::io::write_atomically(path, |file| parts.iter().try_for_each(|part| file.write_all(part)))
+    }
+
+    /// The bytes of the file that [`save`](Self::save) writes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let parts = onnx::encode(self).map_err(|error| error.within("can't save the program"))?;
+        let mut bytes = with_room(parts.iter().map(Vec::len).sum())?;
+        parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        Ok(bytes)
+    }
+
+    /// [`load`](Self::load), from the bytes of a file.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Program> {
+        onnx::decode(bytes).map_err(|error| error.within("can't load the program"))
     }
 
     /// Reads a file from [`save`](Self::save). Any other file, or one that has changed since, is an error.
