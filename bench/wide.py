@@ -22,6 +22,7 @@ import torch
 import wide_cases
 import wide_everyday
 import wide_models
+import wide_training
 from torch import Tensor
 from wide_inputs import PERIOD, Work, restart, values
 
@@ -57,7 +58,7 @@ def torch_side(args: argparse.Namespace) -> None:
     """Prints what the binary prints."""
     torch.set_num_threads(args.threads)
     values()
-    for family in [*wide_cases.FAMILIES, *wide_everyday.FAMILIES, wide_models.models]:
+    for family in [*wide_cases.FAMILIES, *wide_everyday.FAMILIES, *wide_training.FAMILIES, wide_models.models]:
         for case, make in family():
             name = f"{family.__name__}/{case}"
             if not name.startswith(tuple(args.prefix.split(","))):

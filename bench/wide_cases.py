@@ -219,9 +219,24 @@ def random() -> Cases:
 
 
 def optim() -> Cases:
-    def steps(kind: Callable[..., torch.optim.Optimizer], **settings: float) -> Work:
-        # 10M parameters with gradients, in 17 layers.
-        parameters = [data(*shape).requires_grad_() for shape in [(768, 768), (768,)] * 17]
+    # 10M parameters, in 17 layers.
+    layers: list[tuple[int, ...]] = [(768, 768), (768,)] * 17
+
+    def moving_average() -> Work:
+        model = torch.nn.ParameterList(data(*shape) for shape in layers)
+        blend = torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
+        average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=blend)
+
+        def work() -> list[Tensor]:
+            average.update_parameters(model)
+            return [average.module.get_parameter("1").detach().double()]
+
+        return work
+
+    def steps(
+        kind: Callable[..., torch.optim.Optimizer], shapes: list[tuple[int, ...]] = layers, **settings: float
+    ) -> Work:
+        parameters = [data(*shape).requires_grad_() for shape in shapes]
         for x in parameters:
             x.grad = data(*x.shape)
         optimizer = kind(parameters, lr=0.01, **settings)
@@ -236,6 +251,9 @@ def optim() -> Cases:
     yield "adamw_vs_fused", partial(steps, torch.optim.AdamW, fused=True)
     yield "sgd", partial(steps, torch.optim.SGD)
     yield "sgd_momentum_vs_fused", partial(steps, torch.optim.SGD, momentum=0.9, fused=True)
+    yield "muon", partial(steps, torch.optim.Muon, [(384, 384), (1536, 384), (384, 1536)])
+    yield "adafactor", partial(steps, torch.optim.Adafactor)
+    yield "moving_average", moving_average
 
 
 def rnn() -> Cases:

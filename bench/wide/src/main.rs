@@ -9,8 +9,9 @@ mod harness;
 mod layers;
 mod models;
 mod tensors;
+mod training;
 
-use {everyday::*, layers::*, models::*, tensors::*};
+use {everyday::*, layers::*, models::*, tensors::*, training::*};
 
 fn main() {
     let bench = harness::Bench::from_arguments().unwrap_or_else(|error| {
@@ -39,6 +40,10 @@ fn main() {
         losses,
         linalg,
         fft,
+        products,
+        warps,
+        sequences,
+        distributions,
         models,
     ];
     bench.print_heading();

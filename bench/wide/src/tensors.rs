@@ -115,9 +115,8 @@ pub fn random(b: &Bench) {
     });
 }
 
-/// 10M parameters with gradients, in 17 layers.
-fn steps(mut optimizer: impl Optimizer + 'static) -> Work {
-    let shapes = [&[768, 768][..], &[768]].repeat(17);
+/// Steps parameters of these shapes, which have gradients.
+fn steps(mut optimizer: impl Optimizer + 'static, shapes: &[&[usize]]) -> Work {
     let mut all: Vec<_> = shapes.iter().map(|shape| floats(shape).with_grad()).collect();
     all.iter().for_each(|x| x.set_grad(Some(&floats(x.shape()))));
     Box::new(move || {
@@ -127,10 +126,22 @@ fn steps(mut optimizer: impl Optimizer + 'static) -> Work {
 }
 
 pub fn optimizers(b: &Bench) {
-    b.case("optim/adamw", || steps(optim::AdamW::new(0.01)));
-    b.case("optim/adamw_vs_fused", || steps(optim::AdamW::new(0.01)));
-    b.case("optim/sgd", || steps(optim::Sgd::new(0.01)));
-    b.case("optim/sgd_momentum_vs_fused", || steps(optim::Sgd::new(0.01).momentum(0.9)));
+    // 10M parameters, in 17 layers.
+    let layers = &[&[768, 768][..], &[768]].repeat(17);
+    b.case("optim/adamw", || steps(optim::AdamW::new(0.01), layers));
+    b.case("optim/adamw_vs_fused", || steps(optim::AdamW::new(0.01), layers));
+    b.case("optim/sgd", || steps(optim::Sgd::new(0.01), layers));
+    b.case("optim/sgd_momentum_vs_fused", || steps(optim::Sgd::new(0.01).momentum(0.9), layers));
+    b.case("optim/muon", || steps(optim::Muon::new(0.01), &[&[384, 384], &[1536, 384], &[384, 1536]]));
+    b.case("optim/adafactor", || steps(optim::Adafactor::new(0.01), layers));
+    b.case("optim/moving_average", || {
+        let all = Vec::from_iter(layers.iter().map(|shape| floats(shape).with_grad()));
+        let mut average = optim::MovingAverage::new(0.999);
+        plain(move || {
+            average.update(&all);
+            average.weights()["1"].cast::<f64>()
+        })
+    });
 }
 
 fn recurrent<M: Module + 'static>(mut layer: M, run: fn(&M, &Tensor<f32>) -> Tensor<f32>, shape: [usize; 3]) -> Work {
