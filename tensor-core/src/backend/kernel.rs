@@ -426,6 +426,7 @@ impl Input<'_> {
                 Feed::of(array)
             }
             (Input::Number(bits), _) => Ok(Feed::Number(dtype, *bits)),
+            (Input::Draw(drawn), _) => Ok(Feed::Draw(drawn)),
             _ => Ok(Feed::Number(dtype, Bits::default())),
         }
     }

@@ -21,6 +21,7 @@ impl Operand {
         match feed {
             Feed::Array(array) => Operand::Array(array.clone()),
             Feed::Number(dtype, bits) => Operand::Number(dtype, bits),
+            Feed::Draw(_) => unreachable!("an op that draws runs over rows"),
         }
     }
 

@@ -213,7 +213,7 @@ fn text(arrays: &[(DType, Role)], body: &Body, totals: DType, capacity: usize, w
         ([Role::Read, Role::Written, Role::Updated, Role::Scalar], [Role::Read, Role::Written, Role::Updated]);
 
     let mut text = body.functions.clone();
-    text.extend(arrays.iter().enumerate().map(|(k, &(dtype, _))| run_type(k, dtype, LANES)));
+    text.extend(arrays.iter().enumerate().map(|(k, &(dtype, _))| run_type("Run", k, dtype, LANES)));
     append!(text, "KERNEL(GLOBAL const u64* table, GLOBAL {}* totals, ix first_total, ix tasks", code(totals));
     (0..capacity).for_each(|task| append!(text, "{}", each(&all, &format!(", GLOBAL $T* p$k_{task}"))));
     append!(

@@ -58,6 +58,7 @@ impl<'a> Source<'a> {
                         Action::Constant(value) => key.extend([1].into_iter().chain(words(value, *dtype))),
                         Action::Call(op) => key.extend([2, op as u64]),
                         Action::Cast => key.push(3),
+                        Action::Bitcast => key.push(4),
                         _ => unreachable!("the formula is plain and elementwise"),
                     }
                     key.extend(
@@ -111,6 +112,7 @@ pub(super) fn expression(formula: &Recorded, at: usize) -> (String, Option<Strin
     match *action {
         Action::Constant(value) => (constant(value, *dtype), None),
         Action::Cast => (format!("cast_{}_{}({list})", dtype_of(args[0]), code(*dtype)), None),
+        Action::Bitcast => (format!("bitcast_{}_{}({list})", dtype_of(args[0]), code(*dtype)), None),
         Action::Call(op) => (
             format!("{}_{}({list})", op.name(), dtype_of(args[args.len() - 1])),
             (op.divides() && dtype.is_integer()).then(|| format!("v{} == 0", args[1])),
@@ -147,10 +149,10 @@ macro_rules! append {
 }
 pub(super) use append;
 
-/// Declares `Run{k}`, which is read or written with one access if the device has one that wide.
-pub(super) fn run_type(k: usize, dtype: DType, lanes: usize) -> String {
+/// Declares a type such as `Run0`, which is read or written with one access if the device has one that wide.
+pub(super) fn run_type(name: &str, k: usize, dtype: DType, lanes: usize) -> String {
     format!(
-        "typedef struct ALIGNED({}) {{ {} lanes[{lanes}]; }} Run{k};\n",
+        "typedef struct ALIGNED({}) {{ {} lanes[{lanes}]; }} {name}{k};\n",
         (lanes * dtype.size()).min(16),
         code(dtype)
     )
@@ -171,7 +173,7 @@ impl Form {
         let (&Form { lanes, jobs, rank, .. }, first) = (self, self.inputs.len());
         let is_read = |&k: &usize| matches!(self.inputs[k].1, Access::Run | Access::Repeated);
         for (k, &dtype) in all.iter().enumerate() {
-            text += &run_type(k, dtype, if is_run(k) { lanes } else { 1 });
+            text += &run_type("Run", k, dtype, if is_run(k) { lanes } else { 1 });
         }
         text += "KERNEL(ix count, u64 numbers";
         (0..rank).for_each(|axis| _ = write!(text, ", ix size{axis}"));

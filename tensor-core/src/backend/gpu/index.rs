@@ -66,17 +66,24 @@ impl Gpu {
 
     pub fn draw(&'static self, draw: Draw, from: Philox, shape: &[usize], part: Part) -> Result<Array> {
         let out = Array::on_gpu(self, draw.kind(), shape)?;
-        let (variant, settings) = match draw {
-            Draw::Uniform32 { bits } => ("uniform", [bits.into(), 0]),
-            Draw::Uniform64 => ("uniform", [0; 2]),
-            Draw::Normal32 | Draw::Normal64 => ("normal", [0; 2]),
-            Draw::AtLeast { threshold } => ("at_least", [threshold.into(), 0]),
-            Draw::Integers { low, span } => ("integers", [low as u64, span as u64]),
-        };
+        let (variant, settings) = draw.spelling();
         (self.call().out(&out).sizes([out.numel()]).words([from.key, from.stream, from.position]))
             .sizes([draw.per_block(), part.start, part.kept, part.period])
             .words(settings)
             .run(Written { variant, ..Written::new("draw", out.dtype()) }, out.numel().div_ceil(4))?;
         Ok(out)
+    }
+}
+
+impl Draw {
+    /// The variant of its function in `library/philox.c`, and what that takes after a lane.
+    pub(super) fn spelling(self) -> (&'static str, [u64; 2]) {
+        match self {
+            Draw::Uniform32 { bits } => ("uniform", [bits.into(), 0]),
+            Draw::Uniform64 => ("uniform", [0; 2]),
+            Draw::Normal32 | Draw::Normal64 => ("normal", [0; 2]),
+            Draw::AtLeast { threshold } => ("at_least", [threshold.into(), 0]),
+            Draw::Integers { low, span } => ("integers", [low as u64, span as u64]),
+        }
     }
 }

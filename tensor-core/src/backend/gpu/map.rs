@@ -5,10 +5,10 @@ use super::driver::LARGE;
 use super::formula::{Access, Form};
 use super::splice::Splice;
 use super::{Gpu, Source};
-use crate::backend::{Array, Site};
+use crate::backend::{Array, Drawn, Site};
 use crate::dtype::{Bits, DType, Kind};
 use crate::error::Result;
-use crate::layout::{Space, result_order, same_shape, stretches_to};
+use crate::layout::{Layout, Space, result_order, same_shape, stretches_to};
 use smallvec::SmallVec;
 
 /// An input of a map.
@@ -17,6 +17,8 @@ pub enum Feed<'a> {
     Array(&'a Array),
     /// Stands for an array of this dtype, and is in its compute dtype.
     Number(DType, Bits),
+    /// Only a kernel over rows takes one.
+    Draw(&'a Drawn),
 }
 
 impl<'a> Feed<'a> {
@@ -32,10 +34,19 @@ impl<'a> Feed<'a> {
         if let Feed::Array(array) = self { Some(array) } else { None }
     }
 
+    pub(super) fn layout(&self) -> Option<&'a Layout> {
+        if let Feed::Draw(drawn) = self { Some(&drawn.layout) } else { self.array().map(Array::layout) }
+    }
+
+    pub(super) fn is_draw(&self) -> bool {
+        matches!(self, Feed::Draw(_))
+    }
+
     pub(super) fn dtype(&self) -> DType {
         match self {
             Feed::Array(array) => array.dtype(),
             Feed::Number(dtype, _) => *dtype,
+            Feed::Draw(drawn) => drawn.draw.kind().dtype,
         }
     }
 }
@@ -84,7 +95,7 @@ impl Gpu {
             _ if !large && k < 64 => Access::Either,
             Feed::Number(..) => Access::Number,
             Feed::Array(_) if wide && walk.stride(0, k) == 1 => Access::Run,
-            Feed::Array(_) => Access::Repeated,
+            _ => Access::Repeated,
         };
         let form = Form {
             inputs: inputs.iter().enumerate().map(|(k, input)| (input.dtype(), access(k, input))).collect(),
@@ -117,6 +128,7 @@ impl Gpu {
                 Feed::Number(_, bits) => {
                     call.pointer(None).words(bits.words().into_iter().chain(std::iter::repeat(0)).take(form.slots()))
                 }
+                Feed::Draw(_) => unreachable!("an op that draws runs over rows"),
             };
         }
         for (k, &result) in (inputs.len()..).zip(results) {

@@ -38,15 +38,19 @@ enum Fate {
 
 /// A routine's kernels, for one choice of fates.
 pub struct Split {
-    /// It gives the results that are not summed apart, and then the `shared` values that are reductions.
+    /// It gives the results that are not summed apart, and then the `shared` values that take a pass.
     first: RowOp,
     /// The instructions of the routine that the sums take as inputs, after its own.
     shared: Vec<Instruction>,
     sums: Vec<RowOp>,
 }
 
+fn takes_pass(instruction: &Instruction) -> bool {
+    instruction.reduces() || instruction.scans()
+}
+
 impl Split {
-    fn new(routine: &Routine, fates: &[Fate]) -> Split {
+    fn new(routine: &Routine, fates: &[Fate], draws: bool) -> Split {
         let (map, all) = (&routine.map, &routine.map.formula.instructions);
         let part = |inputs: &[(DType, bool)], results: &[(DType, bool)], formula: Recorded| {
             let map = new_map(&map.name, &[inputs, results].concat(), inputs.len(), formula.pruned());
@@ -54,13 +58,14 @@ impl Split {
         };
         let sum_of = |at: usize| Instruction { action: Action::Reduce(Across::Sum), args: [at][..].into(), ..all[at] };
         let results = || map.formula.results.iter().flatten().copied().enumerate();
-        let is_own = |at: usize| all[at].reduces() || matches!(all[at].action, Action::Len | Action::Positions);
+        let is_own = |at: usize| takes_pass(&all[at]) || matches!(all[at].action, Action::Len | Action::Positions);
         let sums = Vec::from_iter(results().filter(|&(j, _)| fates[j] == Fate::Apart).map(|(_, at)| at));
         let needed = map.formula.ancestors(&sums, &is_own);
         let shared = Vec::from_iter((0..all.len()).filter(|&at| needed[at] && is_own(at)));
 
-        // An elementwise op that sums as it goes becomes one over rows.
-        let as_rows = !map.has_rows() && fates.iter().any(|fate| matches!(fate, Fate::PerRow | Fate::Columns));
+        // An elementwise op that draws or sums as it goes becomes one over rows.
+        let as_rows =
+            !map.has_rows() && (draws || fates.iter().any(|fate| matches!(fate, Fate::PerRow | Fate::Columns)));
         let (mut formula, mut ports) = (Recorded { instructions: all.clone(), results: Vec::new() }, Vec::new());
         for (j, mut at) in results().filter(|&(j, _)| fates[j] != Fate::Apart) {
             if as_rows && fates[j] == Fate::PerRow {
@@ -71,8 +76,8 @@ impl Split {
             ports.push((dtype, fates[j] != Fate::PerRow && (as_rows || map.rows[map.inputs.len() + j])));
             formula.results.push(Some(at));
         }
-        for &at in shared.iter().filter(|&&at| all[at].reduces()) {
-            ports.push((all[at].dtype, false));
+        for &at in shared.iter().filter(|&&at| takes_pass(&all[at])) {
+            ports.push((all[at].dtype, all[at].scans()));
             formula.results.push(Some(at));
         }
         let inputs = Vec::from_iter(map.ports().into_iter().map(|(dtype, is_row)| (dtype, is_row || as_rows)));
@@ -100,7 +105,7 @@ impl Split {
 type Operand<'a> = (Feed<'a>, bool);
 
 fn laid<'a>((feed, per_row): Operand<'a>) -> RowLayout<'a> {
-    Some((feed.array()?.layout(), per_row))
+    Some((feed.layout()?, per_row))
 }
 
 /// How the elements of a call are walked.
@@ -139,8 +144,9 @@ impl Gpu {
         };
         let totals = call.results.iter().map(layout).collect::<Result<SmallVec<[Layout; 4]>>>()?;
         let fates = fates(call, &walk, &feeds, &totals);
-        let key: SmallVec<[u8; 8]> = fates.iter().map(|&fate| fate as u8).collect();
-        let split = routine.splits.get(&key, &|| Arc::new(Split::new(routine, &fates)));
+        let draws = feeds.iter().any(|feed| feed.0.is_draw());
+        let key: SmallVec<[u8; 8]> = fates.iter().map(|&fate| fate as u8).chain([draws.into()]).collect();
+        let split = routine.splits.get(&key, &|| Arc::new(Split::new(routine, &fates, draws)));
         if !split.sums.is_empty() {
             // Those sums read the inputs after the first kernel, so no result may take the place of one.
             for array in call.results.iter_mut().filter_map(|result| result.0.as_mut()) {
@@ -150,22 +156,22 @@ impl Gpu {
             }
         }
 
-        let mut reductions = SmallVec::<[Array; 2]>::new();
-        for shared in split.shared.iter().filter(|shared| shared.reduces()) {
-            reductions.push(Array::on_gpu(self, Kind::of(shared.dtype), &shape[..shape.len() - 1])?);
+        let mut passed = SmallVec::<[Array; 2]>::new();
+        for shared in split.shared.iter().filter(|shared| takes_pass(shared)) {
+            let shape = &shape[..shape.len() - usize::from(shared.reduces())];
+            passed.push(Array::on_gpu(self, Kind::of(shared.dtype), shape)?);
         }
-        let first =
-            First { call, op: &split.first, walk: &walk, fates: &fates, totals: &totals, reductions: &reductions };
+        let first = First { call, op: &split.first, walk: &walk, fates: &fates, totals: &totals, passed: &passed };
         let mut partials = self.first(first, &feeds, site)?;
 
         let len = shape.last().copied().unwrap_or(1);
         let has_positions = split.shared.iter().any(|shared| matches!(shared.action, Action::Positions));
-        let (positions, mut reductions) = (has_positions.then(|| self.iota(len, 0, 1)).transpose()?, reductions.iter());
+        let (positions, mut passed) = (has_positions.then(|| self.iota(len, 0, 1)).transpose()?, passed.iter());
         let mut feeds: SmallVec<[Operand; 8]> = feeds.iter().copied().collect();
         feeds.extend(split.shared.iter().map(|shared| match shared.action {
             Action::Len => (Feed::Number(shared.dtype, length(len, shared.dtype)), false),
             Action::Positions => (Feed::Array(positions.as_ref().expect("they were just made")), false),
-            _ => (Feed::Array(reductions.next().expect("the first kernel wrote it")), true),
+            _ => (Feed::Array(passed.next().expect("the first kernel wrote it")), shared.reduces()),
         }));
         for (j, sum) in (0..fates.len()).filter(|&j| fates[j] == Fate::Apart && len > 0).zip(&split.sums) {
             partials.push((self.summed_apart(sum, &walk, &feeds, &totals[j])?, j));
@@ -179,11 +185,11 @@ impl Gpu {
     }
 
     fn first(&'static self, first: First, feeds: &[Operand], site: Option<Site>) -> Result<Vec<Partial>> {
-        let First { call, op, walk, fates, totals, reductions } = first;
+        let First { call, op, walk, fates, totals, passed } = first;
         let (map, used) = (&call.routine.map, &op.routine.used);
         let inputs: SmallVec<[Feed; 8]> = used.iter().map(|&i| feeds[i].0).collect();
         let own: SmallVec<[usize; 4]> = (0..fates.len()).filter(|&j| fates[j] != Fate::Apart).collect();
-        if own.is_empty() && reductions.is_empty() {
+        if own.is_empty() && passed.is_empty() {
             return Ok(Vec::new());
         }
         if !op.routine.map.has_rows() {
@@ -198,7 +204,7 @@ impl Gpu {
             let layout = call.results[j].0.as_ref().map_or(&totals[j], Array::layout);
             layouts.push(Some((layout, map.is_per_row(map.inputs.len() + j))));
         }
-        layouts.extend(reductions.iter().map(|array| Some((array.layout(), true))));
+        layouts.extend(passed.iter().map(|array| Some((array.layout(), array.shape().len() < walk.shape.len()))));
         let (mut space, mut summed_axes) = (walk.space(&layouts, map.has_rows()), 0);
         let last_len = if map.has_rows() { space.len() } else { space.cut_rows(HELD) };
         if let Some(k) = own.iter().position(|&j| fates[j] == Fate::Columns).map(|place| used.len() + place) {
@@ -217,7 +223,7 @@ impl Gpu {
                 (None, _) => Target::Array(self.row_sums(&mut space, k, map.results[j].compute(), &totals[j])?),
             });
         }
-        results.extend(reductions.iter().cloned().map(Target::Array));
+        results.extend(passed.iter().cloned().map(Target::Array));
         let written = self.rows(&Rows { op, space, last_len, summed_axes, inputs: &inputs, results }, site)?;
         Ok(written.into_iter().zip(own).filter(|&(_, j)| fates[j] != Fate::Written).collect())
     }
@@ -257,8 +263,8 @@ struct First<'a, 'b> {
     walk: &'a Walk<'a>,
     fates: &'a [Fate],
     totals: &'a [Layout],
-    /// Where the shared reductions go.
-    reductions: &'a [Array],
+    /// Where the shared values that take a pass go.
+    passed: &'a [Array],
 }
 
 /// Chooses what becomes of each result, whose layout or that of its sums is in `totals`.
@@ -272,7 +278,7 @@ fn fates(call: &Call, walk: &Walk, feeds: &[Operand], totals: &[Layout]) -> Smal
     let results = totals.iter().enumerate().map(|(j, total)| Some((total, is_per_row(j))));
     let layouts: SmallVec<[RowLayout; 8]> = used.iter().map(|&i| laid(feeds[i])).chain(results).collect();
     let (space, mut pattern) = (walk.space(&layouts, map.has_rows()), None);
-    let fits = space.len() > 0 && !is_abreast(&space);
+    let fits = space.len() > 0 && !is_abreast(&space, &|k| used.get(k).is_some_and(|&i| feeds[i].0.is_draw()));
     for (j, fate) in fates.iter_mut().enumerate().filter(|(j, _)| call.results[*j].0.is_none()) {
         let k = used.len() + j;
         let summed: Dims = (1..space.sizes.len()).filter(|&axis| space.repeats(axis, k)).collect();

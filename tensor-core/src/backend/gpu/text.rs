@@ -10,7 +10,7 @@
 //! | `$U` | unsigned, of its size, and of 32 bits at least |
 //! | `$W` | of its family with the most digits that the device has |
 //!
-//! `cast_FROM_TO` names a cell of the cast matrix.
+//! `cast_FROM_TO` names a cell of the cast matrix, and `bitcast_FROM_TO` keeps the bits.
 
 use crate::dtype::DType;
 use crate::formula::ScalarOp;
@@ -19,12 +19,13 @@ use std::fmt::Write;
 use std::sync::LazyLock;
 
 const PRELUDE: &str = include_str!("prelude.c");
-const FILES: [&str; 6] = [
+const FILES: [&str; 7] = [
     include_str!("library/real.c"),
     include_str!("library/convert.c"),
     include_str!("library/complex.c"),
     include_str!("library/analytic.c"),
     include_str!("library/philox.c"),
+    include_str!("library/powers.c"),
     include_str!("library/hardware.c"),
 ];
 
@@ -145,6 +146,10 @@ pub fn definition(name: &str, has_f64: bool) -> Option<String> {
     let (stem, dtype) = name.rsplit_once('_').and_then(|(stem, last)| Some((stem, dtype_of(last)?)))?;
     if let Some(from) = stem.strip_prefix("cast_").and_then(dtype_of) {
         return Some(cast(from, dtype));
+    }
+    if let Some(from) = stem.strip_prefix("bitcast_").filter(|from| dtype_of(from).is_some()) {
+        let (to, union) = (code(dtype), format!("union {{ {from} from; {} to; }} both", code(dtype)));
+        return Some(format!("FN {to} {name}({from} x) {{\n{union};\nboth.from = x;\nreturn both.to;\n}}\n"));
     }
     let (_, text) = LIBRARY.get(&format!("{stem}_$T"))?.iter().find(|(class, _)| is_in(class, dtype))?;
     Some(instantiate(text, dtype, has_f64))

@@ -253,7 +253,7 @@ impl Routine {
         }
         let (gpu, mut results) = (common(inputs.iter().filter_map(Input::array))?, SmallVec::new());
         let device = gpu.map_or(Device::Cpu, |gpu| gpu.device);
-        if inputs.iter().any(|input| matches!(input, Input::Draw(_))) {
+        if gpu.is_none() && inputs.iter().any(|input| matches!(input, Input::Draw(_))) {
             return self.with_drawn_arrays(device, shape, inputs, options);
         }
         for (j, &dtype) in map.results.iter().enumerate() {

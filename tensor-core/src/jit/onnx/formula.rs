@@ -3,7 +3,7 @@
 use super::builder::Symbol;
 use super::cast::cast;
 use super::export::scalar;
-use super::reduce::reduce;
+use super::reduce::{reduce, scan};
 use super::{elementwise, native};
 use crate::backend::Array;
 use crate::error::{Result, bail};
@@ -73,7 +73,12 @@ pub(super) fn lower<'a>(
                     .expand(builder.concat(&[row.sizes(0..rank - 1), builder.ints(&[1])], 0));
                 row.gather(rank - 1, index)
             }
-            Action::Scan(_) | Action::Bitcast => bail!(Trace, "ONNX has no such step"),
+            Action::Scan(own) => {
+                let rows = Vec::from_iter(steps.iter().map(|&step| whole(&values[step])));
+                scan(own, &rows, rank, rank - 1).convert(dtype)
+            }
+            Action::Bitcast if dtype.is_integer() && arg(0).dtype.is_integer() => cast(arg(0), dtype),
+            Action::Bitcast => bail!(Trace, "ONNX has no bitcast from {} to {dtype}", arg(0).dtype),
             Action::Whole(..) | Action::Detach | Action::Spread | Action::Draw { .. } => {
                 unreachable!("the formula is plain")
             }
@@ -81,6 +86,7 @@ pub(super) fn lower<'a>(
         let has = match action {
             Action::Input(i) => BTreeSet::from([i]),
             Action::Reduce(_) | Action::Pick => BTreeSet::new(),
+            Action::Scan(_) => givers().collect(),
             Action::Call(ScalarOp::Div) if is_one(steps[0]) => values[steps[1]].1.clone(),
             _ => steps.iter().flat_map(|&step| values[step].1.clone()).collect(),
         };

@@ -3,12 +3,12 @@
 use super::builder::Symbol;
 use super::movement::{count, rows};
 use crate::DType::{self, Float64, Int32, Int64, UInt64};
+use crate::formula::{Running, Scan};
 use crate::ir::{Reducer, Reduction};
 
 /// The result may still be widened.
 pub(super) fn reduction<'a>(reduction: &Reduction, x: Symbol<'a>, rank: usize) -> Symbol<'a> {
-    // Scans run in f64, as ours do.
-    let widest = || x.widen().convert(if x.dtype.is_float() { Float64 } else { Int64 });
+    let running = |running, axis, reverse| scan(Scan { running, reverse, exclusive: false }, &[x], rank, axis);
     match *reduction {
         Reduction::Reduce { reducer, ref axes, keep } => reduce(reducer, x, rank, axes, keep),
         // For f64, ONNX Runtime's own gives -inf beside an infinity, where the others give NaN.
@@ -19,22 +19,33 @@ pub(super) fn reduction<'a>(reduction: &Reduction, x: Symbol<'a>, rank: usize) -
         Reduction::Softmax { axis, log } => {
             x.widen().op(if log { "LogSoftmax" } else { "Softmax" }, &[], vec![("axis", axis.into())])
         }
-        Reduction::Cumsum { axis, reverse } => {
-            let sums = widest().op("CumSum", &[x.builder.index(axis as i64)], vec![("reverse", reverse.into())]);
-            sums.convert(x.widen().dtype)
-        }
-        Reduction::Cumprod { axis, reverse } => {
-            let mut order: Vec<_> = (0..rank).collect();
-            order.swap(0, axis);
-            let turned = |x: Symbol<'a>| if reverse { x.slice(0, -1, i64::MIN, -1) } else { x };
-            let factors = turned(widest().permute(&order));
-            let ones = factors.like(1).expand(factors.sizes(1..rank));
-            let products =
-                x.builder.repeat(factors.size(0), &[ones], |i, state| vec![state[0] * factors.take(0, i); 2]);
-            turned(products[1].reshape(factors.shape())).permute(&order).convert(x.widen().dtype)
-        }
+        Reduction::Cumsum { axis, reverse } => running(Running::Sum, axis, reverse),
+        Reduction::Cumprod { axis, reverse } => running(Running::Product, axis, reverse),
         Reduction::Argsort { axis, descending, count } => argsort(x, axis, descending, count),
     }
+}
+
+/// The running totals of arguments of one shape, widened. They are gathered in 64 bits, as ours are.
+pub(super) fn scan<'a>(scan: Scan, args: &[Symbol<'a>], rank: usize, axis: usize) -> Symbol<'a> {
+    let (Scan { running, reverse, exclusive }, x) = (scan, args[0]);
+    let widest = |x: Symbol<'a>| x.widen().convert(if x.dtype.is_float() { Float64 } else { Int64 });
+    if running == Running::Sum {
+        let settings = vec![("reverse", reverse.into()), ("exclusive", exclusive.into())];
+        return widest(x).op("CumSum", &[x.builder.index(axis as i64)], settings).convert(x.widen().dtype);
+    }
+    let mut order: Vec<_> = (0..rank).collect();
+    order.swap(0, axis);
+    let turned = |x: Symbol<'a>| if reverse { x.slice(0, -1, i64::MIN, -1) } else { x };
+    let steps = Vec::from_iter(args.iter().map(|&arg| turned(widest(arg).permute(&order))));
+    let start = steps[0].like(i128::from(running == Running::Product)).expand(steps[0].sizes(1..rank));
+    let totals = x.builder.repeat(steps[0].size(0), &[start], |i, state| {
+        let next = match steps.get(1) {
+            None => state[0] * steps[0].take(0, i),
+            Some(factors) => state[0] * factors.take(0, i).unless(i.eq(0), 0) + steps[0].take(0, i),
+        };
+        vec![next, if exclusive { state[0].unary("Identity") } else { next }]
+    });
+    turned(totals[1].reshape(steps[0].shape())).permute(&order).convert(x.widen().dtype)
 }
 
 /// Widened, in the same order. It is its own inverse, up to the dtype.

@@ -5,6 +5,7 @@
 
 use super::super::formula::{append, constant};
 use super::super::text::code;
+use super::access::Access;
 use super::plan::Batch;
 use super::writer::{Around, Role, Writer};
 use crate::backend::routine::schedule::Class;
@@ -35,7 +36,10 @@ impl Writer<'_> {
             return;
         }
         for (k, &(dtype, class)) in self.form.inputs.iter().enumerate() {
-            if class == Class::Element && dtype.size() * self.form.batch.width == 16 {
+            if class == Class::Element
+                && matches!(self.form.accesses[k], Access::Memory)
+                && dtype.size() * self.form.batch.width == 16
+            {
                 let has_next = format!("size1 == rows && w{k}_1 > 0 && first + own + parts * per_group < rows");
                 let next = format!("p{k} + (at{k} + parts * per_group * w{k}_1), (u32)n * {}", dtype.size());
                 append!(self.text, "if (lane == {k} && n >= 1024 && {has_next}) prefetch_to_l2({next});");
@@ -45,7 +49,7 @@ impl Writer<'_> {
 
     /// Adds the value `at` to the sums of result `k`.
     pub fn sum_columns(&mut self, k: usize, dtype: DType, at: usize, around: &mut Around) {
-        let Batch { width, loads, is_all, .. } = self.form.batch;
+        let Batch { width, loads, is_all, is_stretch, .. } = self.form.batch;
         let (name, zero) = (code(dtype), constant(Scalar::Integer(0), dtype));
         if !is_all {
             // The sums don't fit in registers. The group has one row at a time, so each is one thread's alone.
@@ -64,6 +68,7 @@ impl Writer<'_> {
         // The threads that have the same columns of different rows meet.
         let chunk = count.min(AT_ONCE / dtype.size());
         self.shared.insert(format!("{name} columns_{name}[{}]", 256 * chunk));
+        let (lane, run) = if is_stretch { (loads, "1") } else { (1, "lanes") };
         for done in (0..count).step_by(chunk) {
             append!(
                 self.epilogue,
@@ -73,7 +78,7 @@ SYNC();
 for (u32 i = THREAD; i < (u32)lanes * {chunk}; i += 256) {{
 {name} sum = columns_{name}[i];
 for (u32 team = 1; team < per_group; team++) sum = add_{name}(sum, columns_{name}[team * (u32)lanes * {chunk} + i]);
-ix slot = {done} + i % {chunk}, j = (i / {chunk} + slot / {width} * lanes) * {width} + slot % {width};
+ix slot = {done} + i % {chunk}, j = (i / {chunk} * {lane} + slot / {width} * {run}) * {width} + slot % {width};
 if (j < length{k}) p{k}[home{k} + j * w{k}_0] = sum;
 }}"
             );

@@ -7,12 +7,17 @@
 //! |---|---|
 //! | `plan.rs` | Deals the rows to threads, groups and launches |
 //! | `writer.rs` | Writes a kernel's frame, its loops along a row, and its results |
-//! | `reductions.rs` | Writes the passes that reduce a row |
+//! | `access.rs` | Reads and writes an operand's runs, or draws them |
+//! | `passes.rs` | The passes of a formula, and what they leave for later launches |
+//! | `reductions.rs`, `scans.rs` | Write the passes that reduce a row, and those that scan it |
 //! | `columns.rs` | Writes the sums of results over rows, which are the gradients of broadcast inputs |
 
+mod access;
 mod columns;
+mod passes;
 mod plan;
 mod reductions;
+mod scans;
 mod writer;
 
 pub(super) use plan::{HELD, MOST_GROUPS};
@@ -22,13 +27,14 @@ use super::driver::{GROUP, Grid};
 use super::{Feed, Gpu};
 use crate::backend::routine::Cache;
 use crate::backend::routine::schedule::{Class, Schedule};
-use crate::backend::{Array, Routine, Site};
+use crate::backend::{Array, Drawn, Routine, Site};
 use crate::dtype::{Kind, kind};
 use crate::error::Result;
-use crate::formula::Action;
+use crate::formula::{Action, Instruction};
 use crate::layout::Space;
+use access::Access;
+use passes::Passes;
 use plan::{Cut, LONG, Plan};
-use reductions::Passes;
 use smallvec::SmallVec;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -39,6 +45,8 @@ pub(super) struct RowOp {
     pub routine: Routine,
     /// No other has this number.
     id: u64,
+    reduces: bool,
+    scans: bool,
     /// By whether the rows are empty, and the classes of the inputs.
     passes: Cache<Arc<Passes>>,
 }
@@ -46,7 +54,9 @@ pub(super) struct RowOp {
 impl RowOp {
     pub fn new(routine: Routine) -> RowOp {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        RowOp { routine, id: COUNT.fetch_add(1, Ordering::Relaxed), passes: Cache::default() }
+        let all = &routine.formula.instructions;
+        let (reduces, scans) = (all.iter().any(Instruction::reduces), all.iter().any(Instruction::scans));
+        RowOp { routine, id: COUNT.fetch_add(1, Ordering::Relaxed), reduces, scans, passes: Cache::default() }
     }
 }
 
@@ -71,8 +81,8 @@ pub(super) struct Rows<'a> {
 }
 
 /// Whether neighbouring rows, and not a row's elements, are neighbours in memory. Neighbouring threads then take those.
-pub(super) fn is_abreast(space: &Space) -> bool {
-    (0..space.operands()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1)
+pub(super) fn is_abreast(space: &Space, is_draw: &dyn Fn(usize) -> bool) -> bool {
+    (0..space.operands()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1 && !is_draw(k))
 }
 
 impl Rows<'_> {
@@ -96,27 +106,6 @@ impl Rows<'_> {
         }
     }
 
-    /// The elements that one load of each row can take.
-    fn width(&self) -> usize {
-        let (space, first) = (&self.space, self.inputs.len());
-        let read = (0..first).filter(|&k| self.class(k) == Class::Element).map(|k| (k, self.inputs[k].array()));
-        let written = self.results.iter().enumerate().map(|(j, target)| match target {
-            Target::Array(array) if self.role(j) == Role::Row => (first + j, Some(array)),
-            _ => (first + j, None),
-        });
-        let mut runs = read.chain(written).filter_map(|(k, array)| Some((k, array?)));
-        let width = (16 / runs.clone().map(|(_, array)| array.kind().size).max().unwrap_or(1)).clamp(2, 8);
-        let is_run = |(k, array): (usize, &Array)| {
-            let starts = (1..space.sizes.len()).map(|axis| space.stride(axis, k));
-            space.stride(0, k) == 1 && starts.chain([array.layout().offset()]).all(|at| at % width == 0)
-        };
-        // A product pads its rows. Without that, a row of an odd length is read alone as it is among others.
-        let is_padded = runs.clone().any(|(k, _)| space.stride(1, k) > space.len());
-        let fits =
-            space.len().is_multiple_of(width) || is_padded && self.summed_axes == 0 && self.last_len == space.len();
-        if fits && runs.all(is_run) { width } else { 1 }
-    }
-
     fn passes(&self) -> Arc<Passes> {
         let (routine, is_empty) = (&self.op.routine, self.space.len() == 0);
         let classes = || (0..self.inputs.len()).map(|k| self.class(k));
@@ -124,7 +113,9 @@ impl Rows<'_> {
         self.op.passes.get(&key, &|| {
             let inputs = Vec::from_iter(self.inputs.iter().map(Feed::dtype).zip(classes()));
             let results = Vec::from_iter(routine.map.results.iter().map(|&dtype| (dtype, false)));
-            Arc::new(Passes::new(Schedule::new(&routine.formula, &inputs, &results, is_empty)))
+            let ports = Vec::from_iter(inputs.iter().map(|&(dtype, class)| (dtype, class == Class::Element)));
+            let formula = scans::without_picks_of_scans(&routine.formula, &ports);
+            Arc::new(Passes::new(Schedule::new(&formula, &inputs, &results, is_empty)))
         })
     }
 
@@ -152,13 +143,16 @@ impl Gpu {
                 }
             });
         }
-        let launch = Launch { job, plan: &plan, rank, sums, inputs: job.inputs, scratch: None, site };
+        let room = || Array::on_gpu(self, kind::<u8>(), &[job.passes().kept_bytes(usize::MAX), plan.places()]);
+        let kept = plan.batch.keeps_scans().then(room).transpose()?;
+        let launch =
+            Launch { job, plan: &plan, rank, sums, inputs: job.inputs, scratch: None, kept: kept.as_ref(), site };
         if plan.cut == Cut::No {
             return self.launch_rows(&launch, None, &results).map(|()| results);
         }
 
         let (passes, mut copies) = (job.passes(), Vec::new());
-        let scratch = Array::on_gpu(self, kind::<u8>(), &[passes.stored_bytes(), launch.entries()])?;
+        let scratch = Array::on_gpu(self, kind::<u8>(), &[passes.bytes_before(usize::MAX), launch.entries()])?;
         for (k, input) in job.inputs.iter().enumerate() {
             if let Some(input) = input.array().filter(|input| job.is_overwritten(k, input)) {
                 let copy = Array::on_gpu(self, input.kind(), &[input.layout().end()])?.view(input.layout().clone());
@@ -182,12 +176,16 @@ impl Gpu {
         let (batch, cut) = (plan.batch, plan.cut);
         let facts = [rank, (space.len() == 0).into(), checks.into(), batch.width, batch.loads, batch.is_all.into()];
         let facts = facts.into_iter().chain([batch.is_ragged.into(), cut as usize, stage.map_or(0, |pass| pass + 1)]);
-        let facts = facts.chain(classes.clone().map(|class| class as usize));
+        let accesses = (0..space.operands()).map(|k| job.access(k, batch.width));
+        let facts = facts
+            .chain(classes.clone().zip(accesses.clone()).map(|(class, access)| access.fact() << 2 | class as usize));
+        let facts = facts.chain(accesses.clone().skip(job.inputs.len()).map(Access::fact));
         let key = [job.op.id].into_iter().chain(facts.map(|fact| fact as u64)).collect();
         let write = || {
             let inputs = job.inputs.iter().map(Feed::dtype).zip(classes.clone()).collect();
             let results = map.results.iter().copied().zip(roles.clone()).collect();
-            Form { inputs, results, rank, batch, cut, stage, checks }.text(&job.passes())
+            let (accesses, has_f64) = (accesses.clone().collect(), self.traits.has_f64);
+            Form { inputs, results, accesses, rank, batch, cut, stage, checks, has_f64 }.text(&job.passes())
         };
 
         // The values of a whole row are written by one group.
@@ -199,7 +197,13 @@ impl Gpu {
                 Some(_) => call.out(launch.scratch),
                 None => call.pointer(launch.scratch),
             };
-            call.sizes([launch.entries(), plan.stored(), pieces, plan.batches]);
+            call.sizes([launch.entries(), plan.stored(), pieces]);
+        }
+        if let Some(kept) = launch.kept {
+            call.out(kept);
+        }
+        if cut != Cut::No || batch.keeps_scans() {
+            call.sizes([plan.batches]);
         }
         call.sizes((1..=rank).map(|axis| space.sizes.get(axis).copied().unwrap_or(1)));
         let strides = |k| (0..=rank).map(move |axis| if axis < space.sizes.len() { space.stride(axis, k) } else { 0 });
@@ -207,6 +211,11 @@ impl Gpu {
             match input {
                 Feed::Array(array) => call.input(*array).sizes(strides(k)),
                 Feed::Number(_, bits) => call.words(bits.words()),
+                Feed::Draw(Drawn { draw, from, layout }) => {
+                    call.words([from.key, from.stream, from.position, draw.spelling().1[0]]);
+                    // The count, which may be past every array's, also decides the width of the indices.
+                    call.sizes([layout.numel(), 0]).sizes(strides(k))
+                }
             };
         }
         for (k, result) in (job.inputs.len()..).zip(results) {
@@ -228,6 +237,8 @@ struct Launch<'a> {
     inputs: &'a [Feed<'a>],
     /// The partial results of rows that are cut.
     scratch: Option<&'a Array>,
+    /// The totals of scans that don't stay in registers.
+    kept: Option<&'a Array>,
     site: Option<Site>,
 }
 

@@ -3,6 +3,7 @@
 //! The order of a row's sums follows from its length and its layout, and never from the number of rows. The constants
 //! were measured on an H100.
 
+use super::super::Feed;
 use super::super::driver::GROUP;
 use super::{Rows, is_abreast};
 
@@ -32,6 +33,15 @@ pub struct Batch {
     pub is_all: bool,
     /// Whether a row ends within a run.
     pub is_ragged: bool,
+    /// Whether its runs are neighbours, as a scan needs. Otherwise those of the row's threads take turns.
+    pub is_stretch: bool,
+}
+
+impl Batch {
+    /// Whether the totals of scans go to memory.
+    pub fn keeps_scans(self) -> bool {
+        self.is_stretch && !self.is_all
+    }
 }
 
 /// Whether several groups share a row. Each pass that reads it is then a launch, which leaves partial results.
@@ -64,19 +74,25 @@ impl Plan {
     /// Loads can be `width` wide. If its rows were cut, the formula would take the launches that `stages` counts.
     pub fn new(job: &Rows, width: usize, stages: &dyn Fn() -> usize) -> Plan {
         let (space, has_columns) = (&job.space, job.summed_axes > 0);
-        let (len, is_long, abreast) = (space.len(), space.len() >= LONG, !has_columns && is_abreast(space));
+        let (len, is_stretch) = (space.len(), job.op.scans);
+        let abreast = !has_columns && is_abreast(space, &|k| job.inputs.get(k).is_some_and(Feed::is_draw));
         let most = if abreast { GROUP / space.sizes[1].next_power_of_two().min(32) } else { GROUP };
-        let lanes = len.div_ceil(if is_long { BATCH } else { 4 }).next_power_of_two().min(most);
-        let is_ragged = !(len.is_multiple_of(width) && job.last_len.is_multiple_of(width));
-        let batch = match is_long {
-            true => Batch { width, loads: BATCH / width, is_all: len <= lanes * BATCH, is_ragged },
-            false => Batch { width: 1, loads: if has_columns { 4 } else { 1 }, is_all: has_columns, is_ragged: false },
+        let (width, loads, each) = match () {
+            _ if len >= LONG || is_stretch && len > 4 * most => (width, BATCH / width, BATCH),
+            _ if has_columns || is_stretch => (1, 4, 4),
+            _ if width > 1 && !job.op.reduces => (width, 2, 2 * width),
+            _ => (1, 1, 4),
         };
+        let lanes = len.div_ceil(each).next_power_of_two().min(most);
+        let is_ragged = !(len.is_multiple_of(width) && job.last_len.is_multiple_of(width));
+        let batch = Batch { width, loads, is_all: loads > 1 && len <= lanes * each, is_ragged, is_stretch };
         let rows = if has_columns { space.sizes[1..=job.summed_axes].iter().product() } else { space.rows() };
         let (kept, rounds, batches) = (space.rows() / rows, rows.div_ceil(GROUP / lanes), len.div_ceil(lanes * BATCH));
         let parts = |pieces: usize| {
             let enough = (FULL / (kept * pieces)).max(1);
             match has_columns {
+                // Each part takes memory for the scans of its rows.
+                false if batch.keeps_scans() => rounds.min(4 * enough),
                 false => rounds.min(MOST_GROUPS / pieces),
                 // Each part takes memory for a whole row of sums.
                 true if !batch.is_all => rounds.div_ceil(MOST_ROUNDS).next_multiple_of(enough).min(rounds.div_ceil(4)),
@@ -87,12 +103,19 @@ impl Plan {
         let (cut, pieces) = match batches {
             _ if batches > MOST_BATCHES => (Cut::Pieces, batches.div_ceil(PIECE).min(MOST_PIECES).min(lanes * 32)),
             // A launch takes about as long as four batches.
-            _ if room > 2 && batches >= 4 && batches >= 4 * stages() => (Cut::Batches, batches.min(room)),
+            _ if !is_stretch && room > 2 && batches >= 4 && batches >= 4 * stages() => {
+                (Cut::Batches, batches.min(room))
+            }
             _ => (Cut::No, 1),
         };
         let each = batches.div_ceil(pieces).max(1);
         let (pieces, apart) = (batches.div_ceil(each).max(1), if abreast { GROUP / lanes } else { 1 });
         Plan { batch, lanes, apart, kept, rows, parts: parts(pieces), cut, pieces, batches: each }
+    }
+
+    /// The elements that the batches of all groups have room for, at one row for each thread.
+    pub fn places(&self) -> usize {
+        self.kept * self.parts * self.pieces * self.batches * HELD
     }
 
     /// The partial results that a pass leaves for one reduction of one row.

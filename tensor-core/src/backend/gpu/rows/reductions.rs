@@ -5,81 +5,16 @@
 
 use super::super::formula::{append, constant};
 use super::super::text::code;
+use super::passes::{Online, Passes};
 use super::plan::Cut;
 use super::writer::{Around, Writer};
 use crate::backend::check::OF_DIVISOR;
-use crate::backend::routine::schedule::{Class, Schedule};
 use crate::dtype::{DType, Scalar};
 use crate::formula::{Across, Action, Instruction, ScalarOp};
 use std::fmt::Write;
 
 /// The reductions that share their barriers.
 const TOGETHER: usize = 2;
-
-/// A schedule, and which of its sums need no pass of their own.
-pub struct Passes {
-    pub schedule: Schedule,
-    online: Vec<Online>,
-}
-
-/// The `sum` of `exp(x - shift)`, where an earlier pass finds the `peak` of `x`. As in online softmax, a thread sums
-/// the powers about its own maximum in that pass, and later corrects for the `shift`.
-struct Online {
-    sum: usize,
-    peak: usize,
-    shift: usize,
-}
-
-impl Passes {
-    pub fn new(schedule: Schedule) -> Passes {
-        let Schedule { formula, classes, guards, passes } = &schedule;
-        let all = &formula.instructions;
-        let args = |at: usize, op| matches!(all[at].action, Action::Call(own) if own == op).then_some(&all[at].args);
-        let mut online = Vec::new();
-        for (index, pass) in passes.iter().enumerate() {
-            for &sum in pass.reductions.iter().filter(|&&at| matches!(all[at].action, Action::Reduce(Across::Sum))) {
-                let terms = args(all[sum].args[0], ScalarOp::Exp).and_then(|power| args(power[0], ScalarOp::Sub));
-                let Some(&[x, shift]) = terms.map(|terms| &terms[..]) else { continue };
-                let is_peak = |&&at: &&usize| {
-                    matches!(all[at].action, Action::Reduce(Across::Peak | Across::Max))
-                        && all[at].args[0] == x
-                        && (guards[at].is_none() || guards[at] == guards[sum])
-                };
-                let peak = passes[..index].iter().flat_map(|pass| &pass.reductions).find(is_peak);
-                let is_shifted =
-                    |&&peak: &&usize| classes[shift] != Class::Element && formula.ancestors(&[shift], &|_| false)[peak];
-                online.extend(peak.filter(is_shifted).map(|&peak| Online { sum, peak, shift }));
-            }
-        }
-        Passes { schedule, online }
-    }
-
-    /// The reductions of a pass that read a row of several batches.
-    fn folds(&self, pass: usize) -> impl Iterator<Item = usize> {
-        let is_fold = |&at: &usize| matches!(self.schedule.formula.instructions[at].action, Action::Reduce(_));
-        let folds = self.schedule.passes[pass].reductions.iter().copied().filter(is_fold);
-        folds.filter(|&at| self.online.iter().all(|online| online.sum != at))
-    }
-
-    /// The passes that take a launch of their own where rows are cut.
-    pub fn stages(&self) -> impl Iterator<Item = usize> {
-        (0..self.schedule.passes.len()).filter(|&pass| self.folds(pass).next().is_some())
-    }
-
-    fn has_powers(&self, at: usize) -> bool {
-        self.online.iter().any(|online| online.peak == at)
-    }
-
-    /// The bytes of one partial result of each fold that comes before the instruction `end`.
-    fn bytes_before(&self, end: usize) -> usize {
-        let size = |at: usize| self.schedule.formula.instructions[at].dtype.size() << u8::from(self.has_powers(at));
-        self.stages().flat_map(|pass| self.folds(pass)).filter(|&at| at < end).map(size).sum()
-    }
-
-    pub fn stored_bytes(&self) -> usize {
-        self.bytes_before(usize::MAX)
-    }
-}
 
 /// A reduction that is being written.
 struct Fold {
@@ -148,6 +83,10 @@ impl Writer<'_> {
     pub fn pass(&mut self, index: usize) {
         let (passes, is_all) = (self.passes, self.form.batch.is_all);
         let pass = &passes.schedule.passes[index];
+        let is_stage = self.form.stage == Some(index);
+        if !pass.scans.is_empty() {
+            return self.scan(&pass.scans, is_stage);
+        }
         pass.values.iter().for_each(|&at| self.value(at));
         let (mut folds, mut corrected) = (Vec::new(), Vec::new());
         for &at in &pass.reductions {
@@ -168,7 +107,6 @@ impl Writer<'_> {
             }
         }
         let holds = pass.guard.map_or("1".into(), |(at, wanted)| format!("v{at} == {}", u8::from(wanted)));
-        let is_stage = self.form.stage == Some(index);
         if !folds.is_empty() {
             self.reduce(&folds, &holds, is_stage);
         }

@@ -5,8 +5,9 @@
 
 use super::super::formula::{append, expression, run_type};
 use super::super::text::code;
+use super::access::Access;
+use super::passes::Passes;
 use super::plan::{Batch, Cut};
-use super::reductions::Passes;
 use crate::backend::check::OF_DIVISOR;
 use crate::backend::routine::schedule::{Class, Schedule};
 use crate::dtype::DType;
@@ -27,6 +28,8 @@ pub struct Form {
     /// A uniform one is a number.
     pub inputs: Vec<(DType, Class)>,
     pub results: Vec<(DType, Role)>,
+    /// Of the inputs, and then of the results.
+    pub accesses: Vec<Access>,
     pub rank: usize,
     pub batch: Batch,
     pub cut: Cut,
@@ -34,6 +37,7 @@ pub struct Form {
     pub stage: Option<usize>,
     /// Whether it reports bad data.
     pub checks: bool,
+    pub has_f64: bool,
 }
 
 /// What a loop along a row does beside computing its elements.
@@ -45,6 +49,9 @@ pub struct Around {
     pub each: String,
     pub after_run: String,
     pub after_batch: String,
+    /// Whether all of the group's threads must go through the same batches, and whether those start at the row's end.
+    pub has_barriers: bool,
+    pub is_reverse: bool,
 }
 
 pub struct Writer<'a> {
@@ -53,7 +60,8 @@ pub struct Writer<'a> {
     pub schedule: &'a Schedule,
     /// The inputs whose one batch has been read.
     held: BTreeSet<usize>,
-    /// The declarations of the memory that a group shares.
+    /// The declarations of types with their functions, and of the memory that a group shares.
+    pub types: BTreeSet<String>,
     pub shared: BTreeSet<String>,
     /// What goes before the loop over the rows, in it, and after it.
     pub prologue: String,
@@ -64,8 +72,8 @@ pub struct Writer<'a> {
 impl Form {
     pub fn text(&self, passes: &Passes) -> String {
         let ([prologue, text, epilogue], schedule) = ([const { String::new() }; 3], &passes.schedule);
-        let (held, shared) = Default::default();
-        let mut writer = Writer { form: self, passes, schedule, held, shared, prologue, text, epilogue };
+        let (held, types, shared) = Default::default();
+        let mut writer = Writer { form: self, passes, schedule, held, types, shared, prologue, text, epilogue };
         writer.prefetch();
         (0..schedule.classes.len())
             .filter(|&at| schedule.classes[at] == Class::Uniform)
@@ -93,15 +101,31 @@ impl Writer<'_> {
     /// The kernel's parameters, and its loop over the rows with all that has been written.
     fn frame(self) -> String {
         let (&Form { rank, batch, cut, .. }, arrays) = (self.form, self.form.arrays());
-        let run = |(k, dtype): (usize, &Option<DType>)| Some(run_type(k, (*dtype)?, batch.width));
-        let mut head = String::from_iter(arrays.iter().enumerate().filter_map(run)) + self.keyword();
+        let mut head = String::from_iter(self.types.iter().map(String::as_str));
+        for (k, dtype) in arrays.iter().enumerate().filter_map(|(k, dtype)| Some((k, (*dtype)?))) {
+            head += &run_type("Run", k, dtype, batch.width);
+            if let Access::Grouped { count, index: 0 } = self.form.accesses[k] {
+                head += &run_type("Groups", k, dtype, count * batch.width);
+            }
+        }
+        head += self.keyword();
         head += "(ix rows, ix len, ix last, ix last_len, ix lanes, ix apart, ix parts, ix sums";
         if cut != Cut::No {
-            head += ",\n    GLOBAL u8* scratch, ix entries, ix stored, ix pieces, ix batches";
+            head += ",\n    GLOBAL u8* scratch, ix entries, ix stored, ix pieces";
+        }
+        if batch.keeps_scans() {
+            head += ", GLOBAL u8* kept";
+        }
+        if cut != Cut::No || batch.keeps_scans() {
+            head += ", ix batches";
         }
         (1..=rank).for_each(|axis| _ = write!(head, ", ix size{axis}"));
         for (k, array) in arrays.iter().enumerate() {
             _ = match array {
+                _ if matches!(self.form.accesses[k], Access::Drawn { .. }) => write!(
+                    head,
+                    ",\n    u64 key{k}, u64 stream{k}, u64 position{k}, u64 setting{k}, ix count{k}, ix first{k}"
+                ),
                 Some(dtype) => write!(head, ",\n    GLOBAL {}* p{k}, ix first{k}", code(*dtype)),
                 None => write!(head, ",\n    u64 low{k}, u64 high{k}"),
             };
@@ -116,6 +140,9 @@ u32 own = apart == 1 ? THREAD / (u32)lanes : THREAD % per_group, leader = THREAD
         append!(head, "ix piece = {piece}, part = {group}, set = 0;");
         if self.columns().next().is_some() {
             head += "set = part / parts, part %= parts;\n";
+        }
+        if self.text.contains("philox(") {
+            head += "u32 words[4];\n";
         }
         head += &self.prologue;
         head += "for (ix first = part * per_group; first < rows; first += parts * per_group) {
@@ -179,23 +206,6 @@ ix batch, i1 = row;\n";
         append!(self.text, "if (active && lane == 0 && piece == 0) {{\n{values}}}");
     }
 
-    /// The run of an operand at column `start`, after `more` is added to its position.
-    pub fn run_at(&self, k: usize, more: &str) -> String {
-        let stride = if self.form.batch.width > 1 { String::new() } else { format!(" * w{k}_0") };
-        format!("*(GLOBAL Run{k}*)(p{k} + (at{k}{more} + start{stride}))")
-    }
-
-    /// Reads the run of an operand at column `start` into a variable, or `writes` it from there.
-    fn transfer(&self, k: usize, variable: &str, writes: bool) -> String {
-        let assign = |own: &str, far: &str| if writes { format!("{far} = {own};") } else { format!("{own} = {far};") };
-        let whole = assign(variable, &self.run_at(k, ""));
-        if !self.form.batch.is_ragged {
-            return whole;
-        }
-        let one = assign(&format!("{variable}.lanes[e]"), &format!("p{k}[at{k} + start + e]"));
-        format!("if (start + {} <= n) {whole}\nelse {{ {} {one} }}", self.form.batch.width, self.each_element())
-    }
-
     /// Goes before a statement for each element of a run.
     pub fn each_element(&self) -> String {
         let Batch { width, is_ragged, .. } = self.form.batch;
@@ -204,21 +214,35 @@ ix batch, i1 = row;\n";
 
     /// Opens two blocks, for each run of the batch that starts before `end`.
     pub fn each_run(&self, end: &str) -> String {
-        let Batch { width, loads, .. } = self.form.batch;
-        format!("TIMES(u, {loads}) {{\nix start = (batch + u * lanes) * {width};\nif (start < {end}) {{")
+        let Batch { width, loads, is_stretch, .. } = self.form.batch;
+        let run = if is_stretch { "u" } else { "u * lanes" };
+        format!("TIMES(u, {loads}) {{\nix start = (batch + {run}) * {width};\nif (start < {end}) {{")
+    }
+
+    /// The thread's first run among those of one batch of each of the row's threads.
+    fn own_run(&self) -> String {
+        if self.form.batch.is_stretch { format!("lane * {}", self.form.batch.loads) } else { "lane".into() }
     }
 
     /// Opens a block for each of the thread's batches from run `from` that starts before `end`.
     pub fn each_batch(&self, from: &str, end: &str) -> String {
-        let Batch { width, loads, .. } = self.form.batch;
-        format!("for (batch = {from} + lane; batch * {width} < {end}; batch += {loads} * lanes) {{")
+        let (Batch { width, loads, .. }, own) = (self.form.batch, self.own_run());
+        format!("for (batch = {from} + {own}; batch * {width} < {end}; batch += {loads} * lanes) {{")
     }
 
     /// Computes the `goals` at the thread's columns before `end`.
     pub fn along(&mut self, goals: &[usize], end: &str, around: &Around) {
-        let (Batch { loads, is_all, .. }, elements) = (self.form.batch, self.schedule.elements(goals, &|_| false));
-        let (open, close) = if is_all { ("batch = lane;".into(), "") } else { (self.each_batch("from", end), "}") };
-        append!(self.text, "{open}");
+        let (Batch { width, loads, is_all, .. }, own) = (self.form.batch, self.own_run());
+        let (elements, close) = (self.schedule.elements(goals, &|_| false), if is_all { "" } else { "}" });
+        if is_all {
+            append!(self.text, "batch = {own};");
+        } else if around.has_barriers {
+            let turn = if around.is_reverse { "(batches - 1 - turn)" } else { "turn" };
+            append!(self.text, "for (ix turn = 0; turn < batches; turn++) {{");
+            append!(self.text, "batch = from + {turn} * {loads} * lanes + {own};");
+        } else {
+            append!(self.text, "{}", self.each_batch("from", end));
+        }
         for &at in &elements {
             if let Action::Input(k) = self.schedule.formula.instructions[at].action
                 && (!is_all || self.held.insert(k))
@@ -226,8 +250,14 @@ ix batch, i1 = row;\n";
                 let (runs, run) = (self.each_run("stop"), self.transfer(k, &format!("read{k}[u]"), false));
                 append!(self.text, "Run{k} read{k}[{loads}];\n{runs} {run} }} }}");
             }
+            let scan = &self.schedule.formula.instructions[at];
+            if scan.scans() && !is_all {
+                let (name, count, kept) = (code(scan.dtype), loads * width, self.kept(at));
+                append!(self.text, "{name} scan{at}[{count}];\nTIMES(i, {count}) scan{at}[i] = {kept};");
+            }
         }
-        let (Around { before_batch, before_run, each, after_run, after_batch }, runs) = (around, self.each_run(end));
+        let (Around { before_batch, before_run, each, after_run, after_batch, .. }, runs) =
+            (around, self.each_run(end));
         append!(self.text, "{before_batch}{runs}\n{before_run}{} {{\nix j = start + e;", self.each_element());
         elements.into_iter().for_each(|at| self.value_in(at, true));
         append!(self.text, "{each}}}\n{after_run}}}\n}}\n{after_batch}{close}");
@@ -257,11 +287,15 @@ ix batch, i1 = row;\n";
                     if is_half(from) { format!("load_{}", code(from)) } else { format!("cast_{}_{dtype}", code(from)) };
                 match class {
                     Class::Uniform => format!("of_words_{dtype}(low{k}, high{k})"),
-                    Class::PerRow => format!("{widen}(p{k}[at{k}])"),
                     Class::Element if in_batch => format!("{widen}(read{k}[u].lanes[e])"),
-                    Class::Element => format!("{widen}(p{k}[at{k} + j * w{k}_0])"),
+                    _ => {
+                        let (own, column) = (format!("element{at}"), if class == Class::PerRow { "0" } else { "j" });
+                        append!(self.text, "{} {own};\n{}", code(from), self.read(k, &own, column, false));
+                        format!("{widen}({own})")
+                    }
                 }
             }
+            Action::Scan(_) => format!("scan{at}[u * {} + e]", self.form.batch.width),
             Action::Len => format!("cast_u64_{dtype}(len)"),
             Action::Positions => "(i64)j".into(),
             _ => {
