@@ -69,6 +69,8 @@ pub use dtype::{
 pub use error::{Error, ErrorKind, Result};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
+#[cfg(feature = "dlpack")]
+pub use interop::dlpack;
 pub use layout::{Axes, Axis, Ellipsis, Keep, NewAxis, Shape, Slices, Step};
 #[doc(no_inline)]
 pub use num_complex::Complex;

@@ -17,7 +17,7 @@ constexpr int NOT_PERMITTED = 800;
 struct Kernel { Program* program; Context* context; unsigned most_shared; bool waits_first; };
 struct Attribute { int id; alignas(8) int value; char rest[60]; };
 struct LaunchConfig { unsigned groups, gy, gz, threads, ty, tz, shared; void* stream; Attribute* attributes; unsigned count; };
-struct Event { Context* context; bool is_recorded; chrono::steady_clock::time_point time; uint64_t after, due, collectives; };
+struct Event { Context* context; bool is_recorded; chrono::steady_clock::time_point time; uint64_t after, due, collectives; bool is_foreign; };
 
 namespace {
 constexpr size_t PAGE = 4096;
@@ -28,6 +28,9 @@ Context contexts[2];
 // Work is numbered in its queue. `awaited` is how far the other device's queue has come before this one goes on.
 // `followed` is how far this one has come before the stream for collectives goes on.
 struct Queue { uint64_t queued, finished, awaited, queries, last_kernel, followed; bool has_copy_stream; } queues[2];
+// The default stream is another library's. It must take turns with ours: `awaited` is how far it has come before ours goes
+// on, and `followed` is how far ours has come before it goes on.
+struct Foreign { uint64_t queued, awaited, followed; } foreigns[2];
 
 // Never destroyed, since other threads may still run while the process ends.
 auto& blocks = *new map<uintptr_t, Block>;
@@ -64,6 +67,12 @@ bool is_copy_stream(const void* stream) { return current && stream == &queue().h
 bool is_collective_stream(const void* stream) { return current && stream == &queue().followed; }
 void fail(const char* why) { fprintf(stderr, "the stand-in found that %s\n", why), abort(); }
 
+Foreign& foreign() { return foreigns[current - contexts]; }
+bool is_foreign_stream(const void* stream) { return current && stream == (void*)1; }
+void check_foreign_work() {
+    if (foreign().queued > foreign().awaited) fail("our work races with another library's");
+}
+
 void wait_for(uint64_t work) {
     if (work > queue().finished && getenv("STAND_IN_NO_WAITS")) fail("the host waits for queued work");
     bool is_for_kernels = queue().finished < queue().last_kernel && queue().finished < work;
@@ -96,7 +105,12 @@ int check_copy(uintptr_t on_device, const void* on_host, size_t len, void* strea
         if (block && block->used_by > queue().finished) fail("a copy on another stream races with queued work");
         return block ? OK : INVALID_VALUE;
     }
+    if (is_foreign_stream(stream)) {
+        if (queue().queued > max(foreign().followed, queue().finished)) fail("another library's work races with ours");
+        return foreign().queued++, block_of(current, on_device, len) ? OK : INVALID_VALUE;
+    }
     if (!is_our_stream(stream)) return INVALID_HANDLE;
+    check_foreign_work();
     // Only this much of pageable memory is sure to join the queue.
     if (len > 64 << 10 && !is_pinned(on_host, len)) wait_for(queue().queued);
     return owns(on_device, len) ? OK : INVALID_VALUE;
@@ -146,6 +160,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, Kernel* kernel, void** argument
     if (!is_our_stream(stream)) return INVALID_HANDLE;
     if (groups == 0 || groups >> 31 || threads == 0 || threads > 1024 || gy * gz * ty * tz != 1) return INVALID_VALUE;
     if (shared > kernel->most_shared) return INVALID_VALUE;
+    check_foreign_work();
     queue().last_kernel = ++queue().queued;
     if (!is_dry) execute(kernel->program, groups, threads, shared, arguments);
     return OK;
@@ -231,9 +246,11 @@ int cuStreamQuery(void* stream) {
     return !is_our_stream(stream) ? INVALID_HANDLE : queue().finished < queue().queued ? NOT_READY : OK;
 }
 
-// Kernels and collectives wait for each other, and kernels for the other device.
+// Kernels and collectives wait for each other, as do we and another library, and kernels wait for the other device.
 int cuStreamWaitEvent(void* stream, Event* event, unsigned) {
     ALONE;
+    if (is_our_stream(stream) && event->is_foreign && event->context == current) return foreign().awaited = event->after, OK;
+    if (is_foreign_stream(stream) && event->is_recorded && event->context == current) return foreign().followed = event->after, OK;
     if (is_collective_stream(stream) && event->is_recorded && event->context == current) return queue().followed = event->after, OK;
     if (is_our_stream(stream) && event->collectives) return finish_collectives(event->collectives - 1), OK;
     if (!is_our_stream(stream) || !event->is_recorded || event->context == current) return INVALID_HANDLE;
@@ -241,7 +258,7 @@ int cuStreamWaitEvent(void* stream, Event* event, unsigned) {
 }
 
 // The host's clock is the device's.
-int cuEventCreate(Event** event, unsigned) { return current ? (*event = new Event{current, false, {}, 0, 0, 0}, OK) : INVALID_CONTEXT; }
+int cuEventCreate(Event** event, unsigned) { return current ? (*event = new Event{current, false, {}, 0, 0, 0, false}, OK) : INVALID_CONTEXT; }
 int cuEventDestroy_v2(Event* event) { return delete event, OK; }
 
 int cuEventSynchronize(Event* event) {
@@ -259,8 +276,9 @@ int cuEventQuery(Event* event) {
 int cuEventRecord(Event* event, void* stream) {
     ALONE;
     if (event->context == current && is_collective_stream(stream)) return event->collectives = collectives_started() + 1, OK;
+    if (event->context == current && is_foreign_stream(stream)) return *event = {current, true, {}, foreign().queued, 0, 0, true}, OK;
     if (event->context != current || !(is_our_stream(stream) || is_copy_stream(stream))) return INVALID_HANDLE;
-    *event = {current, true, chrono::steady_clock::now(), is_our_stream(stream) ? queue().queued : 0, queue().queries + 6, 0};
+    *event = {current, true, chrono::steady_clock::now(), is_our_stream(stream) ? queue().queued : 0, queue().queries + 6, 0, false};
     return OK;
 }
 
@@ -296,5 +314,6 @@ int cuDevicePrimaryCtxRetain(Context** context, int device) {
     return *context = &contexts[device], OK;
 }
 
+int cuCtxGetCurrent(Context** context) { return *context = current, OK; }
 int cuCtxSetCurrent(Context* context) { return current = context, OK; }
 }

@@ -3,6 +3,8 @@
 mod bad_files;
 mod bytes;
 mod convert;
+#[cfg(feature = "dlpack")]
+mod dlpack;
 mod fuzz;
 mod gguf;
 mod loading;

@@ -7,6 +7,8 @@ use crate::error::{Error, ErrorKind, Result};
 use std::alloc::Layout;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
+#[cfg(feature = "dlpack")]
+use std::{panic::RefUnwindSafe, panic::UnwindSafe, sync::Arc, sync::Weak};
 
 /// The memory of one or more arrays.
 pub struct Buffer {
@@ -17,16 +19,34 @@ pub struct Buffer {
     cached: bool,
     /// The elements, if they are on a GPU. The block is then empty.
     remote: Option<Box<Memory>>,
+    /// What keeps another library's memory alive, and a weak reference to this buffer.
+    #[cfg(feature = "dlpack")]
+    loan: Option<Box<(Owner, Weak<Buffer>)>>,
 }
 
+#[cfg(feature = "dlpack")]
+type Owner = Box<dyn Send + Sync + UnwindSafe + RefUnwindSafe>;
+
 impl Buffer {
+    #[inline]
+    fn of(block: Allocation, len: usize, cached: bool) -> Buffer {
+        Buffer {
+            block: ManuallyDrop::new(block),
+            len,
+            cached,
+            remote: None,
+            #[cfg(feature = "dlpack")]
+            loan: None,
+        }
+    }
+
     /// Room for `count` elements. Its contents are undefined unless it is `zeroed`.
     #[inline]
     pub fn new(count: usize, size: usize, align: usize, zeroed: bool) -> Result<Buffer> {
         let layout = count.checked_mul(size).and_then(|bytes| Layout::from_size_align(bytes, align).ok());
         let cached = layout.is_some_and(|layout| layout.size() >= CACHED_FROM);
         match layout.and_then(|layout| if cached { cache::obtain(layout, zeroed) } else { allocate(layout, zeroed) }) {
-            Some(block) => Ok(Buffer { block: ManuallyDrop::new(block), len: count * size, cached, remote: None }),
+            Some(block) => Ok(Buffer::of(block, count * size, cached)),
             None => Err(refused(count, size)),
         }
     }
@@ -38,12 +58,7 @@ impl Buffer {
         if layout.size() >= CACHED_FROM {
             cache::adopt(layout.size());
         }
-        Buffer {
-            block: ManuallyDrop::new(Allocation { start, layout }),
-            len: size_of_val(&values[..]),
-            cached: false,
-            remote: None,
-        }
+        Buffer::of(Allocation { start, layout }, size_of_val(&values[..]), false)
     }
 
     /// `len` bytes of a device's memory.
@@ -51,6 +66,25 @@ impl Buffer {
         let mut buffer = Buffer::from_vec(Vec::<u8>::new());
         (buffer.len, buffer.remote) = (len, Some(Box::new(memory)));
         buffer
+    }
+
+    /// `len` bytes of the host's memory, which it does not free.
+    ///
+    /// # Safety
+    /// It is made [`borrowed`](Self::borrowed), from their owner.
+    #[cfg(feature = "dlpack")]
+    pub unsafe fn on_host(start: NonNull<u8>, len: usize) -> Buffer {
+        Buffer::of(Allocation { start, layout: Layout::new::<()>() }, len, false)
+    }
+
+    /// Marks the memory as another library's. The buffer then holds a weak reference to itself, so it never counts as
+    /// unshared: every write copies it first, and no op needs a test of its own.
+    #[cfg(feature = "dlpack")]
+    pub fn borrowed(mut self, owner: Owner) -> Arc<Buffer> {
+        Arc::new_cyclic(|this| {
+            self.loan = Some(Box::new((owner, this.clone())));
+            self
+        })
     }
 
     #[inline]

@@ -10,6 +10,8 @@ mod check;
 pub mod collective;
 pub mod cpu;
 mod device;
+#[cfg(feature = "dlpack")]
+pub mod dlpack;
 #[cfg(feature = "fft")]
 pub mod fft;
 mod gpu;

@@ -1,6 +1,8 @@
 //! What only the stand-in for the CUDA driver can show. `scripts/stand_in.sh` lists its settings.
 
 mod conv;
+#[cfg(feature = "dlpack")]
+mod dlpack;
 #[cfg(feature = "fft")]
 mod fft;
 mod launches;

@@ -19,6 +19,7 @@ use std::sync::Arc;
 /// 1. The layout lies within the buffer, which is aligned for the dtype.
 /// 2. The whole buffer holds valid elements of the dtype; on a GPU, once the queue has got there.
 /// 3. The buffer is written only through an array that is its sole owner, or whose other owner is done with it.
+///    No array is the sole owner of another library's memory.
 #[derive(Clone)]
 pub struct Array {
     buffer: ManuallyDrop<Arc<Buffer>>,
@@ -41,7 +42,7 @@ impl Drop for Array {
 
 impl Array {
     #[inline]
-    fn new(buffer: Arc<Buffer>, layout: Arc<Layout>, kind: &'static Kind) -> Array {
+    pub(super) fn new(buffer: Arc<Buffer>, layout: Arc<Layout>, kind: &'static Kind) -> Array {
         Array { buffer: ManuallyDrop::new(buffer), layout: ManuallyDrop::new(layout), kind }
     }
 

@@ -184,6 +184,11 @@ pub trait Driver: Any + Send + Sync {
         None
     }
 
+    #[cfg(feature = "dlpack")]
+    fn streams(&self) -> Option<&dyn super::foreign::Streams> {
+        None
+    }
+
     /// Whether a vendor's library multiplies matrices of this dtype.
     fn has_gemm(&self, _: DType) -> bool {
         false

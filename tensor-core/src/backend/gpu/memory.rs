@@ -64,6 +64,8 @@ pub struct Memory {
     /// The bytes that count as in use, and those of the block.
     counted: usize,
     size: usize,
+    /// Whether it is another library's, and no part of the pool.
+    is_borrowed: bool,
     /// The checks that its contents depend on, and whose answers nobody has read.
     pub(super) stamp: Stamp,
 }
@@ -118,7 +120,7 @@ impl Gpu {
         };
         pool.used += counted;
         (pool.peak, pool.all_time_peak) = (pool.peak.max(pool.used), pool.all_time_peak.max(pool.used));
-        Ok(Memory { gpu: self, handle, counted, size, stamp: Stamp::default() })
+        Ok(Memory { gpu: self, handle, counted, size, is_borrowed: false, stamp: Stamp::default() })
     }
 
     /// Some drivers promise memory that they don't have, so the count is kept here too.
@@ -170,6 +172,13 @@ impl Gpu {
 }
 
 impl Memory {
+    /// # Safety
+    /// These bytes of the device stay allocated until it is dropped and the queue is done with them.
+    #[cfg(feature = "dlpack")]
+    pub unsafe fn borrowed(gpu: &'static Gpu, address: usize, size: usize) -> Memory {
+        Memory { gpu, handle: address, counted: 0, size, is_borrowed: true, stamp: Stamp::default() }
+    }
+
     /// Fills the start of a block that nothing else has seen, through the queue.
     pub(super) fn upload(&mut self, bytes: &[u8]) -> Result<()> {
         assert!(bytes.len() <= self.size);
@@ -234,7 +243,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if self.size == 0 {
+        if self.size == 0 || self.is_borrowed {
             return;
         }
         let mut pool = lock(&self.gpu.pool);

@@ -28,6 +28,8 @@ mod fft;
 mod find;
 mod flash;
 mod foreach;
+#[cfg(feature = "dlpack")]
+mod foreign;
 mod formula;
 mod gemm;
 mod index;

@@ -62,6 +62,7 @@ functions! {
         fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_int, device: c_int) -> Status;
         fn cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int) -> Status;
         fn cuDevicePrimaryCtxRetain(context: *mut Opaque, device: c_int) -> Status;
+        fn cuCtxGetCurrent(context: *mut Opaque) -> Status;
         fn cuCtxSetCurrent(context: Opaque) -> Status;
         fn cuCtxEnablePeerAccess(peer: Opaque, flags: c_uint) -> Status;
         fn cuStreamCreate(stream: *mut Opaque, flags: c_uint) -> Status;

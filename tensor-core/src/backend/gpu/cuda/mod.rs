@@ -8,6 +8,8 @@ pub mod cudnn;
 pub mod cufft;
 #[cfg(feature = "linalg")]
 pub mod cusolver;
+#[cfg(feature = "dlpack")]
+mod foreign;
 mod kernel;
 #[cfg(feature = "mpi")]
 mod nccl;
@@ -257,6 +259,11 @@ impl Driver for Cuda {
         // A device that has failed says so at the launch that follows.
         self.stream.enter().ok()?;
         optional(&self.cudnn, || Cudnn::find(self.version, self.stream.id))
+    }
+
+    #[cfg(feature = "dlpack")]
+    fn streams(&self) -> Option<&dyn super::foreign::Streams> {
+        Some(self)
     }
 
     fn has_gemm(&self, dtype: DType) -> bool {
