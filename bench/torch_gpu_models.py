@@ -64,7 +64,8 @@ class Block(nn.Module):
         qkv, merge, up, down = self.linears
         q, k, v = qkv(self.norms[0](x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
         x = x + merge(F.scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2).flatten(2))
-        return x + down(F.gelu(up(self.norms[1](x))))
+        # GPT-2 approximates GELU, and BERT does not.
+        return x + down(F.gelu(up(self.norms[1](x)), approximate="tanh" if causal else "none"))
 
 
 class Encoder(nn.Module):

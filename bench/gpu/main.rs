@@ -3,6 +3,9 @@
 mod case;
 #[path = "../../examples/common/cli.rs"]
 mod cli;
+#[expect(dead_code, reason = "it is only trained here")]
+#[path = "../../examples/common/gpt2.rs"]
+mod gpt2;
 mod models;
 mod ops;
 #[expect(dead_code, reason = "`sizes` and `time` are for the CPU")]

@@ -1,6 +1,7 @@
 //! Whole models.
 
 use crate::case::{Case, Cases, Traffic};
+use crate::gpt2::{Config, Gpt2};
 use crate::ops::swiglu;
 use tensor_core::{Quantization, Quantized, nn, prelude::*};
 
@@ -19,7 +20,7 @@ pub const CASES: Cases = &[
     ("model/llama_q4_prompt", || llama(Some(Quantization::Q4_0), 0, 512)),
 ];
 
-fn encoder<T: Float>(tokens: usize, width: usize, layers: usize) -> (nn::TransformerEncoder<T>, Traffic) {
+fn encoder_traffic(tokens: usize, width: usize, layers: usize) -> Traffic {
     let (mut traffic, x, square) = (Traffic::default(), tokens * width, width * width);
     for _ in 0..layers {
         // A norm, a product, attention, and a product that adds the residual. Then a norm and two more products.
@@ -28,34 +29,27 @@ fn encoder<T: Float>(tokens: usize, width: usize, layers: usize) -> (nn::Transfo
         attention.into_iter().chain(feedforward).for_each(|(read, written)| traffic.step(read, written));
     }
     traffic.step(x, x);
-    let builder = nn::TransformerEncoder::builder(width, width / 64).layers(layers).feedforward(4 * width);
-    (builder.dropout(0.0).activation(nn::Activation::Gelu).pre_norm(true).final_norm(true).build(), traffic)
-}
-
-#[derive(Module)]
-struct Gpt<T> {
-    words: nn::Embedding<T>,
-    places: Tensor<T>,
-    body: nn::TransformerEncoder<T>,
+    traffic
 }
 
 fn gpt<T: Float>([batch, length]: [usize; 2], width: usize, layers: usize, vocabulary: usize) -> Case {
-    let (body, mut traffic) = encoder::<T>(batch * length, width, layers);
+    let mut traffic = encoder_traffic(batch * length, width, layers);
     let (x, logits) = (batch * length * width, batch * length * vocabulary);
     traffic.step(x + length * width, x);
     traffic.step(x + vocabulary * width, logits);
     traffic.step(logits, 0);
-    let words = nn::Embedding::from_weights((Tensor::<T>::randn([vocabulary, width]) * 0.02).with_grad());
-    let model = Gpt { words, places: Tensor::zeros([length, width]).with_grad(), body };
+    let model = Gpt2::<T>::random(Config::new(vocabulary, length, width, layers, width / 64));
     let [tokens, next] = [(); 2].map(|()| Tensor::<i64>::randint(0, vocabulary as i64, [batch, length]));
     Case::train::<T, _>(model, traffic, move |model| {
-        let x = model.body.forward(&(model.words.forward(&tokens) + &model.places), &nn::Masks::causal());
-        nn::cross_entropy(&x.flatten(0, 1).matmul(model.words.weight.t()), &next.flatten(0, 1)).float()
+        let logits = model.features(&tokens, None).flatten(0, 1).matmul(model.words.weight.t());
+        nn::cross_entropy(&logits, &next.flatten(0, 1)).float()
     })
 }
 
 fn bert() -> Case {
-    let ((mut model, traffic), x) = (encoder::<bf16>(64 * 256, 768, 12), Half::randn([64, 256, 768]));
+    let (traffic, x) = (encoder_traffic(64 * 256, 768, 12), Half::randn([64, 256, 768]));
+    let builder = nn::TransformerEncoder::<bf16>::builder(768, 12).layers(12).feedforward(4 * 768).dropout(0.0);
+    let mut model = builder.activation(nn::Activation::Gelu).pre_norm(true).final_norm(true).build();
     model.eval();
     Case::new(traffic.forward::<bf16>(), move || no_grad(|| model.forward(&x, &nn::Masks::none())))
 }

@@ -7,6 +7,9 @@ use std::time::{Duration, Instant};
 pub struct Progress {
     bar: ProgressBar,
     logged: Instant,
+    first: usize,
+    /// With this, it also shows the tokens a second.
+    pub tokens_in_step: Option<usize>,
 }
 
 impl Progress {
@@ -16,14 +19,16 @@ impl Progress {
         let bar = ProgressBar::new(last as u64).with_style(style).with_finish(ProgressFinish::AndClear);
         bar.set_position(first as u64);
         bar.reset_eta();
-        Progress { bar, logged: Instant::now() }
+        Progress { bar, logged: Instant::now(), first, tokens_in_step: None }
     }
 
     /// `losses` has one value for each step so far.
     pub fn update(&mut self, losses: &[f32]) {
         let (step, last) = (losses.len(), self.bar.length().unwrap_or(0));
         self.bar.set_position(step as u64);
-        self.bar.set_message(format!("step {step}/{last}, loss {:.3}", recent(losses)));
+        let rate = self.tokens_in_step.map(|tokens| ((step - self.first) * tokens) as f64 / self.seconds());
+        let rate = rate.map_or(String::new(), |rate| format!(", {rate:.0} tokens a second"));
+        self.bar.set_message(format!("step {step}/{last}, loss {:.3}{rate}", recent(losses)));
         if self.bar.is_hidden() && self.logged.elapsed() >= Duration::from_secs(10) {
             self.logged = Instant::now();
             eprintln!("{}, {} s left", self.bar.message(), self.bar.eta().as_secs());

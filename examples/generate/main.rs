@@ -8,9 +8,12 @@ mod cli;
 mod device;
 #[path = "../common/dtype.rs"]
 mod dtype;
+#[expect(dead_code, reason = "nothing is trained here")]
+#[path = "../common/gpt2.rs"]
 mod gpt2;
 #[path = "../common/hub.rs"]
 mod hub;
+mod load;
 #[path = "../common/number.rs"]
 mod number;
 #[path = "../common/pretrained.rs"]
@@ -67,15 +70,15 @@ fn run<T: Float>(arguments: &Arguments) -> Result<()> {
     let folder = hub::folder(&arguments.model)?;
     let model = Gpt2::<T>::load(&folder)?;
     let tokenizer = hub::tokenizer(&folder)?;
-    if tokenizer.get_vocab_size(true) > model.words.weight.size(0) {
+    if tokenizer.get_vocab_size(true) > model.config.vocabulary {
         return Err(format!("{}: the tokenizer has more tokens than the model", folder.display()).into());
     }
     let encoding = tokenizer.encode(arguments.prompt.as_str(), false)?;
     let mut input: Vec<i64> = encoding.get_ids().iter().map(|&id| id.into()).collect();
     if input.is_empty() {
-        input.push(model.end_of_text.ok_or("this model needs a prompt")? as i64);
+        input.push(model.config.end_of_text.ok_or("this model needs a prompt")? as i64);
     }
-    let (given, wanted, most) = (input.len(), arguments.tokens.get(), model.positions.weight.size(0));
+    let (given, wanted, most) = (input.len(), arguments.tokens.get(), model.config.context);
     if given.saturating_add(wanted) > most {
         return Err(
             format!("the prompt's {given} tokens and {wanted} more are over the model's limit of {most}").into()
@@ -100,7 +103,7 @@ fn run<T: Float>(arguments: &Arguments) -> Result<()> {
             write!(out, "{text}")?;
         }
         out.flush()?;
-        if model.end_of_text == Some(token as usize) {
+        if model.config.end_of_text == Some(token as usize) {
             break;
         }
     }

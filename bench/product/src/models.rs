@@ -3,8 +3,11 @@
 #[path = "../../../examples/embed/bert.rs"]
 mod bert;
 mod casts;
-#[path = "../../../examples/generate/gpt2.rs"]
+#[expect(dead_code, reason = "it is not trained here")]
+#[path = "../../../examples/common/gpt2.rs"]
 mod gpt2;
+#[path = "../../../examples/generate/load.rs"]
+mod load;
 mod meter;
 #[path = "../../../examples/common/pretrained.rs"]
 mod pretrained;
