@@ -10,8 +10,8 @@ use std::path::Path;
 const NO_OPS: [&str; 5] = [
     // Data in and out, and facts about a tensor.
     "new from_vec to_vec into_vec as_slice as_mut_slice iter as_ndarray item dtype shape dims size rank numel is_contiguous",
-    // Where it is.
-    "device to cpu cuda",
+    // Where it is, and who shares it.
+    "device to cpu cuda from_dlpack to_dlpack into_dlpack",
     // A cast under another name.
     "wide",
     // The state of autograd.

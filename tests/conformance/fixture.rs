@@ -100,7 +100,7 @@ pub fn read_all() -> Vec<Case> {
     files.flat_map(|path| read(&std::fs::read(path).unwrap())).collect()
 }
 
-fn read(bytes: &[u8]) -> Vec<Case> {
+pub fn read(bytes: &[u8]) -> Vec<Case> {
     let mut reader = Reader { rest: bytes, pool: Vec::new() };
     reader.pool = (0..reader.short()).map(|_| Arc::new(reader.values())).collect();
     std::iter::from_fn(|| (!reader.rest.is_empty()).then(|| reader.case())).collect()

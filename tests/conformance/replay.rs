@@ -115,7 +115,7 @@ fn names_an_op(message: &str) -> bool {
     message.split_once(": ").is_some_and(|(start, _)| !start.contains(' ') || start.contains(" of shapes "))
 }
 
-fn replay(row: &Row, case: &Case, layouts: &[Layout]) -> Outcome {
+pub fn replay(row: &Row, case: &Case, layouts: &[Layout]) -> Outcome {
     let inputs = placed(&case.inputs, layouts, 0);
     if case.refused {
         // A device raises an error in the data at the next read.
