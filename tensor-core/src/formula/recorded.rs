@@ -144,7 +144,9 @@ impl Recorded {
     /// Whether it is made of arithmetic on single elements alone.
     pub fn is_elementwise(&self) -> bool {
         use Action::*;
-        self.instructions.iter().all(|own| matches!(own.action, Input(_) | Constant(_) | Cast | Bitcast | Call(_)))
+        let is_single =
+            |action| matches!(action, Input(_) | Constant(_) | Cast | Bitcast | Call(_) | Whole(_, _, None) | Detach);
+        self.instructions.iter().all(|own| is_single(own.action))
     }
 
     /// Whether the two have the same instructions and results.

@@ -7,6 +7,11 @@ use crate::formula::{Action, Recorded};
 use std::sync::{Mutex, PoisonError};
 
 impl Routine {
+    /// With the ops that have stated gradients kept whole, if it was made of such a formula.
+    pub fn differentiable_formula(&self) -> &Recorded {
+        if let Origin::Formula(formula) = &self.origin { formula } else { &self.map.formula }
+    }
+
     /// The routine of a formula, which has a gradient. The first `inputs` of the ports are its inputs.
     pub fn of_formula(
         name: &str,

@@ -2,12 +2,12 @@
 
 use super::elementwise::{apply_routine, primitive_kernel};
 use crate::backend::{Kernel, Routine};
-use crate::dtype::DType;
+use crate::dtype::{DType, Kind};
 use crate::error::Result;
 use crate::formula::{Action, Tape};
 use crate::ir::{Id, Map, Primitive};
-use crate::tensor::trace::{Closure, Use};
-use crate::tensor::{Argument, Raw};
+use crate::tensor::trace::{Closure, Use, is_stand_in, stand_in};
+use crate::tensor::{Argument, Backward, Op, Raw};
 use std::collections::{HashMap, HashSet};
 
 /// A formula that grows by whole ops. Each op's results are rounded to their dtypes, as they are in memory.
@@ -45,13 +45,17 @@ impl Fuser {
     }
 
     /// Takes the value and the dtype of each result, and whether it is a row.
-    pub fn finish(mut self, name: &str, results: &[(usize, DType, bool)]) -> &'static Routine {
-        let inputs = self.ports.len();
-        for &(value, dtype, is_row) in results {
-            self.tape.add_result(Some(value));
-            self.ports.push((dtype, is_row));
+    pub fn finish(self, name: &str, results: &[(usize, DType, bool)]) -> Map {
+        results.iter().for_each(|result| self.tape.add_result(Some(result.0)));
+        Map {
+            name: name.into(),
+            inputs: self.ports.iter().map(|port| port.0).collect(),
+            results: results.iter().map(|result| result.1).collect(),
+            rows: self.ports.iter().map(|port| port.1).chain(results.iter().map(|result| result.2)).collect(),
+            formula: self.tape.finish(),
+            kernel: None,
+            prepared: Default::default(),
         }
-        Routine::of_formula(name, &self.ports, inputs, self.tape.finish(), primitive_kernel)
     }
 }
 
@@ -99,7 +103,7 @@ impl Fused {
             values.extend(step.outputs.iter().copied().zip(fuser.add(&step.op, &args)));
         }
         let result = value_of(&result, &values);
-        Fused { routine: fuser.finish(name, &[(result, to, false)]), captured }
+        Fused { routine: intern(&fuser.finish(name, &[(result, to, false)])), captured }
     }
 }
 
@@ -114,14 +118,22 @@ fn is_same(a: &Raw, b: &Raw) -> bool {
         && (left.offset(), left.shape(), left.strides()) == (right.offset(), right.shape(), right.strides())
 }
 
-/// Runs a routine as one recorded op.
+/// Runs a routine as one recorded op. It may be a part of another closure.
 #[track_caller]
 pub fn apply(routine: &'static Routine, inputs: &[&Raw]) -> Result<Vec<Raw>> {
+    if inputs.iter().any(|input| is_stand_in(input)) {
+        let map = Map { formula: routine.differentiable_formula().clone(), ..routine.map.clone() };
+        let stand_ins = map.results.iter().map(|&dtype| stand_in(Kind::of(dtype)).map(Raw::from));
+        let mut results = stand_ins.collect::<Result<Vec<_>>>()?;
+        let op = Op::new(&routine.map.name, inputs).traced_as(|| Primitive::Map(map));
+        op.finish_all(&mut results, |_| |back: &Backward| back.each(|_| Ok(back.grad().clone())));
+        return Ok(results);
+    }
     let mut args = Vec::from_iter(inputs.iter().map(|&input| Argument::Borrowed(input)));
     Ok(apply_routine(routine, &mut args)?.into_vec())
 }
 
-/// The routine of a formula from a trace or a file. Its gradient is derived from its primitives.
+/// The routine of a formula. If that is plain, as one from a file is, its gradient is derived from its primitives.
 pub fn intern(map: &Map) -> &'static Routine {
     let dtypes = map.inputs.iter().chain(&map.results).copied();
     let ports = Vec::from_iter(dtypes.zip(map.rows.iter().copied()));

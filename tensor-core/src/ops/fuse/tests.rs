@@ -32,6 +32,14 @@ fn a_closure_keeps_its_values_and_gradients() {
 }
 
 #[test]
+fn a_formula_within_a_closure_keeps_its_stated_gradients() {
+    let inner = capture(|x| x.relu() + x.detach()).unwrap();
+    let (outer, x) = (capture(|x| run(&inner, x) * 3).unwrap(), Floats::new([-1.0, 0.0, 2.0]).with_grad());
+    assert_eq!(run(&outer, &x).to_vec(), [-3.0, 0.0, 12.0]);
+    assert_eq!(grad(&run(&outer, &x).sum(..), &x).to_vec(), [0.0, 0.0, 3.0]);
+}
+
+#[test]
 fn a_closure_may_use_the_tensors_of_a_running_trace() {
     let example = jit::Input::new(&Floats::ones([2])).free(0);
     let program = jit::trace(example, |x| run(&capture(|score| score * x.cumsum(0) + 1).unwrap(), x)).unwrap();
