@@ -63,7 +63,7 @@ macro_rules! inlined {
         }
     )*};
 }
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
 pub(super) use inlined;
 
 impl WordVector for u32 {

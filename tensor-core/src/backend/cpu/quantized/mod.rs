@@ -11,6 +11,8 @@ mod loops;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod values;
+#[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+mod wasm;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -62,6 +64,8 @@ pub fn linear(of: Quantization, x: &[f32], blocks: &[u8], [m, k, n]: [usize; 3])
             level @ (Level::Avx2 | Level::Avx512) => product.run(x86::loops(level, of)),
             #[cfg(target_arch = "aarch64")]
             Level::Neon => product.run(neon::loops(of)),
+            #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+            Level::Baseline => product.run(wasm::simd128::loops(of)),
             _ => product.run(portable::loops(of)),
         }?;
         Ok(out)
