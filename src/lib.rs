@@ -12,6 +12,7 @@ pages! {
     readme: "README.md",
     accuracy: "docs/accuracy.md",
     autograd: "docs/autograd.md",
+    browser: "docs/browser.md",
     defining_ops: "docs/defining-ops.md",
     deployment: "docs/deployment.md",
     devices: "docs/devices.md",

@@ -95,7 +95,7 @@ fn resized(row: &Row, case: &Case, shape: &[usize]) -> Outcome {
 }
 
 /// The elements of a pointwise case, from `start` on and round again, in another shape.
-fn cycled(case: &Case, start: usize, shape: &[usize]) -> Case {
+pub fn cycled(case: &Case, start: usize, shape: &[usize]) -> Case {
     let count = case.inputs[0].elements.len();
     let positions: Vec<usize> = (0..shape.iter().product()).map(|i| (start + i) % count).collect();
     case.rearranged(&positions, shape)
