@@ -5,7 +5,7 @@
 #   scripts/test_devices.sh hardware    on TEST_DEVICE (default cuda), and then under compute-sanitizer for CUDA
 #
 # CONFORMANCE_DTYPES=f32,bf16,i64 gives the short form, which leaves out the layers and most tests of rows. FEATURES names
-# the features to build with, if not cuda,opencl,fft,linalg. Without a GPU it needs Debian's pocl-opencl-icd, oclgrind and
+# the features to build with, if not cuda,opencl,fft,linalg,dlpack. Without a GPU it needs Debian's pocl-opencl-icd, oclgrind and
 # g++, and NVRTC: `pip install nvidia-cuda-nvrtc` for the Python on the path, or NVRTC=/path/to/libnvrtc.so.13. The
 # stage cudnn also needs the packages of cuDNN and cuBLAS in .ci/requirements.txt.
 set -euo pipefail
@@ -17,7 +17,7 @@ declare -A binary
 while read -r path; do
     name=${path##*/}
     binary[${name%-*}]=$path
-done < <(cargo test --features "${FEATURES:-cuda,opencl,fft,linalg}" --no-run --message-format json-render-diagnostics \
+done < <(cargo test --features "${FEATURES:-cuda,opencl,fft,linalg,dlpack}" --no-run --message-format json-render-diagnostics \
     --test devices --test conformance --test layers --test linalg --test picks --test rows | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
 
 # Runs them all, each under the command that is given, if one is.
@@ -76,7 +76,7 @@ cudnn() {
 
 # Two models train in bf16 on the stand-in, with the losses that they have on the CPU.
 examples() {
-    cargo build -q --features "${FEATURES:-cuda,opencl,fft,linalg}" --example fashion --example char_lm --example devices
+    cargo build -q --features "${FEATURES:-cuda,opencl,fft,linalg,dlpack}" --example fashion --example char_lm --example devices
     source scripts/stand_in.sh
     "$work/../debug/examples/devices" cuda:0
     python3 scripts/check_device_training.py --programs "$work/../debug/examples"
