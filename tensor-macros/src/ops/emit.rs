@@ -4,9 +4,10 @@ use super::Home;
 use super::emit_pass::{self as pass, mode, value};
 use super::emit_reverse;
 use super::ir::{Formula, Lowered};
-use super::parse::{Flags, Generic, Op};
+use super::parse::{Flags, Generic, Input, Op};
 use proc_macro2::{Span, TokenStream};
-use quote::{format_ident, quote};
+use quote::{format_ident, quote, quote_spanned};
+use syn::spanned::Spanned;
 use syn::{Ident, Type};
 
 /// Without `lowered`, the op had a mistake, and its functions are left with no bodies to speak of.
@@ -21,10 +22,10 @@ pub fn op(op: &Op, lowered: Option<&Lowered>) -> TokenStream {
     };
     let (root, inputs, results) = (mode(0), emitter.input_names(), emitter.result_names());
     let (input_types, result_types) = (emitter.values(emitter.input_types()), emitter.values(emitter.result_types()));
-    let (seeds, count) = (emitter.seed_names(), op.inputs.len());
+    let (seeds, count) = (emitter.seed_names(), inputs.len());
     let option = quote!(::core::option::Option);
     let (formula, callers) = (emitter.formula(lowered, &reads), emitter.callers());
-    let (table, signature) = (emitter.table(), emitter.signature());
+    let (table, signature) = (emitter.table(), emitter.signature(lowered));
     let formulas = lowered.iter().flat_map(|lowered| lowered.stated.iter().flatten().chain(&lowered.body));
     let checks = formulas.map(|formula| &formula.checks).filter(|checks| !checks.is_empty());
     quote! {
@@ -106,11 +107,11 @@ impl<'a> Emitter<'a> {
     }
 
     fn input_types(&self) -> Vec<&'a Type> {
-        self.op.inputs.iter().map(|input| &input.port.ty).collect()
+        self.op.flat_inputs().into_iter().map(|input| &input.port.ty).collect()
     }
 
-    pub fn result_types(&self) -> Vec<&'a Type> {
-        self.op.results.iter().map(|result| &result.ty).collect()
+    fn result_types(&self) -> Vec<&'a Type> {
+        self.op.flat_results().into_iter().map(|result| &result.ty).collect()
     }
 
     /// The variant of `ScalarOp` for a `#[primitive]`: its name in camel case.
@@ -121,12 +122,29 @@ impl<'a> Emitter<'a> {
         quote!(#private::ScalarOp::#variant)
     }
 
-    fn signature(&self) -> TokenStream {
-        let Emitter { op, private, .. } = self;
+    fn signature(&self, lowered: Option<&Lowered>) -> TokenStream {
+        let (Emitter { op, private, .. }, inputs) = (self, self.op.flat_inputs());
         let (row_inputs, written) =
-            (mask(op.inputs.iter().map(|input| input.port.row)), mask(op.inputs.iter().map(|input| input.written)));
-        let row_results = mask(op.results.iter().map(|result| result.row));
-        quote!(#private::Signature { row_inputs: #row_inputs, row_results: #row_results, written: #written })
+            (mask(inputs.iter().map(|input| input.port.row)), mask(inputs.iter().map(|input| input.written)));
+        let row_results = mask(op.flat_results().iter().map(|result| result.row));
+        let body = lowered.and_then(|lowered| lowered.body.as_ref());
+        let (draws, on_tape) = (body.is_some_and(Formula::draws), !self.is_reversible(body));
+        let callees = body.into_iter().flat_map(Formula::callees);
+        let callees = Vec::from_iter(callees.map(|path| quote_spanned!(path.span()=> #path::SIGNATURE)));
+        quote! {
+            #private::Signature {
+                row_inputs: #row_inputs,
+                row_results: #row_results,
+                written: #written,
+                draws: #draws #(| #callees.draws)*,
+                derived_on_tape: #on_tape #(| #callees.derived_on_tape)*,
+            }
+        }
+    }
+
+    /// Whether the macro writes a reverse pass. A callee may yet keep it from being used.
+    fn is_reversible(&self, body: Option<&Formula>) -> bool {
+        !self.op.has_rows() && body.is_none_or(Formula::is_reversible)
     }
 
     /// The body's results, as a tuple of the dtypes in the signature.
@@ -142,22 +160,21 @@ impl<'a> Emitter<'a> {
     }
 
     fn input_names(&self) -> Vec<Ident> {
-        (0..self.op.inputs.len()).map(value).collect()
+        (0..self.op.flat_inputs().len()).map(value).collect()
     }
 
     pub fn result_names(&self) -> Vec<Ident> {
-        (0..self.op.results.len()).map(|i| Ident::new(&format!("_result{i}"), Span::mixed_site())).collect()
+        (0..self.op.flat_results().len()).map(|i| Ident::new(&format!("_result{i}"), Span::mixed_site())).collect()
     }
 
     fn seed_names(&self) -> Vec<Ident> {
-        (0..self.op.results.len()).map(|i| Ident::new(&format!("_seed{i}"), Span::mixed_site())).collect()
+        (0..self.op.flat_results().len()).map(|i| Ident::new(&format!("_seed{i}"), Span::mixed_site())).collect()
     }
 
     fn forward(&self, lowered: &Lowered) -> TokenStream {
         if let Some(body) = &lowered.body {
             let (statements, results) = (pass::forward(body, self.op.home), self.returned(body));
-            let whole = (!self.op.stated.is_empty()).then(|| self.whole());
-            return quote!(#whole #statements #results);
+            return if self.op.stated.is_empty() { quote!(#statements #results) } else { self.whole(statements, results) };
         }
         let Emitter { op, private, .. } = self;
         let (root, inputs, body) = (mode(0), self.input_names(), &op.body);
@@ -177,15 +194,16 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    /// Keeps the op in one piece where its stated gradient would otherwise be lost.
-    fn whole(&self) -> TokenStream {
+    /// Keeps the op in one piece where its stated gradient would otherwise be lost. The statements run even then, for
+    /// their draws.
+    fn whole(&self, statements: TokenStream, returned: TokenStream) -> TokenStream {
         let Emitter { op, private, .. } = self;
-        let (root, inputs, results) = (mode(0), self.input_names(), 0..op.results.len());
+        let (root, inputs, results) = (mode(0), self.input_names(), 0..op.flat_results().len());
         let kernel = match (op.home, &op.generics[..]) {
             (Home::Builtin, [Generic { name, .. }]) => quote!(Self::kernel::<<#name as #private::Element>::Compute>()),
             _ => self.user_kernel(),
         };
-        let rows = op.results.iter().map(|result| {
+        let rows = op.flat_results().into_iter().map(|result| {
             let row = result.row;
             if op.has_rows() {
                 quote!(::core::option::Option::Some(#row))
@@ -194,10 +212,14 @@ impl<'a> Emitter<'a> {
             }
         });
         let slots = quote!(&[#(#inputs.slot()),*]);
+        let [is_whole, first_draw] = ["whole", "draw"].map(|name| pass::temporary(name, 0, Span::call_site()));
         quote! {
-            if __M::SYMBOLIC && #root.keeps_ops_whole() {
-                return (#(#private::Value::whole(#root, #kernel, #slots, #results, #rows),)*);
+            let (#is_whole, #first_draw) = (#root.keeps_ops_whole(), #root.drawn());
+            #statements
+            if __M::SYMBOLIC && #is_whole {
+                return (#(#private::Value::whole(#root, #kernel, #slots, #first_draw, #results, #rows),)*);
             }
+            #returned
         }
     }
 
@@ -207,7 +229,7 @@ impl<'a> Emitter<'a> {
         let (count, none) = (inputs.len(), quote!(::core::option::Option::None));
         let nones = vec![&none; count];
         let (derived, mut gradients) = match &lowered.body {
-            Some(body) if lowered.stated.iter().any(Option::is_none) && !op.has_rows() => {
+            Some(body) if lowered.stated.iter().any(Option::is_none) && self.is_reversible(Some(body)) => {
                 let (mut code, (reverse, gradients)) =
                     (pass::forward(body, op.home), emit_reverse::backward(body, op.home, count, &seeds));
                 // The results' dtypes may be all that an inferred cast has to go by.
@@ -222,20 +244,27 @@ impl<'a> Emitter<'a> {
         let bindings = quote! {
             let (#(#outs,)* #(#grads,)*) = (#(#results,)* #(#private::or_zero(#root, #seeds),)*);
         };
-        let mut stated = TokenStream::new();
+        let (mut stated, mut only_stated) = (TokenStream::new(), vec![none.clone(); count]);
         for (i, formula) in lowered.stated.iter().enumerate() {
             let Some(formula) = formula else { continue };
-            let (statements, ty) = (pass::forward(formula, op.home), &op.inputs[i].port.ty);
+            let (statements, ty) = (pass::forward(formula, op.home), &op.flat_inputs()[i].port.ty);
             let result = pass::typed(op.home, ty, &formula.results[0]);
             let name = Ident::new(&format!("_stated{i}"), Span::mixed_site());
-            stated.extend(quote!(let #name: #private::Value<__M, #ty> = { #bindings #statements #result };));
+            stated.extend(quote!(let #name: #private::Value<__M, #ty> = {
+ #root.rewind_draws(); #bindings #statements #result
+ };));
             gradients[i] = quote!(#private::if_differentiable(#name));
+            only_stated[i] = gradients[i].clone();
         }
+        let (name, calls) = (self.name, lowered.body.iter().flat_map(Formula::callees).next().is_some());
+        let early = (calls && !derived.is_empty())
+            .then(|| quote!(if const { #name::SIGNATURE.derived_on_tape } { return (#(#only_stated,)*); }));
         let code = quote! {
             if #(#seeds.is_none())&&* {
                 return (#(#nones,)*);
             }
             #stated
+            #early
             #derived
             (#(#gradients,)*)
         };
@@ -263,8 +292,9 @@ impl<'a> Emitter<'a> {
 
     /// For each input, the mask of what its gradient reads.
     fn reads(&self, lowered: &Lowered) -> Vec<TokenStream> {
-        // The library finds that of a row op on its tape.
-        let derived = lowered.body.as_ref().filter(|_| !self.op.has_rows()).map_or(quote!(0), pass::reads);
+        let (name, all) = (self.name, mask(self.op.flat_inputs().iter().map(|_| true)));
+        let reads = lowered.body.as_ref().filter(|_| !self.op.has_rows()).map_or(quote!(0), pass::reads);
+        let derived = quote!((if #name::SIGNATURE.derived_on_tape { #all } else { #reads }));
         let mask = |stated: &Option<_>| match stated.as_ref().map(pass::names) {
             Some(mask) => quote!(#mask),
             None => derived.clone(),
@@ -287,7 +317,13 @@ impl<'a> Emitter<'a> {
             let is_grad = formula.as_ref().is_some_and(|formula| formula.results[0].id == inputs.len() + 1);
             mask | u128::from(is_grad && results.len() == 1) << i
         });
-        let stated = mask(op.inputs.iter().map(|input| op.stated.iter().any(|stated| stated.input == input.name)));
+        let is_stated = |input: &&Input| op.stated.iter().any(|stated| stated.input == input.name);
+        let stated = mask(op.flat_inputs().iter().map(is_stated));
+        let ports = op.inputs.iter().map(|input| &input.port).chain(&op.results).filter(|_| op.has_parts());
+        let parts = ports.map(|port| {
+            let (count, interleaved) = (port.width(), port.interleaved);
+            quote!(#private::Parts { count: #count, interleaved: #interleaved })
+        });
         let label = name.to_string();
         let Flags { basic, compares, .. } = op.flags;
         let option = quote!(::core::option::Option);
@@ -304,6 +340,7 @@ impl<'a> Emitter<'a> {
                     passes: #passes,
                     stated: #stated,
                     signature: #name::SIGNATURE,
+                    parts: &[#(#parts),*],
                     basic: #basic,
                     primitive: #primitive,
                     compares: #compares,

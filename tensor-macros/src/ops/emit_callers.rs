@@ -50,7 +50,8 @@ impl Emitter<'_> {
     /// The result type and the body of a function that runs `kernel` on the inputs.
     fn call(&self, kernel: TokenStream) -> (TokenStream, TokenStream) {
         let Emitter { op, private, .. } = self;
-        let (results, raws) = (&self.result_types()[..op.returned()], &self.result_names()[..op.returned()]);
+        let results = &Vec::from_iter(op.results[..op.returned()].iter().map(|result| &result.ty))[..];
+ let raws = &self.result_names()[..op.returned()];
         let (written, read): (Vec<_>, Vec<_>) = op.inputs.iter().partition(|input| input.written);
         let read = read.iter().map(|Input { name, port, .. }| {
             let ty = &port.ty;

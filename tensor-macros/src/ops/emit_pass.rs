@@ -1,7 +1,7 @@
 //! Writes a formula's statements, and what its gradient reads.
 
 use super::Home;
-use super::ir::{Callee, Formula, Statement, Variable};
+use super::ir::{Callee, Carried, Formula, Statement, Variable};
 use proc_macro2::{Literal, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::{Ident, Type};
@@ -34,7 +34,7 @@ pub fn owner(callee: &Callee, span: Span) -> TokenStream {
     match callee {
         Callee::Builtin(name) => quote_spanned!(span=> #private::methods::#name),
         Callee::User(path, _) => quote!(#path),
-        Callee::Cast(to) => quote_spanned!(span=> #private::CastTo::<#to>),
+        Callee::Cast(kind, to) => quote_spanned!(span=> #private::#kind::<#to>),
     }
 }
 
@@ -43,7 +43,7 @@ pub fn counted(home: Home, callee: &Callee, function: TokenStream, count: usize,
     let (private, owner) = (private(span), owner(callee, span));
     // The dtype of a cast may be left to inference.
     let inputs =
-        if let Callee::Cast(_) = callee { quote!(#private::Count::<1>) } else { quote_spanned!(span=> #owner::INPUTS) };
+        if let Callee::Cast(..) = callee { quote!(#private::Count::<1>) } else { quote_spanned!(span=> #owner::INPUTS) };
     match home {
         Home::User => quote_spanned!(span=> #private::Call(#inputs, #private::Count::<#count>).of(#owner::#function)),
         Home::Builtin => quote_spanned!(span=> #owner::#function),
@@ -67,13 +67,22 @@ pub fn of_call(index: usize, span: Span) -> [Ident; 2] {
     ["arguments", "results"].map(|prefix| temporary(prefix, index, span))
 }
 
+/// The counter of a loop that Rust runs.
+pub fn counter(id: usize) -> Ident {
+    temporary("counter", id, Span::call_site())
+}
+
 pub fn forward(formula: &Formula, home: Home) -> TokenStream {
+    statements(&formula.statements, home)
+}
+
+fn statements(all: &[Statement], home: Home) -> TokenStream {
     let root = mode(0);
     let bind = |to: &Variable, ty: &Type, from: &Variable| {
         let (name, private, value) = (mention(to), private(to.span), typed(home, ty, from));
         quote_spanned!(to.span=> let #name: #private::Value<_, #ty> = #value;)
     };
-    let statements = formula.statements.iter().enumerate().map(|(index, statement)| match statement {
+    let code = all.iter().enumerate().map(|(index, statement)| match statement {
         Statement::Integer { to, value } => {
             let (name, private, value) = (mention(to), private(to.span), Literal::i128_suffixed(*value));
             quote_spanned!(to.span=> let #name = #private::integer::<_, _, { #value }>(#root);)
@@ -81,6 +90,27 @@ pub fn forward(formula: &Formula, home: Home) -> TokenStream {
         Statement::Constant { to, value } => {
             let (name, private) = (mention(to), private(to.span));
             quote_spanned!(to.span=> let #name = #private::constant(#root, #value);)
+        }
+        Statement::Counter { to, id } => {
+            let (name, private, counter) = (mention(to), private(to.span), counter(*id));
+            quote_spanned!(to.span=> let #name = #private::counter(#root, #counter);)
+        }
+        Statement::Draw { to, like, beside, normal } => {
+            let (name, private, beside) = (mention(to), private(to.span), beside.iter().map(mention));
+            let like = mention(&Variable { span: to.span, ..*like });
+            quote_spanned!(to.span=> let #name = #private::draw(#root, #like, &[#(#beside.slot()),*], #normal);)
+        }
+        Statement::Loop { id, range, carried, body } => {
+            let names = |of: fn(&Carried) -> &Variable| Vec::from_iter(carried.iter().map(of).map(mention));
+            let (values, first, next) = (names(|all| &all.value), names(|all| &all.first), names(|all| &all.next));
+            let (counter, body) = (counter(*id), statements(body, home));
+            quote! {
+                #(let mut #values = #first;)*
+                for #counter in #range {
+                    #body
+                    (#(#values,)*) = (#(#next,)*);
+                }
+            }
         }
         Statement::Rounded { to, from } => {
             let (to, from) = (mention(to), mention(from));
@@ -133,14 +163,14 @@ pub fn forward(formula: &Formula, home: Home) -> TokenStream {
             }
         }
     });
-    statements.collect()
+    code.collect()
 }
 
 /// A constant expression for the mask of the inputs that the derived gradient reads.
 pub fn reads(formula: &Formula) -> TokenStream {
     let terms = formula.statements.iter().filter_map(|statement| {
         let Statement::Call { to, callee, args, span, .. } = statement else { return None };
-        if matches!(callee, Callee::Cast(_)) {
+        if matches!(callee, Callee::Cast(..)) {
             return None;
         }
         let (owner, private) = (owner(callee, *span), private(*span));

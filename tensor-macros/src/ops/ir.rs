@@ -12,6 +12,8 @@ pub const MAX_RESULTS: usize = 32;
 pub struct Variable {
     pub id: usize,
     pub span: Span,
+    /// How many values from this one on stand in brackets together, as the parts of a row do. 0 for no brackets.
+    pub parts: usize,
 }
 
 pub enum Callee {
@@ -19,8 +21,8 @@ pub enum Callee {
     Builtin(Ident),
     /// A function, with its turbofish.
     User(Path, Vec<Type>),
-    /// `.cast::<T>()`.
-    Cast(Type),
+    /// `.cast::<T>()` or `.bitcast::<T>()`, with the name of the library's type for it.
+    Cast(Ident, Type),
 }
 
 pub enum Statement {
@@ -67,6 +69,33 @@ pub enum Statement {
         scope: usize,
         span: Span,
     },
+    /// Random numbers with the dtype of `like`. They are a row if that is, or one of those `beside` it.
+    Draw {
+        to: Variable,
+        like: Variable,
+        beside: Vec<Variable>,
+        normal: bool,
+    },
+    /// A loop whose bounds the macro can't see, so that Rust runs it.
+    Loop {
+        id: usize,
+        range: TokenStream,
+        carried: Vec<Carried>,
+        body: Vec<Statement>,
+    },
+    /// The counter of loop `id`.
+    Counter {
+        to: Variable,
+        id: usize,
+    },
+}
+
+/// A variable that a loop assigns.
+pub struct Carried {
+    /// What a turn starts with, and what the loop leaves.
+    pub value: Variable,
+    pub first: Variable,
+    pub next: Variable,
 }
 
 /// Values `0..inputs` are the inputs. In a stated gradient the results and their gradients follow.
@@ -80,9 +109,40 @@ pub struct Formula {
     pub checks: TokenStream,
 }
 
+impl Formula {
+    /// The statements, and those in their loops.
+    pub fn all(&self) -> Vec<&Statement> {
+        let (mut all, mut done) = (Vec::from_iter(&self.statements), 0);
+        while let Some(statement) = all.get(done) {
+            if let Statement::Loop { body, .. } = statement {
+                all.extend(body);
+            }
+            done += 1;
+        }
+        all
+    }
+
+    /// The users' ops that it calls.
+    pub fn callees(&self) -> impl Iterator<Item = &Path> {
+        self.all().into_iter().filter_map(|statement| match statement {
+            Statement::Call { callee: Callee::User(path, _), .. } => Some(path),
+            _ => None,
+        })
+    }
+
+    pub fn draws(&self) -> bool {
+        self.all().iter().any(|statement| matches!(statement, Statement::Draw { .. }))
+    }
+
+    /// Whether the macro can write its reverse pass, as far as it can see.
+    pub fn is_reversible(&self) -> bool {
+        !self.draws() && !self.statements.iter().any(|statement| matches!(statement, Statement::Loop { .. }))
+    }
+}
+
 pub struct Lowered {
     /// `None` for a primitive.
     pub body: Option<Formula>,
-    /// One entry per input.
+    /// One entry per input, or part of one.
     pub stated: Vec<Option<Formula>>,
 }

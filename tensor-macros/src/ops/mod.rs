@@ -3,7 +3,8 @@
 //! The macro knows no maths and no types. An op becomes a function for users and a type of the same
 //! name, whose `forward` and `backward` are generic over a `Mode`: vector lanes, or symbols on a tape.
 //! A call in a body is a call of that type's `forward`, so Rust resolves names and infers dtypes.
-//! An op over rows is only ever written on a tape, where the library derives its gradient.
+//! The library derives the gradient on a tape if the op has rows, draws random numbers or loops up to a `const`.
+//! Each part of a row is an input or a result of its own, except in the function for users.
 
 mod emit;
 mod emit_callers;
@@ -29,11 +30,13 @@ pub enum Home {
 pub fn expand(input: TokenStream, home: Home) -> TokenStream {
     let mut errors = Errors::default();
     let (mut out, mut names, mut ops) = (TokenStream::new(), Vec::new(), Vec::new());
-    for item in parse::items(input, &mut errors) {
+    let items = parse::items(input, &mut errors);
+    let siblings = parse::results_with_parts(&items);
+    for item in items {
         let before = errors.0.len();
         let Some(op) = parse::op(item, home, &mut errors) else { continue };
         validate::op(&op, &mut errors);
-        let lowered = lower::op(&op, &mut errors);
+        let lowered = lower::op(&op, &siblings, &mut errors);
         ops.push((op, Some(lowered).filter(|_| errors.0.len() == before)));
     }
     validate::no_recursion(&mut ops, &mut errors);

@@ -1,7 +1,9 @@
 //! Reads definitions into [`Op`]s, keeping every span.
 
+use super::ir::MAX_INPUTS;
 use super::{Errors, Home};
 use proc_macro2::TokenStream;
+use std::iter::repeat_n;
 use syn::parse::{ParseStream, Parser};
 use syn::{
     Attribute, Block, Expr, FnArg, GenericArgument, GenericParam, Ident, Meta, Pat, Path, PathArguments, ReturnType,
@@ -44,17 +46,41 @@ impl Op {
         self.inputs.iter().any(|input| input.port.row)
     }
 
+    pub fn has_parts(&self) -> bool {
+        self.inputs.iter().map(|input| &input.port).chain(&self.results).any(|port| port.parts > 0)
+    }
+
+    /// Each input, once for each of its parts.
+    pub fn flat_inputs(&self) -> Vec<&Input> {
+        self.inputs.iter().flat_map(|input| repeat_n(input, input.port.width())).collect()
+    }
+
+    pub fn flat_results(&self) -> Vec<&Port> {
+        self.results.iter().flat_map(|port| repeat_n(port, port.width())).collect()
+    }
+
     /// How many results it returns.
     pub fn returned(&self) -> usize {
         self.results.len() - self.inputs.iter().filter(|input| input.written).count()
     }
 }
 
-/// `T`, or `[T]` for a row.
+/// `T`, `[T]` for a row, or `[[T]; N]` and `[[T; N]]` for a row in parts.
 #[derive(Clone)]
 pub struct Port {
     pub ty: Type,
     pub row: bool,
+    /// `N`, or 0 for none.
+    pub parts: usize,
+    /// Whether the parts take turns, as in `[[T; N]]`.
+    pub interleaved: bool,
+}
+
+impl Port {
+    /// How many values it is.
+    pub fn width(&self) -> usize {
+        self.parts.max(1)
+    }
 }
 
 pub struct Input {
@@ -102,6 +128,15 @@ pub fn items(input: TokenStream, errors: &mut Errors) -> Vec<Item> {
     };
     errors.0.extend(parser.parse2(input).err());
     items
+}
+
+/// An op's name, and what it returns.
+pub type Sibling = (Ident, Vec<Port>);
+
+/// The ops that return parts. For a call of any other op, only its use tells how many values it gives.
+pub fn results_with_parts(items: &[Item]) -> Vec<Sibling> {
+    let returned = |Item { sig, .. }: &Item| Some((sig.ident.clone(), results(sig, Some(&[]), &mut Errors::default())?));
+    items.iter().filter_map(returned).filter(|(_, ports)| ports.iter().any(|port| port.parts > 0)).collect()
 }
 
 /// `None` if not even a signature can be made of the item.
@@ -249,11 +284,36 @@ pub fn bare(ty: &Type) -> &Type {
     }
 }
 
-fn port(ty: &Type, sig: &Signature, errors: &mut Errors) -> Option<Port> {
-    let (ty, row) = match bare(ty) {
-        Type::Slice(slice) => (bare(&slice.elem), true),
-        ty => (ty, false),
+/// The `N` of `[[T]; N]` or of `[x; N]`.
+pub fn count_of_parts(count: &Expr) -> syn::Result<usize> {
+    let literal = syn::parse2::<syn::LitInt>(quote::quote!(#count)).and_then(|literal| literal.base10_parse());
+    literal.ok().filter(|count| (1..=MAX_INPUTS).contains(count)).ok_or_else(|| {
+        syn::Error::new_spanned(count, format!("the number of parts is an integer literal, from 1 to {MAX_INPUTS}"))
+    })
+}
+
+/// Takes the brackets off a dtype.
+pub fn unbracketed(ty: &Type) -> syn::Result<Port> {
+    let (ty, row, count, interleaved) = match bare(ty) {
+        Type::Slice(slice) => match bare(&slice.elem) {
+            Type::Array(group) => (&*group.elem, true, Some(&group.len), true),
+            ty => (ty, true, None, false),
+        },
+        Type::Array(all) => match bare(&all.elem) {
+            Type::Slice(part) => (&*part.elem, true, Some(&all.len), false),
+            _ => {
+                let message = "a row has any length: write `[T]`, or `[[T]; N]` for its N parts, or `[[T; N]]` for groups of N neighbours";
+                return Err(syn::Error::new_spanned(all, message));
+            }
+        },
+        ty => (ty, false, None, false),
     };
+    Ok(Port { ty: bare(ty).clone(), row, parts: count.map_or(Ok(0), count_of_parts)?, interleaved })
+}
+
+fn port(ty: &Type, sig: &Signature, errors: &mut Errors) -> Option<Port> {
+    let port = unbracketed(ty).map_err(|error| errors.0.push(error)).ok()?;
+    let ty = &port.ty;
     let is_parameter = |argument: &GenericArgument| {
         let GenericArgument::Type(Type::Path(part)) = argument else { return false };
         sig.generics.type_params().any(|param| part.path.segments[0].ident == param.ident)
@@ -272,7 +332,7 @@ fn port(ty: &Type, sig: &Signature, errors: &mut Errors) -> Option<Port> {
         (Some("Tensor") | None, _) => {
             "an op is written for one element or one row: put a dtype here, such as `T` or `i8`, or a row, `[T]`".into()
         }
-        _ => return Some(Port { ty: ty.clone(), row }),
+        _ => return Some(port),
     };
     errors.on(ty, message);
     None

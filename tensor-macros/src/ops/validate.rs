@@ -1,6 +1,6 @@
 //! The rules that a definition must meet, one function each.
 
-use super::ir::{Callee, Lowered, MAX_INPUTS, MAX_RESULTS, Statement};
+use super::ir::{Formula, Lowered, MAX_INPUTS, MAX_RESULTS};
 use super::parse::Op;
 use super::{Errors, listed};
 use syn::{Ident, Type};
@@ -23,11 +23,7 @@ pub fn op(op: &Op, errors: &mut Errors) {
 /// Refuses each body that leads back to itself through the ops of this block, and drops it. That breaks the circle.
 pub fn no_recursion(ops: &mut [(Op, Option<Lowered>)], errors: &mut Errors) {
     fn callees(lowered: &Option<Lowered>) -> impl Iterator<Item = &Ident> {
-        let statements = lowered.iter().flat_map(|lowered| &lowered.body).flat_map(|body| &body.statements);
-        statements.filter_map(|statement| match statement {
-            Statement::Call { callee: Callee::User(path, _), .. } => path.get_ident(),
-            _ => None,
-        })
+        lowered.iter().flat_map(|lowered| &lowered.body).flat_map(Formula::callees).filter_map(syn::Path::get_ident)
     }
     for at in 0..ops.len() {
         let leads_back = |first: &&Ident| {
@@ -59,8 +55,9 @@ fn is_a_plain_function(Op { sig, .. }: &Op, errors: &mut Errors) {
 }
 
 fn fits_the_masks(op: &Op, errors: &mut Errors) {
-    if op.inputs.len() > MAX_INPUTS || op.results.len() > MAX_RESULTS {
-        let message = format!("an op has at most {MAX_INPUTS} inputs and {MAX_RESULTS} results; split this one");
+    if op.flat_inputs().len() > MAX_INPUTS || op.flat_results().len() > MAX_RESULTS {
+        let parts = if op.has_parts() { ", and each part counts" } else { "" };
+        let message = format!("an op has at most {MAX_INPUTS} inputs and {MAX_RESULTS} results{parts}; split this one");
         errors.on(&op.sig.ident, message);
     }
 }

@@ -3,32 +3,17 @@
 use super::Lowering;
 use super::facts::{Facts, Precision, Row, Untyped};
 use super::names::inner;
+use super::parts::bracketed;
 use crate::ops::ir::{Callee, Statement, Variable};
+use crate::ops::parse::Port;
 use proc_macro2::Span;
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{
-    BinOp, Expr, ExprBinary, ExprCall, ExprIndex, ExprMethodCall, GenericArgument, Ident, PathArguments, Type,
+    BinOp, Expr, ExprBinary, ExprCall, ExprMethodCall, GenericArgument, Ident, PathArguments, Type,
     parse_quote,
 };
 
-/// The methods of a row, with whether each gives a row.
-const OF_ROWS: [(&str, bool); 12] = [
-    ("sum", false),
-    ("mean", false),
-    ("max", false),
-    ("min", false),
-    ("peak", false),
-    ("logsumexp", false),
-    ("any", false),
-    ("all", false),
-    ("len", false),
-    ("positions", true),
-    ("softmax", true),
-    ("log_softmax", true),
-];
-/// Methods of tensors and slices that rows lack.
-const ALONG_AXES: [&str; 10] = ["iter", "var", "std", "norm", "prod", "argmax", "argmin", "cumsum", "cumprod", "sort"];
 /// Methods of Rust's numbers that have another name here.
 const RUST_NAMES: [(&str, &str); 10] = [
     ("max", "maximum"),
@@ -42,6 +27,8 @@ const RUST_NAMES: [(&str, &str); 10] = [
     ("signum", "sign"),
     ("is_infinite", "is_inf"),
 ];
+
+const NO_DRAW: &str = "a stated gradient draws no new random numbers; draw in a `let` of the body, and name that here";
 
 /// Whether a method's result has a dtype of its own, as that of `float()` has.
 fn converts(method: &str) -> bool {
@@ -100,83 +87,48 @@ impl Lowering<'_> {
         Vec::new()
     }
 
-    pub fn index(&mut self, index: &ExprIndex) -> Variable {
-        if let range @ Expr::Range(_) = inner(&index.index) {
-            let message = "a row is used whole; to use a part, write `if x.positions() < end { x } else { 0 }`";
-            return self.refuse(range, message, 1)[0];
-        }
-        if self.counted(&index.index).is_some_and(|at| at < 0) && !self.counts(&index.index) {
-            return self.refuse(&index.index, "an index is not negative; count from the end as in `x[x.len() - 1]`", 1)
-                [0];
-        }
-        let (row, at) = (self.value(&index.expr), self.value(&index.index));
-        if self.facts[at.id].untyped.is_some() {
-            self.ascribe(at, parse_quote!(::core::primitive::i64));
-        }
-        self.expect_row(row, true, "only a row has an index; declare the input as one, as in `x: [T]`");
-        self.expect_row(at, false, "an index is one integer for each row, and this is a row");
-        let span = index.bracket_token.span.join();
-        self.call(Callee::Builtin(Ident::new("pick", span)), vec![row, at], vec![Facts::computed(Row::No)], span)[0]
-    }
-
     pub fn method(&mut self, call: &ExprMethodCall) -> Variable {
         let (receiver, name, span) = (self.value(&call.receiver), call.method.to_string(), call.method.span());
-        let renamed = RUST_NAMES.iter().find(|(rust, _)| name == *rust).map(|(_, ours)| ours);
-        let of_rows = OF_ROWS.iter().find(|(known, _)| name == *known);
-        let mistake = match (of_rows, renamed, &call.turbofish) {
-            (.., Some(turbofish)) if name != "cast" => {
-                return self.refuse(turbofish, "only `cast` takes a dtype here; remove this", 1)[0];
-            }
-            (Some(&(_, gives_row)), ..) if call.args.is_empty() => {
-                return self.of_row(receiver, &call.method, gives_row);
-            }
-            (Some(_), Some(ours), _) if self.op.has_rows() => {
-                format!("in an op, `{name}()` reduces a row and takes no axis; of two values, write `{ours}`")
-            }
-            (_, Some(ours), _) => format!("in an op, write `{ours}`: the names are PyTorch's"),
-            (Some(_), ..) => {
-                format!(
-                    "in an op, `{name}` takes no axis: write `.{name}()` on a row, `x: [T]`, which is the last axis"
-                )
-            }
-            _ if ALONG_AXES.contains(&&*name) => {
-                format!(
-                    "a row has no `{name}`; it has `sum`, `mean`, `max`, `min`, `peak`, `logsumexp`, `any`, `all`, `softmax`, `log_softmax`, `len` and `positions`"
-                )
-            }
-            _ => String::new(),
-        };
-        if !mistake.is_empty() {
-            return self.refuse(&call.method, &mistake, 1)[0];
+        let renamed = RUST_NAMES.iter().find(|(rust, _)| name == *rust).map(|(_, ours)| *ours);
+        let cast = [("cast", "CastTo"), ("bitcast", "BitcastTo")].into_iter().find(|(method, _)| name == *method);
+        if let Some(turbofish) = call.turbofish.as_ref().filter(|_| cast.is_none()) {
+            return self.refuse(turbofish, "only `cast` and `bitcast` take a dtype here; remove this", 1)[0];
+        }
+        if let Some(result) = self.of_row(receiver, call, renamed) {
+            return result;
+        }
+        if let Some(ours) = renamed {
+            return self.refuse(&call.method, &format!("in an op, write `{ours}`: the names are PyTorch's"), 1)[0];
+        }
+        if name == "rand_like" || name == "randn_like" {
+            return self.draw(receiver, call);
         }
         let args: Vec<_> = [receiver].into_iter().chain(call.args.iter().map(|arg| self.value(arg))).collect();
-        if name == "cast" || converts(&name) {
+        if cast.is_some() || converts(&name) {
             self.settle(&args[..1]);
         }
-        if name == "cast" {
+        if let Some((_, kind)) = cast {
             let to = dtypes(call.turbofish.as_ref()).into_iter().next().unwrap_or_else(|| parse_quote!(_));
             let facts = Facts { precision: Precision::Stored, row: self.any_row(&args), untyped: None };
-            return self.call(Callee::Cast(to), args, vec![facts], span)[0];
+            return self.call(Callee::Cast(Ident::new(kind, span), to), args, vec![facts], span)[0];
         }
         let by_number = name == "pow" && args.len() == 2 && self.facts[args[1].id].precision == Precision::Number;
         self.builtin(if by_number { "pow_by_number" } else { &name }, span, args)
     }
 
-    fn of_row(&mut self, row: Variable, method: &Ident, gives_row: bool) -> Variable {
-        let span = method.span();
-        let message =
-            format!("`{method}` needs a row, and this is one value; declare an input as a row, as in `x: [T]`");
-        if !self.expect_row(Variable { span, ..row }, true, &message) {
-            return self.stand_in(span);
+    fn draw(&mut self, like: Variable, call: &ExprMethodCall) -> Variable {
+        if !call.args.is_empty() {
+            return self.refuse(&call.args, &format!("`{}` takes no argument; scale its result", call.method), 1)[0];
         }
-        let mut facts = Facts::computed(gives_row.into());
-        if method == "len" {
-            facts =
-                Facts { precision: Precision::Operand, untyped: Some(Untyped { counts: true, float: false }), ..facts };
-        } else if method == "max" || method == "min" {
-            facts.precision = self.facts[row.id].precision;
+        if self.in_gradient {
+            return self.refuse(&call.method, NO_DRAW, 1)[0];
         }
-        self.call(Callee::Builtin(method.clone()), vec![row], vec![facts], span)[0]
+        // Called for a row, an elementwise op draws for each element, as it does alone.
+        let inputs = if self.op.has_rows() { 0 } else { self.op.inputs.len() };
+        let beside = (0..inputs).map(|id| Variable { id, ..like }).collect();
+        let to = self.fresh(call.method.span(), 0, Facts::computed(self.facts[like.id].row));
+        self.formula.statements.push(Statement::Draw { to, like, beside, normal: call.method == "randn_like" });
+        to
     }
 
     pub fn function(&mut self, call: &ExprCall, count: usize) -> Vec<Variable> {
@@ -188,20 +140,30 @@ impl Lowering<'_> {
             Some(PathArguments::AngleBracketed(turbofish)) => dtypes(Some(&turbofish)),
             _ => Vec::new(),
         };
-        let (mut args, mut targets, mut written) = (Vec::new(), Vec::<Expr>::new(), 0u128);
-        for (i, arg) in call.args.iter().enumerate() {
+        if path.segments.len() > 1 && path.segments[path.segments.len() - 2].ident == "Tensor" {
+            let message = "an op works on values and rows, not on tensors; to join rows, return `[a, b]` as `[[T]; 2]`, and for random numbers write `x.rand_like()`";
+            return self.refuse(&call.func, message, count);
+        }
+        let (mut args, mut targets, mut written) = (Vec::new(), Vec::<(Expr, usize)>::new(), 0u128);
+        for arg in &call.args {
             let target = match inner(arg) {
                 Expr::Reference(borrow) if borrow.mutability.is_some() => Some((*borrow.expr).clone()),
                 name if count == 0 && self.reference(name).is_some() => Some(parse_quote!(*#name)),
                 _ => None,
             };
-            args.push(self.value(target.as_ref().unwrap_or(arg)));
-            written |= u128::from(target.is_some()).checked_shl(i as u32).unwrap_or(0);
-            targets.extend(target);
+            let first = args.len();
+            args.extend(self.item(target.as_ref().unwrap_or(arg)));
+            for i in first..args.len() {
+                written |= u128::from(target.is_some()).checked_shl(i as u32).unwrap_or(0);
+            }
+            targets.extend(target.map(|target| (target, args.len() - first)));
         }
         let signature = quote_spanned!(span=> #path::SIGNATURE);
         let message = "pass `&mut name` for just those inputs that this op writes";
         self.check(quote_spanned!(span=> #signature.written == #written), span, message);
+        if self.in_gradient {
+            self.check(quote_spanned!(span=> !#signature.draws), span, NO_DRAW);
+        }
         let any_row = self.any_row(&args);
         if !self.op.has_rows() {
             let message = "this op takes a row, so its caller must have one, as in `x: [T]`";
@@ -214,15 +176,20 @@ impl Lowering<'_> {
         }
         // A value that nothing uses is reported by the caller.
         let returned = if targets.is_empty() { count.max(1) } else { count };
+        let ports = self.siblings.iter().find(|(name, _)| path.is_ident(name)).map(|(_, ports)| ports);
+        let returned = ports.map_or(returned, |ports| ports.iter().map(Port::width).sum());
         let row = |this: &mut Self, j: usize| match any_row {
             Row::Faulty => Row::Faulty,
             _ if this.op.has_rows() => this.checked_row(quote_spanned!(span=> #signature.gives_row(#j, #any_row))),
             _ => Row::No,
         };
-        let facts = (0..returned + targets.len()).map(|j| Facts::computed(row(self, j))).collect();
+        let facts = (0..returned + written.count_ones() as usize).map(|j| Facts::computed(row(self, j))).collect();
         let mut results = self.call(Callee::User(path, types), args, facts, span);
-        targets.iter().zip(results.split_off(returned)).for_each(|(target, value)| self.assign(target, vec![value]));
-        results
+        let mut new = results.split_off(returned).into_iter();
+        for (target, width) in targets {
+            self.assign(&target, new.by_ref().take(width).collect());
+        }
+        bracketed(results, ports.into_iter().flatten())
     }
 
     /// An elementwise op of the library.

@@ -109,7 +109,8 @@ impl Lowering<'_> {
     /// The value as a row.
     pub fn spread(&mut self, value: Variable) -> Variable {
         let facts = Facts { row: Row::Yes, untyped: None, ..self.facts[value.id] };
-        self.call(Callee::Builtin(Ident::new("spread", value.span)), vec![value], vec![facts], value.span)[0]
+        let row = self.call(Callee::Builtin(Ident::new("spread", value.span)), vec![value], vec![facts], value.span)[0];
+        Variable { parts: value.parts, ..row }
     }
 
     /// What is known of a result that has the dtype of `args`, if none of them has one.

@@ -3,11 +3,14 @@
 mod calls;
 mod facts;
 mod flow;
+mod loops;
 mod names;
+mod parts;
+mod rows;
 
 use super::Errors;
 use super::ir::{Callee, Formula, Lowered, MAX_INPUTS, Statement, Variable};
-use super::parse::{Op, Port};
+use super::parse::{Op, Port, Sibling};
 use facts::{Facts, Precision, Row, Untyped};
 use names::{Access, Binding, Bound};
 use proc_macro2::{Span, TokenStream, TokenTree};
@@ -15,21 +18,25 @@ use quote::{ToTokens, quote};
 use syn::spanned::Spanned;
 use syn::{Block, Expr, Ident, Lit, Member, UnOp, parse_quote};
 
-pub fn op(op: &Op, errors: &mut Errors) -> Lowered {
+pub fn op(op: &Op, siblings: &[Sibling], errors: &mut Errors) -> Lowered {
     let (block, before) = (op.body.as_ref().filter(|_| !op.flags.primitive), errors.0.len());
     let body = block.map(|block| {
-        let mut lowering = Lowering::new(op, false, errors);
+        let mut lowering = Lowering::new(op, siblings, false, errors);
         lowering.formula.results = lowering.body(block);
         lowering.formula
     });
     let body_is_sound = errors.0.len() == before;
-    let stated = op.inputs.iter().map(|input| {
+    let parts = op.inputs.iter().flat_map(|input| (0..input.port.width()).map(move |part| (input, part)));
+    let stated = parts.map(|(input, part)| {
         let formula = &op.stated.iter().find(|stated| stated.input == input.name)?.formula;
-        let mut lowering = Lowering::new(op, true, errors);
+        // A mistake is reported for the first part alone.
+        let mut repeated = Errors::default();
+        let mut lowering = Lowering::new(op, siblings, true, if part == 0 { errors } else { &mut repeated });
         if let Some(block) = block.filter(|block| names::lets(block).any(|name| mentions(quote!(#formula), &name))) {
             body_is_sound.then(|| lowering.with_lets(block))?;
         }
-        lowering.formula.results = vec![lowering.value(formula)];
+        lowering.in_gradient = true;
+        lowering.formula.results = vec![lowering.stated(formula, &input.port)[part]];
         Some(lowering.formula)
     });
     Lowered { body, stated: stated.collect() }
@@ -45,6 +52,9 @@ fn mentions(tokens: TokenStream, name: &Ident) -> bool {
 
 struct Lowering<'a> {
     op: &'a Op,
+    siblings: &'a [Sibling],
+    /// Whether a stated gradient's own formula is being lowered.
+    in_gradient: bool,
     formula: Formula,
     /// Of each value.
     facts: Vec<Facts>,
@@ -59,21 +69,23 @@ struct Lowering<'a> {
 }
 
 impl<'a> Lowering<'a> {
-    fn new(op: &'a Op, gradient: bool, errors: &'a mut Errors) -> Self {
+    fn new(op: &'a Op, siblings: &'a [Sibling], gradient: bool, errors: &'a mut Errors) -> Self {
         let formula = Formula::default();
-        let mut this = Lowering { op, formula, facts: vec![], names: vec![], scope: 0, scopes: 0, turns: 0, errors };
+        let mut this = Lowering { op, siblings, in_gradient: false, formula, facts: vec![], names: vec![], scope: 0, scopes: 0, turns: 0, errors };
         let bit = |i: usize| 1u128.checked_shl(i as u32).unwrap_or(0);
         let given = |port: &Port, precision| Facts { precision, row: port.row.into(), untyped: None };
         for (i, input) in op.inputs.iter().enumerate() {
             let precision = if i == 0 || input.written { Precision::Stored } else { Precision::Operand };
-            let value = this.fresh(input.name.span(), bit(i), given(&input.port, precision));
+            let part = |_| this.fresh(input.name.span(), bit(this.facts.len()), given(&input.port, precision));
+            let values = parts::bracketed((0..input.port.width()).map(part).collect(), [&input.port]);
             let access = if input.written { Access::Reference } else { input.mutable.into() };
-            this.names.push(Binding { name: input.name.clone(), bound: Bound::Values(vec![value]), access });
+            this.names.push(Binding { name: input.name.clone(), bound: Bound::Values(values), access });
         }
         for name in ["out", "grad"].into_iter().filter(|_| gradient) {
             let source = |i| if name == "out" { bit(MAX_INPUTS + i) } else { 0 };
             let value = |(i, port)| this.fresh(Span::call_site(), source(i), given(port, Precision::Stored));
-            let bound = Bound::Values(op.results.iter().enumerate().map(value).collect());
+            let values = op.flat_results().into_iter().enumerate().map(value).collect();
+            let bound = Bound::Values(parts::bracketed(values, &op.results));
             this.names.push(Binding { name: Ident::new(name, Span::call_site()), bound, access: Access::Fixed });
         }
         this
@@ -84,16 +96,17 @@ impl<'a> Lowering<'a> {
         let (op, span) = (self.op, block.brace_token.span.join());
         // A caller may give one value for a row.
         for (i, input) in op.inputs.iter().enumerate().filter(|(_, input)| input.port.row) {
-            let given = self.read(i, input.name.span())[0];
-            self.names[i].bound = Bound::Values(vec![self.spread(given)]);
+            let given = self.read(i, input.name.span());
+            self.names[i].bound = Bound::Values(given.into_iter().map(|part| self.spread(part)).collect());
         }
-        let returned = self.statements(block, op.returned());
-        let mut results = self.exactly(returned, op.returned(), span);
+        let ports = &op.results[..op.returned()];
+        let returned = self.statements(block, ports.iter().map(Port::width).sum());
+        let mut results = self.for_ports(returned, ports, span);
         for i in (0..op.inputs.len()).filter(|&i| op.inputs[i].written) {
             let Bound::Values(last) = &self.names[i].bound else { unreachable!("an input has a dtype") };
-            results.push(last[0]);
+            results.extend(last);
         }
-        for (result, port) in results.iter_mut().zip(&op.results) {
+        for (result, port) in results.iter_mut().zip(op.flat_results()) {
             if port.row {
                 *result = self.spread(*result);
             } else {
@@ -107,7 +120,7 @@ impl<'a> Lowering<'a> {
     fn with_lets(&mut self, block: &Block) {
         let own = self.names.clone();
         self.names.truncate(self.op.inputs.len());
-        for (value, port) in self.body(block).into_iter().zip(&self.op.results) {
+        for (value, port) in self.body(block).into_iter().zip(self.op.flat_results()) {
             self.formula.statements.push(Statement::Ascribe { value, ty: port.ty.clone() });
         }
         self.names.retain(|binding| !names::is_constant(&binding.name));
@@ -117,7 +130,7 @@ impl<'a> Lowering<'a> {
     fn fresh(&mut self, span: Span, sources: u128, facts: Facts) -> Variable {
         self.formula.sources.push(sources);
         self.facts.push(facts);
-        Variable { id: self.facts.len() - 1, span }
+        Variable { id: self.facts.len() - 1, span, parts: 0 }
     }
 
     /// Stands in for a value after a mistake, so that lowering can go on.
@@ -130,23 +143,26 @@ impl<'a> Lowering<'a> {
         vec![self.stand_in(Span::call_site()); count]
     }
 
-    fn exactly(&mut self, mut values: Vec<Variable>, count: usize, span: Span) -> Vec<Variable> {
-        if values.len() != count {
-            let words = |n| match n {
-                0 => "no value".to_owned(),
-                1 => "one value".to_owned(),
-                _ => format!("a tuple of {n} values"),
-            };
-            let span = values.first().map_or(span, |first| first.span);
-            self.errors.at(span, format!("expected {} here, found {}", words(count), words(values.len())));
-            values = vec![self.stand_in(span); count];
+    fn exactly(&mut self, values: Vec<Variable>, count: usize, span: Span) -> Vec<Variable> {
+        if values.len() == count {
+            return values;
         }
-        values
+        let fix = if count == 1 && parts::are_parts(&values) { "; name each, as in `let [a, b] = x`" } else { "" };
+        self.mismatch(&values, count, span, (&parts::counted(count), fix))
+    }
+
+    /// Reports that `values` are not the `count` that were expected, in these words and with this fix.
+    fn mismatch(&mut self, values: &[Variable], count: usize, span: Span, words: (&str, &str)) -> Vec<Variable> {
+        let span = values.first().map_or(span, |first| first.span);
+        if !values.iter().any(|value| self.facts[value.id].row == Row::Faulty) {
+            self.errors.at(span, format!("expected {} here, found {}{}", words.0, parts::described(values), words.1));
+        }
+        vec![self.stand_in(span); count]
     }
 
     fn value(&mut self, expr: &Expr) -> Variable {
         let values = self.values(expr, 1);
-        self.exactly(values, 1, expr.span())[0]
+        Variable { parts: 0, ..self.exactly(values, 1, expr.span())[0] }
     }
 
     /// `count` says how many results a call has, which only its use can tell.
@@ -158,7 +174,9 @@ impl<'a> Lowering<'a> {
             Expr::Paren(inner) => self.values(&inner.expr, count),
             Expr::Group(inner) => self.values(&inner.expr, count),
             Expr::Block(inner) if inner.label.is_none() => self.block(&inner.block, count),
-            Expr::Tuple(tuple) => tuple.elems.iter().map(|item| self.value(item)).collect(),
+            Expr::Tuple(tuple) => tuple.elems.iter().flat_map(|item| self.item(item)).collect(),
+ Expr::Array(array) => self.array(array),
+ Expr::Repeat(repeat) => self.copies(repeat),
             Expr::Lit(literal) => self.literal(&literal.lit, false),
             Expr::Path(path) => self.path(path, count),
             Expr::Field(field) => self.field(field),
@@ -233,9 +251,13 @@ impl<'a> Lowering<'a> {
 
     fn field(&mut self, field: &syn::ExprField) -> Vec<Variable> {
         let values = self.values(&field.base, 1);
+        let items = parts::items(&values);
         match &field.member {
-            Member::Unnamed(index) if values.len() > 1 && (index.index as usize) < values.len() => {
-                vec![values[index.index as usize]]
+            Member::Unnamed(index) if items.len() > 1 && (index.index as usize) < items.len() => {
+                items[index.index as usize].to_vec()
+            }
+            member if parts::are_parts(&values) => {
+                self.refuse(member, "parts have no fields; name each, as in `let [a, b] = x`", 1)
             }
             member => self.refuse(member, "no such field; bind an op's results with `let (a, b) = ..`", 1),
         }

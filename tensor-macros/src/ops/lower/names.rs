@@ -2,14 +2,15 @@
 
 use super::Lowering;
 use super::facts::Untyped;
+use super::parts::{bracketed, items};
 use crate::ops::ir::{Statement, Variable};
 use crate::ops::listed;
-use crate::ops::parse::bare;
+use crate::ops::parse::{Port, unbracketed};
 use proc_macro2::Span;
 use quote::quote_spanned;
 use std::rc::Rc;
 use syn::spanned::Spanned;
-use syn::{Block, Expr, ExprAssign, ExprPath, Ident, Local, Pat, Stmt, Type, UnOp};
+use syn::{Block, Expr, ExprArray, ExprAssign, ExprPath, ExprTuple, Ident, Local, Pat, PatSlice, PatTuple, Stmt, Type, UnOp};
 
 #[derive(Clone)]
 pub struct Binding {
@@ -24,6 +25,8 @@ pub enum Bound {
     Values(Vec<Variable>),
     /// A loop's counter.
     Counter(i128),
+    /// That of the loop with this id, which Rust runs.
+    Turn(usize),
     /// A number made from a length or a counter, with the names that it saw. Each mention may have another dtype.
     Number(Rc<(Expr, Vec<Binding>)>),
 }
@@ -52,11 +55,25 @@ pub fn lets(block: &Block) -> impl Iterator<Item = Ident> {
         match pattern {
             Pat::Ident(name) => vec![name.ident.clone()],
             Pat::Type(typed) => bound(&typed.pat),
-            Pat::Tuple(tuple) => tuple.elems.iter().flat_map(bound).collect(),
+            Pat::Tuple(PatTuple { elems, .. }) | Pat::Slice(PatSlice { elems, .. }) => elems.iter().flat_map(bound).collect(),
             _ => Vec::new(),
         }
     }
     block.stmts.iter().flat_map(|statement| if let Stmt::Local(local) = statement { bound(&local.pat) } else { vec![] })
+}
+
+/// What a `let`'s type says of each item.
+fn ports(ty: &Type) -> syn::Result<Vec<Port>> {
+    if let Type::Tuple(tuple) = ty { tuple.elems.iter().map(unbracketed).collect() } else { Ok(vec![unbracketed(ty)?]) }
+}
+
+/// How many values a pattern takes, as far as it tells.
+fn width(pattern: &Pat) -> usize {
+    match pattern {
+        Pat::Type(typed) => ports(&typed.ty).map_or(1, |ports| ports.iter().map(Port::width).sum()),
+        Pat::Tuple(PatTuple { elems, .. }) | Pat::Slice(PatSlice { elems, .. }) => elems.iter().map(width).sum(),
+        _ => 1,
+    }
 }
 
 /// Without the brackets around it.
@@ -84,6 +101,11 @@ impl Lowering<'_> {
         let values = match self.names[place].bound.clone() {
             Bound::Values(values) => values,
             Bound::Counter(value) => vec![self.integer(value, span, true)],
+            Bound::Turn(id) => {
+                let to = self.number(span, Untyped { counts: true, float: false });
+                self.formula.statements.push(Statement::Counter { to, id });
+                vec![to]
+            }
             Bound::Number(number) => {
                 let names = std::mem::replace(&mut self.names, number.1.clone());
                 let values = self.values(&number.0, 1);
@@ -116,10 +138,8 @@ impl Lowering<'_> {
         let Some(init) = local.init.as_ref().filter(|init| init.diverge.is_none()) else {
             return self.errors.on(local, "write `let name = value;`");
         };
-        let pattern = if let Pat::Type(typed) = &local.pat { &typed.pat } else { &local.pat };
-        let count = if let Pat::Tuple(tuple) = pattern { tuple.elems.len() } else { 1 };
         let (start, errors) = (self.formula.statements.len(), self.errors.0.len());
-        let values = self.values(&init.expr, count);
+        let values = self.values(&init.expr, width(&local.pat));
         if let (Pat::Ident(name), Some(Untyped { counts: true, .. })) = (&local.pat, self.untyped(&values))
             && name.mutability.is_none()
             && self.errors.0.len() == errors
@@ -142,31 +162,55 @@ impl Lowering<'_> {
                 self.names.push(Binding { name: name.ident.clone(), bound, access });
             }
             Pat::Type(typed) => {
-                let types: Vec<&Type> =
-                    if let Type::Tuple(tuple) = &*typed.ty { tuple.elems.iter().collect() } else { vec![&typed.ty] };
-                let mut values = self.exactly(values, types.len(), pattern.span());
-                for (value, mut ty) in values.iter_mut().zip(types) {
-                    if let Type::Slice(row) = bare(ty) {
-                        (*value, ty) = (self.spread(*value), &row.elem);
+                let ports = match ports(&typed.ty) {
+                    Ok(ports) => ports,
+                    Err(error) => {
+                        self.errors.0.push(error);
+                        let value = self.stand_in(pattern.span());
+                        return self.bind(&typed.pat, vec![value]);
                     }
-                    self.ascribe(*value, ty.clone());
+                };
+                let mut values = self.for_ports(values, &ports, pattern.span());
+                for (value, port) in values.iter_mut().zip(ports.iter().flat_map(|port| vec![port; port.width()])) {
+                    if port.row {
+                        *value = self.spread(*value);
+                    }
+                    self.ascribe(*value, port.ty.clone());
                 }
-                self.bind(&typed.pat, values);
+                self.bind(&typed.pat, bracketed(values, &ports));
             }
             Pat::Tuple(tuple) => {
-                let values = self.exactly(values, tuple.elems.len(), pattern.span());
-                tuple.elems.iter().zip(values).for_each(|(pattern, value)| self.bind(pattern, vec![value]));
+                let widths = match items(&values) {
+                    items if items.len() == tuple.elems.len() => items.iter().map(|item| item.len()).collect(),
+                    _ => Vec::from_iter(tuple.elems.iter().map(width)),
+                };
+                let mut values = self.exactly(values, widths.iter().sum(), pattern.span()).into_iter();
+                for (pattern, width) in tuple.elems.iter().zip(widths) {
+                    self.bind(pattern, values.by_ref().take(width).collect());
+                }
             }
-            _ => self.errors.on(pattern, "`let` binds a name, `_`, or a tuple of those"),
+            Pat::Slice(slice) => {
+                let values = self.taken_apart(values, slice.elems.len(), pattern.span());
+                slice.elems.iter().zip(values).for_each(|(pattern, value)| self.bind(pattern, vec![value]));
+            }
+            _ => self.errors.on(pattern, "`let` binds a name, `_`, or those in a tuple or in brackets"),
+        }
+    }
+
+    /// How many values an assignment to `target` takes.
+    fn width_of(&self, target: &Expr) -> usize {
+        match (inner(target), self.find(target).map(|place| &self.names[place].bound)) {
+            (Expr::Tuple(ExprTuple { elems, .. }) | Expr::Array(ExprArray { elems, .. }), _) => {
+                elems.iter().map(|item| self.width_of(item)).sum()
+            }
+            (Expr::Unary(unary), _) => self.width_of(&unary.expr),
+            (_, Some(Bound::Values(old))) => old.len(),
+            _ => 1,
         }
     }
 
     pub fn assignment(&mut self, assign: &ExprAssign) -> Vec<Variable> {
-        let count = match (inner(&assign.left), self.find(&assign.left).map(|place| &self.names[place].bound)) {
-            (Expr::Tuple(tuple), _) => tuple.elems.len(),
-            (_, Some(Bound::Values(old))) => old.len(),
-            _ => 1,
-        };
+        let count = self.width_of(&assign.left);
         let values = self.values(&assign.right, count);
         let values = self.exactly(values, count, assign.right.span());
         self.assign(&assign.left, values);
@@ -175,11 +219,15 @@ impl Lowering<'_> {
 
     pub fn assign(&mut self, target: &Expr, values: Vec<Variable>) {
         let (place, access) = match inner(target) {
-            Expr::Tuple(tuple) if tuple.elems.len() == values.len() => {
-                return tuple.elems.iter().zip(values).for_each(|(part, value)| self.assign(part, vec![value]));
+            Expr::Tuple(ExprTuple { elems, .. }) | Expr::Array(ExprArray { elems, .. })
+                if self.width_of(target) == values.len() =>
+            {
+                let mut values = values.into_iter();
+                return elems.iter().for_each(|item| self.assign(item, values.by_ref().take(self.width_of(item)).collect()));
             }
             Expr::Infer(_) => return,
             Expr::Unary(unary) if matches!(unary.op, UnOp::Deref(_)) => (self.find(&unary.expr), Access::Reference),
+            Expr::Index(index) if self.width_of(&index.expr) > 1 => return self.assign_part(index, values),
             Expr::Index(_) => {
                 let message =
                     "a row is assigned whole; for one element, write `if x.positions() == i { new } else { x }`";
@@ -193,10 +241,10 @@ impl Lowering<'_> {
         let Binding { name, bound, access: own } = self.names[place].clone();
         let message = match (bound, own) {
             (Bound::Values(old), _) if own == access => {
-                let values = self.exactly(values, old.len(), target.span());
-                for (&value, old) in values.iter().zip(old) {
-                    self.facts[value.id].untyped = None;
-                    self.formula.statements.push(Statement::Assigned { value, old });
+                let mut values = self.exactly(values, old.len(), target.span());
+                for (value, old) in values.iter_mut().zip(old).filter(|(value, old)| value.id != old.id) {
+                    (self.facts[value.id].untyped, value.parts) = (None, old.parts);
+                    self.formula.statements.push(Statement::Assigned { value: *value, old });
                 }
                 return self.names[place].bound = Bound::Values(values);
             }
