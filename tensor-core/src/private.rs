@@ -5,12 +5,13 @@ pub use crate::dtype::dispatch::outside_class;
 pub use crate::dtype::{Differentiable, Element, Float, Table};
 pub use crate::dtype::{match_dtype, types};
 pub use crate::formula::{
-    Call, CastTo, Count, Declaration, Fit, Formula, Like, List, Mode, ScalarOp, Signature, Value, accumulate,
-    adjoint_of, constant, either, if_differentiable, in_arm, integer, merge, only, or_zero, reads_through, retyped,
-    takes,
+    Call, CastTo, Count, Declaration, Fit, Formula, Like, List, Mode, Parts, ScalarOp, Signature, Value, accumulate,
+    adjoint_of, constant, counter, draw, either, if_differentiable, in_arm, integer, loop_bound, merge, only, or_zero,
+    reads_through, retyped, takes,
 };
 pub use crate::nn::fields::Field;
 pub use crate::nn::{Module, Visitor, VisitorMut};
+pub use crate::ops::cast::BitcastTo;
 pub use crate::ops::elementwise::{apply, apply_all, apply_in_place, target};
 pub use crate::ops::{Expected, Tolerance};
 pub use crate::tensor::{Operand, Tensor, argument};

@@ -100,3 +100,88 @@ fn a_write_keeps_the_leaf() {
         assert_close!(momentum, Tensor::<f32>::new([0.03, -0.03]));
     });
 }
+
+define_ops! {
+    /// `[[T]; 2]` is the last axis in two halves.
+    fn swiglu<T: Float>(x: [[T]; 2]) -> [T] {
+        let [gate, up] = x;
+        gate.silu() * up
+    }
+
+    /// `[[T; 2]]` is the last axis in pairs.
+    fn rotate_pairs<T: Float>(x: [[T; 2]], angle: [T]) -> [[T; 2]] {
+        let [a, b] = x;
+        [a * angle.cos() - b * angle.sin(), b * angle.cos() + a * angle.sin()]
+    }
+
+    fn returns<T: Float>(reward: [T], done: [bool], discount: T) -> [T] {
+        reward.recurrence_reverse(if done { 0 } else { discount })
+    }
+
+    fn selective_scan<T: Float>(x: [T], step: [T], rate: T) -> [T] {
+        let step = step.softplus();
+        (step * x).recurrence((-step * rate).exp())
+    }
+
+    fn running_mean<T: Float>(x: [T]) -> [T] {
+        x.cumsum() / (x.positions() + 1).cast::<T>()
+    }
+
+    fn drop_add<T: Float>(x: T, skip: T, p: T) -> T {
+        skip + if x.rand_like() < p { 0 } else { x / (1 - p) }
+    }
+
+    fn best<T: Float>(x: [T]) -> (T, i64) {
+        let at = x.argmax();
+        (x.softmax()[at], at)
+    }
+
+    fn exponent(x: f32) -> i32 {
+        ((x.bitcast::<i32>() >> 23) & 255) - 127
+    }
+}
+
+#[test]
+fn a_row_has_parts() {
+    let x = Tensor::<f64>::randn([3, 10]).with_grad();
+    let (fused, plain) = (swiglu(&x), x.narrow(1, 0, 5).silu() * x.narrow(1, 5, 5));
+    assert_close!(fused, plain);
+    assert_close!(grad(&fused.sum(..), &x), grad(&plain.sum(..), &x));
+
+    let angles = Tensor::<f64>::new([0.0, std::f64::consts::FRAC_PI_2]);
+    assert_close!(
+        rotate_pairs(&Tensor::<f64>::new([1.0, 2.0, 3.0, 4.0]), &angles),
+        Tensor::<f64>::new([1.0, 2.0, -4.0, 3.0])
+    );
+}
+
+#[test]
+fn a_row_is_scanned() {
+    let (reward, done) = (Tensor::<f32>::new([1.0, 2.0, 4.0]).with_grad(), Tensor::<bool>::new([false, true, false]));
+    let total = returns(&reward, &done, 0.5);
+    assert_eq!((total.to_vec(), grad(&total.sum(..), &reward).to_vec()), (vec![2.0, 2.0, 4.0], vec![1.0, 1.5, 1.0]));
+    assert_eq!(running_mean(&Tensor::<f32>::new([2.0, 4.0, 9.0])).to_vec(), [2.0, 3.0, 5.0]);
+
+    let (x, step) = (Tensor::<f64>::randn([2, 3, 50]), Tensor::<f64>::randn([2, 3, 50]));
+    let plain = (step.softplus() * &x).recurrence(&(-step.softplus() * 0.7).exp(), -1);
+    assert_close!(selective_scan(&x, &step, 0.7), plain);
+}
+
+#[test]
+fn random_numbers_are_drawn_again_in_backward() {
+    let x = Tensor::<f32>::ones([4, 100]).with_grad();
+    manual_seed(3);
+    let kept = Tensor::<f32>::rand([4, 100]).ge(0.5).float() * 2;
+    manual_seed(3);
+    let y = drop_add(&x, 0, 0.5);
+    y.sum(..).backward();
+    assert_close!(y, kept);
+    assert_close!(x.grad().unwrap(), kept);
+}
+
+#[test]
+fn places_and_bits() {
+    let (share, at) = best(&Tensor::<f32>::new([[0.0, 3f32.ln()]]));
+    assert_close!(share, Tensor::<f32>::new([0.75]));
+    assert_eq!((at.to_vec(), exponent(&Tensor::<f32>::new([9.0, 0.3])).to_vec()), (vec![1], vec![3, -2]));
+}

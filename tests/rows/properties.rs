@@ -1,6 +1,6 @@
 //! Formulas against the same maths in plain tensor ops.
 
-use crate::support::{assert_alike, on_device};
+use crate::support::{SHAPES, assert_alike, leaf, on_device, order};
 use tensor_core::prelude::*;
 
 define_ops! {
@@ -33,47 +33,6 @@ define_ops! {
 
     fn gate<T: Float>(x: T, y: T, z: T) -> T {
         if x > 0 { x * y.tanh() } else { (x - z) * y }
-    }
-}
-
-/// Short rows in groups, long ones in pieces, and ones too long to keep.
-const SHAPES: [[usize; 3]; 9] = [
-    [2, 3, 1],
-    [3, 70, 8],
-    [1, 5, 37],
-    [2, 1, 64],
-    [3, 7, 255],
-    [2, 9, 300],
-    [1, 3, 2111],
-    [2, 2, 4170],
-    [1, 2, 66_000],
-];
-
-/// Random values of a shape, in one of several layouts.
-fn leaf(shape: &[usize], layout: usize) -> Tensor<f64> {
-    let (last, mut other) = (shape.len() - 1, shape.to_vec());
-    match layout % 4 {
-        0 => Tensor::randn(shape),
-        1 => {
-            other.swap(last.saturating_sub(1), last);
-            Tensor::randn(&other[..]).transpose(last.saturating_sub(1), last)
-        }
-        2 => {
-            other[last] += 3;
-            Tensor::randn(&other[..]).narrow(last, 1, shape[last])
-        }
-        _ => Tensor::randn(&[shape, &[2]].concat()[..]).select(-1, 1),
-    }
-    .with_grad()
-}
-
-fn order(shape: [usize; 3]) -> usize {
-    if shape[2] < 64 {
-        3
-    } else if shape[2] == 300 {
-        2
-    } else {
-        1
     }
 }
 

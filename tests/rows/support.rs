@@ -7,6 +7,64 @@ pub fn on_device(test: impl FnOnce()) {
     crate::device::chosen().scope(test);
 }
 
+/// Short rows in groups, long ones in pieces, and ones too long to keep.
+pub const SHAPES: [[usize; 3]; 9] = [
+    [2, 3, 1],
+    [3, 70, 8],
+    [1, 5, 37],
+    [2, 1, 64],
+    [3, 7, 255],
+    [2, 9, 300],
+    [1, 3, 2111],
+    [2, 2, 4170],
+    [1, 2, 66_000],
+];
+
+/// Random values of a shape, in one of several layouts.
+pub fn leaf(shape: &[usize], layout: usize) -> Tensor<f64> {
+    let (last, mut other) = (shape.len() - 1, shape.to_vec());
+    match layout % 4 {
+        0 => Tensor::randn(shape),
+        1 => {
+            other.swap(last.saturating_sub(1), last);
+            Tensor::randn(&other[..]).transpose(last.saturating_sub(1), last)
+        }
+        2 => {
+            other[last] += 3;
+            Tensor::randn(&other[..]).narrow(last, 1, shape[last])
+        }
+        _ => Tensor::randn(&[shape, &[2]].concat()[..]).select(-1, 1),
+    }
+    .with_grad()
+}
+
+pub fn order(shape: [usize; 3]) -> usize {
+    if shape[2] < 64 {
+        3
+    } else if shape[2] == 300 {
+        2
+    } else {
+        1
+    }
+}
+
+/// The recurrence along the last axis, one place at a time in plain ops.
+pub fn stepwise<T: Differentiable>(x: &Tensor<T>, a: &Tensor<T>, reverse: bool) -> Tensor<T> {
+    let shape = (x * a).shape().to_vec();
+    let [mut x, mut a] = [x, a].map(|all| all.expand(&shape[..]).unstack(-1));
+    if reverse {
+        x.reverse();
+        a.reverse();
+    }
+    for i in 1..x.len() {
+        x[i] = &a[i] * &x[i - 1] + &x[i];
+    }
+    if reverse {
+        x.reverse();
+    }
+    Tensor::stack(&x, -1)
+}
+
 /// `work` panics with these words, by the next read of a device at the latest.
 #[track_caller]
 pub fn assert_fails<R>(work: impl FnOnce() -> R, words: &[&str]) {

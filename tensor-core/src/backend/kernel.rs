@@ -18,7 +18,7 @@ use smallvec::SmallVec;
 /// One op at one dtype, with its types erased.
 pub struct Kernel {
     pub(crate) info: &'static Info,
-    /// An op over rows has no loops: it runs as a [`Routine`](super::Routine).
+    /// An op with rows or draws has no loops: it runs as a [`Routine`](super::Routine).
     pub(super) forward: Option<Loop>,
     /// For bf16 arithmetic, a loop that converts as it goes.
     forward_bf16: Option<Loop>,
@@ -71,6 +71,9 @@ impl Kernel {
     /// or f32 for a half type.
     pub(crate) const fn of<F: Compilable<G> + Compilable<Compute>, G, Compute>() -> Kernel {
         let info = <F as Compilable<G>>::INFO;
+        if info.declared.signature.draws {
+            return Kernel::of_rows::<F, G, Compute>();
+        }
         let (mut complex, mut all_bf16, mut differentiable, mut i) = (false, true, [false; 2], 0);
         while i < info.inputs.len() + info.results.len() {
             let is_result = i >= info.inputs.len();
@@ -100,7 +103,10 @@ impl Kernel {
             } else {
                 None
             },
-            backward: if has_gradient && info.declared.passes.count_ones() < info.inputs.len() as u32 {
+            backward: if has_gradient
+                && !info.declared.signature.derived_on_tape
+                && info.declared.passes.count_ones() < info.inputs.len() as u32
+            {
                 Some([all, first])
             } else {
                 None

@@ -20,7 +20,6 @@ mod kernel;
 pub mod layers;
 #[cfg(feature = "linalg")]
 pub mod linalg;
-mod pairs;
 pub mod profile;
 pub mod quantized;
 mod random;

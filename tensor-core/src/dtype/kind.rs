@@ -36,6 +36,15 @@ impl Bits {
     }
 }
 
+/// The same bits as another dtype of the same size, which is not bool.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn bitcast<T: Element, U: Element>(value: T) -> U {
+    assert!(const { size_of::<T>() == size_of::<U>() && !matches!(U::DTYPE, DType::Bool) });
+    // SAFETY: the sizes are equal, no dtype has padding, and any bits are a value of any dtype but bool.
+    unsafe { std::mem::transmute_copy(&value) }
+}
+
 /// A dtype's sizes and conversions. Arrays and kernels point to one, and so never match on a dtype.
 pub struct Kind {
     pub dtype: DType,

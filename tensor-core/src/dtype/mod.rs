@@ -16,7 +16,7 @@ mod table;
 
 pub use classes::{Bitwise, Differentiable, Element, Float, Integer, Mask, Number, Ordered, Promote, Real};
 pub use float8::{f8e4m3, f8e5m2};
-pub use kind::{Bits, Kind, kind};
+pub use kind::{Bits, Kind, bitcast, kind};
 pub use quantization::Quantization;
 pub use scalar::{Scalar, ToScalar};
 pub use table::{DType, match_dtype, types};

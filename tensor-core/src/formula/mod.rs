@@ -21,7 +21,8 @@ pub use structural::{CastTo, accumulate, detach, either, in_arm, merge, only, wi
 pub use symbols::{record_backward, record_forward};
 pub use tape::Tape;
 pub use value::{
-    Lanes, LoopFlags, Mode, Value, adjoint_of, constant, if_differentiable, integer, number, or_zero, retyped,
+    Lanes, LoopFlags, Mode, Value, adjoint_of, constant, counter, draw, if_differentiable, integer, loop_bound, number,
+    or_zero, retyped,
 };
 
 use crate::dtype::{Element, Kind};
@@ -65,6 +66,8 @@ pub struct Declaration {
     /// The mask of the inputs whose gradient is stated.
     pub stated: u128,
     pub signature: Signature,
+    /// For each input and then each result of the function for users, unless none has parts. All else counts each part.
+    pub parts: &'static [Parts],
     /// Whether it is one instruction on two floats, whose NaN is an input's or else the processor's default one.
     pub basic: bool,
     /// The primitive that it is, unless it is composed of others.
@@ -102,6 +105,18 @@ pub struct Signature {
     pub row_inputs: u128,
     pub row_results: u128,
     pub written: u128,
+    /// Whether it draws random numbers. Those are further inputs, which only a routine can take.
+    pub draws: bool,
+    /// Whether its gradient is derived on a tape, since the macro has written none.
+    pub derived_on_tape: bool,
+}
+
+/// How a tensor's last axis is dealt out to several rows.
+#[derive(Clone, Copy)]
+pub struct Parts {
+    pub count: usize,
+    /// Whether the rows take turns, in place of following each other.
+    pub interleaved: bool,
 }
 
 impl Signature {

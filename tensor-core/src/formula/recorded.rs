@@ -44,7 +44,7 @@ pub enum Action {
     Positions,
     /// Of a row, and for a recurrence its factors. The dtype is one that sums to itself.
     Scan(Scan),
-    /// The op's random numbers with this index: one for each element of a row if its argument is one, and else one in all.
+    /// Random numbers, while an op's draws are being counted: a row if an argument is one. Later they are inputs.
     Draw {
         index: usize,
         normal: bool,

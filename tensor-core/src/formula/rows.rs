@@ -1,12 +1,27 @@
 //! The methods of a row. They are only ever recorded on a tape, so they have no values and no `backward`.
 #![allow(non_camel_case_types)]
 
-use super::{Across, Action, CastTo, Mode, Value};
-use crate::dtype::{Differentiable, Element, Float, Integer, Number, Ordered};
+use super::{Across, Action, CastTo, Mode, Running, ScalarOp, Scan, Value};
+use crate::dtype::{DType, Differentiable, Element, Float, Integer, Number, Ordered};
 
 #[inline(always)]
 fn step<M: Mode, T: Element>(mode: M, action: Action, args: &[M::Slot]) -> (Value<M, T>,) {
     (Value::symbol(mode.step(action, args, T::Compute::DTYPE)),)
+}
+
+fn scan<M: Mode, T: Element>(mode: M, running: Running, reverse: bool, args: &[M::Slot]) -> (Value<M, T>,) {
+    step(mode, Action::Scan(Scan { running, reverse, exclusive: false }), args)
+}
+
+/// The first position that holds the row's maximum or minimum. That is NaN if any element is.
+fn position_of<M: Mode>(mode: M, extreme: Across, row: M::Slot, dtype: DType) -> (Value<M, i64>,) {
+    let test = |op, a, b| mode.call(op, &[a, b], DType::Bool);
+    let mut is_there = test(ScalarOp::Eq, row, mode.step(Action::Reduce(extreme), &[row], dtype));
+    if dtype.is_float() {
+        is_there = test(ScalarOp::BitwiseOr, is_there, test(ScalarOp::Ne, row, row));
+    }
+    let [here, end] = [Action::Positions, Action::Len].map(|action| mode.step(action, &[], DType::Int64));
+    step(mode, Action::Reduce(Across::Min), &[mode.call(ScalarOp::IfElse, &[is_there, here, end], DType::Int64)])
 }
 
 macro_rules! methods {
@@ -35,6 +50,20 @@ methods! {
     mean<T: Differentiable>(mode, x: T) -> T { step(mode, Action::Reduce(Across::Mean), &[x.slot()]) }
     max<T: Ordered>(mode, x: T) -> T { step(mode, Action::Reduce(Across::Max), &[x.slot()]) }
     min<T: Ordered>(mode, x: T) -> T { step(mode, Action::Reduce(Across::Min), &[x.slot()]) }
+    argmax<T: Ordered>(mode, x: T) -> i64 { position_of(mode, Across::Max, x.slot(), T::Compute::DTYPE) }
+    argmin<T: Ordered>(mode, x: T) -> i64 { position_of(mode, Across::Min, x.slot(), T::Compute::DTYPE) }
+    cumsum<T: Element>(mode, x: T) -> T::Sum {
+        scan(mode, Running::Sum, false, &[CastTo::<T::Sum>::forward(mode, (x,)).0.slot()])
+    }
+    cumprod<T: Element>(mode, x: T) -> T::Sum {
+        scan(mode, Running::Product, false, &[CastTo::<T::Sum>::forward(mode, (x,)).0.slot()])
+    }
+    recurrence<T: Differentiable>(mode, x: T, a: T) -> T {
+        scan(mode, Running::Recurrence, false, &[x.slot(), a.slot()])
+    }
+    recurrence_reverse<T: Differentiable>(mode, x: T, a: T) -> T {
+        scan(mode, Running::Recurrence, true, &[x.slot(), a.slot()])
+    }
     peak<T: Float>(mode, x: T) -> T { step(mode, Action::Reduce(Across::Peak), &[x.slot()]) }
     any<T: Element>(mode, x: T) -> bool {
         step(mode, Action::Reduce(Across::Any), &[CastTo::<bool>::forward(mode, (x,)).0.slot()])

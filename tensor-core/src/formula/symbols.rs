@@ -1,6 +1,6 @@
 //! The mode that records a formula's primitives in place of computing them.
 
-use super::{Across, Action, Flags, Formula, List, Mode, ScalarOp, Tape, Value};
+use super::{Across, Action, Flags, Formula, Handle, List, Mode, ScalarOp, Tape, Value};
 use crate::dtype::level::Baseline;
 use crate::dtype::{DType, Scalar};
 
@@ -9,9 +9,9 @@ pub fn record_forward<F: Formula<G>, G>(tape: &Tape) {
     F::Results::record(results, tape);
 }
 
-/// `given` is the mask of the results that have a gradient. Of an op over rows it writes only the stated gradients.
+/// `given` is the mask of the results that have a gradient. It leaves out what is derived on a tape.
 pub fn record_backward<F: Formula<G>, G>(tape: &Tape, given: u32) {
-    let (inputs, results) = (F::Inputs::COUNT, F::Results::COUNT);
+    let (inputs, results) = (F::Inputs::COUNT + tape.draws.borrow().len(), F::Results::COUNT);
     // A node runs only once a gradient has reached it.
     let seeds = F::Results::symbolic_seeds(inputs + results, if results == 1 { 1 } else { given });
     let mode = Symbols { tape, taken: None };
@@ -41,10 +41,37 @@ impl Mode for Symbols<'_> {
         self.tape.keeps_ops_whole && !self.tape.inlines_next_op.take()
     }
 
+    fn drawn(self) -> usize {
+        self.tape.drawn.get()
+    }
+
+    fn rewind_draws(self) {
+        self.tape.drawn.set(0);
+    }
+
+    #[inline(never)]
+    fn whole(
+        self,
+        op: Handle,
+        args: &[usize],
+        first_draw: usize,
+        result: (usize, Option<bool>),
+        dtype: DType,
+    ) -> usize {
+        let args = [args, &self.tape.draws.borrow()[first_draw..self.drawn()]].concat();
+        self.tape.push(Action::Whole(op, result.0, result.1), &args, dtype)
+    }
+
+    #[inline(never)]
+    fn bitcast(self, value: usize, from: DType, to: DType) -> usize {
+        self.tape.bitcast(value, from, to)
+    }
+
     #[inline(never)]
     fn step(self, action: Action, args: &[usize], dtype: DType) -> usize {
         let (tape, taken) = (self.tape, || self.taken.map(|taken| self.tape.anywhere(taken)));
         let last = match action {
+            Action::Draw { normal, .. } => return tape.draw(args, normal, dtype),
             Action::Pick => Some(taken().unwrap_or_else(|| tape.integer(1, DType::Bool))),
             Action::Reduce(Across::Max | Across::Min) => taken(),
             _ => None,

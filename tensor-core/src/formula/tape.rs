@@ -12,6 +12,9 @@ pub struct Tape {
     pub(super) keeps_ops_whole: bool,
     /// Set to record the primitives of the next op, even if its stated gradient would keep it whole.
     pub(crate) inlines_next_op: Cell<bool>,
+    /// The values of the op's draws, and how many of them have been used. The list grows if it was not given.
+    pub(crate) draws: RefCell<Vec<usize>>,
+    pub(super) drawn: Cell<usize>,
 }
 
 impl Tape {
@@ -24,7 +27,8 @@ impl Tape {
         };
         let formula = Recorded { instructions: arguments.iter().enumerate().map(input).collect(), results: Vec::new() };
         let rows = RefCell::new(arguments.iter().map(|argument| argument.1).collect());
-        Tape { formula: formula.into(), rows, keeps_ops_whole, inlines_next_op: false.into() }
+        let (inlines_next_op, draws, drawn) = Default::default();
+        Tape { formula: formula.into(), rows, keeps_ops_whole, inlines_next_op, draws, drawn }
     }
 
     pub(crate) fn finish(self) -> Recorded {
@@ -40,16 +44,16 @@ impl Tape {
         self.formula.borrow().instructions[value].dtype
     }
 
+    pub(crate) fn action(&self, value: usize) -> Action {
+        self.formula.borrow().instructions[value].action
+    }
+
     pub(crate) fn is_row(&self, value: usize) -> bool {
         self.rows.borrow()[value]
     }
 
     pub(crate) fn constant(&self, value: usize) -> Option<Scalar> {
-        if let Action::Constant(number) = self.formula.borrow().instructions[value].action {
-            Some(number)
-        } else {
-            None
-        }
+        if let Action::Constant(number) = self.action(value) { Some(number) } else { None }
     }
 
     /// A derived gradient computes each callee's values again, so a repeated instruction is kept once.
@@ -124,6 +128,21 @@ impl Tape {
         let to =
             |value, dtype| if self.dtype(value) == dtype { value } else { self.push(Action::Cast, &[value], dtype) };
         to(to(value, dtype), dtype.compute())
+    }
+
+    /// The bits of `value`, once it is rounded to `from`, as a `to`. That is held in its compute dtype.
+    pub(super) fn bitcast(&self, value: usize, from: DType, to: DType) -> usize {
+        let stored = if from.is_narrow() { self.push(Action::Cast, &[value], from) } else { value };
+        self.cast(self.push(Action::Bitcast, &[stored], to), to)
+    }
+
+    /// The next of the op's draws.
+    pub(super) fn draw(&self, beside: &[usize], normal: bool, dtype: DType) -> usize {
+        let (index, draws) = (self.drawn.replace(self.drawn.get() + 1), &mut *self.draws.borrow_mut());
+        if index == draws.len() {
+            draws.push(self.push(Action::Draw { index, normal }, beside, dtype));
+        }
+        draws[index]
     }
 
     pub(crate) fn spread(&self, value: usize) -> usize {

@@ -4,7 +4,7 @@ use super::Flags;
 use crate::Operand;
 use crate::dtype::convert::convert;
 use crate::dtype::level::{Isa, Level};
-use crate::dtype::{DType, Element, Number, Scalar, ToScalar};
+use crate::dtype::{DType, Element, Float, Number, Scalar, ToScalar};
 use crate::formula::{Action, Handle, ScalarOp};
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -34,7 +34,27 @@ pub trait Mode: Copy {
         false
     }
 
+    /// How many draws of random numbers have been recorded.
+    #[inline(always)]
+    fn drawn(self) -> usize {
+        0
+    }
+
+    /// Makes the next draws those of the op's body again, for a gradient that is stated.
+    #[inline(always)]
+    fn rewind_draws(self) {}
+
+    /// One result of an op that stays whole, and whether that is a row. Its draws begin at `first_draw`.
+    fn whole(
+        self,
+        op: Handle,
+        args: &[Self::Slot],
+        first_draw: usize,
+        result: (usize, Option<bool>),
+        dtype: DType,
+    ) -> Self::Slot;
     fn step(self, action: Action, args: &[Self::Slot], dtype: DType) -> Self::Slot;
+    fn bitcast(self, value: Self::Slot, from: DType, to: DType) -> Self::Slot;
     fn call(self, primitive: ScalarOp, args: &[Self::Slot], dtype: DType) -> Self::Slot;
     fn number(self, value: Scalar, dtype: DType) -> Self::Slot;
     /// Rounds to `dtype`, and holds the result in that dtype's compute dtype.
@@ -102,7 +122,9 @@ impl<I: Isa> Mode for Lanes<'_, I> {
         x
     }
 
+    fn whole(self, _: Handle, _: &[()], _: usize, _: (usize, Option<bool>), _: DType) {}
     fn step(self, _: Action, _: &[()], _: DType) {}
+    fn bitcast(self, (): (), _: DType, _: DType) {}
     fn call(self, _: ScalarOp, _: &[()], _: DType) {}
     fn number(self, _: Scalar, _: DType) {}
     fn cast(self, (): (), _: DType) {}
@@ -147,8 +169,15 @@ impl<M: Mode, T: Element> Value<M, T> {
 
     /// One result of an op that a tape keeps whole.
     #[inline(always)]
-    pub fn whole(mode: M, op: Handle, args: &[M::Slot], result: usize, is_row: Option<bool>) -> Self {
-        Value::symbol(mode.step(Action::Whole(op, result, is_row), args, T::Compute::DTYPE))
+    pub fn whole(
+        mode: M,
+        op: Handle,
+        args: &[M::Slot],
+        first_draw: usize,
+        result: usize,
+        is_row: Option<bool>,
+    ) -> Self {
+        Value::symbol(mode.whole(op, args, first_draw, (result, is_row), T::Compute::DTYPE))
     }
 
     #[inline(always)]
@@ -206,6 +235,38 @@ pub fn integer<M: Mode, T: Number, const VALUE: i128>(mode: M) -> Value<M, T> {
         );
     }
     number(mode, Scalar::Integer(VALUE))
+}
+
+#[diagnostic::on_unimplemented(message = "a loop's bound must be an integer, but this is `{Self}`")]
+pub trait LoopBound: Copy {}
+
+macro_rules! loop_bounds {
+    ($($integer:ty),*) => {$(#[diagnostic::do_not_recommend] impl LoopBound for $integer {})*};
+}
+loop_bounds!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
+
+/// Checks the type of a `const` that bounds a loop.
+#[inline(always)]
+pub const fn loop_bound<N: LoopBound>(bound: N) -> N {
+    bound
+}
+
+/// The counter of a loop up to a `const`.
+#[inline(always)]
+pub fn counter<M: Mode, T: Number>(mode: M, value: i128) -> Value<M, T> {
+    let (low, high) = const { if T::DTYPE.is_integer() { T::DTYPE.integer_range() } else { (i128::MIN, i128::MAX) } };
+    assert!(
+        (low..=high).contains(&value),
+        "a loop's counter in an op does not fit its integer dtype; cast to a wider one"
+    );
+    number(mode, Scalar::Integer(value))
+}
+
+/// `like.rand_like()`, or `randn_like`. An op that draws has no loops, so this only ever records.
+#[inline(always)]
+pub fn draw<M: Mode, T: Float>(mode: M, like: Value<M, T>, beside: &[M::Slot], normal: bool) -> Value<M, T> {
+    let args = [&[like.slot], beside].concat();
+    Value::symbol(mode.step(Action::Draw { index: mode.drawn(), normal }, &args, T::Compute::DTYPE))
 }
 
 #[inline(always)]

@@ -3,7 +3,9 @@
 use super::elementwise::{apply_raw, clamp, clamp_or_zero, complex, ge, if_else, imag};
 use crate::backend::{CASTS, Cast};
 use crate::dtype::{DType, Element, Kind, Promote, Scalar, kind};
+use crate::dtype::{bitcast, convert::convert};
 use crate::error::{OrPanic, Result, bail};
+use crate::formula::{Mode, Value, detach};
 use crate::ir::Primitive;
 use crate::tensor::Argument::{Borrowed, Number, Owned};
 use crate::tensor::{AnyTensor, Backward, Op, Raw, Tensor, trace};
@@ -23,6 +25,36 @@ pub fn promote<A: Promote<B>, B: Element>(a: &Tensor<A>, b: &Tensor<B>) -> (Tens
 pub trait SameSize<Other> {}
 
 impl<const N: usize> SameSize<[u8; N]> for [u8; N] {}
+
+/// `.bitcast::<To>()` in a formula.
+pub struct BitcastTo<To>(std::marker::PhantomData<To>);
+
+#[doc(hidden)]
+impl<To: Element> BitcastTo<To> {
+    #[inline(always)]
+    pub fn forward<M: Mode, T: Element>(mode: M, (x,): (Value<M, T>,)) -> (Value<M, To>,)
+    where
+        T::Bytes: SameSize<To::Bytes>,
+    {
+        if const { T::DTYPE as u8 == To::DTYPE as u8 || matches!(To::DTYPE, DType::Bool) } {
+            detach::forward(mode, (x.rounded_to(mode),))
+        } else if M::SYMBOLIC {
+            (Value::symbol(mode.bitcast(x.slot(), T::DTYPE, To::DTYPE)),)
+        } else {
+            (Value::computed(bitcast::<T, To>(convert(x.get()))),)
+        }
+    }
+
+    #[inline(always)]
+    pub fn backward<M: Mode, T: Element>(
+        _: M,
+        _: (Value<M, T>,),
+        _: (Value<M, To>,),
+        _: (Option<Value<M, To>>,),
+    ) -> (Option<Value<M, T>>,) {
+        (None,)
+    }
+}
 
 impl<T: Element> Tensor<T> {
     /// Converts each element to `U`. The results are the same on every CPU.

@@ -174,7 +174,11 @@ impl<'a> Emitter<'a> {
     fn forward(&self, lowered: &Lowered) -> TokenStream {
         if let Some(body) = &lowered.body {
             let (statements, results) = (pass::forward(body, self.op.home), self.returned(body));
-            return if self.op.stated.is_empty() { quote!(#statements #results) } else { self.whole(statements, results) };
+            return if self.op.stated.is_empty() {
+                quote!(#statements #results)
+            } else {
+                self.whole(statements, results)
+            };
         }
         let Emitter { op, private, .. } = self;
         let (root, inputs, body) = (mode(0), self.input_names(), &op.body);

@@ -51,7 +51,7 @@ impl Emitter<'_> {
     fn call(&self, kernel: TokenStream) -> (TokenStream, TokenStream) {
         let Emitter { op, private, .. } = self;
         let results = &Vec::from_iter(op.results[..op.returned()].iter().map(|result| &result.ty))[..];
- let raws = &self.result_names()[..op.returned()];
+        let raws = &self.result_names()[..op.returned()];
         let (written, read): (Vec<_>, Vec<_>) = op.inputs.iter().partition(|input| input.written);
         let read = read.iter().map(|Input { name, port, .. }| {
             let ty = &port.ty;

@@ -42,8 +42,11 @@ pub fn owner(callee: &Callee, span: Span) -> TokenStream {
 pub fn counted(home: Home, callee: &Callee, function: TokenStream, count: usize, span: Span) -> TokenStream {
     let (private, owner) = (private(span), owner(callee, span));
     // The dtype of a cast may be left to inference.
-    let inputs =
-        if let Callee::Cast(..) = callee { quote!(#private::Count::<1>) } else { quote_spanned!(span=> #owner::INPUTS) };
+    let inputs = if let Callee::Cast(..) = callee {
+        quote!(#private::Count::<1>)
+    } else {
+        quote_spanned!(span=> #owner::INPUTS)
+    };
     match home {
         Home::User => quote_spanned!(span=> #private::Call(#inputs, #private::Count::<#count>).of(#owner::#function)),
         Home::Builtin => quote_spanned!(span=> #owner::#function),

@@ -135,7 +135,8 @@ pub type Sibling = (Ident, Vec<Port>);
 
 /// The ops that return parts. For a call of any other op, only its use tells how many values it gives.
 pub fn results_with_parts(items: &[Item]) -> Vec<Sibling> {
-    let returned = |Item { sig, .. }: &Item| Some((sig.ident.clone(), results(sig, Some(&[]), &mut Errors::default())?));
+    let returned =
+        |Item { sig, .. }: &Item| Some((sig.ident.clone(), results(sig, Some(&[]), &mut Errors::default())?));
     items.iter().filter_map(returned).filter(|(_, ports)| ports.iter().any(|port| port.parts > 0)).collect()
 }
 

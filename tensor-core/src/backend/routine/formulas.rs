@@ -1,6 +1,6 @@
 //! The recorded formulas of a kernel, and checks on recorded formulas.
 
-use crate::backend::Kernel;
+use crate::backend::{Draw, Kernel};
 use crate::dtype::DType;
 use crate::formula::{Action, Declaration, Handle, Info, Instruction, Recorded, Running, ScalarOp, Scan, Tape};
 use crate::ir::Map;
@@ -18,8 +18,41 @@ impl Kernel {
         (handle as &dyn std::any::Any).downcast_ref().expect("a handle is a kernel")
     }
 
-    /// The dtype of each input and then of each result, and whether it is a row.
+    /// How each of the op's draws is made, and whether it is a row.
+    pub(super) fn draws(&self) -> Vec<(Draw, bool)> {
+        if !self.info.signature.draws {
+            return Vec::new();
+        }
+        let tape = Tape::new(&self.declared_ports()[..self.info.inputs.len()], true);
+        (self.record_forward)(&tape);
+        let draw = |value| match (matches!(tape.action(value), Action::Draw { normal: true, .. }), tape.dtype(value)) {
+            (false, DType::Float64) => Draw::Uniform64,
+            (false, _) => Draw::Uniform32 { bits: f32::MANTISSA_DIGITS },
+            (true, DType::Float64) => Draw::Normal64,
+            (true, _) => Draw::Normal32,
+        };
+        tape.draws.take().into_iter().map(|value| (draw(value), tape.is_row(value))).collect()
+    }
+
+    /// The dtype of each input, each draw and each result, and whether it is a row.
     pub(super) fn ports(&self) -> Vec<(DType, bool)> {
+        let (mut ports, at) = (self.declared_ports(), self.info.inputs.len());
+        ports.splice(at..at, self.draws().into_iter().map(|(draw, is_row)| (draw.kind().dtype, is_row)));
+        ports
+    }
+
+    /// A tape that starts with the op's inputs and draws, and for a `gradient` with its results twice.
+    fn tape(&self, gradient: bool, differentiated: bool) -> Tape {
+        let mut ports = self.ports();
+        let results = ports.split_off(ports.len() - self.info.results.len());
+        let draws = Vec::from_iter(self.info.inputs.len()..ports.len());
+        ports.extend(results.repeat(if gradient { 2 } else { 0 }));
+        let tape = Tape::new(&ports, differentiated);
+        tape.draws.replace(draws);
+        tape
+    }
+
+    fn declared_ports(&self) -> Vec<(DType, bool)> {
         let Info { inputs, results, declared: Declaration { signature, .. } } = self.info;
         let sides = [(inputs, signature.row_inputs), (results, signature.row_results)];
         let side = |(kinds, rows): (&&'static [&crate::dtype::Kind], u128)| {
@@ -30,7 +63,8 @@ impl Kernel {
 
     /// What a trace keeps of the op.
     pub(crate) fn traced(&'static self) -> Map {
-        let map = new_map(self.info.name, &self.ports(), self.info.inputs.len(), self.formula(false));
+        let ports = self.ports();
+        let map = new_map(self.info.name, &ports, ports.len() - self.info.results.len(), self.formula(false));
         Map { kernel: self.forward.and(Some(self)), ..map }
     }
 
@@ -56,7 +90,7 @@ impl Kernel {
     /// The op's results from its inputs. If they will be `differentiated`, the ops that it calls keep their stated
     /// gradients. Otherwise the formula is plain.
     pub(crate) fn formula(&self, differentiated: bool) -> Recorded {
-        let tape = Tape::new(&self.ports()[..self.info.inputs.len()], differentiated);
+        let tape = self.tape(false, differentiated);
         tape.inlines_next_op.set(self.info.stated != 0);
         (self.record_forward)(&tape);
         tape.finish()
@@ -64,9 +98,7 @@ impl Kernel {
 
     /// The inputs' gradients, from the inputs, the results and the gradients of the results in the mask `given`.
     pub(crate) fn gradient_formula(&self, given: u32, differentiated: bool) -> Recorded {
-        let mut ports = self.ports();
-        ports.extend_from_within(self.info.inputs.len()..);
-        let tape = Tape::new(&ports, differentiated);
+        let tape = self.tape(true, differentiated);
         (self.record_backward.expect("only ops with a gradient are recorded"))(&tape, given);
         tape.finish()
     }

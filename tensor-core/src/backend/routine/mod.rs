@@ -4,6 +4,7 @@
 mod chain;
 pub(super) mod formulas;
 mod interned;
+mod parts;
 mod reverse;
 pub(super) mod schedule;
 
@@ -11,7 +12,7 @@ pub use formulas::is_sound;
 
 use super::device::common;
 use super::kernel::{Arrays, recycled};
-use super::{Array, Check, Device, Input, Kernel, cpu, gpu, profile};
+use super::{Array, Check, Device, Draw, Input, Kernel, cpu, gpu, profile};
 use crate::dtype::{DType, Kind, Scalar};
 use crate::error::{Result, bail};
 use crate::formula::{Across, Action, Instruction, Recorded, Tape};
@@ -19,6 +20,7 @@ use crate::ir::Map;
 use crate::layout::{self, Dims, Layout, same_shape, stretches_to};
 use chain::Chain;
 pub(super) use formulas::Lookup;
+use parts::Joined;
 use reverse::Reverse;
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
@@ -53,6 +55,8 @@ enum Origin {
     Kernel(&'static Kernel),
     Formula(Recorded),
     Program,
+    /// Another routine, which takes and gives the parts of this one's rows. This one's map has no formula.
+    Parts(Box<Joined>),
 }
 
 pub struct Routine {
@@ -62,6 +66,10 @@ pub struct Routine {
     /// The inputs that the formula reads, and the formula with those alone.
     pub(super) used: Vec<usize>,
     pub(super) formula: Recorded,
+    /// The random numbers that its last inputs are, if it is a kernel's.
+    pub draws: Vec<Draw>,
+    /// The inputs that it writes, if it is a kernel's.
+    pub written: Vec<usize>,
     /// Whether it may find its data bad.
     pub may_fail: bool,
     recomputed_passes: usize,
@@ -83,6 +91,8 @@ pub struct Options<'a> {
     /// Where the rows' axis was before it was moved to the end, as an error says. A result that is a row then lies in
     /// memory as the first input does.
     pub axis: Option<usize>,
+    /// For the first results, a view to write in place of a new array, if there is one.
+    pub views: &'a [Option<Array>],
 }
 
 /// A routine's operands, once they are checked.
@@ -114,6 +124,8 @@ impl Routine {
             lookup,
             used,
             formula,
+            draws: Vec::new(),
+            written: Vec::new(),
             may_fail,
             recomputed_passes,
             chain,
@@ -128,7 +140,13 @@ impl Routine {
         let address = std::ptr::from_ref(kernel).addr();
         let known = ALL.read().unwrap_or_else(PoisonError::into_inner).get(&address).copied();
         known.unwrap_or_else(|| {
-            let new = Routine { origin: Origin::Kernel(kernel), ..Routine::new(kernel.traced(), lookup) };
+            let (info, draws) = (kernel.info, kernel.draws().into_iter().map(|(draw, _)| draw).collect());
+            let written = (0..info.inputs.len()).filter(|i| info.signature.written >> i & 1 == 1).collect();
+            let mut new =
+                Routine { origin: Origin::Kernel(kernel), draws, written, ..Routine::new(kernel.traced(), lookup) };
+            if !info.parts.is_empty() {
+                new = Joined::of_kernel(new, info);
+            }
             ALL.write()
                 .unwrap_or_else(PoisonError::into_inner)
                 .entry(address)
@@ -152,6 +170,9 @@ impl Routine {
         self.gradients.get(
             &wanted.iter().chain(given).map(|&flag| flag.into()).collect::<SmallVec<[u8; 16]>>(),
             &|| {
+                if let Origin::Parts(joined) = &self.origin {
+                    return Box::leak(Box::new(joined.gradient(wanted, given)));
+                }
                 let (map, count) = (&self.map, wanted.len());
                 let mut ports = map.ports();
                 let results = map.results.iter().copied().zip(map.rows[count..].iter().copied());
@@ -164,7 +185,7 @@ impl Routine {
                 let parts = match &self.origin {
                     Origin::Kernel(kernel) => reverse.of_op(kernel, args, results, &seeds),
                     Origin::Formula(formula) => reverse.of_formula(formula, args, &seeds),
-                    Origin::Program => unreachable!("a program runs on untracked tensors"),
+                    Origin::Program | Origin::Parts(_) => unreachable!("a program runs on untracked tensors"),
                 };
                 for input in (0..count).filter(|&input| wanted[input]) {
                     let zero = || tape.integer(0, map.inputs[input].compute());
@@ -182,6 +203,13 @@ impl Routine {
 
     /// The shape that the op works on, given those of its inputs. For an op over rows, its last axis is theirs.
     pub fn shape<'a>(&self, shapes: impl Iterator<Item = &'a [usize]> + Clone) -> Result<Dims> {
+        match &self.origin {
+            Origin::Parts(joined) => joined.shape(&mut { shapes }),
+            _ => self.broadcast(shapes),
+        }
+    }
+
+    fn broadcast<'a>(&self, shapes: impl Iterator<Item = &'a [usize]> + Clone) -> Result<Dims> {
         let of_kind = |per_row| {
             shapes.clone().enumerate().filter(move |(i, _)| self.map.is_per_row(*i) == per_row).map(|(_, shape)| shape)
         };
@@ -205,7 +233,7 @@ impl Routine {
         }
     }
 
-    /// The shape of an input, or after those of a result, that is not broadcast.
+    /// The shape of an input, or after those of a result, that is not broadcast. Of one in parts, that of a part.
     pub fn port_shape<'a>(&self, port: usize, shape: &'a [usize]) -> &'a [usize] {
         &shape[..shape.len() - usize::from(self.map.is_per_row(port))]
     }
@@ -241,6 +269,9 @@ impl Routine {
     /// Runs the op on inputs that broadcast to `shape`. Only a failure that is not in the data spares an owned input.
     #[track_caller]
     pub fn run(&self, shape: &[usize], inputs: &mut [Input], options: Options) -> Result<Arrays> {
+        if let Origin::Parts(joined) = &self.origin {
+            return joined.run(shape, inputs, options);
+        }
         let (map, count) = (&self.map, inputs.len());
         assert!(count == map.inputs.len() && (options.sums.is_empty() || options.in_place.is_empty()));
         for (i, array) in inputs.iter().enumerate().filter_map(|(i, input)| Some((i, input.array()?))) {
@@ -261,7 +292,10 @@ impl Routine {
             let own = options.sums.get(j).copied().unwrap_or(whole);
             assert!(stretches_to(own, whole));
             let offered = (j + options.in_place.len()).checked_sub(map.results.len()).map(|k| options.in_place[k]);
-            let array = if let Some(i) = offered
+            let array = if let Some(Some(view)) = options.views.get(j) {
+                assert!(view.dtype() == dtype && same_shape(view.shape(), whole));
+                Some(view.clone())
+            } else if let Some(i) = offered
                 && let Input::Owned(array) = &mut inputs[i]
                 && (array.dtype(), map.rows[i], array.gpu().is_some()) == (dtype, map.rows[count + j], gpu.is_some())
                 && same_shape(array.shape(), whole)

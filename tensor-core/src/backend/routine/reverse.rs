@@ -6,7 +6,7 @@
 use super::formulas::{Lookup, callee};
 use crate::backend::Kernel;
 use crate::dtype::DType;
-use crate::formula::{Across, Action, Instruction, Recorded, ScalarOp, Tape};
+use crate::formula::{Across, Action, Instruction, Recorded, Running, ScalarOp, Scan, Tape};
 
 /// The gradient of one value of a formula.
 #[derive(Clone, Copy)]
@@ -49,9 +49,11 @@ impl Reverse<'_> {
         let all = [&args, results, &Vec::from_iter(seeds.iter().map(|seed| seed.unwrap_or(usize::MAX)))].concat();
         let mut parts = tape.inline(&kernel.gradient_formula(given, true), &all, &|_, _| None);
         let is_derived = |i: &usize| info.stated >> i & 1 == 0 && info.inputs[*i].dtype.is_differentiable();
-        if info.signature.has_rows() && (0..args.len()).any(|i| is_derived(&i)) {
+        // Draws have no gradient.
+        parts.resize(args.len(), None);
+        if info.signature.derived_on_tape && (0..info.inputs.len()).any(|i| is_derived(&i)) {
             let derived = self.of_formula(&kernel.formula(true), &args, seeds);
-            (0..args.len()).filter(is_derived).for_each(|i| parts[i] = derived[i]);
+            (0..info.inputs.len()).filter(is_derived).for_each(|i| parts[i] = derived[i]);
         }
         parts
     }
@@ -93,6 +95,7 @@ impl Reverse<'_> {
                     let parts = self.of_op(kernel, &own, &[values[i]], &[Some(adjoint.value)]);
                     parts.into_iter().map(|part| Some(Adjoint::new(part?, adjoint.mask))).collect()
                 }
+                Action::Scan(scan) => self.of_scan(scan, &own, adjoint),
                 action => self.of_step(action, &own, values[i], adjoint),
             };
             for (&arg, part) in args.iter().zip(parts) {
@@ -127,6 +130,49 @@ impl Reverse<'_> {
             .zip(ports)
             .map(|(part, (_, row))| Some(Adjoint::new(if row { tape.spread(part?) } else { part? }, mask)))
             .collect()
+    }
+
+    /// The gradient of a scan is one in the other direction. Where it needs a neighbour's total, that scan is exclusive, so
+    /// no row is shifted and nothing is divided by.
+    fn of_scan(&self, scan: Scan, args: &[usize], adjoint: Adjoint) -> Vec<Option<Adjoint>> {
+        let (tape, seed, dtype) = (self.tape, self.clean(adjoint), self.tape.dtype(args[0]));
+        let run = |scan, args: &[usize]| tape.push(Action::Scan(scan), args, tape.dtype(args[0]));
+        let conjugate = |value| if dtype.is_complex() { tape.call(ScalarOp::Conj, &[value]) } else { value };
+        let is_past_first = |reverse: bool| {
+            let last = || {
+                tape.call(ScalarOp::Sub, &[tape.push(Action::Len, &[], DType::Int64), tape.integer(1, DType::Int64)])
+            };
+            let first = if reverse { last() } else { tape.integer(0, DType::Int64) };
+            let is_first = tape.compare(ScalarOp::Eq, tape.push(Action::Positions, &[], DType::Int64), first);
+            tape.call(ScalarOp::BitwiseNot, &[is_first])
+        };
+        let back = Scan { reverse: !scan.reverse, ..scan };
+        // The elements that reach a total which has a gradient. What the others hold, such as NaNs that pad a row, is left out.
+        let reaching = match adjoint.mask {
+            Some(mask) if tape.is_row(mask) => {
+                let counts = run(Scan { running: Running::Sum, ..back }, &[tape.cast(mask, DType::Int64)]);
+                Some(tape.compare(ScalarOp::Ne, counts, tape.integer(0, DType::Int64)))
+            }
+            mask if scan.exclusive => Some(tape.intersection(mask, is_past_first(back.reverse))),
+            mask => mask,
+        };
+        let part = |value, mask| Some(Adjoint::new(value, mask));
+        if scan.running == Running::Sum {
+            return vec![part(run(back, &[seed]), reaching)];
+        }
+
+        let factors = conjugate(args[args.len() - 1]);
+        let factors = reaching.map_or(factors, |mask| tape.masked(factors, mask));
+        let carry = |terms| run(Scan { running: Running::Recurrence, exclusive: true, ..back }, &[terms, factors]);
+        let of_total = match scan.exclusive {
+            true => carry(seed),
+            false => tape.call(ScalarOp::Add, &[seed, carry(tape.call(ScalarOp::Mul, &[factors, seed]))]),
+        };
+        let of_factor = tape.call(ScalarOp::Mul, &[of_total, conjugate(run(Scan { exclusive: true, ..scan }, args))]);
+        if scan.running == Running::Product {
+            return vec![part(of_factor, reaching)];
+        }
+        vec![part(of_total, reaching), part(of_factor, Some(tape.intersection(reaching, is_past_first(scan.reverse))))]
     }
 
     /// The gradients of a select, a cast or a reduction.

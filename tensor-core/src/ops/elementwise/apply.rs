@@ -2,9 +2,9 @@
 
 use super::add;
 use super::gradient::{Derivative, Of};
-use super::primitive_kernel;
-use crate::backend::{Array, Input, Kernel, Options, Routine, profile};
-use crate::dtype::{Bits, Kind, Scalar};
+use super::routines::{OpLabel, run_kernel};
+use crate::backend::{Array, Input, Kernel, profile};
+use crate::dtype::{Bits, Scalar};
 use crate::error::{OrPanic, Result, bail};
 use crate::formula::FIRST_RESULT;
 use crate::ir::Primitive;
@@ -32,6 +32,13 @@ pub fn apply_all<const N: usize>(kernel: &'static Kernel, args: &mut [Argument])
     run(kernel, args, false, &mut results).or_panic();
     results.reverse();
     std::array::from_fn(|_| results.pop().expect("the kernel has N results"))
+}
+
+/// The same, but it returns the error.
+#[track_caller]
+pub fn apply_each(kernel: &'static Kernel, args: &mut [Argument]) -> Result<Results> {
+    let mut results = Results::new();
+    run(kernel, args, false, &mut results).map(|()| results)
 }
 
 /// Like [`apply`], but it returns the error.
@@ -124,8 +131,8 @@ pub(super) fn run(
     results: &mut Results,
 ) -> Result<()> {
     let name = kernel.info.name;
-    if kernel.info.signature.has_rows() {
-        return run_rows(kernel, args, OpLabel::of(name), results);
+    if kernel.info.signature.has_rows() || kernel.info.signature.draws {
+        return run_kernel(kernel, args, OpLabel::of(name), results);
     }
     let (mut first, mut alike, mut traced, mut reads) = (None, true, false, None);
     for (i, arg) in args.iter().enumerate() {
@@ -183,118 +190,10 @@ pub(super) fn run(
     })
 }
 
-/// How an op over rows is seen from outside, where a built-in op is more than its formula.
-pub struct OpLabel {
-    pub name: &'static str,
-    /// Where the rows' axis was before it was moved to the end. Results then lie in memory as the first input does.
-    pub axis: Option<usize>,
-    /// What a trace keeps in place of the formula, with the arguments that are no plain numbers as its inputs.
-    pub primitive: Option<Primitive>,
-}
-
-impl OpLabel {
-    pub fn of(name: &'static str) -> OpLabel {
-        OpLabel { name, axis: None, primitive: None }
-    }
-}
-
-/// Like [`apply_raw`], for an op over rows.
-#[track_caller]
-pub fn apply_rows(kernel: &'static Kernel, args: &mut [Argument], op_label: OpLabel) -> Result<Raw> {
-    let mut results = Results::new();
-    run_rows(kernel, args, op_label, &mut results)?;
-    Ok(results.pop().expect("the kernel has a result"))
-}
-
-/// Applies a formula that has no kernel, under its own name.
-#[track_caller]
-pub fn apply_routine(routine: &'static Routine, args: &mut [Argument]) -> Result<Results> {
-    let (name, mut results) = (routine.map.name.as_str(), Results::new());
-    let shape = routine.shape(args.iter().map(Argument::shape)).map_err(|error| error.within(name))?;
-    let options = Options { reports: Some(name), ..Options::default() };
-    run_routine(OpLabel::of(name), routine, shape, args, options, &mut results).map(|()| results)
-}
-
-/// The same with several results.
-#[track_caller]
-pub fn apply_each(kernel: &'static Kernel, args: &mut [Argument]) -> Result<Results> {
-    let mut results = Results::new();
-    run(kernel, args, false, &mut results).map(|()| results)
-}
-
-#[track_caller]
-fn run_rows(kernel: &'static Kernel, args: &mut [Argument], op_label: OpLabel, results: &mut Results) -> Result<()> {
-    let routine = Routine::of_kernel(kernel, primitive_kernel);
-    // An index on the CPU goes with any device.
-    if let Some(device) = args.iter().filter_map(Argument::raw).find(|raw| !raw.array.is_readable()).map(Raw::device) {
-        for (_, arg) in args
-            .iter_mut()
-            .enumerate()
-            .filter(|(i, _)| routine.map.is_per_row(*i) && kernel.info.signature.written >> i & 1 == 0)
-        {
-            if let Some(index) =
-                arg.raw().filter(|raw| raw.dtype().is_integer() && raw.array.is_readable() && raw.rank() > 0)
-            {
-                *arg = Argument::Owned(index.clone().to(device)?);
-            }
-        }
-    }
-    let shape = routine.shape(args.iter().map(Argument::shape)).map_err(|error| error.within(op_label.name))?;
-    let in_place: SmallVec<[usize; 4]> =
-        (0..args.len()).filter(|i| kernel.info.signature.written >> i & 1 == 1).collect();
-    let options = Options { reports: Some(op_label.name), in_place: &in_place, ..Options::default() };
-    run_routine(op_label, routine, shape, args, options, results)
-}
-
-#[track_caller]
-pub(super) fn run_routine(
-    OpLabel { name, axis, primitive }: OpLabel,
-    routine: &'static Routine,
-    shape: Dims,
-    args: &mut [Argument],
-    options: Options,
-    results: &mut Results,
-) -> Result<()> {
-    let _op = profile::op(name);
-    let (map, traced) = (&routine.map, args.iter().filter_map(Argument::raw).any(|raw| raw.trace.is_some()));
-    args.iter().filter_map(Argument::raw).for_each(Raw::note_computed);
-    let tracked: SmallVec<[bool; 8]> =
-        args.iter().map(|arg| arg.raw().is_some_and(|raw| raw.origin.is_some())).collect();
-    let given: SmallVec<[bool; 8]> = map.results.iter().map(|dtype| dtype.is_differentiable()).collect();
-    let gradient = (tracked.contains(&true) && is_grad_enabled()).then(|| routine.gradient(&tracked, &given));
-    let reads = |port: usize| traced || gradient.is_some_and(|gradient| gradient.reads(port));
-    let mut inputs = SmallVec::<[Input; 6]>::new();
-    for (i, arg) in args.iter_mut().enumerate() {
-        inputs.push(match arg {
-            Argument::Borrowed(raw) => Input::Borrowed(&raw.array),
-            Argument::Owned(Raw { array, .. }) => {
-                if reads(i) {
-                    Input::Borrowed(array)
-                } else {
-                    Input::Owned(array)
-                }
-            }
-            Argument::Number(number) => Input::Number(
-                (Kind::of(map.inputs[i]).encode_operand)(*number, false).map_err(|error| error.within(name))?,
-            ),
-        });
-    }
-    let options = Options { reports: options.reports.filter(|_| !(traced && trace::is_skipping())), axis, ..options };
-    results.extend(
-        routine.run(&shape, &mut inputs, options).map_err(|error| error.within(name))?.into_iter().map(Raw::from),
-    );
-    if !traced && gradient.is_none() {
-        return Ok(());
-    }
-    let derivative = Derivative::new(Of::Routine(routine, axis), shape, &inputs);
-    drop(inputs);
-    record(name, primitive, derivative, args, results, &reads)
-}
-
 /// Records an op whose gradient `reads` some of its inputs, and after those some of its results.
 #[inline(always)]
 #[track_caller]
-fn record(
+pub(super) fn record(
     name: &'static str,
     primitive: Option<Primitive>,
     mut derivative: Derivative,

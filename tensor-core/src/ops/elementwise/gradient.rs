@@ -1,9 +1,10 @@
 //! The backward pass of an op from a formula: its compiled loop, or the routine of its gradient.
 
-use super::apply::{OpLabel, Results, run_routine};
+use super::apply::Results;
 use super::primitive_kernel;
+use super::routines::{OpLabel, run_routine};
 use crate::backend::layers::placeholder;
-use crate::backend::{Array, Input, Kernel, Options, Routine};
+use crate::backend::{Array, Drawn, Input, Kernel, Options, Routine};
 use crate::dtype::{Bits, Kind, Scalar};
 use crate::error::Result;
 use crate::ir::Map;
@@ -51,12 +52,15 @@ pub struct Derivative {
     links: SmallVec<[u32; 4]>,
     /// The shapes of the inputs that have another than the op's.
     stretched: Vec<(usize, Dims)>,
+    draws: Vec<Drawn>,
 }
 
 #[derive(Clone, Copy)]
 enum Kept {
     Number(Bits),
     Saved(usize),
+    /// Random numbers, by their place in the draws.
+    Drawn(usize),
     /// No wanted gradient reads it.
     Dropped,
 }
@@ -64,14 +68,21 @@ enum Kept {
 impl Derivative {
     #[inline]
     pub fn new(of: Of, shape: Dims, inputs: &[Input]) -> Derivative {
-        let (mut values, mut stretched) = (SmallVec::new(), Vec::new());
+        let (mut values, mut stretched, mut draws) = (SmallVec::new(), Vec::new(), Vec::new());
         for (i, input) in inputs.iter().enumerate() {
             if let Some(array) = input.array().filter(|array| !same_shape(array.shape(), &shape)) {
                 stretched.push((i, Dims::from_slice(array.shape())));
             }
-            values.push(if let Input::Number(bits) = input { Kept::Number(*bits) } else { Kept::Dropped });
+            values.push(match *input {
+                Input::Number(bits) => Kept::Number(bits),
+                Input::Draw(drawn) => {
+                    draws.push(drawn.clone());
+                    Kept::Drawn(draws.len() - 1)
+                }
+                _ => Kept::Dropped,
+            });
         }
-        Derivative { of, shape, values, links: SmallVec::new(), stretched }
+        Derivative { of, shape, values, links: SmallVec::new(), stretched, draws }
     }
 
     /// An input that is a plain number, in its compute dtype.
@@ -106,11 +117,15 @@ impl Derivative {
                 // The loop would multiply the zero gradient of an unused result by that result's derivative, which
                 // may be infinite. The routine leaves that result out.
                 let unused = |j: usize| back.grad_of(j).is_none() && info.results[j].dtype.is_differentiable();
-                let sums = self.stretched.iter().any(|(i, _)| wanted >> i & 1 == 1)
-                    && self.shape.iter().product::<usize>() >= SUMMED_FROM;
+                // The loop would round each term of a half type before it is summed.
+                let sums = self.stretched.iter().any(|&(i, _)| {
+                    wanted >> i & 1 == 1
+                        && (info.inputs[i].is_narrow || self.shape.iter().product::<usize>() >= SUMMED_FROM)
+                });
+                let has_no_loop = back.is_recording() || info.signature.derived_on_tape;
                 let parts = match wanted {
                     0 => Gradients::new(),
-                    _ if back.is_recording() || sums || (0..info.results.len()).any(unused) => self.by_routine(
+                    _ if has_no_loop || sums || (0..info.results.len()).any(unused) => self.by_routine(
                         Routine::of_kernel(kernel, primitive_kernel),
                         None,
                         back,
@@ -140,12 +155,13 @@ impl Derivative {
 
     /// The inputs, the results, and the results' gradients.
     #[inline]
-    fn arrays<'a>(&self, back: &'a Backward) -> SmallVec<[Input<'a>; 6]> {
+    fn arrays<'a>(&'a self, back: &'a Backward) -> SmallVec<[Input<'a>; 6]> {
         let mut values = SmallVec::new();
         for kept in &self.values {
             values.push(match *kept {
                 Kept::Number(bits) => Input::Number(bits),
                 Kept::Saved(index) => Input::Saved(&back.saved(index).array),
+                Kept::Drawn(index) => Input::Draw(&self.draws[index]),
                 Kept::Dropped => Input::Absent,
             });
         }
@@ -174,7 +190,7 @@ impl Derivative {
                 OpLabel { axis, ..OpLabel::of("gradient") },
                 gradient,
                 self.shape.clone(),
-                &mut self.arguments(gradient, back)?,
+                (&mut self.arguments(gradient, back)?, &[]),
                 options,
                 &mut parts,
             )?;
@@ -199,6 +215,11 @@ impl Derivative {
             args.push(match *kept {
                 Kept::Number(_) => Argument::Number(self.number(i)?.scalar(0)),
                 Kept::Saved(index) if gradient.reads(i) => Argument::Borrowed(back.saved(index)),
+                Kept::Drawn(index) if gradient.reads(i) => {
+                    let seed = back.gradients.iter().flatten().next().expect("a gradient has reached the op");
+                    let Drawn { draw, from, layout } = &self.draws[index];
+                    Argument::Owned(draw.whole(seed.device(), *from, layout.shape())?.into())
+                }
                 _ => zero(),
             });
         }

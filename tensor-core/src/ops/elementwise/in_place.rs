@@ -34,9 +34,8 @@ pub fn apply_in_place<const N: usize>(
 #[inline(never)]
 #[track_caller]
 fn write(kernel: &'static Kernel, targets: &mut [Target], read: &mut [Argument]) -> Result<Results> {
-    let (routine, op, count) =
-        (Routine::of_kernel(kernel, primitive_kernel), kernel.info.name, kernel.info.inputs.len());
-    let places: SmallVec<[usize; 4]> = (0..count).filter(|i| kernel.info.signature.written >> i & 1 == 1).collect();
+    let (routine, op) = (Routine::of_kernel(kernel, primitive_kernel), kernel.info.name);
+    let (places, count) = (&routine.written, routine.map.inputs.len() - routine.draws.len());
     assert!(places.len() == targets.len() && places.len() + read.len() == count);
     let mut shapes: SmallVec<[&[usize]; 8]> = read.iter().map(Argument::shape).collect();
     places.iter().zip(&*targets).for_each(|(&i, target)| shapes.insert(i, target.0.shape()));
@@ -45,8 +44,8 @@ fn write(kernel: &'static Kernel, targets: &mut [Target], read: &mut [Argument])
 
     let (mut origins, mut stand_ins) = (SmallVec::<[_; 4]>::new(), SmallVec::<[Option<Raw>; 4]>::new());
     for (&i, Target(target)) in places.iter().zip(targets.iter_mut()) {
-        let whole = routine.port_shape(i, &shape);
-        if !same_shape(target.shape(), whole) {
+        let whole = routine.input_shape(i, &shape);
+        if !same_shape(target.shape(), &whole) {
             bail!(
                 Shape,
                 "{op}: the inputs broadcast to {whole:?}, but one that is written has shape {:?}, which a write keeps",

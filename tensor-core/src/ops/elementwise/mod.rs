@@ -22,11 +22,11 @@ mod in_place;
 mod logic;
 mod operators;
 mod power;
+mod routines;
 mod special;
 mod transcendental;
 
 pub use activation::*;
-pub(crate) use apply::{OpLabel, apply_routine, apply_rows};
 pub use apply::{apply, apply_all, apply_each, apply_raw};
 pub use arithmetic::*;
 pub use compare::*;
@@ -35,6 +35,7 @@ pub use composed::*;
 pub use in_place::{apply_in_place, target};
 pub use logic::*;
 pub use power::pow_by_number;
+pub(crate) use routines::{OpLabel, apply_drawn, apply_routine, apply_rows};
 pub use special::*;
 pub use transcendental::*;
 
@@ -75,7 +76,6 @@ pub const FORMER_NAMES: &[(&str, &str)] = &[
     ("shrunk_error", "scaled_squared_error"),
     ("regrown_error", "rescaled_mse"),
     ("standardise", "batch_norm_affine"),
-    ("scale_kept", "dropout_mask"),
 ];
 
 /// The kernel of the built-in op `name` for inputs of these dtypes.

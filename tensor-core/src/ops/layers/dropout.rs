@@ -1,15 +1,15 @@
 //! Dropout.
 
 use crate::backend::{Draw, profile};
-use crate::dtype::Float;
+use crate::dtype::{Float, Scalar};
 use crate::error::OrPanic;
-use crate::ops::random::draw;
-use crate::tensor::{Raw, Tensor};
+use crate::ops::elementwise::apply_drawn;
+use crate::tensor::{Argument, Tensor};
 
 tensor_core_macros::define_builtin_ops! {
     // A product, so that NaN passes as it does in PyTorch. The scale is always a plain number.
     #[grad(x = grad * if keep { scale } else { 0 }, scale = 0)]
-    fn dropout_mask<T: Float>(x: T, keep: bool, scale: T) -> T {
+    fn dropout_mask<T: Float>(x: T, scale: T, keep: bool) -> T {
         x * if keep { scale } else { 0 }
     }
 }
@@ -21,6 +21,8 @@ pub fn check(p: f64) {
 
 /// If `training`, zeroes each element with probability `p` and divides the rest by `1 - p`.
 ///
+/// No mask is kept: the backward pass draws the same numbers again.
+///
 /// # Panics
 /// If `p` is not in `0..=1`.
 #[track_caller]
@@ -31,6 +33,6 @@ pub fn dropout<T: Float>(x: &Tensor<T>, p: f64, training: bool) -> Tensor<T> {
         return x.clone();
     }
     let (kept, scale) = Draw::dropout(p);
-    let keep: Tensor<bool> = Raw::from(draw("dropout", kept, x.device(), x.raw.shape()).or_panic()).typed();
-    dropout_mask::run(x, keep, scale)
+    let args = &mut [Argument::Borrowed(&x.raw), Argument::Number(Scalar::Float(scale))];
+    apply_drawn("dropout", dropout_mask::kernel::<T>(), args, kept).or_panic().typed()
 }

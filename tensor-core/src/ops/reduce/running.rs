@@ -1,6 +1,6 @@
 //! Running extremes, and the running log-sum-exp.
 
-use super::scan::{recurrence, shifted};
+use super::scan::{carried, shifted};
 use crate::backend::{Scan, search};
 use crate::dtype::{Element, Float, Ordered};
 use crate::error::{OrPanic, Result};
@@ -94,7 +94,7 @@ fn rescaled_sums<F: Float>(x: &Tensor<F>, axis: usize) -> Result<Tensor<F>> {
         &peaks,
     );
     Ok(log_unshifted(
-        &recurrence(Scan::Decay, &links.raw, &exp_shifted(x, &peaks).raw, axis, false)
+        &carried(Scan::Decay, &links.raw, &exp_shifted(x, &peaks).raw, axis, false)
             .map_err(|error| error.within(OP))?
             .typed::<F>(),
         peaks,

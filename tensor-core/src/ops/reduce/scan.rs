@@ -1,14 +1,25 @@
-//! Running sums and products.
+//! Running sums and products, and linear recurrences.
 
 use super::compose::{conjugate, op};
 use super::fold::may_have_zero;
-use crate::backend::{Array, Scan, profile, scan};
-use crate::dtype::{Element, Scalar};
+use crate::backend::{Array, Kernel, Scan, profile, scan};
+use crate::dtype::{Differentiable, Element, Scalar};
 use crate::error::{Error, OrPanic, Result};
 use crate::ir::{Primitive, Reduction};
-use crate::layout::{Axis, Dims, axis_index};
-use crate::tensor::{Backward, Op, Raw, Tensor};
+use crate::layout::{Axis, Dims, axis_index, broadcast};
+use crate::ops::elementwise::{OpLabel, apply_rows};
+use crate::tensor::{Argument, Backward, Op, Operand, Raw, Tensor, argument};
 use smallvec::smallvec;
+
+tensor_core_macros::define_builtin_ops! {
+    fn recurrence<T: Differentiable>(x: [T], a: [T]) -> [T] {
+        x.recurrence(a)
+    }
+
+    fn recurrence_reverse<T: Differentiable>(x: [T], a: [T]) -> [T] {
+        x.recurrence_reverse(a)
+    }
+}
 
 impl<T: Element> Tensor<T> {
     /// The running sum along `axis`, in the dtype of [`sum`](Self::sum). Floats add up in f64, so it does not drift.
@@ -22,6 +33,49 @@ impl<T: Element> Tensor<T> {
     pub fn cumprod(&self, axis: impl Axis) -> Tensor<T::Sum> {
         cumprod(&self.raw, axis.written(), false).or_panic().typed()
     }
+
+    /// `h[i] = a[i] * h[i - 1] + x[i]` along `axis`, from `h[0] = x[0]`. The factors `a` broadcast with `x`, and may be a number.
+    ///
+    /// ```
+    /// # use tensor_core::prelude::*;
+    /// let x = Tensor::<f32>::new([8.0, 0.0, 1.0]);
+    /// assert_eq!(x.recurrence(0.5, 0).to_vec(), [8.0, 4.0, 3.0]);
+    /// assert_eq!(x.recurrence_reverse(&Tensor::new([1.0, -2.0, 7.0]), 0).to_vec(), [6.0, -2.0, 1.0]);
+    /// ```
+    #[doc(alias = "associative_scan", alias = "selective_scan", alias = "lfilter")]
+    #[track_caller]
+    pub fn recurrence(&self, a: impl Operand<T>, axis: impl Axis) -> Tensor<T>
+    where
+        T: Differentiable,
+    {
+        recur(recurrence::kernel::<T>(), &self.raw, argument(a), axis.written()).or_panic().typed()
+    }
+
+    /// [`recurrence`](Self::recurrence) from the end: `h[i] = a[i] * h[i + 1] + x[i]`, as in discounted returns.
+    #[track_caller]
+    pub fn recurrence_reverse(&self, a: impl Operand<T>, axis: impl Axis) -> Tensor<T>
+    where
+        T: Differentiable,
+    {
+        recur(recurrence_reverse::kernel::<T>(), &self.raw, argument(a), axis.written()).or_panic().typed()
+    }
+}
+
+/// Runs a recurrence along an axis of the shape that `x` and `a` broadcast to.
+#[track_caller]
+fn recur(kernel: &'static Kernel, x: &Raw, a: Argument, axis: i128) -> Result<Raw> {
+    let name = kernel.info.name;
+    let shape = broadcast([x.shape(), a.shape()].into_iter()).map_err(|error| error.within(name))?;
+    let (axis, mut args) = (axis_index(name, axis, &shape)?, [Argument::Borrowed(x), a]);
+    let moved = Some(axis).filter(|_| axis + 1 < shape.len());
+    for arg in args.iter_mut().filter(|arg| moved.is_some() && !arg.shape().is_empty()) {
+        let mut raw = arg.raw().expect("a number has no axes").clone();
+        while raw.rank() < shape.len() {
+            raw = raw.unsqueeze(0)?;
+        }
+        *arg = Argument::Owned(raw.axes_last(name, &[axis]).0);
+    }
+    apply_rows(kernel, &mut args, OpLabel { axis: moved, ..OpLabel::of(name) })?.last_axis_to(name, moved)
 }
 
 #[track_caller]
@@ -58,8 +112,8 @@ fn cumprod_gradient(back: &Backward, axis: usize, reverse: bool) -> Result<Raw> 
     let y = if y.dtype() == x.dtype() { y.clone() } else { cumprod(&x, axis as i128, reverse)? };
     let (x, y) = (conjugate(x)?, conjugate(y)?);
     let gradient = if may_have_zero(&x)? {
-        let carried = recurrence(Scan::Recurrence, &shifted(&x, axis, !reverse, 0)?, &grad, axis, !reverse)?;
-        op!(mul, carried, shifted(&y, axis, reverse, 1)?)?
+        let totals = carried(Scan::Recurrence, &shifted(&x, axis, !reverse, 0)?, &grad, axis, !reverse)?;
+        op!(mul, totals, shifted(&y, axis, reverse, 1)?)?
     } else {
         op!(div, cumsum(&op!(mul, grad, y)?, axis as i128, !reverse)?, x)?
     };
@@ -68,14 +122,14 @@ fn cumprod_gradient(back: &Backward, axis: usize, reverse: bool) -> Result<Raw> 
 
 /// `y[i] = a[i] * y[i - 1] + b[i]`, for a compute dtype. Its gradient is the same op in the other
 /// direction, which gives products their gradients of every order without a division.
-pub fn recurrence(kind: Scan, a: &Raw, b: &Raw, axis: usize, reverse: bool) -> Result<Raw> {
+pub fn carried(kind: Scan, a: &Raw, b: &Raw, axis: usize, reverse: bool) -> Result<Raw> {
     let result = scan(kind, &b.array, Some(&a.array), axis, reverse).map_err(named)?;
     Ok(Op::new("cumprod", &[a, b]).finish(result, |save| {
         save.tensor(a);
         save.result(0);
         move |back: &Backward| {
             let links = shifted(&conjugate(back.saved(0).clone())?, axis, !reverse, 0)?;
-            let of_b = recurrence(kind, &links, back.grad(), axis, !reverse)?;
+            let of_b = carried(kind, &links, back.grad(), axis, !reverse)?;
             let of_a = op!(mul, conjugate(shifted(back.saved(1), axis, reverse, 0)?)?, &of_b)?;
             Ok(smallvec![Some(of_a), Some(of_b)])
         }

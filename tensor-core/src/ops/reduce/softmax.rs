@@ -67,6 +67,14 @@ impl Raw {
             (self.permuted(op, &order), (axes.len() == 1).then(|| axes[0]))
         }
     }
+
+    /// Moves an axis back from the end, where [`axes_last`](Self::axes_last) has put it.
+    #[track_caller]
+    pub(crate) fn last_axis_to(self, op: &'static str, axis: Option<usize>) -> Result<Raw> {
+        let (Some(axis), last) = (axis, self.rank() - 1) else { return Ok(self) };
+        let result = self.permuted(op, &Dims::from_iter((0..axis).chain([last]).chain(axis..last)));
+        if result.array.layout().is_contiguous() { Ok(result) } else { result.contiguous() }
+    }
 }
 
 #[track_caller]
@@ -75,10 +83,7 @@ pub fn softmax_along(x: &Raw, axis: i128, log: bool) -> Result<Raw> {
     let name = kernel.info.name;
     let ((rows, axis), last) = (x.axes_last(name, &[axis_index(name, axis, x.shape())?]), x.rank() - 1);
     let primitive = Some(Primitive::Reduction(Reduction::Softmax { axis: last, log }));
-    let result = apply_rows(kernel, &mut [Argument::Borrowed(&rows)], OpLabel { name, axis, primitive })?;
-    let Some(axis) = axis else { return Ok(result) };
-    let result = result.permuted(name, &Dims::from_iter((0..axis).chain([last]).chain(axis..last)));
-    if result.array.layout().is_contiguous() { Ok(result) } else { result.contiguous() }
+    apply_rows(kernel, &mut [Argument::Borrowed(&rows)], OpLabel { name, axis, primitive })?.last_axis_to(name, axis)
 }
 
 #[track_caller]

@@ -10,8 +10,7 @@ use proc_macro2::Span;
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{
-    BinOp, Expr, ExprBinary, ExprCall, ExprMethodCall, GenericArgument, Ident, PathArguments, Type,
-    parse_quote,
+    BinOp, Expr, ExprBinary, ExprCall, ExprMethodCall, GenericArgument, Ident, PathArguments, Type, parse_quote,
 };
 
 /// Methods of Rust's numbers that have another name here.

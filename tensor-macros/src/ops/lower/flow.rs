@@ -5,7 +5,6 @@ use super::{ALLOWED, Lowering};
 use crate::ops::ir::{Statement, Variable};
 use syn::{Block, ExprIf, Stmt, parse_quote};
 
-
 impl Lowering<'_> {
     pub fn block(&mut self, block: &Block, count: usize) -> Vec<Variable> {
         let outer = self.names.len();
@@ -60,7 +59,10 @@ impl Lowering<'_> {
                 return self.refuse(branch.if_token, "this `if` needs an `else`: every element needs a value", count);
             }
         };
-        let choose = |this: &mut Self, a: Variable, b| Variable { parts: a.parts, ..this.builtin("if_else", span, vec![taken, a, b]) };
+        let choose = |this: &mut Self, a: Variable, b| Variable {
+            parts: a.parts,
+            ..this.builtin("if_else", span, vec![taken, a, b])
+        };
         let select = |this: &mut Self, then: &[Variable], otherwise: &[Variable]| -> Vec<Variable> {
             let one = |(&a, &b): (&Variable, &Variable)| {
                 if a.id == b.id { a } else { choose(this, a, b) }

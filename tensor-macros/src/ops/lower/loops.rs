@@ -72,7 +72,13 @@ impl Lowering<'_> {
         self.names.truncate(outer);
     }
 
-    fn unroll(&mut self, repeat: &ExprForLoop, name: Option<&Ident>, turns: std::ops::Range<i128>, backwards: bool) -> Vec<Variable> {
+    fn unroll(
+        &mut self,
+        repeat: &ExprForLoop,
+        name: Option<&Ident>,
+        turns: std::ops::Range<i128>,
+        backwards: bool,
+    ) -> Vec<Variable> {
         let count = turns.end.saturating_sub(turns.start).clamp(0, MOST_TURNS as i128 + 1);
         self.turns += count as usize;
         if self.turns > MOST_TURNS {
@@ -106,10 +112,12 @@ impl Lowering<'_> {
         let (mut values, mut trials) = (first.clone(), 0);
         loop {
             self.turn(repeat, name, Bound::Turn(id));
-            let (body, next) = (self.formula.statements.split_off(start), Vec::from_iter(self.variables().map(|value| *value)));
+            let (body, next) =
+                (self.formula.statements.split_off(start), Vec::from_iter(self.variables().map(|value| *value)));
             let assigned = Vec::from_iter((0..first.len()).filter(|&k| next[k].id != values[k].id));
             let rows = Vec::from_iter(assigned.iter().map(|&k| self.any_row(&[values[k], next[k]])));
-            let is_settled = assigned.iter().zip(&rows).all(|(&k, &row): (_, &Row)| self.facts[values[k].id].row == row);
+            let is_settled =
+                assigned.iter().zip(&rows).all(|(&k, &row): (_, &Row)| self.facts[values[k].id].row == row);
             // Each turn makes one more variable a row at least, or none ever will.
             let is_last = trials > 0 && (is_settled || trials > assigned.len()) || self.errors.0.len() > errors;
             if is_last {
@@ -141,10 +149,14 @@ impl Lowering<'_> {
             }
             Expr::Binary(binary) => {
                 use BinOp::{Add, Div, Mul, Rem, Shl, Shr, Sub};
-                let (left, op, right) = (self.bound(&binary.left, is_fixed)?, binary.op, self.bound(&binary.right, is_fixed)?);
-                matches!(op, Add(_) | Sub(_) | Mul(_) | Div(_) | Rem(_) | Shl(_) | Shr(_)).then(|| quote!((#left #op #right)))
+                let (left, op, right) =
+                    (self.bound(&binary.left, is_fixed)?, binary.op, self.bound(&binary.right, is_fixed)?);
+                matches!(op, Add(_) | Sub(_) | Mul(_) | Div(_) | Rem(_) | Shl(_) | Shr(_))
+                    .then(|| quote!((#left #op #right)))
             }
-            Expr::Lit(syn::ExprLit { lit: Lit::Int(int), .. }) => int.base10_parse::<i128>().ok().map(|int| quote!(#int)),
+            Expr::Lit(syn::ExprLit { lit: Lit::Int(int), .. }) => {
+                int.base10_parse::<i128>().ok().map(|int| quote!(#int))
+            }
             Expr::Path(path) if constant(&path.path) => {
                 let is_generic = self.op.generics.iter().any(|generic| super::mentions(quote!(#path), &generic.name));
                 *is_fixed &= !is_generic;

@@ -71,7 +71,18 @@ struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     fn new(op: &'a Op, siblings: &'a [Sibling], gradient: bool, errors: &'a mut Errors) -> Self {
         let formula = Formula::default();
-        let mut this = Lowering { op, siblings, in_gradient: false, formula, facts: vec![], names: vec![], scope: 0, scopes: 0, turns: 0, errors };
+        let mut this = Lowering {
+            op,
+            siblings,
+            in_gradient: false,
+            formula,
+            facts: vec![],
+            names: vec![],
+            scope: 0,
+            scopes: 0,
+            turns: 0,
+            errors,
+        };
         let bit = |i: usize| 1u128.checked_shl(i as u32).unwrap_or(0);
         let given = |port: &Port, precision| Facts { precision, row: port.row.into(), untyped: None };
         for (i, input) in op.inputs.iter().enumerate() {
@@ -175,8 +186,8 @@ impl<'a> Lowering<'a> {
             Expr::Group(inner) => self.values(&inner.expr, count),
             Expr::Block(inner) if inner.label.is_none() => self.block(&inner.block, count),
             Expr::Tuple(tuple) => tuple.elems.iter().flat_map(|item| self.item(item)).collect(),
- Expr::Array(array) => self.array(array),
- Expr::Repeat(repeat) => self.copies(repeat),
+            Expr::Array(array) => self.array(array),
+            Expr::Repeat(repeat) => self.copies(repeat),
             Expr::Lit(literal) => self.literal(&literal.lit, false),
             Expr::Path(path) => self.path(path, count),
             Expr::Field(field) => self.field(field),

@@ -10,7 +10,9 @@ use proc_macro2::Span;
 use quote::quote_spanned;
 use std::rc::Rc;
 use syn::spanned::Spanned;
-use syn::{Block, Expr, ExprArray, ExprAssign, ExprPath, ExprTuple, Ident, Local, Pat, PatSlice, PatTuple, Stmt, Type, UnOp};
+use syn::{
+    Block, Expr, ExprArray, ExprAssign, ExprPath, ExprTuple, Ident, Local, Pat, PatSlice, PatTuple, Stmt, Type, UnOp,
+};
 
 #[derive(Clone)]
 pub struct Binding {
@@ -55,7 +57,9 @@ pub fn lets(block: &Block) -> impl Iterator<Item = Ident> {
         match pattern {
             Pat::Ident(name) => vec![name.ident.clone()],
             Pat::Type(typed) => bound(&typed.pat),
-            Pat::Tuple(PatTuple { elems, .. }) | Pat::Slice(PatSlice { elems, .. }) => elems.iter().flat_map(bound).collect(),
+            Pat::Tuple(PatTuple { elems, .. }) | Pat::Slice(PatSlice { elems, .. }) => {
+                elems.iter().flat_map(bound).collect()
+            }
             _ => Vec::new(),
         }
     }
@@ -223,7 +227,9 @@ impl Lowering<'_> {
                 if self.width_of(target) == values.len() =>
             {
                 let mut values = values.into_iter();
-                return elems.iter().for_each(|item| self.assign(item, values.by_ref().take(self.width_of(item)).collect()));
+                return elems
+                    .iter()
+                    .for_each(|item| self.assign(item, values.by_ref().take(self.width_of(item)).collect()));
             }
             Expr::Infer(_) => return,
             Expr::Unary(unary) if matches!(unary.op, UnOp::Deref(_)) => (self.find(&unary.expr), Access::Reference),

@@ -69,7 +69,8 @@ impl Lowering<'_> {
         if values.len() == count {
             return values.into_iter().map(|value| Variable { parts: 0, ..value }).collect();
         }
-        let fix = format!("; an input has parts if it is declared so, as in `x: [[T]; {count}]` or `x: [[T; {count}]]`");
+        let fix =
+            format!("; an input has parts if it is declared so, as in `x: [[T]; {count}]` or `x: [[T; {count}]]`");
         self.mismatch(&values, count, span, (&format!("{count} parts"), if values.len() == 1 { &fix } else { "" }))
     }
 
@@ -79,7 +80,8 @@ impl Lowering<'_> {
         if values.len() == count || ports.iter().all(|port| port.parts == 0) {
             return self.exactly(values, count, span);
         }
-        let form = |port: &Port| if port.parts == 0 { "_".into() } else { format!("[{}]", vec!["_"; port.parts].join(", ")) };
+        let form =
+            |port: &Port| if port.parts == 0 { "_".into() } else { format!("[{}]", vec!["_"; port.parts].join(", ")) };
         let form = Vec::from_iter(ports.iter().map(form)).join(", ");
         let words = if ports.len() == 1 { format!("{count} parts, `{form}`,") } else { format!("`({form})`") };
         self.mismatch(&values, count, span, (&words, ""))
@@ -98,7 +100,9 @@ impl Lowering<'_> {
         let at = self.counted(&index.index).and_then(|at| usize::try_from(at).ok()).filter(|&at| at < count);
         if at.is_none() {
             let last = count - 1;
-            let message = format!("there are {count} parts; choose one by a literal from 0 to {last}, or in a loop over literals");
+            let message = format!(
+                "there are {count} parts; choose one by a literal from 0 to {last}, or in a loop over literals"
+            );
             self.errors.on(&index.index, message);
         }
         at

@@ -16,12 +16,26 @@ const GIVE_A_ROW: [&str; 5] = ["positions", "softmax", "log_softmax", "cumsum", 
 const RECURRENCES: [&str; 2] = ["recurrence", "recurrence_reverse"];
 
 /// Methods of tensors and slices that rows lack.
-const ALONG_AXES: [&str; 13] =
-    ["iter", "var", "std", "norm", "prod", "sort", "topk", "median", "flip", "roll", "cummax", "cummin", "logcumsumexp"];
+const ALONG_AXES: [&str; 13] = [
+    "iter",
+    "var",
+    "std",
+    "norm",
+    "prod",
+    "sort",
+    "topk",
+    "median",
+    "flip",
+    "roll",
+    "cummax",
+    "cummin",
+    "logcumsumexp",
+];
 const CUTS: [&str; 10] =
     ["chunk", "chunks", "split", "split_at", "split_sizes", "narrow", "slice", "unstack", "unflatten", "reshape"];
 
-const DECLARE_PARTS: &str = "declare the input as `x: [[T]; 2]` for halves or `x: [[T; 2]]` for pairs, and write `let [a, b] = x`";
+const DECLARE_PARTS: &str =
+    "declare the input as `x: [[T]; 2]` for halves or `x: [[T; 2]]` for pairs, and write `let [a, b] = x`";
 
 impl Lowering<'_> {
     pub fn index(&mut self, index: &ExprIndex) -> Variable {
