@@ -50,10 +50,21 @@ impl Windows {
     }
 }
 
-/// Small whole numbers, so that every sum is exact in f32 too.
+/// Small whole numbers, so that every sum is exact in f32 too. None is zero, which Winograd's method would refuse.
 fn whole<T: Float>(shape: &[usize]) -> (Tensor<T>, Vec<f64>) {
     let values = Tensor::<i32>::randint(-3, 4, shape);
-    (values.cast::<T>().with_grad(), values.double().to_vec())
+    let values = values.masked_fill(&values.eq(0), 4);
+    (in_any_order(values.cast::<T>()).with_grad(), values.double().to_vec())
+}
+
+/// The same images with their channels first or last, or as a part of larger ones.
+fn in_any_order<T: Float>(x: Tensor<T>) -> Tensor<T> {
+    let last = |x: &Tensor<T>| x.permute([0, 2, 3, 1]).contiguous().permute([0, 3, 1, 2]);
+    match if x.shape().len() == 4 { pick(&[0, 0, 1, 1, 2]) } else { 0 } {
+        0 => x,
+        1 => last(&x),
+        _ => last(&x.repeat([1, 2, 1, 2])).narrow(1, x.shape()[1], x.shape()[1]).narrow(3, 0, x.shape()[3]),
+    }
 }
 
 fn convolve<T: Float>([samples, groups, channels, filters]: [usize; 4], windows: Windows) {
@@ -88,8 +99,9 @@ fn convolve<T: Float>([samples, groups, channels, filters]: [usize; 4], windows:
         [("result", y, ys), ("input", x.grad().unwrap(), dx), ("weight", weight.grad().unwrap(), dw)]
     {
         assert!(
-            actual.double().to_vec() == expected,
-            "{name} of {:?}, {windows:?}",
+            actual.equal(&Tensor::from_vec(expected, actual.shape()).cast::<T>()),
+            "{name} of {} {:?}, {windows:?}",
+            T::DTYPE,
             [samples, groups, channels, filters]
         );
     }
@@ -108,11 +120,51 @@ fn convolutions_match_their_definition() {
         let filters = pick(&[1, 2, 4, 5, 5, 17, 37, 270]).min(most);
         let channels = pick(&[1, 1, 3, 5, 6, 70]).min(most).min(700 / filters);
         let sizes = [pick(&[1, 2, 7]).min(most / 2), pick(&[1, 1, 3]).min(most / 2), channels, filters];
-        if round % 3 == 0 {
-            convolve::<f64>(sizes, Windows::random(size, false))
-        } else {
-            convolve::<f32>(sizes, Windows::random(size, false))
-        }
+        DTYPES[round % 5](sizes, Windows::random(size, false));
+    }
+}
+
+const DTYPES: [fn([usize; 4], Windows); 5] =
+    [convolve::<f32>, convolve::<f64>, convolve::<bf16>, convolve::<f32>, convolve::<f16>];
+
+#[test]
+fn depthwise_convolutions_match_their_definition() {
+    manual_seed(8);
+    for round in 0..40 {
+        let (size, groups) = match round % 8 {
+            0 => ([pick(&[1, 37]), pick(&[45, 300])], pick(&[8, 19])),
+            _ => ([pick(&[1, 7, 14]), pick(&[2, 7, 17])], pick(&[8, 16, 21, 70])),
+        };
+        DTYPES[round % 5]([pick(&[1, 3]), groups, 1, 1], Windows::random(size, false));
+    }
+}
+
+#[test]
+fn the_phases_of_strided_convolutions_match_their_definition() {
+    manual_seed(9);
+    for round in 0..20 {
+        let (kernel, stride) = ([pick(&[2, 3, 4]), pick(&[3, 4, 7])], [pick(&[1, 2]), pick(&[2, 3])]);
+        let (size, padding) = ([pick(&[4, 9]), pick(&[19, 40])], [pick(&[0, 1]), pick(&[0, 1, 5])]);
+        let sizes = [pick(&[1, 2]), pick(&[1, 2]), pick(&[5, 18]), pick(&[3, 11])];
+        DTYPES[round % 5](sizes, Windows { size, kernel, stride, padding, dilation: [1; 2] });
+    }
+}
+
+#[test]
+fn a_transposed_convolution_is_the_gradient_of_an_input_plus_its_bias() {
+    fn check<T: Float>([channels, filters, groups, kernel, stride]: [usize; 5]) {
+        let options = ConvOptions::new().stride(stride).padding(1).groups(groups);
+        let [x, weight, bias] = [&[2, channels, 6, 9][..], &[channels, filters / groups, kernel, kernel], &[filters]]
+            .map(|shape| whole::<T>(shape).0.detach());
+        let y = nn::conv_transpose2d(&x, &weight, Some(&bias), &options);
+        let images = Tensor::<f64>::zeros(y.shape()).with_grad();
+        nn::conv2d(&images, &weight.double(), None, &options).backward_with(&x.double());
+        assert!(y.equal(&(images.grad().unwrap() + bias.double().reshape([filters, 1, 1])).cast::<T>()));
+    }
+    manual_seed(10);
+    for sizes in [[9, 70, 1, 4, 2], [16, 12, 2, 3, 2], [20, 20, 20, 4, 2], [6, 3, 1, 3, 1], [7, 6, 1, 2, 3]] {
+        check::<f32>(sizes);
+        check::<bf16>(sizes);
     }
 }
 
@@ -122,6 +174,12 @@ fn a_gap_between_rows_brings_no_infinity_to_a_weight() {
     x.slice_assign((0, 0, 0, 2), f32::INFINITY);
     nn::conv2d(&x, &weight, None, &ConvOptions::new()).sum(..).backward();
     assert_eq!(weight.grad().unwrap().to_vec(), [6.0, f32::INFINITY]);
+
+    // Nor does the term that fills up a pair of bf16, after the last of three windows.
+    let (mut x, weight) = (Tensor::<bf16>::ones([1, 16, 1, 4]), Tensor::ones([8, 16, 1, 2]).with_grad());
+    x.slice_assign((0, .., 0, 3), f32::INFINITY);
+    nn::conv2d(&x, &weight, None, &ConvOptions::new()).sum(..).backward();
+    assert_eq!(weight.grad().unwrap().float().to_vec(), [3.0, f32::INFINITY].repeat(8 * 16));
 }
 
 #[test]
@@ -133,9 +191,10 @@ fn poolings_match_their_definition() {
         let size = if size[0] == 1 { [1, 50 * size[1]] } else { size };
         let (mut windows, ceil) = (Windows::random(size, true), round % 2 == 0);
         let Windows { kernel, stride, padding, dilation, .. } = windows;
-        let x = Tensor::<i32>::randint(-2, 3, [2, 1, size[0], size[1]]).float();
-        let spoilt =
-            x.masked_fill(&x.le(0), f32::NEG_INFINITY).masked_fill(&x.rand_like().lt(0.02), f32::NAN).with_grad();
+        let [samples, channels] = if round % 3 == 0 { [2, 1] } else { [pick(&[1, 2]), pick(&[5, 37])] };
+        let x = in_any_order(Tensor::<i32>::randint(-2, 3, [samples, channels, size[0], size[1]]).float());
+        let spoilt = x.masked_fill(&x.le(0), f32::NEG_INFINITY).masked_fill(&x.rand_like().lt(0.02), f32::NAN);
+        let spoilt = in_any_order(spoilt).with_grad();
         let pool = MaxPool2d::new(kernel).stride(stride).padding(padding).dilation(dilation).ceil_mode(ceil);
         let (y, xs, len) = (pool.forward(&spoilt), spoilt.to_vec(), size[0] * size[1]);
         y.sum(..).backward();
@@ -152,9 +211,17 @@ fn poolings_match_their_definition() {
         assert!(spoilt.grad().unwrap().to_vec() == dx, "places of {windows:?}");
 
         windows.dilation = [1, 1];
+        let x = x.with_grad();
         let y =
             AvgPool2d::new(kernel).stride(stride).padding(padding).ceil_mode(ceil).count_include_pad(false).forward(&x);
         let (taps, xs) = (windows.taps(y.shape()), x.double().to_vec());
+        let ((seed, seeds), mut dx) = (whole::<f32>(y.shape()), vec![0.0; xs.len()]);
+        y.backward_with(&seed);
+        for (at, seed) in seeds.iter().enumerate() {
+            let own = &taps[at % taps.len()];
+            own.iter().for_each(|(_, place)| dx[at / taps.len() * len + place] += seed / own.len() as f64);
+        }
+        assert_near(&format!("{windows:?}"), &x.grad().unwrap().double(), &Tensor::from_vec(dx, x.shape()), 1e-5);
         let mean = |at: usize| {
             let own = &taps[at % taps.len()];
             own.iter().map(|(_, place)| xs[at / taps.len() * len + place]).sum::<f64>() / own.len() as f64
@@ -174,6 +241,8 @@ fn squares_and_patches_match_their_definition() {
     let square = |size, padding| Windows { size, kernel: [3; 2], stride: [1; 2], padding, dilation: [1; 2] };
     convolve::<f32>([1, 1, 27, 50], square([19, 21], [1, 1]));
     convolve::<f32>([5, 2, 24, 25], square([7, 9], [1, 0]));
+    convolve::<f32>([2, 1, 300, 24], square([13, 18], [1, 1]));
+    convolve::<f16>([1, 1, 25, 130], square([9, 8], [1, 1]));
     convolve::<f32>([1, 1, 24, 24], square([3, 531], [2, 1]));
     convolve::<f32>(
         [2, 2, 3, 6],

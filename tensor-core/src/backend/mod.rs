@@ -33,6 +33,7 @@ pub use array::Array;
 pub use buffer::{filled, with_room};
 pub use check::{Check, QUEUED, Site, check, settle};
 pub use cpu::cast::{CASTS, Cast};
+pub use cpu::layers::{Epilogue, Packed};
 pub use cpu::matmul::{Factor, MULTIPLIERS, Multiplier};
 #[cfg(feature = "mpi")]
 pub use cpu::threads::share_cores;

@@ -12,9 +12,8 @@ use crate::layout::Dims;
 
 pub fn implementations(layer: &Layer) -> &'static [Implementation] {
     match layer {
-        Layer::LayerNorm { .. } | Layer::Conv3d { .. } | Layer::ConvTranspose { .. } | Layer::AdaptivePool { .. } => {
-            &[]
-        }
+        Layer::LayerNorm { .. } | Layer::Conv3d { .. } | Layer::AdaptivePool { .. } => &[],
+        Layer::ConvTranspose { .. } => &[CONV_TRANSPOSE],
         Layer::Conv(_) => &[CONV],
         Layer::MaxPool(_) => &[MAX_POOL],
         Layer::AvgPool { .. } => &[AVERAGE_POOL],
@@ -39,19 +38,30 @@ fn loops<K>(table: &'static Table<K>, job: &Job) -> &'static K {
 }
 
 const CONV: Implementation = Implementation {
-    forward: |job| {
-        let result =
-            (loops(&conv::KERNELS, job).forward)(&job.conv(), &job.inputs[0], &job.inputs[1], job.inputs.get(2));
-        Ok(Some(result?.into()))
-    },
+    widens: false,
+    forward: |job| Ok(Some(conv::forward(&job.conv(), &job.inputs[0], &job.inputs[1], job.inputs.get(2))?.into())),
     backward: Some(|job, _, gradients| {
-        let (loops, geometry, gradient) = (loops(&conv::KERNELS, job), job.conv(), only(gradients));
+        let (geometry, gradient) = (job.conv(), &only(gradients).cast(job.dtype)?);
         job.each(&|input| match input {
-            0 => (loops.input_gradient)(&geometry, &job.inputs[1], gradient),
-            1 => (loops.weight_gradient)(&geometry, &job.inputs[0], gradient),
+            0 => Ok(conv::input_gradient(&geometry, &job.inputs[1], gradient, None)?.expect("it has no bias")),
+            1 => conv::weight_gradient(&geometry, &job.inputs[0], gradient),
             _ => channel_sums(gradient),
         })
     }),
+    ..FUSED
+};
+
+/// It is the composed form in one pass, with the bias and in the operands' own dtype.
+const CONV_TRANSPOSE: Implementation = Implementation {
+    widens: false,
+    supports: |job| !job.is_tracked(),
+    forward: |job| {
+        let Layer::ConvTranspose { convolution, size } = job.layer else { unreachable!("it is transposed") };
+        let (x, weight) = (&job.inputs[0], &job.inputs[1]);
+        let shape = convolution.transposed_shape("", size, x.shape(), weight.shape(), None)?;
+        let geometry = convolution.geometry("", &shape, weight.shape(), None)?;
+        Ok(conv::input_gradient(&geometry, weight, x, job.inputs.get(2))?.map(Outputs::from))
+    },
     ..FUSED
 };
 

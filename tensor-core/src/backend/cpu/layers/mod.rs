@@ -1,6 +1,6 @@
 //! The fused loops of normalisation, attention, convolution, pooling and recurrent layers.
 //!
-//! They compute in f32 or f64: the seam casts half types on the way in and out. They trust the shapes that
+//! They compute in f32 or f64: but for convolutions, the seam casts half types on the way in and out. They trust the shapes that
 //! the layers' rules have checked for their results, and slice bounds for their safety.
 
 mod attention;
@@ -18,12 +18,13 @@ mod rows;
 mod simd;
 mod stage;
 
+pub use conv::{Epilogue, Packed};
 pub use implementations::implementations;
 
 use super::matmul;
 use super::threads::Shared;
 use crate::backend::Array;
-use crate::dtype::arithmetic::{Basics, Order};
+use crate::dtype::arithmetic::{self, Basics};
 use crate::dtype::math::Analytic;
 use crate::dtype::{Float, kind};
 use crate::error::Result;
@@ -34,7 +35,7 @@ use std::ops::{Deref, DerefMut};
 const GRAIN: usize = 8 << 10;
 
 /// f32 or f64.
-pub trait Lane: Float + Analytic + Basics + Order + matmul::Scalar + simd::Vectors + Into<f64> {
+pub trait Lane: Float + Analytic + Basics + arithmetic::Order + matmul::Scalar + simd::Vectors + Into<f64> {
     const ZERO: Self;
     const LOWEST: Self;
 
@@ -78,6 +79,29 @@ macro_rules! vectorized {
     ($($function:tt)*) => { $crate::backend::cpu::layers::vectorized! { vectorize; $($function)* } };
 }
 use vectorized;
+
+/// How a batch of images lies in memory.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    ChannelsFirst,
+    ChannelsLast,
+}
+
+impl Order {
+    /// The most channels of a picture. It often comes with those last, which says nothing of what its model prefers.
+    const COLOURS: usize = 4;
+
+    /// The order that results made of `images` get.
+    fn of(images: &Array) -> Order {
+        let layout = images.layout();
+        let is_last = layout.shape()[1] > Self::COLOURS && layout.strides()[1] == 1 && !layout.is_contiguous();
+        if is_last { Order::ChannelsLast } else { Order::ChannelsFirst }
+    }
+
+    const fn axes(self) -> [usize; 4] {
+        if matches!(self, Order::ChannelsLast) { [0, 2, 3, 1] } else { [0, 1, 2, 3] }
+    }
+}
 
 /// A new array whose parts several threads fill.
 struct UninitArray<F> {
@@ -135,6 +159,8 @@ struct Scratch<F> {
 
 // SAFETY: it owns its memory, like a `Vec`.
 unsafe impl<F: Sync> Sync for Scratch<F> {}
+// SAFETY: likewise.
+unsafe impl<F: Send> Send for Scratch<F> {}
 
 impl<F: Lane> Scratch<F> {
     const LINE: usize = 64 / size_of::<F>();

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 /// The matrix product of one dtype.
 pub struct Multiplier {
     dtype: DType,
-    kernels: fn(Level) -> &'static Kernels,
+    pub(in crate::backend::cpu) kernels: fn(Level) -> &'static Kernels,
 }
 
 pub static MULTIPLIERS: Table<Multiplier> =

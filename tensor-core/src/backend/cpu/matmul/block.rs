@@ -1,7 +1,8 @@
 //! One product on one thread: the choice of a path, and the cache blocking around the inner loops.
 
-use super::loops::{Finish, Pack, STREAM_AHEAD, Stream, Tiles};
+use super::loops::{Finish, Pack, STREAM_AHEAD, Stream};
 use super::table::{Format, Kernels};
+use super::tiles::{Prefetch, Tiles};
 use super::view::View;
 use crate::backend::with_room;
 use crate::error::Result;
@@ -122,23 +123,40 @@ impl Task {
 
     /// Adds the addends to wide `sums` and rounds them into the block of `out` with these starts and lengths.
     pub unsafe fn write_output(&self, sums: View, (i, rows): Span, (j, cols): Span, turned: &mut Buffer) -> Result<()> {
-        let Kernels { wide, lanes, .. } = self.kernels;
         let addends = self.addends.map(|view| view.map(|view| view.from(i, j)));
-        let mut job = Finish { rows, cols, sums, addends, to: self.out.from(i, j) };
+        let job = Finish { rows, cols, sums, addends, relu: false, to: self.out.from(i, j) };
         // SAFETY: the invariant of `Task`; the caller's block lies within it.
+        unsafe { self.kernels.deliver(self.format, job, turned) }
+    }
+}
+
+impl Kernels {
+    /// Finishes sums into memory of this `format`, of which either the rows or the columns are runs.
+    ///
+    /// # Safety
+    /// As for [`finish`](super::loops::finish), and the CPU can run these kernels.
+    pub unsafe fn deliver(&self, format: &Format, mut job: Finish, turned: &mut Buffer) -> Result<()> {
+        let (Kernels { wide, lanes, .. }, Finish { rows, cols, addends, relu, .. }) = (self, &job);
+        // SAFETY: the caller's.
         unsafe {
-            if self.out.col != self.format.size as isize {
-                let (width, from) = (round_up(rows, *lanes), sums.transposed());
-                if width == rows && self.format.size == wide.size && addends.iter().all(Option::is_none) {
-                    (wide.pack)(&Pack { rows: cols, cols: rows, width, from, to: job.to.transposed() });
+            if job.to.col != format.size as isize {
+                let (from, to) = (job.sums.transposed(), job.to.transposed());
+                if rows >= lanes && format.size == wide.size && !relu && addends.iter().all(Option::is_none) {
+                    // The last vector overlaps the one before it.
+                    let whole = rows & !(lanes - 1);
+                    for (first, width) in [(0, whole), (rows - lanes, *lanes)].into_iter().take(1 + rows - whole) {
+                        let (from, to) = (from.from(0, first), to.from(0, first));
+                        (wide.pack)(&Pack { rows: *cols, cols: width, width, from, to });
+                    }
                     return Ok(());
                 }
-                let sums = turned.rows(cols, width, wide.size)?;
-                (wide.pack)(&Pack { rows: cols, cols: rows, width, from, to: sums });
+                let width = round_up(*rows, *lanes);
+                let sums = turned.rows(*cols, width, wide.size)?;
+                (wide.pack)(&Pack { rows: *cols, cols: *rows, width, from, to: sums });
                 let addends = addends.map(|view| view.map(View::transposed));
-                job = Finish { rows: cols, cols: rows, sums, addends, to: job.to.transposed() };
+                job = Finish { rows: *cols, cols: *rows, sums, addends, relu: *relu, to };
             }
-            (self.format.finish)(&job);
+            (format.finish)(&job);
         }
         Ok(())
     }
@@ -268,19 +286,23 @@ impl Blocking {
                     None => (task.out.from(i, j), task.addends[0].or(task.addends[1]).map(|view| view.from(i, j))),
                 };
                 let addend = if p > 0 { Some(c) } else { first_addend };
+                let tiles = |cols, panels, b: View, c, addend| Tiles {
+                    prefetch: Prefetch::ahead(ahead, b),
+                    ..Tiles::new([rows, depth, cols], panels, [a, b, c], addend)
+                };
                 if self.slabs && rows > kernels.tile_rows {
                     // All rows use a panel while the next one arrives.
                     for panel in 0..panels {
                         let (c, addend) = (c.from(0, panel * width), addend.map(|view| view.from(0, panel * width)));
                         let b = whole.from(0, panel);
-                        run_tiles(kernels, &Tiles { rows, cols: width, depth, panels: 1, a, b, ahead, c, addend });
+                        run_tiles(kernels, &tiles(width, 1, b, c, addend));
                     }
                 } else if panels > 0 {
-                    run_tiles(kernels, &Tiles { rows, cols: width, depth, panels, a, b: whole, ahead, c, addend });
+                    run_tiles(kernels, &tiles(width, panels, whole, c, addend));
                 }
                 if rest > 0 {
                     let (c, addend) = (c.from(0, cols - rest), addend.map(|view| view.from(0, cols - rest)));
-                    run_tiles(kernels, &Tiles { rows, cols: rest, depth, panels: 1, a, b: last, ahead, c, addend });
+                    run_tiles(kernels, &tiles(rest, 1, last, c, addend));
                 }
                 if self.stage.is_some() && p + depth == task.k {
                     task.write_output(c, (i, rows), (j, cols), turned)?;
@@ -409,14 +431,25 @@ pub struct Scratch {
     pub b: Buffer,
     pub c: Buffer,
     pub turned: Buffer,
+    /// For the operands of a convolution in a second form.
+    pub transformed: [Buffer; 2],
 }
 
 impl Scratch {
+    /// A convolution's blocks grow with its kernel, and are not kept if they are larger than this.
+    const MOST_KEPT: usize = 8 << 20;
+
     /// Lends this thread's memory to `work`. A thread that is shutting down gets fresh memory.
     pub fn with(work: impl FnOnce(&mut Scratch) -> Result<()>) -> Result<()> {
         thread_local!(static KEPT: Cell<Option<Box<Scratch>>> = const { Cell::new(None) });
         let mut scratch = KEPT.try_with(Cell::take).ok().flatten().unwrap_or_default();
         let outcome = work(&mut scratch);
+        let Scratch { a, b, c, turned, transformed: [d, e] } = &mut *scratch;
+        for buffer in [a, b, c, turned, d, e] {
+            if buffer.0.capacity() > Self::MOST_KEPT / size_of::<CacheLine>() {
+                *buffer = Buffer::default();
+            }
+        }
         let _ = KEPT.try_with(|kept| kept.set(Some(scratch)));
         outcome
     }

@@ -1,4 +1,4 @@
-//! The inner loops, each written once for every vector type.
+//! The inner loops that stream and that pack, each written once for every vector type.
 //!
 //! All are `unsafe` on the same terms: the CPU has `V`'s instructions, and each view of the argument
 //! is valid for the elements that its documentation names. "Wide" memory holds `V::Lane`.
@@ -16,91 +16,6 @@ pub const STREAM_AHEAD: usize = 384;
 /// A vector that can be read from and written to memory of its own lane type.
 pub trait Wide: Vector + Access<<Self as Vector>::Lane> {}
 impl<V: Vector + Access<<V as Vector>::Lane>> Wide for V {}
-
-/// `c = addend + a · b`, a tile at a time, for `panels` panels of `cols` columns each. All is wide.
-#[derive(Clone, Copy)]
-pub struct Tiles {
-    pub rows: usize,
-    pub cols: usize,
-    pub depth: usize,
-    pub panels: usize,
-    /// `rows × depth`, with any strides.
-    pub a: View,
-    /// `depth` rows of whole vectors. Its `col` is the step from one panel to the next.
-    pub b: View,
-    /// How many bytes ahead of each read of `b` to prefetch.
-    pub ahead: isize,
-    /// `rows × panels * cols`, with adjacent columns.
-    pub c: View,
-    /// Shaped like `c`, which it may be.
-    pub addend: Option<View>,
-}
-
-/// Computes rows `start..end`, holding `R × C` vectors of sums in registers.
-///
-/// The rows must fill their last tile but for one at most, and `cols` must end in vector `C`.
-#[inline(always)]
-pub unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles, mut start: usize, end: usize) {
-    let &Tiles { cols, depth, panels, a, b, ahead, c, ref addend, .. } = job;
-    let last = cols - (C - 1) * V::LANES;
-    // SAFETY: every access is within the extents that `Tiles` states.
-    unsafe {
-        while start < end {
-            // Rows past the end repeat the last one, and are not stored.
-            let (rows, mut a_rows) = (end - start, [a.start; R]);
-            for i in 0..R {
-                a_rows[i] = a.at(start + if i < R - 1 { i } else { i.min(rows - 1) }, 0);
-            }
-            // If the compiler knew that the rows are evenly spaced, it would derive each from the last, in the loop.
-            let a_rows = std::hint::black_box(a_rows);
-            for panel in 0..panels {
-                let mut sums = [[V::zero(); C]; R];
-                let (mut a_offset, mut b_row) = (0, b.at::<V::Lane>(0, panel));
-                let mut to = c.at::<V::Lane>(start, panel * cols);
-                for _ in 0..depth {
-                    let mut factors = [V::zero(); C];
-                    for j in 0..C {
-                        factors[j] = V::load(b_row.add(j * V::LANES));
-                        // Narrow tiles have no load to spare, and their `b` is small.
-                        if (C > 2 || size_of::<V>() == 32) && starts_line::<V>(j) {
-                            prefetch(b_row.cast::<u8>().wrapping_offset(ahead).wrapping_add(j * size_of::<V>()));
-                        }
-                    }
-                    for i in 0..R {
-                        let value = V::splat(a_rows[i].wrapping_offset(a_offset).cast::<V::Lane>().read());
-                        for j in 0..C {
-                            sums[i][j] = value.mul_add(factors[j], sums[i][j]);
-                        }
-                    }
-                    a_offset = a_offset.wrapping_add(a.col);
-                    b_row = b_row.wrapping_byte_offset(b.row);
-                }
-                if let Some(addend) = addend {
-                    let mut from = addend.at::<V::Lane>(start, panel * cols);
-                    for i in 0..R {
-                        if i < R - 1 || i < rows {
-                            for j in 0..C - 1 {
-                                sums[i][j] = sums[i][j].add(V::load(from.add(j * V::LANES)));
-                            }
-                            sums[i][C - 1] = sums[i][C - 1].add(V::load_first(from.add((C - 1) * V::LANES), last));
-                        }
-                        from = from.wrapping_byte_offset(addend.row);
-                    }
-                }
-                for i in 0..R {
-                    if i < R - 1 || i < rows {
-                        for j in 0..C - 1 {
-                            sums[i][j].store(to.add(j * V::LANES));
-                        }
-                        sums[i][C - 1].store_first(to.add((C - 1) * V::LANES), last);
-                    }
-                    to = to.wrapping_byte_offset(c.row);
-                }
-            }
-            start += R;
-        }
-    }
-}
 
 /// `c += a · b` for a few rows, reading `b` once, where it lies and in its stored type.
 pub struct Stream {
@@ -233,7 +148,7 @@ unsafe fn axpy_group<T: Copy + Default, V: Wide + Access<T>, const D: usize>(job
 
 /// Whether the element at `index` is a whole number of cache lines from the first.
 #[inline(always)]
-const fn starts_line<T>(index: usize) -> bool {
+pub const fn starts_line<T>(index: usize) -> bool {
     index.wrapping_mul(size_of::<T>()) & 63 == 0
 }
 
@@ -335,7 +250,7 @@ unsafe fn transpose_runs<T: Copy + Default, V: Wide + Access<T>>(
     }
 }
 
-/// `to = sums + addends`, rounded once.
+/// `to = sums + addends`, perhaps through a ReLU, rounded once.
 pub struct Finish {
     pub rows: usize,
     pub cols: usize,
@@ -343,13 +258,21 @@ pub struct Finish {
     pub sums: View,
     /// In the stored type, with any strides. One may be `to`.
     pub addends: [Option<View>; 2],
+    pub relu: bool,
     /// In the stored type, with adjacent columns.
     pub to: View,
 }
 
+impl Finish {
+    /// Only rounds.
+    pub fn rounding([rows, cols]: [usize; 2], sums: View, to: View) -> Finish {
+        Finish { rows, cols, sums, addends: [None; 2], relu: false, to }
+    }
+}
+
 #[inline(always)]
 pub unsafe fn finish<T: Copy + Default, V: Wide + Access<T>>(job: &Finish) {
-    let &Finish { rows, cols, sums, addends, to } = job;
+    let &Finish { rows, cols, sums, addends, relu, to } = job;
     // SAFETY: every view is valid for `rows × cols` elements.
     unsafe {
         for i in 0..rows {
@@ -361,7 +284,7 @@ pub unsafe fn finish<T: Copy + Default, V: Wide + Access<T>>(job: &Finish) {
                         sum = sum.add(read::<T, V>(addend, i, j, count));
                     }
                 }
-                <V as Access<T>>::store_first(sum, to.at::<T>(i, 0).add(j), count);
+                <V as Access<T>>::store_first(if relu { sum.relu() } else { sum }, to.at::<T>(i, 0).add(j), count);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Batched matrix products over strided memory.
 //!
 //! This file checks that a [`Product`] stays within its slices. `split` shares it among threads,
-//! `block` picks a path and cuts it into cache-sized blocks, and `loops` does the arithmetic in the
+//! `block` picks a path and cuts it into cache-sized blocks, and `tiles` and `loops` do the arithmetic in the
 //! vectors of `simd`, compiled per type and level by `table`. Operands are read where they lie or
 //! packed a block at a time, never copied whole. Half types are summed in f32 and rounded once.
 
@@ -18,6 +18,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod tiler;
+mod tiles;
 mod view;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -27,13 +28,17 @@ use crate::dtype::level::Level;
 use crate::error::Result;
 pub use arrays::{Factor, MULTIPLIERS, Multiplier};
 use block::Task;
+pub(super) use block::{Buffer, Scratch, block_bytes, even_step, run_tiles, steps};
+pub(super) use loops::{Finish, Pack};
+pub(super) use pairs::{LEAST_DEPTH, Pairing};
 use smallvec::SmallVec;
 use split::Axis;
 use std::mem::MaybeUninit;
-use table::Kernels;
 pub use table::Scalar;
+pub(super) use table::{Kernels, TileLoop};
 pub use tiler::Tiler;
-use view::View;
+pub(super) use tiles::{Prefetch, Tiles, lanewise};
+pub(super) use view::View;
 
 /// A matrix within a slice: element (i, j) is `data[offset + i * row_stride + j * col_stride]`.
 #[derive(Clone, Copy)]

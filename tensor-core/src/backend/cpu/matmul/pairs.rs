@@ -5,8 +5,9 @@
 #![cfg_attr(not(any(test, target_arch = "x86_64")), allow(dead_code))]
 
 use super::block::{STAGED_ROWS, STRIP, Scratch, Task, block_shape, even_step, run_tiles, steps};
-use super::loops::{Pack, Tiles, Wide};
+use super::loops::{Pack, Wide};
 use super::table::Kernels;
+use super::tiles::Tiles;
 use super::view::View;
 use crate::backend::cpu::memory::load;
 use crate::backend::cpu::simd::{Access, MAX_LANES, Vector};
@@ -19,10 +20,19 @@ pub const LEAST_DEPTH: usize = 32;
 const HALF: usize = 2;
 const SUM: usize = 4;
 
-/// Tiles that take words, and the [`run`] that packs those.
+/// Tiles that take words, and the loops that pack those.
 pub struct Pairing {
     pub kernels: Kernels,
+    /// Of a word.
+    pub terms: usize,
+    pub pack: unsafe fn(&Kernels, Pack),
     pub run: unsafe fn(&Task, &Kernels, &mut Scratch) -> Result<()>,
+}
+
+impl Pairing {
+    pub const fn new<const TERMS: usize>(kernels: Kernels) -> Pairing {
+        Pairing { kernels, terms: TERMS, pack: pack_panels::<TERMS>, run: run::<TERMS> }
+    }
 }
 
 pub trait PairProduct: Wide<Lane = f32> {
@@ -61,6 +71,10 @@ impl<V: PairProduct> Vector for Paired<V> {
     #[inline(always)]
     unsafe fn sum(self) -> f32 {
         unsafe { self.0.sum() }
+    }
+    #[inline(always)]
+    unsafe fn relu(self) -> Self {
+        Paired(unsafe { self.0.relu() })
     }
     #[inline(always)]
     unsafe fn transpose(rows: &mut [Self; MAX_LANES]) {
@@ -121,10 +135,7 @@ pub unsafe fn run<const TERMS: usize>(task: &Task, paired: &Kernels, scratch: &m
                                 (panels.from(0, panel), sums.from(0, panel * width), terms.div_ceil(TERMS));
                             if count > 0 && cols > 0 {
                                 let addend = (p > 0).then_some(c);
-                                run_tiles(
-                                    paired,
-                                    &Tiles { rows, cols, depth, panels: count, a, b, ahead: 8 * b.row, c, addend },
-                                );
+                                run_tiles(paired, &Tiles::new([rows, depth, cols], count, [a, b, c], addend));
                             }
                         }
                         if p + terms == k {

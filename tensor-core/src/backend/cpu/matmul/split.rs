@@ -89,7 +89,8 @@ pub unsafe fn run(first: &Task, batch: &mut [Axis]) -> Result<()> {
         // SAFETY: the caller's; the parts have filled every layer.
         unsafe {
             for sums in (1..grid[2]).map(|part| layer(index, part)) {
-                (kernels.wide.finish)(&Finish { rows: m, cols: n, sums, addends: [Some(total), None], to: total });
+                let addends = [Some(total), None];
+                (kernels.wide.finish)(&Finish { rows: m, cols: n, sums, addends, relu: false, to: total });
             }
             product(index).write_output(total, (0, m), (0, n), &mut Buffer::default())?;
         }

@@ -1,8 +1,9 @@
 //! Which inner loops serve each element type at each vector level.
 
 use super::loops;
-use super::loops::{Finish, Pack, Stream, Tiles, Wide};
+use super::loops::{Finish, Pack, Stream, Wide};
 use super::pairs::Pairing;
+use super::tiles::Tiles;
 #[cfg(target_arch = "x86_64")]
 use super::x86;
 use crate::backend::cpu::simd::{Access, Portable};
@@ -14,7 +15,7 @@ use std::arch::aarch64::{float32x4_t, float64x2_t};
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
 
-type TileLoop = unsafe fn(&Tiles, usize, usize);
+pub type TileLoop = unsafe fn(&Tiles, usize, usize);
 
 /// The loops that move one type of memory to and from wide memory.
 pub struct Format {
@@ -58,7 +59,7 @@ macro_rules! level {
             $(#[$features])?
             unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles, start: usize, end: usize) {
                 // SAFETY: the caller's.
-                unsafe { loops::tiles::<V, R, C>(job, start, end) }
+                unsafe { super::super::tiles::tiles::<V, R, C>(job, start, end) }
             }
             $(#[$features])?
             unsafe fn dots<T: Copy + Default, V: Wide + Access<T>, const R: usize, const C: usize>(job: &Stream) {
@@ -129,14 +130,14 @@ pub static WITH_PAIRS: Kernels = {
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
     unsafe fn tiles<const R: usize, const C: usize>(job: &Tiles, start: usize, end: usize) {
         // SAFETY: the caller's.
-        unsafe { loops::tiles::<super::pairs::Paired<__m512>, R, C>(job, start, end) }
+        unsafe { super::tiles::tiles::<super::pairs::Paired<__m512>, R, C>(job, start, end) }
     }
     const fn row<const R: usize>() -> [TileLoop; 4] {
         [tiles::<R, 1>, tiles::<R, 2>, tiles::<R, 3>, tiles::<R, 4>]
     }
     const PLAIN: Kernels = avx512::kernels::<bf16, __m512>(6, 4);
     const PAIRED: Kernels = Kernels { tiles: [row::<2>(), row::<4>(), row::<6>()], ..PLAIN };
-    Kernels { paired: Some(&Pairing { kernels: PAIRED, run: super::pairs::run::<2> }), ..PLAIN }
+    Kernels { paired: Some(&const { Pairing::new::<2>(PAIRED) }), ..PLAIN }
 };
 
 /// The bf16 loops for a CPU with BFMMLA.
@@ -152,7 +153,7 @@ pub static WITH_PAIRS: Kernels = {
     }
     const PLAIN: Kernels = baseline::kernels::<bf16, float32x4_t>(6, 4);
     const PAIRED: Kernels = Kernels { tiles: [row::<1>(), row::<2>(), row::<3>()], ..PLAIN };
-    Kernels { paired: Some(&Pairing { kernels: PAIRED, run: super::pairs::run::<4> }), ..PLAIN }
+    Kernels { paired: Some(&const { Pairing::new::<4>(PAIRED) }), ..PLAIN }
 };
 
 /// An element type that matrices can be multiplied in. All-zero bytes are its zero.

@@ -355,7 +355,7 @@ fn pairs_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
     const PLAIN: Kernels = baseline::kernels::<bf16, Plain>(4, 2);
     const PAIRED: Kernels =
         Kernels { tiles: baseline::kernels::<f32, super::pairs::Paired<Plain>>(4, 2).tiles, ..PLAIN };
-    const PAIRING: Pairing = Pairing { kernels: PAIRED, run: super::pairs::run::<2> };
+    const PAIRING: Pairing = Pairing::new::<2>(PAIRED);
     paired_products("the model", &Kernels { paired: Some(&PAIRING), ..PLAIN });
 }
 
@@ -376,12 +376,12 @@ fn squares_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
     use super::squares::tiles;
     use super::table::{Kernels, baseline};
     type V = crate::backend::cpu::simd::Portable<f32, 4>;
-    const fn row<const R: usize>() -> [unsafe fn(&super::loops::Tiles, usize, usize); 4] {
+    const fn row<const R: usize>() -> [unsafe fn(&super::Tiles, usize, usize); 4] {
         [tiles::<V, R, 1>, tiles::<V, R, 2>, tiles::<V, R, 3>, tiles::<V, R, 4>]
     }
     const PLAIN: Kernels = baseline::kernels::<bf16, V>(6, 4);
     const SQUARES: Kernels = Kernels { tiles: [row::<1>(), row::<2>(), row::<3>()], ..PLAIN };
-    const PAIRING: Pairing = Pairing { kernels: SQUARES, run: super::pairs::run::<4> };
+    const PAIRING: Pairing = Pairing::new::<4>(SQUARES);
     paired_products("the model", &Kernels { paired: Some(&PAIRING), ..PLAIN });
 }
 

@@ -1,7 +1,8 @@
 //! The tiled loops alone, for a caller that cuts its own blocks and lays out the right side itself.
 
 use super::block::{block_bytes, run_tiles};
-use super::loops::{Pack, Tiles};
+use super::loops::Pack;
+use super::tiles::Tiles;
 use super::view::View;
 use super::{Kernels, Matrix, Scalar};
 use crate::dtype::level::Level;
@@ -65,7 +66,7 @@ impl<T: Scalar> Tiler<T> {
         for (first, panels, cols) in [(0, whole, width), (whole, 1, columns % width)] {
             let (b, c) = (b.from(0, first), out.from(0, first * width));
             if panels > 0 && cols > 0 {
-                let job = Tiles { rows, cols, depth, panels, a, b, ahead: 8 * b.row, c, addend: add.then_some(c) };
+                let job = Tiles::new([rows, depth, cols], panels, [a, b, c], add.then_some(c));
                 // SAFETY: the caller's; the kernels are for the current level, and the factors were checked.
                 unsafe { run_tiles(self.0, &job) };
             }

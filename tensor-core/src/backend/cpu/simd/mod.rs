@@ -10,8 +10,6 @@ mod x86;
 
 pub use vector::{Access, FloatVector, Lane, MAX_LANES, Portable, Vector, gather};
 
-use std::hint::black_box;
-use std::mem::MaybeUninit;
 use std::ops::{Add, Mul, Sub};
 
 /// Invariant: the CPU has the instructions of `V`, because `V` is only ever chosen by the CPU's level. Every `unsafe`
@@ -52,60 +50,6 @@ impl<V: FloatVector> Simd<V> {
         unsafe { self.0.store(to[at..][..V::LANES].as_mut_ptr()) }
     }
 
-    #[inline(always)]
-    pub fn init(self, to: &mut [MaybeUninit<V::Lane>]) {
-        unsafe { self.0.store(to[..V::LANES].as_mut_ptr().cast()) }
-    }
-
-    /// Reads `LANES` runs that are `apart`, and gives a vector for each place in them.
-    #[inline(always)]
-    pub fn across(from: &[V::Lane], apart: usize) -> [Self; MAX_LANES] {
-        let (from, mut rows) = (from[..reach::<V>(V::LANES, apart)].as_ptr(), [unsafe { V::zero() }; MAX_LANES]);
-        for (i, row) in rows[..V::LANES].iter_mut().enumerate() {
-            *row = unsafe { V::load(from.add(i * apart)) };
-        }
-        unsafe { V::transpose(&mut rows) };
-        let mut all = [Simd(rows[0]); MAX_LANES];
-        for i in 0..V::LANES {
-            all[i].0 = rows[i];
-        }
-        all
-    }
-
-    /// Writes the lanes of both by turns.
-    #[inline(always)]
-    pub fn store_zipped(self, other: Self, to: &mut [V::Lane]) {
-        let (mut both, mut zipped) = ([[V::Lane::default(); MAX_LANES]; 2], [V::Lane::default(); 2 * MAX_LANES]);
-        self.store(&mut both[0], 0);
-        other.store(&mut both[1], 0);
-        for i in 0..2 * V::LANES {
-            zipped[i] = both[i % 2][i / 2];
-        }
-        Self::load(&zipped, 0).store(to, 0);
-        Self::load(&zipped, V::LANES).store(to, V::LANES);
-    }
-
-    /// `N` vectors that are `apart`, for the price of one check.
-    #[inline(always)]
-    pub fn spaced<const N: usize>(from: &[V::Lane], apart: usize) -> [Self; N] {
-        // Without `black_box`, the compiler keeps a pointer for each vector, and those don't fit the registers.
-        let (mut from, mut all) = (black_box(from[..reach::<V>(N, apart)].as_ptr()), [Simd(unsafe { V::zero() }); N]);
-        for vector in &mut all {
-            (vector.0, from) = (unsafe { V::load(from) }, from.wrapping_add(apart));
-        }
-        all
-    }
-
-    /// The reverse of [`spaced`](Self::spaced).
-    #[inline(always)]
-    pub fn store_spaced(all: &[Self], to: &mut [V::Lane], apart: usize) {
-        let mut to = black_box(to[..reach::<V>(all.len(), apart)].as_mut_ptr());
-        for vector in all {
-            unsafe { vector.0.store(to) };
-            to = to.wrapping_add(apart);
-        }
-    }
-
     /// `self * factor + sum`, fused where that is one instruction.
     #[inline(always)]
     pub fn mul_add(self, factor: Self, sum: Self) -> Self {
@@ -132,12 +76,6 @@ impl<V: FloatVector> Simd<V> {
     pub fn if_above(self, other: Self, then: Self, otherwise: Self) -> Self {
         Simd(unsafe { self.0.if_above(other.0, then.0, otherwise.0) })
     }
-}
-
-/// The elements from the start of `count` vectors that are `apart` to their end.
-#[inline(always)]
-fn reach<V: FloatVector>(count: usize, apart: usize) -> usize {
-    (count - 1).saturating_mul(apart).saturating_add(V::LANES)
 }
 
 impl<V: FloatVector> Add for Simd<V> {

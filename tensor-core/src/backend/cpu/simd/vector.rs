@@ -36,6 +36,16 @@ pub trait Vector: Copy {
         // SAFETY: the caller's.
         unsafe { Self::splat(Self::Lane::default()) }
     }
+
+    /// Zero in place of each negative lane. NaN stays.
+    #[inline(always)]
+    unsafe fn relu(mut self) -> Self {
+        // SAFETY: a vector is its lanes.
+        for lane in unsafe { std::slice::from_raw_parts_mut((&raw mut self).cast::<Self::Lane>(), Self::LANES) } {
+            *lane = lane.relu();
+        }
+        self
+    }
 }
 
 /// A vector that is read from memory of type `T` by widening, and written to it by rounding.
@@ -159,10 +169,15 @@ pub(super) use transpose_by;
 pub trait Lane: Copy + Default {
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
+    /// Zero in place of a negative float. The other types have no negative numbers.
+    #[inline(always)]
+    fn relu(self) -> Self {
+        self
+    }
 }
 
 macro_rules! lanes {
-    ($plus:ident, $times:ident: $($lane:ty),*) => {$(
+    ($plus:ident, $times:ident: $($lane:ty $(, below $zero:literal)?);*) => {$(
         impl Lane for $lane {
             #[inline(always)]
             fn plus(self, other: Self) -> Self {
@@ -172,11 +187,17 @@ macro_rules! lanes {
             fn times(self, other: Self) -> Self {
                 self.$times(other)
             }
+            $(
+                #[inline(always)]
+                fn relu(self) -> Self {
+                    select_unpredictable(self < $zero, $zero, self)
+                }
+            )?
         }
     )*};
 }
-lanes!(add, mul: f32, f64, Complex<f32>, Complex<f64>);
-lanes!(wrapping_add, wrapping_mul: u32, u64);
+lanes!(add, mul: f32, below 0.0; f64, below 0.0; Complex<f32>; Complex<f64>);
+lanes!(wrapping_add, wrapping_mul: u32; u64);
 
 /// An array that the compiler is left to vectorise.
 #[derive(Clone, Copy)]
@@ -281,7 +302,7 @@ fn widen_f16(x: f16) -> f32 {
 /// Implements [`Vector`] for a register type, from an intrinsic or an expression per method.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! vector {
-    ($vector:ty = [$lane:ty; $lanes:literal], $splat:ident, $add:ident, $mul:ident,
+    ($vector:ty = [$lane:ty; $lanes:literal], $splat:ident, $add:ident, $mul:ident, $(relu by $max:ident,)?
      mul_add: |$a:ident, $b:ident, $c:ident| $mul_add:expr,
      sum: |$v:ident| $sum:expr,
      transpose: |$rows:ident| $transpose:expr $(,)?) => {
@@ -321,6 +342,13 @@ macro_rules! vector {
                 // SAFETY: the caller's.
                 unsafe { $transpose }
             }
+            $(
+                #[inline(always)]
+                unsafe fn relu(self) -> Self {
+                    // SAFETY: the caller's.
+                    unsafe { $max(Self::zero(), self) }
+                }
+            )?
         }
     };
 }

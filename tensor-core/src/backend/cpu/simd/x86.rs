@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
 
-vector!(__m512 = [f32; 16], _mm512_set1_ps, _mm512_add_ps, _mm512_mul_ps,
+vector!(__m512 = [f32; 16], _mm512_set1_ps, _mm512_add_ps, _mm512_mul_ps, relu by _mm512_max_ps,
     mul_add: |a, b, c| _mm512_fmadd_ps(a, b, c),
     sum: |v| _mm512_reduce_add_ps(v),
     transpose: |rows| {
@@ -17,7 +17,7 @@ vector!(__m512 = [f32; 16], _mm512_set1_ps, _mm512_add_ps, _mm512_mul_ps,
     },
 );
 
-vector!(__m512d = [f64; 8], _mm512_set1_pd, _mm512_add_pd, _mm512_mul_pd,
+vector!(__m512d = [f64; 8], _mm512_set1_pd, _mm512_add_pd, _mm512_mul_pd, relu by _mm512_max_pd,
     mul_add: |a, b, c| _mm512_fmadd_pd(a, b, c),
     sum: |v| _mm512_reduce_add_pd(v),
     transpose: |rows| {
@@ -27,7 +27,7 @@ vector!(__m512d = [f64; 8], _mm512_set1_pd, _mm512_add_pd, _mm512_mul_pd,
     },
 );
 
-vector!(__m256 = [f32; 8], _mm256_set1_ps, _mm256_add_ps, _mm256_mul_ps,
+vector!(__m256 = [f32; 8], _mm256_set1_ps, _mm256_add_ps, _mm256_mul_ps, relu by _mm256_max_ps,
     mul_add: |a, b, c| _mm256_fmadd_ps(a, b, c),
     sum: |v| {
         let four = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps::<1>(v));
@@ -50,7 +50,7 @@ vector!(__m256 = [f32; 8], _mm256_set1_ps, _mm256_add_ps, _mm256_mul_ps,
     },
 );
 
-vector!(__m256d = [f64; 4], _mm256_set1_pd, _mm256_add_pd, _mm256_mul_pd,
+vector!(__m256d = [f64; 4], _mm256_set1_pd, _mm256_add_pd, _mm256_mul_pd, relu by _mm256_max_pd,
     mul_add: |a, b, c| _mm256_fmadd_pd(a, b, c),
     sum: |v| {
         let two = _mm_add_pd(_mm256_castpd256_pd128(v), _mm256_extractf128_pd::<1>(v));

@@ -127,7 +127,8 @@ fn add_taps<F: Lane, V: FloatVector<Lane = F>, const N: usize>(
     sums.len()
 }
 
-pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array> {
+pub fn weight_gradient<F: Lane>(job: &Job, x: &Array, grad: &Array) -> Result<Array> {
+    let (x, grad) = (x.data::<F>(), grad.data::<F>());
     let ((bands, channels), depth) = (plan(job), job.channels * job.taps());
     let (count, each) = (bands.count(), job.filters * depth);
     let (blocks, parts) = (job.samples * count, job.parts(job.groups).min(job.samples * count));

@@ -1,44 +1,68 @@
-//! 2-d convolution, a [staged](super::stage) band at a time.
+//! 2-d convolution.
 //!
-//! Groups with many filters are matrix products, in `tiled`. Those with few, depthwise ones among them, have loops of
-//! their own in `direct`, and 3 by 3 kernels take fewer products in `winograd`.
-//! The input's gradient, in `transposed`, is made of convolutions too.
+//! Most are `implicit` matrix products, with a filter in each lane of a vector and the channels last. Their `method` takes
+//! plain sums, pairs of bf16, a channel in each lane, or fewer products by `winograd`. The others keep a position in each
+//! lane, and take [staged](super::stage) planes: `direct` where a group has few filters, and `tiled` for plain sums of images
+//! whose channels are first. The input's gradient, in `transposed`, is made of convolutions too.
 
 mod blocks;
 mod direct;
+mod filters;
+mod images;
+mod implicit;
+mod method;
+mod packed;
+mod patch;
+mod plan;
 mod tiled;
 mod transposed;
+mod weight_gradient;
 mod winograd;
 
+pub use packed::{Epilogue, Packed};
+pub use transposed::input_gradient;
+pub use weight_gradient::weight_gradient;
+
 use super::stage::{Slide, gcd};
-use super::{Lane, rows};
+use super::{Lane, Order, rows};
 use crate::backend::Array;
 use crate::backend::cpu::threads;
-use crate::dtype::{DType, Element, Table, table};
+use crate::dtype::{Element, Table, table};
 use crate::error::Result;
 use crate::ir::ConvGeometry as Geometry;
+use filters::Filters;
+use implicit::Split;
+use method::{FEW_FILTERS, Loops, Method};
+use plan::Plan;
 
-/// The most filters of a group that takes the direct loops.
-const FEW_FILTERS: usize = 4;
 /// The least multiplications that are worth handing to a thread.
 const GRAIN: usize = 64 << 10;
 
-pub struct Kernels {
+/// The loops that take planes. Their arrays are contiguous, and in the compute dtype.
+struct Kernels {
     /// From the input, the weight and the bias.
-    pub forward: fn(&Geometry, &Array, &Array, Option<&Array>) -> Result<Array>,
-    /// From the weight and the result's gradient.
-    pub input_gradient: fn(&Geometry, &Array, &Array) -> Result<Array>,
+    forward: fn(&Job, &Array, &Array, Option<&Array>) -> Result<Array>,
     /// From the input and the result's gradient.
-    pub weight_gradient: fn(&Geometry, &Array, &Array) -> Result<Array>,
+    weight_gradient: fn(&Job, &Array, &Array) -> Result<Array>,
+    add_taps: fn(&Job, &Array, &mut Array),
+    is_finite: fn(&Array) -> bool,
 }
 
-pub static KERNELS: Table<Kernels> = table!(Float, |T| Kernels {
-    forward: |geometry, x, weight, bias| forward::<<T as Element>::Compute>(Job::new(geometry), x, weight, bias),
-    input_gradient: transposed::input_gradient::<<T as Element>::Compute>,
-    weight_gradient: weight_gradient::<<T as Element>::Compute>
-});
+const fn kernels<F: Lane>() -> Kernels {
+    Kernels {
+        forward: |job, x, weight, bias| {
+            let run = if job.filters <= FEW_FILTERS { direct::forward::<F> } else { tiled::forward::<F> };
+            run(job, x.data(), weight.data(), bias.map(Array::data))
+        },
+        weight_gradient: direct::weight_gradient::<F>,
+        add_taps: transposed::add_taps::<F>,
+        is_finite: |array| rows::is_finite(array.data::<F>()),
+    }
+}
 
-/// A convolution, as its loops see it. They are given contiguous arrays, and no size is zero but that of an image.
+static KERNELS: Table<Kernels> = table!(Float, |T| kernels::<<T as Element>::Compute>());
+
+/// A convolution, as its loops see it. No size is zero but that of an image.
 #[derive(Clone, Copy)]
 struct Job {
     samples: usize,
@@ -113,35 +137,57 @@ impl Job {
     }
 }
 
-fn forward<F: Lane>(job: Job, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
+fn is_finite(array: &Array) -> Result<bool> {
+    Ok((KERNELS.at(array.dtype()).is_finite)(&array.dense()?))
+}
+
+/// The result has the input's order, or is contiguous. It may still be in the compute dtype.
+pub fn forward(geometry: &Geometry, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
+    let job = Job::new(geometry);
+    if x.numel() > 0 && weight.numel() > 0 {
+        let (loops, plan) = (Loops::of_sums(&job, x.dtype()), Plan::forward(job));
+        let gains = loops.method != Method::Plain || Order::of(x) == Order::ChannelsLast;
+        if !loops.is_wasted_on(&job) && (gains || takes_winograd(loops, &plan)) {
+            return implicitly(loops, &plan, x, weight, bias);
+        }
+    }
+    by_planes(job, x, weight, bias)
+}
+
+fn by_planes(job: Job, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
     let shape = job.output();
     if shape.contains(&0) || job.channels == 0 {
         let Some(bias) = bias else { return Array::zeros(x.kind(), &shape) };
         return bias.reshape(&[shape[1], 1, 1])?.broadcast_to(&shape)?.copied();
     }
-    let (x, weight, bias) = (x.contiguous()?, weight.contiguous()?, bias.map(Array::contiguous).transpose()?);
-    if F::DTYPE == DType::Float32
-        && winograd::suits(&job)
-        && let Some(result) = winograd::forward::<f32>(&job, x.data(), weight.data(), bias.as_ref().map(Array::data))?
+    let (x, weight, bias) = (x.dense()?, weight.dense()?, bias.map(Array::dense).transpose()?);
+    (KERNELS.at(x.dtype()).forward)(&job.merged(), &x, &weight, bias.as_ref())?.reshape(&shape)
+}
+
+fn takes_winograd(loops: Loops, plan: &Plan) -> bool {
+    let is_f32 = loops.kernels.wide.size == size_of::<f32>();
+    loops.method == Method::Plain && is_f32 && plan.phases.len() == 1 && winograd::suits(&plan.job)
+}
+
+/// Runs a plan whose filters are packed for this call alone.
+fn implicitly(loops: Loops, plan: &Plan, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
+    let bias = bias.map(Array::dense).transpose()?;
+    let attempt = |loops: Loops| {
+        let filters = Filters::new(loops, plan, weight)?;
+        let split = Split::new(plan, &filters, x);
+        let keeps = split.reuses_filters() || plan.phases.len() > 1 || loops.method == Method::Depthwise;
+        let Some(filters) = (if keeps { filters.keep()? } else { Some(filters) }) else { return Ok(None) };
+        implicit::run((plan, &split, &filters), x, (bias.as_ref(), Epilogue::default()), Order::of(x))
+    };
+    if takes_winograd(loops, plan)
+        && let Some(result) = attempt(loops.by(Method::Winograd))?
     {
         return Ok(result);
     }
-    let run = if job.filters <= FEW_FILTERS { direct::forward::<F> } else { tiled::forward::<F> };
-    run(&job.merged(), x.data(), weight.data(), bias.as_ref().map(Array::data))?.reshape(&shape)
+    Ok(attempt(loops)?.expect("only Winograd's method gives up"))
 }
 
-/// As in any matrix product, the order of the sum depends on the shapes and the thread count alone.
-fn weight_gradient<F: Lane>(geometry: &Geometry, x: &Array, grad: &Array) -> Result<Array> {
-    if geometry.weight.contains(&0) || grad.numel() == 0 {
-        return Array::zeros(grad.kind(), &geometry.weight);
-    }
-    let (job, x, grad) = (Job::new(geometry).merged(), x.contiguous()?, grad.contiguous()?);
-    if job.filters <= FEW_FILTERS {
-        // These loops multiply the gaps between rows by zero, which an infinity gets through.
-        let result = direct::weight_gradient::<F>(&job, x.data(), grad.data())?;
-        if rows::is_finite(result.data::<F>()) {
-            return result.reshape(&geometry.weight);
-        }
-    }
-    tiled::weight_gradient::<F>(&job, x.data(), grad.data())?.transposed().contiguous()?.reshape(&geometry.weight)
+/// How many channels a depthwise convolution takes at a time. Where they are last, longer runs are faster to read.
+fn depthwise_slice(loops: &Loops, x: &Array) -> usize {
+    if Order::of(x) == Order::ChannelsLast { 4 * loops.kernels.lanes } else { loops.kernels.lanes }
 }

@@ -3,7 +3,7 @@
 use super::Job;
 use super::blocks::{Columns, Route, share};
 use crate::backend::cpu::layers::stage::{Band, Stage};
-use crate::backend::cpu::layers::{Lane, Scratch, UninitArray, rows, total, vectorized};
+use crate::backend::cpu::layers::{Lane, Scratch, UninitArray, rows, vectorized};
 use crate::backend::cpu::matmul::{Matrix, Tiler};
 use crate::backend::cpu::threads;
 use crate::backend::{Array, with_room};
@@ -15,9 +15,6 @@ use std::ops::Range;
 const CHUNK: usize = 16;
 /// About the least and the most terms that a tile sums at a time.
 const DEPTHS: [usize; 2] = [288, 768];
-/// The most filters whose gradients are found together, and about the taps that are then unfolded at a time.
-const FILTERS: usize = 256;
-const STRIP: usize = 48;
 
 /// Unfolds some channels of a block: a row for each of their taps, and a column for each position.
 struct Im2col<F> {
@@ -133,51 +130,4 @@ pub fn forward<F: Lane>(job: &Job, x: &[F], weight: &[F], bias: Option<&[F]>) ->
     })?;
     // SAFETY: the tasks cover the output.
     Ok(unsafe { out.finish() })
-}
-
-/// As `[groups, depth, filters]`: this way round, only the result's gradient has to be transposed.
-pub fn weight_gradient<F: Lane>(job: &Job, x: &[F], grad: &[F]) -> Result<Array> {
-    let (tiler, depth, plane) = (Tiler::<F>::new(), job.channels * job.taps(), job.positions());
-    let most = job.filters.div_ceil(job.filters.div_ceil(FILTERS)).next_multiple_of(tiler.width());
-    let blocks = Columns::new(job, (tiler.block() / most).clamp(DEPTHS[0], DEPTHS[1]) * 3 / 4, 1);
-    let (pieces, len) = (job.filters.div_ceil(most), job.groups * depth * job.filters);
-    // Each part has sums of its own, which should take no more room than the operands.
-    let parts = job.parts(job.groups * pieces).min(blocks.count).min(2 + (x.len() + grad.len()) / len);
-    let channels = (STRIP / job.taps()).next_multiple_of(2).clamp(1, job.channels);
-    let (tasks, sums) = (parts * job.groups * pieces, UninitArray::<F>::new(&[parts, len])?);
-    threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
-        // An odd number of cache lines keeps the rows from competing for the same sets.
-        let width = blocks.most_positions().next_multiple_of(CHUNK) | CHUNK;
-        let (mut im2col, apart) = (Im2col::<F>::new(job, &blocks, channels, width)?, width * tiler.width());
-        let mut panels = Scratch::<F>::new(most / tiler.width() * apart)?;
-        for task in tasks {
-            let (part, group, filter) = (task / pieces / job.groups, task / pieces % job.groups, task % pieces * most);
-            let filters = most.min(job.filters - filter);
-            for (seen, index) in share(blocks.count, parts, part).enumerate() {
-                let block = blocks.at(job, index);
-                let (samples, band) = block.clone();
-                im2col.route.plan(samples.len(), band, &mut im2col.moves);
-                for (i, sample) in samples.clone().enumerate() {
-                    let start = (job.planes(sample, group)[1] + filter) * plane + blocks.bands.start(band);
-                    let to = &mut panels[i * band.len() * tiler.width()..];
-                    tiler.pack(Matrix::rows(&grad[start..], plane).transposed(), [band.len(), filters], to, apart);
-                }
-                for first in (0..job.channels).step_by(channels) {
-                    let sizes = [channels.min(job.channels - first) * job.taps(), samples.len() * band.len(), filters];
-                    let unfolded = in_place(job, x, &blocks, &block, group, first).unwrap_or_else(|| {
-                        im2col.unfold(job, x, &block, group, first);
-                        Matrix::rows(&im2col.panels, width)
-                    });
-                    let start = part * len + (group * depth + first * job.taps()) * job.filters + filter;
-                    let to = sums.start.get().wrapping_add(start);
-                    // SAFETY: these sums are this task's own, and its first block overwrites them.
-                    unsafe { tiler.multiply(sizes, unfolded, (&panels, apart), (to, job.filters), seen > 0) };
-                }
-            }
-        }
-        Ok(())
-    })?;
-    // SAFETY: the tasks cover the sums, and each has a block.
-    let (sums, shape) = (unsafe { sums.finish() }, [job.groups, depth, job.filters]);
-    if parts == 1 { sums.reshape(&shape) } else { total(sums.data::<F>(), len, &shape) }
 }

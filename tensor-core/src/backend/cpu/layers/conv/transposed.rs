@@ -1,49 +1,63 @@
 //! The gradient of a convolution's input, which is also a transposed convolution.
 
-use super::{Geometry, Job};
+use super::method::{Loops, Method};
+use super::plan::{Plan, phases};
+use super::{Geometry, Job, KERNELS, Order};
 use crate::backend::Array;
 use crate::backend::cpu::copy::flipped;
 use crate::backend::cpu::layers::stage::Slide;
-use crate::backend::cpu::layers::{GRAIN, Lane, rows};
+use crate::backend::cpu::layers::{GRAIN, Lane};
 use crate::backend::cpu::threads;
 use crate::error::Result;
 use crate::layout::Layout;
 
-type Forward = fn(Job, &Array, &Array, Option<&Array>) -> Result<Array>;
-
-pub fn input_gradient<F: Lane>(geometry: &Geometry, weight: &Array, grad: &Array) -> Result<Array> {
+/// The result may still be in the compute dtype. With a bias it is `None`, unless the tiles can add that.
+pub fn input_gradient(
+    geometry: &Geometry,
+    weight: &Array,
+    grad: &Array,
+    bias: Option<&Array>,
+) -> Result<Option<Array>> {
     let job @ Job { samples, groups, channels, filters, slides: [down, across] } = Job::new(geometry);
     if weight.numel() == 0 || geometry.input.contains(&0) {
-        return Array::zeros(grad.kind(), &geometry.input);
+        return bias.is_none().then(|| Array::zeros(grad.kind(), &geometry.input)).transpose();
     }
-    let (weight, grad) = (weight.contiguous()?, grad.contiguous()?);
     let is_tiled =
         job.slides.iter().all(|s| (s.taps, s.dilation, s.padding, s.size) == (s.stride, 1, 0, s.count * s.stride));
     // Phases take a shuffled copy of the weights, and multiply those by the zeros around the result's gradient.
     let is_small = geometry.stride != [1, 1] && samples * job.positions() <= filters;
-    if !is_tiled && !is_small && rows::is_finite(weight.data::<F>()) {
-        return by_phases(geometry, &weight, &grad, super::forward::<F>);
+    let has_phases = !is_small && super::is_finite(weight)?;
+    if let Some(plan) = Plan::transposed(job).filter(|_| has_phases) {
+        let loops = Loops::of_sums(&plan.job, grad.dtype());
+        let gains = plan.phases.len() > 1 || loops.method != Method::Plain || Order::of(grad) == Order::ChannelsLast;
+        if !loops.is_wasted_on(&plan.job) && (gains || super::takes_winograd(loops, &plan)) {
+            return super::implicitly(loops, &plan, grad, weight, bias).map(Some);
+        }
+    }
+    if bias.is_some() {
+        return Ok(None);
+    }
+    let (weight, grad) = (weight.dense()?, grad.dense()?);
+    if has_phases && !is_tiled {
+        return by_phases(geometry, &weight, &grad).map(Some);
     }
     // Each tap of each channel is a filter of one pointwise convolution.
     let slides = job.slides.map(|s| Slide { size: s.count, taps: 1, stride: 1, dilation: 1, padding: 0, ..s });
     let weight = weight.reshape(&[groups, filters, channels * job.taps()])?.transposed();
-    let taps = super::forward::<F>(
-        Job { channels: filters, filters: channels * job.taps(), slides, ..job },
-        &grad,
-        &weight,
-        None,
-    )?;
+    let pointwise = Job { channels: filters, filters: channels * job.taps(), slides, ..job };
+    let taps = super::by_planes(pointwise, &grad, &weight, None)?;
     if is_tiled {
         let taps = taps.reshape(&[samples * groups * channels, down.taps, across.taps, down.count, across.count])?;
-        return taps.view(taps.layout().permute(&[0, 3, 1, 4, 2])).contiguous()?.reshape(&geometry.input);
+        return taps.permuted(&[0, 3, 1, 4, 2]).contiguous()?.reshape(&geometry.input).map(Some);
     }
     let mut result = Array::zeros(grad.kind(), &geometry.input)?;
-    add_taps::<F>(&job, taps.data(), result.data_mut().expect("the array is new"));
-    Ok(result)
+    (KERNELS.at(grad.dtype()).add_taps)(&job, &taps, &mut result);
+    Ok(Some(result))
 }
 
 /// Adds a plane for each tap of each image to the places that the tap meets.
-fn add_taps<F: Lane>(job: &Job, taps: &[F], images: &mut [F]) {
+pub fn add_taps<F: Lane>(job: &Job, taps: &Array, images: &mut Array) {
+    let (taps, images) = (taps.data::<F>(), images.data_mut::<F>().expect("the array is new"));
     let ([down, across], each) = (job.slides, job.taps() * job.positions());
     let size = down.size * across.size;
     threads::for_parts(images, size, size * GRAIN.div_ceil(each.max(1)), &|first, images| {
@@ -61,29 +75,22 @@ fn add_taps<F: Lane>(job: &Job, taps: &[F], images: &mut [F]) {
     });
 }
 
-/// The first tap and the first position of each phase, and how its windows slide over the result's gradient.
-fn phases(slide: Slide) -> impl Iterator<Item = (usize, usize, Slide)> + Clone {
-    let ([period, dilation], stride) = (slide.period(), slide.stride as i128);
-    (0..period.min(slide.taps)).filter_map(move |tap| {
-        let reach = (tap * slide.dilation) as i128 - slide.padding as i128;
-        let (first, taps) = (reach.rem_euclid(stride) as usize, (slide.taps - tap).div_ceil(period));
-        let count = slide.size.saturating_sub(first).div_ceil(slide.stride);
-        let padding = ((taps - 1) * dilation) as isize + reach.div_euclid(stride) as isize;
-        (count > 0).then_some((tap, first, Slide { size: slide.count, count, taps, stride: 1, dilation, padding }))
-    })
-}
-
-/// The positions of the input that lie a stride apart are reached by the same taps. Their gradient is the convolution of
-/// the result's with those taps reversed, from filters to channels.
-fn by_phases(geometry: &Geometry, weight: &Array, grad: &Array, forward: Forward) -> Result<Array> {
+/// Convolves each [phase](super::plan::Phase) apart, and then interleaves them.
+fn by_phases(geometry: &Geometry, weight: &Array, grad: &Array) -> Result<Array> {
     let job @ Job { groups, channels, filters, slides: [down, across], .. } = Job::new(geometry);
     let weight = weight.reshape(&[groups, filters, channels, down.taps, across.taps])?;
     let (whole, mut parts) = (Layout::contiguous(&geometry.input)?, Vec::new());
+    let phases = |slide| phases(slide).filter(|(_, _, slide)| slide.count > 0);
     for (y, x) in phases(down).flat_map(|y| phases(across).map(move |x| (y, x))) {
         let taps =
             weight.layout().slice(3, y.0, y.2.taps, down.period()[0]).slice(4, x.0, x.2.taps, across.period()[0]);
         let taps = flipped(&weight.view(taps.permute(&[0, 2, 1, 3, 4])), &[3, 4])?;
-        let part = forward(Job { channels: filters, filters: channels, slides: [y.2, x.2], ..job }, grad, &taps, None)?;
+        let part = super::by_planes(
+            Job { channels: filters, filters: channels, slides: [y.2, x.2], ..job },
+            grad,
+            &taps,
+            None,
+        )?;
         if geometry.stride == [1, 1] {
             return Ok(part);
         }

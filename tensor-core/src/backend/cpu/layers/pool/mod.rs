@@ -1,10 +1,13 @@
 //! Max and average pooling over the last two axes.
 //!
 //! Many small windows are taken side by side, in a [staged](super::stage) band. Few or large ones are taken in turn.
+//! Images that have their channels last keep that order, and take those side by side.
+
+mod channels_last;
 
 use super::simd::in_vectors;
 use super::stage::{Band, Bands, SPARE, Slide, Stage};
-use super::{GRAIN, Lane, Scratch, UninitArray, rows, vectorized, zeroed};
+use super::{GRAIN, Lane, Order, Scratch, UninitArray, rows, vectorized, zeroed};
 use crate::backend::cpu::simd::Simd;
 use crate::backend::cpu::threads;
 use crate::backend::cpu::threads::Shared;
@@ -166,6 +169,9 @@ fn wins<F: Lane>(next: F, best: F) -> bool {
 }
 
 fn max<F: Lane>(geometry: &Geometry, x: &Array, with_places: bool) -> Result<[Array; 2]> {
+    if Order::of(x) == Order::ChannelsLast {
+        return channels_last::max::<F>(geometry, x, with_places);
+    }
     let mut places = Array::zeros(kind::<u32>(), if with_places { &geometry.output } else { &[0] })?;
     let all = Shared(places.data_mut::<u32>().expect("the array is new").as_mut_ptr());
     let part = |at: usize, len: usize| match with_places {
@@ -244,6 +250,9 @@ in_vectors! {
 }
 
 fn scatter<F: Lane>(geometry: &Geometry, grad: &Array, places: &Array) -> Result<Array> {
+    if Order::of(places) == Order::ChannelsLast {
+        return channels_last::scatter::<F>(geometry, grad, places);
+    }
     by_plane::<F>(grad, geometry.input, &|plane, grad, dx| {
         for (&grad, &place) in grad.iter().zip(&places.data::<u32>()[plane * grad.len()..]) {
             if let Some(dx) = dx.get_mut(place as usize) {
@@ -254,7 +263,14 @@ fn scatter<F: Lane>(geometry: &Geometry, grad: &Array, places: &Array) -> Result
 }
 
 fn average<F: Lane>(geometry: &Geometry, x: &Array, count_padding: bool) -> Result<Array> {
-    if let Some(bands) = geometry.bands() {
+    // Only sums of f64 can overflow.
+    let is_sound = |means: &Array| size_of::<F>() < size_of::<f64>() || rows::is_finite(means.data::<F>());
+    if Order::of(x) == Order::ChannelsLast {
+        let means = channels_last::average::<F>(geometry, x, count_padding)?;
+        if is_sound(&means) {
+            return Ok(means);
+        }
+    } else if let Some(bands) = geometry.bands() {
         let means = by_band::<F>(x, (bands, geometry.output), F::ZERO, &|len| {
             let (mut divisors, mut made_for) = (filled(1.0, len)?, None);
             Ok(Box::new(move |stage, band, _, room, out| {
@@ -268,8 +284,7 @@ fn average<F: Lane>(geometry: &Geometry, x: &Array, count_padding: bool) -> Resu
                 mean_of_band(stage, band, &divisors, room, out);
             }))
         })?;
-        // Only sums of f64 can overflow.
-        if size_of::<F>() < size_of::<f64>() || rows::is_finite(means.data::<F>()) {
+        if is_sound(&means) {
             return Ok(means);
         }
     }
@@ -315,6 +330,9 @@ vectorized! {
 }
 
 fn spread<F: Lane>(geometry: &Geometry, grad: &Array, count_padding: bool) -> Result<Array> {
+    if Order::of(grad) == Order::ChannelsLast {
+        return channels_last::spread::<F>(geometry, grad, count_padding);
+    }
     by_plane::<F>(grad, geometry.input, &|_, grad, dx| {
         geometry.each(|index, spans @ [down, across]| {
             let share = grad[index] / F::of(down.counted(count_padding) * across.counted(count_padding));
