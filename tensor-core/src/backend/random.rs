@@ -66,6 +66,22 @@ fn fill<D: Distribution<Value: Element>>(distribution: D, from: Philox, array: &
     from.fill(distribution, array.data_mut().expect("the array is new"));
 }
 
+unsafe fn fill_run<D: Distribution>(distribution: D, from: Philox, first: usize, to: *mut u8, len: usize) {
+    // SAFETY: the caller's.
+    from.fill_from(distribution, first, unsafe { std::slice::from_raw_parts_mut(to.cast(), len) });
+}
+
+impl Drawn {
+    /// Writes the elements from an offset on, on this thread.
+    ///
+    /// # Safety
+    /// `to` has `len` elements of the draw's dtype, which nothing else uses meanwhile.
+    pub(super) unsafe fn write(&self, offset: usize, to: *mut u8, len: usize) {
+        // SAFETY: the caller's.
+        unsafe { with!(self.draw, fill_run(self.from, offset, to, len)) }
+    }
+}
+
 impl Draw {
     /// How dropout with this probability draws the elements that stay, and what it multiplies them by.
     pub fn dropout(p: f64) -> (Draw, f64) {

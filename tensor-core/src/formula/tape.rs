@@ -159,7 +159,7 @@ impl Tape {
     }
 
     /// The arguments of a call of this primitive.
-    fn args_of<const N: usize>(&self, primitive: ScalarOp, value: usize) -> Option<[usize; N]> {
+    pub(crate) fn args_of<const N: usize>(&self, primitive: ScalarOp, value: usize) -> Option<[usize; N]> {
         let Instruction { action, args, .. } = &self.formula.borrow().instructions[value];
         args[..].try_into().ok().filter(|_| matches!(action, Action::Call(own) if *own == primitive))
     }

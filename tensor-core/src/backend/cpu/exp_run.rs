@@ -23,7 +23,7 @@ const LIMITS: (f32, f32) = (-104.0, 89.0);
 /// `2^n e^r`, where `n` is a multiple of 1/16 and so `r` is small enough for three terms of its series.
 #[inline]
 #[target_feature(enable = "avx512f")]
-fn exp(x: __m512) -> __m512 {
+pub fn exp(x: __m512) -> __m512 {
     let all = _mm512_set1_ps;
     // Lanes that would underflow are skipped, since the CPU is slow at that. A NaN passes both tests.
     let wanted = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(x, all(LIMITS.0));

@@ -40,21 +40,29 @@ impl Philox {
 
     /// Fills `out` with draws.
     pub fn fill<D: Distribution>(self, distribution: D, out: &mut [D::Value]) {
-        threads::for_parts(out, D::PER_BLOCK, GRAIN, &|first, out| {
-            let from = Philox { position: self.position.wrapping_add(first as u64), ..self };
-            let mut blocks = [[0; 2]; BATCH];
-            for (batch, out) in out.chunks_mut(BATCH * D::PER_BLOCK).enumerate() {
-                let blocks = &mut blocks[..out.len().div_ceil(D::PER_BLOCK)];
-                from.blocks((batch * BATCH) as u64, blocks);
-                let (whole, rest) = out.split_at_mut(out.len() / D::PER_BLOCK * D::PER_BLOCK);
-                convert(distribution, blocks, whole);
-                if !rest.is_empty() {
-                    let mut last = [D::Value::default(); 4];
-                    convert(distribution, &blocks[blocks.len() - 1..], &mut last[..D::PER_BLOCK]);
-                    rest.copy_from_slice(&last[..rest.len()]);
-                }
-            }
+        threads::for_parts(out, D::PER_BLOCK, GRAIN, &|block, out| {
+            self.fill_from(distribution, block * D::PER_BLOCK, out)
         });
+    }
+
+    /// Fills `out` with the draws from the one with the index `first` on, on this thread.
+    pub fn fill_from<D: Distribution>(self, distribution: D, mut first: usize, mut out: &mut [D::Value]) {
+        let mut blocks = [[0; 2]; BATCH];
+        while !out.is_empty() {
+            let (block, skipped) = ((first / D::PER_BLOCK) as u64, first % D::PER_BLOCK);
+            let whole = if skipped == 0 { (out.len() / D::PER_BLOCK).min(BATCH) } else { 0 };
+            let count = if whole > 0 { whole * D::PER_BLOCK } else { out.len().min(D::PER_BLOCK - skipped) };
+            let (blocks, (own, rest)) = (&mut blocks[..whole.max(1)], out.split_at_mut(count));
+            self.blocks(block, blocks);
+            if whole > 0 {
+                convert(distribution, blocks, own);
+            } else {
+                let mut values = [D::Value::default(); 4];
+                convert(distribution, blocks, &mut values[..D::PER_BLOCK]);
+                own.copy_from_slice(&values[skipped..][..count]);
+            }
+            (first, out) = (first + count, rest);
+        }
     }
 
     /// The blocks from `ahead` places on.

@@ -284,9 +284,6 @@ impl Routine {
         }
         let (gpu, mut results) = (common(inputs.iter().filter_map(Input::array))?, SmallVec::new());
         let device = gpu.map_or(Device::Cpu, |gpu| gpu.device);
-        if gpu.is_none() && inputs.iter().any(|input| matches!(input, Input::Draw(_))) {
-            return self.with_drawn_arrays(device, shape, inputs, options);
-        }
         for (j, &dtype) in map.results.iter().enumerate() {
             let whole = self.port_shape(count + j, shape);
             let own = options.sums.get(j).copied().unwrap_or(whole);
@@ -342,25 +339,6 @@ impl Routine {
             None => Array::zeros_on(device, Kind::of(dtype), shape),
         };
         call.results.into_iter().zip(&map.results).map(finish).collect()
-    }
-
-    /// [`run`](Self::run), for a back end that can't draw as it reads.
-    #[track_caller]
-    fn with_drawn_arrays(
-        &self,
-        device: Device,
-        shape: &[usize],
-        inputs: &mut [Input],
-        options: Options,
-    ) -> Result<Arrays> {
-        let whole = |input: &Input| match input {
-            Input::Draw(drawn) => drawn.draw.whole(device, drawn.from, drawn.layout.shape()).map(Some),
-            _ => Ok(None),
-        };
-        let arrays = inputs.iter().map(whole).collect::<Result<Vec<_>>>()?;
-        let all = inputs.iter_mut().zip(&arrays);
-        let all = all.map(|(input, array)| array.as_ref().map_or(input.reborrow(), Input::Borrowed));
-        self.run(shape, &mut Vec::from_iter(all), options)
     }
 
     fn check(&self, shape: &[usize], axis: Option<usize>) -> Check {

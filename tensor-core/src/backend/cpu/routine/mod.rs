@@ -4,10 +4,15 @@
 //! registers, and every other primitive in its own compiled loop. A row is cut into pieces at places that depend on its
 //! length alone, so its result depends neither on the other rows nor on strides or threads.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
+mod assemble;
+mod folds;
+mod form;
 mod machine;
 mod plan;
+mod planner;
+mod registers;
+mod scans;
+mod steps;
 mod storage;
 mod tile_loops;
 mod worker;
@@ -17,12 +22,15 @@ pub use plan::Plan;
 use super::elementwise::GRAIN;
 use super::threads;
 use crate::backend::routine::Call;
-use crate::backend::routine::schedule::{Class, Schedule};
+use crate::backend::routine::schedule::Class;
 use crate::backend::{Array, Fold, Input, fold};
+use crate::dtype::level::Level;
 use crate::dtype::{Bits, DType, Kind};
 use crate::error::{Error, Result};
+use crate::formula::Instruction;
 use crate::layout::{Layout, RowLayout, Space};
-use machine::LANES;
+use form::{Form, Source, Target};
+use machine::{LANES, LINES};
 use smallvec::SmallVec;
 use std::sync::{Arc, Mutex, PoisonError};
 use tile_loops::TileLoop;
@@ -32,8 +40,10 @@ use worker::Worker;
 /// together, to share the steps that are for each row.
 const PIECE: usize = 2048;
 const TILE: usize = 4096;
-/// Shorter rows than this go through a step as one run.
-const PACKED: usize = 256;
+/// Fewer elements than this are too few for a group, if another axis has more rows.
+const SMALL_GROUP: usize = 256;
+/// From this many elements on, the operands are not in a core's own cache.
+const LARGE: usize = 1 << 18;
 /// The most elements that a value has which lasts from pass to pass.
 const KEPT: usize = 1 << 16;
 /// The rows of a group if they lie side by side in memory: a cache line of f32.
@@ -46,7 +56,7 @@ struct Operand {
     start: *mut u8,
     kind: &'static Kind,
     /// Whether a tile may point at it.
-    is_direct: bool,
+    is_in_order: bool,
     /// For a summed result, how a tile is added to it, and the bytes from one part's total to the next.
     total: Option<(TileLoop, usize)>,
 }
@@ -58,6 +68,8 @@ struct Job<'a> {
     /// The inputs, and from `first_result` on the results.
     operands: SmallVec<[Operand; 8]>,
     first_result: usize,
+    /// The call's inputs, and which of them the operands are.
+    inputs: (&'a [Input<'a>], &'a [usize]),
     packed: bool,
     /// The rows of a group, the elements of a piece, and the pieces of a row. The last takes a few elements more.
     group: usize,
@@ -99,7 +111,7 @@ pub fn run(call: &mut Call) -> Result<()> {
         totals.push(if array.is_some() { None } else { Some(Layout::contiguous(shape)?) });
     }
     let mut layouts: SmallVec<[RowLayout; 8]> =
-        inputs.clone().map(|(i, input)| Some((input.array()?.layout(), map.is_per_row(i)))).collect();
+        inputs.clone().map(|(i, input)| Some((input.layout()?, map.is_per_row(i)))).collect();
     for (j, ((array, _), total)) in call.results.iter().zip(&totals).enumerate() {
         layouts.push(
             array
@@ -111,7 +123,8 @@ pub fn run(call: &mut Call) -> Result<()> {
     }
     let mut space = Space::of_rows(call.shape, &layouts, map.has_rows());
     let (len, rows) = (space.len(), space.rows());
-    if space.sizes[1] * len < PACKED {
+    let is_interleaved = |space: &Space| (0..layouts.len()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
+    if space.sizes[1] * len < if len < LANES / 2 || is_interleaved(&space) { SMALL_GROUP } else { 4 * SMALL_GROUP } {
         space.swap(1, (1..space.sizes.len()).max_by_key(|&axis| space.sizes[axis]).unwrap_or(1));
     }
 
@@ -122,33 +135,53 @@ pub fn run(call: &mut Call) -> Result<()> {
         () if (1..space.sizes.len()).any(|axis| varies(k, axis)) => Class::PerRow,
         () => Class::Uniform,
     };
-    // A result that is a row is summed along it if its total is stretched there.
-    let result = |(j, total): (usize, &Option<Layout>)| {
-        let (k, added) = (count + j, total.is_some());
-        let across = is_row(k) && added && (len == 0 || space.repeats(0, k));
-        (if is_row(k) && !across { Class::Element } else { Class::PerRow }, added, across)
+    let source = |(k, (i, input)): (usize, (usize, &Input))| {
+        let streams = class(k) == Class::Element && input.array().is_some() && (varies(k, 1) || len > PIECE);
+        Source { dtype: map.inputs[i], class: class(k), streams }
     };
-    let results: SmallVec<[_; 4]> = totals.iter().enumerate().map(result).collect();
-    let is_interleaved = (0..layouts.len()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
-    // The order of a total must not depend on the threads.
-    let is_light =
-        totals.len() == 1 && totals[0].is_none() && (0..count).filter(|&k| is_row(k) && varies(k, 1)).count() == 1;
-    let tiles = if is_light { (rows * len / (4 * TILE) / threads::num_threads()).clamp(2, 8) } else { 2 };
-    let group = (if len < PACKED { TILE } else { tiles * TILE } / len.max(1))
-        .max(if is_interleaved { INTERLEAVED_ROWS } else { 1 })
-        .min(space.sizes[1]);
-    let (packed, keeps) = (len < PACKED, group * len <= KEPT);
-
-    let mut key = SmallVec::<[u8; 24]>::from_slice(&[packed.into(), keeps.into(), (len == 0).into()]);
-    key.extend((0..count).map(|k| class(k) as u8));
-    key.extend(results.iter().map(|&(_, added, across)| u8::from(added) + u8::from(across)));
-    let plan = routine.plans.get(&key, &|| {
-        let classes = Vec::from_iter(routine.used.iter().enumerate().map(|(k, &i)| (map.inputs[i], class(k))));
-        let ports = Vec::from_iter(map.results.iter().zip(&results).map(|(&dtype, result)| (dtype, result.2)));
-        let schedule = Schedule::new(&routine.formula, &classes, &ports, len == 0);
-        let results = &Vec::from_iter(results.iter().map(|&(class, added, _)| (class, added)));
-        Arc::new(Plan::new(&schedule, plan::Form { packed, keeps, results }, routine.lookup))
-    });
+    let target = |(j, (array, _)): (usize, &(Option<Array>, _))| {
+        let (k, is_added) = (count + j, array.is_none());
+        // A result that is a row is summed along it if its total is stretched there.
+        let is_folded = is_row(k) && is_added && (len == 0 || space.repeats(0, k));
+        let class = if is_row(k) && !is_folded { Class::Element } else { Class::PerRow };
+        let pairs_with_next = match (array, call.results.get(j + 1)) {
+            (Some(own), Some((Some(next), _))) if is_row(k) && is_row(k + 1) && space.stride(0, k) == 2 => {
+                (own.dtype(), own.layout().strides()) == (next.dtype(), next.layout().strides())
+                    && own.as_ptr().wrapping_add(own.kind().size) == next.as_ptr()
+            }
+            _ => false,
+        };
+        Target { dtype: map.results[j], class, is_added, is_folded, pairs_with_next }
+    };
+    let has = |wanted: fn(&Instruction) -> bool| routine.formula.instructions.iter().any(wanted);
+    let (scans, reduces, packed) = (has(Instruction::scans), has(Instruction::reduces), len < LANES);
+    let piece = len.min(if scans { TILE / scans::ROWS } else { PIECE });
+    let pieces = (len + piece.max(1)).saturating_sub(LANES).div_euclid(piece.max(1)).max(1);
+    // The order of a total must not depend on the threads or the level, so the groups don't.
+    let tile = if packed {
+        2048
+    } else if reduces {
+        TILE
+    } else {
+        TILE
+    };
+    let group = match tile / len.max(1) {
+        fitting if is_interleaved(&space) => fitting.next_multiple_of(INTERLEAVED_ROWS).max(INTERLEAVED_ROWS),
+        fitting if scans => (fitting - fitting % scans::ROWS).max(scans::ROWS),
+        fitting if fitting >= LINES => fitting - fitting % LINES,
+        fitting => fitting.max(1),
+    };
+    let group = group.min(space.sizes[1]);
+    let form = Form {
+        level: Level::current(),
+        packed,
+        keeps: group * len <= KEPT,
+        is_empty: len == 0,
+        is_large: rows * len >= LARGE,
+        inputs: inputs.clone().enumerate().map(source).collect(),
+        results: call.results.iter().enumerate().map(target).collect(),
+    };
+    let (plan, results) = (routine.plans.get(&form.key(), &|| Arc::new(Plan::new(routine, &form))), &form.results);
 
     let is_adjacent =
         |k: usize| (space.stride(0, k) == 1 || len == 1) && (!packed || space.stride(1, k) == len || group == 1);
@@ -159,23 +192,26 @@ pub fn run(call: &mut Call) -> Result<()> {
     for (k, (i, input)) in inputs.enumerate() {
         let number = if let Input::Number(bits) = input { bits } else { &ZERO };
         let kind = input.array().map_or(Kind::of(map.inputs[i]).compute(), Array::kind);
-        let is_in_order = [true, space.stride(1, k) == 1, is_adjacent(k)][class(k) as usize];
-        let is_direct = is_in_order && !kind.is_narrow && !input.array().is_some_and(is_written);
+        let drawn = if let Input::Draw(drawn) = input { Some(*drawn) } else { None };
+        assert!(drawn.is_none_or(|drawn| drawn.draw.kind().dtype == kind.dtype), "a port has its draw's dtype");
+        let is_in_order = [true, space.stride(1, k) == 1, is_adjacent(k)][class(k) as usize]
+            && drawn.is_none()
+            && !input.array().is_some_and(is_written);
         let start = input.array().map_or(number.as_ptr().cast_mut(), Array::as_mut_ptr);
-        operands.push(Operand { start, kind, is_direct, total: None });
+        let start = if drawn.is_some() { std::ptr::null_mut() } else { start };
+        operands.push(Operand { start, kind, is_in_order, total: None });
     }
-    let pieces = (len + PIECE - LANES).div_euclid(PIECE).max(1);
-    let (piece, groups) = (len.min(PIECE), space.sizes[1].div_ceil(group) * (rows / space.sizes[1]));
-    let reduces = routine.formula.instructions.iter().any(|instruction| instruction.reduces())
-        || results.iter().any(|result| result.2);
-    let shares_rows = groups < 8 && len >= 2 * GRAIN && !(keeps && reduces);
+    let groups = space.sizes[1].div_ceil(group) * (rows / space.sizes[1]);
+    let reduces = reduces || results.iter().any(|result| result.is_folded);
+    let shares_rows = groups < 8 && len >= 2 * GRAIN && !(form.keeps && reduces) && !scans;
     // All parts' totals together are a small share of the terms.
     let terms = |j: usize| {
-        rows * if results[j].0 == Class::Element { len } else { 1 } / totals[j].as_ref().map_or(1, Layout::numel).max(1)
+        rows * if results[j].class == Class::Element { len } else { 1 }
+            / totals[j].as_ref().map_or(1, Layout::numel).max(1)
     };
     let fewest = (0..totals.len())
         .filter(|&j| totals[j].is_some())
-        .map(|j| if results[j].0 == Class::Element { terms(j) } else { terms(j) * len })
+        .map(|j| if results[j].class == Class::Element { terms(j) } else { terms(j) * len })
         .min();
     let parts = fewest.map(|terms| {
         if shares_rows {
@@ -195,7 +231,7 @@ pub fn run(call: &mut Call) -> Result<()> {
         operands.push(Operand {
             start: array.as_mut_ptr(),
             kind: array.kind(),
-            is_direct: is_adjacent(count + j) && !array.kind().is_narrow,
+            is_in_order: is_adjacent(count + j),
             total,
         });
     }
@@ -207,6 +243,7 @@ pub fn run(call: &mut Call) -> Result<()> {
         space,
         operands,
         first_result: count,
+        inputs: (call.inputs, &routine.used),
         packed,
         group,
         piece,

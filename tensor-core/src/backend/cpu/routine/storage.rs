@@ -1,13 +1,13 @@
 //! Gives a plan's buffers their memory, so that few tiles are in use at a time and those stay in the cache.
 
-use super::machine::{Instruction, Op};
+use super::machine::Op;
 use super::plan::{Id, Plan, Step, Storage};
 
 impl Storage {
     /// Its part of a worker's memory. The first two hold what the pieces of a row share.
     pub fn region(self) -> usize {
         match self {
-            Storage::Constant(_) | Storage::Uniform | Storage::PerRow => 0,
+            Storage::Constant(_) | Storage::Ahead | Storage::Uniform | Storage::PerRow => 0,
             Storage::Partial => 1,
             Storage::Tile => 2,
             Storage::Lasting => 3,
@@ -23,22 +23,21 @@ impl Step {
         let pair = |&(a, b): &(Id, Option<Id>)| [a].into_iter().chain(b).collect();
         match self {
             &Step::Load { to, .. } | &Step::Len(to) | &Step::Clear(to) | &Step::Positions(to) => (vec![], vec![to]),
-            Step::BindResult { .. } => (vec![], vec![]),
+            Step::BindResult { .. } | Step::Ahead { .. } => (vec![], vec![]),
             &Step::Store { from, .. } => (vec![from], vec![]),
+            Step::StorePair { from, .. } => (from.to_vec(), vec![]),
             Step::Add { terms, .. } => (pair(terms), vec![]),
             &Step::OneHot { index: from, to } | &Step::Spread { from, to, .. } => (vec![from], vec![to]),
             Step::Call { operands, .. } => {
                 (operands[..operands.len() - 1].to_vec(), vec![operands[operands.len() - 1]])
             }
             Step::Fold { terms, partial, to, .. } => (pair(terms), vec![*partial, *to]),
+            Step::Scan { terms, totals, to, .. } => (pair(terms), vec![*totals, *to]),
             &Step::Pick { row, index, taken, to } => (vec![row, index, taken], vec![to]),
-            Step::Run { code, .. } => {
-                let with = |keep: fn(Op) -> bool| code.iter().filter(|(op, _)| keep(*op)).map(|&(_, id)| id).collect();
-                (
-                    with(|op| !matches!(op, Op::Store | Op::Square | Op::Negate | Op::Abs | Op::Sqrt)),
-                    with(|op| op == Op::Store),
-                )
-            }
+            Step::Run { code, .. } => (
+                code.iter().flat_map(|instruction| instruction.buffers().0).flatten().collect(),
+                code.iter().filter_map(|instruction| instruction.buffers().1).collect(),
+            ),
         }
     }
 }
@@ -71,7 +70,7 @@ impl Plan {
             .for_each(|(id, _)| last[id] = Some((usize::MAX, usize::MAX)));
         for (_, step) in self.steps() {
             if let Step::Run { code, .. } = step {
-                code.retain(|&(op, id)| op != Op::Store || last[id].is_some());
+                code.retain(|instruction| instruction.op != Op::Store || last[instruction.operand].is_some());
             }
         }
         // The places that are taken: their region, bytes, offset, and when each is last used.
@@ -81,18 +80,21 @@ impl Plan {
             let (buffer, born) = (&mut self.buffers[id], born[id].unwrap_or_default());
             let (size, last) = (buffer.dtype.size(), last[id].unwrap_or(born));
             buffer.storage = match buffer.storage {
-                Storage::Constant(_) => continue,
+                Storage::Constant(_) | Storage::Ahead => continue,
                 Storage::Tile if born.0 < self.prologue.len() => Storage::Lasting,
                 Storage::Tile if born.0 != last.0 => Storage::Kept,
                 // An input that all rows share is copied once.
                 Storage::Tile if loaded[id] => Storage::Lasting,
-                Storage::Tile if born == last && in_run[id] => Storage::Spill,
+                Storage::Tile if born == last && in_run[id] => {
+                    buffer.storage = Storage::Spill;
+                    continue;
+                }
                 storage => storage,
             };
             // A pass goes piece by piece, so what it keeps is free only for the next one.
             let is_free =
                 |since: When| if buffer.storage == Storage::Kept { since.0 < born.0 } else { since.1 < born.1 };
-            let shares = matches!(buffer.storage, Storage::Tile | Storage::Kept | Storage::Spill) && !loaded[id];
+            let shares = matches!(buffer.storage, Storage::Tile | Storage::Kept) && !loaded[id];
             let free = taken.iter().rposition(|&(storage, bytes, _, since)| {
                 shares && (storage, bytes) == (buffer.storage, size) && is_free(since)
             });
@@ -100,14 +102,29 @@ impl Plan {
             buffer.offset = free.map_or_else(|| std::mem::replace(width, *width + size), |at| taken.remove(at).2);
             taken.extend(shares.then_some((buffer.storage, size, buffer.offset, last)));
         }
-        let steps = Vec::from_iter(
-            self.buffers.iter().map(|buffer| if buffer.storage == Storage::Spill { 0 } else { buffer.dtype.size() }),
-        );
+        self.kept = Vec::from_iter((0..count).filter(|&id| self.buffers[id].storage == Storage::Kept));
+        self.allocate_spills();
+    }
+
+    /// A spill's chunk is free again after the last instruction that reads it.
+    fn allocate_spills(&mut self) {
+        let (mut buffers, mut most) = (std::mem::take(&mut self.buffers), 0);
         for (_, step) in self.steps() {
-            if let Step::Run { code, assembled, .. } = step {
-                let ops = code.iter().map(|&(op, id)| (op, (id, if op.takes_number() { 0 } else { steps[id] })));
-                *assembled = Instruction::assemble(&Vec::from_iter(ops));
+            let Step::Run { code, .. } = step else { continue };
+            // The spill that each chunk holds, going backwards.
+            let mut chunks = Vec::<Option<Id>>::new();
+            for (read, written) in code.iter().rev().map(|instruction| instruction.buffers()) {
+                for id in read.into_iter().chain([written]).flatten() {
+                    if buffers[id].storage == Storage::Spill && !chunks.contains(&Some(id)) {
+                        let free = chunks.iter().position(Option::is_none).unwrap_or(chunks.len());
+                        chunks.resize(chunks.len().max(free + 1), None);
+                        (chunks[free], buffers[id].offset) = (Some(id), free);
+                    }
+                }
+                chunks.iter_mut().filter(|chunk| **chunk == written).for_each(|chunk| *chunk = None);
             }
+            most = most.max(chunks.len());
         }
+        (self.buffers, self.widths[Storage::Spill.region()]) = (buffers, most);
     }
 }

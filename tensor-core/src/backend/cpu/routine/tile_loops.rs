@@ -1,12 +1,10 @@
-//! The loops over a tile of rows that fold, add up or broadcast.
+//! The loops over a tile of rows that add it to totals, broadcast into it, or move every other element.
 
-use crate::backend::cpu::reduce::lanes::{Greatest, Join, Maximum, Minimum, Sum, fold_run};
 use crate::backend::cpu::vectorize::{Vectorized, up_to_avx2, vectorize};
 use crate::dtype::arithmetic::Arithmetic;
 use crate::dtype::convert::convert;
 use crate::dtype::level::{Baseline, Isa};
-use crate::dtype::{DType, Element, Table, table};
-use crate::formula::Across;
+use crate::dtype::{DType, Element};
 use std::marker::PhantomData;
 
 /// The first element of a tile, and the bytes to the next row. The elements of a row are adjacent.
@@ -39,120 +37,11 @@ pub struct Terms {
 /// `a` and `b` are tiles of the dtype that it is for, and `to` has what it writes.
 pub type TileLoop = unsafe fn(Terms);
 
-/// Writes one element for each row. Only a sum of floats takes products, and only `Max` and `Min` need a column.
-pub fn fold_loop(across: Across, dtype: DType, of_products: bool) -> TileLoop {
-    static SUMS: Table<TileLoop> = table!(Number, |T| fold::<Sum, <<T as Element>::Sum as Element>::Compute, 0>);
-    static MAXIMA: Table<TileLoop> = table!(Ordered, |T| fold::<Maximum, <T as Element>::Compute, 0>);
-    static MINIMA: Table<TileLoop> = table!(Ordered, |T| fold::<Minimum, <T as Element>::Compute, 1>);
-    match (across, dtype) {
-        (Across::Sum, DType::Float32) if of_products => dot::<f32>,
-        (Across::Sum, DType::Float64) if of_products => dot::<f64>,
-        (Across::Sum, _) => *SUMS.at(dtype),
-        (Across::Max | Across::Any, _) => *MAXIMA.at(dtype),
-        (Across::Min | Across::All, _) => *MINIMA.at(dtype),
-        (Across::Peak, DType::Float32) => fold::<Greatest, f32, -1>,
-        (Across::Peak, _) => fold::<Greatest, f64, -1>,
-        (Across::Mean, _) => unreachable!("a schedule has none"),
-    }
-}
-
-/// Only `fold` and `dot` make one, under the contract of a [`TileLoop`].
-struct Fold<J, T>(Terms, PhantomData<(J, T)>);
-struct Dot<T>(Terms, PhantomData<T>);
-
-/// An empty row gives `EMPTY`, where -1 stands for negative infinity.
-unsafe fn fold<J: Join<T>, T: Element, const EMPTY: i8>(terms: Terms) {
-    if terms.columns == 0 {
-        let empty: T = convert(if EMPTY < 0 { f32::NEG_INFINITY } else { EMPTY.into() });
-        // SAFETY: the caller's.
-        (0..terms.rows).for_each(|row| unsafe { terms.to.at::<T>(row).write(empty) });
-    } else if const { T::DTYPE.is_float() } {
-        vectorize(Fold::<J, T>(terms, PhantomData));
-    } else {
-        Fold::<J, T>(terms, PhantomData).run::<Baseline>();
-    }
-}
-
-unsafe fn dot<T: Element + Arithmetic>(terms: Terms) {
-    // SAFETY: the caller's.
-    if terms.columns == 0 { unsafe { fold::<Sum, T, 0>(terms) } } else { vectorize(Dot::<T>(terms, PhantomData)) }
-}
-
-/// Folds the terms `at(row, column)`.
-#[inline(always)]
-unsafe fn each_row<J: Join<T>, T: Element>(terms: Terms, at: impl Fn(usize, usize) -> T) {
-    let Terms { to, rows, columns, .. } = terms;
-    let mut first = 0;
-    // SAFETY: the caller's.
-    unsafe {
-        // A short row is one chain of joins, so several go side by side.
-        while columns < 16 && first + 8 <= rows {
-            let mut totals = [T::default(); 8];
-            (0..8).for_each(
-                #[inline(always)]
-                |r| totals[r] = J::neutral(at(first + r, 0)),
-            );
-            for column in 0..columns {
-                (0..8).for_each(
-                    #[inline(always)]
-                    |r| totals[r] = J::join(totals[r], at(first + r, column)),
-                );
-            }
-            (0..8).for_each(
-                #[inline(always)]
-                |r| to.at::<T>(first + r).write(totals[r]),
-            );
-            first += 8;
-        }
-        for row in first..rows {
-            to.at::<T>(row).write(fold_run::<J, T>(
-                columns,
-                #[inline(always)]
-                |column| at(row, column),
-            ));
-        }
-    }
-}
-
-impl<J: Join<T>, T: Element> Vectorized for Fold<J, T> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<I: Isa>(self) {
-        let a = self.0.a;
-        // SAFETY: the contract of a `TileLoop`.
-        unsafe {
-            each_row::<J, T>(
-                self.0,
-                #[inline(always)]
-                |row, column| a.at::<T>(row).add(column).read(),
-            )
-        }
-    }
-}
-
-impl<T: Element + Arithmetic> Vectorized for Dot<T> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<I: Isa>(self) {
-        let Terms { a, b, .. } = self.0;
-        // SAFETY: the contract of a `TileLoop`.
-        unsafe {
-            each_row::<Sum, T>(
-                self.0,
-                #[inline(always)]
-                |row, column| a.at::<T>(row).add(column).read().times(b.at::<T>(row).add(column).read()),
-            )
-        }
-    }
-}
-
 /// Adds each term to its total, of the dtype `to`. Rows may share their totals. Complex numbers go as pairs of floats.
 pub fn add_loop(from: DType, to: DType) -> TileLoop {
     match (from.part(), to.part()) {
-        (DType::Float32, DType::Float32) => |terms| up_to_avx2(Add::<f32, f32>(terms, PhantomData)),
-        (DType::Float32, DType::Float64) => |terms| up_to_avx2(Add::<f32, f64>(terms, PhantomData)),
+        (DType::Float32, DType::Float32) => |terms| vectorize(Add::<f32, f32>(terms, PhantomData)),
+        (DType::Float32, DType::Float64) => |terms| vectorize(Add::<f32, f64>(terms, PhantomData)),
         (DType::Float64, DType::Float64) => |terms| up_to_avx2(Add::<f64, f64>(terms, PhantomData)),
         _ => unreachable!("only gradients are summed"),
     }
@@ -206,12 +95,12 @@ impl<T: Element + Arithmetic, A: Element + Arithmetic> Vectorized for Add<T, A> 
         for first in (0..self.0.rows).step_by(together) {
             let rows = first..self.0.rows.min(first + together);
             // SAFETY: the contract of a `TileLoop`.
-            unsafe { self.columns::<1>(rows.clone(), self.columns::<8>(rows.clone(), self.columns::<32>(rows, 0))) };
+            unsafe { self.columns::<1>(rows.clone(), self.columns::<8>(rows.clone(), self.columns::<64>(rows, 0))) };
         }
     }
 }
 
-/// Fills each row of `to` with the one element of that row of `a`. It may write 32 bytes past a row's end, which is why
+/// Fills each row of `to` with the one element of that row of `a`. It may write 64 bytes past a row's end, which is why
 /// it goes in order.
 pub fn broadcast_loop(size: usize) -> TileLoop {
     struct Spread<const SIZE: usize, const N: usize>(Terms);
@@ -222,13 +111,17 @@ pub fn broadcast_loop(size: usize) -> TileLoop {
         #[inline(always)]
         fn run<I: Isa>(self) {
             let Terms { a, to, rows, columns, .. } = self.0;
-            for row in 0..rows {
-                // SAFETY: the contract of a `TileLoop`.
-                unsafe {
-                    let (run, mut at) = ([a.at::<[u8; SIZE]>(row).read(); N], to.at::<[[u8; SIZE]; N]>(row));
-                    let end = at.byte_add(columns * SIZE);
+            // SAFETY: the contract of a `TileLoop`.
+            unsafe {
+                let run = |row: usize| [a.at::<[u8; SIZE]>(row).read(); N];
+                if columns <= N {
+                    return (0..rows).for_each(|row| to.at::<[[u8; SIZE]; N]>(row).write(run(row)));
+                }
+                for row in 0..rows {
+                    let (runs, mut at) = ([run(row); 2], to.at::<[[[u8; SIZE]; N]; 2]>(row));
+                    let end = at.byte_add(columns.wrapping_mul(SIZE));
                     while at < end {
-                        at.write(run);
+                        at.write(runs);
                         at = at.add(1);
                         std::hint::black_box(());
                     }
@@ -242,5 +135,52 @@ pub fn broadcast_loop(size: usize) -> TileLoop {
         4 => |terms| up_to_avx2(Spread::<4, 8>(terms)),
         8 => |terms| up_to_avx2(Spread::<8, 4>(terms)),
         _ => |terms| Spread::<16, 2>(terms).run::<Baseline>(),
+    }
+}
+
+/// For elements of this size, if there are such loops: one that copies every other element of `a`, and one that writes
+/// those of `a` and `b` by turns.
+pub fn pair_loops(size: usize) -> Option<[TileLoop; 2]> {
+    struct Pairs<T, const ZIPS: bool>(Terms, PhantomData<T>);
+
+    impl<T: Copy, const ZIPS: bool> Vectorized for Pairs<T, ZIPS> {
+        type Output = ();
+
+        #[inline(always)]
+        fn run<I: Isa>(self) {
+            let Terms { a, b, to, rows, columns } = self.0;
+            let bytes = columns * size_of::<T>();
+            let is_one_run = match ZIPS {
+                true => [a.row, b.row, to.row] == [bytes, bytes, 2 * bytes],
+                false => [a.row, to.row] == [2 * bytes, bytes],
+            };
+            let (runs, len) = if is_one_run { (1, rows * columns) } else { (rows, columns) };
+            for run in 0..runs {
+                let (a, b, to, mut i) = (a.at::<T>(run), b.at::<T>(run), to.at::<T>(run), 0);
+                while i < len {
+                    // SAFETY: the contract of a `TileLoop`, where the tile of pairs has twice the columns.
+                    unsafe {
+                        if ZIPS {
+                            to.cast::<[T; 2]>().add(i).write([a.add(i).read(), b.add(i).read()]);
+                        } else {
+                            to.add(i).write(a.cast::<[T; 2]>().add(i).cast::<T>().read());
+                        }
+                    }
+                    i = i.wrapping_add(1);
+                }
+            }
+        }
+    }
+
+    fn both<T: Copy>() -> [TileLoop; 2] {
+        [
+            |terms| up_to_avx2(Pairs::<T, false>(terms, PhantomData)),
+            |terms| up_to_avx2(Pairs::<T, true>(terms, PhantomData)),
+        ]
+    }
+    match size {
+        2 => Some(both::<u16>()),
+        4 => Some(both::<u32>()),
+        _ => None,
     }
 }

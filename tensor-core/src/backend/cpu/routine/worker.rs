@@ -1,20 +1,14 @@
-//! One thread's share of a routine.
+//! One thread's share of a routine: its memory, and its way through the groups, passes and pieces.
 
-use super::machine::{self, Bound, CHUNK, Instruction, LANES};
+use super::machine::{CHUNK, LANES, LINES, View};
 use super::plan::{Id, Stage, Step, Storage};
 use super::tile_loops::{Place, Terms};
 use super::{GRAIN, Job, PIECE};
-use crate::backend::check::OF_DIVISOR;
-use crate::backend::cpu::cast::staging;
-use crate::backend::cpu::copy::{Grid, tile_copier};
-use crate::backend::cpu::loops::Loop;
 use crate::backend::cpu::memory::LINE;
 use crate::backend::cpu::threads;
-use crate::backend::routine::length;
 use crate::backend::routine::schedule::Class;
 use crate::error::{Error, ErrorKind};
-use crate::formula::ZERO_DIVISOR;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use std::cell::RefCell;
 use std::sync::PoisonError;
 
@@ -31,30 +25,32 @@ thread_local! {
 }
 
 #[derive(Clone, Copy)]
-struct Slot {
-    /// Where the buffer is for the piece at column 0, and the bytes by which a later column moves it.
-    place: Place,
-    moves: usize,
-    size: usize,
-    /// Its own memory, which `place` may have left for an operand's.
-    own: (Place, usize),
+pub struct Slot {
+    /// The bytes of an element.
+    pub size: usize,
+    /// Where the buffer starts for the piece at column 0, and the bytes by which a later column moves it.
+    pub origin: (*mut u8, usize),
+    /// Its own memory, which it may have left for an operand's.
+    pub own: (Place, usize),
     /// Which tile of an input was last copied to it.
-    holds: (usize, usize, usize),
+    pub holds: (usize, usize, usize),
 }
 
 pub struct Worker<'a> {
-    job: &'a Job<'a>,
+    pub job: &'a Job<'a>,
     part: usize,
-    slots: SmallVec<[Slot; 40]>,
+    /// One of each for each buffer.
+    pub slots: SmallVec<[Slot; 40]>,
+    pub views: SmallVec<[View; 40]>,
     /// A tile for narrow floats that are not adjacent.
-    staged: *mut u8,
+    pub staged: *mut u8,
     /// The current group, and each operand's first element in it.
-    group: usize,
-    starts: SmallVec<[*mut u8; 8]>,
+    pub group: usize,
+    pub starts: SmallVec<[*mut u8; 8]>,
     /// The current tile.
-    rows: usize,
-    column: usize,
-    columns: usize,
+    pub rows: usize,
+    pub column: usize,
+    pub columns: usize,
 }
 
 // SAFETY: helpers only read the worker that they help, and write the values of their own pieces.
@@ -74,21 +70,15 @@ impl<'a> Worker<'a> {
         let tile = if is_helped { 0 } else { padded(job.group * pitch) };
         let partials = if job.pieces == 1 { 0 } else { padded(job.group * job.pieces) };
         let shared = |count: usize| if helps.is_some() { 0 } else { count };
-        let counts = [
-            shared(padded(job.group)),
-            shared(partials),
-            tile,
-            tile,
-            padded(job.group * len),
-            LANES.next_multiple_of(LINE),
-        ];
+        let counts = [shared(padded(job.group)), shared(partials), tile, tile, padded(job.group * len), CHUNK];
         let mut bases = [0; 7];
         (0..6).for_each(|region| bases[region + 1] = bases[region] + counts[region] * plan.widths[region]);
         let lines = (bases[6] + 2 * tile.max(padded(job.group)) + CHUNK) / LINE;
         let mut memory = MEMORY.try_with(|all| all.borrow_mut().pop()).ok().flatten().unwrap_or_default();
-        let mut slots = SmallVec::<[Slot; 40]>::new();
+        let (mut slots, mut views) = (SmallVec::<[Slot; 40]>::new(), SmallVec::<[View; 40]>::new());
         if memory.try_reserve_exact(lines.saturating_sub(memory.len())).is_err()
             || slots.try_reserve_exact(plan.buffers.len()).is_err()
+            || views.try_reserve_exact(plan.buffers.len()).is_err()
         {
             let error = Error::new(ErrorKind::Memory, format!("can't allocate {} bytes of scratch", lines * LINE));
             return *job.refused.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
@@ -101,20 +91,23 @@ impl<'a> Worker<'a> {
             let start = base.wrapping_add(bases[region] + buffer.offset * counts[region]);
             let (start, row, moves) = match &buffer.storage {
                 Storage::Constant(bits) => (bits.as_ptr().cast_mut(), 0, 0),
-                Storage::Uniform | Storage::Spill => (start, 0, 0),
+                Storage::Uniform | Storage::Spill | Storage::Ahead => (start, 0, 0),
                 Storage::PerRow => (start, size, 0),
                 Storage::Partial => (start, job.pieces * size, 0),
                 Storage::Tile | Storage::Lasting => (start, pitch * size, 0),
                 Storage::Kept => (start, len * size, size),
             };
             let place = Place { start, row };
-            let own = Slot { place, moves, size, own: (place, moves), holds: (0, 0, 0) };
-            slots.push(helps.filter(|_| region < 2).map_or(own, |helped| helped.slots[id]));
+            let (step, spilled) = if buffer.storage == Storage::Spill { (0, CHUNK / LINES) } else { (size, 0) };
+            let own = View { place, step, spilled };
+            slots.push(Slot { size, origin: (start, moves), own: (place, moves), holds: (0, 0, 0) });
+            views.push(helps.filter(|_| region < 2).map_or(own, |helped| helped.views[id]));
         }
         let starts = helps
             .map_or_else(|| job.operands.iter().map(|operand| operand.start).collect(), |helped| helped.starts.clone());
         let (staged, group) = (base.wrapping_add(bases[6]), helps.map_or(0, |helped| helped.group));
-        let mut worker = Worker { job, part, slots, staged, group, starts, rows: job.group, column: 0, columns: pitch };
+        let mut worker =
+            Worker { job, part, slots, views, staged, group, starts, rows: job.group, column: 0, columns: pitch };
         for over in [Class::Uniform, Class::PerRow, Class::Element] {
             if if over == Class::Element { !is_helped } else { helps.is_none() } {
                 // SAFETY: the caller's.
@@ -159,7 +152,7 @@ impl<'a> Worker<'a> {
     }
 
     unsafe fn holds_anywhere(&self, id: Id, wanted: bool) -> bool {
-        let Place { start, row } = self.slots[id].place;
+        let Place { start, row } = self.place(id);
         // SAFETY: the buffer has a bool for each row, or one for all.
         let flags = unsafe { std::slice::from_raw_parts(start, if row == 0 { 1 } else { self.rows }) };
         flags.iter().fold(0, |found, flag| found | flag ^ u8::from(!wanted)) != 0
@@ -168,9 +161,12 @@ impl<'a> Worker<'a> {
     unsafe fn pass(&mut self, stage: &Stage) {
         let job = self.job;
         let pieces = |worker: &mut Worker, pieces: std::ops::Range<usize>| {
-            for piece in pieces {
+            for piece in pieces.map(|piece| if stage.reverse { job.pieces - 1 - piece } else { piece }) {
                 worker.column = piece * job.piece;
                 worker.columns = if piece + 1 == job.pieces { job.space.len() - worker.column } else { job.piece };
+                if job.pieces > 1 {
+                    job.plan.kept.iter().for_each(|&id| worker.follow_piece(id));
+                }
                 // SAFETY: the caller's, and each piece has one worker.
                 unsafe { worker.steps(&stage.steps, Class::Element) };
             }
@@ -187,7 +183,7 @@ impl<'a> Worker<'a> {
         self.column = 0;
         for step in stage.steps.iter().filter(|_| job.pieces > 1) {
             let &Step::Fold { partial, again, to, .. } = step else { continue };
-            let (Slot { place: all, size, .. }, mut count) = (self.slots[partial], job.pieces);
+            let (all, size, mut count) = (self.place(partial), self.slots[partial].size, job.pieces);
             let fold = |first: usize, columns, to| {
                 let a = Place { start: all.start.wrapping_add(first * size), ..all };
                 // SAFETY: each row has `count` partial results, and a result is written after its terms are read.
@@ -199,205 +195,18 @@ impl<'a> Worker<'a> {
                 }
                 count = count.div_ceil(PIECE);
             }
-            fold(0, count, self.slots[to].place);
+            fold(0, count, self.place(to));
         }
     }
 
     #[inline(always)]
-    fn place(&self, id: Id) -> Place {
-        let Slot { place, moves, .. } = self.slots[id];
-        Place { start: place.start.wrapping_add(self.column.wrapping_mul(moves)), ..place }
-    }
-
-    /// An operand's elements in the current tile. Values of rows are the columns of a tile with one row.
-    #[inline(always)]
-    fn grid(&self, k: usize, over: Class) -> Grid {
-        let (space, start) = (&self.job.space, self.starts[k]);
-        if over != Class::Element {
-            return Grid { start, row: 0, column: space.stride(1, k) };
-        }
-        let (row, column) = (space.stride(1, k), space.stride(0, k));
-        Grid { start: start.wrapping_add(self.column * column * self.job.operands[k].kind.size), row, column }
-    }
-
-    /// Points a buffer at an operand if it can, and else at its own memory. Returns whether it could.
-    #[inline(always)]
-    fn point(&mut self, id: Id, k: usize, over: Class, [rows, columns]: [usize; 2]) -> bool {
-        let (operand, slot) = (&self.job.operands[k], &mut self.slots[id]);
-        let is_long = over == Class::Uniform || LANES <= if self.job.packed { rows * columns } else { columns };
-        let row = if over == Class::Uniform { 0 } else { self.job.space.stride(1, k) * slot.size };
-        let direct = (Place { start: self.starts[k], row }, if over == Class::Element { slot.size } else { 0 });
-        (slot.place, slot.moves) = if operand.is_direct && is_long { direct } else { slot.own };
-        operand.is_direct && is_long
-    }
-
-    /// Copies a tile between a buffer and an operand, which may be of a narrow float.
-    unsafe fn transfer(&self, id: Id, k: usize, over: Class, [rows, columns]: [usize; 2], loads: bool) {
-        let (kind, memory, place, size) =
-            (self.job.operands[k].kind, self.grid(k, over), self.place(id), self.slots[id].size);
-        // SAFETY: the caller's; `staged` has room for a tile of any narrow float.
-        unsafe {
-            let copy = |start, row| {
-                let own = Grid { start, row, column: 1 };
-                if loads {
-                    tile_copier(kind.size)(memory, own, rows, columns)
-                } else {
-                    tile_copier(kind.size)(own, memory, rows, columns)
-                }
-            };
-            if !kind.is_narrow {
-                return copy(place.start, place.row / size);
-            }
-            let is_adjacent = memory.column == 1 && (columns >= LANES || memory.row == columns);
-            let (start, row) = if is_adjacent { (memory.start, memory.row) } else { (self.staged, columns) };
-            let (narrow, wide) = ((Place { start, row: row * kind.size }, kind.size), (place, size));
-            if loads {
-                (!is_adjacent).then(|| copy(start, row));
-                call(&staging(kind).0, &[narrow, wide], rows, columns);
-            } else {
-                call(&staging(kind).1, &[wide, narrow], rows, columns);
-                (!is_adjacent).then(|| copy(start, row));
-            }
-        }
-    }
-
-    /// # Safety
-    /// The steps are the plan's for this class, and those before them have run.
-    unsafe fn steps(&mut self, steps: &[Step], over: Class) {
-        let job = self.job;
-        let shape @ [rows, columns] = [[1, 1], [1, self.rows], [self.rows, self.columns]][over as usize];
-        let terms = |this: &Self, (a, b): (Id, Option<Id>), to| Terms {
-            a: this.place(a),
-            b: b.map_or(Place::NOWHERE, |b| this.place(b)),
-            to,
-            rows,
-            columns,
-        };
-        // SAFETY: the caller's. Each buffer has the tile, and a step writes none that it reads.
-        unsafe {
-            for step in steps {
-                match *step {
-                    Step::Fold { block, terms: factors, partial, to, .. } => {
-                        let Slot { place, size, .. } = self.slots[if job.pieces == 1 { to } else { partial }];
-                        block(terms(
-                            self,
-                            factors,
-                            Place { start: place.start.wrapping_add(self.column / PIECE * size), ..place },
-                        ));
-                    }
-                    Step::Pick { row, index, taken, to } => self.pick([row, index, taken, to]),
-                    _ if columns == 0 => {}
-                    Step::Run { is_f64, assembled: ref code, .. } => {
-                        self.run(is_f64, code, if job.packed { [1, rows * columns] } else { shape })
-                    }
-                    Step::Call { ref body, ref operands } => {
-                        let mut places = SmallVec::<[_; 4]>::new();
-                        operands.iter().for_each(|&id| places.push((self.place(id), self.slots[id].size)));
-                        if call(body, &places, rows, columns) & ZERO_DIVISOR != 0 {
-                            job.report(OF_DIVISOR, 0);
-                        }
-                    }
-                    Step::Load { input, to } => {
-                        let tile = (self.grid(input, over).start.addr(), rows, columns);
-                        if !self.point(to, input, over, shape)
-                            && std::mem::replace(&mut self.slots[to].holds, tile) != tile
-                        {
-                            self.transfer(to, input, over, shape, true);
-                        }
-                    }
-                    Step::BindResult { result, buffer } => {
-                        _ = self.point(buffer, job.first_result + result, over, shape)
-                    }
-                    Step::Store { from, result } => {
-                        if self.place(from).start != self.grid(job.first_result + result, over).start {
-                            self.transfer(from, job.first_result + result, over, shape, false);
-                        }
-                    }
-                    Step::Add { terms: factors, result } => {
-                        let (k, size) = (job.first_result + result, self.slots[factors.0].size);
-                        let (operand, floats) =
-                            (&job.operands[k], 1 + usize::from(job.operands[k].kind.dtype.is_complex()));
-                        let to =
-                            Place { start: self.grid(k, over).start, row: job.space.stride(1, k) * operand.kind.size };
-                        let mut all = Terms { columns: columns * floats, ..terms(self, factors, to) };
-                        if over == Class::PerRow && to.row != operand.kind.size {
-                            (all.rows, all.columns, all.a.row, all.b.row) = (columns, floats, size, size);
-                        }
-                        operand.total.expect("the result is summed").0(all);
-                    }
-                    Step::Spread { block, from, to } => block(terms(self, (from, None), self.place(to))),
-                    Step::Len(to) => {
-                        let bits = length(job.space.len(), job.plan.buffers[to].dtype);
-                        self.place(to).start.copy_from_nonoverlapping(bits.as_ptr(), self.slots[to].size);
-                    }
-                    Step::Clear(to) => self.place(to).start.write_bytes(0, columns * self.slots[to].size),
-                    Step::Positions(to) => {
-                        for row in 0..rows {
-                            let positions = std::slice::from_raw_parts_mut(self.place(to).at::<i64>(row), columns);
-                            positions.iter_mut().zip(self.column as i64..).for_each(|(to, position)| *to = position);
-                        }
-                    }
-                    Step::OneHot { index, to } => {
-                        let (index, to) = (self.place(index), self.place(to));
-                        let (runs, run) = if to.row == columns { (1, rows * columns) } else { (rows, columns) };
-                        (0..runs).for_each(|row| to.at::<u8>(row).write_bytes(0, run));
-                        for row in 0..rows {
-                            let column = index.at::<u64>(row).read().wrapping_sub(self.column as u64);
-                            (column < columns as u64).then(|| to.at::<u8>(row).add(column as usize).write(1));
-                        }
-                    }
-                }
-            }
-        }
+    pub fn place(&self, id: Id) -> Place {
+        self.views[id].place
     }
 
     #[inline(always)]
-    unsafe fn run(&self, is_f64: bool, code: &[Instruction<(Id, usize)>], [rows, columns]: [usize; 2]) {
-        let mut bound = SmallVec::<[Bound; 24]>::new();
-        let operand = |(id, step): (Id, usize)| {
-            let Place { start, row } = self.place(id);
-            machine::Operand { start, row, step }
-        };
-        for instruction in code {
-            bound.push(instruction.with([operand(instruction.operands[0]), operand(instruction.operands[1])]));
-        }
-        // SAFETY: the caller's; only a buffer's own memory, which is padded, has a short run.
-        unsafe { machine::run(is_f64, &mut bound, rows, columns) }
+    pub fn follow_piece(&mut self, id: Id) {
+        let (start, moves) = self.slots[id].origin;
+        self.views[id].place.start = start.wrapping_add(self.column.wrapping_mul(moves));
     }
-
-    unsafe fn pick(&self, ids: [Id; 4]) {
-        let ([from, index, taken, to], size) = (ids.map(|id| self.place(id)), self.slots[ids[3]].size);
-        for row in 0..self.rows {
-            // SAFETY: the caller's, and the column is in the tile.
-            unsafe {
-                let (at, to) = (index.at::<u64>(row).read(), to.at::<u8>(row));
-                let column = at.wrapping_sub(self.column as u64);
-                if column < self.columns as u64 {
-                    let from = from.at::<u8>(row).add(column as usize * size);
-                    if size == 4 {
-                        to.copy_from_nonoverlapping(from, 4)
-                    } else {
-                        to.copy_from_nonoverlapping(from, size)
-                    }
-                } else if self.column == 0 && at >= self.job.space.len() as u64 {
-                    to.write_bytes(0, size);
-                    (taken.at::<u8>(row).read() != 0).then(|| self.job.report(OF_DIVISOR + 1 + self.group, at));
-                }
-            }
-        }
-    }
-}
-
-/// Runs a loop over a tile. Each place comes with the bytes of its elements.
-#[inline(always)]
-unsafe fn call(body: &Loop, places: &[(Place, usize)], rows: usize, columns: usize) -> u32 {
-    let is_one_run = places.iter().all(|(place, size)| place.row == columns * size);
-    let ((runs, len), mut flags) = (if is_one_run { (1, rows * columns) } else { (rows, columns) }, 0);
-    let mut pointers: SmallVec<[*mut u8; 4]> = smallvec![std::ptr::null_mut(); places.len()];
-    for run in 0..runs {
-        pointers.iter_mut().zip(places).for_each(|(pointer, (place, _))| *pointer = place.at(run));
-        // SAFETY: the caller's.
-        flags |= unsafe { body.run(&pointers, len) };
-    }
-    flags
 }

@@ -1,0 +1,105 @@
+//! Writes the machine's code for the instructions that it can run.
+
+use super::machine::{self, Machine, Op};
+use super::plan::Step;
+use super::planner::Planner;
+use super::registers::has_exp;
+use crate::backend::routine::schedule::Class;
+use crate::dtype::DType::{BFloat16, Float16, Float32, Float64};
+use crate::formula::{Action, Instruction, ScalarOp};
+
+impl Planner<'_> {
+    /// What the machine does for an instruction, if it can do it.
+    pub fn op(&self, at: usize) -> Option<Op> {
+        let Instruction { action, args, dtype } = self.instruction(at);
+        // A uniform mask or half is one element, where the machine would read a run of them.
+        let (from, is_run) = (self.instruction(*args.last()?).dtype, self.schedule.classes[at] != Class::Uniform);
+        Some(match (action, from, dtype) {
+            (Action::Cast, BFloat16, Float32) if is_run => Op::LoadBf16,
+            (Action::Cast, Float16, Float32) if is_run => Op::LoadF16,
+            (Action::Cast, Float32, BFloat16) => Op::StoreBf16,
+            (Action::Cast, Float32, Float16) => Op::StoreF16,
+            (Action::Call(primitive), Float32 | Float64, _) => match primitive {
+                ScalarOp::Mul if args[0] == args[1] => Op::Square,
+                ScalarOp::Add => Op::Add,
+                ScalarOp::Sub => Op::Sub,
+                ScalarOp::Mul => Op::Mul,
+                ScalarOp::Div => Op::Div,
+                ScalarOp::Maximum => Op::Max,
+                ScalarOp::Minimum => Op::Min,
+                ScalarOp::Neg => Op::Negate,
+                ScalarOp::Abs => Op::Abs,
+                ScalarOp::Sqrt => Op::Sqrt,
+                ScalarOp::Round => Op::Round,
+                ScalarOp::Exp if from == Float32 && has_exp(self.form.level) => Op::Exp,
+                ScalarOp::Lt => Op::Lt,
+                ScalarOp::Le => Op::Le,
+                ScalarOp::Gt => Op::Gt,
+                ScalarOp::Ge => Op::Ge,
+                ScalarOp::Eq => Op::Eq,
+                ScalarOp::Ne => Op::Ne,
+                ScalarOp::IfElse if is_run => Op::Then,
+                _ => return None,
+            },
+            _ => return None,
+        })
+    }
+
+    /// Each value is computed just before its first use, while it can stay in the registers.
+    pub fn run_all(&mut self, values: &[usize]) {
+        let all = &self.schedule.formula.instructions;
+        let (mut is_due, mut is_used) = (vec![false; all.len()], vec![false; all.len()]);
+        for &at in values {
+            is_due[at] = true;
+            for (k, &arg) in all[at].args.iter().enumerate() {
+                is_used[arg] = true;
+                // Spreading later would cut the run in two.
+                let is_mask = k == 0 && self.op(at) == Some(Op::Then);
+                if self.schedule.classes[arg] < self.over && (is_mask || !self.is_number(arg)) {
+                    self.dense(arg);
+                }
+            }
+        }
+        let mut stack = Vec::from_iter(values.iter().rev().copied().filter(|&at| !is_used[at]));
+        while let Some(&at) = stack.last() {
+            // A mask goes first. The first argument goes last, since not every op can be turned.
+            let args = &all[at].args;
+            let mask = args.first().filter(|_| args.len() == 3);
+            match mask.into_iter().chain(args.iter().rev()).find(|&&arg| is_due[arg]) {
+                Some(&arg) => stack.push(arg),
+                None => {
+                    self.run(at);
+                    is_due[at] = false;
+                    stack.pop();
+                }
+            }
+        }
+    }
+
+    fn run(&mut self, at: usize) {
+        let (op, args) = (self.op(at).expect("the machine can run it"), self.instruction(at).args.clone());
+        let is_f64 = self.instruction(args[args.len() - 1]).dtype == Float64;
+        let running = self.running.filter(|&last| (self.instruction(last).dtype == Float64) == is_f64);
+        let (mask, args) = if op == Op::Then { (Some(self.dense(args[0])), &args[1..]) } else { (None, &args[..]) };
+        let (op, first, second) = match (args, op.turned()) {
+            (&[a, b], Some(turned)) if running == Some(b) && running != Some(a) => (turned, b, Some(a)),
+            (&[a, b], _) if op != Op::Square => (op, a, Some(b)),
+            _ => (op, args[0], None),
+        };
+        let mut with = |op: Op, arg| match self.is_number(arg) {
+            true => op.with_number().on(self.own(arg)),
+            false => op.on(self.dense(arg)),
+        };
+        let widens = matches!(op, Op::LoadBf16 | Op::LoadF16);
+        let load = (running != Some(first)).then(|| with(if widens { op } else { Op::Load }, first));
+        let (apply, to) = (second.map(|second| with(op, second)), self.define(at));
+        let apply = machine::Instruction { mask: mask.unwrap_or(to), ..apply.unwrap_or(op.on(to)) };
+        let keeps_first = op.compares() || matches!(op, Op::StoreBf16 | Op::StoreF16);
+        let new = load.into_iter().chain((!widens).then_some(apply)).chain((!keeps_first).then_some(Op::Store.on(to)));
+        match self.steps.last_mut() {
+            Some(Step::Run { code, .. }) if running.is_some() => code.extend(new),
+            _ => self.steps.push(Step::Run { machine: Machine::new(self.form.level, is_f64), code: new.collect() }),
+        }
+        self.running = Some(if keeps_first { first } else { at });
+    }
+}
