@@ -8,6 +8,7 @@ import torch
 from stopwatch import microseconds
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch_gpu_models import HALF, MODELS, Function, Work, fast, randn
 
 Case = Callable[[bool], Work]
@@ -63,6 +64,23 @@ def causal(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
 
+def flex(visible: Function, score_mod: Function | None = None) -> Case:
+    """Causal `flex_attention`. It is compiled in both modes, since it has no fused kernel otherwise."""
+
+    def build(_compiles: bool) -> Work:
+        device, length = torch.get_default_device(), HEADS_64[2]
+        mask = create_block_mask(lambda _b, _h, q, k: (k <= q) & visible(q, k), None, None, length, length, device)
+        attend = fast(lambda q, k, v: flex_attention(q, k, v, score_mod, mask), True)
+        return both_ways([HEADS_64] * 3, attend)(False)
+
+    return build
+
+
+def alibi(compiles: bool) -> Work:
+    slopes = torch.rand(12)
+    return flex(torch.ge, lambda score, _b, head, q, k: score + slopes[head] * (k - q))(compiles)
+
+
 def cross_entropy(compiles: bool) -> Work:
     labels = torch.randint(50257, [4096])
     return both_ways([[4096, 50257]], lambda x: F.cross_entropy(x, labels))(compiles)
@@ -107,6 +125,10 @@ CASES: dict[str, Case] = {
     "attention/d64_both": both_ways([HEADS_64] * 3, causal),
     "attention/d128": forward([HEADS_128] * 3, causal),
     "attention/d128_both": both_ways([HEADS_128] * 3, causal),
+    "attention/alibi_both": alibi,
+    "attention/soft_cap_both": flex(torch.ge, lambda score, *_: (score / 50).tanh() * 50),
+    "attention/window_both": flex(lambda q, k: q - k < 256),
+    "attention/documents_both": flex(lambda q, k: q // 256 == k // 256),
     "attention/f32_both": both_ways([[8, 12, 1024, 64]] * 3, causal, SINGLE),
     "layer/linear_both": both_ways([[16384, 768], [3072, 768], [3072]], F.linear),
     "layer/conv_both": conv([128, 128, 28, 28], 1, HALF),

@@ -129,6 +129,39 @@ def softmax() -> Cases:
     yield "cross_entropy_50k_bf16_fwdbwd", partial(cross_entropy, bf16)
 
 
+def long_attention(kind: str, dtype: torch.dtype) -> Work:
+    """The fastest way that we found for each kind. Masks are made beforehand, and pieces of the queries skip later keys."""
+    length, piece = 4096, 256
+    ahead = torch.arange(length) - torch.arange(length)[:, None]
+    later = torch.zeros(length, length).masked_fill(ahead > 0, -torch.inf)
+    slopes = torch.tensor([0.25, 0.0625, 0.015625, 0.00390625]).reshape(1, 4, 1, 1)
+    bias = (later + slopes * ahead if kind == "alibi" else later[None, None]).to(dtype)
+    masks = [bias[:, :, end - piece : end, :end].contiguous() for end in range(piece, length + 1, piece)]
+    band = later[128:256, :256].masked_fill(ahead[128:256, :256] <= -128, -torch.inf).repeat(length // 128, 1, 1, 1)
+    band[0, ..., :128] = -torch.inf
+    band = band.to(dtype)
+
+    def capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        return torch.add(mask, (q * (0.125 / 50) @ k.transpose(2, 3)).tanh(), alpha=50).softmax(-1) @ v
+
+    def in_pieces(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        attend = F.scaled_dot_product_attention if kind == "alibi" else capped
+        pieces = zip(q.split(piece, 2), masks, strict=True)
+        return torch.cat([attend(own, k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]], mask) for own, mask in pieces], 2)
+
+    def window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (x[0].unflatten(1, (-1, 128)).transpose(0, 1) for x in (q, k, v))
+        k, v = (torch.cat([x.roll(1, 0), x], 2) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, band).transpose(0, 1).flatten(1, 2)[None]
+
+    def documents(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch.cat([causal(*each) for each in zip(*(x.split(1000, 2) for x in (q, k, v)), strict=True)], 2)
+
+    causal = partial(F.scaled_dot_product_attention, is_causal=True)
+    ways: dict[str, Callable[..., Tensor]] = {"long": causal, "window": window, "documents": documents}
+    return op(ways.get(kind, in_pieces), *(data(1, length, 4, 64, dtype=dtype).transpose(1, 2) for _ in range(3)))
+
+
 def attention() -> Cases:
     def prefill(dtype: torch.dtype, batch: int, heads: int, length: int) -> Work:
         # The heads are strided views, as after a projection.
@@ -152,6 +185,10 @@ def attention() -> Cases:
         yield f"causal_{length}_fwd", partial(prefill, f32, 1, heads, length)
     yield "causal_1024_bf16_fwd", partial(prefill, bf16, 1, 12, 1024)
     yield "causal_512_fwdbwd", partial(prefill, f32, 2, 12, 512)
+    for kind in ("long", "alibi", "soft_cap", "window", "documents"):
+        for passes in PASSES:
+            yield f"{kind}_f32_{passes}", partial(long_attention, kind, f32)
+            yield f"{kind}_bf16_{passes}", partial(long_attention, kind, bf16)
     yield "decode_2048", partial(decode, f32)
     yield "decode_2048_bf16", partial(decode, bf16)
     yield "decode_2048_grouped", grouped

@@ -25,15 +25,6 @@ REGISTERS = {(0, 64): [240, 255, 255], (0, 128): [255, 255, 255], (1, 64): [120,
 # The library puts this first in each kernel from sm_90 on.
 WAIT = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
 
-# A soft cap within a window, for the places where attention takes a formula.
-FORMULA = """
-#define SCORE(s, batch, head, q, k) (50 * tanhf((s) / 50))
-#define SCORE_SLOPE(s, batch, head, q, k) (1 - tanhf((s) / 50) * tanhf((s) / 50))
-#define VISIBLE(batch, head, q, k) ((q) - (k) < 256)
-#define TILE_HIDDEN(batch, head, q0, q1, k0, k1) ((q0) - (k1) >= 256)
-#define TILE_VISIBLE(batch, head, q0, q1, k0, k1) ((q1) - (k0) < 256)
-"""
-
 
 class Job(NamedTuple):
     text: str
@@ -48,6 +39,7 @@ def setting(text: str, name: str) -> str:
 def timed_form(text: str) -> tuple[int, int, int] | None:
     """Whether it uses wgmma, its head size and its pass, if this is a kernel of attention that has been timed."""
     plain = {"BF16": "1", "PLAIN": "1", "DROPOUT": "0", "ONE_TILE": "0", "WIDTH": setting(text, "DEPTH")}
+    plain |= {"WINDOW": "0", "DOCUMENTS": "0"}
     if any(setting(text, name) != value for name, value in plain.items()) or plain["WIDTH"] not in ("64", "128"):
         return None
     return int(setting(text, "WGMMA")), int(plain["WIDTH"]), int(setting(text, "PASS"))
@@ -56,7 +48,9 @@ def timed_form(text: str) -> tuple[int, int, int] | None:
 def kind_of(text: str) -> object:
     name = setting(text, "NAME")
     if name.startswith("kernel_flash_attention"):
-        return timed_form(text) or (name, setting(text, "WGMMA"), setting(text, "ONE_TILE"))
+        return timed_form(text) or (name, *(setting(text, key) for key in ["WGMMA", "ONE_TILE", "WINDOW", "FORMULA"]))
+    if setting(text, "FORMULA") == "1":
+        return name, "with a formula"
     # A kernel of `kernels/` is known by its parameters, less their dtypes. One from a generator is known by its use of PTX and of macros.
     own = text.rpartition("KERNEL")[2]
     if "#define VARIANT_" in text:
@@ -115,8 +109,7 @@ def main() -> None:
         if text.startswith("// --gpu-architecture=sm_90a") or timed_form(text):
             jobs.append(Job(text, "sm_90a"))
         else:
-            spliced = FORMULA + text if setting(text, "PLAIN") == "0" else text
-            jobs += [Job(spliced, architecture) for architecture in ARCHITECTURES]
+            jobs += [Job(text, architecture) for architecture in ARCHITECTURES]
     nvrtc = ctypes.CDLL(os.environ["NVRTC"])
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         faults = list(pool.map(lambda job: fault_of(job, *compile_kernel(nvrtc, job)), jobs))

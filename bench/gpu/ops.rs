@@ -6,6 +6,8 @@ use tensor_core::{fft, linalg, nn, prelude::*};
 define_ops! {
     pub fn swiglu<T: Float>(gate: T, up: T) -> T { gate.silu() * up }
 
+    fn alibi(score: f32, slope: f32, query: i64, key: i64) -> f32 { score + slope * (key - query).cast::<f32>() }
+
     fn gated<T: Float>(x: T, y: T) -> T { x * x.sigmoid() * y.tanh() + 0.5 * x }
 
     fn add_norm<T: Float>(x: [T], skip: [T], gain: [T]) -> ([T], [T]) {
@@ -50,6 +52,13 @@ pub const CASES: Cases = &[
     ("attention/d64_both", || Case::both_ways([HEADS_64; 3], causal::<bf16>)),
     ("attention/d128", || Case::forward([HEADS_128; 3], causal::<bf16>)),
     ("attention/d128_both", || Case::both_ways([HEADS_128; 3], causal::<bf16>)),
+    ("attention/alibi_both", || {
+        let (slopes, keys) = (Tensor::<f32>::rand([12, 1, 1]), Tensor::<i64>::arange(0, 1024, 1));
+        masked(nn::Masks::causal().scores(|score| alibi(score, &slopes, &keys.unsqueeze(1), &keys)))
+    }),
+    ("attention/soft_cap_both", || masked(nn::Masks::causal().scores(|score: &Single| (score / 50).tanh() * 50))),
+    ("attention/window_both", || masked(nn::Masks::causal().window(256))),
+    ("attention/documents_both", || masked(nn::Masks::causal().documents(&Tensor::<i64>::arange(0, 1024, 1).floor_divide(256)))),
     ("attention/f32_both", || Case::both_ways([&[8, 12, 1024, 64]; 3], causal::<f32>)),
 
     ("layer/linear_both", || Case::both_ways([&[16384, 768], &[3072, 768], &[3072]], |[x, weight, bias]: &[Half; 3]| {
@@ -145,6 +154,12 @@ fn single<R: Output>(shape: &[usize], op: impl Fn(&Single) -> R + 'static) -> Ca
 
 fn causal<T: Float>([query, key, value]: &[Tensor<T>; 3]) -> Tensor<T> {
     nn::scaled_dot_product_attention(query, key, value, &nn::Masks::causal())
+}
+
+fn masked(masks: nn::Masks) -> Case {
+    Case::both_ways([HEADS_64; 3], move |[query, key, value]: &[Half; 3]| {
+        nn::scaled_dot_product_attention(query, key, value, &masks)
+    })
 }
 
 /// A window of 3 by 3 that keeps the images' shape.

@@ -1,5 +1,6 @@
 //! The layers' paths that only large inputs reach, and their memory.
 
+use crate::score_cases::{Passes, of_every_kind};
 use crate::support::{
     assert_close_on_both, assert_equal_on_both, assert_says, gpu, message, peak, whole, with_gradients,
 };
@@ -18,6 +19,14 @@ fn long_attention_with_masks_and_dropout() {
         let curve = autograd::grad(&slope.square().sum(..), &key);
         [vec![slope, curve, Tensor::rand([3])], with_gradients(result, &[&query, &key, &value])].concat()
     });
+}
+
+#[test]
+fn attention_with_windows_documents_and_formulas() {
+    for case in of_every_kind() {
+        let ways = case.check::<f64>(gpu(), Passes::Backward, 1e-12);
+        assert!(ways.iter().all(|way| way.contains("blocks of queries")), "{ways:?}");
+    }
 }
 
 #[test]

@@ -25,6 +25,8 @@ mod profile;
 mod programs;
 mod quantized;
 mod recycling;
+#[path = "../support/scores.rs"]
+mod score_cases;
 mod sharing;
 #[cfg(unix)]
 mod stand_in;

@@ -116,6 +116,25 @@ fn norms_attention_and_losses() {
 }
 
 #[test]
+fn attention_with_a_window_documents_and_a_formula() {
+    fn check<T: Float>() {
+        let (cases, slopes) =
+            (random::<T, 4>(&[[2, 2, 6, 4], [3, 2, 9, 4], [1, 2, 1, 4]]), Tensor::<T>::rand([2, 1, 1]));
+        agree(&format!("scores-{}", T::DTYPE), &[0, 2], &cases, &|x| {
+            let (keys, first) = (x.arange_along(2), x.select(1, 0).select(2, 0));
+            let ahead = (&keys - keys.unsqueeze(1)).cast::<T::Wide>();
+            let masks = nn::Masks::causal().window(4).documents(&first.gt(0).int()).padding(&first.gt(1));
+            let masks = masks
+                .hide(&ahead.eq(-2))
+                .scores(|score| (score + ahead * slopes.wide()).tanh() * 3 + score * slopes.wide());
+            any![nn::scaled_dot_product_attention(x, x, x, &masks)]
+        });
+    }
+    check::<f16>();
+    check::<f32>();
+}
+
+#[test]
 fn a_layer_is_one_node() {
     type Layer<'a, T> = &'a dyn Fn(&Tensor<T>) -> Tensor<T>;
     fn check<T: Float>() {

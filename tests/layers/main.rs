@@ -11,6 +11,9 @@ mod language;
 mod masks;
 mod norm;
 mod recurrent;
+#[path = "../support/scores.rs"]
+mod score_cases;
+mod scores;
 #[path = "../support/seeded.rs"]
 mod seeded;
 mod support;

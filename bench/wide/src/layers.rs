@@ -162,6 +162,26 @@ fn prefill<T: Float>(batch: usize, heads: usize, length: usize) -> Work {
     })
 }
 
+define_ops! {
+    fn alibi(score: f32, slope: f32, query: i64, key: i64) -> f32 { score + slope * (key - query).cast::<f32>() }
+}
+
+/// Causal attention of four heads to 4,096 tokens, with more masks of this kind.
+fn long_attention<T: Float>(kind: &'static str) -> Work {
+    let (slopes, keys) =
+        (Tensor::new([0.25, 0.0625, 0.015625, 0.00390625]).reshape([4, 1, 1]), Tensor::arange(0, 4096, 1));
+    op([(); 3].map(|_| data::<T>(&[1, 4096, 4, 64]).transpose(1, 2)), move |[q, k, v]| {
+        let masks = match (kind, nn::Masks::causal()) {
+            ("alibi", masks) => masks.scores(|score| alibi(score, &slopes, &keys.unsqueeze(1), &keys)),
+            ("soft_cap", masks) => masks.scores(|score: &Tensor<f32>| (score / 50).tanh() * 50),
+            ("window", masks) => masks.window(128),
+            ("documents", masks) => masks.documents(&keys.floor_divide(1000)),
+            (_, masks) => masks,
+        };
+        nn::scaled_dot_product_attention(q, k, v, &masks)
+    })
+}
+
 /// Writes position 2048 of a cache, and attends to all.
 fn decode<T: Float>() -> Work {
     let [keys, values] = [(); 2].map(|_| data::<T>(&[1, 12, 2048, 64]));
@@ -180,6 +200,12 @@ pub fn attention(b: &Bench) {
     }
     b.case("attention/causal_1024_bf16_fwd", || prefill::<bf16>(1, 12, 1024));
     b.case("attention/causal_512_fwdbwd", || prefill::<f32>(2, 12, 512));
+    for kind in ["long", "alibi", "soft_cap", "window", "documents"] {
+        for pass in ["fwd", "fwdbwd"] {
+            b.case(&format!("attention/{kind}_f32_{pass}"), || long_attention::<f32>(kind));
+            b.case(&format!("attention/{kind}_bf16_{pass}"), || long_attention::<bf16>(kind));
+        }
+    }
     b.case("attention/decode_2048", decode::<f32>);
     b.case("attention/decode_2048_bf16", decode::<bf16>);
     b.case("attention/decode_2048_grouped", || {

@@ -7,7 +7,7 @@ use crate::dtype::{DType, Scalar};
 use crate::formula::{Across, Action, Instruction, Recorded, Running, ScalarOp, Scan, Tape};
 use crate::ir::{
     Attention, Block, Cell, Convolution, Layer, Map, Movement, Node, Norm, Origin, Primitive, Product, Recurrent,
-    Reducer, Reduction, Type, View, Window,
+    Reducer, Reduction, ScoreFormula, Type, View, Window,
 };
 use crate::layout::Cut;
 use crate::ops::elementwise::{built_in, primitive_kernel};
@@ -25,7 +25,6 @@ fields! {
     Window { kernel, stride, padding, dilation, ceil }
     Convolution { stride, padding, dilation, groups }
     Recurrent { cell, reverse, bias, initial, lengths }
-    Attention { scale, causal; dropout }
     Norm { eps, weight, bias }
 }
 
@@ -62,6 +61,31 @@ variants! {
         Bitcast { step, to }, Scan { scan, steps } }
     Running { Sum, Product, Recurrence }
     Across { Sum, Mean, Max, Min, Any, All, Peak }
+}
+
+/// Without a window, documents or a formula, it is only its last two words.
+impl Text for Attention {
+    fn write(&self, out: &mut String) {
+        if self.window.is_some() || self.documents || self.formula.is_some() {
+            out.push_str("With ");
+            (self.window, (self.documents, self.formula.map(|formula| formula.map.clone()))).write(out);
+        }
+        (self.scale, self.causal).write(out);
+    }
+
+    fn read(words: &mut Words) -> Parsed<Self> {
+        let (mut first, mut layer) = (words.word()?, Attention::default());
+        if first == "With" {
+            let formula: Option<Map>;
+            (layer.window, (layer.documents, formula)) = words.read()?;
+            if formula.as_ref().is_some_and(|map| map.has_rows() || map.results.len() != 1) {
+                return Err("attention's formula must be elementwise, and have one result".into());
+            }
+            layer.formula = formula.map(|map| ScoreFormula::of(crate::ops::fuse::intern(&map)));
+            first = words.word()?;
+        }
+        Ok(Attention { scale: Words::new(first).read()?, causal: words.read()?, ..layer })
+    }
 }
 
 /// A [`Map`] as a file has it.

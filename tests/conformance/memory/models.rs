@@ -46,6 +46,10 @@ const LAYERS: &[Layer] = &[
     ("attention", &[1, 0, 8], |x| nn::scaled_dot_product_attention(&x.narrow(1, 0, 8), x, x, &Masks::none())),
     ("attention, causal", &[0, 16, 8], |x| nn::scaled_dot_product_attention(x, x, x, &Masks::causal())),
     ("attention, spoilt", &[0, 16, 8], |x| nn::scaled_dot_product_attention(x, x, &(x / 0), &Masks::causal())),
+    ("attention, learned", &[1, 0, 8], |x| {
+        let masks = Masks::causal().window(4).bias(&x.select(2, 0)).scores(|score| score * x.select(2, 1));
+        nn::scaled_dot_product_attention_with(x, x, x, &masks, 0.1, None)
+    }),
     ("KvCache", &[1, 0, 8], |x| nn::KvCache::new().attend(&x.narrow(1, 0, 1), x, x, &Masks::none())),
     ("lstm", &[0, 8, 32], |x| nn::Lstm::new(32, 4).forward(x, None).0),
     ("gru", &[0, 8, 32], |x| nn::Gru::new(32, 4).forward(x, None).0),

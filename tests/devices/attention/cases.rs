@@ -155,7 +155,7 @@ pub fn implementations(profile: &tensor_core::Profile) -> Vec<&str> {
 }
 
 /// Only the stand-in says which card it is, so on a real one this asks a profile once.
-fn expected_implementation() -> &'static str {
+pub fn expected_implementation() -> &'static str {
     const WAYS: [&str; 2] = ["flash attention, wgmma", "flash attention, mma.sync"];
     if std::env::var_os("STAND_IN").is_some() {
         return WAYS[usize::from(std::env::var("STAND_IN_ARCHITECTURE").is_ok_and(|card| card != "90"))];

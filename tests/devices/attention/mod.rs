@@ -6,6 +6,7 @@
 mod cases;
 mod decoding;
 mod packed;
+mod scores;
 mod stand_in;
 mod thorough;
 

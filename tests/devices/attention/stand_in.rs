@@ -2,7 +2,8 @@
 
 use super::attend;
 use super::cases::{implementations, limit, relative_error, way_of};
-use crate::support::{assert_says, gpu, is_apart};
+use crate::score_cases::alibi;
+use crate::support::{assert_says, gpu, is_apart, launches};
 use tensor_core::nn::{self, Masks};
 use tensor_core::prelude::*;
 
@@ -146,5 +147,28 @@ fn a_pass_is_one_launch_forward_and_two_backward() {
             result.backward_with(&gradient.detach());
             assert_eq!(gpu().stats().launches, before + 3);
         }
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn windows_documents_and_formulas_add_no_launch_and_no_memory() {
+    in_dry_run(|| {
+        let (x, keys) = (Tensor::<bf16>::zeros([8, 8, 1 << 14, 64]).with_grad(), Tensor::<i64>::arange(0, 1 << 14, 1));
+        let (slopes, pairs) = (Tensor::<f32>::zeros([8, 1, 1]), Tensor::<bool>::zeros([1 << 14, 1 << 14]));
+        let change = |score: &Tensor<f32>| (alibi(score, &slopes, &keys.unsqueeze(1), &keys) / 50).tanh() * 50;
+        let added = |masks: Masks| {
+            let before = gpu().stats().memory;
+            gpu().reset_peak_memory();
+            let launches = launches(|| attend(&x, &x.detach(), &x.detach(), &masks).backward_with(&x.detach()));
+            x.zero_grad();
+            (launches, gpu().stats().peak_memory - before)
+        };
+        let (plain, padding) = (added(Masks::causal()), Tensor::<bool>::zeros([8, 1 << 14]));
+        assert_eq!(added(Masks::causal().window(128).documents(&keys).scores(change)), plain);
+        assert!(added(Masks::causal().padding(&padding).hide(&pairs)).1 < plain.1 + (1 << 20));
+        // A tensor that a formula learns takes the portable form. The weights of all heads would be 64 GiB.
+        let rates = slopes.with_grad();
+        assert!(added(Masks::causal().scores(|score| score * &rates)).1 < 8 << 30);
     });
 }

@@ -5,20 +5,23 @@
 use super::call::Written;
 use super::matmul::Product;
 use super::reduce::three;
-use crate::backend::layers::{Heads, Implementation, Job, only};
+use crate::backend::layers::{Band, Heads, Implementation, Job, TermGradients, only, tile};
 use crate::backend::{Array, Draw, Input, Options, Part, Routine, iota};
 use crate::dtype::{Kind, Scalar};
 use crate::error::Result;
-use crate::layout::Dims;
+use crate::ir::Terms;
+use std::ops::Range;
 
 pub const BLOCKED: Implementation = Implementation {
     name: "blocks of queries",
     widens: true,
-    supports: |job| !job.has_empty_input() && job.wanted.get(3) != Some(&true),
+    supports: |job| !job.has_empty_input(),
     forward: |job| Ok(Some(Blocks::new(job)?.forward()?.into())),
     backward: Some(|job, _, gradients| {
         let blocks = Blocks::new(job)?;
-        blocks.heads.gradients(job, &blocks.backward(only(gradients))?)
+        let mut terms = TermGradients::new(job, &blocks.heads)?;
+        let of_views = blocks.backward(only(gradients), &mut terms)?;
+        blocks.heads.gradients(job, &of_views, &terms.totals)
     }),
 };
 
@@ -30,8 +33,19 @@ struct Blocks<'a> {
     heads: Heads,
     /// The queries, keys and values, each as `[heads, rows, columns]`.
     inputs: [Array; 3],
-    /// The last key that each query sees, if causality hides any.
-    last: Option<Array>,
+    /// The position of each query, if the band depends on it.
+    positions: Option<Array>,
+}
+
+/// Some queries of all heads, and the keys that they may see.
+struct Block {
+    rows: Range<usize>,
+    keys: Range<usize>,
+    /// Like the next two, it has the [shape of the tile](Heads::tile_shape).
+    products: Array,
+    /// What a formula has made of the products, and its derivatives by them unless those are the scale.
+    changed: Option<Array>,
+    slopes: Option<Array>,
 }
 
 fn as_heads(x: &Array) -> Result<Array> {
@@ -39,8 +53,8 @@ fn as_heads(x: &Array) -> Result<Array> {
     x.around(rank - 2..rank - 1)
 }
 
-fn rows(x: &Array, first: usize, count: usize) -> Array {
-    x.view(x.layout().slice(1, first, count, 1))
+fn rows(x: &Array, range: &Range<usize>) -> Array {
+    x.view(x.layout().slice(1, range.start, range.len(), 1))
 }
 
 impl Blocks<'_> {
@@ -48,34 +62,66 @@ impl Blocks<'_> {
         let heads = Heads::new(job)?;
         let [query, key, value] = &heads.inputs;
         let inputs = [as_heads(query)?, as_heads(key)?, as_heads(value)?];
-        let hides = heads.causal.filter(|past| past + 1 < inputs[1].shape()[1]);
-        let last = hides.map(|past| iota(job.device, inputs[0].shape()[1], past as i64, 1)).transpose()?;
-        Ok(Blocks { job, heads, inputs, last })
+        let varies = heads.band.hides_any() && heads.band.step != 0;
+        let positions = varies.then(|| iota(job.device, inputs[0].shape()[1], 0, 1)).transpose()?;
+        Ok(Blocks { job, heads, inputs, positions })
     }
 
-    /// Turns the scores of the block that starts at query `first` into weights. With the `slope`, the gradient of the
-    /// weights, it also gives that of the scores. Each is `[heads, queries, keys]`, and a pair that is hidden has -0.
-    fn softmax(&self, first: usize, scores: &Array, slope: Option<Array>) -> Result<Vec<Array>> {
-        let (Blocks { job, heads, .. }, [_, count, seen]) = (self, three(scores));
-        let (settings, axis) = (job.attention().0, heads.scores.len() - 2);
-        let (queries, keys) = (heads.scores[axis], heads.scores[axis + 1]);
-        let with_keys = |keys: usize| Dims::from_iter(heads.scores[..axis].iter().copied().chain([count, keys]));
-        let part = |x: &Array, axis, first, count| x.view(x.layout().slice(axis, first, count, 1));
-        let bias = heads.bias.as_ref().map(|bias| bias.broadcast_to(&heads.scores)).transpose()?;
-        let (draw, boost) = Draw::dropout(settings.dropout);
-        let drawn = Part { start: first * keys, kept: count * keys, period: queries * keys };
-        let kept = job.random.map(|from| draw.part(job.device, from, &with_keys(keys), drawn)).transpose()?;
-        let routine = Routine::of_kernel(job.formulas[usize::from(slope.is_some())], job.lookup);
+    /// The queries and the keys of each block, from the last on: with a causal mask, that sees the most.
+    fn each(&self) -> impl Iterator<Item = [Range<usize>; 2]> {
+        let queries = self.inputs[0].shape()[1];
+        let rows = (0..queries).step_by(QUERIES).rev().map(move |first| first..queries.min(first + QUERIES));
+        rows.map(|rows| [rows.clone(), self.heads.band.keys(&rows)])
+    }
+
+    fn block(&self, [own, keys]: [Range<usize>; 2], with_slopes: bool) -> Result<Block> {
+        let (heads, [query, key, _]) = (&self.heads, &self.inputs);
+        let products = self.product(&rows(query, &own), &rows(key, &keys).transposed())?;
+        let (products, mut results) = (products.reshape(&heads.tile_shape(&own, &keys))?, Vec::new());
+        if let Some(formula) = heads.settings.formula {
+            let operands = heads.operand_tiles(&own, &keys);
+            let mut inputs = heads.formula_inputs(Input::Borrowed(&products), &operands, Input::Absent);
+            let options = Options { reports: Some("attention"), ..Options::default() };
+            results.extend(formula.of_products(with_slopes).run(products.shape(), &mut inputs, options)?);
+        }
+        Ok(Block { rows: own, keys, products, changed: results.pop(), slopes: results.pop() })
+    }
+
+    /// The weights of a block. Given their gradient and a slope, which is an array or else a number, it also gives the
+    /// scores' gradient times that slope. Each is `[heads, queries, keys]`, and a pair that is hidden has -0.
+    fn softmax(&self, block: &Block, backward: Option<(&Array, Option<&Array>, f64)>) -> Result<Vec<Array>> {
+        let (Blocks { job, heads, .. }, Block { rows, keys, products, changed, .. }) = (self, block);
+        let (&[queries, all], Terms { documents, bias, .. }) =
+            (heads.scores.last_chunk().expect("matrices"), heads.terms());
+        let part = |term: &Array| term.view(tile(term.layout(), rows, keys));
+        let (draw, boost) = Draw::dropout(heads.settings.dropout);
+        let drawn = Part { start: rows.start * all, kept: rows.len() * all, period: queries * all };
+        let whole_rows = heads.tile_shape(rows, &(0..all));
+        let kept = job.random.map(|from| draw.part(job.device, from, &whole_rows, drawn)).transpose()?;
+        let routine = Routine::of_kernel(job.formulas[usize::from(backward.is_some())], job.lookup);
+        let (Band { first, last, .. }, zero) = (heads.band, Scalar::Integer(0));
+        let [first, last] = match heads.band.hides_any() {
+            true => [first, last].map(|offset| offset - keys.start as i64),
+            false => [0, i64::MAX],
+        };
+        let [floor, scale] =
+            if changed.is_some() { [f64::NEG_INFINITY, 1.0] } else { [f64::NAN, heads.settings.scale] };
         // Each is an array, or else a number.
         let operands = [
-            (Some(scores.reshape(&with_keys(seen))?), Scalar::Integer(0)),
-            (bias.map(|bias| part(&part(&bias, axis, first, count), axis + 1, 0, seen)), Scalar::Integer(0)),
-            (self.last.as_ref().map(|last| part(last, 0, first, count)), Scalar::Integer(i64::MAX.into())),
-            (kept.map(|kept| part(&kept, axis + 1, 0, seen)), Scalar::Integer(1)),
-            (None, Scalar::Float(settings.scale)),
+            (Some(changed.as_ref().unwrap_or(products).clone()), zero),
+            (bias.map(part), zero),
+            (self.positions.as_ref().map(|all| all.view(all.layout().slice(0, rows.start, rows.len(), 1))), zero),
+            (None, Scalar::Integer(first.into())),
+            (None, Scalar::Integer(last.into())),
+            (documents.map(|ids| part(&ids[0])), zero),
+            (documents.map(|ids| part(&ids[1])), zero),
+            (None, Scalar::Float(floor)),
+            (kept.map(|kept| kept.view(tile(kept.layout(), &(0..rows.len()), keys))), Scalar::Integer(1)),
+            (None, Scalar::Float(scale)),
             (None, Scalar::Float(boost)),
             (None, Scalar::Float(-0.0)),
-            (slope.map(|slope| slope.reshape(&with_keys(seen))).transpose()?, Scalar::Integer(0)),
+            (backward.map(|(of_weights, ..)| of_weights.reshape(products.shape())).transpose()?, zero),
+            backward.map_or((None, zero), |(_, slopes, slope)| (slopes.cloned(), Scalar::Float(slope))),
         ];
         let mut inputs = Vec::new();
         for ((array, number), &dtype) in operands.iter().zip(&routine.map.inputs) {
@@ -84,17 +130,7 @@ impl Blocks<'_> {
                 None => Input::Number((Kind::of(dtype).encode_operand)(*number, false)?),
             });
         }
-        let results = routine.run(&with_keys(seen), &mut inputs, Options::default())?;
-        results.iter().map(|pairs| pairs.reshape(scores.shape())).collect()
-    }
-
-    /// The first query, the queries, and the keys that they see. The block that sees the most comes first.
-    fn each(&self) -> impl Iterator<Item = [usize; 3]> {
-        let (queries, keys) = (self.inputs[0].shape()[1], self.inputs[1].shape()[1]);
-        (0..queries).step_by(QUERIES).rev().map(move |first| {
-            let count = QUERIES.min(queries - first);
-            [first, count, self.heads.causal.map_or(keys, |past| keys.min(past + first + count))]
-        })
+        routine.run(products.shape(), &mut inputs, Options::default())?.iter().map(as_heads).collect()
     }
 
     fn product(&self, a: &Array, b: &Array) -> Result<Array> {
@@ -116,30 +152,35 @@ impl Blocks<'_> {
 
     fn forward(&self) -> Result<Array> {
         needs_driver!();
-        let [query, key, value] = &self.inputs;
+        let [query, _, value] = &self.inputs;
         let out = Array::on_gpu(self.job.gpu(), query.kind(), &[query.shape()[0], query.shape()[1], value.shape()[2]])?;
-        for [first, count, seen] in self.each() {
-            let scores = self.product(&rows(query, first, count), &rows(key, 0, seen).transposed())?;
-            self.mix(&self.softmax(first, &scores, None)?[0], &rows(value, 0, seen), &rows(&out, first, count), false)?;
+        for ranges in self.each() {
+            let block = self.block(ranges, false)?;
+            self.mix(&self.softmax(&block, None)?[0], &rows(value, &block.keys), &rows(&out, &block.rows), false)?;
         }
         self.heads.joined(&out)
     }
 
-    /// The gradients of the queries, the keys and the values.
-    fn backward(&self, grad: &Array) -> Result<[Array; 3]> {
+    /// The gradients of the queries, the keys and the values. Those of the terms are added to `terms`.
+    fn backward(&self, grad: &Array, terms: &mut TermGradients) -> Result<[Array; 3]> {
         needs_driver!();
         let ([query, key, value], grad) = (&self.inputs, as_heads(&self.heads.split(grad)?)?);
-        let mut adds = self.each().next().is_some_and(|[.., seen]| seen < key.shape()[1]);
+        let mut adds = self.each().next().is_some_and(|[_, keys]| keys.len() < key.shape()[1]);
         let new = |like: &Array, zeros: bool| match zeros {
             true => Array::zeros_on(self.job.device, like.kind(), like.shape()),
             false => Array::on_gpu(self.job.gpu(), like.kind(), like.shape()),
         };
         let results = [new(query, false)?, new(key, adds)?, new(value, adds)?];
-        for [first, count, seen] in self.each() {
-            let [query, grad, of_query] = [query, &grad, &results[0]].map(|x| rows(x, first, count));
-            let [key, value, of_key, of_value] = [key, value, &results[1], &results[2]].map(|x| rows(x, 0, seen));
-            let scores = self.product(&query, &key.transposed())?;
-            let pairs = self.softmax(first, &scores, Some(self.product(&grad, &value.transposed())?))?;
+        for ranges in self.each() {
+            let block = self.block(ranges, true)?;
+            let [query, grad, of_query] = [query, &grad, &results[0]].map(|x| rows(x, &block.rows));
+            let [key, value, of_key, of_value] = [key, value, &results[1], &results[2]].map(|x| rows(x, &block.keys));
+            let of_weights = self.product(&grad, &value.transposed())?;
+            if !terms.is_empty() {
+                let seeds = self.softmax(&block, Some((&of_weights, None, 1.0)))?[1].reshape(block.products.shape())?;
+                terms.add(&block.rows, &block.keys, Some(&block.products), &seeds)?;
+            }
+            let pairs = self.softmax(&block, Some((&of_weights, block.slopes.as_ref(), self.heads.settings.scale)))?;
             self.mix(&pairs[0].transposed(), &grad, &of_value, adds)?;
             self.mix(&pairs[1], &key, &of_query, false)?;
             self.mix(&pairs[1].transposed(), &query, &of_key, adds)?;

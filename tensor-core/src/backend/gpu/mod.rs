@@ -59,6 +59,7 @@ mod sort;
 mod spill;
 mod splice;
 mod split_keys;
+mod terms;
 mod text;
 mod transpose;
 mod windows;

@@ -3,9 +3,10 @@
 
 use super::call::{Key, Written};
 use super::driver::{GROUP, Grid};
+use super::terms::{self, Terms};
 use super::text::code;
 use crate::backend::Array;
-use crate::backend::layers::{Implementation, Job};
+use crate::backend::layers::{Band, Implementation, Job};
 use crate::dtype::{DType, kind};
 use crate::error::Result;
 use smallvec::smallvec;
@@ -45,7 +46,8 @@ fn supports(job: &Job) -> bool {
         && !job.is_tracked()
         && job.random.is_none()
         && !job.has_empty_input()
-        && job.inputs.iter().all(fits)
+        && job.inputs[..3].iter().chain(job.inputs.get(job.attention().0.operands().end)).all(fits)
+        && terms::are_supported(job)
         && key.dtype() == value.dtype()
         && depth.max(sizes(value)[3]) <= MOST_SUMS
         && (queries == 1 || queries < keys.min(MOST_QUERIES + 1) && queries * heads <= MOST_SHARED_QUERIES * key_heads)
@@ -78,7 +80,9 @@ fn has_whole_runs(x: &Array) -> bool {
 
 fn forward(job: &Job) -> Result<Array> {
     needs_driver!();
-    let ((settings, mut shape), gpu, bias) = (job.attention(), job.gpu(), job.inputs.get(3));
+    let ((settings, mut shape), gpu) = (job.attention(), job.gpu());
+    let (bias, terms) =
+        (job.inputs.get(settings.operands().end), Terms::of(job, &shape[..shape.len().saturating_sub(3)])?);
     let inputs @ [query, key, value] = [0, 1, 2].map(|i| &job.inputs[i]);
     let ([_, _, queries, depth], [_, value_heads, keys, width]) = (sizes(query), sizes(value));
     *shape.last_mut().expect("the scores are matrices") = width;
@@ -89,16 +93,16 @@ fn forward(job: &Job) -> Result<Array> {
         false => Array::on_gpu(gpu, query.kind(), &shape)?,
     };
     let ([batches, heads, ..], key_heads) = (sizes(&result), sizes(key)[1].max(value_heads));
-    let past = settings.causal.map_or(keys, |past| past.min(keys));
-    let (len, sharing, all_rows) = (keys.min(past + queries), heads / key_heads, batches * heads * queries);
+    let (band, splice) = (Band::new(&settings, [queries, keys]), terms.splice());
+    let (seen, sharing, all_rows) = (band.keys(&(0..queries)), heads / key_heads, batches * heads * queries);
 
-    let Team { rows, lanes, runs, loads } = Team::new(sharing * queries, depth.max(width), len, key.dtype());
-    let splits = len.div_ceil(loads * GROUP / lanes);
+    let Team { rows, lanes, runs, loads } = Team::new(sharing * queries, depth.max(width), seen.len(), key.dtype());
+    let splits = seen.len().div_ceil(loads * GROUP / lanes);
     let partial =
         (splits > 1).then(|| Array::on_gpu(gpu, kind::<f32>(), &[splits, all_rows, width + 2])).transpose()?;
     let (whole, of_bias) = (usize::from(inputs.into_iter().all(has_whole_runs)), bias.map(Array::dtype));
-    let text = |kernel: Written| {
-        concat!("#define BF16 0\n", include_str!("ptx/warp.c")).to_owned() + &kernel.text(gpu.traits.has_f64)
+    let text = |spliced: &str, kernel: Written| {
+        concat!("#define BF16 0\n", include_str!("ptx/warp.c")).to_owned() + spliced + &kernel.text(gpu.traits.has_f64)
     };
     let attend = Written {
         dtypes: [job.dtype, key.dtype()],
@@ -110,19 +114,28 @@ fn forward(job: &Job) -> Result<Array> {
             "#define DEPTH {depth}\n#define WIDTH {width}\n#define ROWS {rows}\n#define LANES {lanes}\n#define RUNS {runs}\n\
             #define LOADS {loads}\n#define WHOLE {whole}\n#define BIASED {}\n{}",
             u8::from(bias.is_some()),
-            text(attend)
+            text(&splice.text(), attend)
         )
     };
     let dtypes = [job.dtype as usize, key.dtype() as usize, of_bias.map_or(usize::MAX, |dtype| dtype as usize)];
-    let words = dtypes.into_iter().chain([depth, width, rows, loads, whole]).map(|word| word as u64).collect();
+    let words = dtypes
+        .into_iter()
+        .chain([depth, width, rows, loads, whole])
+        .map(|word| word as u64)
+        .chain(splice.words())
+        .collect();
 
     let mut call = gpu.call();
     call.out(partial.is_none().then_some(&result)).out(partial.as_ref());
     for x in [Some(query), Some(key), Some(value), bias] {
         call.input(x).sizes(x.map_or([0; 4], strides));
     }
-    call.sizes([batches, key_heads, sharing, queries, len, past, splits, interleaves.into()]);
+    let [first, last] = [band.first, band.last].map(|offset| (offset + queries as i64) as usize);
+    call.sizes([batches, key_heads, sharing, queries, seen.start, seen.end, first, last, splits, interleaves.into()]);
     call.half_words([(settings.scale as f32).to_bits()]);
+    if settings.documents || settings.formula.is_some() {
+        call.structure(|call| terms.pass(call));
+    }
     let groups = splits * batches * key_heads * (sharing * queries).div_ceil(rows);
     call.launch(Key::Other(attend.name, words), attend.name, &write, Grid { groups, threads: GROUP, shared: 0 }, None)?;
 
@@ -130,7 +143,13 @@ fn forward(job: &Job) -> Result<Array> {
         let join = Written::new("join_splits", job.dtype);
         let mut call = gpu.call();
         call.out(&result).pointer(Some(partial)).sizes([all_rows, width, splits]);
-        call.launch(Key::Other(join.name, smallvec![job.dtype as u64]), join, &|| text(join), result.numel(), None)?;
+        call.launch(
+            Key::Other(join.name, smallvec![job.dtype as u64]),
+            join,
+            &|| text("", join),
+            result.numel(),
+            None,
+        )?;
     }
     drop(call);
     Ok(result)

@@ -3,8 +3,10 @@
 
 mod heads;
 mod points;
+mod scores;
 
-pub(super) use heads::Heads;
+pub(super) use heads::{Band, Heads, tile};
+pub(super) use scores::TermGradients;
 
 use super::device::common;
 use super::routine::Lookup;
@@ -137,11 +139,14 @@ impl Job {
 
     /// The job in the compute dtype, if the implementation needs that and it is not so already.
     fn widened(&self, implementation: &Implementation) -> Result<Option<Job>> {
-        let differs = |x: &Array| x.dtype().is_float() && x.dtype() != self.dtype.compute();
-        if !(implementation.widens && self.inputs.iter().any(differs)) {
+        let differs = |(at, x): (usize, &Array)| {
+            x.dtype().is_float() && x.dtype() != self.dtype.compute() && !self.layer.is_operand(at)
+        };
+        if !(implementation.widens && self.inputs.iter().enumerate().any(differs)) {
             return Ok(None);
         }
-        let inputs = self.inputs.iter().map(|x| if differs(x) { self.wide(x) } else { Ok(x.clone()) });
+        let inputs =
+            self.inputs.iter().enumerate().map(|(at, x)| if differs((at, x)) { self.wide(x) } else { Ok(x.clone()) });
         Ok(Some(Job { inputs: inputs.collect::<Result<_>>()?, ..self.clone() }))
     }
 
@@ -180,7 +185,7 @@ impl Job {
     /// The settings, and the shape of the scores.
     pub(super) fn attention(&self) -> (Attention, Dims) {
         let Layer::Attention(attention) = self.layer else { unreachable!("it is attention") };
-        (attention, Attention::scores("", [0, 1, 2].map(|i| self.inputs[i].shape()), None).expect("it was checked"))
+        (attention, Attention::scores("", [0, 1, 2].map(|i| self.inputs[i].shape())).expect("it was checked"))
     }
 }
 

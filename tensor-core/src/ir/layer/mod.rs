@@ -8,7 +8,7 @@ mod norm;
 mod pool;
 mod recurrent;
 
-pub use attention::Attention;
+pub use attention::{Attention, ScoreFormula, Terms};
 pub use conv::{ConvGeometry, Convolution};
 pub use norm::Norm;
 pub use pool::{NOWHERE, PoolGeometry, Window, adaptive_shape};
@@ -108,10 +108,10 @@ impl Layer {
             (Layer::MaxPool(window) | Layer::AvgPool { window, .. }, &[x]) => one(&window.geometry(op, x)?.output),
             (Layer::AdaptivePool { axes: axes @ 1..=3, size, .. }, &[x]) => one(&adaptive_shape(op, x, &size[..axes])?),
             (Layer::Recurrent(layer), _) if inputs.len() == layer.inputs() => layer.shapes(op, inputs),
-            (Layer::Attention(_), &[query, key, value, ref bias @ ..]) if bias.len() < 2 => {
-                let mut shape = Attention::scores(op, [query, key, value], bias.first().copied())?;
-                *shape.last_mut().expect("they are matrices") = value[value.len() - 1];
-                one(&shape)
+            (Layer::Attention(layer), &[query, key, value, ref terms @ ..])
+                if matches!(inputs.len().checked_sub(layer.operands().end), Some(0 | 1)) =>
+            {
+                one(&layer.shape(op, [query, key, value], terms)?)
             }
             (Layer::BatchNorm { norm, given }, _) if inputs.len() == norm.inputs() + 2 * usize::from(given) => {
                 norm.of_batch(op, inputs)
@@ -155,10 +155,14 @@ impl Layer {
             Layer::RunningNorm { norm, .. } if input == norm.inputs() + 2 => dtype == DType::Int64,
             Layer::Resample { .. } if input == 1 => dtype == DType::Int64,
             Layer::QuantizedLinear(_) if input == 1 => dtype == DType::UInt8,
-            // A cache may hold its keys and values in another width than the queries have.
-            Layer::Attention(_) => is_float,
+            Layer::Attention(layer) => layer.takes(input, dtype, first),
             _ => is_float && dtype == first,
         }
+    }
+
+    /// Whether an input goes to a formula, which takes it in its own dtype, and a number from the CPU on any device.
+    pub fn is_operand(&self, input: usize) -> bool {
+        matches!(self, Layer::Attention(layer) if layer.operands().contains(&input))
     }
 
     /// The dtype of a result, where the first input has `first`.

@@ -107,10 +107,25 @@ impl<T: Float> KvCache<T> {
     }
 
     /// [`append`](Self::append), then [`scaled_dot_product_attention`](crate::nn::scaled_dot_product_attention) to all
-    /// positions so far. A causal mask lets the queries see those that were cached before.
+    /// positions so far. For a causal mask, a window and documents, the queries come after those that were cached before.
     #[track_caller]
     pub fn attend(&mut self, query: &Tensor<T>, key: &Tensor<T>, value: &Tensor<T>, masks: &Masks) -> Tensor<T> {
-        self.store.attend([&query.raw, &key.raw, &value.raw], masks, 0.0).or_panic().typed()
+        self.attend_with(query, key, value, masks, 0.0, None)
+    }
+
+    /// [`attend`](Self::attend) that drops each weight with probability `dropout`, and takes a `scale` in place of
+    /// `1 / sqrt(depth)`.
+    #[track_caller]
+    pub fn attend_with(
+        &mut self,
+        query: &Tensor<T>,
+        key: &Tensor<T>,
+        value: &Tensor<T>,
+        masks: &Masks,
+        dropout: f64,
+        scale: Option<f64>,
+    ) -> Tensor<T> {
+        self.store.attend([&query.raw, &key.raw, &value.raw], masks, dropout, scale).or_panic().typed()
     }
 }
 
@@ -134,12 +149,18 @@ impl Store {
     }
 
     #[track_caller]
-    pub fn attend(&mut self, [query, key, value]: [&Raw; 3], masks: &Masks, dropout: f64) -> Result<Raw> {
+    pub fn attend(
+        &mut self,
+        [query, key, value]: [&Raw; 3],
+        masks: &Masks,
+        dropout: f64,
+        scale: Option<f64>,
+    ) -> Result<Raw> {
         // A failed trace runs to its end on a copy, which spares this cache.
         let mut copy = (!self.home.admits("KvCache", &[key, value])).then(|| self.clone());
         let store = copy.as_mut().unwrap_or(self);
         let [keys, values] = store.stage([key, value])?;
-        let result = attend([query, &keys, &values], masks, Settings { dropout, scale: None, past: store.len })?;
+        let result = attend([query, &keys, &values], masks, Settings { dropout, scale, past: store.len })?;
         store.len = positions(&keys);
         Ok(result)
     }

@@ -174,7 +174,7 @@ impl Untyped<'_> {
         };
         let heads = [&heads[0], &heads[1], &heads[2]];
         self.join(match cache {
-            Some(cache) => cache.attend(heads, masks, self.dropout)?,
+            Some(cache) => cache.attend(heads, masks, self.dropout, None)?,
             None => attend(heads, masks, self.settings())?,
         })
     }

@@ -75,9 +75,11 @@ impl Layer {
         let is_index = |input: &&&Raw| input.dtype() == crate::DType::Int64;
         let device = Device::of(inputs.iter().filter(|input| !is_index(input)).map(|input| &input.array))?;
         let mut job = self.job_on(device, inputs);
-        for input in job.inputs.iter_mut().filter(|input| input.device() != device) {
+        for (at, input) in job.inputs.iter_mut().enumerate().filter(|(_, input)| input.device() != device) {
             device.admit_index(input)?;
-            *input = input.to(device)?;
+            if !(self.is_operand(at) && input.shape().is_empty()) {
+                *input = input.to(device)?;
+            }
         }
         Ok(job)
     }

@@ -22,8 +22,9 @@ impl Layer {
             return running::composed(op, norm, instance, momentum, inputs);
         }
         let (dtype, mut wide) = (inputs[0].dtype(), Vec::new());
-        for &input in inputs {
-            wide.push(if input.dtype().is_float() { input.cast(dtype.compute())? } else { input.clone() });
+        for (at, &input) in inputs.iter().enumerate() {
+            let widens = input.dtype().is_float() && !self.is_operand(at);
+            wide.push(if widens { input.cast(dtype.compute())? } else { input.clone() });
         }
         let mut results = at_dtype!(inputs[0], composed(*self, op, &wide, random))?;
         for (i, result) in results.iter_mut().enumerate() {
@@ -48,7 +49,7 @@ impl Layer {
     pub(super) fn reserve(&self, op: &str, shapes: &[&[usize]]) -> Result<Option<Philox>> {
         match *self {
             Layer::Attention(Attention { dropout, .. }) if dropout != 0.0 => {
-                let scores = Attention::scores(op, [shapes[0], shapes[1], shapes[2]], None)?;
+                let scores = Attention::scores(op, [shapes[0], shapes[1], shapes[2]])?;
                 reserve("dropout", Draw::dropout(dropout).0, &scores).map(Some)
             }
             _ => Ok(None),

@@ -1,8 +1,9 @@
 //! Which keys each query may see.
 
-use crate::dtype::{DType, Float};
-use crate::error::{Result, bail};
+use crate::dtype::{Float, Integer};
+use crate::error::{OrPanic, Result};
 use crate::layout::stretches_to;
+use crate::ops::fuse::Fused;
 use crate::ops::reduce::compose::masked;
 use crate::tensor::{Raw, Tensor};
 use std::fmt;
@@ -14,11 +15,15 @@ use std::fmt;
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Masks {
-    pub(crate) causal: bool,
-    padding: Vec<Raw>,
-    source_padding: Vec<Raw>,
-    hidden: Vec<Raw>,
-    biases: Vec<Raw>,
+    pub(super) causal: bool,
+    pub(super) window: Option<usize>,
+    /// They are i64.
+    pub(super) documents: Vec<Raw>,
+    pub(super) padding: Vec<Raw>,
+    pub(super) source_padding: Vec<Raw>,
+    pub(super) hidden: Vec<Raw>,
+    pub(super) biases: Vec<Raw>,
+    pub(super) formulas: Vec<Fused>,
 }
 
 impl Masks {
@@ -35,6 +40,54 @@ impl Masks {
     #[doc(alias = "is_causal", alias = "generate_square_subsequent_mask")]
     pub fn causal() -> Masks {
         Masks { causal: true, ..Masks::default() }
+    }
+
+    /// Hides the keys that are `size` or more positions from the query, before it or after. Cached keys count too. So
+    /// with a causal mask a query sees itself and the `size - 1` keys before it. Hidden keys take no time.
+    #[doc(alias = "sliding_window", alias = "local_attention")]
+    pub fn window(self, size: usize) -> Masks {
+        Masks { window: Some(self.window.map_or(size, |other| other.min(size))), ..self }
+    }
+
+    /// For sequences that are packed into one, hides the keys whose id is not the query's. `ids` is `[batch, length]`, and
+    /// covers the cached positions too. Where each document's positions are adjacent, hidden keys take no time.
+    #[doc(alias = "segment_ids", alias = "document_mask", alias = "cu_seqlens", alias = "varlen")]
+    #[track_caller]
+    pub fn documents<I: Integer>(mut self, ids: &Tensor<I>) -> Masks {
+        self.documents.push(ids.long().raw);
+        self
+    }
+
+    /// Changes the scaled scores by a formula, before biases and masks. Negative infinity hides a key.
+    ///
+    /// `change` runs once, now, on a stand-in that has no shape and no values, and attention's kernels then do to each
+    /// score what it did. Take the stand-in as f32, or f64 for that dtype. It may go through elementwise ops, yours too,
+    /// together with tensors that broadcast to `[batch, heads, queries, keys]`. Those that are tracked get their gradients.
+    ///
+    /// An op that does not involve the stand-in runs as usual, and its result takes memory. So combine the positions of
+    /// the queries and of the keys in an op that also takes the score:
+    ///
+    /// ```
+    /// use tensor_core::{nn, prelude::*};
+    ///
+    /// define_ops! {
+    ///     fn alibi(score: f32, slope: f32, query: i64, key: i64) -> f32 { score + slope * (key - query).cast::<f32>() }
+    /// }
+    /// let (slopes, keys) = (Tensor::<f32>::new([0.5, 0.25]).reshape([2, 1, 1]), Tensor::<i64>::arange(0, 10, 1));
+    /// let masks = nn::Masks::causal()
+    ///     .scores(|score| alibi(score, &slopes, &keys.unsqueeze(1), &keys))
+    ///     .scores(|score: &Tensor<f32>| (score / 50).tanh() * 50);
+    /// let x = Tensor::<bf16>::randn([1, 2, 10, 16]);
+    /// assert_eq!(nn::scaled_dot_product_attention(&x, &x, &x, &masks).shape(), [1, 2, 10, 16]);
+    /// ```
+    ///
+    /// # Panics
+    /// If `change` does anything else with the stand-in. The message names the op.
+    #[doc(alias = "score_mod", alias = "flex_attention", alias = "alibi", alias = "softcap")]
+    #[track_caller]
+    pub fn scores<T: Float>(mut self, change: impl FnOnce(&Tensor<T>) -> Tensor<T>) -> Masks {
+        self.formulas.push(Fused::capture("scores", T::DTYPE, |score| change(&score.typed()).raw).or_panic());
+        self
     }
 
     /// Hides the keys where `mask`, of shape `[batch, keys]`, is true. Cached keys count too.
@@ -89,56 +142,6 @@ impl Masks {
         }
         Ok(keys)
     }
-
-    /// All but the causal mask as one term, which broadcasts to the scores, of shape `scores`. It has the dtype `F`,
-    /// unless it is a lone bias in the dtype of the queries, which needs no copy.
-    #[track_caller]
-    pub(crate) fn additive<F: Float>(&self, scores: &[usize], of_queries: DType) -> Result<Option<Raw>> {
-        if !self.source_padding.is_empty() {
-            bail!(Value, "attention: `source_padding` is for a decoder or a whole Transformer; here, use `padding`");
-        }
-        for (role, masks) in [("mask", &self.hidden), ("bias", &self.biases)] {
-            if let Some(mask) = masks.iter().find(|mask| !stretches_to(mask.shape(), scores)) {
-                bail!(
-                    Shape,
-                    "attention: a {role} of shape {:?} does not broadcast to the scores, {scores:?}",
-                    mask.shape()
-                );
-            }
-        }
-        let mut padding = self.padding.clone();
-        for mask in &mut padding {
-            let (leading, keys) = (&scores[..scores.len() - 2], scores[scores.len() - 1]);
-            let fits = |(last, batch): (&usize, &[usize])| {
-                *last == keys && leading.get(..batch.len()).is_some_and(|leading| stretches_to(batch, leading))
-            };
-            if !mask.shape().split_last().is_some_and(fits) {
-                bail!(
-                    Shape,
-                    "attention: scores of shape {scores:?} need a padding mask of [batch, {keys}], not {:?}",
-                    mask.shape()
-                );
-            }
-            while mask.rank() < scores.len() {
-                *mask = mask.unsqueeze(-2)?;
-            }
-        }
-        if let ([bias], [], []) = (&self.biases[..], &padding[..], &self.hidden[..])
-            && bias.dtype() == of_queries
-        {
-            return Ok(Some(bias.clone()));
-        }
-        let mut total = None::<Tensor<F>>;
-        for bias in &self.biases {
-            let bias = bias.cast(F::DTYPE)?.typed::<F>();
-            total = Some(if let Some(total) = total { total + bias } else { bias });
-        }
-        for mask in padding.into_iter().chain(self.hidden.iter().cloned()) {
-            let seen = total.unwrap_or_else(|| Tensor::number(F::default()));
-            total = Some(mask.typed::<bool>().if_else(f64::NEG_INFINITY, seen));
-        }
-        Ok(total.map(|total| total.raw))
-    }
 }
 
 /// Shows shapes, but no values.
@@ -146,8 +149,14 @@ impl fmt::Debug for Masks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Masks");
         fields.field("causal", &self.causal);
-        let masks = [&self.padding, &self.source_padding, &self.hidden, &self.biases];
-        for (name, masks) in ["padding", "source_padding", "hide", "bias"].into_iter().zip(masks) {
+        if let Some(size) = self.window {
+            fields.field("window", &size);
+        }
+        for formula in &self.formulas {
+            fields.field("scores", &Vec::from_iter(formula.captured.iter().map(Raw::shape)));
+        }
+        let masks = [&self.documents, &self.padding, &self.source_padding, &self.hidden, &self.biases];
+        for (name, masks) in ["documents", "padding", "source_padding", "hide", "bias"].into_iter().zip(masks) {
             for mask in masks {
                 fields.field(name, &mask.shape());
             }

@@ -1,14 +1,12 @@
 //! The CPU's implementations of each layer: which jobs they support, and how a job reaches their loops.
 
-use super::attention::{self, Attention};
 use super::recurrent::{self, Pass, Record};
-use super::{batch_norm, conv, distances, group_norm, narrow_keys, pool, resample};
-use crate::backend::layers::{Gradients, Heads, Implementation, Job, Outputs, channel_sums, only, sum_to};
-use crate::backend::{Array, Device, Draw, filled, known, quantized};
-use crate::dtype::{DType, Scalar, Table, safe_squares};
+use super::{attention, batch_norm, conv, distances, group_norm, pool, resample};
+use crate::backend::layers::{Gradients, Implementation, Job, Outputs, channel_sums, only, sum_to};
+use crate::backend::{Array, filled, known, quantized};
+use crate::dtype::{Scalar, Table, safe_squares};
 use crate::error::Result;
 use crate::ir::{Layer, Norm, Recurrent};
-use crate::layout::Dims;
 
 pub fn implementations(layer: &Layer) -> &'static [Implementation] {
     match layer {
@@ -18,7 +16,7 @@ pub fn implementations(layer: &Layer) -> &'static [Implementation] {
         Layer::MaxPool(_) => &[MAX_POOL],
         Layer::AvgPool { .. } => &[AVERAGE_POOL],
         Layer::Recurrent(_) => &[RECURRENT],
-        Layer::Attention(_) => &[ATTENTION_TO_NARROW_KEYS, ATTENTION],
+        Layer::Attention(_) => &[attention::TO_NARROW_KEYS, attention::FUSED],
         Layer::BatchNorm { given: false, .. } => &[BATCH_NORM],
         Layer::RunningNorm { .. } => &[],
         Layer::BatchNorm { given: true, .. } => &[GIVEN_BATCH_NORM],
@@ -132,66 +130,6 @@ const RECURRENT: Implementation = Implementation {
         })
     }),
     ..FUSED
-};
-
-/// Calls `work` with the job as the loops take it. `keep` is from [`dropout_factors`].
-fn with_heads<R>(job: &Job, keep: Option<&Array>, work: impl FnOnce(&Heads, &Attention) -> Result<R>) -> Result<R> {
-    let (heads, dtype) = (Heads::new(job)?, job.dtype.compute());
-    let in_rows = |bias: &Array| {
-        let mut shape = Dims::from_slice(bias.shape());
-        shape.pop();
-        shape.push(heads.scores[heads.scores.len() - 1]);
-        bias.cast(dtype)?.broadcast_to(&shape)?.contiguous()?.broadcast_to(&heads.scores)
-    };
-    let bias = heads.bias.as_ref().map(in_rows).transpose()?;
-    let keep = keep.map(|keep| keep.reshape(&heads.scores)).transpose()?;
-    let ([query, key, value], scale, causal) = (&heads.inputs, job.attention().0.scale, heads.causal);
-    work(&heads, &Attention { query, key, value, bias: bias.as_ref(), keep: keep.as_ref(), scale, causal })
-}
-
-/// What dropout multiplies each weight by.
-fn dropout_factors(job: &Job) -> Result<Option<Array>> {
-    let Some(from) = job.random else { return Ok(None) };
-    let (settings, scores) = job.attention();
-    let (draw, boost) = Draw::dropout(settings.dropout);
-    let mut factors = draw.whole(Device::Cpu, from, &scores)?.into_cast(job.dtype.compute())?;
-    match factors.dtype() {
-        DType::Float64 => factors.data_mut::<f64>().expect("the array is new").iter_mut().for_each(|x| *x *= boost),
-        _ => factors.data_mut::<f32>().expect("the array is new").iter_mut().for_each(|x| *x *= boost as f32),
-    }
-    Ok(Some(factors))
-}
-
-const ATTENTION: Implementation = Implementation {
-    supports: |job| !job.has_empty_input() && job.wanted.get(3) != Some(&true),
-    forward: |job| {
-        let (keep, forward) = (dropout_factors(job)?, loops(&attention::KERNELS, job).forward);
-        let result = with_heads(job, keep.as_ref(), |heads, attention| heads.joined(&forward(attention)?))?;
-        Ok(Some(Outputs { saved: Vec::from_iter(keep), ..result.into() }))
-    },
-    backward: Some(|job, saved, gradients| {
-        with_heads(job, saved.first(), |heads, attention| {
-            heads
-                .gradients(job, &(loops(&attention::KERNELS, job).backward)(attention, &heads.split(only(gradients))?)?)
-        })
-    }),
-    ..FUSED
-};
-
-/// A few queries read half-precision keys where they are, so that a step of decoding does not copy the cache.
-const ATTENTION_TO_NARROW_KEYS: Implementation = Implementation {
-    name: "fused, a head at a time",
-    widens: false,
-    supports: |job| {
-        let few_queries = job.inputs[0].shape().iter().nth_back(1) <= Some(&narrow_keys::FEW_QUERIES);
-        job.inputs[1].dtype() != job.dtype.compute() && few_queries && !job.is_tracked() && !job.has_empty_input()
-    },
-    forward: |job| {
-        job.inputs[0] = job.inputs[0].cast(job.dtype.compute())?;
-        let attend = |heads: &Heads, attention: &Attention| heads.joined(&narrow_keys::attend(attention)?);
-        Ok(Some(with_heads(job, dropout_factors(job)?.as_ref(), attend)?.into()))
-    },
-    backward: None,
 };
 
 fn norm(job: &Job) -> Norm {

@@ -9,7 +9,6 @@ mod conv;
 mod distances;
 mod group_norm;
 mod implementations;
-mod narrow_keys;
 mod panels;
 mod pool;
 mod recurrent;

@@ -9,10 +9,12 @@ mod verify;
 
 pub(super) use verify::Verdicts;
 
-use crate::backend::layers::{Gradients, Implementation, Job, Outputs, only, sum_to};
+use super::terms::{self, Terms};
+use crate::backend::layers::{Band, Gradients, Implementation, Job, Outputs, only, sum_to};
 use crate::backend::{Array, Draw, profile};
 use crate::dtype::{DType, kind};
 use crate::error::Result;
+use crate::ir::Attention;
 use crate::layout::Dims;
 use operands::{as_bias, as_tensor, columns, room_for_gradients, size_from_end};
 use problem::{Arrays, Dropout, Problem};
@@ -39,7 +41,7 @@ fn supports(job: &Job) -> bool {
     let scores = job.attention().1;
     let (leading, &[queries, keys]) = scores.split_last_chunk().expect("the scores are matrices");
     let most_groups = leading.iter().fold(queries.max(keys).div_ceil(64), |groups, &size| groups.saturating_mul(size));
-    queries.max(keys) < 1 << 29 && most_groups < 1 << 31
+    queries.max(keys) < 1 << 29 && most_groups < 1 << 31 && terms::are_supported(job)
 }
 
 /// The job's problem, and the leading axes of its scores that are not the heads.
@@ -49,9 +51,10 @@ fn problem_of(job: &Job) -> Result<(Problem, Dims)> {
     let [query, key, value] = [0, 1, 2].map(|i| &job.inputs[i]);
     let key_heads = size_from_end(key.shape(), 2).max(size_from_end(value.shape(), 2));
     let tensor = |x, heads| as_tensor(gpu, x, &batch, heads);
-    let bias = match job.inputs.get(3) {
+    let bias_at = settings.operands().end;
+    let bias = match job.inputs.get(bias_at) {
         // Each element of a learned bias has a gradient of its own, even where the bias repeats one.
-        Some(bias) if job.wanted[3] => Some(as_bias(bias, &batch, job.dtype)?),
+        Some(bias) if job.wanted[bias_at] => Some(as_bias(bias, &batch, job.dtype)?),
         Some(bias) => Some(as_bias(&bias.unbroadcast()?, &batch, job.dtype)?),
         None => None,
     };
@@ -60,7 +63,8 @@ fn problem_of(job: &Job) -> Result<(Problem, Dims)> {
         gpu,
         inputs: [tensor(query, heads)?, tensor(key, key_heads)?, tensor(value, key_heads)?],
         bias,
-        causal: settings.causal,
+        terms: Terms::of(job, &batch)?,
+        band: Band::new(&settings, [1, 0].map(|back| size_from_end(&scores, back))),
         scale: settings.scale as f32,
         dropout: job.random.map(|from| Dropout { from, threshold, boost: boost as f32 }),
         mends: gpu.mends,
@@ -87,7 +91,7 @@ impl Problem {
     /// once. Gives `result` in the same form.
     fn fold_heads_into_rows(&mut self, result: &Array) -> Result<Array> {
         let [_, heads, key_heads, queries, keys] = self.sizes();
-        if queries > 1 || heads == key_heads || self.causal.is_some_and(|past| past.saturating_add(1) < keys) {
+        if queries > 1 || heads == key_heads || self.band.hides_any() || self.terms.documents {
             return Ok(result.clone());
         }
         let folded = |x: &Array| {
@@ -97,7 +101,11 @@ impl Problem {
             }
             x.reshape(&shape)
         };
-        (self.inputs[0], self.causal) = (folded(&self.inputs[0])?, None);
+        (self.inputs[0], self.band) =
+            (folded(&self.inputs[0])?, Band::new(&Attention::default(), [heads / key_heads, keys]));
+        for term in self.terms.arrays.iter_mut().filter(|term| !term.shape().is_empty()) {
+            *term = folded(term)?;
+        }
         self.bias = self.bias.as_ref().map(folded).transpose()?;
         folded(result)
     }
@@ -159,7 +167,8 @@ fn backward(job: &Job, saved: &[Array], gradient: &Array) -> Result<Gradients> {
     let (problem, batch) = problem_of(job)?;
     let (gradient, delta) =
         (as_tensor(problem.gpu, gradient, &batch, problem.sizes()[1])?, problem.room_for_queries(1)?);
-    let learned = job.inputs.get(3).filter(|_| job.wanted[3]);
+    let bias_at = job.attention().0.operands().end;
+    let learned = job.inputs.get(bias_at).filter(|_| job.wanted[bias_at]);
     let sums = learned.map(|bias| Sums::new(&problem, &batch, bias.shape())).transpose()?.flatten();
     let sums_of = |pass| sums.as_ref().filter(|sums| sums.pass == pass);
     let needs_keys = job.wanted[1] || job.wanted[2] || sums_of(Pass::Keys).is_some();
@@ -181,8 +190,8 @@ fn backward(job: &Job, saved: &[Array], gradient: &Array) -> Result<Gradients> {
     job.each(&|i| {
         let input = &job.inputs[i];
         match &sums {
-            Some(sums) if i == 3 => sum_to(&sums.array, input.shape()),
-            None if i == 3 => Array::zeros_on(job.device, input.kind(), input.shape()),
+            Some(sums) if i == bias_at => sum_to(&sums.array, input.shape()),
+            None if i == bias_at => Array::zeros_on(job.device, input.kind(), input.shape()),
             _ => {
                 let own = columns(&found[i], size_from_end(input.shape(), 0));
                 sum_to(&own.reshape(&[&batch, &own.shape()[1..]].concat())?, input.shape())

@@ -3,6 +3,7 @@
 use super::problem::is_aligned;
 use crate::backend::Array;
 use crate::backend::gpu::Gpu;
+use crate::backend::gpu::terms::in_batches;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::layout::{Dims, Layout};
@@ -36,22 +37,13 @@ pub fn as_tensor(gpu: &'static Gpu, x: &Array, batch: &[usize], heads: usize) ->
     x.broadcast_to(&whole)?.reshape(&[batch.iter().product(), heads, rows, padded])
 }
 
-/// A bias as [`Problem`](super::problem::Problem) holds it. Two axes of batches serve for one that repeats along some of
-/// them, as a window's mask does along the images.
+/// A bias as [`Problem`](super::problem::Problem) holds it.
 pub fn as_bias(bias: &Array, batch: &[usize], dtype: DType) -> Result<Array> {
     let mut bias = if bias.dtype() == dtype { bias.clone() } else { bias.cast(DType::Float32)? };
-    let own = [2, 1, 0].map(|back| size_from_end(bias.shape(), back));
-    if own[2] > 1 && bias.layout().stride_from_end(0) != 1 {
+    if size_from_end(bias.shape(), 0) > 1 && bias.layout().stride_from_end(0) != 1 {
         bias = bias.copied()?;
     }
-    let whole = bias.broadcast_to(&[batch, &own].concat())?;
-    let split = |at: usize| [&[&batch[..at], &batch[at..]].map(|sizes| sizes.iter().product())[..], &own].concat();
-    for at in 0..batch.len() {
-        if let Some(layout) = whole.layout().reshape(&split(at))? {
-            return Ok(whole.view(layout));
-        }
-    }
-    whole.reshape(&split(0))
+    in_batches(&bias, batch)
 }
 
 /// Room for the gradients of these tensors, each laid out as its tensor is. Those that are the parts of one packed

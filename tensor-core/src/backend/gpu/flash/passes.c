@@ -200,6 +200,7 @@ FN void backward_queries_in_turn(const Problem& p, Place at) {
     for (i32 batch = batch_slot; batch < p.batches; batch += p.batch_slots)
         for (i32 head = head_slot; head < p.heads; head += p.head_slots) {
             move_to_head(p, at, batch, head);
+            if (DOCUMENTS) find_walk(p, at);
             backward_queries(p, at, sums);
             __syncthreads();
         }

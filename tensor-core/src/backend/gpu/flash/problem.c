@@ -17,6 +17,7 @@
 //   PLAIN     1 if a score is only a product times a positive scale
 //   BIAS_BYTES  Of an element of the bias, or 0 for none. BIAS_BY_QUERY and BIAS_BY_KEY say along which axes it varies
 //   SUMS      1 if this pass adds up the gradient of the bias: DQ for each pair, or DKV for each key
+//   WINDOW    1 if a query may miss the first keys. DOCUMENTS and FORMULA come from `terms.rs`
 //   DROPOUT   1 if some weights are dropped
 //   ONE_TILE  1 if this is DQ and one tile has all the keys. It then takes the rounding of O out of delta
 #define FORWARD 0
@@ -56,7 +57,11 @@ struct Problem {
     i32 offset;                   // Query q sees the keys up to q + offset. With `keys` here, it sees all.
     i32 band;                     // See `find_place`.
     f32 scale;
-    i32 mends;  // See `mend`.
+    i32 mends;        // See `mend`.
+    i32 least_ahead;  // For WINDOW, query q sees the keys from q + least_ahead on.
+#ifdef TERMS
+    Terms terms;
+#endif
 };
 
 constexpr i32 THREADS = 32 * WARPS, WARP_ROWS = 16 * BLOCKS, GROUP_ROWS = WARPS * WARP_ROWS;
@@ -64,6 +69,7 @@ constexpr i32 TEAM_ROWS = WGMMA ? 4 * WARP_ROWS : WARP_ROWS;  // Of the warps th
 static_assert(DEPTH % 8 == 0 && WIDTH % 8 == 0 && MOST(DEPTH, WIDTH) <= 256, "");
 static_assert((STEP == 16 || STEP == 32 || STEP == 64) && (WARPS == 4 || WARPS == 8), "");
 
+FN i32 least(i32 a, i32 b) { return LEAST(a, b); }
 FN i32 owned_length(const Problem& p) { return PASS == DKV ? p.keys : p.queries; }
 FN i32 walked_length(const Problem& p) { return PASS == DKV ? p.queries : p.keys; }
 FN i32 query_of(i32 owned, i32 walked) { return PASS == DKV ? walked : owned; }
@@ -84,7 +90,8 @@ FN f32* peaks(const Problem& p) { return p.lse + 2 * p.all_queries; }
 struct Place {
     i32 batch, key_head, head, end_head;  // The query heads: one, or for DKV all that share the key head.
     i32 first, warp_first;                // The first owned row of the group, and of the warp.
-    i32 begin, end;                       // The walked rows that causality leaves.
+    i32 begin, end;                       // The walked rows that causality, the window and the documents leave.
+    i32 same_begin, same_end;             // The walked rows that are known to be of the document of all owned rows.
     i64 bias;                             // Where the batch's bias starts.
 };
 
@@ -99,6 +106,51 @@ FN void move_to_head(const Problem& p, Place& at, i32 batch, i32 head) {
     at.bias = batch / period * p.bias.outer_stride + batch % period * p.bias.inner_stride;
 }
 
+#if DOCUMENTS
+// The least of the threads' numbers. No tile may be in shared memory or on its way.
+FN i32 least_of_group(i32 x) {
+    i32* of_warps = (i32*)shared_memory();
+    TIMES(i, 5) x = least(x, of_lane(x, LANE ^ 1 << i));
+    if (LANE == 0) of_warps[THREAD / 32] = x;
+    __syncthreads();
+    TIMES(warp, WARPS) x = least(x, of_warps[warp]);
+    __syncthreads();
+    return of_first_lane(x);
+}
+
+// Cuts the walk down to the first and the last row whose id lies between those of the owned rows. The low half of an id
+// serves for that.
+FN void keep_to_documents(const Problem& p, Place& at) {
+    auto id = [&](bool of_key, i32 head, i32 row) {
+        return of_key ? key_document(p.terms, at.batch, head, 0, row) : query_document(p.terms, at.batch, head, row, 0);
+    };
+    at.same_begin = at.same_end = 0;
+    if (at.end_head > at.head + 1 && (p.terms.at[0].head != 0 || p.terms.at[1].head != 0)) return;
+    i64 first = id(PASS == DKV, at.head, at.first);
+    i64 own = id(PASS == DKV, at.head, LEAST(at.first + THREAD % GROUP_ROWS, owned_length(p) - 1));
+    i32 low = least_of_group((i32)own), high = ~least_of_group(~(i32)own), begin = at.end, end = 0;
+    _Pragma("unroll 8") for (i32 row = at.begin + THREAD; row < at.end; row += THREADS) {
+        i32 other = (i32)id(PASS != DKV, at.head, row);
+        if (other >= low && other <= high) begin = LEAST(begin, row), end = row + 1;
+    }
+    begin = least_of_group(begin), end = ~least_of_group(~end);
+    bool is_same = own == first;
+    if (low == high) for (i32 row = begin + THREAD; row < end; row += THREADS) is_same &= id(PASS != DKV, at.head, row) == first;
+    if (least_of_group(is_same)) at.same_begin = begin, at.same_end = end;
+    at.begin = begin / STEP * STEP, at.end = end;
+}
+#endif
+
+FN void find_walk(const Problem& p, Place& at) {
+    at.begin = PASS == DKV ? MOST(at.first - p.offset, 0) / STEP * STEP : 0;
+    at.end = PASS == DKV ? p.queries : LEAST(at.first + GROUP_ROWS + p.offset, p.keys);
+    if (WINDOW && PASS == DKV) at.end = LEAST(at.first + GROUP_ROWS - p.least_ahead, p.queries);
+    if (WINDOW && PASS != DKV) at.begin = MOST(at.first + p.least_ahead, 0) / STEP * STEP;
+#if DOCUMENTS
+    keep_to_documents(p, at);
+#endif
+}
+
 // Groups start roughly in order. Heads go in bands, whose tiles fit the L2 cache, and a band's longest walks go first.
 FN Place find_place(const Problem& p) {
     i32 parts = (owned_length(p) + GROUP_ROWS - 1) / GROUP_ROWS, group = blockIdx.x;
@@ -108,8 +160,7 @@ FN Place find_place(const Problem& p) {
     move_to_head(p, at, slot / p.head_slots, slot % p.head_slots);
     at.first = (PASS == DKV ? part : parts - 1 - part) * GROUP_ROWS;
     at.warp_first = at.first + of_first_lane(THREAD / 32) * WARP_ROWS;  // So the compiler knows that lanes agree.
-    at.begin = PASS == DKV ? MOST(at.first - p.offset, 0) / STEP * STEP : 0;
-    at.end = PASS == DKV ? p.queries : LEAST(at.first + GROUP_ROWS + p.offset, p.keys);
+    find_walk(p, at);
     return at;
 }
 

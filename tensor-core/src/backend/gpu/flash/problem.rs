@@ -3,6 +3,8 @@
 use super::variant::{BiasKind, Pass, Variant};
 use crate::backend::gpu::Gpu;
 use crate::backend::gpu::call::Call;
+use crate::backend::gpu::terms::Terms;
+use crate::backend::layers::Band;
 use crate::backend::{Array, Philox};
 use crate::error::Result;
 
@@ -19,8 +21,8 @@ pub struct Problem {
     /// It broadcasts to `[outer batches, inner batches, heads, queries, keys]`, and has all the inner batches. Its keys
     /// are adjacent, and it has the queries' dtype or f32.
     pub bias: Option<Array>,
-    /// Query `i` sees the keys up to `i` plus this.
-    pub causal: Option<usize>,
+    pub terms: Terms,
+    pub band: Band,
     pub scale: f32,
     pub dropout: Option<Dropout>,
     /// Whether rows with a NaN are computed again, without their hidden pairs.
@@ -73,7 +75,7 @@ impl Problem {
 
     /// Whether the kernels may find the largest score before they scale it.
     fn is_plain(&self) -> bool {
-        self.bias.is_none() && (1e-30..1e30).contains(&self.scale)
+        self.bias.is_none() && self.terms.formula.is_none() && (1e-30..1e30).contains(&self.scale)
     }
 
     pub fn variant(&self, pass: Pass, arrays: &Arrays, wgmma: bool) -> Variant {
@@ -90,6 +92,8 @@ impl Problem {
             width: self.inputs[2].shape()[3],
             plain: self.is_plain(),
             bias: self.bias.as_ref().map(kind_of),
+            window: self.band.hides_earlier(),
+            splice: self.terms.splice(),
             sums: arrays.sums.is_some(),
             dropout: self.dropout.is_some(),
             one_tile: false,
@@ -106,7 +110,6 @@ impl Problem {
         let [batch_slots, head_slots] = arrays.slots.unwrap_or([batches, owners]);
         let head_bytes = 2 * (variant.depth + variant.width) * queries.max(keys);
         let band = (BAND_BYTES / head_bytes).clamp(1, batch_slots * head_slots);
-        let offset = self.causal.map_or(keys, |past| past.min(keys));
 
         let tensors = (self.inputs.iter().map(|input| (Some(input), false)))
             .chain([(arrays.result, pass == Pass::Forward)])
@@ -131,8 +134,10 @@ impl Problem {
             pointer(call, arrays.delta, pass == Pass::Queries);
             pointer(call, arrays.sums, true);
             call.words([(batches * heads * queries) as u64]);
-            let counts = [batches, heads, key_heads, queries, keys, batch_slots, head_slots, offset, band];
-            call.half_words(counts.map(|count| count as u32)).half_words([self.scale.to_bits(), self.mends.into()]);
+            let counts = [batches, heads, key_heads, queries, keys, batch_slots, head_slots];
+            call.half_words(counts.map(|count| count as u32)).half_words([self.band.last as u32, band as u32]);
+            call.half_words([self.scale.to_bits(), self.mends.into(), self.band.first as u32]);
+            self.terms.pass(call);
         });
         let grid = variant.grid(batch_slots * head_slots, owned);
         call.options(variant.options()).in_64_bits().launch(

@@ -1,27 +1,6 @@
-// From the product of a query and a key to its weight: the scale, the bias, the masks and dropout.
+// From the product of a query and a key to its weight: the scale, the formula, the bias, the masks and dropout.
 //
-// A formula is spliced in by defining any of these before the text. `head` counts the query heads, and no index is out of
-// range. SCORE needs PLAIN to be 0.
-//
-//   SCORE(s, batch, head, q, k)        The new score, where `s` is the scaled product. Negative infinity hides the pair.
-//   SCORE_SLOPE(s, batch, head, q, k)  Its derivative by `s`.
-//   VISIBLE(batch, head, q, k)         False hides the pair.
-//   TILE_HIDDEN(batch, head, q0, q1, k0, k1)   True only if VISIBLE is false for all q0 <= q <= q1, k0 <= k <= k1.
-//   TILE_VISIBLE(batch, head, q0, q1, k0, k1)  True only if it is true for all of them.
-#ifndef SCORE
-#define SCORE(s, ...) (s)
-#define SCORE_SLOPE(...) 1.0f
-#endif
-#ifndef VISIBLE
-#define VISIBLE(...) true
-#define TILE_VISIBLE(...) true
-#endif
-#ifndef TILE_VISIBLE
-#define TILE_VISIBLE(...) false
-#endif
-#ifndef TILE_HIDDEN
-#define TILE_HIDDEN(...) false
-#endif
+// `head` counts the query heads.
 
 #define INFINITE __uint_as_float(0x7f800000)
 constexpr f32 LOG2_E = 1.44269504f;
@@ -33,17 +12,23 @@ constexpr f32 LOWEST = PLAIN ? -2e38f : -3.40282347e38f;
 FN f32 score(const Problem& p, f32 dot, const Place& at, i32 head, i32 q, i32 k) {
     if (PLAIN) return dot;
     q = LEAST(q, p.queries - 1), k = LEAST(k, p.keys - 1);
-    f32 x = SCORE(dot * p.scale, at.batch, head, q, k);
+    f32 x = dot * p.scale;
+#if FORMULA
+    x = new_score(p.terms, at.batch, head, q, k, x);
+#endif
     if (BIAS_BYTES == 0) return x;
     i64 row = at.bias + head * p.bias.head_stride + (BIAS_BY_QUERY ? q * p.bias.row_stride : 0);
     k = BIAS_BY_KEY ? k : 0;
     f32 bias = BIAS_BYTES == 2 ? widen(((const u16*)p.bias.start + row)[k]) : ((const f32*)p.bias.start + row)[k];
-    return bias == -INFINITE ? bias : x + bias;
+    return bias == -INFINITE || (FORMULA && x == -INFINITE) ? -INFINITE : x + bias;
 }
 
 FN f32 score_slope(const Problem& p, f32 dot, const Place& at, i32 head, i32 q, i32 k) {
-    q = LEAST(q, p.queries - 1), k = LEAST(k, p.keys - 1);
-    return SCORE_SLOPE(dot * p.scale, at.batch, head, q, k);
+#if FORMULA
+    return new_score_slope(p.terms, at.batch, head, LEAST(q, p.queries - 1), LEAST(k, p.keys - 1), dot * p.scale);
+#else
+    return 1;
+#endif
 }
 
 FN f32 scaled(const Problem& p, f32 score) { return PLAIN ? score * p.scale : score; }
@@ -61,19 +46,25 @@ constexpr f32 LOUD = 1 << 20;
 
 FN bool visible(const Problem& p, const Place& at, i32 head, i32 q, i32 k) {
     bool seen = PASS == DKV ? (q < p.queries) & (q >= k - p.offset) : k <= LEAST(q + p.offset, p.keys - 1);
+    if (WINDOW) seen &= k - q >= p.least_ahead;
+#if DOCUMENTS
     q = LEAST(q, p.queries - 1), k = LEAST(k, p.keys - 1);
-    return seen & (VISIBLE(at.batch, head, q, k));
+    seen &= query_document(p.terms, at.batch, head, q, k) == key_document(p.terms, at.batch, head, q, k);
+#endif
+    return seen;
 }
 
 enum Sight { NONE, SOME, ALL };
 
 // Which pairs are visible, between `rows` owned rows and the tile that starts at `walked`.
-FN Sight sight(const Problem& p, i32 batch, i32 head, i32 owned, i32 rows, i32 walked) {
+FN Sight sight(const Problem& p, const Place& at, i32 owned, i32 rows, i32 walked) {
     i32 q0 = query_of(owned, walked), q1 = LEAST(query_of(owned + rows, walked + STEP), p.queries) - 1;
     i32 k0 = key_of(owned, walked), k1 = LEAST(key_of(owned + rows, walked + STEP), p.keys) - 1;
-    if (owned >= owned_length(p) || k0 > q1 + p.offset || (TILE_HIDDEN(batch, head, q0, q1, k0, k1))) return NONE;
+    if (owned >= owned_length(p) || k0 > q1 + p.offset || (WINDOW && k1 < q0 + p.least_ahead)) return NONE;
     bool whole = walked + STEP <= walked_length(p) && k1 <= q0 + p.offset;
-    return whole && (TILE_VISIBLE(batch, head, q0, q1, k0, k1)) ? ALL : SOME;
+    if (WINDOW) whole &= k0 >= q1 + p.least_ahead;
+    if (DOCUMENTS) whole &= walked >= at.same_begin && walked + STEP <= at.same_end;
+    return whole ? ALL : SOME;
 }
 
 // Bit i says whether dropout keeps the weight of key k + i, for i < count. These are the bits of one draw for all the

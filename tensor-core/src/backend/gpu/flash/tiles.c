@@ -94,12 +94,12 @@ FN Tile next_tile(const Problem& p, const Place& at, Tile tile) {
     // DQ has one head, and spills more with the loop over heads.
     if (PASS == DQ) {
         for (tile.first += STEP; tile.first < at.end; tile.first += STEP)
-            if (sight(p, at.batch, at.head, at.first, GROUP_ROWS, tile.first) != NONE) return {at.head, tile.first};
+            if (sight(p, at, at.first, GROUP_ROWS, tile.first) != NONE) return {at.head, tile.first};
         return {at.end_head, tile.first};
     }
     for (tile.first += STEP; tile.head < at.end_head; tile.head++, tile.first = at.begin)
         for (; tile.first < at.end; tile.first += STEP)
-            if (sight(p, at.batch, tile.head, at.first, GROUP_ROWS, tile.first) != NONE) return tile;
+            if (sight(p, at, at.first, GROUP_ROWS, tile.first) != NONE) return tile;
     return tile;
 }
 
@@ -134,7 +134,7 @@ template <class Begin, class Step> FN void walk(const Problem& p, const Place& a
     for (i32 stage = 0; queue[0].head < at.end_head; stage = stage == STAGES - 1 ? 0 : stage + 1) {
         queue[STAGES - 1] = next_tile(p, at, queue[STAGES - 2]);
         Tile tile = {PASS == DKV ? queue[0].head : at.head, queue[0].first};
-        Sight seen = sight(p, at.batch, tile.head, at.warp_first & -TEAM_ROWS, TEAM_ROWS, tile.first);
+        Sight seen = sight(p, at, at.warp_first & -TEAM_ROWS, TEAM_ROWS, tile.first);
         cp_async_wait<STAGES - 2>();
 #if WGMMA
         fence_proxy_async();

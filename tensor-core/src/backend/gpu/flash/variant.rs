@@ -2,6 +2,7 @@
 
 use crate::backend::gpu::call::Key;
 use crate::backend::gpu::driver::Grid;
+use crate::backend::gpu::terms::Splice;
 use crate::dtype::DType;
 use std::fmt::Write;
 
@@ -33,6 +34,8 @@ pub struct Variant {
     pub width: usize,
     pub plain: bool,
     pub bias: Option<BiasKind>,
+    pub window: bool,
+    pub splice: Splice,
     pub sums: bool,
     pub dropout: bool,
     pub one_tile: bool,
@@ -59,8 +62,11 @@ impl Variant {
     /// Up to 128 columns, these were within 3% of the best of 354 on an H100. Those for 256 columns are the largest that
     /// fit, and were not timed. Without `wgmma` all fit the 99 KB of sm_86.
     fn tiles(self) -> Tiles {
-        // Dropout and a bias for each pair need more registers than the most resident groups leave.
-        let is_heavy = self.dropout || self.bias.is_some_and(|bias| bias.by_query && bias.by_key);
+        // These need more registers than the most resident groups leave.
+        let is_heavy = self.dropout
+            || self.bias.is_some_and(|bias| bias.by_query && bias.by_key)
+            || self.splice.formula.is_some()
+            || self.splice.documents && self.pass == Pass::Keys;
         let [warps, blocks, step, resident] = match (self.wgmma, self.columns(), self.pass) {
             (false, 64, Pass::Forward | Pass::Queries) | (false, 128, Pass::Forward) => [4, 2, 64, 2],
             (false, 64, Pass::Keys) | (false, 128, Pass::Queries) => [4, 2, 32, 2],
@@ -105,7 +111,7 @@ impl Variant {
         if self.wgmma { &["--gpu-architecture=sm_90a"] } else { &[] }
     }
 
-    fn settings(self) -> [(&'static str, usize); 12] {
+    fn settings(self) -> [(&'static str, usize); 13] {
         let bias = |flag: fn(BiasKind) -> bool| usize::from(self.bias.is_some_and(flag));
         [
             ("PASS", self.pass as usize),
@@ -117,6 +123,7 @@ impl Variant {
             ("BIAS_BYTES", self.bias.map_or(0, |bias| if bias.is_half { 2 } else { 4 })),
             ("BIAS_BY_QUERY", bias(|bias| bias.by_query)),
             ("BIAS_BY_KEY", bias(|bias| bias.by_key)),
+            ("WINDOW", self.window.into()),
             ("SUMS", self.sums.into()),
             ("DROPOUT", self.dropout.into()),
             ("ONE_TILE", self.one_tile.into()),
@@ -124,7 +131,10 @@ impl Variant {
     }
 
     pub fn key(self) -> Key {
-        Key::Other("flash attention", self.settings().iter().map(|&(_, value)| value as u64).collect())
+        Key::Other(
+            "flash attention",
+            self.settings().iter().map(|&(_, value)| value as u64).chain(self.splice.words()).collect(),
+        )
     }
 
     pub fn text(self) -> String {
@@ -146,6 +156,7 @@ impl Variant {
         text.extend([
             include_str!("../ptx/warp.c"),
             on_hopper(include_str!("../ptx/warpgroup.c")),
+            &self.splice.text(),
             include_str!("problem.c"),
             include_str!("scores.c"),
             include_str!("tiles.c"),

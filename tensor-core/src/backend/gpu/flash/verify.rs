@@ -6,11 +6,14 @@
 use super::problem::{Arrays, Dropout, Problem};
 use super::variant::{Pass, Variant};
 use crate::backend::gpu::disk::Entry;
+use crate::backend::gpu::terms::{Splice, Terms};
 use crate::backend::gpu::{Gpu, lock};
 use crate::backend::hash::FastMap;
+use crate::backend::layers::Band;
 use crate::backend::{Array, Philox, profile};
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::ir::Attention;
 use crate::layout::{Layout, count};
 use std::sync::Mutex;
 
@@ -48,10 +51,16 @@ fn compare(gpu: &'static Gpu, variant: Variant) -> Result<Option<bool>> {
     let (wanted, got) = (trial(gpu, Variant { wgmma: false, ..variant })?, trial(gpu, variant)?);
     let [wanted, got] = [wanted, got].map(|written| written.iter().map(download).collect::<Result<Vec<_>>>());
     let (wanted, got) = (wanted?, got?);
-    let largest = |values: &[f32]| values.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
+    // A query that sees no key has an infinite lse, and a formula may give NaN.
+    let largest = |values: &[f32]| {
+        values.iter().filter(|value| value.is_finite()).fold(0.0, |most: f32, value| most.max(value.abs()))
+    };
     let agree = |(wanted, got): (&Vec<f32>, &Vec<f32>)| {
         let limit = TOLERANCE * largest(wanted);
-        wanted.iter().zip(got).all(|(wanted, got)| (wanted - got).abs() <= limit)
+        wanted
+            .iter()
+            .zip(got)
+            .all(|(wanted, got)| (wanted - got).abs() <= limit || wanted == got || wanted.is_nan() && got.is_nan())
     };
     Ok((largest(&wanted[0]) > 0.0).then(|| wanted.iter().zip(&got).all(agree)))
 }
@@ -76,11 +85,14 @@ fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Array>> {
         noise(if bias.is_half { dtype } else { wide }, &shape, 0.0)
     });
     let dropout = Dropout { from: Philox { key: 1, stream: 2, position: 3 }, threshold: 1 << 30, boost: 4.0 / 3.0 };
+    let window = variant.window.then_some([100, keys / 3]);
+    let masks = Attention { causal: Some(keys / 3), window, ..Attention::default() };
     let problem = Problem {
         gpu,
         inputs: [noise(dtype, &shapes[0], 0.0)?, noise(dtype, &shapes[1], 0.0)?, noise(dtype, &shapes[2], 0.0)?],
         bias: bias.transpose()?,
-        causal: Some(keys / 3),
+        terms: terms(gpu, variant.splice, keys)?,
+        band: Band::new(&masks, [QUERIES, keys]),
         scale: (depth as f32).sqrt().recip(),
         dropout: variant.dropout.then_some(dropout),
         // It would cover up a stray NaN.
@@ -107,6 +119,27 @@ fn trial(gpu: &'static Gpu, variant: Variant) -> Result<Vec<Array>> {
         Pass::Queries => vec![of_query, delta, sums],
         Pass::Keys => vec![of_key, of_value, sums],
     })
+}
+
+/// Two documents that meet inside a tile, and operands from 1 to 4, which most formulas take. A third of a mask is true.
+fn terms(gpu: &'static Gpu, splice: Splice, keys: usize) -> Result<Terms> {
+    let mut arrays = Vec::new();
+    for (term, dtype) in splice.dtypes().enumerate() {
+        let Some([_, by_query, by_key]) = splice.varies(term) else {
+            arrays.push(Array::from_vec(vec![2.0f32], &[])?.into_cast(dtype.compute())?);
+            continue;
+        };
+        let (shape, mut at) = ([1, 1, 1, if by_query { QUERIES } else { 1 }, if by_key { keys } else { 1 }], 0);
+        arrays.push(upload(gpu, dtype, &shape, &mut || {
+            at += 1;
+            match dtype {
+                _ if splice.documents && term < 2 => f32::from(at > 150),
+                DType::Bool => f32::from(at % 3 == 0),
+                _ => (1 + at % 4) as f32,
+            }
+        })?);
+    }
+    Ok(Terms { documents: splice.documents, formula: splice.formula, arrays })
 }
 
 fn upload(gpu: &'static Gpu, dtype: DType, shape: &[usize], next: &mut dyn FnMut() -> f32) -> Result<Array> {

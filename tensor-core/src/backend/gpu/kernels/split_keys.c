@@ -3,7 +3,7 @@
 //   DEPTH, WIDTH  The columns of a key and of a value     ROWS   The queries of a group, of heads that share their keys
 //   LANES         The threads of a team                   RUNS   Each holds this many runs of 8 columns of a row
 //   LOADS         The keys of a team                      WHOLE  1 if each run is whole, dense and aligned to 16 bytes
-//   BIASED        1 if there is a bias
+//   BIASED        1 if there is a bias                    DOCUMENTS and FORMULA come from `terms.rs`
 //
 // Some keys are summed up as their largest score `top`, the `total` of exp(score - top), and the values times those.
 
@@ -45,15 +45,23 @@ FN f32 sum_over_teams(f32 x) {
 #define IN4(T, x) IN(T, x), ix x##_batch, ix x##_head, ix x##_row, ix x##_column
 #define ROW4(x, head, row) (&AT(x, batch * x##_batch + (head) * x##_head + (row) * x##_row))
 
-// Query `i` sees the keys up to `i + past`. The result has its heads inside its rows if `interleaves`.
+#ifdef TERMS
+#define AND_TERMS , const Terms terms
+#else
+#define AND_TERMS
+#endif
+
+// The splits cover the keys from `start` to before `len`. Query `i` sees those from `i + first - queries` to
+// `i + last - queries`. The result has its heads inside its rows if `interleaves`.
 BOUNDED_KERNEL(256, 2)($T* out, f32* partial, IN4($T, q), IN4($A, k), IN4($A, v), IN4($V, bias), ix batches, ix key_heads,
-                       ix sharing, ix queries, ix len, ix past, ix splits, ix interleaves, u32 scale) {
+                       ix sharing, ix queries, ix start, ix len, ix first, ix last, ix splits, ix interleaves,
+                       u32 scale AND_TERMS) {
     constexpr u32 TEAMS = 256 / LANES;
     SHARED f32 sums[8][ROWS][WIDTH], tops[8][ROWS], totals[8][ROWS];
     ix rows = sharing * queries, tiles = (rows + ROWS - 1) / ROWS, heads = key_heads * sharing;
     ix first_row = GROUP % tiles * ROWS, key_head = GROUP / tiles % key_heads;
     ix batch = GROUP / tiles / key_heads % batches, split = GROUP / tiles / key_heads / batches;
-    ix own = split * (LOADS * TEAMS) + THREAD / LANES;
+    ix own = start + split * (LOADS * TEAMS) + THREAD / LANES;
     u32 lane = THREAD % LANES, warp = THREAD / 32;
 
     // What lies past an end is read from the last place before it, and not used.
@@ -74,8 +82,17 @@ BOUNDED_KERNEL(256, 2)($T* out, f32* partial, IN4($T, q), IN4($A, k), IN4($A, v)
             f32 dot = 0, added = BIASED ? cast_$V_f32(ROW4(bias, head, query)[LEAST(key, len - 1) * bias_column]) : 0;
             TIMES(i, RUNS) TIMES(e, 8) dot = fmaf(load_$T(element(asked[i], e)), load_$A(element(keys[u][i], e)), dot);
             TIMES(turn, 5) if (1 << turn < LANES) dot += shuffle_xor(dot, 1 << turn);
-            is_seen[u] = key < len && key <= query + past && added != nothing;
-            scores[u] = is_seen[u] ? dot * OF_BITS_f32(scale) + added : nothing;
+            is_seen[u] = key < len && key + queries >= query + first && key + queries <= query + last && added != nothing;
+            f32 score = dot * OF_BITS_f32(scale);
+            key = LEAST(key, len - 1);
+#if DOCUMENTS
+            is_seen[u] &= query_document(terms, batch, head, query, key) == key_document(terms, batch, head, query, key);
+#endif
+#if FORMULA
+            score = new_score(terms, batch, head, query, key, score);
+            is_seen[u] &= score != nothing;
+#endif
+            scores[u] = is_seen[u] ? score + added : nothing;
             top = fmaxf(top, scores[u]);
         }
         TIMES(turn, 5) if (1 << turn >= LANES) top = fmaxf(top, shuffle_xor(top, 1 << turn));

@@ -7,16 +7,19 @@ use super::OP;
 use crate::backend::{Draw, Philox};
 use crate::dtype::Float;
 use crate::error::Result;
-use crate::ir::Attention;
+use crate::ir::{Attention, ScoreFormula, Terms};
 use crate::layout::Keep;
+use crate::ops::elementwise::{apply_raw, if_else};
+use crate::ops::fuse;
 use crate::ops::layers::{at_dtype, typed};
-use crate::tensor::{Backward, Op, Raw, Tensor, is_grad_enabled, trace};
+use crate::tensor::{Argument, Backward, Op, Raw, Tensor, is_grad_enabled, trace};
 
 /// Dropout draws from `random`.
 #[track_caller]
 pub fn composed<F: Float>(settings: Attention, inputs: &[Raw], random: Option<Philox>) -> Result<Raw> {
     let shapes = [0, 1, 2].map(|i| inputs[i].shape());
-    let (query, bias) = (typed::<F>(&inputs[0]), inputs.get(3).map(typed::<F>));
+    let Terms { documents, operands, bias } = settings.terms(&inputs[3..]);
+    let (query, bias) = (typed::<F>(&inputs[0]), bias.map(typed::<F>));
     let (key, value) = match Attention::grouped_heads(shapes) {
         Some([(2..), sharing]) => {
             (inputs[1].repeat_interleave(sharing, -3)?.typed::<F>(), inputs[2].repeat_interleave(sharing, -3)?.typed())
@@ -26,21 +29,38 @@ pub fn composed<F: Float>(settings: Attention, inputs: &[Raw], random: Option<Ph
     let traced = inputs.iter().any(|input| input.trace.is_some());
     let keys = key.raw.shape()[key.rank() - 2];
     let mut hidden = bias.as_ref().map(|bias| bias.eq(f64::NEG_INFINITY));
-    if let Some(past) = settings.causal.filter(|past| traced || past + 1 < keys) {
-        let later = key.arange_along(-2).gt(query.arange_along(-2).unsqueeze(-1) + past);
-        hidden = Some(if let Some(hidden) = hidden { hidden | later } else { later });
+    let mut hide =
+        |more: Tensor<bool>| hidden = Some(if let Some(hidden) = hidden.take() { hidden | more } else { more });
+    // How far each key lies after the query. No tensor is so long that a larger setting would hide other keys.
+    let (ahead, bounded) =
+        (|| key.arange_along(-2) - query.arange_along(-2).unsqueeze(-1), |n: usize| (n as u64).min(1 << 61));
+    if let Some(past) = settings.causal.filter(|&past| traced || past < keys.saturating_sub(1)) {
+        hide(key.arange_along(-2).gt(query.arange_along(-2).unsqueeze(-1) + bounded(past)));
     }
+    if let Some([size, past]) = settings.window {
+        hide((ahead() - bounded(past)).abs().ge(bounded(size)));
+    }
+    if let Some([of_queries, of_keys]) = documents {
+        hide(of_queries.clone().typed::<i64>().ne(of_keys.clone().typed::<i64>()));
+    }
+    let may_be_blind = bias.is_some() || settings.window.is_some() || documents.is_some() || settings.formula.is_some();
     let unknown = !inputs.iter().all(Raw::is_known);
-    let careful = hidden.is_some() && (unknown || !(is_finite(&query) && is_finite(&key) && is_finite(&value)));
+    let careful =
+        (hidden.is_some() || may_be_blind) && (unknown || !(is_finite(&query) && is_finite(&key) && is_finite(&value)));
 
     let guarded = careful && !traced && is_grad_enabled();
     let product = if guarded { guarded_scores(&query, &key) } else { query.matmul(key.transpose(-2, -1)) };
-    let scaled = product * settings.scale;
-    let mut scores = if let Some(bias) = &bias { scaled + bias } else { scaled };
+    let mut scores = product * settings.scale;
+    if let Some(formula) = settings.formula {
+        scores = changed(formula, scores, operands, &mut hidden)?;
+    }
+    if let Some(bias) = &bias {
+        scores = scores + bias;
+    }
     if let Some(hidden) = &hidden {
         scores = scores.masked_fill(hidden, f64::NEG_INFINITY);
     }
-    let mut weights = if bias.is_some() {
+    let mut weights = if may_be_blind {
         let blind = scores.eq(f64::NEG_INFINITY).all(Keep(-1));
         scores.masked_fill(&blind, 0).softmax(-1).masked_fill(&blind, 0)
     } else {
@@ -48,13 +68,38 @@ pub fn composed<F: Float>(settings: Attention, inputs: &[Raw], random: Option<Ph
     };
     if let Some(from) = random {
         let (draw, boost) = Draw::dropout(settings.dropout);
-        let kept = draw.whole(query.device(), from, &Attention::scores(OP, shapes, None)?)?;
+        let kept = draw.whole(query.device(), from, &Attention::scores(OP, shapes)?)?;
         weights *= Raw::from(kept).cast(F::DTYPE)?.typed::<F>() * boost;
     }
     Ok(match hidden.filter(|_| careful) {
         Some(hidden) => mix_seen(&weights, &value, hidden).raw,
         None => weights.matmul(&value).raw,
     })
+}
+
+/// Runs the formula, and adds the pairs that it hides to `hidden`.
+#[track_caller]
+fn changed<F: Float>(
+    formula: ScoreFormula,
+    scores: Tensor<F>,
+    operands: &[Raw],
+    hidden: &mut Option<Tensor<bool>>,
+) -> Result<Tensor<F>> {
+    let inputs = Vec::from_iter([&scores.raw].into_iter().chain(operands));
+    let untracked = Vec::from_iter(inputs.iter().map(|input| input.detached()));
+    let values = fuse::apply(formula.routine(), &Vec::from_iter(&untracked))?.swap_remove(0).typed::<F>();
+    let lowest = values.eq(f64::NEG_INFINITY);
+    let hidden = hidden.insert(if let Some(hidden) = hidden.clone() { hidden | lowest } else { lowest });
+    if !is_grad_enabled() || inputs.iter().all(|input| input.origin.is_none()) {
+        return Ok(values);
+    }
+    // The formula's derivative may be NaN at a hidden pair, so its inputs are cut off from the gradient there.
+    let mut guarded = untracked.clone();
+    for (at, input) in inputs.into_iter().enumerate().filter(|(_, input)| input.origin.is_some()) {
+        let mut args = [&hidden.raw, &untracked[at], input].map(Argument::Borrowed);
+        guarded[at] = apply_raw(if_else::kernels().at(input.dtype()), &mut args)?;
+    }
+    Ok(fuse::apply(formula.routine(), &Vec::from_iter(&guarded))?.swap_remove(0).typed())
 }
 
 #[track_caller]

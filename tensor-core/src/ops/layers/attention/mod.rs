@@ -2,15 +2,17 @@
 
 mod composed;
 pub mod softmax;
+mod terms;
 
 pub(super) use composed::composed;
 
 use super::masks::Masks;
 use super::{at_dtype, dropout};
-use crate::dtype::{DType, Float};
+use crate::dtype::Float;
 use crate::error::{OrPanic, Result};
 use crate::ir::{Attention, Layer};
 use crate::tensor::{Raw, Tensor, trace};
+use terms::lower;
 
 const OP: &str = "scaled_dot_product_attention";
 
@@ -72,18 +74,16 @@ pub(crate) fn attend(inputs: [&Raw; 3], masks: &Masks, settings: Settings) -> Re
             (key, value) = (key.repeat_interleave(all / of_key, -3)?, value.repeat_interleave(all / of_value, -3)?);
         }
     }
-    let (scores, last) = (Attention::scores(OP, [&query, &key, &value].map(Raw::shape), None)?, query.rank() - 1);
+    let (scores, last) = (Attention::scores(OP, [&query, &key, &value].map(Raw::shape))?, query.rank() - 1);
     if scale.is_none() {
         trace::read_size(OP, &query, Some(last));
     }
     let scale = scale.unwrap_or_else(|| (query.shape()[last].max(1) as f64).sqrt().recip());
-    let bias = at_dtype!(query, additive(masks, &scores, query.dtype()))?;
-    let bias = bias.map(|bias| if bias.rank() == 0 { bias.to(query.device()) } else { Ok(bias) }).transpose()?;
-    let layer = Layer::Attention(Attention { scale, causal: masks.causal.then_some(past), dropout });
-    layer.apply_one(OP, &smallvec::SmallVec::<[&Raw; 4]>::from_iter([&query, &key, &value].into_iter().chain(&bias)))
-}
-
-#[track_caller]
-fn additive<F: Float>(masks: &Masks, scores: &[usize], of_queries: DType) -> Result<Option<Raw>> {
-    masks.additive::<F>(scores, of_queries)
+    let (mut layer, mut terms) = at_dtype!(query, lower(masks, [&query, &key], &scores, past))?;
+    (layer.scale, layer.dropout) = (scale, dropout);
+    if let Some(bias) = terms.get_mut(layer.operands().end - 3).filter(|bias| bias.rank() == 0) {
+        *bias = bias.clone().to(query.device())?;
+    }
+    let inputs = smallvec::SmallVec::<[&Raw; 4]>::from_iter([&query, &key, &value].into_iter().chain(&terms));
+    Layer::Attention(layer).apply_one(OP, &inputs)
 }
