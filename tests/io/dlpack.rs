@@ -11,6 +11,8 @@ use tensor_core::dlpack::{ManagedTensor, Stream};
 use tensor_core::jit;
 use tensor_core::prelude::*;
 
+type Axes = &'static [i64];
+
 fn counting() -> Vec<f32> {
     (0..12).map(|n| n as f32).collect()
 }
@@ -27,7 +29,7 @@ fn address(x: &Tensor<f32>) -> *const f32 {
 fn imports_follow_any_strides() {
     let mut values = counting();
     let start = values.as_mut_ptr();
-    let cases: [(u64, &[i64], &[i64], &[f32]); 8] = [
+    let cases: [(u64, Axes, Axes, &[f32]); 8] = [
         (0, &[2, 2], &[], &[0.0, 1.0, 2.0, 3.0]),
         (5, &[], &[], &[5.0]),
         (1, &[2, 3], &[1, 4], &[1.0, 5.0, 9.0, 2.0, 6.0, 10.0]),
@@ -156,7 +158,7 @@ fn legacy_tensors_go_both_ways() {
 #[test]
 fn what_is_refused_is_named_and_released() {
     type Change = fn(&mut DLManagedTensorVersioned);
-    let cases: [(&[i64], &[i64], Change, &str); 14] = [
+    let cases: [(Axes, Axes, Change, &str); 14] = [
         (&[2], &[], |header| header.version.major = 2, "version 2.7"),
         (&[2], &[], |header| header.dl_tensor.device.device_type = 10, "type 10"),
         (&[2], &[], |header| header.dl_tensor.dtype = DLDataType { code: 14, bits: 8, lanes: 1 }, "float8_e8m0fnu"),
