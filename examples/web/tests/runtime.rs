@@ -79,8 +79,8 @@ fn wide_indices() -> Outcome {
 fn products() -> Outcome {
     let [a, b] = [[37, 19], [19, 41]].map(|shape| Tensor::<i64>::randint(-3, 4, shape));
     let exact = (a.unsqueeze(2) * &b).sum(1);
-    assert!(a.float().matmul(&b.float()).long().equal(&exact) && a.double().matmul(&b.double()).long().equal(&exact));
-    assert!(a.half().matmul(&b.half()).long().equal(&exact) && a.bfloat16().matmul(&b.bfloat16()).long().equal(&exact));
+    assert!(a.float().matmul(b.float()).long().equal(&exact) && a.double().matmul(b.double()).long().equal(&exact));
+    assert!(a.half().matmul(b.half()).long().equal(&exact) && a.bfloat16().matmul(b.bfloat16()).long().equal(&exact));
     Ok(())
 }
 
