@@ -1,6 +1,8 @@
 //! What the machine and the folds need of a vector, at each level.
 
-use crate::backend::cpu::memory::{load, store};
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use crate::backend::cpu::memory::load;
+use crate::backend::cpu::memory::store;
 use crate::backend::cpu::simd::{Access, FloatVector, Portable};
 use crate::dtype::Element;
 use crate::dtype::level::{Baseline, Level};
