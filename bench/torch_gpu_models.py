@@ -143,6 +143,7 @@ MODELS: dict[str, Callable[[bool], Work]] = {
     "model/bert_infer": lambda compiles: infer(Encoder(768, 12), compiles, randn(64, 256, 768), False),
     "model/resnet50_train": lambda compiles: resnet(compiles, 128, True),
     "model/resnet50_infer": lambda compiles: resnet(compiles, 64, False),
+    "model/resnet50_program": lambda compiles: resnet(compiles, 64, False),
     "model/llama_decode": lambda compiles: llama(compiles, 1024, 1),
     "model/llama_prompt": lambda compiles: llama(compiles, 0, 4096),
 }

@@ -3,7 +3,7 @@
 use crate::case::{Case, Cases, Traffic};
 use crate::gpt2::{Config, Gpt2};
 use crate::ops::swiglu;
-use tensor_core::{Quantization, Quantized, nn, prelude::*};
+use tensor_core::{Quantization, Quantized, jit, nn, prelude::*};
 
 type Half = Tensor<bf16>;
 
@@ -14,6 +14,7 @@ pub const CASES: Cases = &[
     ("model/bert_infer", bert),
     ("model/resnet50_train", resnet_training),
     ("model/resnet50_infer", resnet_inference),
+    ("model/resnet50_program", resnet_program),
     ("model/llama_decode", || llama(None, 1024, 1)),
     ("model/llama_prompt", || llama(None, 0, 4096)),
     ("model/llama_q4_decode", || llama(Some(Quantization::Q4_0), 1024, 1)),
@@ -120,6 +121,13 @@ fn resnet_inference() -> Case {
     let ((mut model, traffic), x) = (ResNet50::new(64, false), Half::randn([64, 3, 224, 224]));
     model.eval();
     Case::new(traffic.forward::<bf16>(), move || no_grad(|| model.forward(&x)))
+}
+
+fn resnet_program() -> Case {
+    let ((mut model, traffic), x) = (ResNet50::new(64, false), Half::randn([64, 3, 224, 224]));
+    model.eval();
+    let program = no_grad(|| jit::trace(jit::Input::new(&x).free(0), |x| model.forward(x))).expect("it can be traced");
+    Case::new(traffic.forward::<bf16>(), move || program.run(&[(&x).into()]).expect("the input suits it"))
 }
 
 /// The shape of Llama 3.2 1B. Each call adds `fresh` tokens to `past` cached ones, and picks the next.

@@ -102,3 +102,28 @@ fn a_program_waits_once_and_names_the_first_bad_node() {
     }
     assert!(run([7, 2, 1], gpu()).is_ok());
 }
+
+#[test]
+fn a_fused_program_gives_the_cpus_results_in_few_launches() {
+    fn check<T: Float>(tolerance: f64) {
+        manual_seed(0);
+        let (conv, [mean, weight]) = (nn::Conv2d::<T>::new(8, 8, 1), [(); 2].map(|()| Tensor::<T>::randn([8])));
+        let (x, variance) = (Tensor::<T>::randn([2, 8, 5, 16]), Tensor::<T>::rand([8]) + 0.5);
+        let function = |x: &Tensor<T>| {
+            let y = (nn::batch_norm(&conv.forward(x), Some((&mean, &variance)), Some(&weight), None, 1e-5) + x).relu();
+            let sum = y.flip(0) * 0.5 + x;
+            (nn::layer_norm(&sum, [16], None, None, 1e-5).tanh(), sum)
+        };
+        let program = jit::trace(jit::Input::new(&x), function).unwrap();
+        let there = [x.to(gpu()).into()];
+        program.run(&there).unwrap();
+        let (outputs, profile) = tensor_core::profile(|| program.run(&there).unwrap());
+        assert_close!(outputs[0].cast::<T>().cpu(), function(&x).0, atol = tolerance);
+        assert_close!(outputs[1].cast::<T>().cpu(), function(&x).1, atol = tolerance, rtol = tolerance);
+        let fused = profile.rows().iter().filter(|row| row.op.starts_with("fused"));
+        assert_eq!(Vec::from_iter(fused.map(|row| row.launches)), [1, 1], "{profile}");
+        assert!(profile.rows().iter().all(|row| row.op != "batch_norm"), "{profile}");
+    }
+    check::<f32>(1e-5);
+    check::<bf16>(0.03);
+}

@@ -11,11 +11,11 @@ const STEPS: usize = 10;
 /// From all earlier values to the next.
 type Step<T> = Box<dyn Fn(&[Tensor<T>]) -> Tensor<T>>;
 
-fn below(bound: usize) -> usize {
+pub fn below(bound: usize) -> usize {
     (Tensor::<f64>::rand(()).item() * bound as f64) as usize
 }
 
-fn pick<T: Clone>(items: &[T]) -> T {
+pub fn pick<T: Clone>(items: &[T]) -> T {
     items[below(items.len())].clone()
 }
 

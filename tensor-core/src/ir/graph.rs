@@ -1,7 +1,8 @@
 //! A program: blocks of nodes over numbered values, each of which is defined once.
 
-use super::Primitive;
+use super::{Layer, Movement, Primitive};
 use crate::dtype::DType;
+use crate::formula::Action;
 use std::fmt;
 use std::panic::Location;
 
@@ -17,7 +18,7 @@ pub struct Type {
 }
 
 /// The whole program, a branch, or a loop's body. It sees the values of the blocks around it.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Block {
     pub inputs: Vec<Id>,
     pub nodes: Vec<Node>,
@@ -51,6 +52,21 @@ impl Type {
 
     pub fn rank(&self) -> usize {
         self.shape.len()
+    }
+
+    /// The number of elements, if no axis is free.
+    pub fn numel(&self) -> Option<usize> {
+        self.shape.iter().try_fold(1, |count: usize, size| count.checked_mul((*size)?))
+    }
+
+    /// A fixed size other than 1 settles an axis: a free one beside it can only match it or stretch.
+    pub fn broadcast(shapes: &[&[Option<usize>]]) -> Vec<Option<usize>> {
+        let rank = shapes.iter().map(|shape| shape.len()).max().unwrap_or(0);
+        let sizes = |back: usize| shapes.iter().filter_map(move |shape| shape.iter().rev().nth(back).copied());
+        let size = |back| {
+            sizes(back).flatten().find(|&size| size != 1).or(sizes(back).all(|size| size.is_some()).then_some(1))
+        };
+        (0..rank).rev().map(size).collect()
     }
 
     pub fn admits(&self, shape: &[usize]) -> bool {
@@ -88,6 +104,14 @@ pub fn printable(name: &str) -> String {
     name.chars().map(|c| if c.is_control() { c.escape_default().collect() } else { String::from(c) }).collect()
 }
 
+impl Block {
+    /// Visits a value each time that a node or an output names it, in the blocks within too.
+    pub fn for_each_use(&self, visit: &mut dyn FnMut(Id)) {
+        self.nodes.iter().for_each(|node| node.for_each_use(visit));
+        self.outputs.iter().for_each(|&id| visit(id));
+    }
+}
+
 impl Node {
     pub fn new(name: &str, location: &Location, op: Primitive, inputs: Vec<Id>, outputs: Vec<Id>) -> Node {
         Node { name: name.into(), origin: location.into(), op, inputs, outputs, last_uses: Vec::new() }
@@ -96,6 +120,26 @@ impl Node {
     /// How errors name it.
     pub fn label(&self) -> String {
         format!("{} at {}", printable(&self.name), self.origin)
+    }
+
+    /// Whether it fails on some values, such as an index out of range or an integer divisor of zero.
+    pub fn checks_data(&self) -> bool {
+        use Movement::{Gather, IndexAdd, Scatter, Take};
+        match &self.op {
+            Primitive::Map(map) => map.formula.instructions.iter().any(|instruction| match instruction.action {
+                Action::Call(op) => op.divides() && instruction.dtype.is_integer(),
+                action => matches!(action, Action::Pick),
+            }),
+            Primitive::Movement(movement) => matches!(movement, Take(_) | Gather(_) | Scatter { .. } | IndexAdd(_)),
+            Primitive::Layer(Layer::Recurrent(layer)) => layer.lengths,
+            _ => self.blocks().iter().flat_map(|block| &block.nodes).any(Node::checks_data),
+        }
+    }
+
+    /// As [`Block::for_each_use`].
+    pub fn for_each_use(&self, visit: &mut dyn FnMut(Id)) {
+        self.inputs.iter().for_each(|&id| visit(id));
+        self.blocks().into_iter().for_each(|block| block.for_each_use(visit));
     }
 
     pub fn blocks(&self) -> Vec<&Block> {

@@ -68,7 +68,7 @@ pub struct Map {
     pub rows: Vec<bool>,
     /// It is [plain](crate::formula::Action).
     pub formula: Recorded,
-    /// Its loops for the CPU, which a user's op lacks once it has been through a file.
+    /// Its loops for the CPU and its stated gradients, which a user's op lacks once it has been through a file.
     pub kernel: Option<Handle>,
     /// What the back end has made of the formula, where there are no loops.
     pub prepared: OnceLock<Arc<dyn Any + Send + Sync + RefUnwindSafe>>,

@@ -18,12 +18,8 @@ fn spliced(mut free: Free, axes: std::ops::Range<usize>, new: impl IntoIterator<
     free
 }
 
-/// A fixed size other than 1 settles an axis: a free one beside it can only match it or stretch.
 fn broadcast(shapes: &[&[Option<usize>]]) -> Free {
-    let rank = shapes.iter().map(|shape| shape.len()).max().unwrap_or(0);
-    let sizes = |back: usize| shapes.iter().filter_map(move |shape| shape.iter().rev().nth(back));
-    let is_free = |back| sizes(back).any(Option::is_none) && sizes(back).flatten().all(|&size| size == 1);
-    (0..rank).rev().map(is_free).collect()
+    Type::broadcast(shapes).iter().map(Option::is_none).collect()
 }
 
 impl Primitive {

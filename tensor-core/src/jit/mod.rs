@@ -6,17 +6,18 @@
 
 pub(crate) mod control;
 mod display;
-
+mod fuse;
 mod map;
 mod onnx;
 mod op;
 mod passes;
 mod program;
-
 mod run;
 mod stored;
 mod text;
 mod trace;
+mod trainable;
 
 pub use program::Program;
 pub use trace::{Input, Inputs, Outputs, trace};
+pub use trainable::Trainable;

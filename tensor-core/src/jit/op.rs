@@ -1,7 +1,6 @@
 //! The ops of a program: how each is listed, and run.
 
 use super::text::Text;
-use crate::backend::Array;
 use crate::dtype::Kind;
 use crate::error::{Result, bail};
 use crate::ir::{Movement, Primitive, Product, Reduction, View};
@@ -35,19 +34,22 @@ impl Primitive {
     }
 
     /// Runs anything but control flow. An input that nothing else holds may be overwritten.
-    pub fn run(&self, inputs: Vec<Array>) -> Result<Vec<Array>> {
+    pub fn run(&self, mut raws: Vec<Raw>) -> Result<Vec<Raw>> {
         if let Primitive::Map(map) = self {
-            return super::map::run(map, inputs);
+            return super::map::run(map, raws);
         }
-        let mut raws: Vec<Raw> = inputs.into_iter().map(Raw::from).collect();
         if let (Primitive::Movement(Movement::SliceAssign(cuts)), [target, source]) = (self, &mut raws[..]) {
+            // A parameter can't be written, but a view of it can, which is then copied.
+            if target.origin.is_some() {
+                *target = target.unsqueeze(0)?.squeeze(0)?;
+            }
             target.assign_slice(cuts, source)?;
-            return Ok(vec![raws.swap_remove(0).array]);
+            return Ok(vec![raws.swap_remove(0)]);
         }
         let inputs: Vec<&Raw> = raws.iter().collect();
         let alike = inputs.iter().all(|input| input.dtype() == inputs[0].dtype());
-        let results = match (self, &inputs[..]) {
-            (Primitive::Cast(to), [x]) => vec![x.array.cast(*to)?.into()],
+        Ok(match (self, &inputs[..]) {
+            (Primitive::Cast(to), [x]) => vec![x.cast(*to)?],
             (Primitive::FullLike(value, dtype), [x]) => vec![x.full_like(Kind::of(*dtype), *value)?],
             (Primitive::View(view), _) => view.replay(UNNAMED, &inputs)?,
             (Primitive::Movement(movement), _) => vec![movement.replay(UNNAMED, &inputs)?],
@@ -58,8 +60,7 @@ impl Primitive {
             }
             (Primitive::Layer(layer), _) => layer.apply(UNNAMED, &inputs)?.into_vec(),
             _ => bail!(Format, "its inputs don't suit the op {}", self.to_text()),
-        };
-        Ok(results.into_iter().map(|result| result.array).collect())
+        })
     }
 }
 

@@ -1,19 +1,23 @@
 //! Walks over a whole graph: dropping what is unused, checking, and finding each value's last use.
 
-use crate::ir::{Block, Id, Primitive, Type};
+use crate::ir::{Block, Id, Node, Primitive, Type};
 use crate::tensor::trace::Graph;
 use std::collections::HashSet;
 
 impl Graph {
-    /// Drops what no output needs, and numbers the rest in order.
-    pub(super) fn prune(&mut self) {
+    /// Drops what no output needs, but for the nodes that it must `keep`.
+    pub(super) fn drop_unused(&mut self, keep: &dyn Fn(&Node) -> bool) {
         let mut used = vec![false; self.types.len()];
-        prune(&mut self.main, &mut used);
+        prune(&mut self.main, &mut used, keep);
         self.constants.retain(|(id, _)| used[*id]);
         self.copies.retain_for(&self.constants);
+    }
 
-        let mut numbering =
-            Numbering { old: std::mem::take(&mut self.types), new: Vec::new(), ids: vec![None; used.len()] };
+    /// Drops what no output needs, and numbers the rest in order.
+    pub(super) fn prune(&mut self) {
+        self.drop_unused(&|_| false);
+        let ids = vec![None; self.types.len()];
+        let mut numbering = Numbering { old: std::mem::take(&mut self.types), new: Vec::new(), ids };
         numbering.block(&mut self.main);
         self.constants.iter_mut().for_each(|(id, _)| numbering.value(id));
         self.types = numbering.new;
@@ -33,14 +37,14 @@ impl Graph {
     }
 }
 
-fn prune(block: &mut Block, used: &mut [bool]) {
+fn prune(block: &mut Block, used: &mut [bool], keep: &dyn Fn(&Node) -> bool) {
     block.outputs.iter().for_each(|&id| used[id] = true);
     block.nodes.reverse();
     block.nodes.retain_mut(|node| {
-        let needed = node.outputs.iter().any(|&id| used[id]);
+        let needed = node.outputs.iter().any(|&id| used[id]) || keep(node);
         if needed {
             node.inputs.iter().for_each(|&id| used[id] = true);
-            node.blocks_mut().into_iter().for_each(|block| prune(block, used));
+            node.blocks_mut().into_iter().for_each(|block| prune(block, used, keep));
         }
         needed
     });

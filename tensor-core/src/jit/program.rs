@@ -1,12 +1,12 @@
 //! A traced function, ready to run or save.
 
+use super::fuse::{Plan, Weights};
 use super::onnx;
-use super::run::Machine;
 use crate::backend::{Array, Device, settle, with_room};
 use crate::error::{Result, bail};
-use crate::ir::{Id, printable};
+use crate::ir::printable;
 use crate::tensor::trace::Graph;
-use crate::tensor::{AnyTensor, Raw, trace};
+use crate::tensor::{AnyTensor, Raw, TensorMap, trace};
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -19,11 +19,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub struct Program {
     pub(super) graph: Arc<Graph>,
     pub(super) names: Names,
-    /// The weights on each device that they had to be moved to.
-    placed: Arc<Mutex<HashMap<Device, Weights>>>,
+    /// For each device that it has run on.
+    plans: Arc<Mutex<HashMap<Device, Arc<Plan>>>>,
 }
-
-type Weights = Vec<(Id, Array)>;
 
 #[derive(Clone)]
 pub(super) struct Names {
@@ -46,7 +44,7 @@ impl Program {
         {
             bail!(Value, "each input and output needs a name of its own, and {name:?} is not one");
         }
-        Ok(Program { graph, names, placed: Arc::default() })
+        Ok(Program { graph, names, plans: Arc::default() })
     }
 
     /// Names the outputs, in order, in place of `output_0`, `output_1` and so on.
@@ -66,22 +64,66 @@ impl Program {
 
     /// Runs the program. Each input has the dtype and the shape of its example, but for its free axes.
     ///
-    /// An op that fails is named with the line that made it. No gradients are recorded.
+    /// An op that fails is named with the line that made it. No gradients are recorded: see [`trainable`](Self::trainable).
     ///
-    /// It runs on the device of its inputs, and keeps a copy of its weights there. Integer inputs, and those with no
-    /// axes, may stay on the CPU.
+    /// It runs on the device of its inputs. Integer inputs, and those with no axes, may stay on the CPU. The first run on
+    /// a device fuses the program, and prepares its weights there.
     #[track_caller]
     pub fn run(&self, inputs: &[AnyTensor]) -> Result<Vec<AnyTensor>> {
+        let (place, fix) = (std::panic::Location::caller(), "call its function, or `trainable().forward(..)`");
+        for input in inputs.iter().filter(|input| input.raw.trace.is_some()) {
+            trace::refuse_traced(&input.raw, place, &format!("a `Program` can't run inside a trace; {fix}"));
+        }
+        self.check(inputs)?;
+        let arrays = Vec::from_iter(inputs.iter().map(|input| input.raw.array.clone()));
+        let device = device_of(&arrays)?;
+        // An error from before must not be blamed on the program's first op.
+        settle(device)?;
+        let finish = |array: Array| {
+            // On the CPU, only a program's own convolutions give images that are channels last.
+            let is_reordered = device == Device::Cpu && array.layout().memory_order().is_some();
+            Ok(AnyTensor { raw: Raw::from(if is_reordered { array.contiguous()? } else { array }).to(device)? })
+        };
+        self.plan(device)?.run(arrays)?.into_iter().map(finish).collect()
+    }
+
+    /// [`run`](Self::run), with the inputs and the outputs under their names.
+    ///
+    /// ```
+    /// use tensor_core::{jit, prelude::*};
+    ///
+    /// let [a, b] = ["a", "b"].map(|name| jit::Input::new(&Tensor::<f32>::zeros([2])).name(name));
+    /// let program = jit::trace((a, b), |a, b| a - b)?.with_output_names(["gap"])?;
+    /// let inputs = TensorMap::from([("b", Tensor::<f32>::ones([2])), ("a", Tensor::new([3.0, 5.0]))]);
+    /// assert_eq!(program.run_named(&inputs)?.get::<f32>("gap")?.to_vec(), [2.0, 4.0]);
+    /// # Ok::<(), tensor_core::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn run_named(&self, inputs: &TensorMap) -> Result<TensorMap> {
+        Ok(self.output_names().zip(self.run(&self.in_order(inputs)?)?).collect())
+    }
+
+    /// A name that the program lacks is an error too, since it is most likely misspelt.
+    pub(super) fn in_order(&self, inputs: &TensorMap) -> Result<Vec<AnyTensor>> {
+        let missing = Vec::from_iter(self.input_names().filter(|name| !inputs.contains_key(name)));
+        let unknown = Vec::from_iter(inputs.keys().filter(|name| self.input_names().all(|own| own != *name)));
+        let fault = match (missing.is_empty(), unknown.is_empty()) {
+            (true, true) => return Ok(self.input_names().map(|name| inputs[name].clone()).collect()),
+            (false, true) => format!("{missing:?} is missing"),
+            (true, false) => format!("it got {unknown:?} too"),
+            (false, false) => format!("it got {unknown:?}, and {missing:?} is missing"),
+        };
+        bail!(Value, "the program takes the inputs {:?}, but {fault}", Vec::from_iter(self.input_names()))
+    }
+
+    pub(super) fn check(&self, inputs: &[AnyTensor]) -> Result<()> {
         let Graph { types, main, .. } = &*self.graph;
         if inputs.len() != main.inputs.len() {
             let (count, names) = (main.inputs.len(), printable(&self.names.inputs.join(", ")));
             let plural = if count == 1 { "" } else { "s" };
             bail!(Value, "the program takes {count} input{plural} ({names}), but got {}", inputs.len());
         }
-        let mut arrays = Vec::new();
         for (i, (input, name)) in inputs.iter().zip(&self.names.inputs).enumerate() {
-            let place = std::panic::Location::caller();
-            trace::refuse_traced(&input.raw, place, "a `Program` can't run inside a trace; call its function");
             let (array, wanted) = (&input.raw.array, &types[main.inputs[i]]);
             if array.dtype() != wanted.dtype {
                 bail!(DType, "input {i} ({name:?}) has dtype {}, but the program takes {wanted}", array.dtype());
@@ -89,26 +131,16 @@ impl Program {
             if !wanted.admits(array.shape()) {
                 bail!(Shape, "input {i} ({name:?}) has shape {:?}, but the program takes {wanted}", array.shape());
             }
-            arrays.push(array.clone());
         }
-        let device =
-            Device::of(arrays.iter().filter(|array| array.device() != Device::Cpu || !array.dtype().is_integer()))?;
-        // An error from before must not be blamed on the program's first op.
-        settle(device)?;
-        let outputs = Machine::run(device, types.len(), &self.weights_on(device)?, main, &arrays)?;
-        outputs.into_iter().map(|array| Ok(AnyTensor { raw: Raw::from(array).to(device)? })).collect()
+        Ok(())
     }
 
-    fn weights_on(&self, device: Device) -> Result<Vec<(Id, Array)>> {
-        let (constants, stays) =
-            (&self.graph.constants, |array: &Array| array.shape().is_empty() || array.device() == device);
-        if constants.iter().all(|(_, array)| stays(array)) {
-            return Ok(constants.clone());
-        }
-        let place = |(id, array): &(Id, Array)| Ok((*id, if stays(array) { array.clone() } else { array.to(device)? }));
-        Ok(match self.placed.lock().unwrap_or_else(PoisonError::into_inner).entry(device) {
-            Entry::Occupied(weights) => weights.get().clone(),
-            Entry::Vacant(room) => room.insert(constants.iter().map(place).collect::<Result<_>>()?).clone(),
+    fn plan(&self, device: Device) -> Result<Arc<Plan>> {
+        Ok(match self.plans.lock().unwrap_or_else(PoisonError::into_inner).entry(device) {
+            Entry::Occupied(plan) => plan.get().clone(),
+            Entry::Vacant(room) => {
+                room.insert(Plan::of(self.graph.clone(), device, &Weights::default())?.into()).clone()
+            }
         })
     }
 
@@ -147,4 +179,9 @@ impl Program {
             .and_then(|file| onnx::decode(&file))
             .map_err(|error| error.within(format_args!("can't load {}", path.display())))
     }
+}
+
+/// Integers on the CPU go with any device.
+pub(super) fn device_of<'a>(arrays: impl IntoIterator<Item = &'a Array, IntoIter: Clone>) -> Result<Device> {
+    Device::of(arrays.into_iter().filter(|array| array.device() != Device::Cpu || !array.dtype().is_integer()))
 }

@@ -1,66 +1,60 @@
 //! Runs a graph on our kernels.
 
+use super::fuse::PackedOps;
 use super::op::UNNAMED;
 use crate::backend::{Array, Device, QUEUED, settle};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::ir::{Block, Id, Node, Primitive};
+use crate::tensor::Raw;
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-pub(super) struct Machine {
+/// Its ops are recorded like any others, if a value is tracked or traced.
+pub(super) struct Machine<'a> {
     /// Those that are alive.
-    values: Vec<Option<Array>>,
+    values: Vec<Option<Raw>>,
     /// Where an op runs if none of its inputs is on a GPU.
     device: Device,
     /// Whether it waits for the checks of each node, so that an error in the data names its node.
     waits: bool,
     /// The last GPU that it has used, or else the CPU.
     last_gpu: Device,
+    packed: Option<&'a PackedOps>,
 }
 
-impl Machine {
-    pub fn new(device: Device, len: usize, known: impl Iterator<Item = (Id, Array)>) -> Machine {
+impl<'a> Machine<'a> {
+    pub fn new(device: Device, len: usize, known: impl Iterator<Item = (Id, impl Into<Raw>)>) -> Machine<'a> {
         let mut values = vec![None; len];
-        known.for_each(|(id, array)| values[id] = Some(array));
-        Machine { values, device, waits: true, last_gpu: Device::Cpu }
+        known.for_each(|(id, value)| values[id] = Some(value.into()));
+        Machine { values, device, waits: true, last_gpu: Device::Cpu, packed: None }
     }
 
-    /// Runs a program's main block, and waits for a GPU's checks once, at the end.
-    ///
-    /// An error that comes so late no longer knows its node. A program has no side effects, so it is then run again, and
-    /// waits after each node.
-    pub fn run(
-        device: Device,
-        len: usize,
-        known: &[(Id, Array)],
+    /// Also gives the GPU whose checks are still to come, or else the CPU.
+    pub fn run_without_waiting(
+        mut self,
         main: &Block,
-        inputs: &[Array],
-    ) -> Result<Vec<Array>> {
-        let fresh = || Machine::new(device, len, known.iter().cloned());
-        let mut machine = Machine { waits: false, ..fresh() };
-        let (outputs, last_gpu) = (machine.block(main, inputs.to_vec()), machine.last_gpu);
-        if settle(last_gpu).is_ok() && outputs.is_ok() || last_gpu == Device::Cpu {
-            return outputs;
-        }
-        drop((machine, outputs));
-        fresh().block(main, inputs.to_vec())
+        packed: Option<&'a PackedOps>,
+        inputs: Vec<Raw>,
+    ) -> (Result<Vec<Raw>>, Device) {
+        (self.waits, self.packed) = (false, packed);
+        (self.block(main, inputs), self.last_gpu)
     }
 
     pub fn take(&mut self, id: Id) -> Option<Array> {
-        self.values[id].take()
+        self.values[id].take().map(|raw| raw.array)
     }
 
-    fn get(&self, ids: &[Id]) -> Result<Vec<Array>> {
+    fn get(&self, ids: &[Id]) -> Result<Vec<Raw>> {
         let missing = || Error::new(ErrorKind::Format, "it uses a value that does not exist");
         ids.iter().map(|&id| self.values[id].clone().ok_or_else(missing)).collect()
     }
 
-    fn set(&mut self, ids: &[Id], arrays: Vec<Array>) -> Result<()> {
-        if ids.len() != arrays.len() {
-            bail!(Format, "{} values stand where {} belong", arrays.len(), ids.len());
+    fn set(&mut self, ids: &[Id], values: Vec<Raw>) -> Result<()> {
+        if ids.len() != values.len() {
+            bail!(Format, "{} values stand where {} belong", values.len(), ids.len());
         }
-        ids.iter().zip(arrays).for_each(|(&id, array)| self.values[id] = Some(array));
+        ids.iter().zip(values).for_each(|(&id, value)| self.values[id] = Some(value));
         Ok(())
     }
 
@@ -68,7 +62,7 @@ impl Machine {
         ids.into_iter().for_each(|id| self.values[id] = None);
     }
 
-    fn block(&mut self, block: &Block, inputs: Vec<Array>) -> Result<Vec<Array>> {
+    pub fn block(&mut self, block: &Block, inputs: Vec<Raw>) -> Result<Vec<Raw>> {
         self.set(&block.inputs, inputs)?;
         block.nodes.iter().try_for_each(|node| self.node(node))?;
         let outputs = self.get(&block.outputs);
@@ -77,13 +71,12 @@ impl Machine {
     }
 
     /// Brings an op's inputs to one device. The numbers of an elementwise op stay where they are.
-    fn gather(&self, op: &Primitive, inputs: &mut [Array]) -> Result<Device> {
-        let device = inputs.iter().map(Array::device).find(|&device| device != Device::Cpu).unwrap_or(self.device);
-        let is_number = |input: &Array| {
-            matches!(op, Primitive::Map(_)) && input.device() == Device::Cpu && input.shape().is_empty()
-        };
+    fn gather(&self, op: &Primitive, inputs: &mut [Raw]) -> Result<Device> {
+        let device = inputs.iter().map(Raw::device).find(|&device| device != Device::Cpu).unwrap_or(self.device);
+        let is_number =
+            |input: &Raw| matches!(op, Primitive::Map(_)) && input.device() == Device::Cpu && input.shape().is_empty();
         for input in inputs.iter_mut().filter(|input| input.device() != device && !is_number(input)) {
-            *input = input.to(device)?;
+            *input = input.clone().to(device)?;
         }
         Ok(device)
     }
@@ -116,8 +109,12 @@ impl Machine {
                 if device != Device::Cpu {
                     self.last_gpu = device;
                 }
+                let packed = self.packed.and_then(|packed| packed.get(node.outputs.first()?));
                 // Ops return their errors. This is for a file whose ops were put together wrongly.
-                let outputs = catch_unwind(AssertUnwindSafe(|| op.run(inputs)));
+                let outputs = catch_unwind(AssertUnwindSafe(|| match packed {
+                    Some(packed) => packed.run(op, inputs),
+                    None => op.run(inputs),
+                }));
                 outputs
                     .unwrap_or_else(|panic| bail!(Format, "{}", panic_message(&*panic)))
                     .and_then(|outputs| if self.waits { settle(device).map(|()| outputs) } else { Ok(outputs) })
@@ -130,8 +127,8 @@ impl Machine {
     }
 }
 
-fn holds(condition: Option<&Array>) -> Result<bool> {
-    match condition {
+fn holds(condition: Option<&Raw>) -> Result<bool> {
+    match condition.map(|condition| condition.read("a program's branch or loop")) {
         Some(array) if array.dtype() == DType::Bool && array.numel() == 1 => Ok(array.host()?.data::<bool>()[0]),
         _ => bail!(Format, "its condition is not one bool"),
     }

@@ -63,9 +63,10 @@ impl Kernel {
 
     /// What a trace keeps of the op.
     pub(crate) fn traced(&'static self) -> Map {
-        let ports = self.ports();
-        let map = new_map(self.info.name, &ports, ports.len() - self.info.results.len(), self.formula(false));
-        Map { kernel: self.forward.and(Some(self)), ..map }
+        let (ports, Info { inputs, results, .. }) = (self.ports(), self.info);
+        let map = new_map(self.info.name, &ports, ports.len() - results.len(), self.formula(false));
+        let takes_its_inputs = self.forward.is_some() || map.has_rows() && map.inputs.len() == inputs.len();
+        Map { kernel: takes_its_inputs.then_some(self), ..map }
     }
 
     /// Notes that a trace has met the op, so that a program from a file can find its loops again.

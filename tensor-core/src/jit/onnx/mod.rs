@@ -16,10 +16,10 @@ mod math;
 mod movement;
 mod native;
 mod proto;
-mod recipe;
+pub(super) mod recipe;
 mod recurrent;
 mod reduce;
-mod weights;
+pub(super) mod weights;
 mod windows;
 mod wire;
 
@@ -29,7 +29,7 @@ use crate::backend::{Array, with_room};
 use crate::dtype::Kind;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::ir::{Id, Type};
-use crate::tensor::trace::Graph;
+use crate::tensor::trace::{Copies, Graph};
 use proto::{Initializer, Model};
 use recipe::{CopyCache, Recipe};
 use std::collections::HashMap;
@@ -59,7 +59,7 @@ fn is_known(op: &str) -> bool {
 
 /// The file, in pieces.
 pub(super) fn encode(program: &Program) -> Result<[Vec<u8>; 3]> {
-    let plan = weights::plan(&program.graph)?;
+    let plan = weights::plan(&program.graph, Copies::LEAST)?;
     let size = plan.weights.iter().map(weights::size).fold(0, usize::saturating_add);
     check_size(size)?;
     let lowered = export::lower(program, &plan)?;

@@ -6,19 +6,21 @@ use crate::DType;
 use crate::backend::Array;
 use crate::error::{Result, bail};
 use crate::jit::text::{Text, fields};
-use crate::layout::Layout;
+use crate::layout::{Layout, inverse_order};
 use crate::sort::sort_few;
+use crate::tensor::Raw;
 use crate::tensor::trace::Copies;
 use std::collections::HashMap;
 
-pub(super) struct Recipe {
+pub struct Recipe {
     /// The name of the stored weight.
     pub weight: String,
     pub stages: Vec<Stage>,
 }
 
 /// A view. The first of a recipe is of the weight, and each other of a contiguous copy of the one before, in `dtype`.
-pub(super) struct Stage {
+#[derive(Clone)]
+pub struct Stage {
     pub dtype: DType,
     pub offset: usize,
     pub shape: Vec<usize>,
@@ -31,7 +33,7 @@ fields! {
 }
 
 /// The copies that a program's recipes have made, by the text of the steps to each.
-pub(super) type CopyCache = HashMap<String, Array>;
+pub type CopyCache = HashMap<String, Array>;
 
 impl Recipe {
     pub fn make(&self, weight: &Array, made: &mut CopyCache, copies: &mut Copies) -> Result<Array> {
@@ -77,6 +79,20 @@ impl Stage {
         let layout = array.layout();
         let (shape, strides) = (layout.shape().into(), layout.strides().into());
         Stage { dtype: array.dtype(), offset: layout.offset(), shape, strides }
+    }
+
+    /// Takes the view with ops that have gradients.
+    pub fn apply(&self, x: &Raw) -> Result<Raw> {
+        let layout = Layout::strided(self.shape[..].into(), self.strides[..].into(), self.offset)?;
+        let (x, order) =
+            (x.cast(self.dtype)?, layout.memory_order().unwrap_or_else(|| (0..self.shape.len()).collect()));
+        let flat = x.reshape(&[x.array.numel()])?;
+        if !layout.is_dense_in(&order) {
+            let positions = Array::from_vec(Vec::from_iter(0..flat.shape()[0] as i64), flat.shape())?;
+            return flat.take("weight", 0, &positions.view(layout).into());
+        }
+        let run = flat.narrow("weight", 0, self.offset as i128, layout.numel() as i128)?;
+        Ok(run.reshape(layout.permute(&order).shape())?.permuted("weight", &inverse_order(&order)))
     }
 
     /// The axes along which the position changes, by falling stride.

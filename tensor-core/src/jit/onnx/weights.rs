@@ -8,7 +8,7 @@ use crate::sort::order_by;
 use crate::tensor::trace::{Copies, Graph};
 use indexmap::IndexMap;
 
-pub(super) struct Plan {
+pub struct Plan {
     /// In the order of their first use.
     pub weights: Vec<Array>,
     /// For each of the program's constants, its weight and the steps that make the constant from it.
@@ -19,12 +19,13 @@ pub(super) fn size(array: &Array) -> usize {
     array.numel().saturating_mul(array.dtype().size())
 }
 
-pub(super) fn plan(graph: &Graph) -> Result<Plan> {
+/// Constants of fewer than `least` elements share no weight.
+pub fn plan(graph: &Graph, least: usize) -> Result<Plan> {
     let lines: Vec<_> = graph.constants.iter().map(|(_, constant)| ancestry(constant, &graph.copies)).collect();
     let mut found: Vec<_> = lines.iter().map(|line| unshared_weight(line)).collect::<Result<_>>()?;
     // Constants of one weight go by the first of them.
     let mut owners: Vec<_> = (0..lines.len()).collect();
-    for group in overlapping(&lines) {
+    for group in overlapping(&lines, least) {
         let apart = group.iter().fold(0usize, |sum, &at| sum.saturating_add(size(&found[at].0)));
         let weight = span(&group.iter().map(|&at| lines[at][0]).collect::<Vec<_>>())?;
         let stages = |&at: &usize| {
@@ -81,11 +82,11 @@ fn unshared_weight(line: &[&Array]) -> Result<(Array, Vec<Stage>)> {
 }
 
 /// The groups of two or more lines that start in one stretch of memory.
-fn overlapping(lines: &[Vec<&Array>]) -> Vec<Vec<usize>> {
+fn overlapping(lines: &[Vec<&Array>], least: usize) -> Vec<Vec<usize>> {
     let mut buffers = IndexMap::<_, Vec<(usize, Vec<usize>)>>::new();
     for at in order_by(lines, |line| line[0].layout().offset() as u64) {
         let (first, layout) = (lines[at][0], lines[at][0].layout());
-        if lines[at].last().is_some_and(|constant| constant.numel() < Copies::LEAST) {
+        if lines[at].last().is_some_and(|constant| constant.numel() < least) {
             continue;
         }
         let groups = buffers.entry((first.buffer_id(), first.dtype())).or_default();
