@@ -196,7 +196,7 @@ fn a_product_takes_its_norm_bias_residual_and_activation() {
     check(&spoilt(&[2, 16, 5, 7]), &gone, &|x| (norm(&conv.forward(x)) + x).relu());
     check(&spoilt(&[2, 16, 5, 7]), &gone, &|x| norm(&up.forward(&conv.forward(x).tanh())));
     check(&spoilt(&[2, 16, 9]), &gone, &|x| (x + norm(&line.forward(x))).silu());
-    check(&spoilt(&[4, 16]), &gone, &|x| norm(&dense.forward(x)).gelu() + x);
+    check(&spoilt(&[4, 16]), &gone, &|x| (norm(&dense.forward(x)) + x).gelu());
     let [weight, bias] = [&[16, 16][..], &[16]].map(Floats::randn);
     check(&spoilt(&[4, 3, 16]), &gone, &|x| (&bias + x.matmul(&weight) + x).relu());
     // Another op reads the product too.

@@ -2,7 +2,7 @@
 
 use super::fuse::PackedOps;
 use super::op::UNNAMED;
-use crate::backend::{Array, Device, QUEUED, settle};
+use crate::backend::{Array, Device, QUEUED, profile, settle};
 use crate::dtype::DType;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::ir::{Block, Id, Node, Primitive};
@@ -109,6 +109,7 @@ impl<'a> Machine<'a> {
                 if device != Device::Cpu {
                     self.last_gpu = device;
                 }
+                let _op = matches!(op, Primitive::Layer(_) | Primitive::Product(_)).then(|| profile::op(&node.name));
                 let packed = self.packed.and_then(|packed| packed.get(node.outputs.first()?));
                 // Ops return their errors. This is for a file whose ops were put together wrongly.
                 let outputs = catch_unwind(AssertUnwindSafe(|| match packed {

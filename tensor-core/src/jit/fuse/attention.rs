@@ -120,6 +120,6 @@ pub fn recognize(r: &mut Rewriter, id: Id) -> Option<Id> {
         }
         inputs.push(bias);
     }
-    let layer = Layer::Attention(Attention { scale, causal: None, dropout: 0.0 });
+    let layer = Layer::Attention(Attention { scale, ..Attention::default() });
     Some(r.add("scaled_dot_product_attention", Primitive::Layer(layer), inputs, r.type_of(id).clone()))
 }
