@@ -63,9 +63,22 @@ tests! {
 
     fn no_epoch_is_empty() {
         let mut batches = nn::Batches::new(7, 3).shuffle(7);
-        for number in 0..3 {
+        for number in 1..=3 {
             assert_eq!((batches.by_ref().take(3).count(), batches.epoch()), (3, number));
         }
+        // However an epoch was read, any other way to read the next gets all of it.
+        let ways: [fn(&mut nn::Batches) -> usize; 4] = [
+            |batches| batches.take(3).count(),
+            |batches| batches.take(batches.len()).count(),
+            |batches| batches.by_ref().take(9).count(),
+            |batches| batches.count(),
+        ];
+        for (first, second) in ways.iter().flat_map(|first| ways.iter().map(move |second| (first, second))) {
+            let mut batches = nn::Batches::new(7, 3);
+            assert_eq!((first(&mut batches), second(&mut batches), batches.epoch()), (3, 3, 2));
+        }
+        let mut zipped = nn::Batches::new(7, 3);
+        assert_eq!([(); 2].map(|()| (0..3).zip((&mut zipped).take(3)).count()), [3, 3]);
         let mut resumed = nn::Batches::new(7, 3);
         resumed.load_state(&batches.state()).unwrap();
         assert_eq!((resumed.epoch(), epoch(&mut resumed).len(), batches.clone().count()), (3, 3, 3));

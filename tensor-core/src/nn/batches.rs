@@ -13,8 +13,8 @@ const STATE_VERSION: u64 = 1;
 /// It gives `None` at the end of each epoch, and then goes on with the next. An epoch's order depends only on the seed
 /// and the epoch's number, and no other random numbers change.
 ///
-/// A loop may stop after an epoch's last batch without asking for that `None`, as `by_ref().take(len)` does. The next
-/// `by_ref()` then starts the next epoch, and so does a clone or a state from that point.
+/// A loop may stop after an epoch's last batch without asking for that `None`, as [`take(len)`](Self::take) does. The
+/// next `take` or `by_ref()` then starts the next epoch, and so does a clone or a state from that point.
 ///
 /// ```
 /// use tensor_core::{nn, prelude::*};
@@ -85,6 +85,14 @@ impl Batches {
             smaller batch, or keep the last one"
         );
         Batches { drop_last, ..self }
+    }
+
+    /// The next `count` batches, or those that are left of this epoch. A loop over a whole epoch's ends that epoch.
+    ///
+    /// This is what `(&mut batches).take(count)` and `batches.by_ref().take(count)` call.
+    pub fn take(&mut self, count: usize) -> Take<'_> {
+        let is_whole = self.by_ref().is_one_pass && count == self.len();
+        Take { batches: self, left: count, is_whole }
     }
 
     /// The number of epochs that have ended.
@@ -174,6 +182,37 @@ impl Iterator for Batches {
 
 /// The batches that are left of this epoch.
 impl ExactSizeIterator for Batches {}
+
+/// What [`Batches::take`] gives.
+#[derive(Debug)]
+#[must_use]
+pub struct Take<'a> {
+    batches: &'a mut Batches,
+    left: usize,
+    is_whole: bool,
+}
+
+impl Iterator for Take<'_> {
+    type Item = Tensor<i64>;
+
+    fn next(&mut self) -> Option<Tensor<i64>> {
+        if self.left == 0 {
+            if self.is_whole {
+                self.batches.leave_finished_epoch();
+            }
+            return None;
+        }
+        self.left -= 1;
+        self.batches.next()
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let left = self.left.min(self.batches.len());
+        (left, Some(left))
+    }
+}
+
+impl ExactSizeIterator for Take<'_> {}
 
 impl std::fmt::Debug for Batches {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
