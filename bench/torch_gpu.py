@@ -86,6 +86,11 @@ def cross_entropy(compiles: bool) -> Work:
     return both_ways([[4096, 50257]], lambda x: F.cross_entropy(x, labels))(compiles)
 
 
+def projected(compiles: bool) -> Work:
+    labels = torch.randint(128256, [16384])
+    return both_ways([[16384, 2048], [128256, 2048]], lambda x, w: F.cross_entropy(x @ w.T, labels))(compiles)
+
+
 def embedding(compiles: bool) -> Work:
     tokens = torch.randint(50257, [16384])
     return both_ways([[50257, 1024]], lambda table: F.embedding(tokens, table), SINGLE)(compiles)
@@ -142,6 +147,8 @@ CASES: dict[str, Case] = {
     "layer/dropout_both": both_ways([[16384, 1024]], lambda x: F.dropout(x, 0.1), SINGLE),
     "layer/max_pool_both": both_ways([IMAGES], lambda x: F.max_pool2d(x, 2), SINGLE),
     "layer/cross_entropy_both": cross_entropy,
+    "layer/linear_cross_entropy_both": projected,
+    "layer/two_ops_apart_both": projected,
     "layer/embedding_both": embedding,
     "layer/lstm_both": lstm,
     "cast/f32_to_bf16": single(VECTOR, lambda x: x.bfloat16()),

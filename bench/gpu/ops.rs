@@ -87,6 +87,8 @@ pub const CASES: Cases = &[
         let labels = Tensor::<i64>::randint(0, 50257, [4096]);
         Case::both_ways([&[4096, 50257]], move |[x]: &[Half; 1]| nn::cross_entropy(x, &labels))
     }),
+    ("layer/linear_cross_entropy_both", || projected(nn::linear_cross_entropy)),
+    ("layer/two_ops_apart_both", || projected(|x, weight, labels| nn::cross_entropy(&x.matmul(weight.t()), labels))),
     ("layer/embedding_both", || {
         let tokens = Tensor::<i64>::randint(0, 50257, [16384]);
         let look_up = move |[table]: &[Single; 1]| nn::Embedding::from_weights(table.clone()).forward(&tokens);
@@ -167,4 +169,10 @@ fn conv<T: Float>(images: &[usize], groups: usize) -> Case {
     let options = nn::ConvOptions::new().padding(1).groups(groups);
     let filters = [images[1], images[1] / groups, 3, 3];
     Case::both_ways([images, &filters], move |[x, weight]: &[Tensor<T>; 2]| nn::conv2d(x, weight, None, &options))
+}
+
+/// The loss over Llama 3's vocabulary, at the width of its smallest model.
+fn projected(loss: fn(&Half, &Half, &Tensor<i64>) -> Half) -> Case {
+    let labels = Tensor::<i64>::randint(0, 128256, [16384]);
+    Case::both_ways([&[16384, 2048], &[128256, 2048]], move |[x, weight]| loss(x, weight, &labels))
 }

@@ -35,6 +35,43 @@ fn chunks_add_up_to_the_two_ops_apart() {
 }
 
 #[test]
+fn chunks_of_a_half_type_add_up_in_f32() {
+    device::chosen().scope(|| {
+        manual_seed(1);
+        // A CPU may multiply the two whole chunks by pairs of terms, and the two rows that are left in another way.
+        let [x, weight] = [[130, 8], [16384, 8]].map(|shape| Tensor::<bf16>::randn(shape));
+        let (labels, exact) = (Tensor::<i64>::randint(0, 9, [130]), weight.float().with_grad());
+        nn::cross_entropy(&x.float().matmul(exact.t()), &labels).backward();
+        let weight = weight.with_grad();
+        nn::linear_cross_entropy(&x, &weight, &labels).backward();
+        let (found, exact) = (weight.grad().unwrap().float(), exact.grad().unwrap());
+        assert!((found - &exact).norm(..).item() < 0.01 * exact.norm(..).item());
+    });
+}
+
+#[test]
+fn products_of_i8_equal_those_of_i64() {
+    device::chosen().scope(|| {
+        manual_seed(1);
+        let one = Tensor::new(1f32);
+        // The sizes lie around those of a word, a vector, a tile and a panel.
+        for [m, k, n] in [[1, 1, 1], [7, 63, 17], [6, 64, 64], [13, 67, 65], [50, 1030, 3], [5, 258, 200]] {
+            let [a, b] = [[m, k], [k, n]].map(|shape| Tensor::<i64>::randint(-128, 128, shape));
+            let expected = a.matmul(&b).double();
+            for (a, b) in [(a.int8(), b.t().int8().contiguous().t()), (a.t().int8().contiguous().t(), b.int8())] {
+                assert!(a.scaled_matmul::<_, f64>(&b, &one, &one).equal(&expected), "{m} x {k} x {n}");
+            }
+        }
+        // The sums of the shifted bytes overflow on the way.
+        for (a, b, k) in [(127, -128, 131_071), (-128, -128, 131_071), (-128, -128, 131_072)] {
+            let product =
+                Tensor::<i8>::full([1, k], a).scaled_matmul::<_, f64>(&Tensor::<i8>::full([k, 1], b), &one, &one);
+            assert_eq!(product.item(), f64::from(a * b) * f64::from(k));
+        }
+    });
+}
+
+#[test]
 fn float8_matrices_multiply_with_scales() {
     let (a, b) = (to_tensor::<f8e4m3>([[1.5, 2.0], [-4.0, 0.5]]), to_tensor::<f8e4m3>([[2.0], [8.0]]));
     let (of_rows, of_all) = (Tensor::<f32>::new([[1.0], [0.5]]), Tensor::<f32>::new(2.0));

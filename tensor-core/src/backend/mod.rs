@@ -44,6 +44,6 @@ pub use random::{Draw, Drawn, Part, Philox, multinomial};
 pub use routine::{Options, Routine, is_sound};
 pub use scaled::scaled_matmul;
 pub use seam::{
-    Fold, Index, Scan, fill_where, flip, fold, gather, iota, known, matmul, matmul_backward, nonzero, positions,
-    queued_iota, scan, scatter, sort, squared_deviations, sum_of_squares, wide_sum,
+    Fold, Index, Scan, add_product, fill_where, flip, fold, gather, iota, known, matmul, matmul_backward, nonzero,
+    positions, queued_iota, scan, scatter, sort, squared_deviations, sum_of_squares, wide_sum,
 };

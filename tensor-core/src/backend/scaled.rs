@@ -24,6 +24,14 @@ pub fn scaled_matmul([a, b]: [&Array; 2], scales: [&Array; 2], result: DType) ->
             return Ok((sums.into_cast(result.compute())?, false));
         }
     }
+    #[cfg(target_arch = "x86_64")]
+    if gpu.is_none()
+        && a.dtype().is_integer()
+        && let Some(sums) = super::cpu::int8::product(a, b)?
+    {
+        super::profile::ran("matmul", [a, b, &sums].into_iter());
+        return Ok((sums.into_cast(result.compute())?, false));
+    }
     let wide = if a.dtype().is_integer() && lens[1] > EXACT_TERMS { DType::Float64 } else { DType::Float32 };
     let sums = match gpu {
         // An f16 holds every value of these dtypes, and a card multiplies it on its tensor cores.

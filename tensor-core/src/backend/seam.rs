@@ -306,6 +306,20 @@ pub fn matmul(
     if product.shape() == shape { Ok(product) } else { product.reshape(shape) }
 }
 
+/// Adds the product of two float matrices to `sum`, of their compute dtype, in place and with no rounding between.
+/// It gives false, and leaves `sum` as it is, where that takes another array.
+pub fn add_product(sum: &mut Array, factors @ [a, b]: [&Array; 2]) -> Result<bool> {
+    assert!(a.dtype().is_float() && a.dtype() == b.dtype() && sum.dtype() == a.dtype().compute());
+    if !(sum.layout().is_contiguous() && sum.is_writable()) || a.numel() == 0 || b.numel() == 0 {
+        return Ok(false);
+    }
+    let _op = profile::kernel("matmul", [a, b, sum], || profile::bytes(sum.shape(), sum.dtype()));
+    match common([a, b, sum].into_iter())? {
+        Some(gpu) => gpu.add_product(sum, factors),
+        None => super::MULTIPLIERS.at(a.dtype()).add_product(sum, factors).map(|()| true),
+    }
+}
+
 /// Those gradients of `a · b + bias`, for two matrices, that a device does better together than apart. That of `a` is
 /// wanted if `b` is given, and the reverse, and each lies `by_columns` or by rows.
 pub fn matmul_backward(

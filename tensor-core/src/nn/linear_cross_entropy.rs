@@ -2,7 +2,7 @@
 
 use super::{CrossEntropyLoss, Reduction};
 use crate::autograd::gradients;
-use crate::backend::profile;
+use crate::backend::{Array, add_product, profile};
 use crate::dtype::{DType, Float, Integer};
 use crate::error::{OrPanic, Result, bail};
 use crate::ops::layers::cross_entropy::{accumulated, scaled};
@@ -155,7 +155,10 @@ fn by_chunks<F: Float>(
             of_x.push(grad.matmul(inputs[1])?);
         }
         if wanted[1] {
-            sums[1] = Some(accumulated(sums[1].take(), grad.transpose(0, 1)?.matmul(&x)?)?);
+            let zeros = || Array::zeros_on(x.device(), x.kind().compute(), &[classes, width]).map(Raw::from);
+            let (mut sum, turned) = (sums[1].take().map_or_else(zeros, Ok)?, grad.transpose(0, 1)?);
+            let is_added = add_product(&mut sum.array, [&turned.array, &x.array])?;
+            sums[1] = Some(if is_added { sum } else { accumulated(Some(sum), turned.matmul(&x)?)? });
         }
         if wanted.get(2) == Some(&true) {
             sums[2] = Some(accumulated(sums[2].take(), grad.sum_to(&[classes])?)?);

@@ -11,6 +11,8 @@ pub mod fft;
 pub mod formula_loops;
 mod halves;
 pub mod index;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod int8;
 pub mod layers;
 #[cfg(feature = "linalg")]
 pub mod linalg;

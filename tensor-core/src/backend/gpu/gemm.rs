@@ -124,6 +124,23 @@ impl Gpu {
         self.gemm(&product, &out, &mut None)?.then(|| out.reshape(&[m, n])).transpose()
     }
 
+    /// Adds the product of two matrices to a contiguous `sum` of their compute dtype. It gives false if the library does
+    /// not serve, or would be slow without padding.
+    pub fn add_product(&'static self, sum: &Array, [a, b]: [&Array; 2]) -> Result<bool> {
+        needs_driver!();
+        let sizes @ [m, k, n] = [matrix(a)[0], matrix(a)[1], matrix(b)[1]];
+        let dense = |x: &Array| matrix(x)[usize::from(!is_by_columns(x))];
+        let is_ragged = ![dense(a), dense(b), n].iter().all(|size| size.is_multiple_of(RUN));
+        let out = sum.reshape(&[1, m, n])?;
+        if !(self.library_takes(a.dtype(), 1, sizes) && lies_as_new(&out))
+            || is_ragged && is_worth_padding(a.dtype(), 1, sizes)
+        {
+            return Ok(false);
+        }
+        let factors = [&self.aligned(&stacked(a, &[])?, [m, k])?, &self.aligned(&stacked(b, &[])?, [k, n])?];
+        self.gemm(&Product { result: sum.dtype(), accumulates: true, ..Product::new(factors) }, &out, &mut None)
+    }
+
     fn library_takes(&self, dtype: DType, count: usize, [m, k, n]: [usize; 3]) -> bool {
         [count, m, k, n].iter().all(|size| (1..=i32::MAX as usize - RUN).contains(size)) && self.driver.has_gemm(dtype)
     }
@@ -229,6 +246,7 @@ impl Gpu {
         };
         // Not every card has an epilogue for every shape.
         let epilogues: &[Epilogue] = match (product.bias, &sums) {
+            _ if product.accumulates => &[Epilogue::Accumulate],
             (Some(_), _) => &[Epilogue::Bias, Epilogue::Accumulate],
             (_, Some(_)) => &[Epilogue::RowSums, Epilogue::None],
             _ => &[Epilogue::None],
@@ -257,8 +275,8 @@ impl Gpu {
             let (read, written): (&[&Array], &[&Array]) = match (epilogue, vector) {
                 (Epilogue::Bias, Some(bias)) => (&[a, b, bias], &[out]),
                 (Epilogue::RowSums, Some(sums)) => (&[a, b], &[out, sums]),
-                (Epilogue::Accumulate, Some(bias)) => {
-                    self.copy(bias, out)?;
+                (Epilogue::Accumulate, bias) => {
+                    bias.map_or(Ok(()), |bias| self.copy(bias, out))?;
                     (&[a, b, out], &[out])
                 }
                 _ => (&[a, b], &[out]),

@@ -40,11 +40,13 @@ pub(super) struct Product<'a> {
     pub of_halves: bool,
     /// One f32 for each float8 factor.
     pub scales: Option<[&'a Array; 2]>,
+    /// Whether the library adds it to what the result holds.
+    pub accumulates: bool,
 }
 
 impl<'a> Product<'a> {
     pub fn new(factors: [&'a Array; 2]) -> Product<'a> {
-        Product { factors, bias: None, result: factors[0].dtype(), of_halves: false, scales: None }
+        Product { factors, bias: None, result: factors[0].dtype(), of_halves: false, scales: None, accumulates: false }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Products of whole arrays.
 
-use super::{BatchAxis, Kernels, Scalar, Span, compute};
+use super::{BatchAxis, Kernels, Scalar, Span, Task, View, compute, split};
 use crate::backend::Array;
 use crate::dtype::level::Level;
 use crate::dtype::{DType, Table, table};
@@ -66,5 +66,21 @@ impl Multiplier {
             compute((self.kernels)(Level::current()), lens, operands, &batch, (out.as_mut_ptr(), out.numel()), false)?;
             Ok(out)
         }
+    }
+
+    /// Adds the product of two matrices with no empty axis to `sum`, which is contiguous, unshared and of the dtype that
+    /// floats are summed in.
+    pub fn add_product(&self, sum: &mut Array, [a, b]: [&Array; 2]) -> Result<()> {
+        let ([m, k, n], kernels) = ([a.shape()[0], a.shape()[1], b.shape()[1]], (self.kernels)(Level::current()));
+        assert!([a.dtype(), b.dtype()] == [self.dtype; 2] && b.shape() == [k, n] && ![m, k, n].contains(&0));
+        assert!(sum.shape() == [m, n] && sum.kind().size == kernels.wide.size);
+        assert!(sum.layout().is_contiguous() && sum.is_writable());
+        let [a, b] = [(a, [m, k]), (b, [k, n])].map(|(array, lens)| {
+            Factor { array, transposed: false }.operand().view(lens, std::iter::empty(), kernels.stored.size)
+        });
+        let out = View::rows(sum.as_mut_ptr(), n, kernels.wide.size);
+        let task = Task { kernels, m, n, k, a, b, out, format: &kernels.wide, addends: [None, Some(out)] };
+        // SAFETY: the current level is one that the CPU has, and the arrays were checked above.
+        unsafe { split::run(&task, &mut []) }
     }
 }
