@@ -36,6 +36,39 @@ tests! {
         assert_eq!((half.gradients().len(), half.state_dict()["2.num_batches_tracked"].cast::<i64>().item()), (2, 2));
     }
 
+    /// In bf16, a hundredth of the way from 4 to 5 would round back to 4. PyTorch's autocast keeps them in f32 too.
+    fn running_statistics_of_a_half_type_add_up_in_f32() {
+        let x = to_tensor::<bf16>([[[4, 6]]]);
+        let batch = || nn::BatchNorm::<bf16>::builder(1).momentum(0.01).build();
+        let instance = nn::InstanceNorm::<bf16>::builder(1).momentum(0.01).track_running_stats(true).build();
+        let (whole, mut resumed) = (batch(), batch());
+        for step in 0..200 {
+            let _ = [whole.forward(&x), resumed.forward(&x), instance.forward(&x)];
+            if step == 150 {
+                let state = std::mem::replace(&mut resumed, batch()).state_dict();
+                resumed.load_state_dict(&state).unwrap();
+            }
+        }
+        assert_same(&resumed.state_dict(), &whole.state_dict());
+        let left = 0.99f32.powi(200);
+        let (mean, variance) = (5.0 - 5.0 * left, 2.0 - left);
+        for state in [whole.state_dict(), instance.state_dict()] {
+            let found = ["running_mean", "running_var"].map(|key| state.get::<f32>(key).unwrap());
+            assert_close!(Tensor::cat(&found, 0), [mean, variance], rtol = 1e-5);
+        }
+        resumed.eval();
+        assert_close!(resumed.forward(&x), ((x.float() - mean) / (variance + 1e-5).sqrt()).bfloat16());
+        assert_eq!(resumed.running_mean.as_ref().unwrap().get().item(), bf16::from_f32(mean));
+
+        // Version 0.1.0 saved them in the layer's dtype. Such values go on in f32, as do those that are set.
+        let mut state = whole.state_dict();
+        state.insert("running_var", Tensor::<bf16>::full([1], 3));
+        resumed.load_state_dict(&state).unwrap();
+        resumed.running_mean.as_ref().unwrap().set(Tensor::full([1], 4));
+        let state = resumed.state_dict();
+        assert_eq!(["running_mean", "running_var"].map(|key| state.get::<f32>(key).unwrap().item()), [4.0, 3.0]);
+    }
+
     fn a_functional_call_differentiates_through_an_inner_step() {
         let layer = nn::Linear::from_weights(Tensor::<f64>::full([1, 1], 3).with_grad(), None);
         let loss = |layer: &nn::Linear<f64>| layer.forward(&Tensor::ones([1])).square().sum(..);

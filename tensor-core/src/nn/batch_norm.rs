@@ -13,7 +13,7 @@ use std::marker::PhantomData;
 /// [`batch_norm`] as a layer, for inputs of any rank from 2 up.
 ///
 /// In training it uses the statistics of the batch and updates its running ones. After
-/// [`eval`](Module::eval) it uses the running ones.
+/// [`eval`](Module::eval) it uses the running ones. For a half type those are f32, in the state dict too.
 #[doc(alias = "BatchNorm1d", alias = "BatchNorm2d", alias = "BatchNorm3d")]
 #[derive(Clone, Module)]
 pub struct BatchNorm<T> {
@@ -73,8 +73,8 @@ impl<T: Float> BatchNormBuilder<T> {
         BatchNorm {
             weight: affine.then(|| constant(channels, 1)),
             bias: affine.then(|| constant(channels, 0)),
-            running_mean: running.then(|| Buffer::new(Tensor::zeros(channels))),
-            running_var: running.then(|| Buffer::new(Tensor::ones(channels))),
+            running_mean: running.then(|| Buffer::wide(Tensor::zeros(channels))),
+            running_var: running.then(|| Buffer::wide(Tensor::ones(channels))),
             num_batches_tracked: running.then(|| Buffer::new(Tensor::zeros(()))),
             channels,
             eps,
@@ -104,7 +104,7 @@ impl<T: Float> BatchNorm<T> {
             return batch_norm(x, None, weight, bias, self.eps);
         };
         if !self.training.get() {
-            return batch_norm(x, Some((&means.get(), &variances.get())), weight, bias, self.eps);
+            return run_frozen([Some(x), weight, bias], [means, variances], self.eps);
         }
         let layer =
             Layer::RunningNorm { norm: settings(weight, bias, self.eps), instance: false, momentum: self.momentum };
@@ -118,6 +118,15 @@ impl<T: Float> BatchNorm<T> {
     }
 }
 
+/// Normalises an input by the running statistics, with a weight and a bias.
+#[track_caller]
+pub(super) fn run_frozen<T: Float>(inputs: [Option<&Tensor<T>>; 3], running: [&Buffer<T>; 2], eps: f64) -> Tensor<T> {
+    let (layer, running) =
+        (Layer::BatchNorm { norm: settings(inputs[1], inputs[2], eps), given: true }, running.map(Buffer::stored));
+    let inputs = Vec::from_iter(inputs.into_iter().filter_map(raw).chain(&running));
+    layer.apply_one("batch_norm", &inputs).or_panic().typed()
+}
+
 /// Runs a [`Layer::RunningNorm`] on an input, a weight and a bias, and updates the buffers.
 #[track_caller]
 pub(super) fn run_tracking<T: Float>(
@@ -127,12 +136,12 @@ pub(super) fn run_tracking<T: Float>(
     [means, variances]: [&Buffer<T>; 2],
     batches: Option<&Buffer<i64>>,
 ) -> Tensor<T> {
-    let old = [means.get().raw, variances.get().raw, batches.map_or_else(|| Tensor::number(0), Buffer::get).raw];
+    let old = [means.stored(), variances.stored(), batches.map_or_else(|| Tensor::number(0), Buffer::get).raw];
     let inputs = Vec::from_iter(inputs.into_iter().filter_map(raw).chain(&old));
     let mut results = layer.apply(op, &inputs).or_panic().into_iter();
     let [result, mean, variance, seen] = [(); 4].map(|()| results.next().expect("it has four results"));
-    means.set(mean.typed());
-    variances.set(variance.typed());
+    means.store(&mean.array);
+    variances.store(&variance.array);
     if let Some(batches) = batches {
         batches.set(seen.typed());
     }

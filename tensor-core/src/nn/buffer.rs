@@ -3,8 +3,9 @@
 use super::{Module, Visitor, VisitorMut};
 use crate::autograd::replay::{self, Phase};
 use crate::backend::Array;
-use crate::dtype::Element;
-use crate::tensor::{Tensor, trace};
+use crate::dtype::{DType, Element};
+use crate::error::OrPanic;
+use crate::tensor::{Raw, Tensor, trace};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -15,8 +16,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 /// that it was cloned from, and updates that once.
 #[doc(alias = "register_buffer")]
 pub struct Buffer<T> {
-    /// What visitors borrow. It holds the values unless `links` has newer ones.
+    /// What visitors borrow. It holds the values unless `links` has newer ones, and they may be wider than `T`.
     field: Tensor<T>,
+    /// That of `T`.
+    dtype: DType,
     links: Links,
 }
 
@@ -75,42 +78,63 @@ impl Links {
 impl<T: Element> Buffer<T> {
     /// Holds the values of `tensor`, untracked.
     pub fn new(tensor: impl AsRef<Tensor<T>>) -> Buffer<T> {
-        Buffer { field: tensor.as_ref().detach(), links: Links::default() }
+        Buffer { field: tensor.as_ref().detach(), dtype: T::DTYPE, links: Links::default() }
+    }
+
+    /// For a running statistic, to which a half type would lose small updates. That one is kept and saved in f32.
+    #[track_caller]
+    pub(super) fn wide(tensor: Tensor<T>) -> Buffer<T> {
+        let mut buffer = Buffer::new(tensor);
+        buffer.field.raw = buffer.field.raw.widened().or_panic();
+        buffer
     }
 
     /// Replaces the values with those of `tensor`, untracked. A trace can't keep this, and fails.
     #[track_caller]
     pub fn set(&self, tensor: impl AsRef<Tensor<T>>) {
-        trace::refuse("Buffer::set");
-        self.links.write(&tensor.as_ref().raw.array);
+        self.store(&tensor.as_ref().raw.array.cast(self.field.raw.dtype()).or_panic());
     }
 }
 
 impl<T> Buffer<T> {
-    /// The current values. No data is copied.
+    /// The current values. No data is copied, but the running statistics of a half type are rounded from f32.
+    #[track_caller]
     pub fn get(&self) -> Tensor<T> {
         let mut values = self.field.clone();
-        self.links.read(&mut values.raw.array);
+        values.raw = self.stored().cast(self.dtype).or_panic();
         values
+    }
+
+    /// The current values, in the dtype that they are kept in.
+    pub(super) fn stored(&self) -> Raw {
+        let mut values = self.field.raw.clone();
+        self.links.read(&mut values.array);
+        values
+    }
+
+    #[track_caller]
+    pub(super) fn store(&self, values: &Array) {
+        trace::refuse("Buffer::set");
+        self.links.write(values);
     }
 }
 
 impl<T> Clone for Buffer<T> {
     fn clone(&self) -> Self {
         let mut field = self.field.clone();
-        Buffer { links: self.links.cloned(&mut field.raw.array), field }
+        Buffer { links: self.links.cloned(&mut field.raw.array), field, dtype: self.dtype }
     }
 }
 
 impl<T: Element> fmt::Debug for Buffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} {:?})", T::DTYPE, self.get().raw.shape())
+        write!(f, "Buffer({} {:?})", T::DTYPE, self.stored().shape())
     }
 }
 
 impl<T> Module for Buffer<T> {
     fn visit(&self, visitor: &mut Visitor) {
-        visitor.tensor(self.get().raw);
+        visitor.tensor(self.stored());
     }
 
     fn visit_mut<'a>(&'a mut self, visitor: &mut VisitorMut<'a>) {

@@ -1,12 +1,12 @@
 //! The layers that normalise groups of channels within each sample.
 
-use super::batch_norm::run_tracking;
+use super::batch_norm::{run_frozen, run_tracking};
 use super::describe::debug_as_shapes;
 use super::init::constant;
 use super::{Buffer, Module, Training};
 use crate::dtype::Float;
 use crate::ir::Layer;
-use crate::ops::layers::batch_norm::{batch_norm, settings};
+use crate::ops::layers::batch_norm::settings;
 use crate::ops::layers::group_norm::{group_norm, instance_norm};
 use crate::tensor::Tensor;
 use std::marker::PhantomData;
@@ -112,8 +112,8 @@ impl<T: Float> GroupNormBuilder<InstanceNorm<T>> {
         InstanceNorm {
             weight,
             bias,
-            running_mean: running.then(|| Buffer::new(Tensor::zeros(channels))),
-            running_var: running.then(|| Buffer::new(Tensor::ones(channels))),
+            running_mean: running.then(|| Buffer::wide(Tensor::zeros(channels))),
+            running_var: running.then(|| Buffer::wide(Tensor::ones(channels))),
             num_batches_tracked: running.then(|| Buffer::new(Tensor::zeros(()))),
             channels,
             eps,
@@ -171,7 +171,7 @@ impl<T: Float> InstanceNorm<T> {
             return instance_norm(x, weight, bias, self.eps);
         };
         if !self.training.get() {
-            return batch_norm(x, Some((&means.get(), &variances.get())), weight, bias, self.eps);
+            return run_frozen([Some(x), weight, bias], [means, variances], self.eps);
         }
         let (norm, momentum) = (settings(weight, bias, self.eps), Some(self.momentum));
         let layer = Layer::RunningNorm { norm, instance: true, momentum };

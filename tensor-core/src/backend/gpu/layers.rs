@@ -16,6 +16,6 @@ pub fn implementations(layer: &Layer) -> &'static [Implementation] {
         Layer::Recurrent(_) => &[super::recurrent::STEPS],
         Layer::Resample { .. } => &[super::points::RESAMPLE],
         Layer::Distances { .. } => &[super::points::DISTANCES],
-        Layer::LayerNorm { .. } => &[],
+        Layer::LayerNorm { .. } | Layer::GridSample(_) | Layer::EmbeddingBag(_) => &[],
     }
 }

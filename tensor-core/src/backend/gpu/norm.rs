@@ -209,7 +209,7 @@ impl Plan {
     }
 }
 
-/// `VECTOR`.
+/// `VECTOR` or `WIDE_VECTOR`.
 fn add_vector<'a>(call: &mut Call<'a>, vector: Option<&'a Array>) {
     call.input(vector).sizes([vector.map_or(0, |vector| vector.layout().stride_from_end(0)), vector.is_some().into()]);
 }
@@ -224,12 +224,16 @@ fn forward(job: &mut Job) -> Result<Outputs> {
     needs_driver!();
     let plan = Plan::new(job);
     job.inputs[0] = plan.readable(&job.inputs[0])?;
+    let own = settings(job).inputs();
+    for statistic in job.inputs.iter_mut().skip(own).take(2) {
+        *statistic = statistic.cast(plan.dtype.compute())?;
+    }
     if plan.given {
         return Ok(plan.apply(job, [None; 3])?.into());
     }
     let (partial, count) = (plan.partial_sums(job, None, None)?, plan.statistics());
     let (statistics, moments) = (plan.scratch(&[count, STATISTIC])?, plan.scratch(&[2 * count])?);
-    let running = &job.inputs[settings(job).inputs()..];
+    let running = &job.inputs[own..];
     let updated = running.iter().map(|old| Array::on_gpu(plan.gpu, old.kind(), old.shape()));
     let updated = updated.collect::<Result<Vec<_>>>()?;
     let (fused, apart) = if count == plan.channels { (&updated[..], &[][..]) } else { (&[][..], &updated[..]) };

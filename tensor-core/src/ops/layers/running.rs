@@ -20,7 +20,7 @@ pub(super) fn composed(
         if instance { Layer::GroupNorm { norm, groups: None } } else { Layer::BatchNorm { norm, given: false } };
     let (mut results, x, seen) = (layer.apply(op, own)?.into_vec(), own[0], batches.clone().typed::<i64>() + 1);
     if x.array.numel() == 0 {
-        return Ok(vec![results.swap_remove(0), mean.clone(), variance.clone(), seen.raw]);
+        return Ok(vec![results.swap_remove(0), mean.widened()?, variance.widened()?, seen.raw]);
     }
     let count = Norm::count(x.shape()) as f64;
     let unbiased = if instance { 1.0 } else { count / (count - 1.0) };
@@ -52,5 +52,5 @@ fn blend<F: Float>([old, new]: [&Raw; 2], factor: f64, momentum: Option<f64>, se
     let share = momentum.map_or_else(|| seen.cast::<F>().reciprocal(), |share| Tensor::number(F::cast_from_f64(share)));
     // A side with no share is left out: it may be infinite.
     let (wide_old, wide_new) = (wide_old?.masked_fill(&share.eq(1), 0), wide_new?.masked_fill(&share.eq(0), 0));
-    (wide_old * (-&share + 1) + wide_new * (share * factor)).raw.cast(old.dtype())
+    (wide_old * (-&share + 1) + wide_new * (share * factor)).raw.cast(old.dtype().compute())
 }

@@ -112,27 +112,30 @@ FN Sums merged(Sums a, Sums b) {
 // A vector with an element for each channel, which may be absent.
 #define VECTOR(x) IN($T, x), ix x##_step, ix has_##x
 #define READ(x, channel, otherwise) (has_##x ? load_$T(AT(x, (channel) * x##_step)) : ($C)(otherwise))
+// A mean or a variance is in the dtype that is computed in.
+#define WIDE_VECTOR(x) IN($C, x), ix x##_step, ix has_##x
+#define WIDE(x, channel) AT(x, (channel) * x##_step)
 // The statistics were computed, or are GIVEN as a mean and a variance. `span` columns share one.
-#define STATISTICS GLOBAL const Statistic* statistics, VECTOR(mean), VECTOR(variance), u64 eps, ix span
+#define STATISTICS GLOBAL const Statistic* statistics, WIDE_VECTOR(mean), WIDE_VECTOR(variance), u64 eps, ix span
 FN Statistic given($C mean, $C variance, u64 eps) {
     Statistic statistic = {1, mean, 0, 1 / sqrt_$C(variance + of_words_$C(eps, 0))};
     return statistic;
 }
-#define STATISTIC(at) (GIVEN ? given(READ(mean, at, 0), READ(variance, at, 1), eps) : statistics[at])
+#define STATISTIC(at) (GIVEN ? given(WIDE(mean, at), WIDE(variance, at), eps) : statistics[at])
 
 // Running statistics, their new values, and what makes a variance unbiased. With no momentum all batches count alike.
 #define RUNNING \
-    GLOBAL $T* new_mean, GLOBAL $T* new_variance, GLOBAL i64* new_batches, VECTOR(mean), VECTOR(variance), \
+    GLOBAL $C* new_mean, GLOBAL $C* new_variance, GLOBAL i64* new_batches, WIDE_VECTOR(mean), WIDE_VECTOR(variance), \
         IN(i64, batches), u64 momentum, u64 unbiased, ix has_momentum
 // Moves one by a `share` toward the batch's. A side with no share is left out: it may be infinite.
-FN $T blended($C old, $C batch, $C share, $C factor) {
-    return cast_$C_$T((share == 1 ? 0 : old * (1 - share)) + (share == 0 ? 0 : batch * (share * factor)));
+FN $C blended($C old, $C batch, $C share, $C factor) {
+    return (share == 1 ? 0 : old * (1 - share)) + (share == 0 ? 0 : batch * (share * factor));
 }
 #define UPDATE(channel, batch_mean, batch_variance) { \
     i64 seen = AT(batches, 0) + 1; \
     $C share = has_momentum ? of_words_$C(momentum, 0) : 1 / ($C)seen; \
-    new_mean[channel] = blended(READ(mean, channel, 0), batch_mean, share, 1); \
-    new_variance[channel] = blended(READ(variance, channel, 0), batch_variance, share, of_words_$C(unbiased, 0)); \
+    new_mean[channel] = blended(WIDE(mean, channel), batch_mean, share, 1); \
+    new_variance[channel] = blended(WIDE(variance, channel), batch_variance, share, of_words_$C(unbiased, 0)); \
     if (channel == 0) *new_batches = seen; \
 }
 
