@@ -15,6 +15,7 @@ mod groups;
 mod hooks;
 mod layers;
 mod long_runs;
+mod lookups;
 mod losses;
 mod mixed_precision;
 mod module_tools;

@@ -8,8 +8,8 @@ mod sizes;
 
 pub use graph::{Block, Id, Node, Origin, Type, printable};
 pub use layer::{
-    Attention, Cell, ConvGeometry, Convolution, Layer, NOWHERE, Norm, PoolGeometry, Recurrent, ScoreFormula, Terms,
-    Window, adaptive_shape,
+    Attention, BagMode, Bags, Cell, ConvGeometry, Convolution, GridFilter, GridPadding, GridSample, Layer, NOWHERE,
+    Norm, PoolGeometry, Recurrent, ScoreFormula, Terms, Window, adaptive_shape,
 };
 pub use movement::{Movement, View};
 pub use reduction::{Reducer, Reduction};

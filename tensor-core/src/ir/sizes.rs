@@ -142,6 +142,8 @@ fn of_layer(layer: &Layer, inputs: &[&Type], result: usize) -> Free {
         }
         Layer::QuantizedLinear(_) => spliced(x, inputs[0].rank() - 1..inputs[0].rank(), [free(inputs[1])[0]]),
         Layer::Resample { axis } => spliced(x, axis..axis + 1, [free(inputs[1])[0]]),
+        Layer::GridSample(_) => [&x[..2], &free(inputs[1])[1..x.len() - 1]].concat(),
+        Layer::EmbeddingBag(layer) => vec![free(inputs[layer.weights_at() - 1])[0], x[1]],
         Layer::Distances { .. } => [leading(inputs, 2), vec![from_end(inputs[0], 1), from_end(inputs[1], 1)]].concat(),
     }
 }

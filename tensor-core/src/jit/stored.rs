@@ -6,8 +6,8 @@ use crate::backend::{Kernel, is_sound};
 use crate::dtype::{DType, Scalar};
 use crate::formula::{Across, Action, Instruction, Recorded, Running, ScalarOp, Scan, Tape};
 use crate::ir::{
-    Attention, Block, Cell, Convolution, Layer, Map, Movement, Node, Norm, Origin, Primitive, Product, Recurrent,
-    Reducer, Reduction, ScoreFormula, Type, View, Window,
+    Attention, BagMode, Bags, Block, Cell, Convolution, GridFilter, GridPadding, GridSample, Layer, Map, Movement,
+    Node, Norm, Origin, Primitive, Product, Recurrent, Reducer, Reduction, ScoreFormula, Type, View, Window,
 };
 use crate::layout::Cut;
 use crate::ops::elementwise::{built_in, primitive_kernel};
@@ -26,6 +26,8 @@ fields! {
     Convolution { stride, padding, dilation, groups }
     Recurrent { cell, reverse, bias, initial, lengths }
     Norm { eps, weight, bias }
+    GridSample { filter, padding, align_corners }
+    Bags { mode, has_offsets, include_last_offset, padding }
 }
 
 variants! {
@@ -54,7 +56,11 @@ variants! {
         Attention(attention), BatchNorm { norm, given }, RunningNorm { norm, instance, momentum },
         GroupNorm { norm, groups }, QuantizedLinear(kind), Resample { axis }, Distances { p },
         Conv3d { convolution, depth }, ConvTranspose { convolution, size }, AdaptivePool { axes, size, greatest },
+        GridSample(layer), EmbeddingBag(layer),
     }
+    GridFilter { Nearest, Linear, Cubic }
+    GridPadding { Zeros, Border, Reflection }
+    BagMode { Mean, Sum, Max }
     Cell { Lstm, Gru }
     SavedStep { Input { index }, Constant { value, dtype }, Convert { step, to }, Call { primitive, steps },
         Reduce { across, steps }, Pick { steps }, Len { dtype }, Positions, Rows { rows },

@@ -29,6 +29,7 @@ mod sample;
 mod transformer;
 pub(crate) mod visit;
 
+pub use crate::ir::{BagMode, GridPadding};
 pub use crate::ops::layers::attention::{scaled_dot_product_attention, scaled_dot_product_attention_with};
 pub use crate::ops::layers::batch_norm::batch_norm;
 pub use crate::ops::layers::cross_entropy::{CrossEntropyLoss, cross_entropy};
@@ -37,8 +38,8 @@ pub use crate::ops::layers::divergences::{
     BceLoss, KlDivLoss, L1Loss, SmoothL1Loss, binary_cross_entropy, kl_div, l1_loss, smooth_l1_loss,
 };
 pub use crate::ops::layers::dropout::dropout;
-pub use crate::ops::layers::embedding_bag::{BagMode, BagOptions, embedding_bag};
-pub use crate::ops::layers::grid_sample::{GridOptions, GridPadding, affine_grid, grid_sample};
+pub use crate::ops::layers::embedding_bag::{BagOptions, embedding_bag};
+pub use crate::ops::layers::grid_sample::{GridOptions, affine_grid, grid_sample};
 pub use crate::ops::layers::group_norm::{group_norm, instance_norm};
 pub use crate::ops::layers::interpolate::{Interpolation, Upsample, interpolate};
 pub use crate::ops::layers::loss::{BceWithLogitsLoss, MseLoss, Reduction, binary_cross_entropy_with_logits, mse_loss};
@@ -57,7 +58,7 @@ pub use conv::{
     conv_transpose2d, conv1d, conv2d, conv3d,
 };
 pub use dropout::Dropout;
-pub use embedding::Embedding;
+pub use embedding::{Embedding, EmbeddingBag};
 pub use fields::Training;
 pub use float8::Float8Linear;
 pub use functional_call::functional_call;

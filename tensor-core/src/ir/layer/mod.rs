@@ -4,12 +4,14 @@
 
 mod attention;
 mod conv;
+mod lookup;
 mod norm;
 mod pool;
 mod recurrent;
 
 pub use attention::{Attention, ScoreFormula, Terms};
 pub use conv::{ConvGeometry, Convolution};
+pub use lookup::{BagMode, Bags, GridFilter, GridPadding, GridSample};
 pub use norm::Norm;
 pub use pool::{NOWHERE, PoolGeometry, Window, adaptive_shape};
 pub use recurrent::{Cell, Recurrent};
@@ -62,7 +64,7 @@ pub enum Layer {
     },
     /// A batch norm, or an `instance` norm, by the input's own statistics. Its last inputs are a running mean, a running
     /// variance and the number of batches so far, whose new values are three more results, without a gradient. With no
-    /// `momentum` all batches count alike.
+    /// `momentum` all batches count alike. The new statistics are in the compute dtype, as given ones may be.
     RunningNorm {
         norm: Norm,
         instance: bool,
@@ -84,6 +86,8 @@ pub enum Layer {
     Distances {
         p: f64,
     },
+    GridSample(GridSample),
+    EmbeddingBag(Bags),
 }
 
 /// One for each result.
@@ -143,6 +147,10 @@ impl Layer {
                     "{op}: needs shapes [.., m, d] and [.., n, d] that broadcast, not {left:?} and {right:?}"
                 ),
             },
+            (Layer::GridSample(layer), &[x, grid]) => one(&layer.shape(op, x, grid)?),
+            (Layer::EmbeddingBag(layer), _) if matches!(inputs.len().checked_sub(layer.weights_at()), Some(0 | 1)) => {
+                one(&layer.shape(op, inputs)?)
+            }
             _ => bail!(Value, "{op}: {self:?} can't take inputs of shapes {inputs:?}"),
         }
     }
@@ -153,6 +161,11 @@ impl Layer {
         match *self {
             Layer::Recurrent(layer) if input == layer.states().end => dtype == DType::Int64,
             Layer::RunningNorm { norm, .. } if input == norm.inputs() + 2 => dtype == DType::Int64,
+            Layer::BatchNorm { norm, .. } | Layer::RunningNorm { norm, .. } if input >= norm.inputs() => {
+                is_float && (dtype == first || dtype == first.compute())
+            }
+            Layer::EmbeddingBag(layer) if (1..layer.weights_at()).contains(&input) => dtype == DType::Int64,
+            Layer::EmbeddingBag(_) => is_float,
             Layer::Resample { .. } if input == 1 => dtype == DType::Int64,
             Layer::QuantizedLinear(_) if input == 1 => dtype == DType::UInt8,
             Layer::Attention(layer) => layer.takes(input, dtype, first),
@@ -168,8 +181,8 @@ impl Layer {
     /// The dtype of a result, where the first input has `first`.
     pub fn result_dtype(&self, result: usize, first: DType) -> DType {
         match self {
-            Layer::BatchNorm { .. } if result > 0 => first.compute(),
             Layer::RunningNorm { .. } if result == 3 => DType::Int64,
+            Layer::BatchNorm { .. } | Layer::RunningNorm { .. } if result > 0 => first.compute(),
             _ => first,
         }
     }

@@ -57,6 +57,7 @@ pub(super) fn composed(layer: &Layer, types: &[&Type]) -> Result<Graph> {
             let kept = size.filter(|&size| size < 2 || grouped && axis + 3 == input.rank());
             example.push(kept.unwrap_or(match *layer {
                 Layer::GroupNorm { groups: Some(groups), .. } if axis == usize::from(at == 0) => groups,
+                Layer::GridSample(_) if at == 1 && axis + 1 == input.rank() => axis - 1,
                 _ => 1,
             }));
             shape.push(kept);

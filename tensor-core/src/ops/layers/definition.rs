@@ -3,6 +3,7 @@
 //! The composed form serves where no back end takes the job, for gradients of higher order, and for ONNX.
 
 use super::attention::softmax::{attention_backward, attention_weights};
+use super::embedding_bag::bags;
 use super::recurrent::{gru_cell, lstm_cell};
 use super::{adaptive, at_dtype, attention, batch_norm, group_norm, recurrent, resample, running};
 use crate::backend::{Draw, Kernel, Philox};
@@ -20,6 +21,9 @@ impl Layer {
     pub(crate) fn composed(&self, op: &'static str, inputs: &[&Raw], random: Option<Philox>) -> Result<Vec<Raw>> {
         if let Layer::RunningNorm { norm, instance, momentum } = *self {
             return running::composed(op, norm, instance, momentum, inputs);
+        }
+        if let Layer::EmbeddingBag(layer) = *self {
+            return Ok(vec![at_dtype!(inputs[0], bags(layer, inputs))?.cast(inputs[0].dtype())?]);
         }
         let (dtype, mut wide) = (inputs[0].dtype(), Vec::new());
         for (at, &input) in inputs.iter().enumerate() {
@@ -66,6 +70,7 @@ fn composed<F: Float>(layer: Layer, op: &'static str, inputs: &[Raw], random: Op
         Layer::Recurrent(layer) => recurrent::composed::<F>(layer, inputs),
         Layer::Resample { axis } => vec![resample::composed::<F>(op, axis, inputs)?],
         Layer::Distances { p } => vec![samples::distances::<F>(p, inputs)],
+        Layer::GridSample(layer) => vec![super::grid_sample::composed::<F>(layer, inputs)],
         Layer::Conv3d { convolution, depth } => {
             vec![convolution.volumes_as_images(depth, &inputs[0], &inputs[1], inputs.get(2))?]
         }
@@ -74,6 +79,7 @@ fn composed<F: Float>(layer: Layer, op: &'static str, inputs: &[Raw], random: Op
             vec![adaptive::composed::<F>(op, &inputs[0], &size[..axes], greatest)?]
         }
         Layer::LayerNorm { .. } => unreachable!("it runs as a formula"),
+        Layer::EmbeddingBag(_) => unreachable!("it widens only the rows that it reads"),
         Layer::RunningNorm { .. } => unreachable!("it is made of another norm, in its own dtype"),
         Layer::Conv(_) | Layer::MaxPool(_) | Layer::AvgPool { .. } | Layer::QuantizedLinear(_) => {
             unreachable!("every back end has this layer, and its gradient is made of layers")

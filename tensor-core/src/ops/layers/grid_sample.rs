@@ -1,12 +1,14 @@
 //! Sampling images and volumes at any positions.
 
 use super::interpolate::Interpolation;
+use super::typed;
 use crate::backend::profile;
 use crate::dtype::Float;
 use crate::error::{OrPanic, Result, bail};
+use crate::ir::{GridFilter, GridPadding, GridSample, Layer};
 use crate::layout::{Shape, sizes_of};
 use crate::ops::working::WorkingFloat;
-use crate::tensor::Tensor;
+use crate::tensor::{Raw, Tensor};
 
 const OP: &str = "grid_sample";
 
@@ -33,19 +35,6 @@ tensor_core_macros::define_ops! {
     fn add_tap<T: Float>(sum: T, value: T, weight: T, is_inside: bool) -> T {
         if is_inside { sum + value * weight } else { sum }
     }
-}
-
-/// What [`grid_sample`] reads outside its input.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum GridPadding {
-    /// Zeros.
-    #[default]
-    Zeros,
-    /// The nearest pixel.
-    Border,
-    /// The input, mirrored at its edges.
-    Reflection,
 }
 
 /// The settings of [`grid_sample`].
@@ -83,7 +72,9 @@ impl GridOptions {
     pub fn align_corners(self, align_corners: bool) -> GridOptions {
         GridOptions { align_corners, ..self }
     }
+}
 
+impl GridSample {
     /// Takes a position among `size` pixels to where the padding reads it.
     #[track_caller]
     fn padded<F: Float>(&self, position: Tensor<F>, size: &Tensor<F>) -> Tensor<F> {
@@ -102,9 +93,9 @@ impl GridOptions {
             true => (coordinate + 1) * ((size - 1) / 2),
             false => (coordinate + 1) * (size / 2) - 0.5,
         };
-        let is_cubic = self.mode == Interpolation::Bicubic;
+        let is_cubic = self.filter == GridFilter::Cubic;
         let position = if is_cubic { position } else { self.padded(position, size) };
-        if self.mode == Interpolation::Nearest {
+        if self.filter == GridFilter::Nearest {
             // The weight is 1, and gives the grid its gradient of zeros.
             let nearest = position.round();
             return vec![(nearest.detach(), &nearest - nearest.detach() + 1)];
@@ -139,38 +130,29 @@ impl GridOptions {
 /// If the shapes don't go together, the input has no pixels, or the mode does not suit it.
 #[track_caller]
 pub fn grid_sample<T: Float>(x: &Tensor<T>, grid: &Tensor<T>, options: &GridOptions) -> Tensor<T> {
-    let _op = profile::op(OP);
-    check(x.raw.shape(), grid.raw.shape(), options.mode).or_panic();
-    sampled::<WorkingFloat<T>>(&x.cast(), &grid.cast(), options).cast()
+    let GridOptions { mode, padding, align_corners } = *options;
+    let filter = match mode {
+        Interpolation::Nearest => GridFilter::Nearest,
+        Interpolation::Bilinear => GridFilter::Linear,
+        Interpolation::Trilinear if x.rank() == 5 => GridFilter::Linear,
+        Interpolation::Bicubic => GridFilter::Cubic,
+        _ => panic!("{OP}: the mode {mode:?} does not suit an input of shape {:?}", x.raw.shape()),
+    };
+    let layer = Layer::GridSample(GridSample { filter, padding, align_corners });
+    layer.apply_one(OP, &[&x.raw, &grid.raw]).or_panic().typed()
 }
 
-fn check(x: &[usize], grid: &[usize], mode: Interpolation) -> Result<()> {
-    use Interpolation::{Bicubic, Bilinear, Nearest, Trilinear};
-    if !(matches!(x.len(), 4 | 5) && grid.len() == x.len() && grid[0] == x[0] && grid[x.len() - 1] == x.len() - 2) {
-        bail!(
-            Shape,
-            "{OP}: needs [batch, channels, height, width] and a grid of [batch, rows, columns, 2], or the same for \
-            volumes, not {x:?} and {grid:?}"
-        );
-    }
-    if x[2..].contains(&0) {
-        bail!(Shape, "{OP}: an input of shape {x:?} has no pixels to read");
-    }
-    if !matches!((mode, x.len()), (Nearest | Bilinear, _) | (Bicubic, 4) | (Trilinear, 5)) {
-        bail!(Value, "{OP}: the mode {mode:?} does not suit an input of shape {x:?}");
-    }
-    Ok(())
-}
-
+/// The composed form of [`Layer::GridSample`].
 #[track_caller]
-fn sampled<F: Float>(x: &Tensor<F>, grid: &Tensor<F>, options: &GridOptions) -> Tensor<F> {
+pub(super) fn composed<F: Float>(layer: GridSample, inputs: &[Raw]) -> Raw {
+    let (x, grid) = (typed::<F>(&inputs[0]), typed::<F>(&inputs[1]));
     let axes = x.rank() - 2;
     // For each axis, its size, and each tap's pixel, its weight, and whether it is inside.
     let mut sides = Vec::new();
     for axis in 0..axes {
         let size = x.raw.extent(2 + axis).or_panic();
         let (len, mut taps) = (size.cast::<F>(), Vec::new());
-        for (pixel, weight) in options.taps(grid.select(-1, axes - 1 - axis).unsqueeze(1), &len) {
+        for (pixel, weight) in layer.taps(grid.select(-1, axes - 1 - axis).unsqueeze(1), &len) {
             let is_inside = pixel.ge(0) & pixel.lt(&len);
             taps.push((is_inside.if_else::<F>(pixel, 0), weight, is_inside));
         }
@@ -188,7 +170,7 @@ fn sampled<F: Float>(x: &Tensor<F>, grid: &Tensor<F>, options: &GridOptions) -> 
         let values = pixels.gather(2, &place.flatten(2, -1).expand_as(&result.flatten(2, -1)));
         sum = add_tap(&sum, values.reshape_as(&result), weight, is_inside);
     }
-    sum
+    sum.raw
 }
 
 /// The grid for [`grid_sample`] that applies an affine map to each image. `theta` is `[batch, 2, 3]`, and `size` that of

@@ -24,6 +24,8 @@ pub fn implementations(layer: &Layer) -> &'static [Implementation] {
         Layer::QuantizedLinear(_) => &[quantized::LINEAR],
         Layer::Resample { .. } => &[RESAMPLE],
         Layer::Distances { .. } => &[MANHATTAN],
+        Layer::GridSample(_) => &[super::grid::FUSED],
+        Layer::EmbeddingBag(_) => &[super::bags::FUSED],
     }
 }
 

@@ -4,9 +4,11 @@
 //! the layers' rules have checked for their results, and slice bounds for their safety.
 
 mod attention;
+mod bags;
 mod batch_norm;
 mod conv;
 mod distances;
+mod grid;
 mod group_norm;
 mod implementations;
 mod panels;
@@ -34,7 +36,7 @@ use std::ops::{Deref, DerefMut};
 const GRAIN: usize = 8 << 10;
 
 /// f32 or f64.
-pub trait Lane: Float + Analytic + Basics + arithmetic::Order + matmul::Scalar + simd::Vectors + Into<f64> {
+pub trait Lane: Float + Analytic + Basics + arithmetic::RealMath + matmul::Scalar + simd::Vectors + Into<f64> {
     const ZERO: Self;
     const LOWEST: Self;
 
