@@ -9,6 +9,7 @@ import csv
 import math
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TEXT = ROOT / "LICENSE-APACHE"
-TINY = "--width 16 --heads 2 --layers 1 --context 8 --batch 4 --rate 0.02 --length 12".split()
+TINY = shlex.split("--width 16 --heads 2 --layers 1 --context 8 --batch 4 --rate 0.02 --length 12")
 MPIRUN = ["mpirun", "-n", "2", "--oversubscribe", "--bind-to", "none"]
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
@@ -82,7 +83,7 @@ def refuses(program: Path, folder: Path) -> bool:
 
 
 def keeps_budgets(program: Path) -> bool:
-    flags = "--size 124m --tokenizer bytes --device cuda --steps 6 --log 3 --length 0".split()
+    flags = shlex.split("--size 124m --tokenizer bytes --device cuda --steps 6 --log 3 --length 0")
     report = run(ROOT / "scripts/dry_run.sh", program, TEXT, *flags)
     with open(ROOT / "bench/gpu/targets.csv") as file:
         budget = next(row for row in csv.DictReader(file) if row["case"] == "model/gpt2_train")
@@ -98,7 +99,7 @@ def loads_elsewhere(program: Path, generate: Path, folder: Path, name: str) -> b
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     saved, prompt = Path(tempfile.mkdtemp(dir=folder)), "Thé Work"
-    flags = "--width 16 --heads 2 --layers 2 --context 24 --batch 2 --steps 8 --rate 0.02 --dtype f32".split()
+    flags = shlex.split("--width 16 --heads 2 --layers 2 --context 24 --batch 2 --steps 8 --rate 0.02 --dtype f32")
     greedy = ["--prompt", prompt, "--length", "8", "--temperature", "0"]
     report = run(program, TEXT, *flags, *greedy, "--tokenizer", name, "--checkpoint", saved)
     model, loading = AutoModelForCausalLM.from_pretrained(saved, output_loading_info=True)

@@ -172,6 +172,7 @@ fn train<T: Float>(mut run: Run<T>, arguments: &Arguments, world: &World) -> Res
 struct Cost {
     steps: usize,
     time: Duration,
+    /// Of the last step. The first also makes the optimizer's state.
     launches: usize,
     waits: usize,
 }
@@ -183,7 +184,7 @@ impl Cost {
         let after = Device::current().stats();
         self.steps += 1;
         self.time += start.elapsed();
-        self.launches += after.launches - before.launches;
+        self.launches = after.launches - before.launches;
         self.waits += after.downloads - before.downloads;
         Ok(())
     }
@@ -193,7 +194,7 @@ impl Cost {
         let (seconds, tokens) = (time.as_secs_f64(), (steps * tokens_in_step) as f64);
         eprintln!("\ntook {steps} steps in {seconds:.1} s: {:.0} tokens a second", tokens / seconds);
         if device != Device::Cpu {
-            let (launches, peak) = (launches.div_ceil(steps), device.stats().peak_memory >> 20);
+            let peak = device.stats().peak_memory >> 20;
             eprintln!("{launches} launches a step, {waits} waits in all, and a peak of {peak} MiB on {device}");
         }
     }

@@ -130,7 +130,7 @@ fn by_chunks<F: Float>(
     let (inputs, rows) = (Vec::from_iter(&plain), labels.raw.array.numel());
     let (&[classes, width], dtype) = (inputs[1].shape(), inputs[0].dtype()) else { unreachable!("it is checked") };
     let (x, labels) = (inputs[0].reshape(&[rows, width])?, labels.reshape([rows]));
-    let (counts, factors) = (loss.counts(&labels), factors.map(|factors| factors.reshape([rows])));
+    let (counts, mut factors) = (loss.counts(&labels), factors.map(|factors| factors.reshape([rows])));
     let (mut all_terms, mut of_x, mut sums) = (Vec::new(), Vec::new(), vec![None; inputs.len()]);
     let step = chunk_rows(rows, classes, dtype);
     for start in (0..rows).step_by(step) {
@@ -144,10 +144,8 @@ fn by_chunks<F: Float>(
         }
         logits.origin = Some(Edge::leaf());
         let terms = enable_grad(|| loss.terms::<F>(&logits, 1, &labels, &counts))?;
-        let seed = match &factors {
-            Some(factors) => factors.narrow(0, start, len),
-            None => terms.ones_like(),
-        };
+        let seed =
+            factors.get_or_insert_with(|| terms.ones_like().narrow(0, 0, 1).expand([rows])).narrow(0, start, len);
         let grad = no_grad(|| gradients(OP, &terms.raw, Some(&seed.raw), &[&logits]))?.swap_remove(0).detached();
         all_terms.push(terms.raw.detached().typed());
         drop((terms, logits));
