@@ -61,10 +61,12 @@ tests! {
 
     /// A recorded gradient is made of other ops, so it checks the loops. The result is linear in the image.
     fn a_grid_is_sampled_as_its_composed_form_does_it() {
-        let shapes: [[&[usize]; 2]; 2] = [[&[3, 2, 5, 7], &[3, 9, 31, 2]], [&[1, 3, 3, 4, 2], &[1, 3, 9, 11, 3]]];
+        // The second image is so large that it is read where it lies.
+        let shapes: [[&[usize]; 2]; 3] =
+            [[&[3, 2, 5, 7], &[3, 9, 31, 2]], [&[2, 5, 17, 19], &[2, 3, 3, 2]], [&[1, 6, 3, 4, 2], &[1, 3, 9, 11, 3]]];
         let paddings = [GridPadding::Zeros, GridPadding::Border, GridPadding::Reflection];
         let modes = [Interpolation::Nearest, Interpolation::Bilinear, Interpolation::Bicubic];
-        for (case, [image, points]) in (0..15).map(|case| (case, shapes[case / 9])) {
+        for (case, [image, points]) in (0..24).map(|case| (case, shapes[case / 9])) {
             let options = GridOptions::new().mode(modes[case % 9 / 3]).padding_mode(paddings[case % 3]);
             let (x, grid) = (Tensor::<f64>::randn(image).with_grad(), (Tensor::<f64>::randn(points) * 1.5).with_grad());
             let y = nn::grid_sample(&x, &grid, &options.align_corners(case % 2 == 1));

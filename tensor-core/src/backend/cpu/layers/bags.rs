@@ -2,6 +2,7 @@
 
 use super::{GRAIN, Lane, UninitArray, zeroed};
 use crate::backend::Array;
+use crate::backend::cpu::memory::{LINE, prefetch};
 use crate::backend::cpu::threads;
 use crate::backend::cpu::vectorize::{Vectorized, vectorize};
 use crate::backend::layers::{Gradients, Implementation, Job, Outputs, only};
@@ -31,6 +32,8 @@ static KERNELS: Table<Kernels> =
 
 /// The rows that are added up before their sum joins the total, which keeps a long sum accurate.
 const BLOCK: usize = 256;
+/// How many ids before its turn a row is asked for.
+const AHEAD: usize = 16;
 
 /// A job's inputs after the table, contiguous.
 struct Bags {
@@ -90,12 +93,12 @@ impl<F: Lane> View<'_, F> {
         start(bag)..start(bag + 1)
     }
 
-    /// The ids in a span that are no padding, each with its weight.
+    /// The ids in a span that are no padding, each after its place and before its weight.
     #[inline(always)]
-    fn terms(&self, span: Range<usize>) -> impl Iterator<Item = (usize, F)> {
+    fn terms(&self, span: Range<usize>) -> impl Iterator<Item = (usize, usize, F)> {
         let (padding, weights) = (self.bags.padding, self.weights);
         let all = self.ids[span.clone()].iter().zip(span).filter(move |(id, _)| Some(**id) != padding);
-        all.map(move |(&id, at)| (id as usize, weights.map_or(F::of(1.0), |weights| weights[at])))
+        all.map(move |(&id, at)| (at, id as usize, weights.map_or(F::of(1.0), |weights| weights[at])))
     }
 
     #[inline(always)]
@@ -146,11 +149,19 @@ impl<T: Element, F: Lane> Combine<'_, T, F> {
     fn columns<const N: usize>(&self, span: &Range<usize>, mut first: usize, to: &mut [F]) -> usize {
         let width = to.len();
         while let Some(to) = to[first..].first_chunk_mut::<N>() {
-            let row = |id: usize| self.table[id * width + first..].first_chunk::<N>().expect("the id was checked");
+            let (table, ids) = (&self.table[first..], self.view.ids);
+            let row = |at: usize, id: usize| {
+                if let Some(&later) = ids.get(at + AHEAD) {
+                    let later = table.as_ptr().wrapping_add((later as usize).wrapping_mul(width)).cast::<u8>();
+                    (0..size_of::<[T; N]>()).step_by(LINE).for_each(|offset| prefetch(later.wrapping_add(offset)));
+                }
+                // SAFETY: `run` has checked the id, and the row has these columns.
+                unsafe { &*table.as_ptr().add(id * width).cast::<[T; N]>() }
+            };
             if self.view.bags.mode == BagMode::Max {
                 let mut greatest = [F::LOWEST; N];
-                for (id, _) in self.view.terms(span.clone()) {
-                    let row = row(id);
+                for (at, id, _) in self.view.terms(span.clone()) {
+                    let row = row(at, id);
                     for i in 0..N {
                         greatest[i] = greatest[i].larger(convert(row[i]));
                     }
@@ -159,8 +170,8 @@ impl<T: Element, F: Lane> Combine<'_, T, F> {
             } else {
                 for start in span.clone().step_by(BLOCK) {
                     let mut sums = [F::ZERO; N];
-                    for (id, weight) in self.view.terms(start..span.end.min(start + BLOCK)) {
-                        let row = row(id);
+                    for (at, id, weight) in self.view.terms(start..span.end.min(start + BLOCK)) {
+                        let row = row(at, id);
                         for i in 0..N {
                             sums[i] = sums[i] + convert::<T, F>(row[i]) * weight;
                         }
@@ -220,7 +231,7 @@ fn backward<T: Element, F: Lane>(job: &Job, saved: &[Array], gradient: &Array) -
             match bags.mode {
                 BagMode::Sum => counts.fill(F::of(1.0)),
                 BagMode::Mean => counts.fill(F::of(view.size(view.span(bag)) as f64)),
-                BagMode::Max => view.terms(view.span(bag)).for_each(|(id, _)| {
+                BagMode::Max => view.terms(view.span(bag)).for_each(|(_, id, _)| {
                     for ((count, value), &greatest) in counts.iter_mut().zip(row(id)).zip(greatest(bag)) {
                         *count = *count + if value == greatest { F::of(1.0) } else { F::ZERO };
                     }
@@ -235,7 +246,7 @@ fn backward<T: Element, F: Lane>(job: &Job, saved: &[Array], gradient: &Array) -
     threads::for_parts(sums.data_mut::<F>().expect("the array is new"), width, least, &|first, part| {
         let own = first..first + part.len() / width;
         for (bag, shares) in shares.data::<F>().chunks(width).enumerate() {
-            for (id, weight) in view.terms(view.span(bag)).filter(|(id, _)| own.contains(id)) {
+            for (_, id, weight) in view.terms(view.span(bag)).filter(|(_, id, _)| own.contains(id)) {
                 let sums = part[(id - first) * width..][..width].iter_mut().zip(shares);
                 if bags.mode == BagMode::Max {
                     for (((sum, &share), value), &greatest) in sums.zip(row(id)).zip(greatest(bag)) {

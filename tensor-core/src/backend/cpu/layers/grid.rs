@@ -1,23 +1,27 @@
 //! Sampling of images and volumes at the points of a grid.
 //!
-//! A block of points finds its pixels and their weights once, in vectors, and each channel then reads those.
+//! A block of points finds its pixels and their weights once, in vectors. Then a point reads four channels at a time, from a
+//! copy of the image that has them side by side. That takes a quarter of the loads, and of the cache lines.
 
-use super::{GRAIN, Lane, UninitArray, vectorized, zeroed};
+use super::grid_points::{BLOCK, Block, MOST_SIZE, OUTSIDE, Sampling, locate};
+use super::{GRAIN, Lane, Scratch, UninitArray, vectorized};
 use crate::backend::Array;
 use crate::backend::cpu::threads;
-use crate::backend::layers::{Implementation, Job, only};
-use crate::dtype::arithmetic::Rounding;
-use crate::dtype::convert::convert;
-use crate::dtype::level::Isa;
+use crate::backend::layers::{Implementation, only};
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
-use crate::ir::{GridFilter, GridPadding, GridSample, Layer};
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 pub const FUSED: Implementation = Implementation {
     name: "fused",
     widens: true,
-    supports: |job| !job.has_empty_input() && job.inputs[0].shape()[2..].iter().product::<usize>() < OUTSIDE as usize,
+    supports: |job| {
+        let sizes = &job.inputs[0].shape()[2..];
+        !job.has_empty_input()
+            && sizes.iter().all(|&size| size <= MOST_SIZE)
+            && sizes.iter().product::<usize>() < OUTSIDE as usize
+    },
     forward: |job| Ok(Some((KERNELS.at(job.dtype).forward)(&Sampling::new(job)?)?.into())),
     backward: Some(|job, _, gradients| {
         let (sampling, gradient) = (Sampling::new(job)?, only(gradients).contiguous()?);
@@ -35,334 +39,251 @@ static KERNELS: Table<Kernels> = table!(Float, |T| Kernels {
     gradients: [input_gradient::<<T as Element>::Compute>, grid_gradient::<<T as Element>::Compute>],
 });
 
-const BLOCK: usize = 256;
-/// A place from here on is outside the image. Three of them add up without overflow.
-const OUTSIDE: u32 = 1 << 30;
+/// Four channels of one pixel or point. Those past the last channel repeat it, or are not used.
+type Quad<F> = [F; 4];
 
-/// A job, with its inputs contiguous.
-struct Sampling {
-    layer: GridSample,
-    x: Array,
-    grid: Array,
-    channels: usize,
-    axes: usize,
-    /// The pixels along one axis that a point reads.
-    taps: usize,
-    /// Of one channel of one image.
-    pixels: usize,
-    points: usize,
+/// The rows of four channels of one image in `[batch, channels, len]`, from the channel `first` on.
+#[inline(always)]
+fn four<'a, F>(all: &'a [F], sampling: &Sampling, [image, first]: [usize; 2], len: usize) -> Quad<&'a [F]> {
+    let row =
+        |lane: usize| &all[(image * sampling.channels + (first + lane).min(sampling.channels - 1)) * len..][..len];
+    [row(0), row(1), row(2), row(3)]
 }
 
-impl Sampling {
-    fn new(job: &Job) -> Result<Sampling> {
-        let Layer::GridSample(layer) = job.layer else { unreachable!("it samples a grid") };
-        let (x, grid) = (job.inputs[0].contiguous()?, job.inputs[1].contiguous()?);
-        let (channels, axes, pixels) = (x.shape()[1], x.shape().len() - 2, x.shape()[2..].iter().product());
-        let taps = match layer.filter {
-            GridFilter::Nearest => 1,
-            GridFilter::Linear => 2,
-            GridFilter::Cubic => 4,
-        };
-        Ok(Sampling { layer, channels, axes, taps, pixels, points: grid.shape()[1..=axes].iter().product(), x, grid })
+#[inline(always)]
+fn interleave<F: Lane>(rows: Quad<&[F]>, start: usize, to: &mut [Quad<F>]) {
+    let [a, b, c, d] = rows.map(|row| &row[start..][..to.len()]);
+    for (i, quad) in to.iter_mut().enumerate() {
+        *quad = [a[i], b[i], c[i], d[i]];
+    }
+}
+
+/// Writes up to four `channels`, each to the place in `result` that `start` gives.
+///
+/// # Safety
+/// No other thread has those parts.
+#[inline(always)]
+unsafe fn separate<F: Lane>(
+    quads: &[Quad<F>],
+    channels: Range<usize>,
+    result: &UninitArray<F>,
+    start: impl Fn(usize) -> usize,
+) {
+    let mut rows = [[MaybeUninit::uninit(); BLOCK]; 4];
+    for (part, quads) in quads.chunks(BLOCK).enumerate() {
+        for (i, quad) in (0..BLOCK).zip(quads) {
+            [rows[0][i], rows[1][i], rows[2][i], rows[3][i]] = quad.map(MaybeUninit::new);
+        }
+        for (channel, row) in channels.clone().zip(&rows) {
+            // SAFETY: the caller's.
+            unsafe { result.part(start(channel) + part * BLOCK, quads.len()) }.copy_from_slice(&row[..quads.len()]);
+        }
+    }
+}
+
+/// What a thread reads the images through.
+struct Reader<F> {
+    /// For each four channels of one image, their pixels and then one of zeros. It is empty if few pixels are read.
+    quads: Scratch<F>,
+    image: Option<usize>,
+}
+
+impl<F: Lane> Reader<F> {
+    /// For a thread that has this many points.
+    fn new(sampling: &Sampling, points: usize) -> Result<Reader<F>> {
+        let is_worth = 2 * points.min(sampling.points) * sampling.corners() >= sampling.pixels;
+        let len = if is_worth { sampling.channels.next_multiple_of(4) * (sampling.pixels + 1) } else { 0 };
+        // SAFETY: `turn_to` writes all of it before it is read.
+        Ok(Reader { quads: unsafe { Scratch::unset(len)? }, image: None })
     }
 
-    /// The pixels that a point reads.
-    fn corners(&self) -> usize {
-        self.taps.pow(self.axes as u32)
-    }
-
-    /// Where a corner's tap along an axis is among those of [`Block`].
     #[inline(always)]
-    fn tap(&self, corner: usize, axis: usize) -> usize {
-        axis * self.taps + (corner >> (axis as u32 * self.taps.ilog2())) % self.taps
-    }
-
-    fn plane<F: Lane>(&self, image: usize, channel: usize) -> &[F] {
-        &self.x.data()[(image * self.channels + channel) * self.pixels..][..self.pixels]
-    }
-
-    /// Shares the blocks of all images among threads, and calls `work` with each when it is located.
-    fn each_block<F: Lane>(&self, work: &(dyn Fn(&Block<F>) + Sync)) {
-        let in_image = self.points.div_ceil(BLOCK);
-        threads::for_ranges(self.x.shape()[0] * in_image, GRAIN.div_ceil(BLOCK * self.channels), &|range| {
-            let mut block = Block::new();
-            for index in range {
-                locate(&mut block, self, index / in_image, index % in_image * BLOCK);
-                work(&block);
+    fn turn_to(&mut self, sampling: &Sampling, image: usize) {
+        if self.image.replace(image) != Some(image) {
+            for (group, quads) in self.quads.as_chunks_mut().0.chunks_mut(sampling.pixels + 1).enumerate() {
+                let (pixels, zeros) = quads.split_at_mut(sampling.pixels);
+                interleave(four(sampling.x.data(), sampling, [image, 4 * group], sampling.pixels), 0, pixels);
+                zeros.fill([F::ZERO; 4]);
             }
-        });
+        }
     }
-}
 
-/// Points that follow each other in one image's grid.
-#[repr(C, align(64))]
-struct Block<F> {
-    /// For each corner, its place in a plane, and its weight, which is zero outside.
-    places: [[u32; BLOCK]; 16],
-    weights: [[F; BLOCK]; 16],
-    /// For each tap of each axis, its share of a place, its weight, and that weight's derivative by the coordinate.
-    tap_places: [[u32; BLOCK]; 8],
-    tap_weights: [[F; BLOCK]; 8],
-    tap_slopes: [[F; BLOCK]; 8],
-    image: usize,
-    points: Range<usize>,
-}
-
-impl<F: Lane> Block<F> {
+    /// Adds up the pixels of some corners, each times its `factor`. They go into the `sums`, or with true are added to them.
     #[inline(always)]
-    fn new() -> Block<F> {
-        Block {
-            places: [[0; BLOCK]; 16],
-            weights: [[F::ZERO; BLOCK]; 16],
-            tap_places: [[0; BLOCK]; 8],
-            tap_weights: [[F::ZERO; BLOCK]; 8],
-            tap_slopes: [[F::ZERO; BLOCK]; 8],
-            image: 0,
-            points: 0..0,
-        }
-    }
-
-    /// Where its points are in a channel of the result.
-    #[inline(always)]
-    fn within(&self, sampling: &Sampling, channel: usize) -> usize {
-        (self.image * sampling.channels + channel) * sampling.points + self.points.start
-    }
-}
-
-#[inline(always)]
-fn floor<F: Lane, I: Isa>(x: F) -> F {
-    x.round_to_integer::<I>(Rounding::Down)
-}
-
-/// Takes positions among `size` pixels to where the padding reads them, and multiplies the `slopes` by its derivative.
-#[inline(always)]
-fn pad<F: Lane, I: Isa>(layer: GridSample, size: F, positions: &mut [F], slopes: &mut [F]) {
-    let (one, last) = (F::of(1.0), size - F::of(1.0));
-    let (low, span) = if layer.align_corners { (F::ZERO, last) } else { (F::of(-0.5), size) };
-    if layer.padding == GridPadding::Reflection {
-        for (x, slope) in positions.iter_mut().zip(slopes.iter_mut()) {
-            let distance = (*x - low).magnitude::<I>();
-            let flips = floor::<F, I>(distance / span);
-            let (rest, is_even) = (distance - flips * span, floor::<F, I>(flips * F::of(0.5)) * F::of(2.0) == flips);
-            *slope = *slope * if is_even == (*x >= low) { one } else { F::ZERO - one };
-            let mirrored = if is_even { low + rest } else { low + span - rest };
-            *x = if span == F::ZERO { F::ZERO } else { mirrored };
-        }
-    }
-    if layer.padding != GridPadding::Zeros {
-        for (x, slope) in positions.iter_mut().zip(slopes) {
-            *slope = if (*x <= F::ZERO) | (*x >= last) { F::ZERO } else { *slope };
-            let above = if *x <= F::ZERO { F::ZERO } else { *x };
-            *x = if above >= last { last } else { above };
-        }
-    }
-}
-
-/// Fills the taps of one axis, from the coordinates along it.
-#[inline(always)]
-fn find_taps<F: Lane, I: Isa>(block: &mut Block<F>, sampling: &Sampling, axis: usize, at: &mut [F]) {
-    let (&Sampling { layer, taps, .. }, shape, len) = (sampling, &sampling.x.shape()[2..], at.len().min(BLOCK));
-    let (size, stride) = (F::of(shape[axis] as f64), shape[axis + 1..].iter().product::<usize>() as u32);
-    let (one, half, at, last) = (F::of(1.0), F::of(0.5), &mut at[..len], shape[axis] as u32 - 1);
-    let (scale, shift) = if layer.align_corners { ((size - one) * half, F::ZERO) } else { (size * half, half) };
-    let (mut slopes, mut pixels) = ([scale; BLOCK], [F::ZERO; BLOCK]);
-    at.iter_mut().for_each(|x| *x = (*x + one) * scale - shift);
-    if layer.filter != GridFilter::Cubic {
-        pad::<F, I>(layer, size, at, &mut slopes);
-    }
-    for tap in 0..taps {
-        let own = axis * taps + tap;
-        let (weights, tap_slopes) = (&mut block.tap_weights[own], &mut block.tap_slopes[own]);
-        // Before a point a pixel's weight falls with the coordinate, and after it, it rises.
-        let (step, sign) =
-            (F::of(tap as f64 + 1.0 - (taps / 2) as f64), F::of(if tap < taps / 2 { 1.0 } else { -1.0 }));
-        if layer.filter == GridFilter::Nearest {
-            for i in 0..len {
-                (pixels[i], weights[i]) = (at[i].round_to_integer::<I>(Rounding::NearestEven), one);
-            }
+    fn add<const N: usize>(
+        &self,
+        sampling: &Sampling,
+        group: usize,
+        places: &[[u32; BLOCK]; N],
+        factor: impl Fn(usize, usize) -> Quad<F>,
+        sums: (&mut [Quad<F>], bool),
+    ) {
+        if self.quads.is_empty() {
+            let planes = four(sampling.x.data(), sampling, [self.image.unwrap_or(0), 4 * group], sampling.pixels);
+            add_pixels(|place| planes.map(|plane| plane.get(place).map_or(F::ZERO, |&x| x)), places, factor, sums);
         } else {
-            // The weight as a polynomial of the distance: a line, or Keys's kernel with `a = -0.75`.
-            let [a, b, c, d] = match (taps, tap) {
-                (2, _) => [0.0, 0.0, -1.0, 1.0],
-                (_, 1 | 2) => [1.25, -2.25, 0.0, 1.0],
-                _ => [-0.75, 3.75, -6.0, 3.0],
-            }
-            .map(F::of);
-            for i in 0..len {
-                let before = floor::<F, I>(at[i]);
-                let distance = (at[i] - before - step) * sign;
-                (pixels[i], weights[i]) = (before + step, ((a * distance + b) * distance + c) * distance + d);
-                tap_slopes[i] = ((F::of(3.0) * a * distance + b + b) * distance + c) * sign * slopes[i];
-            }
-        }
-        if layer.filter == GridFilter::Cubic {
-            pad::<F, I>(layer, size, &mut pixels[..len], &mut [F::ZERO; BLOCK]);
-        }
-        for i in 0..len {
-            let is_inside = (pixels[i] >= F::ZERO) & (pixels[i] < size);
-            // A size of over 2²⁴ may have been rounded up.
-            let place = (convert::<F, i32>(pixels[i]) as u32).min(last).wrapping_mul(stride);
-            block.tap_places[own][i] = if is_inside { place } else { OUTSIDE };
-            weights[i] = if is_inside { weights[i] } else { F::ZERO };
-            tap_slopes[i] = if is_inside { tap_slopes[i] } else { F::ZERO };
+            let quads = &self.quads.as_chunks::<4>().0[group * (sampling.pixels + 1)..][..=sampling.pixels];
+            add_pixels(move |place| quads[place.min(quads.len() - 1)], places, factor, sums);
         }
     }
 }
 
-vectorized! {
-    fn locate<'a, F, I>(block: &'a mut Block<F>, sampling: &'a Sampling, image: usize, first: usize) {
-        let (axes, len) = (sampling.axes, BLOCK.min(sampling.points - first));
-        (block.image, block.points) = (image, first..first + len);
-        let grid = &sampling.grid.data::<F>()[(image * sampling.points + first) * axes..][..len * axes];
-        // A point's coordinates go from the last axis to the first.
-        let [x, y, z] = &mut [[F::ZERO; BLOCK]; 3];
-        if axes == 2 {
-            for (i, point) in (0..len).zip(grid.as_chunks::<2>().0) {
-                [x[i], y[i]] = *point;
-            }
-        } else {
-            for (i, point) in (0..len).zip(grid.as_chunks::<3>().0) {
-                [x[i], y[i], z[i]] = *point;
-            }
-        }
-        for (axis, coordinates) in [z, y, x].into_iter().skip(3 - axes).enumerate() {
-            find_taps::<F, I>(block, sampling, axis, &mut coordinates[..len]);
-        }
-        let Block { places, weights, tap_places, tap_weights, .. } = block;
-        for (corner, (places, weights)) in places.iter_mut().zip(weights).take(sampling.corners()).enumerate() {
-            let (a, b) = (sampling.tap(corner, 0), sampling.tap(corner, 1));
-            for i in 0..len {
-                places[i] = tap_places[a][i].wrapping_add(tap_places[b][i]);
-                weights[i] = tap_weights[a][i] * tap_weights[b][i];
-            }
-            if axes == 3 {
-                let c = sampling.tap(corner, 2);
-                for i in 0..len {
-                    (places[i], weights[i]) = (places[i].wrapping_add(tap_places[c][i]), weights[i] * tap_weights[c][i]);
-                }
-            }
-        }
-    }
-}
-
-/// Outside, it reads the last pixel. It stays a call, since single loads are faster than a vector's gather.
+/// It stays a call, since the compiler would make slow gathers of it for wide vectors.
 #[inline(never)]
-fn fetch<F: Lane>(plane: &[F], places: &[u32], values: &mut [F; BLOCK]) {
-    let Some(last) = plane.len().checked_sub(1) else { return };
-    for (value, &place) in values.iter_mut().zip(places) {
-        *value = plane[last.min(place as usize)];
+fn add_pixels<F: Lane, const N: usize>(
+    pixel: impl Fn(usize) -> Quad<F>,
+    places: &[[u32; BLOCK]; N],
+    factor: impl Fn(usize, usize) -> Quad<F>,
+    (sums, adds): (&mut [Quad<F>], bool),
+) {
+    for (i, to) in (0..BLOCK).zip(sums) {
+        let mut sum = if adds { *to } else { [F::ZERO; 4] };
+        for (corner, places) in places.iter().enumerate() {
+            sum = add_product(sum, pixel(places[i] as usize), factor(corner, i));
+        }
+        *to = sum;
     }
 }
 
-/// Adds the pixels at the `places`, times their `factors`, to the `sums`.
 #[inline(always)]
-fn add_pixels<F: Lane>(plane: &[F], places: &[u32], factors: &[F], values: &mut [F; BLOCK], sums: &mut [F]) {
-    fetch(plane, &places[..sums.len()], values);
-    for (((sum, &place), &factor), &value) in sums.iter_mut().zip(places).zip(factors).zip(&*values) {
-        *sum = *sum + if place < OUTSIDE { value * factor } else { F::ZERO };
-    }
+fn add_product<F: Lane>(sum: Quad<F>, a: Quad<F>, b: Quad<F>) -> Quad<F> {
+    [sum[0] + a[0] * b[0], sum[1] + a[1] * b[1], sum[2] + a[2] * b[2], sum[3] + a[3] * b[3]]
+}
+
+/// Shares the blocks of all images among threads, and calls `work` with each when it is located.
+fn each_block<F: Lane>(sampling: &Sampling, work: &(dyn Fn(&Block<F>, &mut Reader<F>) + Sync)) -> Result<()> {
+    let in_image = sampling.points.div_ceil(BLOCK);
+    let blocks = sampling.x.shape()[0] * in_image;
+    // Each range copies the images that it has a part of.
+    let least = GRAIN.div_ceil(BLOCK * sampling.channels).max(in_image.min(blocks / threads::num_threads()));
+    threads::try_ranges(blocks, least, &|range| {
+        let (mut block, mut reader) = (Block::new(), Reader::new(sampling, range.len() * BLOCK)?);
+        for index in range {
+            locate(&mut block, sampling, index / in_image, index % in_image * BLOCK);
+            work(&block, &mut reader);
+        }
+        Ok(())
+    })
 }
 
 fn forward<F: Lane>(sampling: &Sampling) -> Result<Array> {
     let shape = [&sampling.x.shape()[..2], &sampling.grid.shape()[1..=sampling.axes]].concat();
     let result = UninitArray::<F>::new(&shape)?;
-    sampling.each_block(&|block| sample(block, sampling, &result));
+    each_block(sampling, &|block, reader| sample(block, reader, sampling, &result))?;
     // SAFETY: the blocks cover the points, and each writes every channel.
     Ok(unsafe { result.finish() })
 }
 
 vectorized! {
-    fn sample<'a, F, I>(block: &'a Block<F>, sampling: &'a Sampling, result: &'a UninitArray<F>) {
-        let mut values = [F::ZERO; BLOCK];
-        for channel in 0..sampling.channels {
-            // SAFETY: one thread has this block.
-            let sums = zeroed(unsafe { result.part(block.within(sampling, channel), block.points.len()) });
-            let plane = sampling.plane(block.image, channel);
-            for corner in 0..sampling.corners() {
-                add_pixels(plane, &block.places[corner], &block.weights[corner], &mut values, sums);
+    fn sample<'a, F, I>(block: &'a Block<F>, reader: &'a mut Reader<F>, sampling: &'a Sampling, result: &'a UninitArray<F>) {
+        reader.turn_to(sampling, block.image);
+        let sums = &mut [[F::ZERO; 4]; BLOCK][..block.points.len()];
+        for first in (0..sampling.channels).step_by(4) {
+            if sampling.taps == 1 {
+                reader.add(sampling, first / 4, std::array::from_ref(&block.places[0]), |_, _| [F::of(1.0); 4], (sums, false));
             }
+            for part in 0..sampling.corners() / 4 {
+                let (places, weights) = (&block.places.as_chunks::<4>().0[part], &block.weights.as_chunks::<4>().0[part]);
+                reader.add(sampling, first / 4, places, |corner, i| [weights[corner][i]; 4], (sums, part > 0));
+            }
+            let start = |channel: usize| (block.image * sampling.channels + channel) * sampling.points + block.points.start;
+            // SAFETY: one thread has this block.
+            unsafe { separate(sums, first..sampling.channels, result, start) };
         }
     }
 }
 
-/// A plane has one thread, so its terms are always added in the same order.
+/// Four channels of an image have one thread, so a pixel's terms are always added in the same order.
 fn input_gradient<F: Lane>(sampling: &Sampling, gradient: &Array) -> Result<Array> {
-    let &Sampling { channels, pixels, points, .. } = sampling;
-    let result = UninitArray::<F>::new(sampling.x.shape())?;
-    let planes = sampling.x.shape()[0] * channels;
-    // The planes of an image are kept together where that leaves no thread idle, since they share the work of `locate`.
-    let least = GRAIN.div_ceil(points).max(channels.min(planes / threads::num_threads()));
-    threads::for_ranges(planes, least, &|planes| {
-        // SAFETY: the ranges are disjoint.
-        let sums = zeroed(unsafe { result.part(planes.start * pixels, planes.len() * pixels) });
-        let mut block = Block::<F>::new();
-        for image in planes.start / channels..planes.end.div_ceil(channels) {
-            for first in (0..points).step_by(BLOCK) {
-                locate(&mut block, sampling, image, first);
-                for plane in planes.start.max(image * channels)..planes.end.min((image + 1) * channels) {
-                    let gradient = &gradient.data()[plane * points..][block.points.clone()];
-                    spread(
-                        &block,
-                        sampling.corners(),
-                        gradient,
-                        &mut sums[(plane - planes.start) * pixels..][..pixels],
-                    );
-                }
-            }
+    let (result, in_image) = (UninitArray::<F>::new(sampling.x.shape())?, sampling.channels.div_ceil(4));
+    let groups = sampling.x.shape()[0] * in_image;
+    // The groups of an image are kept together where that leaves no thread idle, since they share the work of `locate`.
+    let least = GRAIN.div_ceil(4 * sampling.points).max(in_image.min(groups / threads::num_threads()));
+    threads::try_ranges(groups, least, &|range| {
+        // SAFETY: `spread` starts with zeros.
+        let mut sums = unsafe { Scratch::<F>::unset(4 * range.len().min(in_image) * (sampling.pixels + 1))? };
+        for image in range.start / in_image..range.end.div_ceil(in_image) {
+            let own = range.start.saturating_sub(image * in_image)..in_image.min(range.end - image * in_image);
+            spread(sampling, image, own, gradient.data(), sums.as_chunks_mut().0, &result);
         }
-    });
+        Ok(())
+    })?;
     // SAFETY: the ranges cover the result.
     Ok(unsafe { result.finish() })
 }
 
-/// Adds a block's gradient to the pixels that it came from. For a place outside, the last one gets a zero.
-fn spread<F: Lane>(block: &Block<F>, corners: usize, gradient: &[F], plane: &mut [F]) {
-    let (Some(last), mut terms) = (plane.len().checked_sub(1), [F::ZERO; BLOCK]) else { return };
-    for (places, weights) in block.places.iter().zip(&block.weights).take(corners) {
-        for (((term, &place), &weight), &gradient) in terms.iter_mut().zip(places).zip(weights).zip(gradient) {
-            *term = if place < OUTSIDE { weight * gradient } else { F::ZERO };
+vectorized! {
+    /// Adds the gradient of some groups of an image's channels to the pixels that it came from.
+    fn spread<'a, F, I>(sampling: &'a Sampling, image: usize, groups: Range<usize>, gradient: &'a [F], sums: &'a mut [Quad<F>], result: &'a UninitArray<F>) {
+        let (&Sampling { channels, pixels, points, .. }, mut block, mut terms) = (sampling, Block::new(), [[F::ZERO; 4]; BLOCK]);
+        sums.fill([F::ZERO; 4]);
+        for first in (0..points).step_by(BLOCK) {
+            locate(&mut block, sampling, image, first);
+            for (group, sums) in groups.clone().zip(sums.chunks_mut(pixels + 1)) {
+                let terms = &mut terms[..block.points.len()];
+                interleave(four(gradient, sampling, [image, 4 * group], points), first, terms);
+                for corner in 0..sampling.corners() {
+                    scatter(terms, &block.places[corner], &block.weights[corner], sums);
+                }
+            }
         }
-        for (&term, &place) in terms[..gradient.len()].iter().zip(places) {
-            let sum = &mut plane[last.min(place as usize)];
-            *sum = *sum + term;
+        for (group, sums) in groups.zip(sums.chunks(pixels + 1)) {
+            // SAFETY: one thread has these channels.
+            unsafe { separate(&sums[..pixels], 4 * group..channels, result, |channel| (image * channels + channel) * pixels) };
         }
     }
 }
 
+/// The last of the `sums` takes the terms that are outside.
+#[inline(never)]
+fn scatter<F: Lane>(terms: &[Quad<F>], places: &[u32], weights: &[F], sums: &mut [Quad<F>]) {
+    let Some(last) = sums.len().checked_sub(1) else { return };
+    for ((&term, &place), &weight) in terms.iter().zip(places).zip(weights) {
+        let sum = &mut sums[last.min(place as usize)];
+        *sum = add_product(*sum, term, [weight; 4]);
+    }
+}
+
 fn grid_gradient<F: Lane>(sampling: &Sampling, gradient: &Array) -> Result<Array> {
+    // The nearest pixel does not change with the point.
+    if sampling.taps == 1 {
+        return Array::zeros(gradient.kind(), sampling.grid.shape());
+    }
     let result = UninitArray::<F>::new(sampling.grid.shape())?;
-    sampling.each_block(&|block| differentiate(block, sampling, gradient.data(), &result));
+    each_block(sampling, &|block, reader| differentiate(block, reader, sampling, gradient.data(), &result))?;
     // SAFETY: the blocks cover the points.
     Ok(unsafe { result.finish() })
 }
 
 vectorized! {
-    fn differentiate<'a, F, I>(block: &'a Block<F>, sampling: &'a Sampling, gradient: &'a [F], result: &'a UninitArray<F>) {
+    fn differentiate<'a, F, I>(block: &'a Block<F>, reader: &'a mut Reader<F>, sampling: &'a Sampling, gradient: &'a [F], result: &'a UninitArray<F>) {
         let (axes, len) = (sampling.axes, block.points.len().min(BLOCK));
-        // The nearest pixel does not change with the point.
-        let corners = if sampling.taps == 1 { 0 } else { sampling.corners() };
-        let (mut values, mut of_weights) = ([F::ZERO; BLOCK], [[F::ZERO; BLOCK]; 16]);
-        for channel in 0..sampling.channels {
-            let (plane, gradient) = (sampling.plane(block.image, channel), &gradient[block.within(sampling, channel)..]);
-            for (places, sums) in block.places.iter().zip(&mut of_weights).take(corners) {
-                add_pixels(plane, places, gradient, &mut values, &mut sums[..len]);
+        let (mut terms, mut sums) = ([[F::ZERO; 4]; BLOCK], [[F::ZERO; BLOCK]; 3]);
+        let (mut products, mut of_weight) = ([[F::ZERO; 4]; BLOCK], [F::ZERO; BLOCK]);
+        reader.turn_to(sampling, block.image);
+        for first in (0..sampling.channels).step_by(4) {
+            interleave(four(gradient, sampling, [block.image, first], sampling.points), block.points.start, &mut terms[..len]);
+            let is_used = [1, 2, 3].map(|lane| first + lane < sampling.channels);
+            for (corner, places) in block.places.iter().enumerate().take(sampling.corners()) {
+                reader.add(sampling, first / 4, std::array::from_ref(places), |_, i| terms[i], (&mut products[..len], false));
+                for i in 0..len {
+                    let lane = |lane: usize| if is_used[lane - 1] { products[i][lane] } else { F::ZERO };
+                    let sum = products[i][0] + lane(1) + lane(2) + lane(3);
+                    of_weight[i] = if places[i] < OUTSIDE { sum } else { F::ZERO };
+                }
+                for (axis, sums) in sums.iter_mut().enumerate().take(axes) {
+                    let of = |other: usize| &(if other == axis { &block.tap_slopes } else { &block.tap_weights })[sampling.tap(corner, other)];
+                    let (a, b, c) = (of(0), of(1), if axes == 3 { of(2) } else { &[F::of(1.0); BLOCK] });
+                    for i in 0..len {
+                        sums[i] = sums[i] + of_weight[i] * a[i] * b[i] * c[i];
+                    }
+                }
             }
         }
-        let start = (block.image * sampling.points + block.points.start) * axes;
         // SAFETY: one thread has this block.
-        let to = unsafe { result.part(start, len * axes) };
-        for axis in 0..axes {
-            let mut sums = [F::ZERO; BLOCK];
-            for (corner, of_weight) in of_weights.iter().enumerate().take(corners) {
-                values = *of_weight;
-                for other in 0..axes {
-                    let factors = if other == axis { &block.tap_slopes } else { &block.tap_weights };
-                    let factors = &factors[sampling.tap(corner, other)];
-                    (0..len).for_each(|i| values[i] = values[i] * factors[i]);
-                }
-                (0..len).for_each(|i| sums[i] = sums[i] + values[i]);
-            }
-            to.chunks_exact_mut(axes).zip(sums).for_each(|(point, sum)| _ = point[axes - 1 - axis].write(sum));
+        let to = unsafe { result.part((block.image * sampling.points + block.points.start) * axes, len * axes) };
+        for (axis, sums) in sums[..axes].iter().rev().enumerate() {
+            to.chunks_exact_mut(axes).zip(sums).for_each(|(point, &sum)| _ = point[axis].write(sum));
         }
     }
 }

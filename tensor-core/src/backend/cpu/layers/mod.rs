@@ -9,6 +9,7 @@ mod batch_norm;
 mod conv;
 mod distances;
 mod grid;
+mod grid_points;
 mod group_norm;
 mod implementations;
 mod panels;
