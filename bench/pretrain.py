@@ -51,7 +51,9 @@ def optimizers_of(model: nn.Module, settings: dict[str, str]) -> list[torch.opti
 
 def torch_side(model: nn.Module, tokens: Tensor, settings: dict[str, str], count: int) -> tuple[Tensor, float]:
     """The losses of the first steps, and the tokens a second."""
-    context, batch, passes, steps, seed = (int(settings[k]) for k in ("context", "batch", "accumulate", "steps", "seed"))
+    context, batch, passes, steps, seed = (
+        int(settings[k]) for k in ("context", "batch", "accumulate", "steps", "seed")
+    )
     train = tokens[: -max(len(tokens) // 10, context + 1)]
     optimizers, losses = optimizers_of(model.train(), settings), torch.zeros(count)
     start = time.perf_counter()
@@ -95,7 +97,9 @@ def main() -> None:
         with safe_open(Path(folder, "run.safetensors"), "pt") as state:
             ours = state.get_tensor("losses").clone()
             settings = dict(flag[2:].split("=", 1) for flag in state.metadata()["settings"].splitlines())
-        tokens = tokenizer(options.text.read_bytes().decode(), add_special_tokens=False, return_tensors="pt").input_ids[0]
+        tokens = tokenizer(options.text.read_bytes().decode(), add_special_tokens=False, return_tensors="pt").input_ids[
+            0
+        ]
         theirs, their_speed = torch_side(model, tokens, settings, len(ours))
 
     our_speed = float(re.findall(r"(\d+) tokens a second", report)[-1])
@@ -103,7 +107,9 @@ def main() -> None:
     print("| Step | Our loss | PyTorch's |\n|--:|--:|--:|")
     for step in torch.linspace(0, len(ours) - 1, 5).long().unique():
         print(f"| {step + 1} | {ours[step]:.4f} | {theirs[step]:.4f} |")
-    print(f"\nThe losses differ by {errors.mean():.2%} on average, and by {errors.max():.2%} at step {errors.argmax() + 1}.")
+    print(
+        f"\nThe losses differ by {errors.mean():.2%} on average, and by {errors.max():.2%} at step {errors.argmax() + 1}."
+    )
     print(f"{our_speed:.0f} tokens a second against {their_speed:.0f}: {ratio:.2f} times PyTorch's speed.")
     sys.exit(not (errors.max() <= TOLERANCE and ratio >= SPEED))
 

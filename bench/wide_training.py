@@ -18,7 +18,7 @@ def quantized(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def scaled(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor) -> Tensor:
     """On a CPU without float8 instructions this is faster than `_scaled_mm`."""
-    return ((a.float() @ b.float()) * (of_a * of_b)).to(bf16)
+    return (a.to(bf16) @ b.to(bf16)) * (of_a * of_b)
 
 
 def products() -> Cases:
