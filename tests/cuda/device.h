@@ -14,6 +14,8 @@ ONE(atan) ONE(sinh) ONE(cosh) ONE(tanh) ONE(asinh) ONE(acosh) ONE(atanh) ONE(erf
 ONE(rint) ONE(fabs) TWO(pow) TWO(atan2) TWO(hypot) TWO(copysign) TWO(fmod) TWO(fmax)
 float fmaf(float, float, float);
 double fma(double, double, double);
+float frexpf(float, int*), ldexpf(float, int);
+double frexp(double, int*), ldexp(double, int);
 }
 #define __global__
 #define __device__

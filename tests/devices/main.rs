@@ -9,6 +9,7 @@ mod attention;
 mod casts;
 mod conv;
 mod faults;
+mod formulas;
 mod kernels;
 mod layers;
 mod layouts;

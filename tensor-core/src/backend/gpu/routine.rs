@@ -4,6 +4,7 @@
 //! adds all the partial sums up. A sum that does not fit the first kernel's walk has a kernel of its own, whose rows
 //! run along one of the summed axes, and which is given what the first has made of the real rows.
 
+use super::driver::LARGE;
 use super::rows::{HELD, MOST_GROUPS, RowOp, Rows, Target, is_abreast};
 use super::{Feed, Gpu, Source};
 use crate::backend::routine::formulas::new_map;
@@ -50,7 +51,7 @@ fn takes_pass(instruction: &Instruction) -> bool {
 }
 
 impl Split {
-    fn new(routine: &Routine, fates: &[Fate], draws: bool) -> Split {
+    fn new(routine: &Routine, fates: &[Fate], wants_rows: bool) -> Split {
         let (map, all) = (&routine.map, &routine.map.formula.instructions);
         let part = |inputs: &[(DType, bool)], results: &[(DType, bool)], formula: Recorded| {
             let map = new_map(&map.name, &[inputs, results].concat(), inputs.len(), formula.pruned());
@@ -63,9 +64,9 @@ impl Split {
         let needed = map.formula.ancestors(&sums, &is_own);
         let shared = Vec::from_iter((0..all.len()).filter(|&at| needed[at] && is_own(at)));
 
-        // An elementwise op that draws or sums as it goes becomes one over rows.
+        // An elementwise op that sums as it goes, or `wants_rows`, becomes one over rows.
         let as_rows =
-            !map.has_rows() && (draws || fates.iter().any(|fate| matches!(fate, Fate::PerRow | Fate::Columns)));
+            !map.has_rows() && (wants_rows || fates.iter().any(|fate| matches!(fate, Fate::PerRow | Fate::Columns)));
         let (mut formula, mut ports) = (Recorded { instructions: all.clone(), results: Vec::new() }, Vec::new());
         for (j, mut at) in results().filter(|&(j, _)| fates[j] != Fate::Apart) {
             if as_rows && fates[j] == Fate::PerRow {
@@ -144,9 +145,15 @@ impl Gpu {
         };
         let totals = call.results.iter().map(layout).collect::<Result<SmallVec<[Layout; 4]>>>()?;
         let fates = fates(call, &walk, &feeds, &totals);
-        let draws = feeds.iter().any(|feed| feed.0.is_draw());
-        let key: SmallVec<[u8; 8]> = fates.iter().map(|&fate| fate as u8).chain([draws.into()]).collect();
-        let split = routine.splits.get(&key, &|| Arc::new(Split::new(routine, &fates, draws)));
+        // Only a kernel over rows draws, and has wide loads for groups of neighbours.
+        let arrays = || feeds.iter().filter_map(|feed| feed.0.array()).chain(call.results.iter().flat_map(|r| &r.0));
+        let are_neighbours = |(a, b): (&Array, &Array)| {
+            a.buffer_id() == b.buffer_id() && a.layout().offset() + 1 == b.layout().offset() && a.numel() >= LARGE
+        };
+        let wants_rows =
+            feeds.iter().any(|feed| feed.0.is_draw()) || arrays().zip(arrays().skip(1)).any(are_neighbours);
+        let key: SmallVec<[u8; 8]> = fates.iter().map(|&fate| fate as u8).chain([wants_rows.into()]).collect();
+        let split = routine.splits.get(&key, &|| Arc::new(Split::new(routine, &fates, wants_rows)));
         if !split.sums.is_empty() {
             // Those sums read the inputs after the first kernel, so no result may take the place of one.
             for array in call.results.iter_mut().filter_map(|result| result.0.as_mut()) {
