@@ -63,9 +63,9 @@ impl Kernel {
 
     /// What a trace keeps of the op.
     pub(crate) fn traced(&'static self) -> Map {
-        let (ports, Info { parts, results, .. }) = (self.ports(), self.info);
-        let map = new_map(self.info.name, &ports, ports.len() - results.len(), self.formula(false));
-        let takes_its_inputs = self.forward.is_some() || map.has_rows() && parts.is_empty();
+        let ports = self.ports();
+        let map = new_map(self.info.name, &ports, ports.len() - self.info.results.len(), self.formula(false));
+        let takes_its_inputs = self.forward.is_some() || map.has_rows() && self.info.parts.is_empty();
         Map { kernel: takes_its_inputs.then_some(self), ..map }
     }
 
