@@ -28,7 +28,7 @@ mod tokenizer;
 use checkpoint::Saved;
 use clap::Parser;
 use cli::Result;
-use ranks::World;
+use ranks::Ranks;
 use run::Run;
 use settings::{Precision, Settings};
 use std::num::NonZeroUsize;
@@ -77,10 +77,10 @@ fn main() -> std::process::ExitCode {
 }
 
 fn start(arguments: &Arguments) -> Result<()> {
-    let world = World::init()?;
+    let ranks = Ranks::join()?;
     // The ranks of a machine each take a card of their own.
     let device = match arguments.on.device {
-        Device::Cuda(first) => Device::Cuda(first + world.local_rank()),
+        Device::Cuda(first) => Device::Cuda(first + ranks.local),
         other => other,
     };
     device.synchronize()?;
@@ -90,8 +90,8 @@ fn start(arguments: &Arguments) -> Result<()> {
         None => None,
     };
     device.scope(|| match saved.as_ref().map_or(&arguments.settings, |saved| &saved.settings).dtype {
-        Precision::Bf16 => train(prepare::<bf16>(arguments, saved, &world)?, arguments, &world),
-        Precision::F32 => train(prepare::<f32>(arguments, saved, &world)?, arguments, &world),
+        Precision::Bf16 => train(prepare::<bf16>(arguments, saved, &ranks)?, arguments, &ranks),
+        Precision::F32 => train(prepare::<f32>(arguments, saved, &ranks)?, arguments, &ranks),
     })
 }
 
@@ -99,21 +99,21 @@ fn cannot_resume(folder: &std::path::Path, error: impl std::fmt::Display) -> Str
     format!("can't resume from {}: {error}", folder.display())
 }
 
-fn prepare<'a, T: Float>(arguments: &Arguments, saved: Option<Saved>, world: &'a World) -> Result<Run<'a, T>> {
+fn prepare<'a, T: Float>(arguments: &Arguments, saved: Option<Saved>, ranks: &'a Ranks) -> Result<Run<'a, T>> {
     let Arguments { settings, text, .. } = arguments;
     let Some((saved, folder)) = saved.zip(arguments.checkpoint.as_ref()) else {
-        return Run::new(settings.clone(), tokenizer::open(&settings.tokenizer)?, text, world);
+        return Run::new(settings.clone(), tokenizer::open(&settings.tokenizer)?, text, ranks);
     };
-    let mut run = Run::new(saved.settings.clone(), saved.tokenizer(folder)?, text, world)?;
+    let mut run = Run::new(saved.settings.clone(), saved.tokenizer(folder)?, text, ranks)?;
     saved.restore(&mut run).map_err(|error| cannot_resume(folder, error))?;
     Ok(run)
 }
 
 /// Only rank 0 prints and saves.
-fn train<T: Float>(mut run: Run<T>, arguments: &Arguments, world: &World) -> Result<()> {
+fn train<T: Float>(mut run: Run<T>, arguments: &Arguments, ranks: &Ranks) -> Result<()> {
     let (first, last) = (run.losses.len(), run.settings.steps.get().min(arguments.stop_at.unwrap_or(usize::MAX)));
     let is_logged = |step: usize| step % arguments.log == 0 || step % arguments.every == 0 || step == last;
-    if world.rank() > 0 {
+    if ranks.own > 0 {
         for step in first + 1..=last {
             run.step()?;
             if is_logged(step) {

@@ -2,7 +2,7 @@
 
 use crate::corpus::{Batch, Corpus};
 use crate::gpt2::{Config, Gpt2, is_hidden_matrix};
-use crate::ranks::World;
+use crate::ranks::Ranks;
 use crate::settings::{Method, Settings};
 use crate::tokenizer::Tokenizer;
 use crate::{Result, sample};
@@ -23,12 +23,12 @@ pub struct Run<'a, T: Float> {
     pub losses: Vec<f32>,
     /// This rank's losses since then, which are still on the device.
     unread: Vec<Tensor<f32>>,
-    world: &'a World,
+    ranks: &'a Ranks,
 }
 
 impl<'a, T: Float> Run<'a, T> {
-    pub fn new(settings: Settings, tokenizer: Box<dyn Tokenizer>, text: &Path, world: &'a World) -> Result<Self> {
-        settings.check(world.size())?;
+    pub fn new(settings: Settings, tokenizer: Box<dyn Tokenizer>, text: &Path, ranks: &'a Ranks) -> Result<Self> {
+        settings.check(ranks.count)?;
         let Settings { context, width, layers, heads, rate, weight_decay, .. } = settings;
         let corpus = Corpus::read(text, &*tokenizer, context.into())?;
         // A GPU multiplies such sizes fastest. The rows past the tokenizer's are never a target, and soon never a guess.
@@ -36,7 +36,7 @@ impl<'a, T: Float> Run<'a, T> {
         let config = Config::new(rows, context.into(), width.into(), layers.into(), heads.into());
         manual_seed(settings.seed);
         let mut model = Gpt2::random(Config { end_of_text: tokenizer.end_of_text(), ..config });
-        world.broadcast(&mut model)?;
+        ranks.broadcast(&mut model)?;
 
         let has_muon = settings.optimizer == Method::Muon;
         let adamw = optim::AdamW::new(rate).betas(0.9, 0.95).weight_decay(weight_decay);
@@ -47,12 +47,12 @@ impl<'a, T: Float> Run<'a, T> {
             let muon = optim::Muon::new(rate).weight_decay(weight_decay).match_rms_adamw(true);
             optimizers.push(("muon", Box::new(muon.only(is_hidden_matrix))));
         }
-        Ok(Run { settings, tokenizer, corpus, model, optimizers, losses: Vec::new(), unread: Vec::new(), world })
+        Ok(Run { settings, tokenizer, corpus, model, optimizers, losses: Vec::new(), unread: Vec::new(), ranks })
     }
 
     /// The pieces of text that a rank takes at once.
     fn pass_size(&self) -> usize {
-        usize::from(self.settings.batch / self.settings.accumulate) / self.world.size()
+        usize::from(self.settings.batch / self.settings.accumulate) / self.ranks.count
     }
 
     fn loss(&self, [tokens, next]: &Batch, reduction: nn::Reduction) -> Tensor<f32> {
@@ -66,10 +66,10 @@ impl<'a, T: Float> Run<'a, T> {
         let (step, passes, size) = (self.losses.len() + self.unread.len(), usize::from(accumulate), self.pass_size());
         let mut shares = Vec::new();
         for pass in 0..passes {
-            let first = step * usize::from(batch) + (self.world.rank() * passes + pass) * size;
+            let first = step * usize::from(batch) + (self.ranks.own * passes + pass) * size;
             let share = self.loss(&self.corpus.training_batch(first..first + size, seed), nn::Reduction::Mean) / passes;
             // The last pass also averages the gradients over the ranks.
-            if pass + 1 == passes { self.world.backward(&share, &self.model) } else { share.try_backward() }?;
+            if pass + 1 == passes { self.ranks.backward(&share, &self.model) } else { share.try_backward() }?;
             shares.push(share.detach());
         }
         self.unread.extend(shares.into_iter().reduce(|sum, share| sum + share));
@@ -88,7 +88,7 @@ impl<'a, T: Float> Run<'a, T> {
     /// Waits for the steps so far, and reads their losses.
     pub fn log(&mut self) -> Result<()> {
         let unread = Tensor::stack(&std::mem::take(&mut self.unread), 0);
-        for loss in self.world.average(&unread)?.to_vec() {
+        for loss in self.ranks.average(unread)?.to_vec() {
             self.losses.push(self.finite(loss)?);
         }
         Ok(())
