@@ -78,7 +78,7 @@ tests! {
             assert_eq!((first(&mut batches), second(&mut batches), batches.epoch()), (3, 3, 2));
         }
         let mut zipped = nn::Batches::new(7, 3);
-        assert_eq!([(); 2].map(|()| (0..3).zip((&mut zipped).take(3)).count()), [3, 3]);
+        assert_eq!([(); 2].map(|()| (0..3).zip(zipped.by_ref().take(3)).count()), [3, 3]);
         let mut resumed = nn::Batches::new(7, 3);
         resumed.load_state(&batches.state()).unwrap();
         assert_eq!((resumed.epoch(), epoch(&mut resumed).len(), batches.clone().count()), (3, 3, 3));

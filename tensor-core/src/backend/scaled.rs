@@ -29,7 +29,7 @@ pub fn scaled_matmul([a, b]: [&Array; 2], scales: [&Array; 2], result: DType) ->
         && a.dtype().is_integer()
         && let Some(sums) = super::cpu::int8::product(a, b)?
     {
-        super::profile::ran("matmul", [a, b, &sums].into_iter());
+        super::profile::ran("matmul", [a, b, &sums]);
         return Ok((sums.into_cast(result.compute())?, false));
     }
     let wide = if a.dtype().is_integer() && lens[1] > EXACT_TERMS { DType::Float64 } else { DType::Float32 };
