@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -96,6 +97,28 @@ def axis_cases(dtype: torch.dtype) -> Iterator[Case]:
         yield Case([random([0, 2], dtype)], {"axis": axis})
     if dtype == torch.float32:
         yield Case([random([2], dtype)], {"axis": 1}, may_fail=True)
+
+
+def recurrence_cases(dtype: torch.dtype) -> Iterator[Case]:
+    def case(shape: list[int], factors: list[int], axis: int, smooth: bool = False) -> Case:
+        return Case([random(shape, dtype), random(factors, dtype, 1, (-0.9, 0.9))], {"axis": axis}, smooth)
+
+    for axis in (0, 1, -1):
+        yield case([2, 3, 2], [2, 3, 2], axis, smooth=True)
+    yield case([2, 35], [35], 1)
+    yield case([17, 3], [3], 0)
+    yield case([2, 1], [2, 1], 1)
+    yield case([0, 2], [0, 2], 1)
+    yield Case([random([6, 3], dtype), awkward(dtype)[:6]], {"axis": 1})
+
+
+def recurrence(x: Tensor, a: Tensor, axis: int, reverse: bool) -> Tensor:
+    """PyTorch has no such op, so this steps along the axis."""
+    totals, factors = (list(each.unbind(axis)) for each in torch.broadcast_tensors(x, a))
+    order = list(range(len(totals)))[:: -1 if reverse else 1]
+    for before, i in pairwise(order):
+        totals[i] = factors[i] * totals[before] + totals[i]
+    return torch.stack(totals, axis)
 
 
 def varied(cases: Cases, key: str, values: Sequence[object]) -> Cases:
@@ -192,6 +215,8 @@ def rows() -> Iterator[Row]:
         [NAN_BY_DIVISION],
         sums=True,
     )
+    for name, reverse in [("recurrence", False), ("recurrence_reverse", True)]:
+        yield Row(name, DIFFERENTIABLE, partial(recurrence, reverse=reverse), thinned(recurrence_cases, FULL, 3))
     yield Row("softmax", FLOAT, lambda x, axis: x.softmax(axis), axis_cases)
     yield Row("log_softmax", FLOAT, lambda x, axis: x.log_softmax(axis), axis_cases)
     for name, descending in [("sort", False), ("sort_descending", True)]:

@@ -88,8 +88,8 @@ pub use tensor::{AnyTensor, Data, Operand, Tensor, TensorMap};
 /// gradient. The first input is a `&Tensor`; the others take a tensor or a plain number. One that is `&mut` is written in
 /// place.
 ///
-/// A body has `let`, assignment, arithmetic, comparisons, `if`/`else`, `for` over literals, `const`s, casts, a row's
-/// reductions, the built-in ops as methods and your own as functions. The gradient is derived from it, unless
+/// A body has `let`, assignment, arithmetic, comparisons, `if`/`else`, `for` with fixed bounds, `const`s, casts, random numbers,
+/// a row's parts, reductions and scans, the built-in ops as methods and your own as functions. The gradient is derived from it, unless
 /// `#[grad(input = formula)]` states it; that formula may name the inputs, the body's `let`s, `out` and `grad`.
 /// `docs/defining-ops.md` has the details.
 ///

@@ -7,7 +7,7 @@ pub use crate::dtype::{match_dtype, types};
 pub use crate::formula::{
     Call, CastTo, Count, Declaration, Fit, Formula, Like, List, Mode, Parts, ScalarOp, Signature, Value, accumulate,
     adjoint_of, constant, counter, draw, either, if_differentiable, in_arm, integer, loop_bound, merge, only, or_zero,
-    reads_through, retyped, takes,
+    quiet, reads_through, retyped, takes,
 };
 pub use crate::nn::fields::Field;
 pub use crate::nn::{Module, Visitor, VisitorMut};

@@ -10,6 +10,7 @@ mod casts;
 mod conv;
 mod faults;
 mod formulas;
+mod gallery;
 mod kernels;
 mod layers;
 mod layouts;

@@ -4,6 +4,8 @@ use crate::any;
 use crate::harness::agree;
 use tensor_core::{jit, nn, prelude::*};
 
+const TURNS: usize = 3;
+
 define_ops! {
     fn norm<T: Float>(x: [T], weight: [T], eps: T) -> ([T], T) {
         let size = (x.square().mean() + eps).sqrt();
@@ -22,6 +24,25 @@ define_ops! {
     fn counts(x: [i32], limit: i32) -> (i64, i32, bool, bool, [i64], i64, [i32]) {
         (x.sum(), x.min(), (x > limit).any(), x.all(), x.positions() * x.len(), limit.long(), limit)
     }
+
+    fn gated_pairs<T: Float>(x: [[T]; 2], scale: T) -> ([[T; 2]], T) {
+        let [gate, up] = x;
+        ([gate.silu() * up, up * scale], gate.sum())
+    }
+
+    fn scanned<T: Float>(x: [T], decay: T) -> ([T], [T], [T], [T], i64, i64) {
+        (x.cumsum(), x.tanh().cumprod(), x.recurrence(x.cos()), x.recurrence_reverse(decay), x.argmax(), x.argmin())
+    }
+
+    fn wrapped(x: i32) -> i64 {
+        let mut total = x.bitcast::<u32>().long();
+        for i in 0..TURNS {
+            total += i;
+        }
+        total
+    }
+
+    fn noisy(x: f32) -> f32 { x + x.rand_like() }
 
     fn centre<T: Float>(x: &mut [T], mean: &mut T) {
         *mean += x.mean();
@@ -69,6 +90,26 @@ fn writes_and_built_in_rows() {
     agree("norms_of_blocks", &[0], &blocks, &|x| {
         any![nn::rms_norm(x, [3, 2], Some(&weight), 1e-5), nn::layer_norm(x, [3, 2], Some(&weight), None, 1e-5)]
     });
+}
+
+#[test]
+fn parts_scans_and_bits() {
+    let even = cases::<f64>().into_iter().map(|x| Tensor::cat(&[x.sin(), x], 1));
+    agree("parts", &[0, 1], &Vec::from_iter(even), &|x| {
+        let (pairs, total) = gated_pairs(x, x.select(1, 0));
+        any![pairs, total, gated_pairs(x, 2).0]
+    });
+    agree("scans", &[0, 1], &cases::<f64>(), &|x| {
+        let (sums, products, forward, backward, most, least) = scanned(x, 0.5);
+        any![sums, products, forward, backward, most, least, x.recurrence(-0.5, 0)]
+    });
+    agree("bits", &[0, 1], &cases::<i32>(), &|x| any![wrapped(x)]);
+}
+
+#[test]
+fn a_trace_refuses_a_formula_that_draws() {
+    let error = jit::trace(jit::Input::new(&Tensor::<f32>::ones([2])), noisy).unwrap_err().to_string();
+    assert!(error.contains("`noisy` can't be kept") && error.contains("random"), "{error}");
 }
 
 #[test]

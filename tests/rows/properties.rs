@@ -1,7 +1,7 @@
 //! Formulas against the same maths in plain tensor ops.
 
 use crate::support::{SHAPES, assert_alike, leaf, on_device, order};
-use tensor_core::prelude::*;
+use tensor_core::{autograd::grad, prelude::*};
 
 define_ops! {
     fn residual_norm<T: Float>(x: [T], residual: [T], weight: [T], eps: T) -> ([T], [T]) {
@@ -186,6 +186,18 @@ fn half_rows_are_rounded_once() {
         }
     }
     on_device(|| (check::<f16>(), check::<bf16>()).1);
+}
+
+#[test]
+fn a_broadcast_half_gradient_is_summed_before_it_is_rounded() {
+    on_device(|| {
+        let [x, y] = [&[3, 1][..], &[2, 1, 50]].map(|shape| Tensor::<bf16>::randn(shape).with_grad());
+        let exact = grad(&gate(&x.double(), y.double(), 0.5).sum(..), &x).double();
+        gate(&x, &y, 0.5).sum(..).backward();
+        for ours in [x.grad().unwrap(), grad(&gate(&x, &y, 0.5).sum(..), &x)] {
+            assert_close!(ours.double(), exact, rtol = 0.0, atol = 1e-5);
+        }
+    });
 }
 
 #[test]

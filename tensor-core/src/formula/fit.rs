@@ -29,29 +29,34 @@ pub fn takes<M, A, R>(_: M, _callee: &impl Fn(M, A) -> R, _arguments: impl Fn() 
 #[diagnostic::on_unimplemented(
     message = "expected dtype `{Wanted}`, found `{Found}`",
     label = "this has dtype `{Found}`",
-    note = "dtypes never mix by themselves: cast, as in `.cast::<{Wanted}>()`; for a bool, compare, as in `x != 0`"
+    note = "dtypes never mix by themselves: write `.cast::<{Wanted}>()`, or `.wide()` to go from `T` to `T::Wide`; for a bool, compare, as in `x != 0`"
 )]
-pub trait SameDType<Wanted: Element, Found: Element> {
-    fn pass<M: Mode>(value: Value<M, Found>) -> Value<M, Wanted>;
+pub trait Agree<Wanted: Element, Found: Element, Quiet>: Mode {
+    fn pass(value: Value<Self, Found>) -> Value<Self, Wanted>;
 }
 
-impl<T: Element> SameDType<T, T> for () {
+#[diagnostic::do_not_recommend]
+impl<M: Mode, T: Element, Quiet> Agree<T, T, Quiet> for M {
     #[inline(always)]
-    fn pass<M: Mode>(value: Value<M, T>) -> Value<M, T> {
+    fn pass(value: Value<M, T>) -> Value<M, T> {
         value
     }
 }
+
+/// Rust can't write this function's type, so it suggests no `where` clause for a bound that names it. And it does not
+/// repeat a bound on a type parameter, as the mode is.
+pub fn quiet() {}
 
 /// Both dtypes are in the receiver, so that they are known before they are compared.
 pub struct Fit<M: Mode, Wanted, Found: Element>(pub Like<Wanted>, pub Value<M, Found>);
 
 impl<M: Mode, Wanted: Element, Found: Element> Fit<M, Wanted, Found> {
     #[inline(always)]
-    pub fn get(self) -> Value<M, Wanted>
+    pub fn get<Quiet>(self, _: Quiet) -> Value<M, Wanted>
     where
-        (): SameDType<Wanted, Found>,
+        M: Agree<Wanted, Found, Quiet>,
     {
-        <()>::pass(self.1)
+        M::pass(self.1)
     }
 }
 

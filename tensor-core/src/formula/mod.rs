@@ -13,7 +13,7 @@ mod symbols;
 mod tape;
 mod value;
 
-pub use fit::{Call, Count, Fit, Like, takes};
+pub use fit::{Call, Count, Fit, Like, quiet, takes};
 pub use recorded::{Across, Action, Handle, Instruction, Recorded, Running, Scan};
 pub use scalar_op::ScalarOp;
 pub(crate) use scalar_op::with_scalar_ops;

@@ -56,7 +56,11 @@ pub fn counted(home: Home, callee: &Callee, function: TokenStream, count: usize,
 /// `value`, which should have the dtype of `like`. A user's clash gets one message, in the library's words.
 fn fitted(home: Home, like: TokenStream, value: &Variable) -> TokenStream {
     let (name, private) = (mention(value), private(value.span));
-    if home == Home::User { quote_spanned!(value.span=> #private::Fit(#like, #name).get()) } else { quote!(#name) }
+    if home == Home::User {
+        quote_spanned!(value.span=> #private::Fit(#like, #name).get(#private::quiet))
+    } else {
+        quote!(#name)
+    }
 }
 
 /// `value`, which should have the dtype `ty`.

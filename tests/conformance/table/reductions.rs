@@ -42,6 +42,8 @@ rows! {
 
     "cumsum": Element, ulps(8, 8).cancels(), |x; c| x.cumsum(c.int("axis"));
     "cumprod": Element, ulps(8, 16).complex(16, 32).gradient_cancels(), |x; c| x.cumprod(c.int("axis"));
+    "recurrence": Differentiable, ulps(8, 16).cancels(), |x, a; c| x.recurrence(a, c.int("axis"));
+    "recurrence_reverse": Differentiable, ulps(8, 16).cancels(), |x, a; c| x.recurrence_reverse(a, c.int("axis"));
     "softmax": Float, ulps(6, 4).gradient_cancels(), |x; c| x.softmax(c.int("axis"));
     "log_softmax": Float, ulps(4, 8).cancels(), |x; c| x.log_softmax(c.int("axis"));
     "sort": Ordered, EXACT, |x; c| x.sort(c.int("axis"));

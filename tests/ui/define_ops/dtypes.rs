@@ -6,6 +6,7 @@ define_ops! {
     fn not_a_condition<T: Float>(x: T) -> T { if x { x } else { 0 } }
     fn class_too_wide<T: Real>(x: T) -> T { x.exp() }
     fn float_literal(x: i32) -> i32 { x * 0.5 }
+    fn narrow_constant<T: Float>(x: T) -> T::Wide { x.wide() + T::EPSILON }
 }
 
 fn main() {}

@@ -167,11 +167,16 @@ impl Routine {
 
     /// The gradients of the `wanted` inputs, from the inputs, the results, and the gradients of the `given` results.
     pub fn gradient(&self, wanted: &[bool], given: &[bool]) -> &'static Routine {
+        self.gradient_as(wanted, given, false)
+    }
+
+    /// The same, but if `wide` in the compute dtypes, as terms that are still to be summed.
+    pub fn gradient_as(&self, wanted: &[bool], given: &[bool], wide: bool) -> &'static Routine {
         self.gradients.get(
-            &wanted.iter().chain(given).map(|&flag| flag.into()).collect::<SmallVec<[u8; 16]>>(),
+            &wanted.iter().chain(given).chain([&wide]).map(|&flag| flag.into()).collect::<SmallVec<[u8; 16]>>(),
             &|| {
                 if let Origin::Parts(joined) = &self.origin {
-                    return Box::leak(Box::new(joined.gradient(wanted, given)));
+                    return Box::leak(Box::new(joined.gradient(wanted, given, wide)));
                 }
                 let (map, count) = (&self.map, wanted.len());
                 let mut ports = map.ports();
@@ -190,7 +195,7 @@ impl Routine {
                 for input in (0..count).filter(|&input| wanted[input]) {
                     let zero = || tape.integer(0, map.inputs[input].compute());
                     tape.add_result(Some(reverse.fitted(parts[input].unwrap_or_else(zero), input)));
-                    ports.push(ports[input]);
+                    ports.push((if wide { ports[input].0.compute() } else { ports[input].0 }, ports[input].1));
                 }
                 let formula = tape.finish();
                 let plain = formulas::plain(&formula, &ports[..values.len()]);

@@ -112,10 +112,10 @@ impl Joined {
         }
     }
 
-    /// As [`Routine::gradient`].
-    pub fn gradient(&self, wanted: &[bool], given: &[bool]) -> Routine {
+    /// As [`Routine::gradient_as`].
+    pub fn gradient(&self, wanted: &[bool], given: &[bool], wide: bool) -> Routine {
         let flags = |flags: &[bool], parts| Vec::from_iter(expanded(flags.iter().copied(), parts));
-        let apart = self.apart.gradient(&flags(wanted, &self.inputs), &flags(given, &self.results));
+        let apart = self.apart.gradient_as(&flags(wanted, &self.inputs), &flags(given, &self.results), wide);
         let results = self.inputs.iter().zip(wanted).filter(|(_, wanted)| **wanted).map(|(parts, _)| *parts);
         Joined::routine(apart, [&self.inputs[..], &self.results, &self.results].concat(), results.collect())
     }

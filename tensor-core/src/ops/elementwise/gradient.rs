@@ -147,7 +147,7 @@ impl Derivative {
             let part = if passes != 0 && passes >> i & 1 == 1 { Some(back.grad().clone()) } else { parts[i].take() };
             match part {
                 Some(part) if self.stretched.is_empty() => Ok(part),
-                Some(part) => part.sum_to(self.shape_of(i)),
+                Some(part) => part.sum_to(self.shape_of(i))?.cast(self.of.input(i).dtype),
                 None => Ok(placeholder(self.of.input(i).dtype, self.shape_of(i))?.into()),
             }
         })
@@ -182,8 +182,13 @@ impl Derivative {
     ) -> Result<Gradients> {
         let mut wanted: SmallVec<[bool; 8]> = smallvec![false; routine.map.inputs.len()];
         needed.for_each(|i| wanted[i] = true);
-        let gradient =
-            routine.gradient(&wanted, &back.gradients.iter().map(Option::is_some).collect::<SmallVec<[bool; 8]>>());
+        let given: SmallVec<[bool; 8]> = back.gradients.iter().map(Option::is_some).collect();
+        // A recorded gradient is summed afterwards, and rounded only then.
+        let has_narrow_terms = |(i, own): &(usize, Dims)| {
+            wanted[*i] && self.of.input(*i).is_narrow && !same_shape(own, &routine.input_shape(*i, &self.shape))
+        };
+        let wide = back.is_recording() && self.stretched.iter().any(has_narrow_terms);
+        let gradient = routine.gradient_as(&wanted, &given, wide);
         let (mut parts, options) = (Results::new(), Options { axis, ..Options::default() });
         if back.is_recording() {
             run_routine(

@@ -40,7 +40,7 @@ pub use special::*;
 pub use transcendental::*;
 
 use super::layers::{attention, batch_norm, cross_entropy, dropout, loss, norm, recurrent, rotary};
-use super::reduce::{range, softmax, variance};
+use super::reduce::{range, scan, softmax, variance};
 use crate::backend::Kernel;
 use crate::dtype::{DType, Table};
 use crate::formula::{ScalarOp, with_scalar_ops};
@@ -67,6 +67,7 @@ static TABLES: &[&Registry] = &[
     &range::OPS,
     &variance::OPS,
     &rotary::OPS,
+    &scan::OPS,
 ];
 
 /// Built-in elementwise ops that have been renamed, each with its name now. Saved programs find their loops by name.
