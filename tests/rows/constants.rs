@@ -57,6 +57,15 @@ define_ops! {
         out
     }
 
+    /// The two start as one value.
+    fn fibonacci(x: f64) -> f64 {
+        let (mut a, mut b) = (x, x);
+        for _ in 0..TERMS {
+            (a, b) = (b, a + b);
+        }
+        a
+    }
+
     fn walk(mut x: f64) -> f64 {
         for _ in 0..TERMS {
             x *= x.rand_like();
@@ -80,6 +89,7 @@ fn an_elementwise_loop_has_gradients_of_any_order() {
         let (x, y) = (Tensor::<f32>::new([2.0]).with_grad(), Tensor::<f32>::new([3.0]).with_grad());
         stated(&x, &y).sum(..).backward();
         assert_eq!([x, y].map(|leaf| leaf.grad().unwrap().item()), [12.0, 4.0]);
+        assert_eq!(fibonacci(&Tensor::new(2.0)).item(), 16.0);
         assert_eq!(reversed(&Tensor::new([1, 6, 13])).to_vec(), [8, 6, 11]);
     });
 }

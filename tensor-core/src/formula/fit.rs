@@ -29,19 +29,17 @@ pub fn takes<M, A, R>(_: M, _callee: &impl Fn(M, A) -> R, _arguments: impl Fn() 
 #[diagnostic::on_unimplemented(
     message = "expected dtype `{Wanted}`, found `{Found}`",
     label = "this has dtype `{Found}`",
-    note = "dtypes never mix by themselves: write `.cast::<{Wanted}>()`, or `.wide()` to go from `T` to `T::Wide`; for a bool, compare, as in `x != 0`"
+    note = "dtypes never mix by themselves: cast, as in `.cast::<T>()`, or `.wide()` for `T::Wide`; for a bool, compare, as in `x != 0`"
 )]
-pub trait Agree<Wanted: Element, Found: Element, Quiet>: Mode {
-    fn pass(value: Value<Self, Found>) -> Value<Self, Wanted>;
-}
+pub trait Agree<Wanted, Found, Quiet> {}
 
 #[diagnostic::do_not_recommend]
-impl<M: Mode, T: Element, Quiet> Agree<T, T, Quiet> for M {
-    #[inline(always)]
-    fn pass(value: Value<M, T>) -> Value<M, T> {
-        value
-    }
-}
+impl<M: Mode, Wanted, Found, Quiet> Agree<Wanted, Found, Quiet> for M where (): Equal<Wanted, Found> {}
+
+/// It stands behind [`Agree`], so that a message does not show its one impl.
+pub trait Equal<A, B> {}
+
+impl<T> Equal<T, T> for () {}
 
 /// Rust can't write this function's type, so it suggests no `where` clause for a bound that names it. And it does not
 /// repeat a bound on a type parameter, as the mode is.
@@ -56,7 +54,7 @@ impl<M: Mode, Wanted: Element, Found: Element> Fit<M, Wanted, Found> {
     where
         M: Agree<Wanted, Found, Quiet>,
     {
-        M::pass(self.1)
+        self.1.retyped()
     }
 }
 

@@ -264,7 +264,7 @@ pub fn counter<M: Mode, T: Number>(mode: M, value: i128) -> Value<M, T> {
 
 /// `like.rand_like()`, or `randn_like`. An op that draws has no loops, so this only ever records.
 #[inline(always)]
-pub fn draw<M: Mode, T: Float>(mode: M, like: Value<M, T>, beside: &[M::Slot], normal: bool) -> Value<M, T> {
+pub fn draw<M: Mode, T: Float>(mode: M, (like,): (Value<M, T>,), beside: &[M::Slot], normal: bool) -> Value<M, T> {
     let args = [&[like.slot], beside].concat();
     Value::symbol(mode.step(Action::Draw { index: mode.drawn(), normal }, &args, T::Compute::DTYPE))
 }

@@ -105,18 +105,23 @@ fn statements(all: &[Statement], home: Home) -> TokenStream {
         Statement::Draw { to, like, beside, normal } => {
             let (name, private, beside) = (mention(to), private(to.span), beside.iter().map(mention));
             let like = mention(&Variable { span: to.span, ..*like });
-            quote_spanned!(to.span=> let #name = #private::draw(#root, #like, &[#(#beside.slot()),*], #normal);)
+            quote_spanned!(to.span=> let #name = #private::draw(#root, (#like,), &[#(#beside.slot()),*], #normal);)
         }
         Statement::Loop { id, range, carried, body } => {
             let names = |of: fn(&Carried) -> &Variable| Vec::from_iter(carried.iter().map(of).map(mention));
             let (values, first, next) = (names(|all| &all.value), names(|all| &all.first), names(|all| &all.next));
             let (counter, body) = (counter(*id), statements(body, home));
+            // The body may bind a value anew, so the state has a name of its own.
+            let state = temporary("state", *id, Span::call_site());
             quote! {
-                #(let mut #values = #first;)*
+                #[allow(unused_mut)]
+                let mut #state = (#(#first,)*);
                 for #counter in #range {
+                    let (#(#values,)*) = #state;
                     #body
-                    (#(#values,)*) = (#(#next,)*);
+                    #state = (#(#next,)*);
                 }
+                let (#(#values,)*) = #state;
             }
         }
         Statement::Rounded { to, from } => {

@@ -118,8 +118,9 @@ impl Lowering<'_> {
             let rows = Vec::from_iter(assigned.iter().map(|&k| self.any_row(&[values[k], next[k]])));
             let is_settled =
                 assigned.iter().zip(&rows).all(|(&k, &row): (_, &Row)| self.facts[values[k].id].row == row);
-            // Each turn makes one more variable a row at least, or none ever will.
-            let is_last = trials > 0 && (is_settled || trials > assigned.len()) || self.errors.0.len() > errors;
+            // Each trial finds one more variable that is assigned or becomes a row, or none ever will.
+            let are_known = assigned.iter().all(|&k| values[k].id != first[k].id);
+            let is_last = are_known && (is_settled || trials > 2 * assigned.len()) || self.errors.0.len() > errors;
             if is_last {
                 let carried = assigned.iter().map(|&k| Carried { value: values[k], first: first[k], next: next[k] });
                 self.formula.statements.push(Statement::Loop { id, range, carried: carried.collect(), body });

@@ -77,13 +77,17 @@ impl Lowering<'_> {
     /// A value for each of the ports, or for each of its parts.
     pub fn for_ports(&mut self, values: Vec<Variable>, ports: &[Port], span: Span) -> Vec<Variable> {
         let count = ports.iter().map(Port::width).sum();
+        if values.len() > 1 && count == 1 && are_parts(&values) {
+            let fix = format!("; declare them, as `[[T]; {0}]` or `[[T; {0}]]`", values.len());
+            return self.mismatch(&values, count, span, ("one value", &fix));
+        }
         if values.len() == count || ports.iter().all(|port| port.parts == 0) {
             return self.exactly(values, count, span);
         }
         let form =
             |port: &Port| if port.parts == 0 { "_".into() } else { format!("[{}]", vec!["_"; port.parts].join(", ")) };
         let form = Vec::from_iter(ports.iter().map(form)).join(", ");
-        let words = if ports.len() == 1 { format!("{count} parts, `{form}`,") } else { format!("`({form})`") };
+        let words = if ports.len() == 1 { format!("`{form}`") } else { format!("`({form})`") };
         self.mismatch(&values, count, span, (&words, ""))
     }
 
