@@ -8,7 +8,7 @@ pub(super) mod range;
 mod ranks;
 mod running;
 pub mod samples;
-pub(crate) mod scan;
+pub(super) mod scan;
 pub mod softmax;
 mod sort;
 mod spread;
