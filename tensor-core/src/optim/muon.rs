@@ -3,10 +3,11 @@
 use super::engine::{Engine, optimizer};
 use super::recipe::{LEARNING_RATE, Range, Recipe, Setting, WEIGHT_DECAY};
 use super::update::{Step, plus};
-use crate::dtype::{DType, Float};
-use crate::error::{Result, bail};
+use crate::backend::{Array, add_product};
+use crate::dtype::{DType, Float, kind};
+use crate::error::{OrPanic, Result, bail};
 use crate::layout::Dims;
-use crate::tensor::Tensor;
+use crate::tensor::{Raw, Tensor};
 use half::bf16;
 
 tensor_core_macros::define_ops! {
@@ -17,8 +18,8 @@ tensor_core_macros::define_ops! {
     }
 
     /// What follows a product in PyTorch's `addmm` of bf16.
-    fn muon_combine<T: Float>(term: T, product: T, beta: T::Wide, alpha: T::Wide) -> T {
-        (beta * term.wide() + alpha * product.wide()).cast::<bf16>().cast::<T>()
+    fn muon_combine<T: Float>(product: T, term: bf16, beta: f32, alpha: f32) -> bf16 {
+        (beta * term.cast::<f32>() + alpha * product.cast::<f32>()).cast::<bf16>()
     }
 
     fn muon<T: Float>(x: &mut T, direction: bf16, kept: T, rate: T) {
@@ -96,20 +97,24 @@ fn update<T: Float>(mut step: Step) -> Result<()> {
 
 /// A matrix with the same singular vectors, and singular values near 1.
 fn orthogonalized(x: Tensor<bf16>, settings: &[f64]) -> Tensor<bf16> {
-    let x = &x / x.norm(..).maximum(settings[EPS]);
-    // The CPU multiplies f32 as fast, and so rounds only where PyTorch does.
-    if x.raw.is_known() { newton_schulz::<f32>(x, settings) } else { newton_schulz::<bf16>(x, settings) }
+    let ([a, b, c], mut x) = ([0, 1, 2].map(|i| settings[COEFFICIENTS + i]), &x / x.norm(..).maximum(settings[EPS]));
+    for _ in 0..settings[NS_STEPS] as usize {
+        let gram = x.matmul(x.t());
+        let polynomial = addmm(&gram, [&gram, &gram], b, c);
+        x = addmm(&x, [&polynomial, &x], a, 1.0);
+    }
+    x
 }
 
-/// The products are taken in `P`, of values that bf16 holds.
-fn newton_schulz<P: Float>(x: Tensor<bf16>, settings: &[f64]) -> Tensor<bf16> {
-    let ([a, b, c], mut x) = ([0, 1, 2].map(|i| settings[COEFFICIENTS + i]), x.cast::<P>());
-    for _ in 0..settings[NS_STEPS] as usize {
-        let gram = x.matmul(x.t()).bfloat16().cast::<P>();
-        let polynomial = muon_combine(&gram, gram.matmul(&gram), b, c);
-        x = muon_combine(&x, polynomial.matmul(&x), a, 1.0);
+/// `beta * term + alpha * left · right`. The CPU leaves the product in f32, and so rounds only where PyTorch does.
+fn addmm(term: &Tensor<bf16>, [left, right]: [&Tensor<bf16>; 2], beta: f64, alpha: f64) -> Tensor<bf16> {
+    if term.raw.is_known() {
+        let mut sum = Array::zeros(kind::<f32>(), term.shape()).or_panic();
+        if add_product(&mut sum, [&left.raw.array, &right.raw.array]).or_panic() {
+            return muon_combine(&Raw::from(sum).typed::<f32>(), term, beta, alpha);
+        }
     }
-    x.cast()
+    muon_combine(&left.matmul(right), term, beta, alpha)
 }
 
 /// Muon, which orthogonalizes the momentum of each matrix by a Newton-Schulz iteration in bf16.

@@ -154,6 +154,8 @@ impl<T: Element, F: Lane> Combine<'_, T, F> {
                 if let Some(&later) = ids.get(at + AHEAD) {
                     let later = table.as_ptr().wrapping_add((later as usize).wrapping_mul(width)).cast::<u8>();
                     (0..size_of::<[T; N]>()).step_by(LINE).for_each(|offset| prefetch(later.wrapping_add(offset)));
+                    // A row need not start on a cache line.
+                    prefetch(later.wrapping_add(size_of::<[T; N]>() - 1));
                 }
                 // SAFETY: `run` has checked the id, and the row has these columns.
                 unsafe { &*table.as_ptr().add(id * width).cast::<[T; N]>() }
