@@ -16,7 +16,7 @@ pub fn implementations(layer: &Layer) -> &'static [Implementation] {
         Layer::MaxPool(_) => &[MAX_POOL],
         Layer::AvgPool { .. } => &[AVERAGE_POOL],
         Layer::Recurrent(_) => &[RECURRENT],
-        Layer::Attention(_) => &[attention::TO_NARROW_KEYS, attention::FUSED],
+        Layer::Attention(_) => &[attention::FUSED],
         Layer::BatchNorm { given: false, .. } => &[BATCH_NORM],
         Layer::RunningNorm { .. } => &[],
         Layer::BatchNorm { given: true, .. } => &[GIVEN_BATCH_NORM],

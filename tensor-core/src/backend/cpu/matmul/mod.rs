@@ -130,6 +130,25 @@ impl<'a, T: Scalar> Product<'a, T> {
     }
 }
 
+impl Product<'_, half::bf16> {
+    /// Whether this CPU multiplies bf16 faster than f32.
+    pub fn is_paired() -> bool {
+        half::bf16::kernels(Level::current()).paired.is_some()
+    }
+
+    /// Overwrites `out` with the sums, unrounded. It is one product, with no bias and no size of zero.
+    pub fn write_sums(&self, out: &mut [f32]) -> Result<()> {
+        let (&Product { m, k, n, .. }, kernels) = (self, half::bf16::kernels(Level::current()));
+        assert!(
+            self.batch.is_empty() && self.bias.is_none() && m.min(k).min(n) > 0 && m.checked_mul(n) == Some(out.len())
+        );
+        let [a, b] = [(self.a, [m, k]), (self.b, [k, n])].map(|(x, lens)| x.erase().view(lens, std::iter::empty(), 2));
+        let out = View::rows(out.as_mut_ptr().cast(), n, size_of::<f32>());
+        // SAFETY: the kernels are for the current level, and all three matrices were just checked.
+        unsafe { split::run(&Task { kernels, m, n, k, a, b, out, format: &kernels.wide, addends: [None; 2] }, &mut []) }
+    }
+}
+
 /// Copies a tile whose columns are runs to one whose rows are, with the loop that packs a transposed operand. That
 /// only moves bits, so it serves every dtype of `size` 4 or 8. It takes whole vectors, and returns how many columns
 /// that was.

@@ -114,6 +114,11 @@ pub unsafe fn run<const TERMS: usize>(task: &Task, paired: &Kernels, scratch: &m
     let (depth, cols) = block_shape([m, k.div_ceil(TERMS), n], width, word);
     let is_whole = TERMS * depth >= k;
     let most_rows = if is_whole { m } else { even_step(m, STAGED_ROWS, STRIP) };
+    // Unrounded sums go straight to the output. Tiles of four terms need the room of a stage.
+    let is_direct = TERMS == 2
+        && task.format.size == SUM
+        && task.out.col == SUM as isize
+        && task.addends.iter().all(Option::is_none);
     let stage = scratch.c.rows(if is_whole { STRIP } else { most_rows }, cols | lanes, SUM)?;
     let panels = View::rows(scratch.b.reserve(depth * cols * word)?, width, word);
     let (panels, strip) =
@@ -129,7 +134,8 @@ pub unsafe fn run<const TERMS: usize>(task: &Task, paired: &Kernels, scratch: &m
                     );
                     for (within, rows) in steps(rows, STRIP) {
                         let a = pack_strip::<TERMS>(task.a.from(first + within, p), [rows, terms], strip);
-                        let sums = stage.from(if is_whole { 0 } else { within }, 0);
+                        let staged = stage.from(if is_whole { 0 } else { within }, 0);
+                        let sums = if is_direct { task.out.from(first + within, j) } else { staged };
                         for (panel, count, cols) in [(0, cols / width, width), (cols / width, 1, cols % width)] {
                             let (b, c, depth) =
                                 (panels.from(0, panel), sums.from(0, panel * width), terms.div_ceil(TERMS));
@@ -138,7 +144,7 @@ pub unsafe fn run<const TERMS: usize>(task: &Task, paired: &Kernels, scratch: &m
                                 run_tiles(paired, &Tiles::new([rows, depth, cols], count, [a, b, c], addend));
                             }
                         }
-                        if p + terms == k {
+                        if p + terms == k && !is_direct {
                             task.write_output(sums, (first + within, rows), (j, cols), &mut scratch.turned)?;
                         }
                     }

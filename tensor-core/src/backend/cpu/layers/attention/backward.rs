@@ -3,7 +3,7 @@
 use super::block::{Block, Kept, To};
 use super::matrices::{Pairs, PerHead, matrix, matrix_size};
 use super::softmax::{chain, softmax, softmax_gradient};
-use super::{Attention, GRAIN};
+use super::{Attention, GRAIN, widened};
 use crate::backend::cpu::layers::{Lane, UninitArray, zeroed};
 use crate::backend::cpu::threads;
 use crate::backend::layers::TermGradients;
@@ -15,15 +15,18 @@ use std::ops::Range;
 pub fn backward<F: Lane>(job: &Attention, grad: &Array, terms: &mut TermGradients) -> Result<[Array; 3]> {
     let ([_, queries, depth, width], [query, key, value]) = (job.sizes(), &job.heads.inputs);
     let results = [PerHead::<F>::new(query, depth)?, PerHead::new(key, depth)?, PerHead::new(value, width)?];
+    let wide = [widened::<F>(query)?, widened::<F>(key)?, widened::<F>(grad)?];
+    let [of_query, of_key, of_grad] = if job.is_paired { [query, key, grad] } else { wide.each_ref() };
+    let inputs = &Inputs { factors: [[of_query, of_key], [of_grad, &job.factor::<F>(value)?]], wide: wide.each_ref() };
     if terms.is_empty() {
-        Sweep { job, grad, results: &results, rows: 0..queries, products: None, seeds: None }.run()?;
+        Sweep { job, inputs, results: &results, rows: 0..queries, products: None, seeds: None }.run()?;
     } else {
         for rows in Attention::blocks(0..queries) {
             let keys = job.heads.band.keys(&rows);
             let room = || UninitArray::new(&job.heads.tile_shape(&rows, &keys));
             let (products, seeds) = (terms.reads_products().then(room).transpose()?, room()?);
             let (results, products_room) = (&results, products.as_ref());
-            Sweep { job, grad, results, rows: rows.clone(), products: products_room, seeds: Some(&seeds) }.run()?;
+            Sweep { job, inputs, results, rows: rows.clone(), products: products_room, seeds: Some(&seeds) }.run()?;
             // SAFETY: each head has copied its block to both.
             let (products, seeds) = unsafe { (products.map(|products| products.finish()), seeds.finish()) };
             terms.add(&rows, &keys, products.as_ref(), &seeds)?;
@@ -33,10 +36,17 @@ pub fn backward<F: Lane>(job: &Attention, grad: &Array, terms: &mut TermGradient
     Ok(results.map(|result| unsafe { result.finish() }))
 }
 
+struct Inputs<'a> {
+    /// The query and the key, and the result's gradient and the value, as [`Block::products`] takes them.
+    factors: [[&'a Array; 2]; 2],
+    /// The query, the key and the result's gradient in the compute dtype.
+    wide: [&'a Array; 3],
+}
+
 /// Some queries of all heads. Each sweep starts where the one before ended.
 struct Sweep<'a, F> {
     job: &'a Attention<'a>,
-    grad: &'a Array,
+    inputs: &'a Inputs<'a>,
     results: &'a [PerHead<F>; 3],
     rows: Range<usize>,
     /// For the gradients of the terms, a sweep is one block, and leaves its products and its scores' gradients here.
@@ -109,9 +119,10 @@ impl<F: Lane> Sweep<'_, F> {
 
     fn block(&self, block: &Block, room: &mut Room<F>, careful: bool) -> Result<bool> {
         let (job, head, [rows, keys]) = (self.job, block.head, block.shape());
-        let ([query, key, value], [.., depth, width]) = (&job.heads.inputs, job.sizes());
-        let [key, value] = [key, value].map(|x| matrix::<F>(x, head, block.keys.start));
-        block.products(query, key, &mut room.weights)?;
+        let (&Inputs { factors, wide: [query, key, grad] }, [.., depth, width]) = (self.inputs, job.sizes());
+        let multiply =
+            |[left, right]: [&Array; 2], to: &mut Pairs| block.products::<F>(left, (right, head, block.keys.start), to);
+        multiply(factors[0], &mut room.weights)?;
         self.leave(self.products, block, room.weights.get());
         block.change::<F>(&mut room.weights, room.slopes.as_mut())?;
         let weights = room.weights.get::<F>();
@@ -121,7 +132,7 @@ impl<F: Lane> Sweep<'_, F> {
             pairs.iter_mut().zip(seen.unwrap_or(&[])).filter(|(_, seen)| !**seen).for_each(|(pair, _)| *pair = F::ZERO)
         };
         softmax(weights, keys, block.masks());
-        block.products(self.grad, value, &mut room.of_scores)?;
+        multiply(factors[1], &mut room.of_scores)?;
         let of_scores = room.of_scores.get::<F>();
         clear_hidden(weights);
         clear_hidden(of_scores);
@@ -136,12 +147,12 @@ impl<F: Lane> Sweep<'_, F> {
             chain(of_scores, room.slopes.as_mut().map(|slopes| &*slopes.get()), scale);
         }
 
-        let [query, grad] = [query, self.grad].map(|x| matrix(x, head, block.rows.start));
+        let [query, grad] = [query, grad].map(|x| matrix(x, head, block.rows.start));
         let ([of_key, of_value], skipped) = (&mut room.of_keys, block.keys.start - self.keys().start);
         let of_query = &mut room.of_query[..rows * depth];
         block.weighted_sum(weights, grad, To::Keys, &mut of_value[skipped * width..][..keys * width], seen)?;
         block.weighted_sum(of_scores, query, To::Keys, &mut of_key[skipped * depth..][..keys * depth], seen)?;
-        block.weighted_sum(of_scores, key, To::Queries, of_query, seen)?;
+        block.weighted_sum(of_scores, matrix(key, head, block.keys.start), To::Queries, of_query, seen)?;
         // SAFETY: this thread has the head.
         unsafe { self.results[0].write(head, block.rows.start, of_query) };
         Ok(job.may_have_hidden_nan(of_query))

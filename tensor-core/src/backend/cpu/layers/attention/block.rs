@@ -1,14 +1,15 @@
 //! A block of queries of one head: the keys that it sees, its weights, and their products.
 
 use super::Attention;
-use super::matrices::{Pairs, matrix, part, row};
+use super::matrices::{Pairs, matrix, matrix_size, part, row};
 use super::softmax::{Masks, drop_out};
 use crate::backend::cpu::layers::{Lane, rows};
-use crate::backend::cpu::matmul::{Matrix, Product};
+use crate::backend::cpu::matmul::{Matrix, Product, Scalar};
 use crate::backend::cpu::random::AtLeast;
 use crate::backend::{Array, Draw, Input, Options, Philox, filled, with_room};
-use crate::dtype::Element;
+use crate::dtype::{DType, Element};
 use crate::error::Result;
+use half::bf16;
 use smallvec::SmallVec;
 use std::ops::Range;
 
@@ -78,11 +79,24 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// The product of each of the block's rows of `left` with each of `right`, which has one for each of its keys.
-    pub fn products<F: Lane>(&self, left: &Array, right: Matrix<F>, pairs: &mut Pairs) -> Result<()> {
-        let ([rows, keys], depth) = (self.shape(), left.shape()[left.shape().len() - 1]);
-        let left = matrix(left, self.head, self.rows.start);
-        Product::new([rows, depth, keys], left, right.transposed()).write(pairs.shaped(self.shape())?)
+    /// The product of each of the block's rows of `left` with a row of `right` for each of its keys, from this head and
+    /// row on. Both are `F`, or both bf16.
+    pub fn products<F: Lane>(
+        &self,
+        left: &Array,
+        (right, head, first): (&Array, usize, usize),
+        pairs: &mut Pairs,
+    ) -> Result<()> {
+        fn product<'a, T: Element + Scalar>(sizes: [usize; 3], both: [(&'a Array, usize, usize); 2]) -> Product<'a, T> {
+            let [left, right] = both.map(|(x, head, first)| matrix(x, head, first));
+            Product::new(sizes, left, right.transposed())
+        }
+        let sizes = [self.rows.len(), matrix_size(left)[1], self.keys.len()];
+        let both = [(left, self.head, self.rows.start), (right, head, first)];
+        match left.dtype() {
+            DType::BFloat16 => product::<bf16>(sizes, both).write_sums(pairs.shaped(self.shape())?),
+            _ => product::<F>(sizes, both).write(pairs.shaped(self.shape())?),
+        }
     }
 
     /// Runs the formula on the products, if there is one. `slopes` gets its derivatives by them.

@@ -12,8 +12,9 @@ mod matrices;
 mod softmax;
 
 use super::{Lane, rows};
+use crate::backend::cpu::matmul::Product;
 use crate::backend::cpu::threads;
-use crate::backend::layers::{Heads, Implementation, Job, Outputs, TermGradients, only};
+use crate::backend::layers::{Heads, Implementation, Job, TermGradients, only};
 use crate::backend::{Array, Philox, filled};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -27,14 +28,19 @@ use std::ops::Range;
 const BLOCK: usize = 96;
 /// The least multiplications that are worth handing to a thread.
 const GRAIN: usize = 32 << 10;
-/// With more queries than this, widening all keys at once costs little beside the products.
+/// Up to this many queries widen the keys of each head just before they read them, so that a step of decoding does not
+/// copy a half-precision cache. For more, widening all at once costs little beside the products.
 const FEW_QUERIES: usize = 128;
 
 pub const FUSED: Implementation = Implementation {
     name: "fused",
-    widens: true,
+    widens: false,
     supports: |job| !job.has_empty_input(),
-    forward: |job| run_forward(job),
+    forward: |job| {
+        let (heads, forward) =
+            (Heads::new(job)?, if job.dtype == DType::Float64 { forward::<f64> } else { forward::<f32> });
+        Ok(Some(heads.joined(&forward(&Attention::new(job, &heads)?)?)?.into()))
+    },
     backward: Some(|job, _, gradients| {
         let heads = Heads::new(job)?;
         let (attention, mut terms) = (Attention::new(job, &heads)?, TermGradients::new(job, &heads)?);
@@ -44,26 +50,9 @@ pub const FUSED: Implementation = Implementation {
     }),
 };
 
-/// A few queries widen the keys of each head just before they read them, so that a step of decoding does not copy a
-/// half-precision cache.
-pub const TO_NARROW_KEYS: Implementation = Implementation {
-    name: "fused, a head at a time",
-    widens: false,
-    supports: |job| {
-        let few_queries = job.inputs[0].shape().iter().nth_back(1) <= Some(&FEW_QUERIES);
-        job.inputs[1].dtype() != job.dtype.compute() && few_queries && !job.is_tracked() && !job.has_empty_input()
-    },
-    forward: |job| {
-        job.inputs[0] = job.inputs[0].cast(job.dtype.compute())?;
-        run_forward(job)
-    },
-    backward: None,
-};
-
-fn run_forward(job: &Job) -> Result<Option<Outputs>> {
-    let (heads, forward) =
-        (Heads::new(job)?, if job.dtype == DType::Float64 { forward::<f64> } else { forward::<f32> });
-    Ok(Some(heads.joined(&forward(&Attention::new(job, &heads)?)?)?.into()))
+/// What is broadcast stays so.
+fn widened<F: Lane>(x: &Array) -> Result<Array> {
+    if x.dtype() == F::DTYPE { Ok(x.clone()) } else { x.unbroadcast()?.cast(F::DTYPE)?.broadcast_to(x.shape()) }
 }
 
 /// A job as the loops take it. No input is empty, and the terms have the shape of the scores.
@@ -75,6 +64,8 @@ struct Attention<'a> {
     /// Its rows are runs in memory.
     bias: Option<Array>,
     random: Option<Philox>,
+    /// Whether the products of two inputs are taken in bf16. They are exact in f32, and twice as fast.
+    is_paired: bool,
 }
 
 impl<'a> Attention<'a> {
@@ -97,7 +88,13 @@ impl<'a> Attention<'a> {
             operands: operands.iter().map(|operand| operand.broadcast_to(scores)).collect::<Result<_>>()?,
             bias: bias.map(|bias| in_rows(bias, job.dtype.compute())).transpose()?,
             random: job.random,
+            is_paired: heads.inputs.iter().all(|x| x.dtype() == DType::BFloat16) && Product::is_paired(),
         })
+    }
+
+    /// An input as [`Block::products`] takes it.
+    fn factor<F: Lane>(&self, x: &Array) -> Result<Array> {
+        if self.is_paired { Ok(x.clone()) } else { widened::<F>(x) }
     }
 
     /// The heads, the queries, their columns, and those of the values.
@@ -129,7 +126,12 @@ impl<'a> Attention<'a> {
 fn forward<F: Lane>(job: &Attention) -> Result<Array> {
     let ([heads, queries, depth, width], [most, most_keys]) = (job.sizes(), job.largest_block());
     let ([query, key, value], blocks) = (&job.heads.inputs, queries.div_ceil(BLOCK));
-    let out = PerHead::<F>::new(query, width)?;
+    let (out, query) = (PerHead::<F>::new(query, width)?, job.factor::<F>(query)?);
+    let [key, value] = if queries > FEW_QUERIES {
+        [job.factor::<F>(key)?, widened::<F>(value)?]
+    } else {
+        [key.clone(), value.clone()]
+    };
     // Reading the keys and values costs as much as a few more queries.
     threads::try_ranges(heads * blocks, GRAIN.div_ceil((most + 4) * most_keys * (depth + width)), &|tasks| {
         let (mut pairs, mut mixed) = (Pairs::new::<F>(most * most_keys)?, filled(F::ZERO, most * width)?);
@@ -137,25 +139,29 @@ fn forward<F: Lane>(job: &Attention) -> Result<Array> {
         for task in tasks {
             let first = task % blocks * BLOCK;
             let block = Block::new(job, task / blocks, first..queries.min(first + BLOCK));
-            let widened = |x: &Array| {
-                let wide = || part(x, block.head, &block.keys, &(0..matrix_size(x)[1]))?.cast(F::DTYPE);
-                (x.dtype() != F::DTYPE).then(wide).transpose()
+            // The array that has the block's rows of `x` in this dtype, and their head and first row there.
+            let own = |x: &Array, dtype: DType| match x.dtype() == dtype {
+                true => Result::Ok((x.clone(), block.head, block.keys.start)),
+                false => Ok((part(x, block.head, &block.keys, &(0..matrix_size(x)[1]))?.cast(dtype)?, 0, 0)),
             };
-            let wide = [widened(key)?, widened(value)?];
-            let [key, value] = [(key, &wide[0]), (value, &wide[1])].map(|(x, wide)| match wide {
-                Some(wide) => matrix(wide, 0, 0),
-                None => matrix(x, block.head, block.keys.start),
-            });
+            let ((key, key_head, first_key), (value, value_head, first_value)) =
+                (own(&key, query.dtype())?, own(&value, F::DTYPE)?);
             let mixed = &mut mixed[..block.rows.len() * width];
             block.draw(&mut kept)?;
             for careful in [false, true] {
-                block.products::<F>(query, key, &mut pairs)?;
+                block.products::<F>(&query, (&key, key_head, first_key), &mut pairs)?;
                 block.change::<F>(&mut pairs, None)?;
                 let weights = pairs.get::<F>();
                 let seen = careful.then(|| block.visibility(weights)).transpose()?;
                 softmax::softmax(weights, block.keys.len(), block.masks());
                 block.drop_out(&kept, weights);
-                block.weighted_sum(weights, value, To::Queries, mixed, seen.as_deref())?;
+                block.weighted_sum(
+                    weights,
+                    matrix(&value, value_head, first_value),
+                    To::Queries,
+                    mixed,
+                    seen.as_deref(),
+                )?;
                 if !job.may_have_hidden_nan(mixed) {
                     break;
                 }
