@@ -23,7 +23,9 @@ fn long_attention_with_masks_and_dropout() {
 
 #[test]
 fn attention_with_windows_documents_and_formulas() {
-    for case in of_every_kind() {
+    // Each case compiles kernels of its own, so the short form of `scripts/test_devices.sh` takes two.
+    let cases = of_every_kind();
+    for case in if std::env::var_os("CONFORMANCE_DTYPES").is_some() { &cases[2..4] } else { &cases[..] } {
         let ways = case.check::<f64>(gpu(), Passes::Backward, 1e-12);
         assert!(ways.iter().all(|way| way.contains("blocks of queries")), "{ways:?}");
     }

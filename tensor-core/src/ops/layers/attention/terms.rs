@@ -2,7 +2,6 @@
 //!
 //! Biases and masks are summed into one bias while that stays small. The others join the formula, and are read in place.
 
-use crate::backend::Device;
 use crate::dtype::{DType, Float};
 use crate::error::{OrPanic, Result, bail};
 use crate::ir::{Attention, ScoreFormula};
@@ -59,8 +58,7 @@ pub fn lower<F: Float>(
     let mut terms = Vec::from_iter(documents.into_iter().flatten());
     terms.extend(formula.into_iter().flat_map(|formula| formula.captured).chain(bias));
     // Positions and ids on the CPU go with any device, as indices do.
-    for term in
-        terms.iter_mut().filter(|term| term.dtype().is_integer() && term.rank() > 0 && term.device() == Device::Cpu)
+    for term in terms.iter_mut().filter(|term| term.dtype().is_integer() && term.rank() > 0 && term.array.is_readable())
     {
         *term = term.clone().to(inputs[0].device())?;
     }
