@@ -147,7 +147,9 @@ def long_attention(kind: str, dtype: torch.dtype) -> Work:
     def in_pieces(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         attend = F.scaled_dot_product_attention if kind == "alibi" else capped
         pieces = zip(q.split(piece, 2), masks, strict=True)
-        return torch.cat([attend(own, k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]], mask) for own, mask in pieces], 2)
+        return torch.cat(
+            [attend(own, k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]], mask) for own, mask in pieces], 2
+        )
 
     def window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x[0].unflatten(1, (-1, 128)).transpose(0, 1) for x in (q, k, v))
