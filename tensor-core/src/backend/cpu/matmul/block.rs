@@ -4,6 +4,7 @@ use super::loops::{Finish, Pack, STREAM_AHEAD, Stream};
 use super::table::{Format, Kernels};
 use super::tiles::{Prefetch, Tiles};
 use super::view::View;
+use crate::backend::cpu::simd::MAX_LANES;
 use crate::backend::with_room;
 use crate::error::Result;
 use std::cell::Cell;
@@ -135,28 +136,34 @@ impl Kernels {
     ///
     /// # Safety
     /// As for [`finish`](super::loops::finish), and the CPU can run these kernels.
-    pub unsafe fn deliver(&self, format: &Format, mut job: Finish, turned: &mut Buffer) -> Result<()> {
-        let (Kernels { wide, lanes, .. }, Finish { rows, cols, addends, relu, .. }) = (self, &job);
+    pub unsafe fn deliver(&self, format: &Format, job: Finish, turned: &mut Buffer) -> Result<()> {
+        let (&Kernels { ref wide, lanes, .. }, Finish { rows, cols, addends, relu, .. }) = (self, job);
         // SAFETY: the caller's.
         unsafe {
-            if job.to.col != format.size as isize {
-                let (from, to) = (job.sums.transposed(), job.to.transposed());
-                if rows >= lanes && format.size == wide.size && !relu && addends.iter().all(Option::is_none) {
-                    // The last vector overlaps the one before it.
-                    let whole = rows & !(lanes - 1);
-                    for (first, width) in [(0, whole), (rows - lanes, *lanes)].into_iter().take(1 + rows - whole) {
-                        let (from, to) = (from.from(0, first), to.from(0, first));
-                        (wide.pack)(&Pack { rows: *cols, cols: width, width, from, to });
-                    }
-                    return Ok(());
-                }
-                let width = round_up(*rows, *lanes);
-                let sums = turned.rows(*cols, width, wide.size)?;
-                (wide.pack)(&Pack { rows: *cols, cols: *rows, width, from, to: sums });
-                let addends = addends.map(|view| view.map(View::transposed));
-                job = Finish { rows: *cols, cols: *rows, sums, addends, relu: *relu, to };
+            if job.to.col == format.size as isize {
+                (format.finish)(&job);
+                return Ok(());
             }
-            (format.finish)(&job);
+            // Runs that lie a large power of two apart compete for the same cache sets, unless they are written in turn.
+            let is_plain = format.size == wide.size && !relu && addends.iter().all(Option::is_none);
+            let is_direct = is_plain && rows >= lanes && job.to.col % 1024 != 0;
+            let (whole, width) = (rows & !(lanes - 1), round_up(rows, lanes));
+            let sums = turned.rows(MAX_LANES, width | lanes, wide.size)?;
+            for (j, count) in steps(cols, MAX_LANES) {
+                let turn = |view: View| view.from(0, j).transposed();
+                let (from, to) = (turn(job.sums), turn(job.to));
+                if is_direct {
+                    // The last vector overlaps the one before it.
+                    for (first, width) in [(0, whole), (rows - lanes, lanes)].into_iter().take(1 + rows - whole) {
+                        let (from, to) = (from.from(0, first), to.from(0, first));
+                        (wide.pack)(&Pack { rows: count, cols: width, width, from, to });
+                    }
+                } else {
+                    (wide.pack)(&Pack { rows: count, cols: rows, width, from, to: sums });
+                    let addends = addends.map(|view| view.map(turn));
+                    (format.finish)(&Finish { rows: count, cols: rows, sums, addends, relu, to });
+                }
+            }
         }
         Ok(())
     }

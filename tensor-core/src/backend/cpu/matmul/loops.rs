@@ -7,7 +7,7 @@
 #![allow(clippy::needless_range_loop)]
 
 use super::view::View;
-use crate::backend::cpu::memory::{load, prefetch};
+use crate::backend::cpu::memory::{load, prefetch, prefetch_far};
 use crate::backend::cpu::simd::{Access, Lane, MAX_LANES, Vector, gather};
 
 /// How many bytes ahead to prefetch along a run that is read once.
@@ -235,7 +235,7 @@ unsafe fn transpose_runs<T: Copy + Default, V: Wide + Access<T>>(
         let mut block = [V::zero(); MAX_LANES];
         for lane in 0..V::LANES {
             if lane < count {
-                prefetch(source.cast::<u8>().wrapping_offset(next));
+                prefetch_far(source.cast::<u8>().wrapping_offset(next));
                 block[lane] = <V as Access<T>>::load_first(source, height);
             }
             source = source.wrapping_byte_offset(from.col);
@@ -251,6 +251,7 @@ unsafe fn transpose_runs<T: Copy + Default, V: Wide + Access<T>>(
 }
 
 /// `to = sums + addends`, perhaps through a ReLU, rounded once.
+#[derive(Clone, Copy)]
 pub struct Finish {
     pub rows: usize,
     pub cols: usize,
@@ -275,8 +276,15 @@ pub unsafe fn finish<T: Copy + Default, V: Wide + Access<T>>(job: &Finish) {
     let &Finish { rows, cols, sums, addends, relu, to } = job;
     // SAFETY: every view is valid for `rows × cols` elements.
     unsafe {
+        let is_plain = !V::PORTABLE && !relu && addends[0].is_none() && addends[1].is_none();
+        let whole = if is_plain { cols - cols % V::LANES } else { 0 };
         for i in 0..rows {
-            for j in (0..cols).step_by(V::LANES) {
+            let (mut j, from, target) = (0, sums.at::<V::Lane>(i, 0), to.at::<T>(i, 0));
+            while j < whole {
+                <V as Access<T>>::store(<V as Access<V::Lane>>::load(from.add(j)), target.add(j));
+                j = j.wrapping_add(V::LANES);
+            }
+            for j in (whole..cols).step_by(V::LANES) {
                 let count = V::LANES.min(cols - j);
                 let mut sum = <V as Access<V::Lane>>::load_first(sums.at::<V::Lane>(i, 0).add(j), count);
                 for addend in 0..2 {

@@ -16,7 +16,7 @@ mod split;
 mod squares;
 mod table;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 mod tiler;
 mod tiles;
 mod view;
@@ -37,7 +37,7 @@ use std::mem::MaybeUninit;
 pub use table::Scalar;
 pub(super) use table::{Kernels, TileLoop};
 pub use tiler::Tiler;
-pub(super) use tiles::{Prefetch, Tiles, lanewise};
+pub(super) use tiles::{LANEWISE_ROWS, Prefetch, Tiles, lanewise};
 pub(super) use view::View;
 
 /// A matrix within a slice: element (i, j) is `data[offset + i * row_stride + j * col_stride]`.

@@ -110,7 +110,7 @@ impl<V: PairProduct> Access<f32> for Paired<V> {
 /// The invariant of [`Task`], whose operands are bf16, and the CPU can run `paired` too.
 pub unsafe fn run<const TERMS: usize>(task: &Task, paired: &Kernels, scratch: &mut Scratch) -> Result<()> {
     let (&Task { m, n, k, .. }, lanes) = (task, paired.lanes);
-    let (width, word) = (lanes * paired.tile_vectors, TERMS * HALF);
+    let (width, word) = ((lanes * paired.tile_vectors).min(n.next_power_of_two().max(lanes)), TERMS * HALF);
     let (depth, cols) = block_shape([m, k.div_ceil(TERMS), n], width, word);
     let is_whole = TERMS * depth >= k;
     let most_rows = if is_whole { m } else { even_step(m, STAGED_ROWS, STRIP) };
@@ -155,7 +155,7 @@ pub unsafe fn run<const TERMS: usize>(task: &Task, paired: &Kernels, scratch: &m
     Ok(())
 }
 
-/// Lays out `rows × terms` of `a` as words in `room`, and gives the view of those.
+/// The view of `rows × terms` of `a` as words. They are laid out in `room`, unless they are whole words as they lie.
 unsafe fn pack_strip<const TERMS: usize>(a: View, [rows, terms]: [usize; 2], room: View) -> View {
     // SAFETY: the caller's; there is room for a strip either way round.
     unsafe {
@@ -163,6 +163,9 @@ unsafe fn pack_strip<const TERMS: usize>(a: View, [rows, terms]: [usize; 2], roo
             let to = View::rows(room.start, STRIP, TERMS * HALF);
             vectorize(Interleave::<TERMS>(Pack { rows: terms, cols: rows, width: STRIP, from: a.transposed(), to }));
             return to.transposed();
+        }
+        if terms.is_multiple_of(TERMS) && (a.start.addr() | a.row as usize).is_multiple_of(SUM) {
+            return View { col: room.col, ..a };
         }
         for row in 0..rows {
             room.at::<[u16; TERMS]>(row, (terms - 1) / TERMS).write([0; TERMS]);

@@ -2,6 +2,7 @@
 
 use super::loops::Wide;
 use super::tiles::Tiles;
+use super::view::View;
 use crate::backend::cpu::memory::load;
 
 /// A vector of four f32, which holds a square of sums row by row, or two words of four bf16.
@@ -24,10 +25,9 @@ pub unsafe fn tiles<V: SquareProduct, const R: usize, const C: usize>(job: &Tile
     // SAFETY: every access is within the extents that `Tiles` states.
     unsafe {
         for top in (start..end).step_by(2 * R) {
-            // A row past the end repeats the last one, and is not stored.
-            let mut places = [[[0; 2]; 2]; R];
-            for i in 0..2 * R {
-                places[i / 2][i % 2] = job.place((top + i).min(end - 1));
+            let mut a_rows = [[a.start; 2]; R];
+            for i in 0..R {
+                a_rows[i] = job.a_rows::<2>(top + 2 * i);
             }
             for panel in 0..panels {
                 let (mut sums, mut b_row) = ([[[V::zero(); 2]; C]; R], b.at::<V>(0, panel));
@@ -35,7 +35,8 @@ pub unsafe fn tiles<V: SquareProduct, const R: usize, const C: usize>(job: &Tile
                     for p in 0..depth {
                         let mut rows = [V::zero(); R];
                         for i in 0..R {
-                            let words = places[i].map(|[row, _]| load::<u64>(a.shifted(run).at::<u8>(row, p)));
+                            let words =
+                                a_rows[i].map(|start| load::<u64>(View { start, ..a }.shifted(run).at::<u8>(0, p)));
                             rows[i] = load(words.as_ptr());
                         }
                         for j in 0..2 * C {
@@ -50,7 +51,7 @@ pub unsafe fn tiles<V: SquareProduct, const R: usize, const C: usize>(job: &Tile
                 let sums: [[[[u64; 2]; 2]; C]; R] = load(sums.as_ptr());
                 for i in 0..(end - top).min(2 * R) {
                     let row = sums[i / 2].map(|[left, right]| load::<V>([left[i % 2], right[i % 2]].as_ptr()));
-                    job.store::<V, 1, C>([row], &[places[i / 2][i % 2][1]], 1, panel);
+                    job.store::<V, 1, C>([row], top + i, panel);
                 }
             }
         }

@@ -348,15 +348,19 @@ fn paired_products(name: &str, kernels: &'static super::Kernels) {
     }
 }
 
-#[test]
-fn pairs_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
+/// The loops of bf16, with a model of x86's instruction.
+pub const PAIRS: &super::Kernels = {
     use super::table::{Kernels, baseline};
     type Plain = crate::backend::cpu::simd::Portable<f32, 4>;
     const PLAIN: Kernels = baseline::kernels::<bf16, Plain>(4, 2);
     const PAIRED: Kernels =
         Kernels { tiles: baseline::kernels::<f32, super::pairs::Paired<Plain>>(4, 2).tiles, ..PLAIN };
-    const PAIRING: Pairing = Pairing::new::<2>(PAIRED);
-    paired_products("the model", &Kernels { paired: Some(&PAIRING), ..PLAIN });
+    &Kernels { paired: Some(&const { Pairing::new::<2>(PAIRED) }), ..PLAIN }
+};
+
+#[test]
+fn pairs_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
+    paired_products("the model", PAIRS);
 }
 
 /// What `bfmmla` does, but for its rounding to odd: the sums here are exact.
@@ -371,8 +375,8 @@ impl super::squares::SquareProduct for crate::backend::cpu::simd::Portable<f32, 
     }
 }
 
-#[test]
-fn squares_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
+/// Likewise, with Arm's.
+pub const SQUARES: &super::Kernels = {
     use super::squares::tiles;
     use super::table::{Kernels, baseline};
     type V = crate::backend::cpu::simd::Portable<f32, 4>;
@@ -380,9 +384,13 @@ fn squares_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
         [tiles::<V, R, 1>, tiles::<V, R, 2>, tiles::<V, R, 3>, tiles::<V, R, 4>]
     }
     const PLAIN: Kernels = baseline::kernels::<bf16, V>(6, 4);
-    const SQUARES: Kernels = Kernels { tiles: [row::<1>(), row::<2>(), row::<3>()], ..PLAIN };
-    const PAIRING: Pairing = Pairing::new::<4>(SQUARES);
-    paired_products("the model", &Kernels { paired: Some(&PAIRING), ..PLAIN });
+    const PAIRED: Kernels = Kernels { tiles: [row::<1>(), row::<2>(), row::<3>()], ..PLAIN };
+    &Kernels { paired: Some(&const { Pairing::new::<4>(PAIRED) }), ..PLAIN }
+};
+
+#[test]
+fn squares_of_bf16_are_laid_out_as_a_model_of_the_instruction_takes_them() {
+    paired_products("the model", SQUARES);
 }
 
 #[test]

@@ -5,7 +5,7 @@
 
 use super::loops::{Wide, starts_line};
 use super::view::View;
-use crate::backend::cpu::memory::{LINE, prefetch};
+use crate::backend::cpu::memory::{LINE, opaque, prefetch};
 
 /// `c = addend + a · b + bias`, a tile at a time, for `panels` panels of `cols` columns each. All is wide.
 ///
@@ -26,9 +26,9 @@ pub struct Tiles<'a> {
     pub prefetch: Prefetch,
     /// With `panels * cols` adjacent columns.
     pub c: View,
-    /// For each row, its index in `a` and its index in `c`. If this is empty, both are the row's own.
-    pub places: &'a [[usize; 2]],
-    /// Indexed like `c`, which it may be.
+    /// For each row, how many bytes into `a` it starts, and into `c` and the addend. If this is empty, their strides tell.
+    pub places: &'a [[isize; 2]],
+    /// Shaped like `c`, which it may be.
     pub addend: Option<View>,
     /// One for each column.
     pub bias: Option<*const u8>,
@@ -64,28 +64,40 @@ impl Tiles<'_> {
         Tiles { rows, cols, depth, panels, a, runs: &[0], b, prefetch, c, places: &[], addend, bias: None, relu: false }
     }
 
+    /// How many bytes into `view` each of `R` rows starts. Only the last of them may be past the end, and then repeats the
+    /// one before it. `side` is 0 for `a`, and else 1.
     #[inline(always)]
-    pub fn place(&self, row: usize) -> [usize; 2] {
-        self.places.get(row).copied().unwrap_or([row; 2])
+    pub unsafe fn offsets<const R: usize>(&self, view: View, side: usize, start: usize) -> [isize; R] {
+        let (mut offsets, last) = ([0; R], (R - 1).min(self.rows.wrapping_sub(start).wrapping_sub(1)));
+        for i in 0..R {
+            let row = start.wrapping_add(if i < R - 1 { i } else { last });
+            offsets[i] = match self.places.is_empty() {
+                true => view.row.wrapping_mul(row as isize),
+                // SAFETY: there is a place for each row.
+                false => unsafe { self.places.as_ptr().wrapping_add(row).read()[side] },
+            };
+        }
+        offsets
     }
 
-    /// Where `R` rows start in `a`, and their indices in `c`. Those past the end repeat the last one.
+    /// Where `R` rows start in `a`.
     #[inline(always)]
-    fn rows<const R: usize>(&self, start: usize, end: usize) -> ([*mut u8; R], [usize; R]) {
-        let (mut a_rows, mut c_rows) = ([self.a.start; R], [0; R]);
+    pub unsafe fn a_rows<const R: usize>(&self, start: usize) -> [*mut u8; R] {
+        // SAFETY: the caller's.
+        let (mut rows, offsets) = ([self.a.start; R], unsafe { self.offsets::<R>(self.a, 0, start) });
         for i in 0..R {
-            let [a_row, c_row] = self.place(start.wrapping_add(i).min(end.wrapping_sub(1)));
-            (a_rows[i], c_rows[i]) = (self.a.at(a_row, 0), c_row);
+            rows[i] = rows[i].wrapping_offset(offsets[i]);
         }
         // If the compiler knew that the rows are evenly spaced, it would derive each from the last, in the loop.
-        (std::hint::black_box(a_rows), c_rows)
+        std::hint::black_box(rows)
     }
 
     #[inline(never)]
-    fn prefetch_results(&self, c_rows: &[usize], panel: usize) {
+    fn prefetch_results(&self, start: usize, rows: usize, panel: usize) {
         for view in [self.c].into_iter().chain(self.addend) {
-            for &row in c_rows {
-                let (mut at, end) = (view.at::<u8>(row, panel * self.cols), view.at(row, (panel + 1) * self.cols));
+            let (first, end) = (view.at::<u8>(0, panel * self.cols), view.at::<u8>(0, (panel + 1) * self.cols));
+            for &[_, offset] in self.places.iter().skip(start).take(rows) {
+                let (mut at, end) = (first.wrapping_offset(offset), end.wrapping_offset(offset));
                 at = at.wrapping_sub(at.addr() % LINE);
                 while at < end {
                     prefetch(at);
@@ -95,21 +107,21 @@ impl Tiles<'_> {
         }
     }
 
-    /// Finishes the first `rows` of a tile. The others are repeats of the last of those.
+    /// Finishes the tile whose first row is `start`. A row that repeats another is stored twice.
     #[inline(always)]
     pub unsafe fn store<V: Wide, const R: usize, const C: usize>(
         &self,
         mut sums: [[V; C]; R],
-        c_rows: &[usize; R],
-        rows: usize,
+        start: usize,
         panel: usize,
     ) {
         let (column, last) = (panel.wrapping_mul(self.cols), self.cols.wrapping_sub((C - 1) * V::LANES));
         // SAFETY: every access is within the extents that `Tiles` states.
         unsafe {
             if let Some(addend) = self.addend {
+                let offsets = self.offsets::<R>(addend, 1, start);
                 for i in 0..R {
-                    let row = load_row::<V, C>(addend.at(c_rows[i], column), last);
+                    let row = load_row::<V, C>(addend.shifted(offsets[i]).at(0, column), last);
                     for j in 0..C {
                         sums[i][j] = sums[i][j].add(row[j]);
                     }
@@ -130,14 +142,13 @@ impl Tiles<'_> {
                     }
                 }
             }
+            let offsets = self.offsets::<R>(self.c, 1, start);
             for i in 0..R {
-                if i < rows {
-                    let to = self.c.at::<V::Lane>(c_rows[i], column);
-                    for j in 0..C - 1 {
-                        sums[i][j].store(to.add(j * V::LANES));
-                    }
-                    sums[i][C - 1].store_first(to.add((C - 1) * V::LANES), last);
+                let to = self.c.shifted(offsets[i]).at::<V::Lane>(0, column);
+                for j in 0..C - 1 {
+                    sums[i][j].store(to.add(j * V::LANES));
                 }
+                sums[i][C - 1].store_first(to.add((C - 1) * V::LANES), last);
             }
         }
     }
@@ -157,60 +168,82 @@ unsafe fn load_row<V: Wide, const C: usize>(from: *const V::Lane, last: usize) -
     }
 }
 
-/// Computes rows `start..end`, holding `R × C` vectors of sums in registers. `cols` must end in vector `C`.
+/// Computes rows `start..end`, holding `R × C` vectors of sums in registers.
+///
+/// The rows must fill their last tile but for one at most, and `cols` must end in vector `C`.
 #[inline(always)]
 pub unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles, mut start: usize, end: usize) {
     let &Tiles { depth, panels, a, runs, b, prefetch: ahead, .. } = job;
     // SAFETY: every access is within the extents that `Tiles` states.
     unsafe {
         while start < end {
-            let (a_rows, c_rows) = job.rows::<R>(start, end);
+            let a_rows = job.a_rows::<R>(start);
             let lead = ahead.start.wrapping_add(ahead.per_row.wrapping_mul(start as isize));
             for panel in 0..panels {
                 if ahead.results {
-                    job.prefetch_results(&c_rows, panel);
+                    job.prefetch_results(start, R, panel);
                 }
                 let (mut sums, mut b_row) = ([[V::zero(); C]; R], b.at::<V::Lane>(0, panel));
                 let mut request = b_row.cast::<u8>().wrapping_offset(lead);
+                // A tile of one vector has too few sums to hide the latency of each, so every other term has sums of its own.
+                let (is_narrow, mut others) = (C == 1 && !V::PORTABLE, sums);
                 for &run in runs {
                     let mut a_offset = run;
-                    for _ in 0..depth {
-                        let mut factors = [V::zero(); C];
-                        for j in 0..C {
-                            factors[j] = V::load(b_row.add(j * V::LANES));
-                            // Narrow tiles have no load to spare, and their `b` is small.
-                            if (C > 2 || size_of::<V>() == 32) && starts_line::<V>(j) {
-                                prefetch(request.wrapping_add(j * size_of::<V>()));
-                            }
-                        }
-                        for i in 0..R {
-                            let value = V::splat(a_rows[i].wrapping_offset(a_offset).cast::<V::Lane>().read());
+                    macro_rules! term {
+                        ($sums:ident) => {
+                            let mut factors = [V::zero(); C];
                             for j in 0..C {
-                                sums[i][j] = value.mul_add(factors[j], sums[i][j]);
+                                factors[j] = V::load(b_row.add(j * V::LANES));
+                                // Narrow tiles have no load to spare, and their `b` is small.
+                                if (C > 2 || size_of::<V>() == 32) && starts_line::<V>(j) {
+                                    prefetch(request.wrapping_add(j * size_of::<V>()));
+                                }
                             }
+                            for i in 0..R {
+                                let value = V::splat(a_rows[i].wrapping_offset(a_offset).cast::<V::Lane>().read());
+                                for j in 0..C {
+                                    $sums[i][j] = value.mul_add(factors[j], $sums[i][j]);
+                                }
+                            }
+                            a_offset = opaque(a_offset.wrapping_add(a.col));
+                            b_row = b_row.wrapping_byte_offset(b.row);
+                            request = request.wrapping_offset(ahead.per_term);
+                        };
+                    }
+                    if const { C == 1 && !V::PORTABLE } {
+                        for _ in 0..depth / 2 {
+                            term!(sums);
+                            term!(others);
                         }
-                        a_offset = a_offset.wrapping_add(a.col);
-                        (b_row, request) = (b_row.wrapping_byte_offset(b.row), request.wrapping_offset(ahead.per_term));
+                    }
+                    for _ in 0..if is_narrow { depth % 2 } else { depth } {
+                        term!(sums);
                     }
                 }
-                job.store(sums, &c_rows, end - start, panel);
+                for i in 0..if is_narrow { R } else { 0 } {
+                    sums[i][0] = sums[i][0].add(others[i][0]);
+                }
+                job.store(sums, start, panel);
             }
             start += R;
         }
     }
 }
 
+/// The gradient of a 3 by 3 kernel is one tile.
+pub const LANEWISE_ROWS: usize = 9;
+
 /// As [`tiles`], but each column has its own left side: a term of `a` is a vector, which is multiplied lane by lane.
-/// A panel is one vector wide, in `a` too.
+/// A panel is one vector wide, in `a` too. The places must fill their last tile, and may repeat to do so.
 #[inline(always)]
 pub unsafe fn lanewise<V: Wide>(job: &Tiles, start: usize, end: usize) {
-    // The gradient of a 3 by 3 kernel is then one tile.
-    const R: usize = 9;
+    const R: usize = LANEWISE_ROWS;
+    assert!(job.places.len() == end && end.is_multiple_of(R));
     let &Tiles { depth, panels, a, runs, b, .. } = job;
     // SAFETY: every access is within the extents that `Tiles` states.
     unsafe {
         for start in (start..end).step_by(R) {
-            let (a_rows, c_rows) = job.rows::<R>(start, end);
+            let a_rows = job.a_rows::<R>(start);
             for panel in 0..panels {
                 let (mut sums, mut b_row) = ([[V::zero()]; R], b.at::<V::Lane>(0, panel));
                 for &run in runs {
@@ -221,10 +254,10 @@ pub unsafe fn lanewise<V: Wide>(job: &Tiles, start: usize, end: usize) {
                             sums[i][0] =
                                 V::load(a_rows[i].wrapping_offset(a_offset).cast()).mul_add(factor, sums[i][0]);
                         }
-                        (a_offset, b_row) = (a_offset.wrapping_add(a.col), b_row.wrapping_byte_offset(b.row));
+                        (a_offset, b_row) = (opaque(a_offset.wrapping_add(a.col)), b_row.wrapping_byte_offset(b.row));
                     }
                 }
-                job.store(sums, &c_rows, end - start, panel);
+                job.store(sums, start, panel);
             }
         }
     }

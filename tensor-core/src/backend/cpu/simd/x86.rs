@@ -10,10 +10,19 @@ const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
 vector!(__m512 = [f32; 16], _mm512_set1_ps, _mm512_add_ps, _mm512_mul_ps, relu by _mm512_max_ps,
     mul_add: |a, b, c| _mm512_fmadd_ps(a, b, c),
     sum: |v| _mm512_reduce_add_ps(v),
+    // Shuffles within 128 bits are the fastest, so transpose the squares of four and then the square of those.
     transpose: |rows| {
-        let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-        let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-        transpose_by!(rows, |a, b| (_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)))
+        let mut squares = *rows;
+        for i in [0, 4, 8, 12] {
+            let (a, b) = (_mm512_unpacklo_ps(rows[i], rows[i + 2]), _mm512_unpackhi_ps(rows[i], rows[i + 2]));
+            let (c, d) = (_mm512_unpacklo_ps(rows[i + 1], rows[i + 3]), _mm512_unpackhi_ps(rows[i + 1], rows[i + 3]));
+            (squares[i], squares[i + 1]) = (_mm512_unpacklo_ps(a, c), _mm512_unpackhi_ps(a, c));
+            (squares[i + 2], squares[i + 3]) = (_mm512_unpacklo_ps(b, d), _mm512_unpackhi_ps(b, d));
+        }
+        for i in 0..4 {
+            let ((a, b), (c, d)) = (unzip(squares[i], squares[i + 4]), unzip(squares[i + 8], squares[i + 12]));
+            ((rows[i], rows[i + 8]), (rows[i + 4], rows[i + 12])) = (unzip(a, c), unzip(b, d));
+        }
     },
 );
 
@@ -114,6 +123,13 @@ float_vectors! { |a, b, then, otherwise|
         otherwise, then, _mm256_or_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b), _mm256_cmp_ps::<_CMP_UNORD_Q>(a, a)));
     __m256d: _mm256_min_pd, _mm256_max_pd, _mm256_andnot_pd(_mm256_set1_pd(-0.0), a), _mm256_blendv_pd(
         otherwise, then, _mm256_or_pd(_mm256_cmp_pd::<_CMP_GT_OQ>(a, b), _mm256_cmp_pd::<_CMP_UNORD_Q>(a, a)));
+}
+
+/// The even quarters of both vectors, and their odd ones.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn unzip(a: __m512, b: __m512) -> (__m512, __m512) {
+    (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b))
 }
 
 /// The mask of the first `count` lanes.

@@ -4,7 +4,7 @@
 //! blocks or calls use are packed once and kept. Others are packed when their turn comes, and never leave the cache.
 
 use super::method::{Loops, Method};
-use super::plan::Plan;
+use super::plan::{Plan, Taps};
 use super::winograd::{self, ENTRIES, Uneven};
 use crate::backend::cpu::layers::Scratch;
 use crate::backend::cpu::matmul::{self, Buffer, Finish, Pack, View, even_step, steps};
@@ -31,14 +31,15 @@ pub struct Filters {
     pub loops: Loops,
     /// `[groups, filters, channels, taps]`. The taps of a kernel follow each other.
     source: Array,
-    /// For each phase, the taps of a kernel that it has, in its own order.
-    taps: Vec<Vec<usize>>,
+    /// For each phase.
+    taps: Vec<Taps>,
     /// The filters of a whole panel, the panels of a group, and the channels of a whole chunk.
     pub width: usize,
     pub panels: usize,
     pub depth: usize,
     /// By phase, by panel and by chunk.
     kept: Option<Scratch<f32>>,
+    pub kept_bytes: usize,
     /// For each chunk that is kept.
     uneven: Vec<Vec<Uneven>>,
 }
@@ -47,7 +48,7 @@ impl Filters {
     /// Packs nothing yet. `weight` has the shape that the plan was made for.
     pub fn new(loops: Loops, plan: &Plan, weight: &Array) -> Result<Filters> {
         let (job, lanes) = (&plan.job, loops.kernels.lanes);
-        let taps = Vec::from_iter(plan.phases.iter().map(|phase| phase.taps.clone()));
+        let taps = Vec::from_iter(plan.phases.iter().map(|phase| phase.taps));
         let all_taps = weight.shape()[2] * weight.shape()[3];
         let weight = if all_taps == 1 { weight.clone() } else { weight.contiguous()? };
         let source = match (loops.method, plan.is_transposed) {
@@ -68,6 +69,7 @@ impl Filters {
             panels: filters.div_ceil(width),
             depth,
             kept: None,
+            kept_bytes: 0,
             uneven: Vec::new(),
         })
     }
@@ -85,35 +87,30 @@ impl Filters {
         self.depth.min(self.channels() - chunk.first).div_ceil(self.loops.terms())
     }
 
-    /// The bytes that a word of channels takes in a phase of a panel.
-    fn bytes_per_word(&self, phase: usize) -> usize {
-        let rows = if self.loops.method == Method::Winograd { ENTRIES } else { self.taps[phase].len() };
+    /// The bytes that the first so many channels take in a phase of a panel.
+    fn bytes(&self, phase: usize, channels: usize) -> usize {
+        let rows = match self.loops.method {
+            // A spare row in each entry's matrix keeps those from competing for the same cache sets.
+            Method::Winograd => ENTRIES * (channels + channels.div_ceil(self.depth)),
+            _ => self.taps[phase].len() * channels.div_ceil(self.loops.terms()),
+        };
         rows * self.width * self.loops.word_size()
     }
 
     /// The bytes of the largest chunk.
     pub fn chunk_bytes(&self) -> usize {
-        self.words(Chunk { panel: 0, first: 0 }) * self.bytes_per_word(0)
-    }
-
-    fn panel_bytes(&self, phase: usize) -> usize {
-        self.channels().div_ceil(self.loops.terms()) * self.bytes_per_word(phase)
+        self.bytes(0, self.depth.min(self.channels()))
     }
 
     fn bytes_before(&self, phase: usize) -> usize {
-        (0..phase).map(|phase| self.source.shape()[0] * self.panels * self.panel_bytes(phase)).sum()
-    }
-
-    /// The bytes that are kept.
-    pub fn kept_bytes(&self) -> usize {
-        if self.kept.is_some() { self.bytes_before(self.taps.len()) } else { 0 }
+        (0..phase).map(|phase| self.source.shape()[0] * self.panels * self.bytes(phase, self.channels())).sum()
     }
 
     /// Where a chunk is kept, if it is. The view's `col` leads to the next panel.
     pub fn kept(&self, phase: usize, Chunk { panel, first }: Chunk) -> Option<View> {
         let start = self.kept.as_ref()?.part.cast::<u8>().wrapping_add(self.bytes_before(phase));
-        let panels = View { col: self.panel_bytes(phase) as isize, ..self.rows_at(start) };
-        Some(panels.from(0, panel).shifted((first / self.loops.terms() * self.bytes_per_word(phase)) as isize))
+        let panels = View { col: self.bytes(phase, self.channels()) as isize, ..self.rows_at(start) };
+        Some(panels.from(0, panel).shifted(self.bytes(phase, first) as isize))
     }
 
     fn rows_at(&self, start: *mut u8) -> View {
@@ -125,8 +122,9 @@ impl Filters {
         if self.loops.method == Method::Winograd {
             self.depth = even_step(self.channels(), TRANSFORMED[1], MAX_LANES);
         }
+        self.kept_bytes = self.bytes_before(self.taps.len());
         // SAFETY: the tiles read what `pack` has written.
-        self.kept = Some(unsafe { Scratch::unset(self.bytes_before(self.taps.len()).div_ceil(size_of::<f32>())) }?);
+        self.kept = Some(unsafe { Scratch::unset(self.kept_bytes.div_ceil(size_of::<f32>())) }?);
         let tasks = self.source.shape()[0] * self.panels * self.chunks();
         let (mut uneven, gives_up) = (filled(Vec::new(), tasks)?, AtomicBool::new(false));
         threads::try_parts(&mut uneven, 1, GRAIN.div_ceil(self.source.numel().div_ceil(tasks)), |first, uneven| {
@@ -197,9 +195,11 @@ impl Filters {
                 }
                 if loops.method == Method::Winograd {
                     let (to, sizes) = (self.rows_at(to(0).at(first, 0)), [count, cols]);
-                    let (taps, entry, channel) = (&self.taps[0][..], to.row * channels as isize, chunk.first + first);
-                    (loops.of_f32.filters)(winograd::Kernels { from: wide, taps, sizes, to, entry, channel, uneven });
-                    if uneven.len() > Uneven::most(channels * cols) {
+                    let (taps, entry) =
+                        (std::array::from_fn(|tap| self.taps[0].at(tap)), to.row * (channels + 1) as isize);
+                    let (channel, most) = (chunk.first + first, Uneven::most(channels * cols));
+                    let job = winograd::Kernels { from: wide, taps, sizes, to, entry, channel, uneven, most };
+                    if !(loops.of_f32.filters)(job) {
                         return Ok(false);
                     }
                     continue;
@@ -210,7 +210,7 @@ impl Filters {
                 let of_tap = |all: View, tap: usize| View { row: all.row * taps as isize, ..all.from(tap, 0) };
                 for (phase, own) in self.taps.iter().enumerate() {
                     let to = to(phase).from(first / loops.terms(), 0);
-                    for (place, &tap) in own.iter().enumerate() {
+                    for (place, tap) in (0..own.len()).map(|place| (place, own.at(place))) {
                         let to = to.from(place * self.words(chunk), 0);
                         match loops.method {
                             Method::Paired => loops.pack(pack(count, of_tap(narrow, tap), to)),

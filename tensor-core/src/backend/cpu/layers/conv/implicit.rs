@@ -11,11 +11,11 @@ use super::method::Method;
 use super::patch::{Patch, Windows};
 use super::plan::Plan;
 use super::winograd::{self, ENTRIES, Uneven};
-use super::{Epilogue, Order};
-use crate::backend::Array;
+use super::{Epilogue, Order, make_room};
 use crate::backend::cpu::layers::stage::Slide;
-use crate::backend::cpu::matmul::{Buffer, Finish, Prefetch, Scratch, Tiles, View, block_bytes, steps};
+use crate::backend::cpu::matmul::{Buffer, Finish, LANEWISE_ROWS, Prefetch, Scratch, Tiles, View, block_bytes, steps};
 use crate::backend::cpu::threads;
+use crate::backend::{Array, filled};
 use crate::error::Result;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -92,7 +92,7 @@ pub fn run(
     let tasks = split.blocks.count() * split.groups * split.parts;
     threads::try_ranges(tasks, plan.job.grain(tasks), &|tasks| {
         Scratch::with(|Scratch { a, b, c, turned, transformed }| {
-            let (patch, places) = (Patch::new(filters.loops, a), vec![(usize::MAX, Vec::new()); plan.phases.len()]);
+            let (patch, places) = (Patch::new(filters.loops, a), filled(Places::default(), plan.phases.len())?);
             let (runs, uneven) = (Vec::new(), Vec::new());
             let mut worker =
                 Worker { pass: &pass, patch, chunk: b, sums: c, spare: turned, transformed, places, runs, uneven };
@@ -141,6 +141,9 @@ struct Left {
     windows: Windows,
 }
 
+/// The block and the target's pitch that places were last listed for, and those places.
+type Places = (Option<(usize, isize)>, Vec<[isize; 2]>);
+
 /// A thread's working memory. Its functions trust that the arrays have the plan's shapes, and tell whether they went through.
 struct Worker<'a> {
     pass: &'a Pass<'a>,
@@ -150,8 +153,8 @@ struct Worker<'a> {
     spare: &'a mut Buffer,
     /// Windows and sums in Winograd's form.
     transformed: &'a mut [Buffer; 2],
-    /// For each phase, the block that it last had, and the places of its windows and results.
-    places: Vec<(usize, Vec<[usize; 2]>)>,
+    /// For each phase.
+    places: Vec<Places>,
     runs: Vec<isize>,
     uneven: Vec<Uneven>,
 }
@@ -177,7 +180,7 @@ impl Worker<'_> {
         let results = Block { first, count: [0, 1, 2].map(|i| (block.count[i] * step[i]).min(size[i] - first[i])) };
 
         // Several small panels that are kept go together, so that each window is read once for all of them.
-        let is_kept = filters.kept_bytes() > 0 && method != Method::Winograd;
+        let is_kept = filters.kept_bytes > 0 && method != Method::Winograd;
         let together = if is_kept { (block_bytes() / 4 / filters.chunk_bytes()).clamp(1, 8) * width } else { width };
         let delivered = if plan.phases.len() > 1 { own.len() } else { together };
         let mut left = None;
@@ -196,7 +199,7 @@ impl Worker<'_> {
                         }
                         continue;
                     }
-                    self.place(index, left, target.sums);
+                    self.place(index, left, target.sums)?;
                     for (within, columns) in steps(count, together) {
                         let shift = if method == Method::Depthwise { own.start } else { 0 };
                         self.by_sums(left, [panel + (done + within) / width, shift, within, columns], target)?;
@@ -256,19 +259,20 @@ impl Worker<'_> {
         Ok(Target { sums, residual: None, bias, relu: relu && residual.is_none() })
     }
 
-    /// Lists where each window lies, in bytes, and where its result goes, in positions. Neither depends on the group.
-    fn place(&mut self, index: usize, Left { phase, block, windows }: Left, sums: Images) {
+    /// Lists where each window lies, and where its result goes.
+    fn place(&mut self, index: usize, Left { phase, block, windows }: Left, sums: Images) -> Result<()> {
         let (plan, (placed, places)) = (self.pass.plan, &mut self.places[phase]);
-        if std::mem::replace(placed, index) != index {
+        let key = Some((index, sums.steps[2]));
+        if std::mem::replace(placed, key) != key {
             let [top, left] = plan.phases[phase].first;
-            let counted = Images { steps: sums.steps.map(|step| step / sums.steps[2]), ..sums };
-            let (first, counted) = (counted.offset([0, top, left]), counted.stepped(plan.step));
-            places.clear();
-            places.reserve(block.len());
+            let (first, sums) = (sums.offset([0, top, left]), sums.stepped(plan.step));
+            make_room(places, block.len() + LANEWISE_ROWS)?;
             for at in positions(block.count) {
-                places.push([windows.corners.offset(at), first + counted.offset(at)].map(|place| place as usize));
+                places.push([windows.corners.offset(at), first + sums.offset(at)]);
             }
+            self.pass.filters.loops.fill_tiles(places);
         }
+        Ok(())
     }
 
     /// Multiplies by `columns` filters from `shift` on in `panel`, which are those from `within` on in the target.
@@ -296,9 +300,9 @@ impl Worker<'_> {
             }
             // The taps of a row are one run if each ends where the next starts.
             let joined = if windows.taps[1] == step.wrapping_mul(words as isize) { across } else { 1 };
-            self.runs.clear();
+            make_room(&mut self.runs, down * across)?;
             self.runs.extend(positions([1, down, across / joined]).map(|[_, y, x]| windows.tap(y, x)));
-            let a = View { start: windows.corners.from([0; 3], first).start, row: 1, col: step };
+            let a = View { start: windows.corners.from([0; 3], first).start, row: 0, col: step };
             let residual = target.residual.map(|start| View { start, ..c }.from(0, within));
             let next = match is_last {
                 true => Chunk { panel: panel + columns.div_ceil(filters.width), first: 0 },
@@ -343,9 +347,9 @@ impl Worker<'_> {
                 let found = filters.chunk(0, Chunk { panel, first }, (self.chunk, &mut self.uneven), self.spare)?;
                 let Some((b, uneven)) = found else { return Ok(false) };
                 for index in 0..ENTRIES {
-                    let (b, c) = (b.from(index * depth, 0), sums.shifted(index as isize * entry));
+                    let (b, c) = (b.from(index * (depth + 1), 0), sums.shifted(index as isize * entry));
                     let views = [a.shifted(index as isize * a_entry).from(0, first), b, c];
-                    let prefetch = prefetch(filters, b, Some(b.from(depth, 0)), [rows, depth]);
+                    let prefetch = prefetch(filters, b, Some(b.from(depth + 1, 0)), [rows, depth]);
                     let job = Tiles::new([rows, depth, filters.width], 1, views, (first > 0).then_some(c));
                     loops.multiply(&Tiles { prefetch, ..job }, columns);
                 }
@@ -377,7 +381,7 @@ impl Worker<'_> {
 /// Filters that don't fit the cache come from far away. The tiles that pass over `b` then ask for the `next` part of them,
 /// at an even pace.
 fn prefetch(filters: &Filters, b: View, next: Option<View>, [rows, depth]: [usize; 2]) -> Prefetch {
-    let Some(next) = next.filter(|_| filters.kept_bytes() > block_bytes()) else {
+    let Some(next) = next.filter(|_| filters.kept_bytes > block_bytes()) else {
         return Prefetch::ahead(8 * b.row, b);
     };
     let (row, passes) = (b.row as usize, rows.div_ceil(filters.loops.kernels.tile_rows));

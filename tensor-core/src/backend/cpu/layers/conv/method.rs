@@ -3,7 +3,7 @@
 use super::{Job, winograd};
 use crate::backend::cpu::layers::simd::Vectors;
 use crate::backend::cpu::matmul::{
-    Kernels, LEAST_DEPTH, MULTIPLIERS, Pack, Pairing, TileLoop, Tiles, View, lanewise, run_tiles,
+    Kernels, LANEWISE_ROWS, LEAST_DEPTH, MULTIPLIERS, Pack, Pairing, TileLoop, Tiles, View, lanewise, run_tiles,
 };
 use crate::backend::cpu::simd::MAX_LANES;
 use crate::dtype::DType;
@@ -28,7 +28,7 @@ pub enum Method {
 /// Loops that exist for f32 alone.
 pub struct F32Loops {
     lanewise: TileLoop,
-    pub filters: unsafe fn(winograd::Kernels),
+    pub filters: unsafe fn(winograd::Kernels) -> bool,
     pub windows: unsafe fn(&winograd::Inputs),
     pub sums: unsafe fn(&winograd::Outputs) -> bool,
 }
@@ -42,7 +42,7 @@ macro_rules! f32_loops {
             unsafe { lanewise::<V>(job, start, end) }
         }
         $(#[$features])?
-        unsafe fn filters(job: winograd::Kernels) {
+        unsafe fn filters(job: winograd::Kernels) -> bool {
             unsafe { job.transform::<V>() }
         }
         $(#[$features])?
@@ -139,6 +139,13 @@ impl Loops {
                 Some(pairing) => (pairing.pack)(&pairing.kernels, job),
                 None => (self.kernels.stored.pack)(&job),
             }
+        }
+    }
+
+    /// Repeats the last place as often as the tiles need.
+    pub fn fill_tiles(&self, places: &mut Vec<[isize; 2]>) {
+        if let (Method::Depthwise, Some(&last)) = (self.method, places.last()) {
+            places.resize(places.len().next_multiple_of(LANEWISE_ROWS), last);
         }
     }
 

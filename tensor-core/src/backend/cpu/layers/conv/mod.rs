@@ -14,6 +14,8 @@ mod method;
 mod packed;
 mod patch;
 mod plan;
+#[cfg(test)]
+mod tests;
 mod tiled;
 mod transposed;
 mod weight_gradient;
@@ -25,8 +27,8 @@ pub use weight_gradient::weight_gradient;
 
 use super::stage::{Slide, gcd};
 use super::{Lane, Order, rows};
-use crate::backend::Array;
 use crate::backend::cpu::threads;
+use crate::backend::{Array, with_room};
 use crate::dtype::{Element, Table, table};
 use crate::error::Result;
 use crate::ir::ConvGeometry as Geometry;
@@ -137,6 +139,15 @@ impl Job {
     }
 }
 
+/// Empties a list that is used again and again, and gives it room for `len` items.
+fn make_room<T>(items: &mut Vec<T>, len: usize) -> Result<()> {
+    items.clear();
+    if items.capacity() < len {
+        *items = with_room(len)?;
+    }
+    Ok(())
+}
+
 fn is_finite(array: &Array) -> Result<bool> {
     Ok((KERNELS.at(array.dtype()).is_finite)(&array.dense()?))
 }
@@ -146,8 +157,7 @@ pub fn forward(geometry: &Geometry, x: &Array, weight: &Array, bias: Option<&Arr
     let job = Job::new(geometry);
     if x.numel() > 0 && weight.numel() > 0 {
         let (loops, plan) = (Loops::of_sums(&job, x.dtype()), Plan::forward(job));
-        let gains = loops.method != Method::Plain || Order::of(x) == Order::ChannelsLast;
-        if !loops.is_wasted_on(&job) && (gains || takes_winograd(loops, &plan)) {
+        if is_implicit(loops, &plan, x) {
             return implicitly(loops, &plan, x, weight, bias);
         }
     }
@@ -162,6 +172,15 @@ fn by_planes(job: Job, x: &Array, weight: &Array, bias: Option<&Array>) -> Resul
     }
     let (x, weight, bias) = (x.dense()?, weight.dense()?, bias.map(Array::dense).transpose()?);
     (KERNELS.at(x.dtype()).forward)(&job.merged(), &x, &weight, bias.as_ref())?.reshape(&shape)
+}
+
+/// Whether the implicit product is the faster way.
+fn is_implicit(loops: Loops, plan: &Plan, x: &Array) -> bool {
+    let job = &plan.job;
+    // Transposing the images and the weights then costs less than unfolding the taps.
+    let is_large = job.taps() > 1 && job.channels >= 16 && job.filters >= 32 && job.samples * job.positions() >= 192;
+    let is_suited = loops.method != Method::Plain || plan.phases.len() > 1 || Order::of(x) == Order::ChannelsLast;
+    !loops.is_wasted_on(job) && (is_large || is_suited || takes_winograd(loops, plan))
 }
 
 fn takes_winograd(loops: Loops, plan: &Plan) -> bool {

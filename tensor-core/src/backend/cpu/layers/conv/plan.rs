@@ -4,7 +4,7 @@ use super::Job;
 use crate::backend::cpu::layers::stage::Slide;
 
 /// The most phases of a plan. Each has working memory of its own.
-const MOST_PHASES: usize = 256;
+const MOST_PHASES: usize = 64;
 
 /// The results that lie a stride apart in a transposed convolution are reached by the same taps. They are the convolution
 /// of its input with those taps reversed. A plain convolution has one phase.
@@ -12,8 +12,26 @@ pub struct Phase {
     /// Its first result.
     pub first: [usize; 2],
     pub slides: [Slide; 2],
-    /// Which tap of the whole kernel each of its own is.
-    pub taps: Vec<usize>,
+    pub taps: Taps,
+}
+
+/// Which taps of the whole kernel a phase has: some rows and columns of it, which are evenly spaced.
+#[derive(Clone, Copy)]
+pub struct Taps {
+    first: usize,
+    count: [usize; 2],
+    steps: [isize; 2],
+}
+
+impl Taps {
+    pub fn len(&self) -> usize {
+        self.count[0] * self.count[1]
+    }
+
+    pub fn at(&self, index: usize) -> usize {
+        let [row, column] = [index / self.count[1], index % self.count[1]].map(|place| place as isize);
+        self.first.wrapping_add_signed(row * self.steps[0] + column * self.steps[1])
+    }
 }
 
 pub struct Plan {
@@ -29,7 +47,9 @@ pub struct Plan {
 
 impl Plan {
     pub fn forward(job: Job) -> Plan {
-        let phase = Phase { first: [0; 2], slides: job.slides, taps: Vec::from_iter(0..job.taps()) };
+        let count = job.slides.map(|slide| slide.taps);
+        let taps = Taps { first: 0, count, steps: [count[1] as isize, 1] };
+        let phase = Phase { first: [0; 2], slides: job.slides, taps };
         Plan { job, phases: vec![phase], step: [1; 2], size: job.slides.map(|slide| slide.count), is_transposed: false }
     }
 
@@ -40,12 +60,10 @@ impl Plan {
         if !is_covered || step[0] * step[1] > MOST_PHASES {
             return None;
         }
-        let reversed = |(tap, _, slide): (usize, usize, Slide), step: usize| {
-            (0..slide.taps).rev().map(move |index| tap + index * step)
-        };
         let phase = |(y, x): ((usize, usize, Slide), (usize, usize, Slide))| {
-            let rows = reversed(y, step[0]).map(|row| row * across.taps);
-            let taps = rows.flat_map(|row| reversed(x, step[1]).map(move |column| row + column)).collect();
+            let (count, apart) = ([y.2.taps, x.2.taps], [step[0] * across.taps, step[1]]);
+            let last = y.0 * across.taps + x.0 + (count[0] - 1) * apart[0] + (count[1] - 1) * apart[1];
+            let taps = Taps { first: last, count, steps: apart.map(|apart| -(apart as isize)) };
             Phase { first: [y.1, x.1], slides: [y.2, x.2], taps }
         };
         let phases = Vec::from_iter(phases(down).flat_map(|y| phases(across).map(move |x| (y, x))).map(phase));

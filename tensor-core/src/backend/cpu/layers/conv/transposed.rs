@@ -1,8 +1,8 @@
 //! The gradient of a convolution's input, which is also a transposed convolution.
 
-use super::method::{Loops, Method};
+use super::method::Loops;
 use super::plan::{Plan, phases};
-use super::{Geometry, Job, KERNELS, Order};
+use super::{Geometry, Job, KERNELS};
 use crate::backend::Array;
 use crate::backend::cpu::copy::flipped;
 use crate::backend::cpu::layers::stage::Slide;
@@ -29,8 +29,7 @@ pub fn input_gradient(
     let has_phases = !is_small && super::is_finite(weight)?;
     if let Some(plan) = Plan::transposed(job).filter(|_| has_phases) {
         let loops = Loops::of_sums(&plan.job, grad.dtype());
-        let gains = plan.phases.len() > 1 || loops.method != Method::Plain || Order::of(grad) == Order::ChannelsLast;
-        if !loops.is_wasted_on(&plan.job) && (gains || super::takes_winograd(loops, &plan)) {
+        if super::is_implicit(loops, &plan, grad) {
             return super::implicitly(loops, &plan, grad, weight, bias).map(Some);
         }
     }

@@ -5,11 +5,13 @@ use super::blocks::share;
 use super::images::{Block, Blocks, Images, positions};
 use super::method::{Loops, Method};
 use super::patch::{Patch, Windows};
-use super::{Geometry, Job, KERNELS, is_finite};
-use crate::backend::cpu::matmul::{Buffer, Finish, Pack, Scratch, Tiles, View, block_bytes, even_step, steps};
+use super::{Geometry, Job, KERNELS, is_finite, make_room};
+use crate::backend::Array;
+use crate::backend::cpu::matmul::{
+    Buffer, Finish, LANEWISE_ROWS, Pack, Scratch, Tiles, View, block_bytes, even_step, steps,
+};
 use crate::backend::cpu::simd::MAX_LANES;
 use crate::backend::cpu::threads;
-use crate::backend::{Array, with_room};
 use crate::error::Result;
 
 /// The most filters whose gradients are found together, and about the channels that are then staged at a time.
@@ -45,7 +47,7 @@ struct Pass<'a> {
     width: usize,
 }
 
-fn implicitly(loops: Loops, job: &Job, x: &Array, grad: &Array) -> Result<Array> {
+pub(super) fn implicitly(loops: Loops, job: &Job, x: &Array, grad: &Array) -> Result<Array> {
     let (is_depthwise, lanes, size) = (loops.method == Method::Depthwise, loops.kernels.lanes, loops.kernels.wide.size);
     // A depthwise convolution is one group, in which each filter has a channel of its own.
     let (groups, filters) = if is_depthwise { (1, job.groups) } else { (job.groups, job.filters) };
@@ -69,7 +71,7 @@ fn implicitly(loops: Loops, job: &Job, x: &Array, grad: &Array) -> Result<Array>
     let tasks = parts * groups * pieces;
     threads::try_ranges(tasks, job.grain(tasks), &|tasks| {
         Scratch::with(|Scratch { a, b, turned, transformed: [zipped, _], .. }| {
-            let (places, runs) = (with_room(job.channels.min(2 * CHANNELS) * job.taps())?, Vec::new());
+            let (places, runs) = (Vec::new(), Vec::new());
             let mut worker =
                 Worker { pass: &pass, patch: Patch::new(loops, a), panels: b, spare: turned, zipped, places, runs };
             for task in tasks.clone() {
@@ -103,7 +105,7 @@ struct Worker<'a> {
     panels: &'a mut Buffer,
     spare: &'a mut Buffer,
     zipped: &'a mut Buffer,
-    places: Vec<[usize; 2]>,
+    places: Vec<[isize; 2]>,
     runs: Vec<isize>,
 }
 
@@ -120,6 +122,7 @@ impl Worker<'_> {
         let &Pass { loops, job, x, width, .. } = self.pass;
         let ([samples, rows, columns], terms, taps) = (block.count, loops.terms(), job.taps());
         let (words, is_depthwise) = (columns.div_ceil(terms), loops.method == Method::Depthwise);
+        let size = loops.kernels.wide.size as isize;
         let step = if is_depthwise { channels } else { even_step(channels, CHANNELS, MAX_LANES) };
         // SAFETY: the caller's; the places and runs lie in the patch.
         unsafe {
@@ -128,18 +131,28 @@ impl Worker<'_> {
                 let pitch = if is_depthwise { count.next_multiple_of(width) } else { count };
                 let whole = Block { count: [samples, rows, words * terms], ..block };
                 let x = x.from([0; 3], channel + first);
-                let windows = self.patch.load(x, job.slides, whole, [count, pitch], self.spare)?;
+                // Where the channels are first, the terms of a row are a run already.
+                let is_ready =
+                    loops.method == Method::Plain && x.channel != size && loops.kernels.stored.size as isize == size;
+                let windows = match is_ready.then(|| Windows::in_place(x, job.slides, block)).flatten() {
+                    Some(windows) => windows,
+                    None => self.patch.load(x, job.slides, whole, [count, pitch], self.spare)?,
+                };
                 let windows = self.zip(windows)?;
                 let (corners, own) = (windows.corners, if is_depthwise { 1 } else { count });
-                self.places.clear();
-                for [y, x, channel] in positions([job.slides[0].taps, job.slides[1].taps, own]) {
+                // Rows that follow each other should share their cache lines.
+                let ([down, across], by_tap) = (job.slides.map(|slide| slide.taps), corners.channel <= windows.taps[1]);
+                make_room(&mut self.places, own * taps + LANEWISE_ROWS)?;
+                for [a, b, c] in positions(if by_tap { [down, across, own] } else { [own, down, across] }) {
+                    let [y, x, channel] = if by_tap { [a, b, c] } else { [b, c, a] };
                     let place = windows.tap(y, x).wrapping_add(channel as isize * corners.channel);
-                    self.places.push([place as usize, channel * taps + y * job.slides[1].taps + x]);
+                    self.places.push([place, (channel * taps + y * across + x) as isize * sums.row]);
                 }
+                loops.fill_tiles(&mut self.places);
                 let (runs, depth) = corners.runs([samples, rows, words]);
-                self.runs.clear();
+                make_room(&mut self.runs, samples * rows)?;
                 self.runs.extend(runs.map(|at| corners.offset(at)));
-                let (a, c) = (View { start: corners.start, row: 1, col: corners.steps[2] }, sums.from(first * taps, 0));
+                let (a, c) = (View { start: corners.start, row: 0, col: corners.steps[2] }, sums.from(first * taps, 0));
                 let product = Tiles::new([self.places.len(), depth, width], 1, [a, b, c], add.then_some(c));
                 loops.multiply(&Tiles { places: &self.places, runs: &self.runs, ..product }, filters);
             }

@@ -15,6 +15,7 @@ use crate::backend::cpu::matmul::{Buffer, View};
 use crate::backend::cpu::memory::{LINE, prefetch};
 use crate::backend::cpu::simd::{FloatVector, MAX_LANES, Simd};
 use crate::error::Result;
+use std::array::from_fn;
 use std::hint::black_box;
 
 pub const ENTRIES: usize = 16;
@@ -57,14 +58,21 @@ impl Uneven {
     /// # Safety
     /// The windows have the kernel's channel, and the sums its column.
     pub unsafe fn add_terms(&self, windows: Windows, squares: [usize; 3], sums: View, entry: isize) {
+        let taps: [[isize; 4]; 4] = from_fn(|y| from_fn(|x| windows.tap(y, x)));
         for (square, at) in positions(squares).enumerate() {
-            let window = windows.corners.from(at, self.channel).start;
-            for (y, x, corner, sign) in [(0, 0, 0, 1.0), (0, 1, 3, -1.0), (1, 0, 12, -1.0), (1, 1, 15, 1.0)] {
-                // SAFETY: the caller's.
-                unsafe {
-                    let value = |tap: usize| window.offset(windows.tap(y + tap / 3, x + tap % 3)).cast::<f32>().read();
-                    let sum: f32 = self.weights.iter().enumerate().map(|(tap, weight)| weight * value(tap)).sum();
-                    *sums.shifted(corner * entry).at::<f32>(square, self.column) += sign * sum;
+            let (window, mut results) = (windows.corners.from(at, self.channel).start, [0.0; 4]);
+            // SAFETY: the caller's.
+            unsafe {
+                for (taps, weights) in taps.windows(2).zip(self.weights.as_chunks::<3>().0) {
+                    for (x, weight) in weights.iter().enumerate() {
+                        let met = [taps[0][x], taps[0][x + 1], taps[1][x], taps[1][x + 1]];
+                        for (result, tap) in results.iter_mut().zip(met) {
+                            *result += weight * window.offset(tap).cast::<f32>().read();
+                        }
+                    }
+                }
+                for ((corner, sign), result) in [(0, 1.0), (3, -1.0), (12, -1.0), (15, 1.0)].into_iter().zip(results) {
+                    *sums.shifted(corner * entry).at::<f32>(square, self.column) += sign * result;
                 }
             }
         }
@@ -101,26 +109,29 @@ macro_rules! both_ways {
 pub struct Kernels<'a> {
     /// A row for each tap of each channel, and which of those nine rows each tap has.
     pub from: View,
-    pub taps: &'a [usize],
+    pub taps: [usize; 9],
     pub sizes: [usize; 2],
     /// A row for each channel, and the bytes from one entry's rows to the next.
     pub to: View,
     pub entry: isize,
     /// The number of the first channel.
     pub channel: usize,
+    /// The uneven kernels so far, and the most that there may be.
     pub uneven: &'a mut Vec<Uneven>,
+    pub most: usize,
 }
 
 impl Kernels<'_> {
+    /// Whether few enough kernels are uneven.
     #[inline(always)]
-    pub unsafe fn transform<V: FloatVector<Lane = f32>>(mut self) {
+    pub unsafe fn transform<V: FloatVector<Lane = f32>>(mut self) -> bool {
         let Kernels { from, sizes: [channels, filters], to, entry, .. } = self;
-        let (zero, half, order) = (Simd::<V>::splat(0.0), Simd::splat(0.5), &self.taps[..9]);
+        let (zero, half, order) = (Simd::<V>::splat(0.0), Simd::splat(0.5), self.taps);
         for channel in 0..channels {
             let mut column = 0;
             while column < filters {
                 let (mut taps, from) = ([zero; 9], from.from(9 * channel, column));
-                for (tap, &row) in taps.iter_mut().zip(order) {
+                for (tap, row) in taps.iter_mut().zip(order) {
                     // SAFETY: the caller's.
                     tap.0 = unsafe { V::load(from.at(row, 0)) };
                 }
@@ -130,7 +141,9 @@ impl Kernels<'_> {
                     let mut lanes = [0.0; MAX_LANES];
                     flags.store(&mut lanes, 0);
                     // SAFETY: the caller's.
-                    unsafe { self.note(channel, column, &lanes[..V::LANES.min(filters - column)]) };
+                    if !unsafe { self.note(channel, column, &lanes[..V::LANES.min(filters - column)]) } {
+                        return false;
+                    }
                     for tap in &mut taps {
                         *tap = flags.if_above(zero, zero, *tap);
                     }
@@ -144,16 +157,21 @@ impl Kernels<'_> {
                 column += V::LANES;
             }
         }
+        true
     }
 
-    /// Notes the kernels from column `first` on whose flag is set.
+    /// Notes the kernels from column `first` on whose flag is set, if there is room.
     #[cold]
-    unsafe fn note(&mut self, channel: usize, first: usize, flags: &[f32]) {
+    unsafe fn note(&mut self, channel: usize, first: usize, flags: &[f32]) -> bool {
         for (column, _) in (first..).zip(flags).filter(|&(_, &flag)| flag != 0.0) {
+            if self.uneven.len() == self.most || self.uneven.try_reserve(1).is_err() {
+                return false;
+            }
             // SAFETY: the caller's.
             let weight = |tap: usize| unsafe { self.from.at::<f32>(9 * channel + self.taps[tap], column).read() };
-            self.uneven.push(Uneven { channel: self.channel + channel, column, weights: std::array::from_fn(weight) });
+            self.uneven.push(Uneven { channel: self.channel + channel, column, weights: from_fn(weight) });
         }
+        true
     }
 }
 
