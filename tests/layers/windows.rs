@@ -236,6 +236,17 @@ fn poolings_match_their_definition() {
 }
 
 #[test]
+fn a_global_average_is_the_same_with_the_channels_last() {
+    manual_seed(11);
+    let (x, xs) = whole::<f32>(&[2, 4, 8, 37]);
+    let means = nn::adaptive_avg_pool2d(&x.contiguous().permute([0, 3, 1, 2]), 1);
+    let mean = |at: usize| (0..32).map(|place| xs[(at / 37 * 32 + place) * 37 + at % 37]).sum::<f64>() / 32.0;
+    assert_eq!((means.shape(), means.double().to_vec()), (&[2, 37, 1, 1][..], Vec::from_iter((0..74).map(mean))));
+    means.sum(..).backward();
+    assert!(x.grad().unwrap().eq(1.0 / 32.0).all(..).item());
+}
+
+#[test]
 fn squares_and_patches_match_their_definition() {
     manual_seed(6);
     let square = |size, padding| Windows { size, kernel: [3; 2], stride: [1; 2], padding, dilation: [1; 2] };

@@ -127,3 +127,37 @@ fn scatters_sum_half_types_in_f32_and_wrap_integers() {
     table.index_select(0, &index).sum(..).backward();
     assert_eq!(table.grad().unwrap().float().to_vec(), [3000.0, 3000.0]);
 }
+
+#[test]
+fn edges_are_padded_alike_with_and_without_a_gradient() {
+    manual_seed(12);
+    for (shape, pads) in [
+        (&[7][..], &[6, 2][..]),
+        (&[40, 3, 21, 30], &[1, 3, 2, 0]),
+        (&[2, 3, 4, 5, 6], &[0, 0, 1, 4, 3, 1, 0, 2]),
+        (&[3, 4], &[0, 0, 2, 1]),
+    ] {
+        let x = Tensor::<f32>::rand(shape);
+        assert!(x.pad_reflect(pads).equal(&x.with_grad().pad_reflect(pads)), "{shape:?}");
+        assert!(x.half().pad_replicate(pads).equal(&x.half().with_grad().pad_replicate(pads)), "{shape:?}");
+    }
+}
+
+#[test]
+fn a_long_source_scatters_its_extremes_to_few_places() {
+    manual_seed(13);
+    for (columns, reduce) in [(1, tensor_core::Reduce::Max), (3, tensor_core::Reduce::Min)] {
+        let (index, mut source) =
+            (Tensor::<i64>::randint(0, 9, [70_001, columns]), Tensor::<f32>::randn([70_001, columns]));
+        source.slice_assign((5, 0), f32::NAN);
+        let mut expected = vec![0.5f32; 10 * columns];
+        for (at, (place, new)) in index.to_vec().into_iter().zip(source.to_vec()).enumerate() {
+            let old = &mut expected[place as usize * columns + at % columns];
+            if new.is_nan() || if columns == 1 { new > *old } else { new < *old } {
+                *old = new;
+            }
+        }
+        let found = Tensor::<f32>::full([10, columns], 0.5).scatter_reduce(0, &index, &source, reduce, true);
+        assert_eq!(format!("{:?}", found.to_vec()), format!("{expected:?}"));
+    }
+}

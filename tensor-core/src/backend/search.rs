@@ -74,7 +74,7 @@ pub fn scatter_extremes(
         gpu.scatter(&target, base.shape()[axis], &index?, &source?, Some(join))?;
     } else {
         let scatter = SEARCHES.at(base.dtype()).scatter_extremes;
-        scatter(&mut target, axis, [&index.contiguous()?, &source.dense()?], greatest);
+        scatter(&mut target, axis, [&index.contiguous()?, &source.dense()?], greatest)?;
     }
     target.into_cast(base.dtype()).map(Some)
 }

@@ -80,7 +80,7 @@ row!(Complex<f32>, |x| To::cast_from_parts(x.re, x.im), integers: Complex::new(x
 row!(Complex<f64>, |x| To::cast_from_parts(x.re, x.im), integers: Complex::new(x as f64, 0.0), floats: Complex::new(x as f64, 0.0),
     fn cast_from_parts<Part: Convert>(re: Part, im: Part) -> Self { Complex::new(convert(re), convert(im)) });
 
-/// An f32 that was rounded to odd. Rounding it on to a narrower float gives what one rounding would have,
+/// An f32 that was rounded to odd, at 13 bits or more. Rounding it on to a narrower float gives what one rounding would have,
 /// because its last bit remembers whether anything was cut off.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -98,10 +98,10 @@ row!(
         RoundedToOdd::cast_from_f64((if x >> 53 == 0 { x } else { fold_low_bits(x) }) as f64),
         RoundedToOdd(x),
         {
-            let near = x as f32;
-            let (back, bits) = (f64::from(near).abs(), near.to_bits());
-            let (above, below) = (back > x.abs(), back < x.abs());
-            RoundedToOdd(f32::from_bits(bits.wrapping_sub(above.into()) | u32::from(above | below)))
+            // With so few bits, f32 holds exactly every value that some narrow float does not round to zero or infinity.
+            const CUT: u64 = (1 << 40) - 1;
+            let bits = x.to_bits();
+            RoundedToOdd(f64::from_bits((bits | (bits & CUT).wrapping_add(CUT)) & !CUT) as f32)
         }
     ],
     fn cast_from_short(x: i32) -> RoundedToOdd {

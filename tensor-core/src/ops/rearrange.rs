@@ -185,10 +185,14 @@ impl Raw {
 
     #[track_caller]
     fn pad_from_edges(&self, op: &'static str, pads: &[i128], reflect: bool) -> Result<Raw> {
-        let (shape, mut result) = (self.shape(), self.clone());
-        for (index, (before, after)) in
-            pairs(op, pads, shape)?.into_iter().enumerate().filter(|(_, pair)| *pair != (0, 0))
+        let (shape, pads, mut result) = (self.shape(), pairs(op, pads, self.shape())?, self.clone());
+        if self.trace.is_none()
+            && !Op::new(op, &[self]).is_tracked()
+            && let Some(padded) = self.array.padded_from_edges(&pads, reflect).map_err(|error| error.within(op))?
         {
+            return Ok(padded.into());
+        }
+        for (index, (before, after)) in pads.into_iter().enumerate().filter(|(_, pair)| *pair != (0, 0)) {
             let (axis, size) = (index as i128, shape[index] as i128);
             if size == 0 || size + before + after < 0 || (reflect && before.max(after) >= size) {
                 bail!(Shape, "{op}: the pads {before} and {after} are out of range for axis {axis} of shape {shape:?}");

@@ -23,6 +23,11 @@ impl Array {
         (is_kept && self.layout.memory_order().is_some()).then(|| Layout::channels_last_order(shape.len()))
     }
 
+    /// Whether these are images with their channels last, which their device pools as they lie but would copy to reduce.
+    pub fn pools_in_place(&self) -> bool {
+        self.gpu().is_none() && crate::backend::cpu::layers::pools_in_place(self)
+    }
+
     /// This array if it has no gaps and its axes lie in this [order](Layout::memory_order), else such a copy.
     pub fn dense_in(&self, order: &[usize]) -> Result<Array> {
         if self.layout.is_dense_in(order) {
@@ -152,6 +157,21 @@ impl Array {
             let joined = Array::uninit_on(parts.iter().find_map(|part| part.gpu()), kind, shape)?;
             joined.write_together(&mut placed).map(|()| joined)
         }
+    }
+
+    /// Pads each axis with its mirror image or else its edge, in one pass. `None` if the device has no such pass for these
+    /// pads, or if they are out of range.
+    pub fn padded_from_edges(&self, pads: &[(i128, i128)], reflect: bool) -> Result<Option<Array>> {
+        let fits = |pad: i128, size: usize| usize::try_from(pad).ok().filter(|&pad| pad < size);
+        let pair = |(&(before, after), &size): (&(i128, i128), &usize)| Some([fits(before, size)?, fits(after, size)?]);
+        let pads: Option<Vec<_>> = pads.iter().zip(self.shape()).map(pair).collect();
+        let Some(pads) = pads.filter(|pads| self.bytes().is_some() && pads.iter().any(|&pad| pad != [0; 2])) else {
+            return Ok(None);
+        };
+        let shape =
+            Dims::from_iter(self.shape().iter().zip(&pads).map(|(size, [before, after])| size + before + after));
+        let _op = profile::kernel("pad", [self], || profile::bytes(&shape, self.dtype()));
+        copy::padded_from_edges(self, &pads, &shape, reflect).map(Some)
     }
 
     /// Writes each part to its region.

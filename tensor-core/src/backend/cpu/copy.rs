@@ -10,6 +10,7 @@ use crate::dtype::level::Isa;
 use crate::error::Result;
 use crate::layout::{Dims, Layout, Plan};
 use std::hint::black_box;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 /// Bytes in a tile, and the least that is worth another thread.
@@ -254,4 +255,49 @@ pub fn flipped(array: &Array, axes: &[usize]) -> Result<Array> {
         copy(array.kind(), (from, &backwards), (result.as_mut_ptr(), result.layout()));
         Ok(result)
     }
+}
+
+/// Pads each axis of a contiguous array that is not empty with its mirror image, or else with its edge. A mirror's pads are
+/// shorter than their axis.
+pub fn padded_from_edges(array: &Array, pads: &[[usize; 2]], shape: &[usize], reflect: bool) -> Result<Array> {
+    // A row is the last axis that has pads, and what lies inside that is one cell.
+    let last = pads.iter().rposition(|&pad| pad != [0; 2]).unwrap_or(0);
+    let (sizes, from) = (array.shape(), array.bytes().expect("it is contiguous"));
+    let (cell, [before, after]) = (sizes[last + 1..].iter().product::<usize>() * array.kind().size, pads[last]);
+    let source = |axis: usize, place: usize| {
+        let (place, end) = (place as isize - pads[axis][0] as isize, sizes[axis] as isize - 1);
+        (if reflect { end - (end - place.abs()).abs() } else { place.clamp(0, end) }) as usize
+    };
+    // SAFETY: the rows cover the array, and each is written whole.
+    let result = unsafe { Array::uninit(array.kind(), shape) }?;
+    let (len, padded) = (sizes[last] * cell, shape[last] * cell);
+    // SAFETY: the array is new.
+    let all = unsafe { std::slice::from_raw_parts_mut(result.as_mut_ptr().cast(), result.numel() * array.kind().size) };
+    threads::for_parts::<MaybeUninit<u8>>(all, padded, GRAIN_BYTES, &|first, rows| {
+        let (height, mut plane) = (last.checked_sub(1).map_or(1, |axis| shape[axis]), 0);
+        let mut y = first % height;
+        for (row, to) in (first..).zip(rows.chunks_exact_mut(padded)) {
+            if y == 0 || row == first {
+                let (mut rest, mut step) = (row / height, 1);
+                plane = 0;
+                for axis in (0..last.saturating_sub(1)).rev() {
+                    step *= sizes[axis + 1];
+                    (plane, rest) = (plane + source(axis, rest % shape[axis]) * step, rest / shape[axis]);
+                }
+            }
+            let from = &from[(plane + last.checked_sub(1).map_or(0, |axis| source(axis, y))) * len..][..len];
+            to[before * cell..][..len].write_copy_of_slice(from);
+            for x in (0..before).chain(shape[last] - after..shape[last]) {
+                let (to, from) = (&mut to[x * cell..], &from[source(last, x) * cell..]);
+                // A length that the compiler knows spares a call.
+                match cell {
+                    2 => to[..2].write_copy_of_slice(&from[..2]),
+                    4 => to[..4].write_copy_of_slice(&from[..4]),
+                    _ => to[..cell].write_copy_of_slice(&from[..cell]),
+                };
+            }
+            y = if y + 1 == height { 0 } else { y + 1 };
+        }
+    });
+    Ok(result)
 }

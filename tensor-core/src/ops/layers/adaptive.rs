@@ -14,7 +14,9 @@ pub fn pooled(op: &'static str, x: &Raw, axes: usize, size: &[i128], greatest: b
     let (shape, sizes) = (x.shape(), each_axis(op, "size", size, axes)?);
     adaptive_shape(op, shape, &sizes)?;
     let first = shape.len() - axes;
-    if !greatest && sizes.iter().all(|&size| size == 1) {
+    // A mean would first put the channels in front, where pooling reads them as they lie.
+    let pools = axes == 2 && x.trace.is_none() && x.array.pools_in_place();
+    if !greatest && !pools && sizes.iter().all(|&size| size == 1) {
         return Reduction::Reduce { reducer: Reducer::Mean, axes: (first..shape.len()).collect(), keep: true }.apply(x);
     }
     if axes < 3 && !has_free(x, axes) && shape[first..].iter().zip(&sizes).all(|(old, &new)| old.is_multiple_of(new)) {

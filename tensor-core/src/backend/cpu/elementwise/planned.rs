@@ -65,7 +65,7 @@ pub unsafe fn run(body: &Loop, result: &Array, operands: &[Column]) -> Flags {
         by_row = true;
     };
     for (k, port) in ports.iter().enumerate() {
-        if port.route == Route::Load && !port.dense && plan.columns() < LONG_ROW {
+        if port.route == Route::Load && !port.dense && plan.columns() < SMALL_TILE {
             plan.group_tiles_sharing(k, threads::num_threads());
         }
     }

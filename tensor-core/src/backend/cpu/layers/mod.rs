@@ -105,6 +105,12 @@ impl Order {
     }
 }
 
+/// Whether these are images whose channels are last, and which pooling takes without a copy.
+pub fn pools_in_place(x: &Array) -> bool {
+    let is_wide_image = !x.kind().is_narrow && x.shape().len() == 4;
+    is_wide_image && Order::of(x) == Order::ChannelsLast && x.layout().is_dense_in(&Order::ChannelsLast.axes())
+}
+
 /// A new array whose parts several threads fill.
 struct UninitArray<F> {
     array: Array,

@@ -1,16 +1,24 @@
 //! Running sums and products, and the linear recurrence that their gradients need.
 
 use super::Split;
-use crate::backend::cpu::threads;
-use crate::backend::{Array, filled};
+use crate::backend::Array;
+use crate::backend::cpu::threads::{self, Shared};
+use crate::backend::cpu::vectorize::{Vectorized, up_to_avx2};
 use crate::dtype::arithmetic::{Arithmetic, Basics};
 use crate::dtype::convert::convert;
+use crate::dtype::level::{Baseline, Isa};
 use crate::dtype::{Element, Table, kind, table};
 use crate::error::Result;
 use num_complex::Complex;
+use std::mem::MaybeUninit;
 
 /// The fewest elements that are worth another thread.
 const GRAIN: usize = 8192;
+/// With fewer columns than this, a few lines at a time have their totals in registers.
+const NARROW: usize = 16;
+const ABREAST: usize = 4;
+/// The least and the most columns that are otherwise taken together.
+const COLUMNS: [usize; 2] = [256, 2048];
 
 /// Runs along an axis of a contiguous array, from its end if asked. It takes the compute dtype of the
 /// dtype that its entry sums to.
@@ -57,53 +65,130 @@ fn scan<T: Running>(
     open: impl Fn(T::Total) -> T::Total + Sync,
     step: impl Fn(T::Total, T::Total, T::Total) -> T::Total + Sync,
 ) -> Result<Array> {
-    let mut result = Array::zeros(kind::<T>(), inputs[0].shape())?;
-    let Split { len, inner, .. } = Split::at(result.shape(), axis);
+    let Split { outer, len, inner } = Split::at(inputs[0].shape(), axis);
     let [a, b] = inputs.map(|input| input.as_slice::<T>().expect("it is contiguous"));
-    let (plane, place) = (len * inner, |i: usize| if reverse { len - 1 - i } else { i });
-    threads::try_parts(result.data_mut::<T>().expect("the array is new"), plane, GRAIN, |first, part| {
-        let mut totals = filled(T::Total::default(), inner)?;
-        let (a, b) = (&a[first * plane..], &b[first * plane..]);
-        if inner == 1 {
-            // Each step waits for the one before, so two rows go side by side.
-            for (to, (a, b)) in part.chunks_mut(2 * len).zip(a.chunks(2 * len).zip(b.chunks(2 * len))) {
-                let (to, other) = to.split_at_mut(len);
-                let ((a, other_a), (b, other_b)) = (a.split_at(len), b.split_at(len));
-                let mut total = open(convert(b[place(0)]));
-                to[place(0)] = convert(total);
-                let mut advance = |at: usize| {
-                    total = step(total, convert(a[at]), convert(b[at]));
-                    to[at] = convert(total);
-                };
-                if other.is_empty() {
-                    (1..len).map(place).for_each(advance);
-                    continue;
-                }
-                let (other, a, b) = (&mut other[..len], &other_a[..len], &other_b[..len]);
-                let mut total = open(convert(b[place(0)]));
-                other[place(0)] = convert(total);
-                for at in (1..len).map(place) {
-                    advance(at);
-                    total = step(total, convert(a[at]), convert(b[at]));
-                    other[at] = convert(total);
+    assert_eq!(a.len(), b.len());
+    // SAFETY: the lines cover it.
+    let result = unsafe { Array::uninit(kind::<T>(), inputs[0].shape()) }?;
+    if a.is_empty() {
+        return Ok(result);
+    }
+    let (to, stride) = (Shared(result.as_mut_ptr().cast::<T>()), if reverse { inner.wrapping_neg() } else { inner });
+    let (lines, first) = (Lines { a, b, to, len, stride, open, step }, if reverse { (len - 1) * inner } else { 0 });
+    let start = |plane: usize, column: usize| first + plane * len * inner + column;
+    if inner < NARROW {
+        threads::for_ranges(outer, GRAIN.div_ceil(len * inner).max(ABREAST / inner), &|planes| {
+            let mut starts = planes.flat_map(|plane| (0..inner).map(move |column| start(plane, column)));
+            loop {
+                // SAFETY: each line is in one range.
+                unsafe {
+                    match [(); ABREAST].map(|()| starts.next()) {
+                        [Some(a), Some(b), Some(c), Some(d)] => lines.abreast([a, b, c, d]),
+                        rest => return rest.into_iter().flatten().for_each(|start| lines.abreast([start])),
+                    }
                 }
             }
-            return Ok(());
-        }
-        for (to, (a, b)) in part.chunks_mut(plane).zip(a.chunks(plane).zip(b.chunks(plane))) {
-            let start = place(0) * inner;
-            for ((to, total), &b) in to[start..].iter_mut().zip(&mut totals).zip(&b[start..]) {
-                *total = open(convert(b));
-                *to = convert(*total);
+        });
+    } else {
+        // With few planes, the threads share out their columns.
+        let most = inner.div_ceil(threads::num_threads().div_ceil(outer)).clamp(COLUMNS[0], COLUMNS[1]);
+        let (width, tiles) = (most.min(inner), inner.div_ceil(most));
+        threads::for_ranges(outer * tiles, GRAIN.div_ceil(len * width), &|tasks| {
+            for (plane, column) in tasks.map(|task| (task / tiles, task % tiles * width)) {
+                let work = Columns { lines: &lines, start: start(plane, column), count: width.min(inner - column) };
+                if const { T::DTYPE.is_float() } { up_to_avx2(work) } else { work.run::<Baseline>() }
             }
-            for at in (1..len).map(|i| place(i) * inner) {
-                for ((to, total), (&a, &b)) in to[at..].iter_mut().zip(&mut totals).zip(a[at..].iter().zip(&b[at..])) {
-                    *total = step(*total, convert(a), convert(b));
-                    *to = convert(*total);
-                }
-            }
-        }
-        Ok(())
-    })?;
+        });
+    }
     Ok(result)
+}
+
+/// The lines of a scan. Each has `len` elements that are `stride` apart, which wraps if they run backwards.
+struct Lines<'a, T, Open, Step> {
+    a: &'a [T],
+    b: &'a [T],
+    to: Shared<T>,
+    len: usize,
+    stride: usize,
+    open: Open,
+    step: Step,
+}
+
+impl<T: Running, Open, Step> Lines<'_, T, Open, Step>
+where
+    Open: Fn(T::Total) -> T::Total,
+    Step: Fn(T::Total, T::Total, T::Total) -> T::Total,
+{
+    /// Writes the total after the element `at`, and gives it.
+    ///
+    /// # Safety
+    /// That is an element of a line that no other thread has.
+    #[inline(always)]
+    unsafe fn advance(&self, [a, b, to]: [*mut T; 3], before: Option<T::Total>, at: usize) -> T::Total {
+        // SAFETY: the caller's.
+        unsafe {
+            let (a, b) = (convert(a.add(at).read()), convert(b.add(at).read()));
+            let total = if let Some(before) = before { (self.step)(before, a, b) } else { (self.open)(b) };
+            to.add(at).write(convert(total));
+            total
+        }
+    }
+
+    /// Loops hold these themselves, or each write would make them read the pointers again.
+    #[inline(always)]
+    fn starts(&self) -> [*mut T; 3] {
+        [self.a.as_ptr().cast_mut(), self.b.as_ptr().cast_mut(), self.to.get()]
+    }
+
+    /// Each step waits for the one before, so several lines go side by side.
+    ///
+    /// # Safety
+    /// These are the starts of lines that no other thread has.
+    unsafe fn abreast<const N: usize>(&self, mut places: [usize; N]) {
+        let (all, stride) = (self.starts(), self.stride);
+        // SAFETY: the caller's.
+        unsafe {
+            let mut totals = places.map(|at| self.advance(all, None, at));
+            for _ in 1..self.len {
+                for (at, total) in places.iter_mut().zip(&mut totals) {
+                    *at = at.wrapping_add(stride);
+                    *total = self.advance(all, Some(*total), *at);
+                }
+            }
+        }
+    }
+}
+
+/// Lines that are neighbours. Invariant: they are real ones, which no other thread has.
+struct Columns<'a, L> {
+    lines: &'a L,
+    start: usize,
+    count: usize,
+}
+
+impl<T: Running, Open, Step> Vectorized for Columns<'_, Lines<'_, T, Open, Step>>
+where
+    Open: Fn(T::Total) -> T::Total,
+    Step: Fn(T::Total, T::Total, T::Total) -> T::Total,
+{
+    type Output = ();
+
+    #[inline(always)]
+    fn run<I: Isa>(self) {
+        let Columns { lines, mut start, count } = self;
+        let (all, mut totals) = (lines.starts(), [MaybeUninit::uninit(); COLUMNS[1]]);
+        let totals = &mut totals[..count];
+        // SAFETY: the invariant, and the first row sets the totals.
+        unsafe {
+            for (column, total) in totals.iter_mut().enumerate() {
+                total.write(lines.advance(all, None, start.wrapping_add(column)));
+            }
+            for _ in 1..lines.len {
+                start = start.wrapping_add(lines.stride);
+                for (column, total) in totals.iter_mut().enumerate() {
+                    total.write(lines.advance(all, Some(total.assume_init()), start.wrapping_add(column)));
+                }
+            }
+        }
+    }
 }

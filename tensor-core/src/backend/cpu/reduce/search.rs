@@ -8,9 +8,13 @@ use crate::backend::{Array, filled, with_room};
 use crate::dtype::{DType, Element, Ordered, Table, kind, table};
 use crate::error::{Result, bail};
 use std::collections::HashSet;
+use std::hint::select_unpredictable;
+use std::ops::Range;
 
 /// The fewest elements that are worth another thread.
 const GRAIN: usize = 4096;
+/// Each copy of a scatter's target takes a while to settle, during which its branches are mispredicted.
+const MOST_COPIES: usize = 2;
 const SEARCHES_IN_STEP: usize = 64;
 
 /// The arrays are contiguous and not empty, and have a compute dtype.
@@ -21,7 +25,7 @@ pub struct Searches {
     pub searchsorted: fn(&Array, &Array, bool) -> Result<Array>,
     /// Along an axis, a target takes the greatest or least of itself and the source elements that i64 positions send
     /// there, or NaN if any is. The source differs from the target only in that axis.
-    pub scatter_extremes: fn(&mut Array, usize, [&Array; 2], bool),
+    pub scatter_extremes: fn(&mut Array, usize, [&Array; 2], bool) -> Result<()>,
 }
 
 pub static SEARCHES: Table<Searches> = table!(Ordered, |T| Searches {
@@ -80,7 +84,7 @@ fn searchsorted<T: Ordered>(table: &Array, values: &Array, last: bool) -> Result
                         let before = row[further.min(len) - 1];
                         let passed =
                             (before < value) | (last & (before == value)) | value.partial_cmp(&value).is_none();
-                        *place = std::hint::select_unpredictable(passed & (further <= len), further as i64, *place);
+                        *place = select_unpredictable(passed & (further <= len), further as i64, *place);
                     }
                 }
                 first += count;
@@ -90,29 +94,44 @@ fn searchsorted<T: Ordered>(table: &Array, values: &Array, last: bool) -> Result
     Ok(result)
 }
 
-fn scatter_extremes<T: Ordered>(target: &mut Array, axis: usize, [index, source]: [&Array; 2], greatest: bool) {
-    let (Split { len: size, inner, .. }, len) = (Split::at(target.shape(), axis), source.shape()[axis]);
+fn scatter_extremes<T: Ordered>(
+    target: &mut Array,
+    axis: usize,
+    [index, source]: [&Array; 2],
+    greatest: bool,
+) -> Result<()> {
+    let (Split { outer, len: size, inner }, len) = (Split::at(target.shape(), axis), source.shape()[axis]);
     let (index, source) = (index.data::<i64>(), source.data::<T>());
     let all = target.data_mut::<T>().expect("the target is unshared");
-    threads::for_parts(all, size * inner, size * inner * GRAIN.div_ceil((len * inner).max(1)), &|first, part| {
-        for (plane, to) in (first..).zip(part.chunks_mut(size * inner)) {
-            let (index, source) = (&index[plane * len * inner..][..len * inner], &source[plane * len * inner..]);
-            if inner == 1 {
-                if greatest {
-                    scatter_extremes_along::<T, true>(to, index, source)
-                } else {
-                    scatter_extremes_along::<T, false>(to, index, source)
-                }
-                continue;
-            }
-            for (index, source) in index.chunks(inner).zip(source.chunks(inner)) {
-                for (column, (&at, &new)) in index.iter().zip(source).enumerate() {
-                    let old = &mut to[at as usize * inner + column];
-                    *old = std::hint::select_unpredictable(beats(new, *old, greatest), new, *old);
+    let scatter = |to: &mut [T], rows: Range<usize>| {
+        let (index, source) = (&index[rows.start * inner..rows.end * inner], &source[rows.start * inner..]);
+        match (inner, greatest) {
+            (1, true) => scatter_extremes_along::<T, true>(to, index, source),
+            (1, false) => scatter_extremes_along::<T, false>(to, index, source),
+            _ => {
+                for (index, source) in index.chunks(inner).zip(source.chunks(inner)) {
+                    for (column, (&at, &new)) in index.iter().zip(source).enumerate() {
+                        let old = &mut to[at as usize * inner + column];
+                        *old = select_unpredictable(beats(new, *old, greatest), new, *old);
+                    }
                 }
             }
         }
+    };
+    // A small plane is copied for each part of a long source. The parts depend on the shapes alone.
+    let parts = if outer == 1 { (len / size / 16).min(len * inner / (8 * GRAIN)).clamp(1, MOST_COPIES) } else { 1 };
+    let mut copies = with_room(if parts > 1 { parts * all.len() } else { 0 })?;
+    (0..parts).filter(|_| parts > 1).for_each(|_| copies.extend_from_slice(all));
+    let (planes, grain) = if parts > 1 { (&mut copies[..], 1) } else { (&mut *all, GRAIN.div_ceil(len * inner)) };
+    threads::for_parts(planes, size * inner, size * inner * grain, &|first, part| {
+        for (plane, to) in (first..).zip(part.chunks_mut(size * inner)) {
+            scatter(to, plane * len / parts..(plane + 1) * len / parts);
+        }
     });
+    for copy in copies.chunks(all.len()) {
+        all.iter_mut().zip(copy).for_each(|(old, &new)| *old = if beats(new, *old, greatest) { new } else { *old });
+    }
+    Ok(())
 }
 
 fn scatter_extremes_along<T: Ordered, const GREATEST: bool>(to: &mut [T], index: &[i64], source: &[T]) {
