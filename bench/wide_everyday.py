@@ -1,12 +1,12 @@
 """The cases of wide/src/everyday.rs in PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from wide_inputs import Cases, Work, data, f32, f64, ids, op
+from wide_inputs import PASSES, Cases, Work, bf16, channels_last, data, f32, f64, ids, op
 
 
 def unary(run: Callable[..., Tensor], *shape: int) -> Callable[[], Work]:
@@ -28,6 +28,53 @@ def picks() -> Cases:
     yield "put_mask", lambda: op(put, data(1024, 1024) > 0, data(1024, 1024))
     yield "scatter_max", lambda: op(scatter_max, ids(4096, 500_000), data(4096), data(500_000))
     yield "repeat_interleave", unary(lambda x: x.repeat_interleave(4, 0), 8, 512, 64)
+
+
+def conv() -> Cases:
+    def convolution(dtype: torch.dtype, x: Sequence[int], w: Sequence[int], stride: int) -> Work:
+        run = partial(F.conv2d, stride=stride, padding=w[2] // 2, groups=x[1] // w[1])
+        return op(run, channels_last(*x, dtype=dtype), data(*w, dtype=dtype))
+
+    def transposed() -> Work:
+        return op(partial(F.conv_transpose1d, stride=8, padding=4), data(1, 128, 1600), data(128, 64, 16))
+
+    for mode in PASSES:
+        for name, dtype, x, w, stride in [
+            ("3x3", f32, (8, 64, 56, 56), (64, 64, 3, 3), 1),
+            ("3x3_bf16", bf16, (8, 64, 56, 56), (64, 64, 3, 3), 1),
+            ("3x3_stride", f32, (8, 128, 28, 28), (256, 128, 3, 3), 2),
+            ("1x1", f32, (8, 512, 28, 28), (128, 512, 1, 1), 1),
+            ("depthwise", f32, (8, 384, 14, 14), (384, 1, 3, 3), 1),
+        ]:
+            yield f"channels_last_{name}_{mode}", partial(convolution, dtype, x, w, stride)
+    yield "1d_dilated_fwd", lambda: op(partial(F.conv1d, padding=9, dilation=3), data(1, 64, 12000), data(64, 64, 7))
+    yield "1d_transposed_fwd", transposed
+
+
+def layouts() -> Cases:
+    def chain(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        x *= scale
+        x += shift
+        return x[0] * 1
+
+    def in_place(*shape: int) -> Work:
+        return op(chain, data(16, 256, 14, 14), data(*shape) * 0.25, data(*shape))
+
+    def pool(run: Callable[[Tensor], Tensor], *shape: int) -> Callable[[], Work]:
+        return lambda: op(run, channels_last(*shape))
+
+    yield "pad_reflect_images", unary(lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), 8, 64, 56, 56)
+    yield "pad_reflect_signals", unary(lambda x: F.pad(x, (3, 3), "reflect"), 16, 80, 3000)
+    yield "in_place_chain_channels", partial(in_place, 256, 1, 1)
+    yield "in_place_chain_rows", partial(in_place, 14)
+    for mode in PASSES:
+        yield f"max_pool_channels_last_{mode}", pool(lambda x: F.max_pool2d(x, 3, 2, 1), 4, 64, 112, 112)
+        yield f"avg_pool_channels_last_{mode}", pool(lambda x: F.avg_pool2d(x, 2), 4, 128, 56, 56)
+    yield "global_avg_channels_last", pool(lambda x: F.adaptive_avg_pool2d(x, 1), 16, 2048, 7, 7)
+    yield "cumsum_inner_3", unary(lambda x: x.cumsum(1), 64, 4096, 3)
+    yield "cumsum_inner_12", unary(lambda x: x.cumsum(0), 65536, 12)
+    yield "f64_to_bf16", lambda: op(lambda x: x.to(bf16), data(128, 3072, dtype=f64))
+    yield "float8_to_float8", lambda: op(lambda x: x.to(torch.float8_e5m2), data(128, 3072, dtype=torch.float8_e4m3fn))
 
 
 def statistics() -> Cases:
@@ -104,4 +151,4 @@ def fft() -> Cases:
     yield "stft_whisper", lambda: op(stft, data(480_000), torch.hann_window(400))
 
 
-FAMILIES = [picks, statistics, special, losses, linalg, fft]
+FAMILIES = [picks, conv, layouts, statistics, special, losses, linalg, fft]

@@ -42,6 +42,11 @@ def data(*shape: int, dtype: torch.dtype = f32) -> Tensor:
     return torch.cat(parts).reshape(shape).to(dtype)
 
 
+def channels_last(*shape: int, dtype: torch.dtype = f32) -> Tensor:
+    samples, channels, height, width = shape
+    return data(samples, height, width, channels, dtype=dtype).permute(0, 3, 1, 2)
+
+
 def ids(limit: int, *shape: int) -> Tensor:
     return ((data(*shape, dtype=f64) + 2) * (limit / 4)).long()
 

@@ -1,7 +1,7 @@
-//! Indexing by tensors, statistics, special functions, losses, linear algebra and FFTs.
+//! Indexing by tensors, awkward layouts and casts, statistics, special functions, losses, linear algebra and FFTs.
 
-use crate::harness::{Bench, data, floats, ids, op, plain};
-use tensor_core::{Reduce, fft, linalg, nn, prelude::*};
+use crate::harness::{Bench, Work, channels_last, data, floats, ids, op, plain};
+use tensor_core::{Reduce, f8e4m3, f8e5m2, fft, linalg, nn, prelude::*};
 
 /// A case of one input.
 fn unary<U: Element>(b: &Bench, name: &str, shape: &[usize], run: fn(&Tensor<f32>) -> Tensor<U>) {
@@ -43,6 +43,68 @@ pub fn picks(b: &Bench) {
         op([floats(&[4096]), floats(&[500_000])], move |[x, y]| x.scatter_reduce(0, &index, y, Reduce::Max, true))
     });
     unary(b, "picks/repeat_interleave", &[8, 512, 64], |x| x.repeat_interleave(4, 0));
+}
+
+fn convolution<T: Float>(x: &[usize; 4], w: &[usize], stride: usize) -> Work {
+    let options = nn::ConvOptions::new().stride(stride).padding(w[2] / 2).groups(x[1] / w[1]);
+    op([channels_last::<T>(x), data(w)], move |[x, w]| nn::conv2d(x, w, None, &options))
+}
+
+/// Convolutions of images whose channels are last, and those of a vocoder.
+pub fn convolutions(b: &Bench) {
+    for pass in ["fwd", "fwdbwd"] {
+        let case = |name: &str, make: fn() -> Work| b.case(&format!("conv/channels_last_{name}_{pass}"), make);
+        case("3x3", || convolution::<f32>(&[8, 64, 56, 56], &[64, 64, 3, 3], 1));
+        case("3x3_bf16", || convolution::<bf16>(&[8, 64, 56, 56], &[64, 64, 3, 3], 1));
+        case("3x3_stride", || convolution::<f32>(&[8, 128, 28, 28], &[256, 128, 3, 3], 2));
+        case("1x1", || convolution::<f32>(&[8, 512, 28, 28], &[128, 512, 1, 1], 1));
+        case("depthwise", || convolution::<f32>(&[8, 384, 14, 14], &[384, 1, 3, 3], 1));
+    }
+    b.case("conv/1d_dilated_fwd", || {
+        let options = nn::ConvOptions::new().padding(9).dilation(3);
+        op([floats(&[1, 64, 12000]), floats(&[64, 64, 7])], move |[x, w]| nn::conv1d(x, w, None, &options))
+    });
+    b.case("conv/1d_transposed_fwd", || {
+        let options = nn::ConvOptions::new().stride(8).padding(4);
+        op([floats(&[1, 128, 1600]), floats(&[128, 64, 16])], move |[x, w]| nn::conv_transpose1d(x, w, None, &options))
+    });
+}
+
+pub fn layouts(b: &Bench) {
+    unary(b, "layouts/pad_reflect_images", &[8, 64, 56, 56], |x| x.pad_reflect([1, 1, 1, 1]));
+    unary(b, "layouts/pad_reflect_signals", &[16, 80, 3000], |x| x.pad_reflect([3, 3]));
+    for (name, shape) in [("channels", &[256, 1, 1][..]), ("rows", &[14])] {
+        b.case(&format!("layouts/in_place_chain_{name}"), || {
+            let (mut x, scale, shift) = (floats(&[16, 256, 14, 14]), floats(shape) * 0.25, floats(shape));
+            plain(move || {
+                x *= &scale;
+                x += &shift;
+                x.select(0, 0) * 1.0
+            })
+        });
+    }
+    for pass in ["fwd", "fwdbwd"] {
+        b.case(&format!("layouts/max_pool_channels_last_{pass}"), || {
+            let layer = nn::MaxPool2d::new(3).stride(2).padding(1);
+            op([channels_last(&[4, 64, 112, 112])], move |[x]: &[Tensor<f32>; 1]| layer.forward(x))
+        });
+        b.case(&format!("layouts/avg_pool_channels_last_{pass}"), || {
+            op([channels_last::<f32>(&[4, 128, 56, 56])], |[x]| nn::avg_pool2d(x, 2))
+        });
+    }
+    b.case("layouts/global_avg_channels_last", || {
+        op([channels_last::<f32>(&[16, 2048, 7, 7])], |[x]| nn::adaptive_avg_pool2d(x, 1))
+    });
+    unary(b, "layouts/cumsum_inner_3", &[64, 4096, 3], |x| x.cumsum(1));
+    unary(b, "layouts/cumsum_inner_12", &[65536, 12], |x| x.cumsum(0));
+    b.case("layouts/f64_to_bf16", || {
+        let x = data::<f64>(&[128, 3072]);
+        plain(move || x.cast::<bf16>())
+    });
+    b.case("layouts/float8_to_float8", || {
+        let x = floats(&[128, 3072]).cast::<f8e4m3>();
+        plain(move || x.cast::<f8e5m2>())
+    });
 }
 
 pub fn statistics(b: &Bench) {

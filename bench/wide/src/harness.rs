@@ -37,6 +37,10 @@ pub fn floats(shape: &[usize]) -> Tensor<f32> {
     data(shape)
 }
 
+pub fn channels_last<T: Float>(&[samples, channels, height, width]: &[usize; 4]) -> Tensor<T> {
+    data(&[samples, height, width, channels]).permute([0, 3, 1, 2])
+}
+
 pub fn ids(limit: usize, shape: &[usize]) -> Tensor<i64> {
     ((data::<f64>(shape) + 2.0) * (limit as f64 / 4.0)).long()
 }
@@ -93,6 +97,7 @@ fn digest(x: &AnyTensor) -> String {
         DType::Float64 => x.cast::<f64>().is_contiguous(),
         DType::Int64 => x.cast::<i64>().is_contiguous(),
         DType::Complex64 => x.cast::<Complex<f32>>().is_contiguous(),
+        DType::Float8E5M2 => x.cast::<tensor_core::f8e5m2>().is_contiguous(),
         DType::Bool => x.cast::<bool>().is_contiguous(),
         _ => x.cast::<f32>().is_contiguous(),
     };

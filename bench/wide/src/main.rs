@@ -35,6 +35,8 @@ fn main() {
         rnn,
         files,
         picks,
+        convolutions,
+        layouts,
         statistics,
         special,
         losses,
