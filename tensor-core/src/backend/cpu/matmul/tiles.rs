@@ -218,6 +218,10 @@ pub unsafe fn tiles<V: Wide, const R: usize, const C: usize>(job: &Tiles, mut st
                     }
                     for _ in 0..if is_narrow { depth % 2 } else { depth } {
                         term!(sums);
+                        // They take turns across runs too, so that where those are cut changes no result.
+                        if is_narrow {
+                            (sums, others) = (others, sums);
+                        }
                     }
                 }
                 for i in 0..if is_narrow { R } else { 0 } {

@@ -1,8 +1,11 @@
-//! The columns of a convolution's matrix products.
+//! The columns of the matrix products that `tiled` unfolds.
 
 use super::Job;
 use crate::backend::cpu::layers::stage::{Band, Bands};
 use std::ops::Range;
+
+/// The elements of a move. What it takes past the end of its run, the next one overwrites.
+pub const CHUNK: usize = 16;
 
 /// The positions that are multiplied together: a band of one sample, or the small planes of several.
 pub struct Columns {
@@ -37,15 +40,13 @@ pub struct Route {
     /// The columns of a panel, and the elements from one panel to the next.
     pub width: usize,
     pub apart: usize,
-    /// The elements of a move. What it takes past the end of its run, the next one overwrites.
-    pub chunk: usize,
 }
 
 impl Route {
     /// Lists where each chunk comes from and goes to. A last one rounds the positions up to whole vectors, with values
     /// that nobody wants. But for that, there are no more chunks than positions.
     pub fn plan(self, samples: usize, band: Band, moves: &mut Vec<[usize; 2]>) {
-        let (Route { steps, width, apart, chunk }, mut column) = (self, 0);
+        let (Route { steps, width, apart }, mut column) = (self, 0);
         moves.clear();
         for start in
             (0..samples).flat_map(|sample| (0..band.count[0]).map(move |row| sample * steps[0] + row * steps[1]))
@@ -53,7 +54,7 @@ impl Route {
             let mut done = 0;
             while done < band.count[1] {
                 moves.push([start + done, column / width * apart + column % width]);
-                let len = chunk.min(band.count[1] - done).min(width - column % width);
+                let len = CHUNK.min(band.count[1] - done).min(width - column % width);
                 (done, column) = (done + len, column + len);
             }
         }

@@ -14,7 +14,8 @@ use crate::backend::{Array, filled};
 use crate::error::Result;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// About the most words that a tile sums at a time, and the channels of a chunk in Winograd's method.
+/// About the most words that a tile sums at a time, and the channels of a chunk in Winograd's method: one that
+/// has to stay in the cache, and one that is kept.
 const DEPTH: usize = 768;
 const TRANSFORMED: [usize; 2] = [64, 256];
 /// The least weights that are worth handing to a thread.
@@ -94,7 +95,7 @@ impl Filters {
             Method::Winograd => ENTRIES * (channels + channels.div_ceil(self.depth)),
             _ => self.taps[phase].len() * channels.div_ceil(self.loops.terms()),
         };
-        rows * self.width * self.loops.word_size()
+        rows.saturating_mul(self.width * self.loops.word_size())
     }
 
     /// The bytes of the largest chunk.
@@ -103,7 +104,8 @@ impl Filters {
     }
 
     fn bytes_before(&self, phase: usize) -> usize {
-        (0..phase).map(|phase| self.source.shape()[0] * self.panels * self.bytes(phase, self.channels())).sum()
+        let panel = (0..phase).map(|phase| self.bytes(phase, self.channels())).fold(0, usize::saturating_add);
+        panel.saturating_mul(self.source.shape()[0] * self.panels)
     }
 
     /// Where a chunk is kept, if it is. The view's `col` leads to the next panel.
@@ -117,11 +119,16 @@ impl Filters {
         View::rows(start, self.width, self.loops.word_size())
     }
 
-    /// Packs all the chunks. `None` if too many kernels are uneven.
-    pub fn keep(mut self) -> Result<Option<Filters>> {
+    /// With longer chunks, for filters that are to be kept. That changes the order of the sums.
+    pub fn deepened(mut self) -> Filters {
         if self.loops.method == Method::Winograd {
             self.depth = even_step(self.channels(), TRANSFORMED[1], MAX_LANES);
         }
+        self
+    }
+
+    /// Packs all the chunks. `None` if too many kernels are uneven.
+    pub fn keep(mut self) -> Result<Option<Filters>> {
         self.kept_bytes = self.bytes_before(self.taps.len());
         // SAFETY: the tiles read what `pack` has written.
         self.kept = Some(unsafe { Scratch::unset(self.kept_bytes.div_ceil(size_of::<f32>())) }?);

@@ -20,6 +20,8 @@ use crate::error::Result;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+const FEW_BLOCKS: usize = 2;
+
 /// How the work is cut into tasks: by block, by group, and by part of a group's filters.
 pub struct Split {
     blocks: Blocks,
@@ -27,6 +29,8 @@ pub struct Split {
     groups: usize,
     slice: usize,
     parts: usize,
+    /// Whether it [reuses the filters](Self::reuses_filters) at any thread count, on which no result may depend.
+    pub is_large: bool,
 }
 
 impl Split {
@@ -36,8 +40,7 @@ impl Split {
         let (threads, slice) = (job.threads(), super::depthwise_slice(loops, x));
         let groups = if loops.method == Method::Depthwise { job.groups.div_ceil(slice) } else { job.groups };
         let positions = match loops.method {
-            // Small planes stay in the first cache. Large ones need tall blocks, or their windows overlap too much.
-            Method::Depthwise => (if job.positions() <= 384 { 256 } else { 1024 }) / plan.phases.len().min(4),
+            Method::Depthwise => job.depthwise_positions() / plan.phases.len().min(4),
             Method::Winograd => {
                 sizes = [job.samples, sizes[1].div_ceil(2), sizes[2].div_ceil(2)];
                 if job.channels < 256 { 48 } else { 96 }
@@ -46,7 +49,7 @@ impl Split {
                 let read =
                     job.channels * job.slides.iter().map(|slide| slide.stride.min(slide.taps)).product::<usize>();
                 let written = filters.width * plan.phases.len();
-                (block_bytes() / 2 / ((read + written) * loops.term_size())).clamp(192, 768)
+                (block_bytes() / 2 / (read + written).saturating_mul(loops.term_size())).clamp(192, 768)
             }
         };
         // Threads that share out the filters each read all the input, and else they each read all the weights.
@@ -54,13 +57,14 @@ impl Split {
         let divides = panels.is_multiple_of(threads) || panels >= 4 * threads;
         let by_filters = divides && job.filters * job.taps() >= windows || windows < 12 * threads;
         let blocks = Blocks::new(sizes, positions);
+        let is_large = blocks.count() > FEW_BLOCKS;
         let blocks = if by_filters { blocks } else { blocks.shared(groups, threads) };
-        Split { blocks, groups, slice, parts: job.parts(blocks.count() * groups).min(panels) }
+        Split { blocks, groups, slice, parts: job.parts(blocks.count() * groups).min(panels), is_large }
     }
 
     /// Whether so many blocks use each chunk of filters that it pays to pack it only once.
     pub fn reuses_filters(&self) -> bool {
-        self.blocks.count() > 2
+        self.blocks.count() > FEW_BLOCKS
     }
 }
 

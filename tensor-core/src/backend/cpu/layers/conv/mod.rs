@@ -111,6 +111,11 @@ impl Job {
         self.slides[0].count * self.slides[1].count
     }
 
+    /// Of a depthwise block. Small planes stay in the first cache. Large ones need tall blocks, or their windows overlap too much.
+    fn depthwise_positions(&self) -> usize {
+        if self.positions() <= 384 { 256 } else { 1024 }
+    }
+
     fn output(&self) -> [usize; 4] {
         [self.samples, self.groups * self.filters, self.slides[0].count, self.slides[1].count]
     }
@@ -194,6 +199,7 @@ fn implicitly(loops: Loops, plan: &Plan, x: &Array, weight: &Array, bias: Option
     let attempt = |loops: Loops| {
         let filters = Filters::new(loops, plan, weight)?;
         let split = Split::new(plan, &filters, x);
+        let filters = if split.is_large { filters.deepened() } else { filters };
         let keeps = split.reuses_filters() || plan.phases.len() > 1 || loops.method == Method::Depthwise;
         let Some(filters) = (if keeps { filters.keep()? } else { Some(filters) }) else { return Ok(None) };
         implicit::run((plan, &split, &filters), x, (bias.as_ref(), Epilogue::default()), Order::of(x))

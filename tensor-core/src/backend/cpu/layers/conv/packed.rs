@@ -11,6 +11,7 @@ use crate::ir::{Convolution, Layer, Primitive, Product};
 use crate::layout::Dims;
 use std::sync::OnceLock;
 
+const FEW_ROWS: usize = 8;
 const POINTWISE: Convolution = Convolution { stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups: 1 };
 
 /// What happens to a result before it leaves the registers, or at worst the cache.
@@ -95,7 +96,9 @@ impl Packed {
         let Some(plan) = self.plan(layer, x.shape()) else { return Ok(None) };
         let (loops, shape) = (Loops::of_sums(&plan.job, x.dtype()), plan.output());
         let differs = epilogue.residual.is_some_and(|residual| residual.shape() != shape);
-        if loops.is_wasted_on(&plan.job) || differs || shape.contains(&0) {
+        // A few rows wait for the weights, which would be twice as large once widened.
+        let is_streamed = self.layer.is_none() && shape[3] <= FEW_ROWS && loops.term_size() > x.kind().size;
+        if loops.is_wasted_on(&plan.job) || is_streamed || differs || shape.contains(&0) {
             return Ok(None);
         }
         let name = if self.layer.is_some() { "convolution" } else { "matmul" };
@@ -106,7 +109,8 @@ impl Packed {
             if slot.get().is_none() {
                 // The phases of a transposed convolution would multiply an infinite weight by zeros that are not there.
                 let suits = !plan.is_transposed || is_finite(&self.weight)?;
-                let _ = slot.set(if suits { Filters::new(loops, &plan, &self.weight)?.keep()? } else { None });
+                let _ =
+                    slot.set(if suits { Filters::new(loops, &plan, &self.weight)?.deepened().keep()? } else { None });
             }
             let Some(Some(filters)) = slot.get() else { return Ok(None) };
             implicit::run((&plan, &Split::new(&plan, filters, x), filters), x, (self.bias.as_ref(), epilogue), order)

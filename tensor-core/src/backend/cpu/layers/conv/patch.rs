@@ -109,7 +109,7 @@ impl<'a> Patch<'a> {
             [0, 1].map(|axis| Lines::new(slides[axis], block.first[1 + axis], block.count[1 + axis], 1 + axis));
         let count @ [samples, ..] = [block.count[0], down.total(), across.total()];
         let size = self.loops.term_size();
-        let len = count.into_iter().fold(pitch * size, usize::saturating_mul);
+        let len = count.into_iter().fold(pitch.saturating_mul(size), usize::saturating_mul);
         let patch = Images::dense(View::rows(self.room.reserve(len)?, pitch, size), count);
 
         let inside = lines.map(|lines| lines.inside(0).0);

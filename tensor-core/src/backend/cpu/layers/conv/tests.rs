@@ -50,7 +50,8 @@ fn check(op: Primitive, weight: &[usize], bias: Option<usize>, inputs: &[&[usize
                 if let Some(found) = packed.apply(x, epilogue).unwrap() {
                     assert_rounds(&found, &if relu { expected.relu() } else { expected });
                 } else {
-                    assert!(dtype == Float64 && weight.shape()[1] == 1, "only a depthwise one in f64 is passed on");
+                    let is_streamed = dtype.is_narrow() && x.shape().len() == 2;
+                    assert!(is_streamed || dtype == Float64 && weight.shape()[1] == 1, "few jobs are passed on");
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Convolution as matrix products (im2col), whose operand is packed straight from a staged band.
 
 use super::Job;
-use super::blocks::{Columns, Route, share};
+use super::blocks::{CHUNK, Columns, Route, share};
 use crate::backend::cpu::layers::stage::{Band, Stage};
 use crate::backend::cpu::layers::{Lane, Scratch, UninitArray, rows, vectorized};
 use crate::backend::cpu::matmul::{Matrix, Tiler};
@@ -11,8 +11,6 @@ use crate::error::Result;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-/// Runs move in chunks of this many elements.
-const CHUNK: usize = 16;
 /// About the least and the most terms that a tile sums at a time.
 const DEPTHS: [usize; 2] = [288, 768];
 
@@ -32,7 +30,7 @@ impl<F: Lane> Im2col<F> {
         // SAFETY: the products read whole vectors of what was just unfolded or packed, and both write those.
         let panels = unsafe { Scratch::unset(positions.div_ceil(width).saturating_mul(apart)) }?;
         let moves = with_room(positions + 1)?;
-        let route = Route { steps: [channels * stage.plane, stage.pitch], width, apart, chunk: CHUNK };
+        let route = Route { steps: [channels * stage.plane, stage.pitch], width, apart };
         Ok(Im2col { stage, channels, route, moves, panels })
     }
 
