@@ -32,6 +32,8 @@ mod transfer;
 pub use array::Array;
 pub use buffer::{filled, with_room};
 pub use check::{Check, QUEUED, Site, check, settle};
+#[cfg(feature = "onnx")]
+pub use cpu::byte_product::ByteMatrix;
 pub use cpu::cast::{CASTS, Cast};
 pub use cpu::layers::{Epilogue, Packed};
 pub use cpu::matmul::{Factor, MULTIPLIERS, Multiplier};

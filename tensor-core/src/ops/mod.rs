@@ -4,7 +4,7 @@ mod axes;
 pub mod cast;
 mod create;
 mod diagonals;
-mod einsum;
+pub(crate) mod einsum;
 mod elements;
 pub mod elementwise;
 #[cfg(feature = "fft")]

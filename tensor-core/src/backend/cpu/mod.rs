@@ -1,5 +1,7 @@
 //! Vector loops, threads and matmul.
 
+#[cfg(feature = "onnx")]
+pub mod byte_product;
 pub mod cache;
 pub mod cast;
 pub(super) mod copy;

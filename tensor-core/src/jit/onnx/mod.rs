@@ -10,6 +10,8 @@ mod cast;
 mod elementwise;
 mod export;
 mod formula;
+#[cfg(feature = "onnx")]
+pub(super) mod import;
 mod layers;
 mod lower;
 mod math;

@@ -48,7 +48,8 @@ impl Writer {
 pub(super) enum Field<'a> {
     Int(i64),
     Bytes(&'a [u8]),
-    Fixed,
+    #[cfg_attr(not(feature = "onnx"), allow(dead_code, reason = "our own files are read without their floats"))]
+    Fixed(&'a [u8]),
 }
 
 impl<'a> Field<'a> {
@@ -71,30 +72,47 @@ impl<'a> Field<'a> {
     }
 }
 
-/// Calls `visit` on each field of a message. Allocates nothing.
-pub(super) fn for_each_field<'a>(
-    mut rest: &'a [u8],
-    mut visit: impl FnMut(u64, Field<'a>) -> Result<(), String>,
-) -> Result<(), String> {
-    while !rest.is_empty() {
-        let key = varint(&mut rest)?;
-        let value = match key & 7 {
-            _ if key >> 3 == 0 => return Err("a field has the number 0".into()),
-            0 => Field::Int(varint(&mut rest)? as i64),
-            1 => take(&mut rest, 8).map(|_| Field::Fixed)?,
-            2 => {
-                let len = varint(&mut rest)?;
-                Field::Bytes(take(&mut rest, len)?)
-            }
-            5 => take(&mut rest, 4).map(|_| Field::Fixed)?,
-            kind => return Err(format!("a field has the unknown wire type {kind}")),
-        };
-        visit(key >> 3, value)?;
-    }
-    Ok(())
+/// The fields of a message, with their numbers. It ends after an error, and allocates nothing.
+pub(super) struct Fields<'a> {
+    pub rest: &'a [u8],
 }
 
-fn varint(rest: &mut &[u8]) -> Result<u64, String> {
+pub(super) fn fields(message: &[u8]) -> Fields<'_> {
+    Fields { rest: message }
+}
+
+impl<'a> Iterator for Fields<'a> {
+    type Item = Result<(u64, Field<'a>), String>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        (!self.rest.is_empty()).then(|| field(&mut self.rest).inspect_err(|_| self.rest = &[]))
+    }
+}
+
+fn field<'a>(rest: &mut &'a [u8]) -> Result<(u64, Field<'a>), String> {
+    let key = varint(rest)?;
+    let value = match key & 7 {
+        _ if key >> 3 == 0 => return Err("a field has the number 0".into()),
+        0 => Field::Int(varint(rest)? as i64),
+        1 => Field::Fixed(take(rest, 8)?),
+        2 => {
+            let len = varint(rest)?;
+            Field::Bytes(take(rest, len)?)
+        }
+        5 => Field::Fixed(take(rest, 4)?),
+        kind => return Err(format!("a field has the unknown wire type {kind}")),
+    };
+    Ok((key >> 3, value))
+}
+
+pub(super) fn for_each_field<'a>(
+    message: &'a [u8],
+    mut visit: impl FnMut(u64, Field<'a>) -> Result<(), String>,
+) -> Result<(), String> {
+    fields(message).try_for_each(|field| field.and_then(|(number, value)| visit(number, value)))
+}
+
+pub(super) fn varint(rest: &mut &[u8]) -> Result<u64, String> {
     let mut value = 0;
     for shift in (0..64).step_by(7) {
         let byte = take(rest, 1)?[0];

@@ -78,7 +78,7 @@ fn multiply(a: Raw, b: Raw) -> Result<Raw> {
 }
 
 #[track_caller]
-fn einsum(text: &str, operands: &[&Raw]) -> Result<Raw> {
+pub(crate) fn einsum(text: &str, operands: &[&Raw]) -> Result<Raw> {
     let shapes: Vec<&[usize]> = operands.iter().map(|operand| operand.shape()).collect();
     let result = match Equation::parse(text, &shapes) {
         Ok(equation) => evaluate(&equation, operands),

@@ -1,0 +1,186 @@
+//! Products and convolutions of bytes, which add up exactly in i32.
+
+use super::super::call::{Call, dims, values};
+use super::math::{add, along, cat, full, mul, narrow, plus, reduce, sub};
+use super::product::factor;
+use super::quantize::{dequantized, dynamically, requantized};
+use super::sliding::{all_padding, slides, windows};
+use super::{Operator, operators};
+use crate::backend::ByteMatrix;
+use crate::dtype::DType;
+use crate::error::{Result, bail};
+use crate::ir::Reducer;
+use crate::tensor::Raw;
+
+pub const OPERATORS: &[Operator] = operators! { |c|
+    "MatMulInteger/2+2" => product(c, Bytes::of(c, 0, 2)?, [1, 3]),
+    "QLinearMatMul/1+7" => {
+        let (a, scales) = (c.input(0)?, [per_row(c.input(1)?)?, c.input(4)?]);
+        let real = if a.dtype().is_float8() {
+            dequantized(&a, &scales[0], c.optional(2)?)?.matmul(&dequantized(&c.input(3)?, &scales[1], c.optional(5)?)?)
+        } else {
+            rescaled(product(c, Bytes::of(c, 0, 2)?, [3, 5]), scales)
+        };
+        requantized(c, 6, real)
+    },
+    "ms.MatMulIntegerToFloat/2+5" => {
+        let real = rescaled(product(c, Bytes::of(c, 0, 4)?, [1, 5]), [per_row(c.input(2)?)?, c.input(3)?])?;
+        plus(real.cast(c.peek(2)?.dtype())?, c.optional(6)?)
+    },
+    "ms.DynamicQuantizeMatMul/2+3" => {
+        c.untraced()?;
+        let [codes, scale, zero] = dynamically(c.input(0)?)?;
+        plus(rescaled(product(c, Bytes { codes, zero: Some(zero) }, [1, 3]), [scale, c.input(2)?])?, c.optional(4)?)
+    },
+    "ms.QGemm/1+8 alpha transA transB" => {
+        let sums = product(c, Bytes { codes: factor(c, 0, "transA")?, zero: c.optional(2)? }, [3, 5])?;
+        let real = rescaled(plus(sums, c.optional(6)?), [mul(c.input(1), c.float("alpha", 1.0)?)?, c.input(4)?]);
+        if c.has(7) { requantized(c, 7, real) } else { real }
+    },
+    "ConvInteger/2+2 auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations group kernel_shape pads strides" => {
+        conv(c, [1, 3])
+    },
+    "QLinearConv/1+8 auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations group kernel_shape pads strides" => {
+        let per_channel = |x: Raw| along(x, 1, c.peek(0)?.rank());
+        let sums = plus(conv(c, [3, 5])?, c.optional(8)?.map(per_channel).transpose()?);
+        requantized(c, 6, rescaled(sums, [c.input(1)?, per_channel(c.input(4)?)?]))
+    },
+};
+
+/// So many products of two differences of bytes add up exactly in f32.
+const EXACT_TERMS: usize = 256;
+
+/// A factor's u8 or i8 codes, and their zero point.
+struct Bytes {
+    codes: Raw,
+    zero: Option<Raw>,
+}
+
+impl Bytes {
+    fn of(c: &Call, codes: usize, zero: usize) -> Result<Bytes> {
+        Ok(Bytes { codes: c.input(codes)?, zero: c.optional(zero)? })
+    }
+
+    /// The same values as codes of this dtype, with their zero point in i32.
+    fn shifted_to(&self, dtype: DType) -> Result<[Raw; 2]> {
+        let zero = self.zero.as_ref().map_or_else(|| full(DType::Int32, &[], 0.0), |zero| zero.cast(DType::Int32))?;
+        match self.codes.dtype() {
+            own if own == dtype => Ok([self.codes.clone(), zero]),
+            own @ (DType::UInt8 | DType::Int8) => {
+                let shift = if own == DType::Int8 { 128 } else { -128 };
+                Ok([add(self.codes.cast(DType::Int16), shift)?.cast(dtype)?, add(zero, shift)?])
+            }
+            own => bail!(DType, "it needs u8 or i8, not {own}"),
+        }
+    }
+}
+
+/// The right side of products, packed.
+struct Weight {
+    matrix: Matrix,
+    /// Unless they are all 0.
+    zeros: Option<Raw>,
+}
+
+enum Matrix {
+    Packed(ByteMatrix),
+    /// A GPU multiplies the codes as i32.
+    Widened(Raw),
+}
+
+impl Weight {
+    fn new(bytes: &Bytes) -> Result<Weight> {
+        let [codes, zeros] = bytes.shifted_to(DType::Int8)?;
+        dims::<2>(&codes)?;
+        let is_needed = values::<i32>(&zeros)?.iter().any(|&zero| zero != 0);
+        let matrix = match codes.array.is_readable() {
+            true => Matrix::Packed(ByteMatrix::new(&codes.array)?),
+            false => Matrix::Widened(codes.cast(DType::Int32)?),
+        };
+        Ok(Weight { matrix, zeros: is_needed.then_some(zeros) })
+    }
+
+    /// `(rows - zero) · (self - zeros)`, for u8 `rows` with one zero point.
+    fn multiply(&self, rows: &Raw, zero: i32) -> Result<Raw> {
+        let sums = match &self.matrix {
+            Matrix::Packed(matrix) => matrix.multiply(&rows.array, zero)?.into(),
+            Matrix::Widened(matrix) => sub(rows.cast(DType::Int32), zero)?.matmul(matrix)?,
+        };
+        let Some(zeros) = &self.zeros else { return Ok(sums) };
+        let (last, len) = (rows.rank() - 1, rows.shape()[rows.rank() - 1] as i64);
+        let totals = sub(reduce(rows, Reducer::Sum, [last], true), len * i64::from(zero))?.cast(DType::Int32);
+        sub(sums, mul(totals, zeros.reshape(&[zeros.array.numel()])))
+    }
+}
+
+/// A scale or zero point of the left side, which is a list if it is one for each row.
+fn per_row(given: Raw) -> Result<Raw> {
+    if given.rank() == 1 { along(given, 0, 2) } else { Ok(given) }
+}
+
+fn rescaled(sums: Result<Raw>, [left, right]: [Raw; 2]) -> Result<Raw> {
+    mul(sums?.cast(DType::Float32), mul(left.widened(), right.widened()))
+}
+
+/// `left` times the input whose codes and zero point are at these places.
+fn product(c: &Call, left: Bytes, right @ [codes, zero]: [usize; 2]) -> Result<Raw> {
+    let [rows, zeros] = left.shifted_to(DType::UInt8)?;
+    let weight = || Ok::<_, crate::Error>(Bytes { codes: factor(c, codes, "transB")?, zero: c.optional(zero)? });
+    if c.peek(codes)?.rank() == 2 && zeros.array.numel() == 1 && rows.rank() > 0 {
+        // No program has this product, so it runs between two.
+        c.untraced()?;
+        let zero = values(&zeros)?[0];
+        return c.once(&right, || Weight::new(&weight()?))?.multiply(&rows, zero);
+    }
+    let [columns, of_columns] = weight()?.shifted_to(DType::Int8)?;
+    sub(rows.cast(DType::Int32), per_row(zeros))?.matmul(&sub(columns.cast(DType::Int32), of_columns)?)
+}
+
+/// Of the first input, whose zero point is the third, and the weight whose codes and zero point are at these places.
+fn conv(c: &Call, weight @ [codes, zero]: [usize; 2]) -> Result<Raw> {
+    let ([x, own_zero], filters, groups) =
+        (Bytes::of(c, 0, 2)?.shifted_to(DType::UInt8)?, Bytes::of(c, codes, zero)?, c.positive("group", 1)?);
+    let slides = slides(c, x.shape(), Some(filters.codes.shape().get(2..).unwrap_or_default()))?;
+    let (rank, count, channels) = (x.rank(), filters.codes.shape()[0], filters.codes.shape()[1]);
+    if channels.checked_mul(groups) != Some(x.shape()[1])
+        || !count.is_multiple_of(groups)
+        || own_zero.array.numel() != 1
+    {
+        bail!(
+            Shape,
+            "an input of shape {:?} does not go with a weight of {:?} in {groups} groups",
+            x.shape(),
+            filters.codes.shape()
+        );
+    }
+    // A group of a depthwise convolution is too small for a product.
+    if groups > 1 && filters.codes.array.numel() <= EXACT_TERMS * count {
+        let centred =
+            |[codes, zero]: [Raw; 2]| sub(codes.cast(DType::Float32), along(zero, 0, rank)?.cast(DType::Float32));
+        let kept = c.once(&weight, || Ok(vec![centred(filters.shifted_to(DType::Int8)?)?]))?;
+        return super::conv::conv(c, &centred([x, own_zero])?, &kept[0], None)?.cast(DType::Int32);
+    }
+    c.untraced()?;
+    // Channels go last, so that a window is a few runs of memory.
+    let channels_last = |x: &Raw| x.move_axes("conv", &[1], &[-1]);
+    let weights = c.once(&weight, || {
+        let (columns, each) = (channels_last(&filters.codes)?.flatten(1, -1)?.transpose(0, 1)?, count / groups);
+        let zeros =
+            filters.zero.as_ref().map(|zeros| zeros.reshape(&[zeros.array.numel()])?.expand(&[count])).transpose()?;
+        let group = |at: usize| {
+            let zero = zeros.as_ref().map(|zeros| narrow(zeros, 0, at * each, each)).transpose()?;
+            Weight::new(&Bytes { codes: narrow(&columns, 1, at * each, each)?, zero })
+        };
+        (0..groups).map(group).collect::<Result<Vec<_>>>()
+    })?;
+    let zero = values::<i32>(&own_zero)?[0];
+    let pads = Vec::from_iter([(0, 0)].into_iter().chain(slides.iter().map(all_padding)).chain([(0, 0)]));
+    let image = super::math::pad(&channels_last(&x)?, &pads, zero.into())?.contiguous()?;
+    let patches = channels_last(&windows(&image.move_axes("conv", &[-1], &[1])?, &slides)?)?;
+    let mut sums = Vec::new();
+    for (at, weight) in weights.iter().enumerate() {
+        let own = narrow(&patches, patches.rank() - 1, at * channels, channels)?;
+        sums.push(weight.multiply(&own.flatten(rank as i128 - 1, -1)?, zero)?);
+    }
+    if groups == 1 { sums.swap_remove(0) } else { cat(&sums, -1)? }.move_axes("conv", &[-1], &[1])
+}
