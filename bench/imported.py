@@ -1,0 +1,139 @@
+"""Compares imported ONNX models with ONNX Runtime: their results, their time, and the time to load them.
+
+    python bench/imported.py                  # builds examples/onnx, and runs every case
+    python bench/imported.py minilm,piper     # the cases whose names start so
+
+It needs torch, torchvision, onnx, onnxruntime, safetensors and huggingface_hub, and downloads 470 MB of models.
+"""
+
+import argparse
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime  # type: ignore[import-untyped]
+from numpy.typing import NDArray
+from runner import CACHE, HERE, output
+from safetensors.numpy import load_file, save_file
+
+FOLDER = CACHE / "imported"
+Arrays = dict[str, NDArray[Any]]
+
+
+def download(repository: str, name: str) -> Callable[[], Path]:
+    from huggingface_hub import hf_hub_download
+
+    return lambda: Path(hf_hub_download(repository, name))
+
+
+def resnet50() -> Path:
+    path = FOLDER / "resnet50.onnx"
+    if not path.exists():
+        import torch
+        import torchvision
+
+        torch.manual_seed(0)
+        model = torchvision.models.resnet50()
+        # One step of statistics keeps the activations of the random weights in range.
+        with torch.no_grad():
+            model(torch.randn(2, 3, 64, 64))
+        example, free = (torch.zeros(1, 3, 224, 224),), {"images": {0: "batch"}}
+        torch.onnx.export(model.eval(), example, path, input_names=["images"], dynamic_axes=free, dynamo=False)
+    return path
+
+
+def tokens(batch: int) -> Arrays:
+    ids = np.random.default_rng(0).integers(1000, 20000, (batch, 64))
+    mask = (np.arange(64) < 64 - 3 * np.arange(batch)[:, None]).astype(np.int64)
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+def images(batch: int) -> Arrays:
+    return {"images": np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)}
+
+
+def phonemes(count: int) -> NDArray[Any]:
+    return np.random.default_rng(0).integers(14, 120, (1, count))
+
+
+MINILM = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+QUANTIZED = download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+PIPER = download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+KOKORO = download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+# Piper's first and last scale are those of its noise.
+SPOKEN = {"input": phonemes(60), "input_lengths": np.array([60]), "scales": np.array([0, 1, 0], np.float32)}
+STYLE = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
+
+# The model, its inputs, and the most that the root mean square of the difference may be, as a share of the result's.
+# Where a last digit changes a code or a phase, ONNX Runtime differs as much from itself without its optimiser.
+CASES: dict[str, tuple[Callable[[], Path], Arrays, float]] = {
+    "minilm/1": (MINILM, tokens(1), 1e-5),
+    "minilm/16": (MINILM, tokens(16), 1e-5),
+    "quantized/1": (QUANTIZED, tokens(1), 0.1),
+    "quantized/16": (QUANTIZED, tokens(16), 0.1),
+    "resnet50/1": (resnet50, images(1), 1e-5),
+    "resnet50/16": (resnet50, images(16), 1e-5),
+    "piper": (PIPER, SPOKEN, 1e-3),
+    "kokoro": (KOKORO, {"input_ids": phonemes(12), "style": STYLE, "speed": np.ones(1, np.float32)}, 0.1),
+}
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return work(), (time.perf_counter() - start) * 1e3
+
+
+def distance(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected)) if actual.shape == expected.shape else np.inf
+
+
+def compare(program: Path, name: str, seconds: float) -> bool:
+    find, inputs, tolerance = CASES[name]
+    model, given, made = find(), FOLDER / "in.safetensors", FOLDER / "out.safetensors"
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session, their_load = timed(lambda: onnxruntime.InferenceSession(model, options))
+    (expected, *_), first = timed(lambda: session.run(None, inputs))
+    # Our third run is the first that is fused.
+    runs = max(4, int(seconds * 1e3 / first))
+    theirs = min(timed(lambda: session.run(None, inputs))[1] for _ in range(runs - 1))
+    key = session.get_outputs()[0].name
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model, options)
+    own = distance(session.run([key], inputs)[0], expected)
+    # Its threads would go on spinning.
+    session = None
+
+    save_file(inputs, given)
+    text = output([str(part) for part in [program, model, "--inputs", given, "--outputs", made, "--repeat", runs]])
+    load, ours, our_first = map(float, re.findall(r"in ([\d.]+) ms", text))
+    error = distance(load_file(made)[key], expected)
+    times = f"{ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} | {our_first:.1f} | {first:.1f} | {load:.0f} | {their_load:.0f}"
+    print(f"| {name} | {times} | {error:.1e}{'' if error <= tolerance else ' (too far)'} | {own:.1e} |", flush=True)
+    return error <= tolerance
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="?", default="")
+    parser.add_argument("--program", type=Path, help="examples/onnx, if it is built already")
+    parser.add_argument("--seconds", type=float, default=2, help="about how long each side runs a case")
+    options = parser.parse_args()
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    if not options.program:
+        where = ["--manifest-path", str(HERE.parent / "Cargo.toml"), "--target-dir", str(FOLDER / "target")]
+        output(["cargo", "build", "-q", "--release", "--features", "onnx", "--example", "onnx", *where])
+        options.program = FOLDER / "target/release/examples/onnx"
+    print(f"Times in ms, beside ONNX Runtime {onnxruntime.__version__}. A ratio above 1 is ahead.\n")
+    print("| Case | Ours | Its | Ratio | Our first | Its first | Our load | Its load | Difference | Its own |")
+    print("|---|" + "--:|" * 9)
+    names = [name for name in CASES if name.startswith(tuple(options.cases.split(",")))]
+    return 0 if names and all([compare(options.program, name, options.seconds) for name in names]) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
