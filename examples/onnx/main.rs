@@ -62,7 +62,8 @@ fn made_up(port: &Port, sizes: &[(String, usize)]) -> Result<AnyTensor> {
 
 fn inputs(program: &Program, options: &Options) -> Result<TensorMap> {
     let axes = || program.inputs().iter().filter_map(Port::shape).flatten();
-    if let Some((name, _)) = options.sizes.iter().find(|(name, _)| axes().all(|axis| *axis != Size::Free(name.clone()))) {
+    if let Some((name, _)) = options.sizes.iter().find(|(name, _)| axes().all(|axis| *axis != Size::Free(name.clone())))
+    {
         return Err(format!("no input has a free axis named {name:?}").into());
     }
     let mut inputs = options.inputs.as_ref().map_or(Ok(TensorMap::new()), io::load)?;

@@ -11,6 +11,9 @@ mod conv;
 mod faults;
 mod formulas;
 mod gallery;
+#[cfg(feature = "onnx")]
+#[path = "../support/imported.rs"]
+mod imported;
 mod kernels;
 mod layers;
 mod layouts;

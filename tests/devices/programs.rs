@@ -127,3 +127,15 @@ fn a_fused_program_gives_the_cpus_results_in_few_launches() {
     check::<f32>(1e-5);
     check::<bf16>(0.03);
 }
+
+#[test]
+#[cfg(feature = "onnx")]
+fn imported_models_give_what_onnx_runtime_gives() {
+    use crate::imported::{assert_matches_recording, model, models};
+
+    // Each new kernel takes the stand-in a while to compile, so by default a few models stand for all.
+    let few = ["decoder_dynamo", "sizes_from_data", "integer"].map(model);
+    for path in if std::env::var_os("TEST_ALL_MODELS").is_some() { models() } else { few.into() } {
+        assert_matches_recording(&jit::Program::load(&path).unwrap(), &path, gpu());
+    }
+}

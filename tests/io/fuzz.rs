@@ -89,9 +89,12 @@ fn exercise(path: &Path, resave: Option<&Path>) -> bool {
     whole.is_some()
 }
 
+fn setting(name: &str, default: u64) -> u64 {
+    env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
 #[test]
 fn mutated_files_load_or_fail_cleanly() {
-    let setting = |name, default| env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
     let (rounds, seed) = (setting("IO_FUZZ_ROUNDS", 5000), setting("IO_FUZZ_SEED", 1));
 
     let scratch = Scratch::new();
@@ -125,4 +128,43 @@ fn mutated_files_load_or_fail_cleanly() {
     }
     println!("{loaded} of {rounds} mutants loaded");
     assert!(loaded > rounds / 50 && loaded < rounds / 2, "the mutations are too harsh or too mild: {loaded} loaded");
+}
+
+/// Half of the changes keep every length, since a protocol buffer rarely survives any other.
+#[test]
+#[cfg(feature = "onnx")]
+fn mutated_onnx_files_run_or_fail_cleanly() {
+    use crate::imported::{models, recorded};
+    use tensor_core::{Device, jit::Program};
+
+    let (rounds, seed) = (setting("IO_FUZZ_ROUNDS", 5000) / 2, setting("IO_FUZZ_SEED", 1));
+    let read = |path: &std::path::PathBuf| (fs::read(path).unwrap(), recorded(path, "0/in/", Device::Cpu));
+    let corpus = Vec::from_iter(models().iter().map(read).filter(|(file, _)| file.len() < 8000));
+    // The library turns an operator's panic into an error, so only a hook sees it.
+    thread_local!(static PANICS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        PANICS.set(PANICS.get() + 1);
+        report(info);
+    }));
+    let (mut random, mut loaded) = (Random(seed), 0);
+    for round in 0..rounds {
+        let (mut file, inputs) = random.pick(&corpus).clone();
+        if round % 2 == 0 {
+            mutate(&mut file, &random.pick(&corpus).0, &mut random);
+        } else {
+            // The small bytes are the lengths, sizes, attributes and dtypes.
+            let places = Vec::from_iter((0..file.len()).filter(|&at| file[at] < 8 || file[at].is_ascii_digit()));
+            let at = *random.pick(&places);
+            file[at] = if file[at] < 8 { random.below(10) as u8 } else { b'0' + random.below(10) as u8 };
+        }
+        let outcome = Program::from_bytes(&file).and_then(|program| {
+            loaded += 1;
+            Program::from_bytes(&program.to_bytes()?).expect("what was saved loads");
+            (0..3).try_for_each(|_| program.run_named(&inputs).map(drop))
+        });
+        let message = outcome.err().map(|error| error.to_string()).unwrap_or_default();
+        assert!(PANICS.get() == 0 && !message.contains(char::is_control), "round {round} of seed {seed}: {message:?}");
+    }
+    assert!(loaded > rounds / 50, "the mutations are too harsh: {loaded} loaded");
 }

@@ -7,11 +7,18 @@ mod convert;
 mod dlpack;
 mod fuzz;
 mod gguf;
+#[cfg(feature = "onnx")]
+#[path = "../support/imported.rs"]
+mod imported;
 mod loading;
 mod map;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod objects;
+#[cfg(feature = "onnx")]
+mod onnx;
+#[cfg(feature = "onnx")]
+mod onnx_files;
 mod pickles;
 mod races;
 mod saving;

@@ -26,7 +26,8 @@ fn a_model_survives_bytes() {
 #[test]
 fn gradients_are_pytorchs() {
     for path in ["vision", "decoder", "speech"].map(|name| model(&format!("{name}_torchscript"))) {
-        let (model, inputs) = (Program::load(&path).unwrap().trainable().unwrap(), recorded(&path, "0/in/", Device::Cpu));
+        let (model, inputs) =
+            (Program::load(&path).unwrap().trainable().unwrap(), recorded(&path, "0/in/", Device::Cpu));
         model.forward_named(&inputs).unwrap().values().next().unwrap().cast::<f32>().square().sum(..).backward();
         let (gradients, mut expected) = (model.gradients(), recorded(&path, "grad/", Device::Cpu));
         // The exporter stores equal weights once, and their gradients then add up.
@@ -52,6 +53,16 @@ fn a_fine_tuned_model_is_saved_with_its_new_weights() {
     assert_agree(&outputs, &no_grad(|| model.forward_named(&inputs)).unwrap(), 1e-5, "the tuned model");
     assert!(loss(outputs).item() < 0.1 * loss(program.run_named(&inputs).unwrap()).item());
     assert_matches_recording(&program, &path, Device::Cpu);
+}
+
+#[test]
+fn outputs_are_saved_under_their_new_names() {
+    let path = model("sizes_from_data");
+    // Two outputs change places, and one takes the name of an inner value.
+    let renamed = Program::load(&path).unwrap().with_output_names(["y1", "y0", "rows", "y3"]).unwrap();
+    let loaded = Program::from_bytes(&renamed.to_bytes().unwrap()).unwrap();
+    assert!(loaded.output_names().eq(renamed.output_names()));
+    assert_matches_recording(&loaded.with_output_names(["y0", "y1", "y2", "y3"]).unwrap(), &path, Device::Cpu);
 }
 
 #[test]

@@ -44,7 +44,8 @@ fn external(name: &str, len: u64, location: &str, offset: u64) -> Bytes {
 fn model(opset: u64, nodes: &[Bytes], more: &[Bytes]) -> Bytes {
     let input = field(11, [field(1, "x"), field(2, field(1, int(1, 1)))].concat());
     let nodes = nodes.iter().flat_map(|node| field(1, node)).collect();
-    [int(1, 10), field(7, [nodes, more.concat(), input, field(12, field(1, "y"))].concat()), field(8, int(2, opset))].concat()
+    [int(1, 10), field(7, [nodes, more.concat(), input, field(12, field(1, "y"))].concat()), field(8, int(2, opset))]
+        .concat()
 }
 
 fn adding(weight: Bytes) -> Bytes {
@@ -106,7 +107,10 @@ fn damage_is_named() {
         (graph(&["Relu x > y", "Neg x > y"]), r#""y" twice"#),
         (graph(&["Relu a > y", "Neg y > a"]), "depends on a cycle"),
         (graph(&["Relu x > y"])[..20].to_vec(), "truncated"),
-        (with_claimed_size(3), r#"tensor "w": it is damaged, or not an ONNX file: it has 8 bytes, which is not f32 [3]"#),
+        (
+            with_claimed_size(3),
+            r#"tensor "w": it is damaged, or not an ONNX file: it has 8 bytes, which is not f32 [3]"#,
+        ),
         (model(17, &[nested], &[]), "nested more than 32 deep"),
         (doubling_functions(40), "nested more than 32 deep"),
         (b"version https://git-lfs.github.com/spec/v1".to_vec(), "git lfs pull"),

@@ -153,6 +153,28 @@ fn claims_cost_no_memory_and_real_excess_is_an_error() {
 }
 
 #[test]
+#[cfg(feature = "onnx")]
+fn an_onnx_file_costs_no_memory_for_what_it_claims() {
+    use crate::onnx_files::{doubling_functions, varint, with_claimed_size};
+
+    let Some(folder) = child_path() else {
+        return assert_passes(child("ulimit -d 262144", &Scratch::new().0));
+    };
+    let (path, huge_field) = (folder.join("x"), |key: u8| [vec![key], varint(3 << 30)].concat());
+    for (start, zeros, cause) in [
+        (with_claimed_size(1 << 30), 0, "it has 8 bytes"),
+        (doubling_functions(30), 0, "256 MiB"),
+        (huge_field(0x3a), 0, "truncated"),
+        (huge_field(0x3a), 3 << 30, "the number 0"),
+        (huge_field(0x32), 3 << 30, "1 GiB"),
+    ] {
+        sparse(&path, &start, zeros);
+        let error = tensor_core::jit::Program::load(&path).unwrap_err();
+        assert!(error.kind() == ErrorKind::Format && error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
 fn a_small_pickle_costs_no_memory_whatever_it_unfolds_to() {
     let Some(folder) = child_path() else {
         return assert_passes(child("ulimit -d 65536", &Scratch::new().0));

@@ -139,11 +139,12 @@ fn bad_files_say_what_is_wrong() {
 }
 
 #[test]
+#[cfg(not(feature = "onnx"))]
 fn somebody_elses_file_is_named_as_that_whatever_its_ops() {
     // A model whose graph has one node.
     for file in [&b"\x08\x0a\x3a\x08\x0a\x06\x22\x04Relu"[..], b"\x08\x0a\x3a\x08\x0a\x06\x22\x04Gemm"] {
         let message = load_bytes("foreign.onnx", file).unwrap_err().to_string();
-        assert!(message.contains("only whole files from `Program::save`") && !message.contains("version"), "{message}");
+        assert!(message.contains("feature `onnx`") && !message.contains("version"), "{message}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! A program as a listing, with the source position of each op.
 
-use super::program::Program;
+use super::program::{Body, Program};
 use crate::backend::Array;
 use crate::ir::{Block, Id, Node, Primitive, printable};
 use crate::tensor::trace::Graph;
@@ -12,18 +12,33 @@ const ORIGIN_COLUMN: usize = 64;
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Graph { types, main, constants, .. } = &*self.graph;
+        match &self.body {
+            Body::Traced(graph, _) => self.list(graph, f),
+            #[cfg(feature = "onnx")]
+            Body::Imported(imported) => {
+                writeln!(f, "program {{")?;
+                self.inputs.iter().try_for_each(|port| writeln!(f, "    input {:?}: {port}", port.name))?;
+                write!(f, "{imported}")?;
+                self.outputs.iter().try_for_each(|port| writeln!(f, "    output {:?}: {port}", port.name))?;
+                write!(f, "}}")
+            }
+        }
+    }
+}
+
+impl Program {
+    fn list(&self, graph @ Graph { types, main, constants, .. }: &Graph, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let scalars = constants.iter().filter(|(_, array)| array.shape().is_empty());
-        let listing = Listing { graph: &self.graph, scalars: scalars.map(|(id, array)| (*id, array)).collect() };
+        let listing = Listing { graph, scalars: scalars.map(|(id, array)| (*id, array)).collect() };
         writeln!(f, "program {{")?;
-        for (id, name) in main.inputs.iter().zip(&self.names.inputs) {
+        for (id, name) in main.inputs.iter().zip(self.input_names()) {
             writeln!(f, "    %{id}: {} = input {name:?}", types[*id])?;
         }
         for (id, _) in constants.iter().filter(|(id, _)| !listing.scalars.contains_key(id)) {
             writeln!(f, "    %{id}: {} = constant", types[*id])?;
         }
         main.nodes.iter().try_for_each(|node| listing.node(f, node, "    "))?;
-        for (id, name) in main.outputs.iter().zip(&self.names.outputs) {
+        for (id, name) in main.outputs.iter().zip(self.output_names()) {
             writeln!(f, "    output {name:?} = {}", listing.value(*id))?;
         }
         write!(f, "}}")

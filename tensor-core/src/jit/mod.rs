@@ -11,6 +11,7 @@ mod map;
 mod onnx;
 mod op;
 mod passes;
+mod port;
 mod program;
 mod run;
 mod stored;
@@ -18,6 +19,7 @@ mod text;
 mod trace;
 mod trainable;
 
+pub use port::{Port, Size};
 pub use program::Program;
 pub use trace::{Input, Inputs, Outputs, trace};
 pub use trainable::Trainable;

@@ -2,6 +2,7 @@
 
 use super::fuse::{Plan, Weights};
 use super::onnx;
+use super::port::Port;
 use crate::backend::{Array, Device, settle, with_room};
 use crate::error::{Result, bail};
 use crate::ir::printable;
@@ -17,10 +18,35 @@ use std::sync::{Arc, Mutex, PoisonError};
 /// It is `Send + Sync` and cheap to clone. Printing it lists each op with the line that made it.
 #[derive(Clone)]
 pub struct Program {
-    pub(super) graph: Arc<Graph>,
-    pub(super) names: Names,
-    /// For each device that it has run on.
-    plans: Arc<Mutex<HashMap<Device, Arc<Plan>>>>,
+    pub(super) body: Body,
+    pub(super) inputs: Arc<[Port]>,
+    pub(super) outputs: Arc<[Port]>,
+}
+
+#[derive(Clone)]
+pub(super) enum Body {
+    Traced(Arc<Graph>, Arc<PerDevice<Plan>>),
+    /// From a file that another tool wrote.
+    #[cfg(feature = "onnx")]
+    Imported(Arc<onnx::import::Imported>),
+}
+
+/// What a program has prepared for each device that it has run on.
+pub(super) struct PerDevice<T>(Mutex<HashMap<Device, Arc<T>>>);
+
+impl<T> Default for PerDevice<T> {
+    fn default() -> PerDevice<T> {
+        PerDevice(Mutex::default())
+    }
+}
+
+impl<T> PerDevice<T> {
+    pub fn get(&self, device: Device, prepare: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        Ok(match self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(device) {
+            Entry::Occupied(prepared) => prepared.get().clone(),
+            Entry::Vacant(room) => room.insert(prepare()?.into()).clone(),
+        })
+    }
 }
 
 #[derive(Clone)]
@@ -29,37 +55,64 @@ pub(super) struct Names {
     pub outputs: Vec<String>,
 }
 
-impl Program {
-    pub(super) fn new(graph: Arc<Graph>, names: Names) -> Result<Program> {
-        let main = &graph.main;
-        for (role, names, ids) in [("inputs", &names.inputs, &main.inputs), ("outputs", &names.outputs, &main.outputs)]
-        {
-            if names.len() != ids.len() {
-                bail!(Value, "the program has {} {role}, but {} names for them", ids.len(), names.len());
+impl Names {
+    fn check(&self, inputs: usize, outputs: usize) -> Result<()> {
+        for (role, names, count) in [("inputs", &self.inputs, inputs), ("outputs", &self.outputs, outputs)] {
+            if names.len() != count {
+                bail!(Value, "the program has {count} {role}, but {} names for them", names.len());
             }
         }
         let mut seen = HashSet::new();
-        if let Some(name) =
-            names.inputs.iter().chain(&names.outputs).find(|name| name.is_empty() || !seen.insert(*name))
-        {
-            bail!(Value, "each input and output needs a name of its own, and {name:?} is not one");
+        match self.inputs.iter().chain(&self.outputs).find(|name| name.is_empty() || !seen.insert(*name)) {
+            Some(name) => bail!(Value, "each input and output needs a name of its own, and {name:?} is not one"),
+            None => Ok(()),
         }
-        Ok(Program { graph, names, plans: Arc::default() })
+    }
+}
+
+impl Program {
+    pub(super) fn new(graph: Arc<Graph>, names: Names) -> Result<Program> {
+        names.check(graph.main.inputs.len(), graph.main.outputs.len())?;
+        let [inputs, outputs] =
+            [(names.inputs, &graph.main.inputs), (names.outputs, &graph.main.outputs)].map(|(names, ids)| {
+                names.into_iter().zip(ids).map(|(name, &id)| Port::new(name, &graph.types[id])).collect()
+            });
+        Ok(Program { body: Body::Traced(graph, Arc::default()), inputs, outputs })
+    }
+
+    fn names(&self) -> Names {
+        Names {
+            inputs: self.input_names().map(Into::into).collect(),
+            outputs: self.output_names().map(Into::into).collect(),
+        }
     }
 
     /// Names the outputs, in order, in place of `output_0`, `output_1` and so on.
     pub fn with_output_names(self, names: impl IntoIterator<Item = impl Into<String>>) -> Result<Program> {
-        Program::new(self.graph, Names { outputs: names.into_iter().map(Into::into).collect(), ..self.names })
+        let names = Names { outputs: names.into_iter().map(Into::into).collect(), ..self.names() };
+        names.check(self.inputs.len(), self.outputs.len())?;
+        let outputs = names.outputs.into_iter().zip(self.outputs()).map(|(name, port)| Port { name, ..port.clone() });
+        Ok(Program { outputs: outputs.collect(), ..self.clone() })
+    }
+
+    /// The name, dtype and shape of each input, in the order that [`run`](Self::run) takes them.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The name, dtype and shape of each output, in the order that [`run`](Self::run) returns them.
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
     }
 
     /// The names of the inputs, in the order that [`run`](Self::run) takes them.
     pub fn input_names(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.names.inputs.iter().map(String::as_str)
+        self.inputs.iter().map(Port::name)
     }
 
     /// The names of the outputs, in the order that [`run`](Self::run) returns them.
     pub fn output_names(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.names.outputs.iter().map(String::as_str)
+        self.outputs.iter().map(Port::name)
     }
 
     /// Runs the program. Each input has the dtype and the shape of its example, but for its free axes.
@@ -84,7 +137,14 @@ impl Program {
             let is_reordered = device == Device::Cpu && array.layout().memory_order().is_some();
             Ok(AnyTensor { raw: Raw::from(if is_reordered { array.contiguous()? } else { array }).to(device)? })
         };
-        self.plan(device)?.run(arrays)?.into_iter().map(finish).collect()
+        let outputs = match &self.body {
+            Body::Traced(graph, plans) => {
+                plans.get(device, || Plan::of(graph.clone(), device, &Weights::default()))?.run(arrays)
+            }
+            #[cfg(feature = "onnx")]
+            Body::Imported(imported) => imported.run(device, &arrays),
+        };
+        outputs?.into_iter().map(finish).collect()
     }
 
     /// [`run`](Self::run), with the inputs and the outputs under their names.
@@ -117,67 +177,63 @@ impl Program {
     }
 
     pub(super) fn check(&self, inputs: &[AnyTensor]) -> Result<()> {
-        let Graph { types, main, .. } = &*self.graph;
-        if inputs.len() != main.inputs.len() {
-            let (count, names) = (main.inputs.len(), printable(&self.names.inputs.join(", ")));
+        if inputs.len() != self.inputs.len() {
+            let (count, names) = (self.inputs.len(), printable(&Vec::from_iter(self.input_names()).join(", ")));
             let plural = if count == 1 { "" } else { "s" };
             bail!(Value, "the program takes {count} input{plural} ({names}), but got {}", inputs.len());
         }
-        for (i, (input, name)) in inputs.iter().zip(&self.names.inputs).enumerate() {
-            let (array, wanted) = (&input.raw.array, &types[main.inputs[i]]);
-            if array.dtype() != wanted.dtype {
-                bail!(DType, "input {i} ({name:?}) has dtype {}, but the program takes {wanted}", array.dtype());
-            }
-            if !wanted.admits(array.shape()) {
-                bail!(Shape, "input {i} ({name:?}) has shape {:?}, but the program takes {wanted}", array.shape());
-            }
-        }
-        Ok(())
-    }
-
-    fn plan(&self, device: Device) -> Result<Arc<Plan>> {
-        Ok(match self.plans.lock().unwrap_or_else(PoisonError::into_inner).entry(device) {
-            Entry::Occupied(plan) => plan.get().clone(),
-            Entry::Vacant(room) => {
-                room.insert(Plan::of(self.graph.clone(), device, &Weights::default())?.into()).clone()
-            }
-        })
+        self.inputs.iter().zip(inputs).enumerate().try_for_each(|(at, (port, input))| port.admit(at, &input.raw.array))
     }
 
     /// Writes an ONNX file. If that fails, a file that was at `path` stays whole.
     ///
-    /// What ONNX can't express, such as complex arithmetic, is an error that names the op and its line.
+    /// What ONNX can't express, such as complex arithmetic, is an error that names the op and its line. A program from
+    /// another tool's file keeps that graph, and past 2 GiB puts its weights into a second file beside it.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.save_at(path.as_ref())
     }
 
     fn save_at(&self, path: &Path) -> Result<()> {
-        let parts = onnx::encode(self).map_err(|error| error.within(format_args!("can't save {}", path.display())))?;
-        crate::io::write_atomically(path, |file| parts.iter().try_for_each(|part| file.write_all(part)))
+        match &self.body {
+            Body::Traced(graph, _) => {
+                let parts = onnx::encode(graph, &self.names());
+                let parts = parts.map_err(|error| error.within(format_args!("can't save {}", path.display())))?;
+                crate::io::write_atomically(path, |file| parts.iter().try_for_each(|part| file.write_all(part)))
+            }
+            #[cfg(feature = "onnx")]
+            Body::Imported(imported) => imported.save(path, &self.outputs),
+        }
     }
 
     /// The bytes of the file that [`save`](Self::save) writes.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let parts = onnx::encode(self).map_err(|error| error.within("can't save the program"))?;
-        let mut bytes = with_room(parts.iter().map(Vec::len).sum())?;
-        parts.iter().for_each(|part| bytes.extend_from_slice(part));
-        Ok(bytes)
+        let bytes = match &self.body {
+            Body::Traced(graph, _) => onnx::encode(graph, &self.names()).and_then(|parts| {
+                let mut bytes = with_room(parts.iter().map(Vec::len).sum())?;
+                parts.iter().for_each(|part| bytes.extend_from_slice(part));
+                Ok(bytes)
+            }),
+            #[cfg(feature = "onnx")]
+            Body::Imported(imported) => imported.to_bytes(&self.outputs),
+        };
+        bytes.map_err(|error| error.within("can't save the program"))
     }
 
-    /// [`load`](Self::load), from the bytes of a file.
+    /// [`load`](Self::load), from the bytes of a file. It can have no external weights.
     pub fn from_bytes(bytes: &[u8]) -> Result<Program> {
-        onnx::decode(bytes).map_err(|error| error.within("can't load the program"))
+        onnx::load_bytes(bytes).map_err(|error| error.within("can't load the program"))
     }
 
-    /// Reads a file from [`save`](Self::save). Any other file, or one that has changed since, is an error.
+    /// Reads a file from [`save`](Self::save), or with the feature `onnx` one that another tool wrote.
+    ///
+    /// If it can't run the file, the error lists every operator and dtype that it lacks. A file from `save` that has been
+    /// changed since is an error too.
     pub fn load(path: impl AsRef<Path>) -> Result<Program> {
         Program::load_from(path.as_ref())
     }
 
     fn load_from(path: &Path) -> Result<Program> {
-        onnx::read(path)
-            .and_then(|file| onnx::decode(&file))
-            .map_err(|error| error.within(format_args!("can't load {}", path.display())))
+        onnx::load(path).map_err(|error| error.within(format_args!("can't load {}", path.display())))
     }
 }
 

@@ -2,9 +2,9 @@
 
 use super::onnx::recipe::{CopyCache, Recipe, Stage};
 use super::onnx::weights;
-use super::program::{Program, device_of};
+use super::program::{Body, Program, device_of};
 use super::run::Machine;
-use crate::backend::{Array, settle};
+use crate::backend::{Array, Device, settle};
 use crate::error::Result;
 use crate::ir::{Block, Id, Layer, Primitive};
 use crate::nn::{Module, Visitor, VisitorMut};
@@ -48,12 +48,26 @@ impl Program {
     /// tables and masks, since a file does not tell them from weights; an optimizer's `only` leaves them out.
     #[track_caller]
     pub fn trainable(&self) -> Result<Trainable> {
-        let weights::Plan { weights: arrays, constants: recipes } = weights::plan(&self.graph, 2)?;
+        match &self.body {
+            Body::Traced(graph, _) => self.trainable_trace(graph),
+            #[cfg(feature = "onnx")]
+            Body::Imported(imported) => {
+                let all = imported.model.weights.iter().zip(&imported.weights);
+                let weights =
+                    all.map(|(own, array)| (own.name.clone(), weight(array.clone(), own.trainable))).collect();
+                Ok(Trainable { program: self.clone(), weights, recipes: Arc::default() })
+            }
+        }
+    }
+
+    #[track_caller]
+    fn trainable_trace(&self, graph: &Graph) -> Result<Trainable> {
+        let weights::Plan { weights: arrays, constants: recipes } = weights::plan(graph, 2)?;
         let mut readers = HashMap::new();
-        find_readers(&self.graph.main, &mut readers);
+        find_readers(&graph.main, &mut readers);
         // A weight goes by the first op that reads it.
         let mut roles = vec![None; arrays.len()];
-        for ((id, _), (weight, _)) in self.graph.constants.iter().zip(&recipes) {
+        for ((id, _), (weight, _)) in graph.constants.iter().zip(&recipes) {
             roles[*weight] = roles[*weight].or(readers.get(id).copied());
         }
         let mut weights = Vec::new();
@@ -97,16 +111,28 @@ impl Trainable {
         let tensors = self.weights.iter().map(|(_, weight)| weight).chain(inputs);
         let device = device_of(tensors.map(|tensor| &tensor.raw.array))?;
         settle(device)?;
-        let (Graph { types, main, constants, .. }, mut known) = (&*self.program.graph, Vec::new());
+        let inputs = Vec::from_iter(inputs.iter().map(|input| input.raw.clone()));
+        let outputs = match &self.program.body {
+            Body::Traced(graph, _) => self.replay(graph, device, inputs),
+            #[cfg(feature = "onnx")]
+            Body::Imported(imported) => {
+                let weights = Vec::from_iter(self.weights.iter().map(|(_, weight)| weight.raw.clone()));
+                imported.model.eval(device, &weights, &inputs)
+            }
+        };
+        outputs?.into_iter().map(|raw| Ok(AnyTensor { raw: raw.to(device)? })).collect()
+    }
+
+    #[track_caller]
+    fn replay(&self, graph: &Graph, device: Device, inputs: Vec<Raw>) -> Result<Vec<Raw>> {
+        let (Graph { types, main, constants, .. }, mut known) = (graph, Vec::new());
         for ((id, _), (weight, stages)) in constants.iter().zip(&*self.recipes) {
             let weight = self.weights[*weight].1.raw.clone();
             known.push((*id, stages.iter().try_fold(weight, |x, stage| stage.apply(&x))?));
         }
         // As in eager code, a GPU reports an error in the data when it is next waited for.
         let machine = Machine::new(device, types.len(), known.into_iter());
-        let (outputs, _) =
-            machine.run_without_waiting(main, None, inputs.iter().map(|input| input.raw.clone()).collect());
-        outputs?.into_iter().map(|raw| Ok(AnyTensor { raw: raw.to(device)? })).collect()
+        machine.run_without_waiting(main, None, inputs).0
     }
 
     /// [`forward`](Self::forward), with the inputs and the outputs under their names.
@@ -117,21 +143,28 @@ impl Trainable {
 
     /// The program with the weights as they are now, to run or save. Later training does not change it.
     pub fn to_program(&self) -> Result<Program> {
-        let (old, mut made) = (&*self.program.graph, CopyCache::new());
-        let (mut constants, mut copies) = (Vec::new(), Copies::default());
         // A recipe counts its positions from the start of the buffer.
         let own = |(_, weight): &(String, AnyTensor)| {
             let array = weight.raw.read("to_program");
             if array.fills_buffer() { Ok(array.clone()) } else { array.copied() }
         };
         let arrays = self.weights.iter().map(own).collect::<Result<Vec<_>>>()?;
+        let body = match &self.program.body {
+            Body::Traced(old, _) => Body::Traced(Arc::new(self.with_weights(old, &arrays)?), Arc::default()),
+            #[cfg(feature = "onnx")]
+            Body::Imported(old) => super::onnx::import::Imported::body(old.model.clone(), arrays),
+        };
+        Ok(Program { body, ..self.program.clone() })
+    }
+
+    fn with_weights(&self, old: &Graph, arrays: &[Array]) -> Result<Graph> {
+        let (mut constants, mut copies, mut made) = (Vec::new(), Copies::default(), CopyCache::new());
         for ((id, _), (weight, stages)) in old.constants.iter().zip(&*self.recipes) {
             let recipe = Recipe { weight: weight.to_string(), stages: stages.clone() };
             let array = recipe.make(&arrays[*weight], &mut made, &mut copies)?;
             constants.push((*id, if array.shape().is_empty() { array.host()? } else { array }));
         }
-        let graph = Graph { types: old.types.clone(), main: old.main.clone(), constants, copies };
-        Program::new(Arc::new(graph), self.program.names.clone())
+        Ok(Graph { types: old.types.clone(), main: old.main.clone(), constants, copies })
     }
 }
 

@@ -9,7 +9,7 @@ use crate::backend::Array;
 use crate::dtype::{DType, Scalar};
 use crate::error::{Result, bail};
 use crate::ir::{Block, Id, Node, Primitive, Type};
-use crate::jit::program::Program;
+use crate::jit::program::Names;
 use crate::tensor::trace::Graph;
 
 pub(super) struct Lowered {
@@ -21,8 +21,7 @@ pub(super) struct Lowered {
     pub literals: Vec<(String, Literal)>,
 }
 
-pub(super) fn lower(program: &Program, plan: &Plan) -> Result<Lowered> {
-    let (graph, names) = (&program.graph, &program.names);
+pub(super) fn lower(graph: &crate::tensor::trace::Graph, names: &Names, plan: &Plan) -> Result<Lowered> {
     let builder = Builder::new([&names.inputs[..], &names.outputs].concat());
     let mut export = Export::new(&builder, graph);
     builder.origin.replace("weight".into());

@@ -60,11 +60,11 @@ fn is_known(op: &str) -> bool {
 }
 
 /// The file, in pieces.
-pub(super) fn encode(program: &Program) -> Result<[Vec<u8>; 3]> {
-    let plan = weights::plan(&program.graph, Copies::LEAST)?;
+pub(super) fn encode(source: &Graph, names: &Names) -> Result<[Vec<u8>; 3]> {
+    let plan = weights::plan(source, Copies::LEAST)?;
     let size = plan.weights.iter().map(weights::size).fold(0, usize::saturating_add);
     check_size(size)?;
-    let lowered = export::lower(program, &plan)?;
+    let lowered = export::lower(source, names, &plan)?;
     let (mut graph, mut outcome) = (wire::Writer::default(), Ok(()));
     lowered.graph.write(&mut graph, |_| {});
     // All the room is asked for at once, in a way that can fail. A number takes ten bytes at most.
@@ -93,8 +93,7 @@ pub(super) fn encode(program: &Program) -> Result<[Vec<u8>; 3]> {
             recipes.push((name.clone(), Recipe { weight: lowered.weights[weight].clone(), stages }));
         }
     }
-    let text =
-        [program.names.to_text(), program.graph.to_text(), lowered.constants.to_text(), recipes.to_text()].concat();
+    let text = [names.to_text(), source.to_text(), lowered.constants.to_text(), recipes.to_text()].concat();
     let checksum = checksum(&graph.0, &text);
     let [before, after] =
         Model::frame(graph.0.len(), &[(FORMAT_KEY, FORMAT), (PROGRAM_KEY, &text), (CHECKSUM_KEY, &checksum)]);
@@ -109,8 +108,31 @@ fn check_size(bytes: usize) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn load(path: &Path) -> Result<Program> {
+    #[cfg(feature = "onnx")]
+    if let Some(model) = import::Model::read(path)? {
+        return Ok(model.into_program());
+    }
+    decode(&read(path)?)
+}
+
+pub(super) fn load_bytes(file: &[u8]) -> Result<Program> {
+    #[cfg(feature = "onnx")]
+    if let Some(model) = import::Model::from_bytes(file)? {
+        return Ok(model.into_program());
+    }
+    decode(file)
+}
+
+fn refuse_pointer(file: &[u8]) -> Result<()> {
+    if file.starts_with(b"version https://git-lfs") {
+        bail!(Format, "it is a Git LFS pointer, not the file itself; run `git lfs pull`");
+    }
+    Ok(())
+}
+
 /// Reads no more than an ONNX file can hold.
-pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
+fn read(path: &Path) -> Result<Vec<u8>> {
     let failed = |error: std::io::Error| Error::new(ErrorKind::Io, error.to_string()).with_source(error);
     let file = std::fs::File::open(path).map_err(failed)?;
     let Ok(len @ ..=MOST_BYTES) = usize::try_from(file.metadata().map_err(failed)?.len()) else {
@@ -121,21 +143,22 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(super) fn decode(file: &[u8]) -> Result<Program> {
+fn decode(file: &[u8]) -> Result<Program> {
     let damaged = |cause: String| Error::new(ErrorKind::Format, format!("it is damaged, or not an ONNX file: {cause}"));
-    if file.starts_with(b"version https://git-lfs") {
-        bail!(Format, "it is a Git LFS pointer, not the file itself; run `git lfs pull`");
-    }
+    refuse_pointer(file)?;
     let model = Model::read(file).map_err(damaged)?;
     let [format, text, stated] = [FORMAT_KEY, PROGRAM_KEY, CHECKSUM_KEY].map(|key| model.metadata.get(key).copied());
     if let Some(format) = format.filter(|&format| format != FORMAT) {
         bail!(Format, "it has format {format:?}, and this version of tensor-core reads format {FORMAT}");
     }
-    let (Some(_), Some(text), Some(stated)) = (format, text, stated) else {
+    if format.is_none() {
         bail!(
             Format,
-            "only whole files from `Program::save` load here, and it is not one; other ONNX files need an ONNX runtime"
+            "it is not a whole file from `Program::save`; other ONNX files need tensor-core's feature `onnx`"
         );
+    }
+    let (Some(text), Some(stated)) = (text, stated) else {
+        return Err(damaged("it is from `Program::save`, but its program is missing".into()));
     };
     if let Some(op) = model.find_op(is_known).map_err(damaged)? {
         bail!(Format, "{}", unknown_op(op));

@@ -1,9 +1,9 @@
 //! An ONNX graph as it is run: its names are numbered, its functions inlined, and its operators looked up.
 
 use super::ops::Operator;
-use super::port::Port;
 use crate::backend::Array;
 use crate::ir::printable;
+use crate::jit::Port;
 use crate::tensor::Raw;
 use smallvec::SmallVec;
 use std::sync::Arc;

@@ -5,10 +5,11 @@ use super::lacks::Lacks;
 use super::message::{Message, damaged};
 use super::ops::{self, Signature};
 use super::order::{find_last_uses, sort};
-use super::port::{Port, check_type};
 use super::stored::{Loader, code_of, dtype_of, is_four_bit};
+use super::types::check_type;
 use crate::backend::Array;
 use crate::error::{Result, bail};
+use crate::jit::Port;
 use std::collections::{HashMap, HashSet};
 
 pub const OPSETS: std::ops::RangeInclusive<i64> = 7..=29;

@@ -14,22 +14,23 @@ mod message;
 mod ops;
 mod order;
 mod outline;
-mod port;
+mod program;
 mod runner;
 mod save;
 mod stored;
+mod types;
 
-pub use port::{Port, Size};
-pub use runner::Runner;
+pub use program::Imported;
 
 use crate::backend::{Array, Device};
 use crate::error::{Result, bail};
+use crate::jit::Port;
 use crate::tensor::Raw;
 use graph::{Block, Slot, Value};
 use interpreter::{Frame, Session};
 use link::{Constant, Linker};
 use message::{Message, damaged};
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::io::{BufReader, Cursor};
 use std::path::Path;
 use stored::{Bytes, Loader};
@@ -135,31 +136,19 @@ impl Model {
         Ok(Some(Model { inputs, outputs, weights, main, constants, slots, nodes, outline, contents }))
     }
 
-    /// How many nodes there are of each operator.
-    pub fn operators(&self) -> BTreeMap<&'static str, usize> {
-        let mut counts = BTreeMap::new();
-        self.main.walk(&mut |node| *counts.entry(node.operator.name()).or_default() += 1);
-        counts
-    }
-
     /// Runs op by op on `device`, with a tensor for each of the [`weights`](Self::weights), and so records gradients.
     pub fn eval(&self, device: Device, weights: &[Raw], inputs: &[Raw]) -> Result<Vec<Raw>> {
         let session = Session::new(self, device, weights)?;
         let mut frame = Frame::new(&session);
-        self.start(&mut frame, inputs)?;
+        self.start(&mut frame, inputs);
         frame.nodes(&self.main.nodes)?;
         self.finish(&frame)
     }
 
-    fn start(&self, frame: &mut Frame, inputs: &[Raw]) -> Result<()> {
-        if inputs.len() != self.inputs.len() {
-            bail!(Value, "the program takes {} inputs, but got {}", self.inputs.len(), inputs.len());
-        }
-        for (at, ((input, port), &slot)) in inputs.iter().zip(&self.inputs).zip(&self.main.inputs).enumerate() {
-            port.admit(at, input.dtype(), input.shape())?;
+    fn start(&self, frame: &mut Frame, inputs: &[Raw]) {
+        for (input, &slot) in inputs.iter().zip(&self.main.inputs) {
             frame.set(slot, Some(Value::Tensor(input.clone())));
         }
-        Ok(())
     }
 
     fn finish(&self, frame: &Frame) -> Result<Vec<Raw>> {

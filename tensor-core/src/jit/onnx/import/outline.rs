@@ -18,7 +18,7 @@ const LARGE: u64 = 4096;
 /// Each level of subgraphs takes three messages.
 const MAX_DEPTH: usize = 100;
 
-/// The messages that lead to tensors.
+/// The messages that lead to tensors and to the names of values.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Level {
     Model,
@@ -27,6 +27,8 @@ pub enum Level {
     Node,
     Attribute,
     Tensor,
+    /// The name and type of a value.
+    Value,
 }
 
 impl Level {
@@ -37,6 +39,7 @@ impl Level {
             (Level::Graph, 1) | (Level::Function, 7) => Some(Level::Node),
             (Level::Node, 5) => Some(Level::Attribute),
             (Level::Graph | Level::Attribute, 5) => Some(Level::Tensor),
+            (Level::Graph, 11..=13) | (Level::Function, 12) => Some(Level::Value),
             _ => None,
         }
     }
@@ -51,6 +54,9 @@ pub fn io_error(error: io::Error) -> Error {
 }
 
 pub fn read(stream: &mut dyn Stream, len: u64) -> Result<Vec<u8>> {
+    let mut start = Vec::new();
+    stream.take(64).read_to_end(&mut start).and_then(|_| stream.rewind()).map_err(io_error)?;
+    super::super::refuse_pointer(&start)?;
     Scanner { stream, at: 0, kept: 0 }.message(Level::Model, len, 0)
 }
 

@@ -72,7 +72,7 @@ impl Runner {
         let inputs = Vec::from_iter(inputs.iter().cloned().map(Raw::from));
         let attempt = |fused: bool| {
             let mut frame = Frame::new(&self.session);
-            self.model.start(&mut frame, &inputs)?;
+            self.model.start(&mut frame, &inputs);
             if fused { self.pieces(&mut frame) } else { frame.nodes(&self.model.main.nodes) }?;
             let outputs = self.model.finish(&frame);
             settle(self.session.device).and(outputs)

@@ -4,10 +4,11 @@ use super::super::MOST_BYTES;
 use super::super::wire::{Field, Writer, fields};
 use super::message::{Message, damaged};
 use super::outline::{self, LENGTH, Level, OFFSET};
-use super::{Content, Model, stored};
+use super::{Content, Imported, Model, stored};
 use crate::backend::{Array, with_room};
 use crate::error::{Result, bail};
 use crate::io::write_atomically;
+use crate::jit::Port;
 use std::io::{self, BufReader, Write};
 use std::path::Path;
 
@@ -52,11 +53,22 @@ impl Parts {
 struct Saver<'a> {
     model: &'a Model,
     weights: &'a [Array],
+    /// The outputs that have been given other names, and those.
+    renamed: Vec<(&'a str, &'a str)>,
     /// The name of the file of external data, what it holds, and its length.
     external: Option<(&'a str, Parts, u64)>,
 }
 
 impl Saver<'_> {
+    /// A value that had one of the new names makes way.
+    fn name(&self, old: &[u8]) -> Vec<u8> {
+        match self.renamed.iter().find(|(own, _)| own.as_bytes() == old) {
+            Some((_, new)) => new.as_bytes().into(),
+            None if self.renamed.iter().any(|(_, new)| new.as_bytes() == old) => [old, b" (renamed)"].concat(),
+            None => old.into(),
+        }
+    }
+
     fn message(&mut self, level: Level, message: &[u8]) -> Result<Parts> {
         let offset = message.as_ptr().addr().wrapping_sub(self.model.outline.as_ptr().addr());
         let content = match self.model.contents.get(&offset).filter(|_| level == Level::Tensor) {
@@ -73,6 +85,9 @@ impl Saver<'_> {
                 (4..=7 | 9..=11 | 13 | 14 | OFFSET | LENGTH, _) if content.is_some() => {}
                 (number, Field::Bytes(inner)) if level.inner(number).is_some() => {
                     parts.nest(number, self.message(level.inner(number).unwrap_or(level), inner)?);
+                }
+                (number, Field::Bytes(name)) if names_a_value(level, number) && !self.renamed.is_empty() => {
+                    parts.nest(number, Parts(vec![Part::Bytes(self.name(name))]));
                 }
                 _ => parts.0.push(Part::Bytes(before[..before.len() - fields.rest.len()].into())),
             }
@@ -99,35 +114,26 @@ impl Saver<'_> {
     }
 }
 
-impl Model {
+fn names_a_value(level: Level, field: u64) -> bool {
+    matches!((level, field), (Level::Node, 1 | 2) | (Level::Function, 4 | 5) | (Level::Tensor, 8) | (Level::Value, 1))
+}
+
+impl Imported {
     /// The model's file, and that of its external data if it is given a name.
-    fn encode(&self, weights: &[Array], external: Option<&str>) -> Result<(Parts, Parts)> {
-        let mut stored = Vec::new();
-        for (own, given) in self.weights.iter().zip(weights) {
-            if own.array.shape() != given.shape() {
-                bail!(
-                    Shape,
-                    "the weight {:?} must have shape {:?}, not {:?}",
-                    own.name,
-                    own.array.shape(),
-                    given.shape()
-                );
-            }
-            stored.push(if given.dtype() == own.array.dtype() {
-                given.clone()
-            } else {
-                given.cast(own.array.dtype())?
-            });
+    fn encode(&self, outputs: &[Port], external: Option<&str>) -> Result<(Parts, Parts)> {
+        let (model, names) = (&*self.model, self.model.outputs.iter().zip(outputs));
+        let renamed = Vec::from_iter(names.map(|(old, new)| (old.name(), new.name())).filter(|(old, new)| old != new));
+        if let Some((name, _)) = renamed.iter().find(|(old, _)| model.inputs.iter().any(|input| input.name() == *old)) {
+            bail!(Format, "the output {name:?} is an input too, so it must keep its name");
         }
-        let mut saver =
-            Saver { model: self, weights: &stored, external: external.map(|name| (name, Parts::default(), 0)) };
-        let file = saver.message(Level::Model, &self.outline)?;
+        let external = external.map(|name| (name, Parts::default(), 0));
+        let mut saver = Saver { model, weights: &self.weights, renamed, external };
+        let file = saver.message(Level::Model, &model.outline)?;
         Ok((file, saver.external.map(|(_, data, _)| data).unwrap_or_default()))
     }
 
-    /// The file, with an array for each of the [`weights`](Self::weights).
-    pub fn to_bytes(&self, weights: &[Array]) -> Result<Vec<u8>> {
-        let (file, _) = self.encode(weights, None)?;
+    pub fn to_bytes(&self, outputs: &[Port]) -> Result<Vec<u8>> {
+        let (file, _) = self.encode(outputs, None)?;
         if file.len() > MOST_BYTES as u64 {
             bail!(Format, "it takes {} bytes, and one ONNX file holds 2 GiB at most; save it to a path", file.len());
         }
@@ -137,13 +143,13 @@ impl Model {
     }
 
     /// Past 2 GiB the weights go into a file beside `path`. If that fails, a model that was there stays whole.
-    pub fn save(&self, path: &Path, weights: &[Array]) -> Result<()> {
-        self.save_within(path, weights, MOST_BYTES as u64)
+    pub fn save(&self, path: &Path, outputs: &[Port]) -> Result<()> {
+        self.save_within(path, outputs, MOST_BYTES as u64)
     }
 
-    fn save_within(&self, path: &Path, weights: &[Array], limit: u64) -> Result<()> {
+    fn save_within(&self, path: &Path, outputs: &[Port], limit: u64) -> Result<()> {
         let within = |error: crate::Error| error.within(format_args!("can't save {}", path.display()));
-        let (file, _) = self.encode(weights, None).map_err(within)?;
+        let (file, _) = self.encode(outputs, None).map_err(within)?;
         if file.len() <= limit {
             return write_atomically(path, |out| file.write(out));
         }
@@ -154,7 +160,7 @@ impl Model {
         let is_used =
             |name: &str| old.as_ref().is_ok_and(|old| old.windows(name.len()).any(|at| at == name.as_bytes()));
         let (name, other) = if is_used(&first) { (second, first) } else { (first, second) };
-        let (file, data) = self.encode(weights, Some(&name)).map_err(within)?;
+        let (file, data) = self.encode(outputs, Some(&name)).map_err(within)?;
         write_atomically(&path.with_file_name(&name), |out| data.write(out))?;
         write_atomically(path, |out| file.write(out))?;
         if is_used(&other) {
@@ -162,5 +168,30 @@ impl Model {
             _ = std::fs::remove_file(path.with_file_name(other));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Tensor;
+    use crate::jit::program::Body;
+    use crate::jit::{self, Program};
+
+    #[test]
+    fn past_the_limit_the_weights_go_beside_the_model() {
+        let (folder, weight) = (tempfile::tempdir().unwrap(), Tensor::<f32>::arange(0, 300, 1));
+        let mut file = jit::trace(jit::Input::new(&weight), |x| x + &weight).unwrap().to_bytes().unwrap();
+        // Without this key, it is anybody's file.
+        let key = file.windows(18).position(|window| window == b"tensor_core.format").unwrap();
+        file[key] = b'x';
+        let (mut program, path) = (Program::from_bytes(&file).unwrap(), folder.path().join("m.onnx"));
+        for data in ["m.onnx.data", "m.onnx.2.data", "m.onnx.data"] {
+            let Body::Imported(imported) = &program.body else { panic!("it is not imported") };
+            imported.save_within(&path, program.outputs(), 1000).unwrap();
+            assert!(folder.path().join(data).exists() && folder.path().read_dir().unwrap().count() == 2);
+            program = Program::load(&path).unwrap();
+            assert!(program.run(&[(&weight).into()]).unwrap()[0].cast::<f32>().equal(&(&weight * 2)));
+        }
     }
 }

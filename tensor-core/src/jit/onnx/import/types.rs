@@ -3,24 +3,11 @@
 use super::lacks::Lacks;
 use super::message::{Message, damaged};
 use super::stored::{MAX_RANK, dtype_of};
-use crate::dtype::DType;
 use crate::error::{Result, bail};
-
-pub struct Port {
-    pub name: String,
-    /// An output need not declare its dtype, nor any port its shape.
-    pub dtype: Option<DType>,
-    pub shape: Option<Vec<Size>>,
-}
-
-pub enum Size {
-    Fixed(usize),
-    /// With its name, which may be empty.
-    Free(String),
-}
+use crate::jit::{Port, Size};
 
 impl Port {
-    pub fn read(value: Message) -> Result<Port> {
+    pub(super) fn read(value: Message) -> Result<Port> {
         let name = value.text(1)?.to_string();
         let tensor = value.message(2)?.unwrap_or_default().message(1)?.unwrap_or_default();
         let dtype = dtype_of(tensor.int(1)?.unwrap_or(0)).ok();
@@ -41,37 +28,8 @@ impl Port {
     }
 
     /// With 0 for each free size.
-    pub fn least_shape(&self) -> Vec<usize> {
+    pub(super) fn least_shape(&self) -> Vec<usize> {
         self.shape.iter().flatten().map(|size| if let Size::Fixed(size) = size { *size } else { 0 }).collect()
-    }
-
-    /// An error unless the input at this position may have this dtype and shape.
-    pub fn admit(&self, at: usize, dtype: DType, shape: &[usize]) -> Result<()> {
-        let fits = |sizes: &Vec<Size>| {
-            let fits = |(size, given): (&Size, &usize)| !matches!(size, Size::Fixed(size) if size != given);
-            sizes.len() == shape.len() && sizes.iter().zip(shape).all(fits)
-        };
-        if self.dtype.is_some_and(|own| own != dtype) {
-            bail!(DType, "input {at} ({:?}) has dtype {dtype}, but the program takes {self}", self.name);
-        }
-        if !self.shape.as_ref().is_none_or(fits) {
-            bail!(Shape, "input {at} ({:?}) has shape {shape:?}, but the program takes {self}", self.name);
-        }
-        Ok(())
-    }
-}
-
-/// Its type, as in `f32[batch, 3]`.
-impl std::fmt::Display for Port {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let written = |size: &Size| match size {
-            Size::Fixed(size) => size.to_string(),
-            Size::Free(name) if name.is_empty() => "?".into(),
-            Size::Free(name) => crate::ir::printable(name),
-        };
-        let sizes =
-            self.shape.as_ref().map_or("..".into(), |shape| Vec::from_iter(shape.iter().map(written)).join(", "));
-        write!(f, "{}[{sizes}]", self.dtype.map_or("?".into(), |dtype| dtype.to_string()))
     }
 }
 
