@@ -163,7 +163,7 @@ fn an_onnx_file_costs_no_memory_for_what_it_claims() {
     let (path, huge_field) = (folder.join("x"), |key: u8| [vec![key], varint(3 << 30)].concat());
     for (start, zeros, cause) in [
         (with_claimed_size(1 << 30), 0, "it has 8 bytes"),
-        (doubling_functions(30), 0, "256 MiB"),
+        (doubling_functions(30), 0, "128 MiB"),
         (huge_field(0x3a), 0, "truncated"),
         (huge_field(0x3a), 3 << 30, "the number 0"),
         (huge_field(0x32), 3 << 30, "1 GiB"),

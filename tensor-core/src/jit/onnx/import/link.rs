@@ -15,8 +15,8 @@ use std::collections::{HashMap, HashSet};
 pub const OPSETS: std::ops::RangeInclusive<i64> = 7..=29;
 /// For subgraphs and calls of functions together. It also ends a function that calls itself.
 const MAX_DEPTH: usize = 32;
-/// For the blocks, with their functions inlined. It is about half a million nodes.
-const MAX_BYTES: usize = 256 << 20;
+/// For the blocks, with their functions inlined. It is about 200,000 nodes.
+const MAX_BYTES: usize = 128 << 20;
 
 /// A value that the file states.
 pub enum Constant<'a> {
@@ -98,7 +98,7 @@ impl<'a, 'b> Linker<'a, 'b> {
     fn spend(&mut self, bytes: usize) -> Result<()> {
         self.spent = self.spent.saturating_add(bytes);
         if self.spent > MAX_BYTES {
-            bail!(Format, "its graph takes more than 256 MiB with its functions inlined, which is the limit");
+            bail!(Format, "its graph takes more than 128 MiB with its functions inlined, which is the limit");
         }
         Ok(())
     }

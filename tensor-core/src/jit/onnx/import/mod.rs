@@ -25,7 +25,7 @@ pub use program::Imported;
 use crate::backend::{Array, Device};
 use crate::error::{Result, bail};
 use crate::jit::Port;
-use crate::tensor::Raw;
+use crate::tensor::{Raw, trace};
 use graph::{Block, Slot, Value};
 use interpreter::{Frame, Session};
 use link::{Constant, Linker};
@@ -137,7 +137,12 @@ impl Model {
     }
 
     /// Runs op by op on `device`, with a tensor for each of the [`weights`](Self::weights), and so records gradients.
+    #[track_caller]
     pub fn eval(&self, device: Device, weights: &[Raw], inputs: &[Raw]) -> Result<Vec<Raw>> {
+        // The operators read sizes as numbers.
+        for input in inputs {
+            trace::read_size("an imported model", input, None);
+        }
         let session = Session::new(self, device, weights)?;
         let mut frame = Frame::new(&session);
         self.start(&mut frame, inputs);
