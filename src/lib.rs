@@ -14,6 +14,7 @@ pages! {
     autograd: "docs/autograd.md",
     browser: "docs/browser.md",
     defining_ops: "docs/defining-ops.md",
+    onnx: "docs/onnx.md",
     deployment: "docs/deployment.md",
     devices: "docs/devices.md",
     profiling: "docs/profiling.md",

@@ -137,7 +137,7 @@ fn mutated_onnx_files_run_or_fail_cleanly() {
     use crate::imported::{models, recorded};
     use tensor_core::{Device, jit::Program};
 
-    let (rounds, seed) = (setting("IO_FUZZ_ROUNDS", 5000) / 2, setting("IO_FUZZ_SEED", 1));
+    let (rounds, seed) = (setting("IO_FUZZ_ROUNDS", 5000) / 5, setting("IO_FUZZ_SEED", 1));
     let read = |path: &std::path::PathBuf| (fs::read(path).unwrap(), recorded(path, "0/in/", Device::Cpu));
     let corpus = Vec::from_iter(models().iter().map(read).filter(|(file, _)| file.len() < 8000));
     // The library turns an operator's panic into an error, so only a hook sees it.

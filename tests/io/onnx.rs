@@ -84,7 +84,7 @@ fn inputs_are_listed_and_checked() {
 
     let run = |ids: AnyTensor| program.run(&[ids, Tensor::<f32>::zeros([2, 2, 2, 1, 4]).into()]).unwrap_err();
     let error = run(Tensor::<i64>::zeros([3, 1]).into());
-    assert_eq!(error.to_string(), r#"input 0 ("ids") has shape [3, 1], but the program takes i64[2, ids_1]"#);
+    assert_eq!(error.to_string(), r#"input 0 ("ids") has shape [3, 1], but the program takes int64[2, ids_1]"#);
     assert_eq!(run(Tensor::<i32>::zeros([2, 1]).into()).kind(), ErrorKind::DType);
     // Also once these shapes run fused.
     for _ in 0..3 {

@@ -109,7 +109,7 @@ fn damage_is_named() {
         (graph(&["Relu x > y"])[..20].to_vec(), "truncated"),
         (
             with_claimed_size(3),
-            r#"tensor "w": it is damaged, or not an ONNX file: it has 8 bytes, which is not f32 [3]"#,
+            r#"tensor "w": it is damaged, or not an ONNX file: it has 8 bytes, which is not float32 [3]"#,
         ),
         (model(17, &[nested], &[]), "nested more than 32 deep"),
         (doubling_functions(40), "nested more than 32 deep"),

@@ -6,7 +6,7 @@ use crate::error::{Result, bail};
 use crate::ir::{Type, printable};
 use std::fmt;
 
-/// An input or an output of a [`Program`](super::Program). It prints as its type, such as `f32[batch, 3]`.
+/// An input or an output of a [`Program`](super::Program). It prints as its type, such as `float32[batch, 3]`.
 #[derive(Clone, Debug)]
 pub struct Port {
     pub(super) name: String,

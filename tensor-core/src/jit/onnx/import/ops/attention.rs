@@ -2,7 +2,7 @@
 
 use super::super::call::{Call, dims, size};
 use super::index::take;
-use super::math::{add, along, cat, div, full, mul, narrow, op, pad_along, positions, reduce, softmax, sub};
+use super::math::{Shaped, add, along, cat, div, full, mul, narrow, op, pad_along, positions, reduce, softmax, sub};
 use super::{Operator, operators};
 use crate::dtype::{DType, Float};
 use crate::error::{Result, bail};
@@ -30,7 +30,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
 /// From `[batch, length, heads * depth]` to `[batch, heads, length, depth]`.
 pub fn split_heads(x: &Raw, heads: usize) -> Result<Raw> {
     let [batch, len, width] = dims(x)?;
-    x.reshape(&[batch, len, heads, width / heads.max(1)])?.transpose(1, 2)
+    x.shaped(&[batch, len, heads, width / heads.max(1)])?.transpose(1, 2)
 }
 
 /// `x` if it has heads, and else split into as many as this attribute says.

@@ -3,7 +3,7 @@
 use super::super::call::{Call, axis_of, size, sizes, values};
 use super::super::graph::{Block, Value};
 use super::super::interpreter::Mode;
-use super::math::{cat, full, list, stack};
+use super::math::{Shaped, cat, full, list, stack};
 use super::shape::split_into;
 use super::{Operator, operators};
 use crate::backend::with_room;
@@ -26,7 +26,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
 
     "SequenceEmpty/0 dtype" => c.dtype("dtype", DType::Float32).map(|_| sequence(Vec::new())),
     "SequenceConstruct/*" => c.all().map(sequence),
-    "SequenceLength/1" => list(vec![items(c.value(0)?)?.len() as i64])?.reshape(&[]),
+    "SequenceLength/1" => list(vec![items(c.value(0)?)?.len() as i64])?.shaped(&[]),
     "SequenceAt/2" => {
         let items = items(c.value(0)?)?;
         Ok(items[place(c.number(1)?, items.len(), 0)?].clone())
@@ -49,7 +49,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
     "SequenceMap/*/* body" => map_sequence(c),
 
     "Optional/1 type" => if c.has(0) { c.value(0) } else { Ok(Value::Nothing) },
-    "OptionalHasElement/1" => list(vec![!matches!(c.value(0), Err(_) | Ok(Value::Nothing))])?.reshape(&[]),
+    "OptionalHasElement/1" => list(vec![!matches!(c.value(0), Err(_) | Ok(Value::Nothing))])?.shaped(&[]),
     "OptionalGetElement/1" => match c.value(0)? {
         Value::Nothing => bail!(Value, "the optional has no value"),
         value => Ok(value),
@@ -145,7 +145,7 @@ fn repeat(c: &mut Call) -> Result<Vec<Value>> {
         if values::<bool>(&tensor(state[0].clone())?)? != [true] {
             break;
         }
-        state.insert(0, Value::Tensor(list(vec![count])?.reshape(&[])?));
+        state.insert(0, Value::Tensor(list(vec![count])?.shaped(&[])?));
         state = step(c, body, state, carried, &mut collected)?;
     }
     state.remove(0);

@@ -2,7 +2,7 @@
 
 use super::super::call::{Call, dims, size, sizes};
 use super::elementwise::activation;
-use super::math::{along, cat, full, narrow, op, pad_along, plus, positions};
+use super::math::{Shaped, along, cat, full, narrow, op, pad_along, plus, positions};
 use super::sliding::{Slide, all_padding, as_images, padded, pair, per_axis, slides, windows, written};
 use super::{Operator, operators};
 use crate::error::{Result, bail};
@@ -40,12 +40,12 @@ pub const OPERATORS: &[Operator] = operators! { |c|
         let whole = sizes(&Vec::from_iter(slides.iter().map(|slide| (slide.before + slide.size + slide.after) as i64)))?;
         let len = crate::layout::count(&whole)?;
         // The place in the padded image of each element of each block.
-        let places = windows(&positions(len)?.reshape(&[&[1, 1], &whole[..]].concat())?, &slides)?;
+        let places = windows(&positions(len)?.shaped(&[&[1, 1], &whole[..]].concat())?, &slides)?;
         let ([batch, rows, blocks], taps) = (dims(&x)?, block.iter().product::<usize>());
-        let places = places.reshape(&[blocks, taps])?.transpose(0, 1)?.flatten(0, 1)?;
-        let columns = x.reshape(&[batch, rows / taps, taps * blocks])?;
+        let places = places.shaped(&[blocks, taps])?.transpose(0, 1)?.flatten(0, 1)?;
+        let columns = x.shaped(&[batch, rows / taps, taps * blocks])?;
         let sums = full(x.dtype(), &[batch, rows / taps, len], 0.0)?.to(x.device())?.index_add(2, &places, &columns)?;
-        padded(&sums.reshape(&[&[batch, rows / taps], &whole[..]].concat())?, &slides, 0.0, |slide| (-slide.before, -slide.after))
+        padded(&sums.shaped(&[&[batch, rows / taps], &whole[..]].concat())?, &slides, 0.0, |slide| (-slide.before, -slide.after))
     },
 };
 

@@ -1,7 +1,7 @@
 //! Tensors made from a shape: constants, ranges and random numbers.
 
 use super::super::call::{Call, dims, sizes};
-use super::math::{add, div, full, mul, op, positions, sub};
+use super::math::{Shaped, add, div, full, mul, op, positions, sub};
 use super::{Operator, operators};
 use crate::backend::Device;
 use crate::dtype::DType;
@@ -10,7 +10,7 @@ use crate::tensor::{Raw, Tensor};
 
 pub const OPERATORS: &[Operator] = operators! { |c|
     "ConstantOfShape/0+1 value" => match c.tensor("value")? {
-        Some(value) => value.reshape(&[])?.expand(&c.shape(0)?),
+        Some(value) => value.shaped(&[])?.expand(&c.shape(0)?),
         None => full(DType::Float32, &c.shape(0)?, 0.0),
     },
     "EyeLike/1 dtype k" => {

@@ -1,14 +1,13 @@
 //! What detectors do with boxes.
 
 use super::super::call::{Call, dims};
-use super::math::{add, along, div, full, list, mul, plus, positions, reduce, stack, widely};
-use super::resize::sampled;
+use super::math::{Shaped, add, along, div, full, list, mul, op, plus, positions, reduce, stack, sub, widely};
 use super::sliding::slides;
 use super::{Operator, operators};
 use crate::backend::with_room;
+use crate::dtype::DType;
 use crate::error::{Result, bail};
-use crate::ir::{GridFilter, GridSample, Layer, Reducer, Reduction};
-use crate::nn::GridPadding;
+use crate::ir::{Layer, Reducer, Reduction};
 use crate::tensor::Raw;
 
 pub const OPERATORS: &[Operator] = operators! { |c|
@@ -54,7 +53,7 @@ fn suppress(c: &Call) -> Result<Raw> {
         }
     }
     let len = selected.len() / 3;
-    list(selected)?.reshape(&[len, 3])
+    list(selected)?.shaped(&[len, 3])
 }
 
 /// For each bin of a region along one axis, the two pixels of each point that it samples, and their weights.
@@ -69,7 +68,7 @@ fn samples(start: f32, span: f32, bins: usize, ratio: i64, size: usize) -> Resul
         pixels.extend([point as i64, (point + 1.0).min(last) as i64]);
         weights.extend([1.0 - point.fract(), point.fract()].map(|weight| weight * inside));
     }
-    Ok([list(pixels)?.reshape(&[bins, 2 * per_bin])?, list(weights)?.reshape(&[bins, 2 * per_bin])?])
+    Ok([list(pixels)?.shaped(&[bins, 2 * per_bin])?, list(weights)?.shaped(&[bins, 2 * per_bin])?])
 }
 
 fn align(c: &Call, x: &Raw) -> Result<Raw> {
@@ -116,24 +115,35 @@ fn deform(c: &Call, x: &Raw) -> Result<Raw> {
     let ([batch, channels, height, width], [filters, _, rows, columns]) = (dims(x)?, dims(&weight)?);
     let slides = slides(c, x.shape(), Some(&[rows, columns]))?;
     let [down, across] = [0, 1].map(|axis| slides[axis].outputs() as usize);
-    let offsets = c.input(2)?.widened()?.reshape(&[batch * parts, rows, columns, 2, down, across])?;
-    let coordinate = |axis: usize, size: usize| {
+    let offsets = c.input(2)?.widened()?.shaped(&[batch * parts, rows, columns, 2, down, across])?;
+    // Along one axis, the pixel on each side of each tap, and its weight, which is 0 outside the image.
+    let sides = |axis: usize, size: usize| {
         let (slide, taps, outputs) = (slides[axis], [rows, columns][axis], [down, across][axis]);
         let steps = |len, at, step: i128| mul(along(positions(len)?, at, 5), step);
         let plain =
             add(add(steps(taps, 1 + axis, slide.dilation), steps(outputs, 3 + axis, slide.stride)), -slide.before);
-        // From pixels to the range of a grid.
-        add(mul(add(add(plain?.cast(x.dtype()), offsets.select(3, axis as i128)), 0.5), 2.0 / size as f64), -1)
+        let point = add(plain?.cast(x.dtype()), offsets.select(3, axis as i128))?.flatten(1, 4)?.unsqueeze(1)?;
+        let low = op!(floor, point.detached())?;
+        let side = |pixel: Raw, weight: Result<Raw>| -> Result<[Raw; 2]> {
+            let is_inside = op!(bitwise_and, op!(ge, &pixel, 0), op!(lt, &pixel, size))?;
+            Ok([op!(if_else, &is_inside, pixel, 0)?.cast(DType::Int64)?, op!(if_else, is_inside, weight, 0)?])
+        };
+        Ok::<_, crate::Error>([side(add(&low, 1)?, sub(&point, &low))?, side(low.clone(), sub(1, sub(point, low)))?])
     };
-    let grid = stack(&[coordinate(1, width)?, coordinate(0, height)?], -1)?.flatten(3, 4)?.flatten(1, 2)?;
-    let images = x.reshape(&[batch * parts, channels / parts, height, width])?;
-    let how = GridSample { filter: GridFilter::Linear, padding: GridPadding::Zeros, align_corners: false };
-    let mut taps = sampled(&images, &grid, how)?;
-    if let Some(mask) = c.optional(4)? {
-        taps = mul(taps, mask.widened()?.reshape(&[batch * parts, 1, rows * columns, down * across]))?;
+    let (images, of_columns) = (x.shaped(&[batch * parts, channels / parts, height * width])?, sides(1, width)?);
+    let mut taps = full(x.dtype(), &[], 0.0)?;
+    for [row, share] in sides(0, height)? {
+        for [column, other_share] in &of_columns {
+            let places =
+                add(mul(&row, width), column)?.expand_written("deform", &[-1, (channels / parts) as i128, -1])?;
+            taps = add(taps, mul(images.gather("deform", 2, &places)?, mul(&share, other_share)))?;
+        }
     }
-    let taps = taps.reshape(&[batch, groups, channels / groups * rows * columns, down * across])?;
+    if let Some(mask) = c.optional(4)? {
+        taps = mul(taps, mask.widened()?.shaped(&[batch * parts, 1, rows * columns * down * across]))?;
+    }
+    let taps = taps.shaped(&[batch, groups, channels / groups * rows * columns, down * across])?;
     let sums = weight.flatten(1, 3)?.unflatten(0, &[groups as i128, -1])?.matmul(&taps)?;
     let bias = c.optional(3)?.map(|bias| along(bias.widened()?, 1, 4)).transpose()?;
-    plus(sums.reshape(&[batch, filters, down, across])?, bias)
+    plus(sums.shaped(&[batch, filters, down, across])?, bias)
 }

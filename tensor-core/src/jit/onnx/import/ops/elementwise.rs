@@ -1,7 +1,7 @@
 //! Arithmetic, logic, activations and casts.
 
 use super::super::call::Call;
-use super::math::{add, div, mul, op, plus, scaled, sub, widely};
+use super::math::{Shaped, add, div, mul, op, plus, scaled, sub, widely};
 use super::{Operator, operators};
 use crate::dtype::{DType, Kind};
 use crate::error::{Result, bail};
@@ -152,7 +152,7 @@ fn clip(c: &mut Call) -> Result<Raw> {
     let x = c.take(0)?;
     let bound = |name, at| match c.optional_float(name)? {
         Some(value) => super::math::full(x.dtype(), &[], value).map(Some),
-        None => c.optional(at)?.map(|bound| bound.reshape(&[])).transpose(),
+        None => c.optional(at)?.map(|bound| bound.shaped(&[])).transpose(),
     };
     match (bound("min", 1)?, bound("max", 2)?) {
         (Some(min), Some(max)) => op!(clamp, x, min, max),
@@ -204,11 +204,13 @@ fn gelu(x: Raw, c: &Call) -> Result<Raw> {
 
 /// A cast to float8 saturates, unless the node says otherwise.
 pub fn cast(x: Raw, to: DType, c: &Call) -> Result<Raw> {
-    match to.precision().filter(|_| to.is_float8() && x.dtype() != to) {
-        Some(range) if c.int("saturate", 1)? != 0 => {
-            let wide = if x.dtype() == DType::Float64 { x } else { x.cast(DType::Float32)? };
-            op!(clamp, wide, -range.max, range.max)?.cast(to)
-        }
-        _ => x.cast(to),
-    }
+    let Some(range) = to.precision().filter(|_| to.is_float8() && x.dtype() != to) else { return x.cast(to) };
+    let wide = if x.dtype() == DType::Float64 { x } else { x.cast(DType::Float32)? };
+    match to {
+        _ if c.int("saturate", 1)? != 0 => op!(clamp, wide, -range.max, range.max),
+        // It has no infinity, and our cast saturates. The step after its greatest value would be 32.
+        DType::Float8E4M3 => op!(if_else, op!(gt, op!(abs, &wide), range.max + 16.0), f64::NAN, wide),
+        _ => Ok(wide),
+    }?
+    .cast(to)
 }

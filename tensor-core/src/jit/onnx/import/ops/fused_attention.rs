@@ -2,7 +2,7 @@
 
 use super::super::call::{Call, dims, size, sizes};
 use super::attention::{Scores, after, heads_of, like, lookup, rotate, split_heads};
-use super::math::{add, full, narrow, op, pad_along, positions, stack};
+use super::math::{Shaped, add, full, narrow, op, pad_along, positions, stack};
 use super::shape::split_into;
 use super::{Operator, operators};
 use crate::dtype::DType;
@@ -75,7 +75,7 @@ fn multi_head(
     scores.causal = c.flag("unidirectional")?.then(|| len - new.shape()[2]);
     if let Some(mask) = mask {
         let mask = mask.cast(DType::Int64)?;
-        let before = |at| op!(lt, positions(len), narrow(&mask, 0, at, batch)?.reshape(&[batch, 1, 1, 1]));
+        let before = |at| op!(lt, positions(len), narrow(&mask, 0, at, batch)?.shaped(&[batch, 1, 1, 1]));
         let seen = match *mask.shape() {
             [count] if count == batch => before(0),
             // The ends, and then the starts.

@@ -1,7 +1,7 @@
 //! Gathers, scatters, and the operators that pick by value.
 
 use super::super::call::{Call, axis_of, size, values};
-use super::math::{add, along, list, mul, narrow, op, positions, reduce, same_dtype, sub};
+use super::math::{Shaped, add, along, list, mul, narrow, op, positions, reduce, same_dtype, sub};
 use super::shape::as_matrix;
 use super::{Operator, operators};
 use crate::dtype::DType;
@@ -31,9 +31,9 @@ pub const OPERATORS: &[Operator] = operators! { |c|
     "ScatterND/3 reduction=none|add|mul|max|min|mean" => {
         let (table, rows) = rows_of(&c.input(0)?, &c.input(1)?, 0)?;
         let (table, count) = (as_matrix(&table, 1)?, rows.array.numel());
-        let updates = c.input(2)?.to(c.device)?.reshape(&[count, table.shape()[1]])?;
-        let index = rows.reshape(&[count, 1])?.expand(updates.shape())?;
-        scatter(c, &table, 0, &index, &updates)?.reshape(c.peek(0)?.shape())
+        let updates = c.input(2)?.to(c.device)?.shaped(&[count, table.shape()[1]])?;
+        let index = rows.shaped(&[count, 1])?.expand(updates.shape())?;
+        scatter(c, &table, 0, &index, &updates)?.shaped(c.peek(0)?.shape())
     },
     "TensorScatter/3 axis mode=linear|circular" => {
         let (cache, update) = (c.input(0)?, c.input(1)?);
@@ -60,12 +60,12 @@ pub const OPERATORS: &[Operator] = operators! { |c|
     "NonZero/1" => {
         c.untraced()?;
         let x = c.peek(0)?;
-        if x.rank() == 0 { x.reshape(&[1])?.nonzero() } else { x.nonzero() }?.transpose(0, 1)
+        if x.rank() == 0 { x.shaped(&[1])?.nonzero() } else { x.nonzero() }?.transpose(0, 1)
     },
     "Compress/2 axis" => {
         c.untraced()?;
         let (x, axis) = along_or_flat(c)?;
-        let kept = c.input(1)?.reshape(&[c.peek(1)?.array.numel()])?;
+        let kept = c.input(1)?.shaped(&[c.peek(1)?.array.numel()])?;
         let kept = narrow(&kept, 0, 0, kept.shape()[0].min(x.shape()[axis]))?;
         x.take("compress", axis as i128, &kept.nonzero()?.select(1, 0)?)
     },
@@ -95,13 +95,13 @@ fn rows_of(x: &Raw, index: &Raw, batch_axes: usize) -> Result<(Raw, Raw)> {
     };
     let (addressed, rest) = x.shape().split_at(batch_axes + len);
     let batch = [&tuples[..batch_axes], &vec![1; tuples.len() - batch_axes]].concat();
-    let mut rows = positions(batch.iter().product())?.reshape(&batch)?.expand(tuples)?.to(x.device())?;
+    let mut rows = positions(batch.iter().product())?.shaped(&batch)?.expand(tuples)?.to(x.device())?;
     for (at, &size) in addressed[batch_axes..].iter().enumerate() {
         // Looking a position up checks it. The sum may be in range where its terms are not.
         let checked = take(&positions(size)?.to(x.device())?, 0, &index.select(-1, at as i128)?)?;
         rows = add(mul(rows, size), checked)?;
     }
-    Ok((x.reshape(&[&[addressed.iter().product()], rest].concat())?, rows))
+    Ok((x.shaped(&[&[addressed.iter().product()], rest].concat())?, rows))
 }
 
 fn scatter_elements(c: &Call) -> Result<Raw> {
@@ -152,7 +152,7 @@ fn along_or_flat(c: &Call) -> Result<(Raw, usize)> {
     let x = c.input(0)?;
     match c.optional_int("axis")? {
         Some(axis) => Ok((x.clone(), axis_of(&x, axis)?)),
-        None => Ok((x.reshape(&[x.array.numel()])?, 0)),
+        None => Ok((x.shaped(&[x.array.numel()])?, 0)),
     }
 }
 

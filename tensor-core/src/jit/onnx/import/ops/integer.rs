@@ -1,7 +1,7 @@
 //! Products and convolutions of bytes, which add up exactly in i32.
 
 use super::super::call::{Call, dims, values};
-use super::math::{add, along, cat, full, mul, narrow, plus, reduce, sub};
+use super::math::{Shaped, add, along, cat, full, mul, narrow, plus, reduce, sub};
 use super::product::factor;
 use super::quantize::{dequantized, dynamically, requantized};
 use super::sliding::{all_padding, slides, windows};
@@ -109,7 +109,7 @@ impl Weight {
         let Some(zeros) = &self.zeros else { return Ok(sums) };
         let (last, len) = (rows.rank() - 1, rows.shape()[rows.rank() - 1] as i64);
         let totals = sub(reduce(rows, Reducer::Sum, [last], true), len * i64::from(zero))?.cast(DType::Int32);
-        sub(sums, mul(totals, zeros.reshape(&[zeros.array.numel()])))
+        sub(sums, mul(totals, zeros.shaped(&[zeros.array.numel()])))
     }
 }
 
@@ -166,7 +166,7 @@ fn conv(c: &Call, weight @ [codes, zero]: [usize; 2]) -> Result<Raw> {
     let weights = c.once(&weight, || {
         let (columns, each) = (channels_last(&filters.codes)?.flatten(1, -1)?.transpose(0, 1)?, count / groups);
         let zeros =
-            filters.zero.as_ref().map(|zeros| zeros.reshape(&[zeros.array.numel()])?.expand(&[count])).transpose()?;
+            filters.zero.as_ref().map(|zeros| zeros.shaped(&[zeros.array.numel()])?.expand(&[count])).transpose()?;
         let group = |at: usize| {
             let zero = zeros.as_ref().map(|zeros| narrow(zeros, 0, at * each, each)).transpose()?;
             Weight::new(&Bytes { codes: narrow(&columns, 1, at * each, each)?, zero })

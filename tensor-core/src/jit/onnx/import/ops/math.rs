@@ -9,6 +9,17 @@ use crate::ir::{Reducer, Reduction};
 use crate::ops::elementwise::apply_raw;
 use crate::tensor::{Argument, Raw};
 
+pub trait Shaped {
+    /// `reshape`, which checks the number of elements. That of `Raw` trusts its caller.
+    fn shaped(&self, shape: &[usize]) -> Result<Raw>;
+}
+
+impl Shaped for Raw {
+    fn shaped(&self, shape: &[usize]) -> Result<Raw> {
+        self.reshape_written(&Vec::from_iter(shape.iter().map(|&size| size as i128)))
+    }
+}
+
 pub trait Term {
     fn term(self) -> Result<Argument<'static>>;
 }
@@ -128,8 +139,8 @@ pub fn positions(len: usize) -> Result<Raw> {
 /// A list, shaped to run along `axis` of a tensor with `rank` axes. A single number stays one.
 pub fn along(list: Raw, axis: usize, rank: usize) -> Result<Raw> {
     match list.array.numel() {
-        1 => list.reshape(&[]),
-        len => list.reshape(&[vec![len], vec![1; rank.saturating_sub(axis + 1)]].concat()),
+        1 => list.shaped(&[]),
+        len => list.shaped(&[vec![len], vec![1; rank.saturating_sub(axis + 1)]].concat()),
     }
 }
 
@@ -160,7 +171,18 @@ pub fn same_dtype<'a>(all: impl IntoIterator<Item = &'a Raw>) -> Result<()> {
 
 /// Pads each axis by `(before, after)` with a number.
 pub fn pad(x: &Raw, pads: &[(i128, i128)], value: f64) -> Result<Raw> {
-    if pads.iter().all(|&pair| pair == (0, 0)) { Ok(x.clone()) } else { x.pad(pads, &full(x.dtype(), &[], value)?) }
+    pad_with(x, pads, &full(x.dtype(), &[], value)?)
+}
+
+/// A negative pad crops, after the others have been added.
+pub fn pad_with(x: &Raw, pads: &[(i128, i128)], value: &Raw) -> Result<Raw> {
+    if pads.len() != x.rank() {
+        bail!(Shape, "it needs {} axes, but an input has shape {:?}", pads.len(), x.shape());
+    }
+    [i128::max, i128::min].into_iter().try_fold(x.clone(), |x, side| {
+        let pads = Vec::from_iter(pads.iter().map(|&(before, after)| (side(before, 0), side(after, 0))));
+        if pads.iter().all(|&pair| pair == (0, 0)) { Ok(x) } else { x.pad(&pads, value) }
+    })
 }
 
 /// Pads one axis.

@@ -2,7 +2,9 @@
 
 use super::super::call::{Call, axis_of, dims};
 use super::index::take;
-use super::math::{Term, add, along, div, elementwise, full, mul, op, pad_along, plus, positions, reduce, sub, widely};
+use super::math::{
+    Shaped, Term, add, along, div, elementwise, full, mul, op, pad_along, plus, positions, reduce, sub, widely,
+};
 use super::shape::distinct;
 use super::{Operator, operators};
 use crate::dtype::DType;
@@ -140,7 +142,7 @@ fn root_mean_square(x: Raw, axis: usize, weight: Raw, eps: f64) -> Result<Raw> {
         return normalise(&x, weight.term()?);
     }
     let rows = normalise(&x.widened()?.flatten(axis as i128, -1)?, 1.term()?)?;
-    mul(rows.reshape(x.shape())?.cast(weight.dtype().compute()), weight.widened())?.cast(weight.dtype())
+    mul(rows.shaped(x.shape())?.cast(weight.dtype().compute()), weight.widened())?.cast(weight.dtype())
 }
 
 /// A norm of the sum of the first two inputs and a `bias`. That is input 4 of a layer norm, and 3 of an RMS norm.

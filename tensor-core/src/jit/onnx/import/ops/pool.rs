@@ -1,7 +1,7 @@
 //! Pooling.
 
 use super::super::call::Call;
-use super::math::{add, div, full, mul, op, positions, reduce, widely};
+use super::math::{Shaped, add, div, full, mul, op, positions, reduce, widely};
 use super::sliding::{Slide, all_padding, as_images, padded, pair, slides, windows, written};
 use super::{Operator, operators};
 use crate::dtype::DType;
@@ -28,7 +28,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
         let shape = if c.has(2) { c.shape(2)? } else { [&x.shape()[..2], &sizes].concat() };
         let zeros = full(x.dtype(), &[crate::layout::count(&shape)?], 0.0)?.to(c.device)?;
         let places = c.input(1)?.cast(DType::Int64)?.flatten(0, -1)?;
-        zeros.scatter("unpool", 0, &places, &x.flatten(0, -1)?, false)?.reshape(&shape)
+        zeros.scatter("unpool", 0, &places, &x.flatten(0, -1)?, false)?.shaped(&shape)
     },
 };
 
@@ -79,10 +79,10 @@ fn max_pool(c: &Call) -> Result<Vec<Raw>> {
         let (len, mut places) = (sizes.iter().product::<usize>(), positions(sizes.iter().product())?);
         if c.flag("storage_order")? {
             let reversed = Vec::from_iter(sizes.iter().rev().copied());
-            places = places.reshape(&reversed)?.permute(&Vec::from_iter((0..rank - 2).rev()))?;
+            places = places.shaped(&reversed)?.permute(&Vec::from_iter((0..rank - 2).rev()))?;
         }
         let planes = positions(x.shape()[0] * x.shape()[1])?.unsqueeze(1);
-        let places = add(mul(planes, len), places.reshape(&[len]))?.reshape(x.shape())?.to(x.device())?;
+        let places = add(mul(planes, len), places.shaped(&[len]))?.shaped(x.shape())?.to(x.device())?;
         let taps = |x: &Raw| windows(x, &slides)?.flatten(rank, -1);
         let best = reduce(&taps(&with_padding()?)?, Reducer::ArgMax, [x.rank()], true)?;
         results
@@ -99,7 +99,9 @@ pub fn average_pool(c: &Call, x: Raw) -> Result<Raw> {
     widely(x, |x| {
         let ones = full(x.dtype(), &[&[1, 1], &x.shape()[2..]].concat(), 1.0)?;
         let counted = padded(&ones, &slides, u8::from(count_padding).into(), |slide| (slide.before, slide.after))?;
-        let counts = pooled(&padded(&counted, &slides, 0.0, |slide| (0, slide.overhang))?, &slides, Reducer::Sum);
+        // PyTorch and ONNX Runtime never count what hangs over. ONNX's own tests do, for the dilated windows that PyTorch lacks.
+        let beyond = u8::from(count_padding && slides.iter().any(|slide| slide.dilation > 1)).into();
+        let counts = pooled(&padded(&counted, &slides, beyond, |slide| (0, slide.overhang))?, &slides, Reducer::Sum);
         div(pooled(&padded(&x, &slides, 0.0, all_padding)?, &slides, Reducer::Sum), op!(clamp_min, counts, 1))
     })
 }

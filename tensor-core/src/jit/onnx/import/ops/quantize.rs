@@ -3,7 +3,7 @@
 use super::super::call::{Call, axis_of, dims};
 use super::elementwise::{activation, cast};
 use super::index::take;
-use super::math::{add, along, cat, div, full, mul, narrow, op, plus, reduce, softmax, stack, sub};
+use super::math::{Shaped, add, along, cat, div, full, mul, narrow, op, plus, reduce, softmax, stack, sub};
 use super::pool::{average_pool, whole};
 use super::shape::as_matrix;
 use super::{Operator, operators};
@@ -26,7 +26,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
     "ms.QLinearSoftmax/1+4 axis opset" => {
         let (x, axis) = (real(c, 0)?, c.axis(c.peek(0)?, -1)?);
         let rows = if c.int("opset", 13)? < 13 { softmax(&as_matrix(&x, axis)?, 1, false) } else { softmax(&x, axis, false) };
-        requantized(c, 3, rows?.reshape(x.shape()))
+        requantized(c, 3, rows?.shaped(x.shape()))
     },
     "ms.QLinearGlobalAveragePool/1+4 channels_last=0" => requantized(c, 3, whole(&real(c, 0)?, Reducer::Mean)),
     "ms.QLinearAveragePool/1+4 auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER ceil_mode count_include_pad kernel_shape pads \
@@ -80,7 +80,7 @@ fn spread(blocks: &Raw, axis: usize, size: usize, len: usize) -> Result<Raw> {
 fn parameters(c: &Call) -> Result<(Raw, Option<Raw>)> {
     let x = c.peek(0)?;
     let fitted = |given: Raw| match c.int("block_size", 0)? {
-        _ if given.array.numel() == 1 => given.reshape(&[]),
+        _ if given.array.numel() == 1 => given.shaped(&[]),
         0 => along(given, c.axis(x, 1)?, x.rank()),
         _ => spread(&given, c.axis(x, 1)?, c.positive("block_size", None)?, x.shape()[c.axis(x, 1)?]),
     };

@@ -3,7 +3,7 @@
 use super::super::call::{Call, dims};
 use super::elementwise::{activation, parameters_of};
 use super::index::reverse_sequences;
-use super::math::{add, along, cat, full, mul, op, plus, stack, sub};
+use super::math::{Shaped, add, along, cat, full, mul, op, plus, stack, sub};
 use super::quantize::dequantized;
 use super::{Operator, operators};
 use crate::dtype::DType;
@@ -47,7 +47,7 @@ fn weights(c: &Call, cell: Option<Cell>, directions: usize) -> Result<Vec<Raw>> 
     let matrices = |at: usize| match c.optional(6 + 2 * at)?.filter(|_| c.has(8)) {
         Some(scale) => {
             let zero = c.input(7 + 2 * at)?.reshape_written(&[directions as i128, 1, -1])?;
-            dequantized(&c.input(at)?, &scale.reshape(zero.shape())?, Some(zero))?.transpose(1, 2)
+            dequantized(&c.input(at)?, &scale.shaped(zero.shape())?, Some(zero))?.transpose(1, 2)
         }
         None => c.input(at),
     };
@@ -106,7 +106,7 @@ fn recurrence(c: &Call, cell: Option<Cell>) -> Result<Vec<Raw>> {
             weights: &weights[4 * at..][..4],
             initial: (5..4 + results.len()).map(state).collect::<Result<_>>()?,
             lengths: c.optional(4)?.map(|lengths| lengths.cast(DType::Int64)).transpose()?,
-            peepholes: c.optional(7)?.map(|all| all.select(0, at as i128)?.reshape(&[3, hidden])).transpose()?,
+            peepholes: c.optional(7)?.map(|all| all.select(0, at as i128)?.shaped(&[3, hidden])).transpose()?,
             activations,
         };
         let own = if let Some(cell) = layer { direction.as_layer(cell, &x) } else { direction.by_steps(c, &x) };

@@ -3,7 +3,7 @@
 use super::super::call::{Call, axis_of, size};
 use super::elementwise::divide;
 use super::index::take;
-use super::math::{along, div, full, mul, narrow, op, pad_along, positions, reduce, softmax, sub, widely};
+use super::math::{Shaped, along, div, full, mul, narrow, op, pad_along, positions, reduce, softmax, sub, widely};
 use super::shape::{as_matrix, distinct};
 use super::{Operator, operators};
 use crate::dtype::{DType, Kind, Scalar};
@@ -48,7 +48,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
         Ok(x)
     }),
     "Softmax/1 axis" => over_rows(c, |x, axis| softmax(x, axis, false)),
-    "LogSoftmax/1 axis" => over_rows(c, |x, axis| softmax(x, axis, true)),
+    "LogSoftmax/1 axis" => over_rows(c, log_softmax),
     "Hardmax/1 axis" => over_rows(c, |x, axis| {
         let places = along(positions(x.shape()[axis])?, axis, x.rank());
         op!(eq, places, reduce(x, Reducer::ArgMax, [axis], true))?.cast(x.dtype())
@@ -64,7 +64,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
     },
     "NegativeLogLikelihoodLoss/1+2 ignore_index reduction=none|sum|mean" => likelihood_loss(c, c.input(0)?),
     "SoftmaxCrossEntropyLoss/1+2/2 ignore_index reduction=none|sum|mean" => {
-        let log_p = softmax(&c.input(0)?, 1, true)?;
+        let log_p = log_softmax(&c.input(0)?, axis_of(c.peek(0)?, 1)?)?;
         Ok(vec![likelihood_loss(c, log_p.clone())?, log_p])
     },
 };
@@ -123,9 +123,19 @@ fn scan(c: &Call, multiplies: bool) -> Result<Raw> {
 fn over_rows(c: &Call, compute: fn(&Raw, usize) -> Result<Raw>) -> Result<Raw> {
     let (x, is_old) = (c.peek(0)?, c.node.opset < 13);
     match c.axis(x, if is_old { 1 } else { -1 })? {
-        axis if is_old && axis + 1 < x.rank() => compute(&as_matrix(x, axis)?, 1)?.reshape(x.shape()),
+        axis if is_old && axis + 1 < x.rank() => compute(&as_matrix(x, axis)?, 1)?.shaped(x.shape()),
         axis => compute(x, axis),
     }
+}
+
+/// ONNX asks for all the digits of a result near 0, which only the probabilities of the other classes have.
+fn log_softmax(x: &Raw, axis: usize) -> Result<Raw> {
+    widely(x.clone(), |x| {
+        let log_p = softmax(&x, axis, true)?;
+        let is_sure = op!(gt, &log_p, -0.1)?;
+        let others = reduce(&op!(if_else, &is_sure, 0, op!(exp, &log_p))?, Reducer::Sum, [axis], true);
+        op!(if_else, is_sure, op!(log1p, op!(neg, op!(clamp_max, others, 0.5))), log_p)
+    })
 }
 
 fn likelihood_loss(c: &Call, log_p: Raw) -> Result<Raw> {
@@ -137,7 +147,7 @@ fn likelihood_loss(c: &Call, log_p: Raw) -> Result<Raw> {
     let labels = op!(if_else, &counts, labels, 0)?;
     widely(log_p, |log_p| {
         let weights = match c.optional(2)? {
-            Some(weights) => take(&weights.reshape(&[weights.array.numel()])?.widened()?, 0, &labels)?,
+            Some(weights) => take(&weights.shaped(&[weights.array.numel()])?.widened()?, 0, &labels)?,
             None => full(log_p.dtype(), &[], 1.0)?,
         };
         let picked = log_p.gather("loss", 1, &labels.unsqueeze(1)?)?.squeeze(1)?;

@@ -1,7 +1,7 @@
 //! Resizing, and sampling at any positions.
 
 use super::super::call::{Call, dims};
-use super::math::{along, list, op};
+use super::math::{Shaped, along, list, op};
 use super::shape::axes_or_all;
 use super::{Operator, operators};
 use crate::backend::with_room;
@@ -163,8 +163,8 @@ fn filtered(c: &Call, x: &Raw, stretch: &Stretch, sources: &[f32], is_cubic: boo
         let total: f64 = weights[start..].iter().sum();
         weights[start..].iter_mut().for_each(|weight| *weight /= if total == 0.0 { 1.0 } else { total });
     }
-    let weights = list(weights)?.reshape(&shape)?.cast(x.dtype())?.to(x.device())?;
-    Layer::Resample { axis: stretch.axis }.apply_one("resize", &[x, &list(taps)?.reshape(&shape)?, &weights])
+    let weights = list(weights)?.shaped(&shape)?.cast(x.dtype())?.to(x.device())?;
+    Layer::Resample { axis: stretch.axis }.apply_one("resize", &[x, &list(taps)?.shaped(&shape)?, &weights])
 }
 
 fn sample(c: &Call) -> Result<Raw> {
@@ -178,11 +178,8 @@ fn sample(c: &Call) -> Result<Raw> {
         "border" => GridPadding::Border,
         _ => GridPadding::Reflection,
     };
-    sampled(&c.input(0)?, &c.input(1)?, GridSample { filter, padding, align_corners: c.flag("align_corners")? })
-}
-
-pub fn sampled(x: &Raw, grid: &Raw, how: GridSample) -> Result<Raw> {
+    let (x, grid) = (c.input(0)?, c.input(1)?);
     let common = if x.dtype() == grid.dtype() && x.dtype().is_float() { x.dtype() } else { DType::Float32 };
-    let inputs = [&x.cast(common)?, &grid.cast(common)?.to(x.device())?];
-    Layer::GridSample(how).apply_one("grid_sample", &inputs)?.cast(x.dtype())
+    let layer = Layer::GridSample(GridSample { filter, padding, align_corners: c.flag("align_corners")? });
+    layer.apply_one("grid_sample", &[&x.cast(common)?, &grid.cast(common)?])?.cast(x.dtype())
 }

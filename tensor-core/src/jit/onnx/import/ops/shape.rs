@@ -1,7 +1,7 @@
 //! Shapes, views, joining and padding.
 
 use super::super::call::{Call, axis_of, dims, size, sizes};
-use super::math::{cat, full, list, narrow, op, pad, pad_along, positions, same_dtype, sub};
+use super::math::{Shaped, cat, full, list, narrow, op, pad, pad_along, pad_with, positions, same_dtype, sub};
 use super::{Operator, operators};
 use crate::backend::with_room;
 use crate::error::{Result, bail};
@@ -15,7 +15,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
         let [start, end] = [c.int("start", 0)?, c.int("end", rank)?].map(|at| from_front(at, rank).clamp(0, rank));
         list(shape[start as usize..end.max(start) as usize].iter().map(|&size| size as i64).collect())
     },
-    "Size/1" => list(vec![c.peek(0)?.array.numel() as i64])?.reshape(&[]),
+    "Size/1" => list(vec![c.peek(0)?.array.numel() as i64])?.shaped(&[]),
     "Reshape/1+1 allowzero" => {
         let (x, copies) = (c.peek(0)?, !c.flag("allowzero")?);
         let written = c.list::<i64>(1)?.into_iter().enumerate().map(|(axis, size)| match x.shape().get(axis) {
@@ -77,14 +77,14 @@ pub const OPERATORS: &[Operator] = operators! { |c|
         let ([batch, depth, height, width], block) = (dims(c.peek(0)?)?, c.positive("blocksize", None)?);
         let channels = depth / block / block;
         let x = match c.text("mode", "DCR")? {
-            "DCR" => c.peek(0)?.reshape(&[batch, block, block, channels, height, width])?.permute(&[0, 3, 4, 1, 5, 2]),
-            _ => c.peek(0)?.reshape(&[batch, channels, block, block, height, width])?.permute(&[0, 1, 4, 2, 5, 3]),
+            "DCR" => c.peek(0)?.shaped(&[batch, block, block, channels, height, width])?.permute(&[0, 3, 4, 1, 5, 2]),
+            _ => c.peek(0)?.shaped(&[batch, channels, block, block, height, width])?.permute(&[0, 1, 4, 2, 5, 3]),
         };
         x?.flatten(4, 5)?.flatten(2, 3)
     },
     "SpaceToDepth/1 blocksize mode=DCR|CRD" => {
         let ([batch, channels, height, width], block) = (dims(c.peek(0)?)?, c.positive("blocksize", None)?);
-        let x = c.peek(0)?.reshape(&[batch, channels, height / block, block, width / block, block])?;
+        let x = c.peek(0)?.shaped(&[batch, channels, height / block, block, width / block, block])?;
         x.permute(if c.text("mode", "DCR")? == "DCR" { &[0, 3, 5, 1, 2, 4] } else { &[0, 1, 3, 5, 2, 4] })?.flatten(1, 3)
     },
 };
@@ -96,7 +96,7 @@ fn from_front(at: i64, len: i64) -> i64 {
 /// The axes before `axis` as rows, and the others as columns.
 pub fn as_matrix(x: &Raw, axis: usize) -> Result<Raw> {
     let (rows, columns) = x.shape().split_at(axis);
-    x.reshape(&[layout::count(rows)?, layout::count(columns)?])
+    x.shaped(&[layout::count(rows)?, layout::count(columns)?])
 }
 
 /// The axes of this shape, in ascending order.
@@ -193,11 +193,7 @@ fn padded(c: &Call) -> Result<Raw> {
             return pad(&x, &pads, c.float("value", 0.0)?);
         };
         same_dtype([&x, &value])?;
-        return if pads.iter().all(|&pair| pair == (0, 0)) {
-            Ok(x)
-        } else {
-            x.pad(&pads, &value.detached().reshape(&[])?)
-        };
+        return pad_with(&x, &pads, &value.detached().shaped(&[])?);
     }
     // A negative pad crops first.
     let mut x = pad(&x, &Vec::from_iter(pads.iter().map(|&(before, after)| (before.min(0), after.min(0)))), 0.0)?;

@@ -4,7 +4,7 @@ use super::super::call::{Call, axis_of, dims, size};
 use super::math::{add, cat, list, mul, narrow, op, pad_along, positions, stack, sub, widely};
 use super::{Operator, operators};
 use crate::Complex;
-use crate::dtype::{DType, Float};
+use crate::dtype::DType;
 use crate::error::{Result, bail};
 use crate::ops::fft::{fft, ifft};
 use crate::tensor::Raw;
@@ -46,24 +46,18 @@ fn dft(c: &Call, x: &Raw) -> Result<Raw> {
     narrow(&transform(c, &whole, axis, true, false)?, x.rank() - 1, 0, 1)
 }
 
+/// It is computed in f64, so that a bin that cancels comes out as 0, and has no phase made of rounding errors.
 fn transform(c: &Call, x: &Raw, axis: usize, inverse: bool, one_sided: bool) -> Result<Raw> {
-    fn apply<F: Float>(x: Raw, axis: usize, inverse: bool) -> Raw
-    where
-        Complex<F>: crate::Differentiable,
-    {
-        let x = x.typed::<Complex<F>>();
-        if inverse { ifft(&x, axis) } else { fft(&x, axis) }.raw
-    }
     c.untraced()?;
     let len = x.shape()[axis];
     if len == 0 || axis + 1 == x.rank() || !matches!(x.shape().last(), Some(1 | 2)) {
         bail!(Shape, "axis {axis} of shape {:?} is no signal, whose last axis has one part or two", x.shape());
     }
     let imaginary = if x.shape()[x.rank() - 1] == 2 { x.select(-1, 1) } else { super::math::full(x.dtype(), &[], 0.0) };
-    let signal = op!(complex, x.select(-1, 0), imaginary)?;
-    let spectrum = if x.dtype() == DType::Float64 { apply::<f64> } else { apply::<f32> }(signal, axis, inverse);
+    let signal = op!(complex, x.select(-1, 0), imaginary)?.cast(DType::Complex128)?.typed::<Complex<f64>>();
+    let spectrum = if inverse { ifft(&signal, axis) } else { fft(&signal, axis) }.raw;
     let spectrum = narrow(&spectrum, axis, 0, if one_sided { len / 2 + 1 } else { len })?;
-    stack(&[spectrum.cast(x.dtype())?, op!(imag, spectrum)?], -1)
+    stack(&[spectrum.cast(x.dtype())?, op!(imag, spectrum)?.cast(x.dtype())?], -1)
 }
 
 /// A sum of cosines with alternating signs.
@@ -88,6 +82,7 @@ fn mel_weights(c: &Call) -> Result<Raw> {
     let bins = positions(len / 2 + 1)?.cast(DType::Float64)?.unsqueeze(1)?;
     let slope = |foot: &Raw| super::math::div(sub(&bins, foot), sub(&centre, foot));
     let sides = op!(if_else, op!(lt, &bins, &centre), slope(&left), slope(&right));
-    let weights = op!(if_else, op!(eq, &bins, &centre), 1, op!(clamp_min, sides, 0))?;
+    let is_inside = op!(bitwise_and, op!(gt, &bins, &left), op!(lt, &bins, &right));
+    let weights = op!(if_else, op!(eq, &bins, &centre), 1, op!(if_else, is_inside, sides, 0))?;
     weights.cast(c.dtype("output_datatype", DType::Float32)?)
 }
