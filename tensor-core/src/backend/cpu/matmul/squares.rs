@@ -21,7 +21,7 @@ pub trait SquareProduct: Wide<Lane = f32> {
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 pub unsafe fn tiles<V: SquareProduct, const R: usize, const C: usize>(job: &Tiles, start: usize, end: usize) {
-    let &Tiles { cols, depth, panels, a, b, runs, .. } = job;
+    let &Tiles { depth, panels, a, b, runs, .. } = job;
     // SAFETY: every access is within the extents that `Tiles` states.
     unsafe {
         for top in (start..end).step_by(2 * R) {
