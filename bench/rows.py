@@ -7,9 +7,12 @@ A ratio is the other's time or memory over ours. BENCH_ONLY=a,b keeps the cases 
 import argparse
 import shutil
 from pathlib import Path
+from statistics import geometric_mean
 
 from compare import table
 from runner import CACHE, HERE, Columns, Command, build, measure, measure_memory, product, script
+
+KERNELS = ("rope", "swiglu", "dropout_norm", "selective_scan", "returns")
 
 
 def baseline(checkout: Path) -> Command:
@@ -25,28 +28,36 @@ def baseline(checkout: Path) -> Command:
 
 
 def ratios(title: str, ours: dict[str, float], others: Columns) -> None:
-    rows = (
-        [row, f"{value:.0f}", *(f"{other[row] / max(value, 1):.2f}" for other in others.values())]
-        for row, value in ours.items()
-        if all(row in other for other in others.values())
-    )
-    table(title, ["Case", "Ours", *others], rows)
+    shared = [row for row in ours if all(row in other for other in others.values())]
+    if not shared:
+        return
+    columns = [[other[row] / max(ours[row], 1) for row in shared] for other in others.values()]
+    rows = [[row, f"{ours[row]:.0f}", *(f"{column[i]:.2f}" for column in columns)] for i, row in enumerate(shared)]
+    means = [f"{geometric_mean(column):.2f}" if min(column) > 0 else "" for column in columns]
+    table(title, ["Case", "Ours", *others], [*rows, ["Geometric mean", "", *means]])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baseline", type=Path, help="a checkout to compare the built-in ops with")
+    parser.add_argument("--binary", type=Path, help="a release build of the example `formulas`, in place of new ones")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     peers = {"eager": script("torch_rows.py"), "compiled": [*script("torch_rows.py"), "--compile"]}
-    commands = {"formulas": product("formulas"), "built_ins": product("built_ins"), **peers}
+    commands = {"formulas": [str(options.binary.resolve())] if options.binary else product("formulas"), **peers}
+    if options.baseline or not options.binary:
+        commands["built_ins"] = product("built_ins")
     times = measure(commands | ({"baseline": baseline(options.baseline)} if options.baseline else {}), options.rounds)
     memory = measure_memory({name: commands[name] for name in ("formulas", *peers)})
 
     ours = times["formulas"]
-    ratios("Users' formulas, µs. Targets: 3 and 1", ours, {name: times[name] for name in peers})
+    theirs = {name: times[name] for name in peers}
+    kernels = {row: time for row, time in ours.items() if row.startswith(KERNELS)}
+    others = {row: time for row, time in ours.items() if row not in kernels}
+    ratios("Users' formulas, µs. Targets: 3.5 as a mean and 2 for each, and 1", others, theirs)
+    ratios("Parts, random numbers and scans, µs. Targets: 3 and 1.5", kernels, theirs)
     ratios("Their peak memory, KiB. Target: above 1", memory["formulas"], {name: memory[name] for name in peers})
-    ratios("Optimizers, µs. Target: 1", times["built_ins"], {"fused=True": times["eager"]})
+    ratios("Optimizers, µs. Target: 1", times.get("built_ins", {}), {"fused=True": times["eager"]})
     compiled = {row.replace("compiled", "loaded"): time for row, time in ours.items() if row.startswith("compiled")}
     ratios("Ops of a program from a file, µs. Target: 0.67", ours, {"compiled": compiled})
     if options.baseline:

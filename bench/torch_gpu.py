@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch_gpu_models import HALF, MODELS, Function, Work, fast, randn
+from torch_rows import dropout_norm_by_layer, returns, rope, selective_scan, swiglu
 
 Case = Callable[[bool], Work]
 Shapes = Sequence[Sequence[int]]
 SINGLE = torch.float32
 VECTOR, SQUARE, MATRIX, TOKENS = [1 << 26], [4096, 4096], [16384, 2048], [32768, 4096]
 HEADS_64, HEADS_128, IMAGES = [16, 12, 1024, 64], [2, 32, 4096, 128], [64, 64, 56, 56]
+SEQUENCES = [8, 4096, 2048]
 
 
 def forward(shapes: Shapes, op: Function, dtype: torch.dtype = HALF) -> Case:
@@ -58,6 +60,26 @@ def distill(student: Tensor, teacher: Tensor) -> Tensor:
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     scale = x.abs().amax(-1, True) / 127
     return (x / scale).round().char(), scale
+
+
+def rotation(way: Callable[[Shapes, Function], Case]) -> Case:
+    def build(compiles: bool) -> Work:
+        cos, sin = (randn(HEADS_128[2], HEADS_128[3] // 2, dtype=HALF) for _ in range(2))
+        return way([HEADS_128], lambda x: rope(x, cos, sin))(compiles)
+
+    return build
+
+
+def discounted(way: Callable[[Shapes, Function, torch.dtype], Case]) -> Case:
+    def build(compiles: bool) -> Work:
+        done = torch.rand(MATRIX) < 0.01
+        return way([MATRIX], lambda reward: returns(reward, done), SINGLE)(compiles)
+
+    return build
+
+
+def mamba(x: Tensor, step: Tensor, rate: Tensor) -> Tensor:
+    return selective_scan(x, step, rate.abs())
 
 
 def causal(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -126,6 +148,16 @@ CASES: dict[str, Case] = {
     "user/add_norm_both": both_ways([TOKENS, TOKENS, [4096]], lambda *inputs: add_norm(*inputs)[0]),
     "user/distill_both": both_ways([[4096, 128256]] * 2, distill),
     "user/quantize": forward([TOKENS], quantize),
+    "user/rope": rotation(forward),
+    "user/rope_both": rotation(both_ways),
+    "user/packed_swiglu": forward([[16384, 16384]], swiglu),
+    "user/packed_swiglu_both": both_ways([[16384, 16384]], swiglu),
+    "user/dropout_norm": forward([TOKENS, TOKENS, [4096]], dropout_norm_by_layer),
+    "user/dropout_norm_both": both_ways([TOKENS, TOKENS, [4096]], dropout_norm_by_layer),
+    "user/selective_scan": forward([SEQUENCES, SEQUENCES, [4096]], mamba),
+    "user/selective_scan_both": both_ways([SEQUENCES, SEQUENCES, [4096]], mamba),
+    "user/returns": discounted(forward),
+    "user/returns_both": discounted(both_ways),
     "attention/d64": forward([HEADS_64] * 3, causal),
     "attention/d64_both": both_ways([HEADS_64] * 3, causal),
     "attention/d128": forward([HEADS_128] * 3, causal),

@@ -24,6 +24,30 @@ define_ops! {
         let scale = x.abs().max() / 127;
         ((x / scale).round().cast::<i8>(), scale)
     }
+
+    fn rope<T: Float>(x: [[T]; 2], cos: [T], sin: [T]) -> [[T]; 2] {
+        let [a, b] = x;
+        [a * cos - b * sin, b * cos + a * sin]
+    }
+
+    fn packed_swiglu<T: Float>(x: [[T]; 2]) -> [T] {
+        let [gate, up] = x;
+        swiglu(gate, up)
+    }
+
+    fn dropout_norm<T: Float>(x: [T], skip: [T], gain: [T]) -> [T] {
+        let h = skip + if x.rand_like() < 0.1 { 0 } else { x * (1.0 / 0.9) };
+        h * (h.square().mean() + 1e-5).rsqrt() * gain
+    }
+
+    fn selective_scan<T: Float>(x: [T], step: [T], rate: T) -> [T] {
+        let step = step.softplus();
+        (step * x).recurrence((-step * rate.abs()).exp())
+    }
+
+    fn returns<T: Float>(reward: [T], done: [bool]) -> [T] {
+        reward.recurrence_reverse(if done { 0 } else { 0.99 })
+    }
 }
 
 const VECTOR: &[usize] = &[1 << 26];
@@ -32,6 +56,7 @@ const MATRIX: &[usize] = &[16384, 2048];
 const TOKENS: &[usize] = &[32768, 4096];
 const HEADS_64: &[usize] = &[16, 12, 1024, 64];
 const HEADS_128: &[usize] = &[2, 32, 4096, 128];
+const SEQUENCES: &[usize] = &[8, 4096, 2048];
 const IMAGES: &[usize] = &[64, 64, 56, 56];
 
 type Half = Tensor<bf16>;
@@ -47,6 +72,22 @@ pub const CASES: Cases = &[
     }),
     ("user/distill_both", || Case::both_ways([&[4096, 128256]; 2], |[student, teacher]: &[Half; 2]| distill(student, teacher))),
     ("user/quantize", || Case::forward([TOKENS], |[x]: &[Half; 1]| quantize(x))),
+    ("user/rope", || Case::forward([HEADS_128], rotation())),
+    ("user/rope_both", || Case::both_ways([HEADS_128], rotation())),
+    ("user/packed_swiglu", || Case::forward([&[16384, 16384]], |[x]: &[Half; 1]| packed_swiglu(x))),
+    ("user/packed_swiglu_both", || Case::both_ways([&[16384, 16384]], |[x]: &[Half; 1]| packed_swiglu(x))),
+    ("user/dropout_norm", || Case::forward([TOKENS, TOKENS, &[4096]], |[x, skip, gain]: &[Half; 3]| dropout_norm(x, skip, gain))),
+    ("user/dropout_norm_both", || {
+        Case::both_ways([TOKENS, TOKENS, &[4096]], |[x, skip, gain]: &[Half; 3]| dropout_norm(x, skip, gain))
+    }),
+    ("user/selective_scan", || {
+        Case::forward([SEQUENCES, SEQUENCES, &[4096]], |[x, step, rate]: &[Half; 3]| selective_scan(x, step, rate))
+    }),
+    ("user/selective_scan_both", || {
+        Case::both_ways([SEQUENCES, SEQUENCES, &[4096]], |[x, step, rate]: &[Half; 3]| selective_scan(x, step, rate))
+    }),
+    ("user/returns", || Case::forward([MATRIX], discounted())),
+    ("user/returns_both", || Case::both_ways([MATRIX], discounted())),
 
     ("attention/d64", || Case::forward([HEADS_64; 3], causal::<bf16>)),
     ("attention/d64_both", || Case::both_ways([HEADS_64; 3], causal::<bf16>)),
@@ -152,6 +193,16 @@ pub const CASES: Cases = &[
 
 fn single<R: Output>(shape: &[usize], op: impl Fn(&Single) -> R + 'static) -> Case {
     Case::forward([shape], move |[x]| op(x))
+}
+
+fn rotation() -> impl Fn(&[Half; 1]) -> Half {
+    let [cos, sin] = [(); 2].map(|()| Half::randn([HEADS_128[2], HEADS_128[3] / 2]));
+    move |[x]| rope(x, &cos, &sin)
+}
+
+fn discounted() -> impl Fn(&[Single; 1]) -> Single {
+    let done = Single::rand(MATRIX).lt(0.01);
+    move |[reward]| returns(reward, &done)
 }
 
 fn causal<T: Float>([query, key, value]: &[Tensor<T>; 3]) -> Tensor<T> {

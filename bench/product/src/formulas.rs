@@ -25,6 +25,29 @@ define_ops! {
         ((x / scale).round().cast::<i8>(), scale)
     }
 
+    fn rope<T: Float>(x: [[T]; 2], cos: [T], sin: [T]) -> [[T]; 2] {
+        let [a, b] = x;
+        [a * cos - b * sin, b * cos + a * sin]
+    }
+
+    fn swiglu<T: Float>(x: [[T]; 2]) -> [T] {
+        let [gate, up] = x;
+        gate.silu() * up
+    }
+
+    fn dropout_norm<T: Float>(x: [T], residual: [T], weight: [T]) -> [T] {
+        residual_norm(if x.rand_like() < 0.1 { 0 } else { x * (1.0 / 0.9) }, residual, weight)
+    }
+
+    fn selective_scan<T: Float>(x: [T], step: [T], rate: T) -> [T] {
+        let step = step.softplus();
+        (step * x).recurrence((-step * rate).exp())
+    }
+
+    fn returns<T: Float>(reward: [T], done: [bool]) -> [T] {
+        reward.recurrence_reverse(if done { 0 } else { 0.99 })
+    }
+
     fn gelu(x: f32) -> f32 { 0.5 * x * (1 + (0.797_884_6 * (x + 0.044_715 * x.pow(3))).tanh()) }
     fn huber(x: f32) -> f32 { if x.abs() < 1 { 0.5 * x * x } else { x.abs() - 0.5 } }
     fn polynomial(x: f32) -> f32 { ((((x * 0.1 + 0.2) * x - 0.3) * x + 0.4) * x - 0.5) * x + 0.6 }
@@ -39,6 +62,8 @@ fn main() -> tensor_core::Result<()> {
     }
     ops::<f32>();
     ops::<bf16>();
+    kernels::<f32>();
+    kernels::<bf16>();
     let path = std::env::temp_dir().join(format!("formulas-{}.onnx", std::process::id()));
     for len in [1 << 16, 1 << 22] {
         let x = leaf::<f32>(&[len]).detach();
@@ -60,5 +85,31 @@ fn ops<T: Float>() {
         both_ways("residual_norm", &[&x, &other, &weight], || residual_norm(&x, &other, &weight));
         both_ways("distil", &[&x], || distil(&x, &teacher));
         report(&format!("quantize {} {len} forward", T::DTYPE), || quantize(&teacher));
+    }
+}
+
+/// What people write kernels for, each on a small and a large shape.
+fn kernels<T: Float>() {
+    for shape @ [_, _, tokens, width] in [[2, 8, 100, 64], [2, 16, 512, 128]] {
+        let (x, angle) = (leaf::<T>(&shape), leaf::<T>(&[tokens, width / 2]).detach());
+        let (cos, sin) = (angle.cos(), angle.sin());
+        both_ways("rope", &[&x], || rope(&x, &cos, &sin));
+    }
+    for shape in [[96, 1376], [384, 5632]] {
+        let x = leaf::<T>(&shape);
+        both_ways("swiglu", &[&x], || swiglu(&x));
+    }
+    for shape in [[200, 512], [2048, 1024]] {
+        let (x, residual, weight) = (leaf::<T>(&shape), leaf::<T>(&shape), leaf::<T>(&shape[1..]));
+        both_ways("dropout_norm", &[&x, &residual, &weight], || dropout_norm(&x, &residual, &weight));
+    }
+    for shape in [[4, 192, 100], [2, 512, 2048]] {
+        let (x, step, rate) =
+            (leaf::<T>(&shape), leaf::<T>(&shape), leaf::<T>(&shape[1..2]).detach().abs().with_grad());
+        both_ways("selective_scan", &[&x, &step, &rate], || selective_scan(&x, &step, &rate));
+    }
+    for shape in [[2048, 48], [64, 32_000]] {
+        let (reward, done) = (leaf::<T>(&shape), leaf::<f32>(&shape).gt(3.9));
+        both_ways("returns", &[&reward], || returns(&reward, &done));
     }
 }

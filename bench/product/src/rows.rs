@@ -20,7 +20,7 @@ pub fn report<R>(name: &str, work: impl FnMut() -> R) {
 
 /// An op alone, and with the gradients of its leaves.
 pub fn both_ways<T: Float>(op: &str, leaves: &[&Tensor<T>], work: impl Fn() -> Tensor<T>) {
-    let name = format!("{op} {} {}", T::DTYPE, leaves[0].shape()[1]);
+    let name = format!("{op} {} {}", T::DTYPE, leaves[0].shape().last().expect("a row"));
     report(&format!("{name} forward"), || no_grad(&work));
     let seed = leaf::<T>(no_grad(&work).shape()).detach();
     report(&format!("{name} backward"), || {
