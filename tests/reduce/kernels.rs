@@ -11,7 +11,7 @@ static SETTINGS: Mutex<()> = Mutex::new(());
 const LENGTHS: [usize; 22] =
     [1, 2, 3, 4, 5, 10, 15, 16, 17, 31, 32, 33, 63, 64, 65, 81, 129, 1023, 1025, 2048, 2049, 8200];
 
-fn at_every_level(mut test: impl FnMut()) {
+pub fn at_every_level(mut test: impl FnMut()) {
     let _guard = SETTINGS.lock().unwrap_or_else(PoisonError::into_inner);
     let before = Level::current();
     for level in Level::available() {

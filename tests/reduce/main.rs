@@ -5,6 +5,7 @@ mod custom;
 #[path = "../support/device.rs"]
 mod device;
 mod folds;
+mod formulas;
 mod gradcheck;
 mod gradients;
 mod kernels;

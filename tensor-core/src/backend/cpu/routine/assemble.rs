@@ -3,10 +3,10 @@
 use super::machine::{self, Machine, Op};
 use super::plan::Step;
 use super::planner::Planner;
-use super::registers::has_exp;
+use super::registers::is_full_width;
 use crate::backend::routine::schedule::Class;
 use crate::dtype::DType::{BFloat16, Float16, Float32, Float64};
-use crate::formula::{Action, Instruction, ScalarOp};
+use crate::formula::{Across, Action, Instruction, ScalarOp};
 
 impl Planner<'_> {
     /// What the machine does for an instruction, if it can do it.
@@ -31,7 +31,7 @@ impl Planner<'_> {
                 ScalarOp::Abs => Op::Abs,
                 ScalarOp::Sqrt => Op::Sqrt,
                 ScalarOp::Round => Op::Round,
-                ScalarOp::Exp if from == Float32 && has_exp(self.form.level) => Op::Exp,
+                ScalarOp::Exp if from == Float32 && is_full_width(self.form.level) => Op::Exp,
                 ScalarOp::Lt => Op::Lt,
                 ScalarOp::Le => Op::Le,
                 ScalarOp::Gt => Op::Gt,
@@ -43,6 +43,21 @@ impl Planner<'_> {
             },
             _ => return None,
         })
+    }
+
+    /// How the machine reduces a row as it computes it, which spares the row a trip through memory.
+    pub fn fold_op(&self, reduction: usize) -> Option<Op> {
+        let Instruction { action, args, dtype } = self.instruction(reduction);
+        let is_new = self.schedule.classes[args[0]] == Class::Element && !self.is_known(args[0]);
+        if !(self.form.folds_in_machine && *dtype == Float32 && is_new && self.op(args[0]).is_some()) {
+            return None;
+        }
+        match action {
+            Action::Reduce(Across::Sum) => Some(Op::FoldSum),
+            Action::Reduce(Across::Peak) => Some(Op::FoldPeak),
+            Action::Reduce(Across::Max) => Some(Op::FoldMax),
+            _ => None,
+        }
     }
 
     /// Each value is computed just before its first use, while it can stay in the registers.
@@ -96,6 +111,7 @@ impl Planner<'_> {
         let apply = machine::Instruction { mask: mask.unwrap_or(to), ..apply.unwrap_or(op.on(to)) };
         let keeps_first = op.compares() || matches!(op, Op::StoreBf16 | Op::StoreF16);
         let new = load.into_iter().chain((!widens).then_some(apply)).chain((!keeps_first).then_some(Op::Store.on(to)));
+        let new = new.chain(self.folds.iter().filter(|(of, _)| *of == at).map(|&(_, fold)| fold));
         match self.steps.last_mut() {
             Some(Step::Run { code, .. }) if running.is_some() => code.extend(new),
             _ => self.steps.push(Step::Run { machine: Machine::new(self.form.level, is_f64), code: new.collect() }),

@@ -56,10 +56,10 @@ unsafe fn plain<J: Join<T>, T: Element, const EMPTY: u8>(Terms { a, to, rows, co
     }
 }
 
-const SUM: u8 = 0;
+pub const SUM: u8 = 0;
 const DOT: u8 = 1;
-const PEAK: u8 = 2;
-const MAX: u8 = 3;
+pub const PEAK: u8 = 2;
+pub const MAX: u8 = 3;
 const MAX_MAGNITUDE: u8 = 4;
 const MIN: u8 = 5;
 
@@ -68,7 +68,7 @@ const BATCH: usize = 64;
 /// From `16 - n` on, the mask of the first `n` lanes.
 static FIRST_LANES: [[u8; 16]; 2] = [[1; 16], [0; 16]];
 
-struct Fold<const KIND: u8>;
+pub struct Fold<const KIND: u8>;
 
 // SAFETY, for every block: the contract of a `TileLoop`, and the CPU has the level of `V`.
 impl<const KIND: u8> Fold<KIND> {
@@ -91,6 +91,31 @@ impl<const KIND: u8> Fold<KIND> {
                 MIN => a.minimum(b),
                 _ => a.maximum(b),
             }
+        }
+    }
+
+    /// Four terms meet before they join the running lanes, which shortens the chain and its error.
+    #[inline(always)]
+    unsafe fn join_four<V: Register>(lanes: V, [a, b, c, d]: [V; 4]) -> V {
+        unsafe { Self::join(lanes, Self::join(Self::join(a, b), Self::join(c, d))) }
+    }
+
+    /// For the machine, if `V` has 64 bytes: joins all but the `skipped` blocks into a row's lanes, as `row` does.
+    #[inline(always)]
+    pub unsafe fn add_blocks<V: Register, const N: usize>(
+        to: *mut V::Lane,
+        is_first: bool,
+        blocks: [[V; 4]; N],
+        skipped: usize,
+    ) {
+        unsafe {
+            let mut lanes = if is_first { Self::neutral() } else { V::load(to) };
+            for (i, &block) in blocks.iter().enumerate() {
+                if i + 1 == N || i >= skipped {
+                    lanes = Self::join_four(lanes, block);
+                }
+            }
+            lanes.store(to);
         }
     }
 
@@ -128,13 +153,11 @@ impl<const KIND: u8> Fold<KIND> {
         let (vectors, width) = const { (LINE / size_of::<V>(), LINE / size_of::<V::Lane>()) };
         unsafe {
             let (mut lanes, mut column) = ([Self::neutral::<V>(); 4], 0usize);
-            // Four terms meet before they join the running lanes, which shortens the chain and its error.
             while column.wrapping_add(4 * width) <= columns {
                 for (k, lanes) in lanes[..vectors].iter_mut().enumerate() {
                     let at = |i: usize| column.wrapping_add(i * width + k * V::LANES);
-                    let low = Self::join::<V>(Self::terms(from, at(0)), Self::terms(from, at(1)));
-                    let high = Self::join::<V>(Self::terms(from, at(2)), Self::terms(from, at(3)));
-                    *lanes = Self::join(*lanes, Self::join(low, high));
+                    let (a, b) = (Self::terms(from, at(0)), Self::terms(from, at(1)));
+                    *lanes = Self::join_four(*lanes, [a, b, Self::terms(from, at(2)), Self::terms(from, at(3))]);
                 }
                 column = column.wrapping_add(4 * width);
             }

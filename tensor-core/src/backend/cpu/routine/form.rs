@@ -14,7 +14,9 @@ pub struct Form {
     /// Whether values last from pass to pass. If not, each pass computes its own.
     pub keeps: bool,
     pub is_empty: bool,
-    /// Whether the operands are too large for a core's own cache.
+    /// Whether the machine can fold most pieces of a row.
+    pub folds_in_machine: bool,
+    /// Whether the operands are too large for the caches.
     pub is_large: bool,
     /// The inputs that the formula reads.
     pub inputs: SmallVec<[Source; 8]>,
@@ -51,12 +53,22 @@ impl Source {
     }
 }
 
+impl Target {
+    /// Whether each tile writes elements of its own.
+    pub fn streams(&self) -> bool {
+        self.class == Class::Element && !self.is_added
+    }
+}
+
 impl Form {
     /// Tells it from the routine's other forms.
     pub fn key(&self) -> SmallVec<[u8; 24]> {
         let bits = |flags: &[bool]| flags.iter().fold(0, |bits, &flag| bits << 1 | u8::from(flag));
         let mut key = SmallVec::new();
-        key.push((self.level as u8) << 4 | bits(&[self.packed, self.keeps, self.is_empty, self.is_large]));
+        key.push(
+            (self.level as u8) << 5
+                | bits(&[self.packed, self.keeps, self.is_empty, self.folds_in_machine, self.is_large]),
+        );
         key.extend(self.inputs.iter().map(|input| (input.class as u8) << 1 | u8::from(input.streams)));
         key.extend(self.results.iter().map(|own| bits(&[own.is_added, own.is_folded, own.pairs_with_next])));
         key

@@ -4,6 +4,7 @@
 //! the work does. The lines follow each other along a row, or else are the same columns of four rows, which wastes
 //! less of a chunk on a row of middling length.
 
+use super::folds::{Fold, MAX, PEAK, SUM};
 use super::registers::{OnRegisters, Register, compiled};
 use super::tile_loops::Place;
 use crate::backend::cpu::memory::prefetch;
@@ -11,6 +12,7 @@ use crate::backend::cpu::simd::Access;
 use crate::dtype::level::Level;
 use half::{bf16, f16};
 use std::mem::transmute_copy;
+use std::ops::Range;
 
 pub const LINES: usize = 4;
 /// The most elements in a line, and in a narrow chunk. A shorter run needs operands that are this long all the same.
@@ -35,6 +37,11 @@ macro_rules! ops {
             Sqrt,
             Round,
             Exp,
+            /// These join the running value into the lanes that `mask` has for each row, as a [`Fold`] would. Unless
+            /// the columns are a multiple of [`LANES`], they store it for that loop instead.
+            FoldSum,
+            FoldPeak,
+            FoldMax,
             /// Asks for its operand's memory, which a later step needs.
             Prefetch,
         }
@@ -78,7 +85,7 @@ impl Op {
 pub struct Instruction {
     pub op: Op,
     pub operand: usize,
-    /// The bools that a comparison writes, or that `Then` and `Else` choose by.
+    /// The bools that a comparison writes, or that `Then` and `Else` choose by. A fold has its lanes here.
     pub mask: usize,
 }
 
@@ -89,7 +96,7 @@ impl Instruction {
         let (operand, mask) = (Some(self.operand), Some(self.mask));
         match self.op {
             Square | Negate | Abs | Sqrt | Round | Exp => ([None; 2], None),
-            Store | StoreBf16 | StoreF16 => ([None; 2], operand),
+            Store | StoreBf16 | StoreF16 | FoldSum | FoldPeak | FoldMax => ([None; 2], operand),
             Then | ThenNumber | Else | ElseNumber => ([operand, mask], None),
             op => ([operand, None], mask.filter(|_| op.compares())),
         }
@@ -102,8 +109,8 @@ pub struct View {
     pub place: Place,
     /// The bytes to the next column.
     pub step: usize,
-    /// A spill holds one chunk, so it has no steps but these bytes to its next line. Other buffers have 0.
-    pub spilled: usize,
+    /// The bytes to the next of four rows. A spill holds one chunk, so it has these alone, and no steps.
+    pub line: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -139,54 +146,49 @@ impl OnRegisters for Machine {
     #[inline(always)]
     unsafe fn run<V: Register>(sweep: Sweep) {
         let (Sweep { rows, columns, .. }, line) = (sweep, V::PER_LINE * V::LANES);
-        let mut row = 0;
+        let (is_long, mut first) = (columns >= LINES * line, 0);
         // SAFETY: the caller's, and a chunk is wider than the rows only if it has no more than `LANES` elements.
         unsafe {
-            if const { V::PER_LINE > 1 } && columns >= LANES {
+            if const { V::PER_LINE > 1 && size_of::<V::Lane>() == 4 } && columns >= LANES && rows >= LINES {
                 let wasted = columns.next_multiple_of(LINES * line) - columns.next_multiple_of(line);
-                let is_long = columns >= LINES * line;
-                loop {
-                    let across = rows - row >= LINES && (!is_long || wasted > columns / 8);
-                    if !across && (row == rows || !is_long) {
-                        break;
-                    }
-                    execute::<V, true>(sweep, row, across);
-                    row += if across { LINES } else { 1 };
+                if !is_long || wasted > columns / 8 {
+                    first = rows - rows % LINES;
+                    execute::<V, true, true>(sweep, 0..first);
                 }
             }
-            while row < rows {
-                execute::<V, false>(sweep, row, false);
-                row += 1;
+            if const { V::PER_LINE > 1 } && is_long {
+                execute::<V, true, false>(sweep, first..rows)
+            } else {
+                execute::<V, false, false>(sweep, first..rows)
             }
         }
     }
 }
 
-/// Runs the code along a row, or `across` four from that one on. Unless it is `WIDE`, a line is one vector.
+/// Runs the code along each row, or `ACROSS` each four. Unless it is `WIDE`, a line is one vector.
 #[inline(always)]
-unsafe fn execute<V: Register, const WIDE: bool>(Sweep { code, views, columns, .. }: Sweep, row: usize, across: bool) {
+unsafe fn execute<V: Register, const WIDE: bool, const ACROSS: bool>(sweep: Sweep, rows: Range<usize>) {
+    let Sweep { code, views, columns, .. } = sweep;
     let vectors = const { if WIDE { V::PER_LINE } else { 1 } };
     let line = vectors * V::LANES;
-    let (width, rows_apart, columns_apart) = if across { (line, 1, 0) } else { (LINES * line, 0, line) };
-    let (mut column, last) = (0, columns.saturating_sub(width));
+    let (height, width) = if ACROSS { (LINES, line) } else { (1, LINES * line) };
+    // The columns before `done` are through already. Only the last chunk has any of those.
+    let (mut row, mut column, mut done, last) = (rows.start, 0, 0usize, columns.saturating_sub(width));
     // SAFETY: the caller's. Only f32 is converted from and to half types, and `V::Single` is then `V`.
     unsafe {
         let mut value = [[V::zero(); 4]; LINES];
-        loop {
+        while row < rows.end {
             for &Instruction { op, operand, mask } in &*code {
                 // The first line of an operand, and the bytes to the next.
                 macro_rules! lines {
-                    (run $view:expr) => {{
-                        let View { place, step, spilled } = views.add($view).read();
-                        let apart = place.row.wrapping_mul(rows_apart).wrapping_add(step.wrapping_mul(columns_apart));
-                        Place {
-                            start: place.at::<u8>(row).wrapping_add(step.wrapping_mul(column)),
-                            row: apart | spilled,
-                        }
+                    ($view:expr, $element:ty) => {{
+                        let View { place, step, line: across } = views.add($view).read();
+                        let start = place.at::<u8>(row).wrapping_add(step.wrapping_mul(column));
+                        Place { start, row: if ACROSS { across } else { line.wrapping_mul(size_of::<$element>()) } }
                     }};
-                    (number $view:expr) => {{
+                    (numbers $view:expr) => {{
                         let place = views.add($view).read().place;
-                        Place { start: place.at(row), row: place.row.wrapping_mul(rows_apart) }
+                        Place { start: place.at(row), row: if ACROSS { place.row } else { 0 } }
                     }};
                 }
                 // The value stays in registers only if every loop is unrolled, so `long` bodies are written out.
@@ -222,14 +224,14 @@ unsafe fn execute<V: Register, const WIDE: bool>(Sweep { code, views, columns, .
                     (|$a:ident, $b:ident, $bools:ident| $($op:ident $number:ident: $body:expr;)* _ => $($other:tt)*) => {
                         match op {
                             $(Op::$op => {
-                                let (from, masks) = (lines!(run operand), lines!(run mask));
+                                let (from, masks) = (lines!(operand, V::Lane), lines!(mask, u8));
                                 each!(|$a, l, k| {
                                     let ($b, $bools) = (V::load(at!(from, l, k, V::Lane)), at!(masks, l, k, u8));
                                     $body
                                 })
                             }
                             Op::$number => {
-                                let (from, masks) = (lines!(number operand), lines!(run mask));
+                                let (from, masks) = (lines!(numbers operand), lines!(mask, u8));
                                 let numbers = [
                                     V::splat(from.at::<V::Lane>(0).read()),
                                     V::splat(from.at::<V::Lane>(1).read()),
@@ -248,14 +250,46 @@ unsafe fn execute<V: Register, const WIDE: bool>(Sweep { code, views, columns, .
                 macro_rules! half {
                     (load $half:ty) => {
                         if const { size_of::<V::Lane>() == 4 } {
-                            let from = lines!(run operand);
-                            each!(long |a, l, k| *a = transmute_copy(&<V::Single as Access<$half>>::load(at!(from, l, k, $half))))
+                            let from = lines!(operand, $half);
+                            each!(
+                                long | a,
+                                l,
+                                k | *a = transmute_copy(&<V::Single as Access<$half>>::load(at!(from, l, k, $half)))
+                            )
                         }
                     };
                     (store $half:ty) => {
                         if const { size_of::<V::Lane>() == 4 } {
-                            let to = lines!(run operand);
-                            each!(long |a, l, k| transmute_copy::<V, V::Single>(a).store(at!(to, l, k, $half)))
+                            let to = lines!(operand, $half);
+                            each!(long | a, l, k | transmute_copy::<V, V::Single>(a).store(at!(to, l, k, $half)))
+                        }
+                    };
+                }
+                macro_rules! fold {
+                    ($kind:ident) => {
+                        if const { V::LANES * 4 != LANES } {
+                        } else if !columns.is_multiple_of(LANES) {
+                            let to = lines!(operand, V::Lane);
+                            each!(|a, l, k| a.store(at!(to, l, k, V::Lane)))
+                        } else {
+                            let (lanes, [a, b, c, d]) = (views.add(mask).read().place, value);
+                            macro_rules! add {
+                                ($row:expr, $blocks:expr, $skipped:expr) => {
+                                    Fold::<$kind>::add_blocks::<V, _>(
+                                        lanes.at(row.wrapping_add($row)),
+                                        column == 0,
+                                        $blocks,
+                                        $skipped,
+                                    )
+                                };
+                            }
+                            if !WIDE {
+                                add!(0, [[a[0], b[0], c[0], d[0]]], 0)
+                            } else if ACROSS {
+                                _ = [add!(0, [a], 0), add!(1, [b], 0), add!(2, [c], 0), add!(3, [d], 0)]
+                            } else {
+                                add!(0, value, done.wrapping_sub(column) / LANES)
+                            }
                         }
                     };
                 }
@@ -283,7 +317,7 @@ unsafe fn execute<V: Register, const WIDE: bool>(Sweep { code, views, columns, .
                     Op::StoreBf16 => half!(store bf16),
                     Op::StoreF16 => half!(store f16),
                     Op::Store => {
-                        let to = lines!(run operand);
+                        let to = lines!(operand, V::Lane);
                         each!(|a, l, k| a.store(at!(to, l, k, V::Lane)))
                     }
                     Op::Square => each!(|a, l, k| *a = a.mul(*a)),
@@ -292,8 +326,12 @@ unsafe fn execute<V: Register, const WIDE: bool>(Sweep { code, views, columns, .
                     Op::Sqrt => each!(|a, l, k| *a = a.sqrt()),
                     Op::Round => each!(long |a, l, k| *a = a.round()),
                     Op::Exp => each!(long |a, l, k| *a = a.exp()),
+                    Op::FoldSum => fold!(SUM),
+                    Op::FoldPeak => fold!(PEAK),
+                    Op::FoldMax => fold!(MAX),
                     Op::Prefetch => {
-                        let (from, bytes) = (lines!(run operand), line.wrapping_mul(views.add(operand).read().step));
+                        let bytes = line.wrapping_mul(views.add(operand).read().step);
+                        let from = Place { row: if ACROSS { views.add(operand).read().line } else { bytes }, ..lines!(operand, u8) };
                         let mut offset = 0;
                         while offset < bytes {
                             (0..LINES).for_each(|l| prefetch(from.at::<u8>(l).wrapping_add(offset)));
@@ -303,9 +341,11 @@ unsafe fn execute<V: Register, const WIDE: bool>(Sweep { code, views, columns, .
                 }
             }
             if column == last {
-                break;
+                (row, column, done) = (row.wrapping_add(height), 0, 0);
+            } else {
+                done = column.wrapping_add(width);
+                column = last.min(done);
             }
-            column = last.min(column.wrapping_add(width));
         }
     }
 }

@@ -15,11 +15,14 @@ mod scans;
 mod steps;
 mod storage;
 mod tile_loops;
+mod tiling;
 mod worker;
 
 pub use plan::Plan;
+pub use tiling::keeps_rows;
 
 use super::elementwise::GRAIN;
+use super::memory::LINE;
 use super::threads;
 use crate::backend::routine::Call;
 use crate::backend::routine::schedule::Class;
@@ -30,24 +33,16 @@ use crate::error::{Error, Result};
 use crate::formula::Instruction;
 use crate::layout::{Layout, RowLayout, Space};
 use form::{Form, Source, Target};
-use machine::{LANES, LINES};
+use machine::LANES;
+use registers::is_full_width;
 use smallvec::SmallVec;
 use std::sync::{Arc, Mutex, PoisonError};
 use tile_loops::TileLoop;
+use tiling::{PIECE, Tiling};
 use worker::Worker;
 
-/// The elements of a piece of a row, and about those of a group of packed rows. Longer ones go several times as many
-/// together, to share the steps that are for each row.
-const PIECE: usize = 2048;
-const TILE: usize = 4096;
-/// Fewer elements than this are too few for a group, if another axis has more rows.
-const SMALL_GROUP: usize = 256;
-/// From this many elements on, the operands are not in a core's own cache.
-const LARGE: usize = 1 << 18;
-/// The most elements that a value has which lasts from pass to pass.
-const KEPT: usize = 1 << 16;
-/// The rows of a group if they lie side by side in memory: a cache line of f32.
-const INTERLEAVED_ROWS: usize = 16;
+/// From this many bytes on, the operands are taken to be in no cache.
+const LARGE: usize = 20 << 20;
 /// The most totals that a summed result has, which depends on the shape and not on the threads.
 const PARTS: usize = 32;
 
@@ -75,6 +70,8 @@ struct Job<'a> {
     group: usize,
     piece: usize,
     pieces: usize,
+    /// The elements by which the first piece is shorter, so that the others start on a cache line of the result.
+    shift: usize,
     /// Whether the threads share each row, in place of taking their own.
     shares_rows: bool,
     /// The first bad index with its row's group, or a zero divisor.
@@ -94,11 +91,6 @@ impl Job<'_> {
         let mut fault = self.fault.lock().unwrap_or_else(PoisonError::into_inner);
         *fault = Some(fault.filter(|first| first.0 <= position).unwrap_or((position, bits)));
     }
-}
-
-/// Whether values last from pass to pass in rows of this length, whose elements may be `strided`.
-pub fn keeps_rows(len: usize, strided: bool) -> bool {
-    len <= if strided { KEPT / INTERLEAVED_ROWS } else { KEPT }
 }
 
 /// There is a row at least.
@@ -123,10 +115,9 @@ pub fn run(call: &mut Call) -> Result<()> {
     }
     let mut space = Space::of_rows(call.shape, &layouts, map.has_rows());
     let (len, rows) = (space.len(), space.rows());
-    let is_interleaved = |space: &Space| (0..layouts.len()).any(|k| space.stride(0, k) > 1 && space.stride(1, k) == 1);
-    if space.sizes[1] * len < if len < LANES / 2 || is_interleaved(&space) { SMALL_GROUP } else { 4 * SMALL_GROUP } {
-        space.swap(1, (1..space.sizes.len()).max_by_key(|&axis| space.sizes[axis]).unwrap_or(1));
-    }
+    let has = |wanted: fn(&Instruction) -> bool| routine.formula.instructions.iter().any(wanted);
+    let (scans, reduces) = (has(Instruction::scans), has(Instruction::reduces));
+    let Tiling { packed, keeps, group, piece, pieces } = Tiling::new(&mut space, scans, reduces);
 
     let is_row = |k: usize| layouts[k].is_some_and(|(_, per_row)| !per_row);
     let varies = |k: usize, axis: usize| space.sizes[axis] != 1 && space.stride(axis, k) != 0;
@@ -136,7 +127,7 @@ pub fn run(call: &mut Call) -> Result<()> {
         () => Class::Uniform,
     };
     let source = |(k, (i, input)): (usize, (usize, &Input))| {
-        let streams = class(k) == Class::Element && input.array().is_some() && (varies(k, 1) || len > PIECE);
+        let streams = class(k) == Class::Element && input.array().is_some() && (varies(k, 1) || pieces > 1);
         Source { dtype: map.inputs[i], class: class(k), streams }
     };
     let target = |(j, (array, _)): (usize, &(Option<Array>, _))| {
@@ -153,33 +144,20 @@ pub fn run(call: &mut Call) -> Result<()> {
         };
         Target { dtype: map.results[j], class, is_added, is_folded, pairs_with_next }
     };
-    let has = |wanted: fn(&Instruction) -> bool| routine.formula.instructions.iter().any(wanted);
-    let (scans, reduces, packed) = (has(Instruction::scans), has(Instruction::reduces), len < LANES);
-    let piece = len.min(if scans { TILE / scans::ROWS } else { PIECE });
-    let pieces = (len + piece.max(1)).saturating_sub(LANES).div_euclid(piece.max(1)).max(1);
-    // The order of a total must not depend on the threads or the level, so the groups don't.
-    let tile = if packed {
-        2048
-    } else if reduces {
-        TILE
-    } else {
-        TILE
-    };
-    let group = match tile / len.max(1) {
-        fitting if is_interleaved(&space) => fitting.next_multiple_of(INTERLEAVED_ROWS).max(INTERLEAVED_ROWS),
-        fitting if scans => (fitting - fitting % scans::ROWS).max(scans::ROWS),
-        fitting if fitting >= LINES => fitting - fitting % LINES,
-        fitting => fitting.max(1),
-    };
-    let group = group.min(space.sizes[1]);
+    let (sources, level) = (inputs.clone().enumerate().map(source).collect::<SmallVec<[_; 8]>>(), Level::current());
+    let targets: SmallVec<[_; 4]> = call.results.iter().enumerate().map(target).collect();
+    let streamed = sources.iter().filter(|own| own.streams).map(|own| own.dtype.size());
+    let bytes: usize = streamed.chain(targets.iter().filter(|own| own.streams()).map(|own| own.dtype.size())).sum();
     let form = Form {
-        level: Level::current(),
+        level,
         packed,
-        keeps: group * len <= KEPT,
+        keeps,
         is_empty: len == 0,
-        is_large: rows * len >= LARGE,
-        inputs: inputs.clone().enumerate().map(source).collect(),
-        results: call.results.iter().enumerate().map(target).collect(),
+        folds_in_machine: is_full_width(level) && !packed && (len.is_multiple_of(LANES) || len > 2 * PIECE),
+        // Several passes have less to gain.
+        is_large: (rows * len).saturating_mul(bytes) >= if reduces { 2 * LARGE } else { LARGE },
+        inputs: sources,
+        results: targets,
     };
     let (plan, results) = (routine.plans.get(&form.key(), &|| Arc::new(Plan::new(routine, &form))), &form.results);
 
@@ -188,7 +166,7 @@ pub fn run(call: &mut Call) -> Result<()> {
     let is_written = |array: &Array| {
         call.results.iter().flat_map(|result| &result.0).any(|result| result.buffer_id() == array.buffer_id())
     };
-    let mut operands = SmallVec::new();
+    let mut operands = SmallVec::<[Operand; 8]>::new();
     for (k, (i, input)) in inputs.enumerate() {
         let number = if let Input::Number(bits) = input { bits } else { &ZERO };
         let kind = input.array().map_or(Kind::of(map.inputs[i]).compute(), Array::kind);
@@ -203,7 +181,7 @@ pub fn run(call: &mut Call) -> Result<()> {
     }
     let groups = space.sizes[1].div_ceil(group) * (rows / space.sizes[1]);
     let reduces = reduces || results.iter().any(|result| result.is_folded);
-    let shares_rows = groups < 8 && len >= 2 * GRAIN && !(form.keeps && reduces) && !scans;
+    let shares_rows = groups < 8 && len >= 2 * GRAIN && !(keeps && reduces) && !scans;
     // All parts' totals together are a small share of the terms.
     let terms = |j: usize| {
         rows * if results[j].class == Class::Element { len } else { 1 }
@@ -237,6 +215,11 @@ pub fn run(call: &mut Call) -> Result<()> {
     }
 
     drop(layouts);
+    // A vector that straddles two lines takes twice as long. Where a row is reduced, its cuts must not depend on addresses.
+    let shift = match operands.get(count) {
+        Some(result) if pieces >= 4 && !reduces && !scans => result.start.addr() % LINE / result.kind.size,
+        _ => 0,
+    };
     let (fault, refused) = Default::default();
     let job = Job {
         plan: &plan,
@@ -248,6 +231,7 @@ pub fn run(call: &mut Call) -> Result<()> {
         group,
         piece,
         pieces,
+        shift,
         shares_rows,
         fault,
         refused,

@@ -4,12 +4,16 @@ use super::machine::{Instruction, Machine};
 use super::scans::ScanLoop;
 use super::tile_loops::TileLoop;
 use crate::backend::cpu::loops::Loop;
+use crate::backend::cpu::memory::LINE;
 use crate::backend::routine::schedule::Class;
 use crate::dtype::{Bits, DType};
 use crate::formula::Scan;
 
 /// An index among a plan's buffers.
 pub type Id = usize;
+
+/// The parts of a worker's memory.
+pub const REGIONS: usize = 7;
 
 /// Where a buffer is, and so how long it is and lasts.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +33,8 @@ pub enum Storage {
     Kept,
     /// A chunk, within one run of the machine.
     Spill,
+    /// The 64 bytes for each row of a group that the machine folds it into.
+    Lanes,
     /// An operand's memory, which is only prefetched.
     Ahead,
 }
@@ -38,6 +44,13 @@ pub struct Buffer {
     pub storage: Storage,
     /// The bytes that each element takes in the earlier buffers of its storage. For a spill, the number of those.
     pub offset: usize,
+}
+
+impl Buffer {
+    /// The bytes of an element.
+    pub fn size(&self) -> usize {
+        if self.storage == Storage::Lanes { LINE } else { self.dtype.size() }
+    }
 }
 
 pub enum Step {
@@ -62,7 +75,7 @@ pub enum Step {
         from: [Id; 2],
         result: usize,
     },
-    /// Points a buffer at an input's tile in the next group of rows, or at a result's in this one.
+    /// Points a buffer at an input's tile in the next group, or the next piece of a single row, or at a result's tile.
     Ahead {
         operand: usize,
         to: Id,
@@ -93,8 +106,10 @@ pub enum Step {
         body: Loop,
         operands: Vec<Id>,
     },
-    /// A row of several pieces goes through `partial`, which `again` folds.
+    /// A row of several pieces goes through `partial`, which `again` folds. If the machine has filled `lanes` in place
+    /// of the terms, `again` folds those too.
     Fold {
+        lanes: Option<Id>,
         block: TileLoop,
         terms: (Id, Option<Id>),
         partial: Id,
@@ -134,5 +149,5 @@ pub struct Plan {
     /// The buffers that hold whole rows, and so move with the piece.
     pub kept: Vec<Id>,
     /// The bytes that one element takes in all buffers of each storage, by [`Storage::region`].
-    pub widths: [usize; 6],
+    pub widths: [usize; REGIONS],
 }

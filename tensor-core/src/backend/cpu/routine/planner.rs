@@ -2,7 +2,7 @@
 
 use super::folds::{Term, fold_loop};
 use super::form::Form;
-use super::machine::Op;
+use super::machine::{self, Op};
 use super::plan::{Buffer, Id, Plan, Stage, Step, Storage};
 use super::scans::scan_loop;
 use super::tile_loops;
@@ -26,6 +26,8 @@ pub(super) struct Planner<'a> {
     first_new: Id,
     /// While the last step is a run that may go on, the instruction whose value the machine holds.
     pub running: Option<usize>,
+    /// The rows that the machine is to reduce as it computes them.
+    pub folds: Vec<(usize, machine::Instruction)>,
 }
 
 impl Plan {
@@ -42,6 +44,7 @@ impl Plan {
             steps: vec![],
             first_new: 0,
             running: None,
+            folds: vec![],
         };
         this.compute(Vec::from_iter((0..all.len()).filter(|&i| classes[i] == Class::Uniform)));
         this.plan.prologue[0] = std::mem::take(&mut this.steps);
@@ -130,6 +133,10 @@ impl Planner<'_> {
         let class = self.schedule.classes[at];
         let id = self.fresh(self.instruction(at).dtype, class);
         *self.known[at][class as usize].insert(id)
+    }
+
+    pub fn is_known(&self, element: usize) -> bool {
+        self.known[element][2].is_some()
     }
 
     pub fn own(&self, at: usize) -> Id {
@@ -250,31 +257,43 @@ impl Planner<'_> {
         (self.dense(factors[0]), factors.get(1).map(|&factor| self.dense(factor)))
     }
 
-    fn reduce(&mut self, reductions: &[usize]) {
-        let row = |&at: &usize| match self.instruction(at) {
-            Instruction { action: Action::Reduce(Across::Sum), args, .. } => self.factors(args[0]),
-            Instruction { action: Action::Reduce(Across::Max), args, .. }
-                if self.op(args[0]) == Some(Op::Abs) && self.known[args[0]][2].is_none() =>
-            {
-                self.instruction(args[0]).args.to_vec()
+    /// The tiles that a reduction's own loop reads, and what it makes of them.
+    fn folded(&self, reduction: usize) -> (Vec<usize>, Term) {
+        let Instruction { action, args, .. } = self.instruction(reduction);
+        match (action, self.factors(args[0])) {
+            (Action::Reduce(Across::Sum), factors) if factors.len() == 2 => (factors, Term::Product),
+            (Action::Reduce(Across::Max), _) if self.op(args[0]) == Some(Op::Abs) && !self.is_known(args[0]) => {
+                (self.instruction(args[0]).args.to_vec(), Term::Magnitude)
             }
-            Instruction { args, .. } => vec![args[0]],
-        };
-        let rows: Vec<Vec<usize>> = reductions.iter().map(row).collect();
-        self.elements(&rows.concat());
-        for (&at, factors) in reductions.iter().zip(rows) {
+            _ => (vec![args[0]], Term::Plain),
+        }
+    }
+
+    fn reduce(&mut self, reductions: &[usize]) {
+        let mut all = Vec::new();
+        for &at in reductions {
+            let ((rows, term), row) = (self.folded(at), self.instruction(at).args[0]);
+            let needs_machine = rows.iter().any(|&row| !self.is_known(row) && self.op(row).is_some());
+            all.push(match self.fold_op(at).filter(|_| needs_machine) {
+                Some(op) => {
+                    let [operand, mask] = [Storage::Tile, Storage::Lanes].map(|own| self.buffer(DType::Float32, own));
+                    self.folds.push((row, machine::Instruction { op, operand, mask }));
+                    (vec![row], Term::Plain, Some((operand, mask)))
+                }
+                None => (rows, term, None),
+            });
+        }
+        self.elements(&Vec::from_iter(all.iter().flat_map(|(rows, ..)| rows).copied()));
+        self.folds.clear();
+        for (&at, (rows, term, in_machine)) in reductions.iter().zip(all) {
             let Instruction { action, args, dtype } = self.instruction(at).clone();
-            let (terms, to) = (self.terms(&factors), self.define(at));
+            let (tile, lanes) = in_machine.unzip();
+            let (terms, to) = (tile.map_or_else(|| self.terms(&rows), |tile| (tile, None)), self.define(at));
             let step = match action {
                 Action::Reduce(across) => {
-                    let term = match factors[..] {
-                        [row] if row == args[0] => Term::Plain,
-                        [_] => Term::Magnitude,
-                        _ => Term::Product,
-                    };
                     let [block, again] =
                         [term, Term::Plain].map(|term| fold_loop(self.form.level, across, dtype, term));
-                    Step::Fold { block, terms, partial: self.buffer(dtype, Storage::Partial), again, to }
+                    Step::Fold { block, terms, lanes, partial: self.buffer(dtype, Storage::Partial), again, to }
                 }
                 _ => Step::Pick { row: terms.0, index: self.own(args[1]), taken: self.own(args[2]), to },
             };
@@ -338,24 +357,27 @@ impl Planner<'_> {
         }
     }
 
-    /// Of several passes, the first waits for the inputs and the last for the results. So the one that has most to
-    /// compute asks for both meanwhile.
+    /// The processor fetches ahead only while it reads, so the pass that has most to compute asks for the operands
+    /// meanwhile. Of several passes, the first reads the inputs anyway, and the last writes the results.
     fn prefetch(&mut self) {
+        // About how many additions take as long as `exp` does.
+        const HEAVY: usize = 8;
         let weight = |step: &Step| match step {
-            Step::Run { code, .. } => code.iter().map(|own| if own.op == Op::Exp { 8 } else { 1 }).sum(),
-            Step::Call { .. } => 8,
+            Step::Run { code, .. } => code.iter().map(|own| if own.op == Op::Exp { HEAVY } else { 1 }).sum(),
+            Step::Call { .. } => HEAVY,
             _ => 0,
         };
         let stages = &self.plan.stages;
         let passes = (0..stages.len()).filter(|&at| stages[at].over == Class::Element && stages[at].guard.is_none());
         let weights = Vec::from_iter(passes.map(|at| (stages[at].steps.iter().map(weight).sum::<usize>(), at)));
-        let (Some(&(most, at)), &[(_, first), .., (_, last)]) = (weights.iter().max(), &weights[..]) else { return };
-        if !self.form.is_large || most < 8 {
+        let Some(&(most, at)) = weights.iter().max().filter(|_| self.form.is_large) else { return };
+        let is_alone = weights.len() == 1;
+        if !is_alone && most < HEAVY {
             return;
         }
-        let Form { inputs, results, .. } = self.form;
-        let inputs = inputs.iter().map(|input| (input.dtype, input.streams && at != first));
-        let results = results.iter().map(|own| (own.dtype, own.class == Class::Element && !own.is_added && at != last));
+        let [reads, writes] = [0, weights.len() - 1].map(|end| !is_alone && weights[end].1 == at);
+        let inputs = self.form.inputs.iter().map(|input| (input.dtype, input.streams && !reads));
+        let results = self.form.results.iter().map(|result| (result.dtype, result.streams() && !writes));
         for (operand, (dtype, _)) in inputs.chain(results).enumerate().filter(|(_, (_, wanted))| *wanted) {
             let to = self.buffer(dtype, Storage::Ahead);
             let steps = &mut self.plan.stages[at].steps;

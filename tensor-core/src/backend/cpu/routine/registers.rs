@@ -44,7 +44,7 @@ pub trait Register: FloatVector<Lane: Element> {
     unsafe fn read_mask(from: *const u8) -> Self::Mask;
     unsafe fn write_mask(mask: Self::Mask, to: *mut u8);
 
-    /// Only where [`has_exp`] says so.
+    /// Only where [`is_full_width`] says so.
     #[inline(always)]
     unsafe fn exp(self) -> Self {
         self
@@ -64,8 +64,8 @@ pub trait Register: FloatVector<Lane: Element> {
     }
 }
 
-/// Whether the level's vector of f32 has the primitive `exp`.
-pub fn has_exp(level: Level) -> bool {
+/// Whether the level's vector of f32 has 64 bytes and the primitive `exp`.
+pub fn is_full_width(level: Level) -> bool {
     level == Level::Avx512
 }
 

@@ -1,6 +1,6 @@
 //! Runs the steps of a plan on a worker's current tile.
 
-use super::machine::LANES;
+use super::machine::{LANES, View};
 use super::plan::{Id, Step};
 use super::scans;
 use super::tile_loops::{Place, Terms, pair_loops};
@@ -38,7 +38,7 @@ impl Worker<'_> {
         let row = if over == Class::Uniform { 0 } else { self.job.space.stride(1, k) * slot.size };
         let direct = (Place { start: self.starts[k], row }, if over == Class::Element { slot.size } else { 0 });
         let (place, moves) = if is_direct { direct } else { slot.own };
-        (slot.origin, self.views[id].place) = ((place.start, moves), place);
+        (slot.origin, self.views[id]) = ((place.start, moves), View { place, step: slot.size, line: place.row });
         self.follow_piece(id);
         is_direct
     }
@@ -108,13 +108,16 @@ impl Worker<'_> {
         unsafe {
             for step in steps {
                 match *step {
-                    Step::Fold { block, terms: factors, partial, to, .. } => {
+                    Step::Fold { block, terms: factors, lanes, partial, again, to } => {
                         let mut place = self.place(to);
                         if job.pieces > 1 {
                             place = self.place(partial);
                             place.start = place.start.add(self.column / job.piece * self.slots[partial].size);
                         }
-                        block(terms(self, factors, place));
+                        match lanes.filter(|_| columns.is_multiple_of(LANES)) {
+                            Some(lanes) => again(Terms { columns: LANES / 4, ..terms(self, (lanes, None), place) }),
+                            None => block(terms(self, factors, place)),
+                        }
                     }
                     Step::Pick { row, index, taken, to } => self.pick([row, index, taken, to]),
                     _ if columns == 0 => {}
@@ -161,10 +164,14 @@ impl Worker<'_> {
                     }
                     Step::Ahead { operand, to } => {
                         let Grid { start, row, column } = self.grid(operand, over);
-                        let (view, size) = (&mut self.views[to], self.slots[to].size);
-                        let ahead = if operand < job.first_result { job.group } else { 0 };
-                        view.place = Place { start: start.wrapping_add(ahead * row * size), row: row * size };
-                        view.step = if column == 1 { size } else { 0 };
+                        let (size, space) = (self.slots[to].size, &job.space);
+                        let ahead = match operand < job.first_result {
+                            true if space.sizes[1] == 1 => columns,
+                            true => job.group * row,
+                            false => 0,
+                        };
+                        let place = Place { start: start.wrapping_add(ahead * size), row: row * size };
+                        self.views[to] = View { place, step: if column == 1 { size } else { 0 }, line: place.row };
                     }
                     Step::Add { terms: factors, result } => {
                         let (k, size) = (job.first_result + result, self.slots[factors.0].size);

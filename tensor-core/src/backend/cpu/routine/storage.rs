@@ -13,6 +13,7 @@ impl Storage {
             Storage::Lasting => 3,
             Storage::Kept => 4,
             Storage::Spill => 5,
+            Storage::Lanes => 6,
         }
     }
 }
@@ -78,7 +79,7 @@ impl Plan {
         order = crate::sort::order_by(&order, |&id| born[id].map_or(0, |born| born.1 as u64)).collect();
         for id in order {
             let (buffer, born) = (&mut self.buffers[id], born[id].unwrap_or_default());
-            let (size, last) = (buffer.dtype.size(), last[id].unwrap_or(born));
+            let (size, last) = (buffer.size(), last[id].unwrap_or(born));
             buffer.storage = match buffer.storage {
                 Storage::Constant(_) | Storage::Ahead => continue,
                 Storage::Tile if born.0 < self.prologue.len() => Storage::Lasting,

@@ -1,9 +1,10 @@
 //! One thread's share of a routine: its memory, and its way through the groups, passes and pieces.
 
 use super::machine::{CHUNK, LANES, LINES, View};
-use super::plan::{Id, Stage, Step, Storage};
+use super::plan::{Id, REGIONS, Stage, Step, Storage};
 use super::tile_loops::{Place, Terms};
-use super::{GRAIN, Job, PIECE};
+use super::tiling::PIECE;
+use super::{GRAIN, Job};
 use crate::backend::cpu::memory::LINE;
 use crate::backend::cpu::threads;
 use crate::backend::routine::schedule::Class;
@@ -64,16 +65,17 @@ impl<'a> Worker<'a> {
     pub unsafe fn with(job: &'a Job<'a>, part: usize, helps: Option<&Worker>, work: &mut dyn FnMut(&mut Worker)) {
         let (plan, len) = (job.plan, job.space.len());
         // A row's last piece may be longer. What is past a buffer's end takes the overrun of the machine and of a spread.
-        let pitch = if job.pieces == 1 { len } else { (job.piece + LANES).next_multiple_of(LINE) };
+        let pitch = if job.pieces == 1 { len } else { (job.piece + job.shift + LANES).next_multiple_of(LINE) };
         let padded = |count: usize| (count + LANES).next_multiple_of(LINE);
         let is_helped = job.shares_rows && helps.is_none();
         let tile = if is_helped { 0 } else { padded(job.group * pitch) };
         let partials = if job.pieces == 1 { 0 } else { padded(job.group * job.pieces) };
         let shared = |count: usize| if helps.is_some() { 0 } else { count };
-        let counts = [shared(padded(job.group)), shared(partials), tile, tile, padded(job.group * len), CHUNK];
-        let mut bases = [0; 7];
-        (0..6).for_each(|region| bases[region + 1] = bases[region] + counts[region] * plan.widths[region]);
-        let lines = (bases[6] + 2 * tile.max(padded(job.group)) + CHUNK) / LINE;
+        let counts =
+            [shared(padded(job.group)), shared(partials), tile, tile, padded(job.group * len), CHUNK, job.group];
+        let mut bases = [0; REGIONS + 1];
+        (0..REGIONS).for_each(|region| bases[region + 1] = bases[region] + counts[region] * plan.widths[region]);
+        let lines = (bases[REGIONS] + 2 * tile.max(padded(job.group)) + CHUNK) / LINE;
         let mut memory = MEMORY.try_with(|all| all.borrow_mut().pop()).ok().flatten().unwrap_or_default();
         let (mut slots, mut views) = (SmallVec::<[Slot; 40]>::new(), SmallVec::<[View; 40]>::new());
         if memory.try_reserve_exact(lines.saturating_sub(memory.len())).is_err()
@@ -87,25 +89,25 @@ impl<'a> Worker<'a> {
         let base = memory.as_mut_ptr().cast::<u8>();
 
         for (id, buffer) in plan.buffers.iter().enumerate() {
-            let (size, region) = (buffer.dtype.size(), buffer.storage.region());
+            let (size, region) = (buffer.size(), buffer.storage.region());
             let start = base.wrapping_add(bases[region] + buffer.offset * counts[region]);
             let (start, row, moves) = match &buffer.storage {
                 Storage::Constant(bits) => (bits.as_ptr().cast_mut(), 0, 0),
                 Storage::Uniform | Storage::Spill | Storage::Ahead => (start, 0, 0),
-                Storage::PerRow => (start, size, 0),
+                Storage::PerRow | Storage::Lanes => (start, size, 0),
                 Storage::Partial => (start, job.pieces * size, 0),
                 Storage::Tile | Storage::Lasting => (start, pitch * size, 0),
                 Storage::Kept => (start, len * size, size),
             };
             let place = Place { start, row };
-            let (step, spilled) = if buffer.storage == Storage::Spill { (0, CHUNK / LINES) } else { (size, 0) };
-            let own = View { place, step, spilled };
+            let (step, line) = if buffer.storage == Storage::Spill { (0, CHUNK / LINES) } else { (size, row) };
+            let own = View { place, step, line };
             slots.push(Slot { size, origin: (start, moves), own: (place, moves), holds: (0, 0, 0) });
             views.push(helps.filter(|_| region < 2).map_or(own, |helped| helped.views[id]));
         }
         let starts = helps
             .map_or_else(|| job.operands.iter().map(|operand| operand.start).collect(), |helped| helped.starts.clone());
-        let (staged, group) = (base.wrapping_add(bases[6]), helps.map_or(0, |helped| helped.group));
+        let (staged, group) = (base.wrapping_add(bases[REGIONS]), helps.map_or(0, |helped| helped.group));
         let mut worker =
             Worker { job, part, slots, views, staged, group, starts, rows: job.group, column: 0, columns: pitch };
         for over in [Class::Uniform, Class::PerRow, Class::Element] {
@@ -162,8 +164,9 @@ impl<'a> Worker<'a> {
         let job = self.job;
         let pieces = |worker: &mut Worker, pieces: std::ops::Range<usize>| {
             for piece in pieces.map(|piece| if stage.reverse { job.pieces - 1 - piece } else { piece }) {
-                worker.column = piece * job.piece;
-                worker.columns = if piece + 1 == job.pieces { job.space.len() - worker.column } else { job.piece };
+                let end = if piece + 1 == job.pieces { job.space.len() } else { (piece + 1) * job.piece - job.shift };
+                worker.column = (piece * job.piece).saturating_sub(job.shift);
+                worker.columns = end - worker.column;
                 if job.pieces > 1 {
                     job.plan.kept.iter().for_each(|&id| worker.follow_piece(id));
                 }
@@ -174,7 +177,7 @@ impl<'a> Worker<'a> {
         if job.shares_rows {
             let this = &*self;
             // SAFETY: as above.
-            threads::for_ranges(job.pieces, GRAIN / PIECE, &|own| unsafe {
+            threads::for_ranges(job.pieces, GRAIN.div_ceil(job.piece), &|own| unsafe {
                 Worker::with(job, 0, Some(this), &mut |helper| pieces(helper, own.clone()))
             });
         } else {
