@@ -1,7 +1,7 @@
 //! The calls that are not elementwise. Each runs where its arrays are.
 
 use super::cpu::index::{GATHER, Positions, SCATTER, SCATTER_ADD};
-use super::cpu::reduce::{CUMPRODS, CUMSUMS, Folds, MAXIMA, MINIMA, PRODUCTS, RECURRENCES, SUMS, Split};
+use super::cpu::reduce::{CUMPRODS, CUMSUMS, Folds, MAXIMA, MINIMA, PRODUCTS, SUMS, Split};
 use super::device::common;
 use super::{Array, Device, Factor, Multiplier, cpu, profile};
 use crate::dtype::{DType, Kind, kind};
@@ -146,26 +146,17 @@ pub fn sum_of_squares(arrays: &[Array], device: Option<Device>) -> Result<Array>
 pub enum Scan {
     Sum,
     Product,
-    /// `y[i] = links[i] * y[i - 1] + x[i]`, where the first `y` is the first `x`.
-    Recurrence,
-    /// The same with links from 0 to 1, whose products a device may take first.
-    Decay,
 }
 
-/// Takes a dtype that others sum to, and gives its compute dtype. Only a recurrence has `links`.
-pub fn scan(scan: Scan, x: &Array, links: Option<&Array>, axis: usize, reverse: bool) -> Result<Array> {
-    let _op = profile::kernel("scan", [x].into_iter().chain(links), || profile::bytes(x.shape(), x.dtype().compute()));
-    assert!(x.dtype() == x.dtype().summed() && links.is_some() == matches!(scan, Scan::Recurrence | Scan::Decay));
-    assert!(links.is_none_or(|links| links.shape() == x.shape() && links.dtype() == x.dtype()));
-    let Some(gpu) = common([x].into_iter().chain(links))? else {
-        return match (scan, links) {
-            (_, Some(links)) => RECURRENCES.at(x.dtype())(&links.dense()?, &x.dense()?, axis, reverse),
-            (Scan::Sum, _) => CUMSUMS.at(x.dtype())(&x.dense()?, axis, reverse),
-            _ => CUMPRODS.at(x.dtype())(&x.dense()?, axis, reverse),
-        };
+/// Takes a dtype that others sum to, and gives its compute dtype.
+pub fn scan(scan: Scan, x: &Array, axis: usize, reverse: bool) -> Result<Array> {
+    let _op = profile::kernel("scan", [x], || profile::bytes(x.shape(), x.dtype().compute()));
+    assert!(x.dtype() == x.dtype().summed());
+    let Some(gpu) = x.gpu() else {
+        let loops = if scan == Scan::Sum { &CUMSUMS } else { &CUMPRODS };
+        return loops.at(x.dtype())(&x.dense()?, axis, reverse);
     };
-    let lines = |x: &Array| x.cast(x.dtype().compute())?.around(axis..axis + 1);
-    gpu.scan(scan, &lines(x)?, links.map(lines).transpose()?.as_ref(), reverse)?.reshape(x.shape())
+    gpu.scan(scan, &x.cast(x.dtype().compute())?.around(axis..axis + 1)?, reverse)?.reshape(x.shape())
 }
 
 /// The positions of the first `count` elements along an axis in sorted order. Equal elements keep their order, and NaN

@@ -34,12 +34,11 @@ pub fn takes<M, A, R>(_: M, _callee: &impl Fn(M, A) -> R, _arguments: impl Fn() 
 pub trait Agree<Wanted, Found, Quiet> {}
 
 #[diagnostic::do_not_recommend]
-impl<M: Mode, Wanted, Found, Quiet> Agree<Wanted, Found, Quiet> for M where (): Equal<Wanted, Found> {}
+impl<M: Mode, T, Quiet> Agree<T, T, Quiet> for M {}
 
-/// It stands behind [`Agree`], so that a message does not show its one impl.
-pub trait Equal<A, B> {}
-
-impl<T> Equal<T, T> for () {}
+// It never applies. Rust would print the other impl in its message if that were the only one.
+#[diagnostic::do_not_recommend]
+impl<M: Mode> Agree<(), bool, ()> for M {}
 
 /// Rust can't write this function's type, so it suggests no `where` clause for a bound that names it. And it does not
 /// repeat a bound on a type parameter, as the mode is.

@@ -1,4 +1,4 @@
-//! Running sums, products, recurrences and extremes, along the middle of three axes.
+//! Running sums, products and extremes, along the middle of three axes.
 //!
 //! Many lines take one launch. A few long ones are cut into parts and take three: the parts' totals, a scan of those,
 //! and the parts again. So no group waits for another, which OpenCL could not promise to end.
@@ -28,7 +28,6 @@ enum Grouping {
     Uncut,
     /// Products of long runs could leave the range where the running product does not.
     ShortRuns,
-    InOrder,
 }
 
 #[derive(Clone, Copy)]
@@ -41,14 +40,12 @@ struct Method {
 
 impl Gpu {
     /// Takes a compute dtype, and keeps the running totals with as many digits as the device has.
-    pub fn scan(&'static self, scan: Scan, x: &Array, links: Option<&Array>, reverse: bool) -> Result<Array> {
+    pub fn scan(&'static self, scan: Scan, x: &Array, reverse: bool) -> Result<Array> {
         let (variant, grouping) = match scan {
             Scan::Sum => ("add", Grouping::Any),
             Scan::Product => ("mul", Grouping::ShortRuns),
-            Scan::Recurrence => ("recurrence", Grouping::InOrder),
-            Scan::Decay => ("recurrence", Grouping::Any),
         };
-        Ok(self.scanned(Method { variant, grouping, has_places: false }, x, links, reverse)?.0)
+        Ok(self.scanned(Method { variant, grouping, has_places: false }, x, None, reverse)?.0)
     }
 
     /// The running sums of a few thousand counts, in one launch.
@@ -111,8 +108,7 @@ impl Gpu {
             pass([None; 2], [None; 2])?;
         } else {
             let per_part = |dtype| Array::on_gpu(self, Kind::of(dtype), &[outer, parts, inner]);
-            let link = if has_places { Some(DType::Int64) } else { links.map(|_| wide) };
-            let (totals, total_links) = (per_part(wide)?, link.map(per_part).transpose()?);
+            let (totals, total_links) = (per_part(wide)?, has_places.then(|| per_part(DType::Int64)).transpose()?);
             pass([Some(&totals), total_links.as_ref()], [None; 2])?;
             let (before, before_places) = self.scanned(method, &totals, total_links.as_ref(), false)?;
             pass([None; 2], [Some(&before), before_places.as_ref()])?;

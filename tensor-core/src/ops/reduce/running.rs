@@ -1,7 +1,7 @@
 //! Running extremes, and the running log-sum-exp.
 
-use super::scan::{carried, shifted};
-use crate::backend::{Scan, search};
+use super::scan::shifted;
+use crate::backend::search;
 use crate::dtype::{Element, Float, Ordered};
 use crate::error::{OrPanic, Result};
 use crate::layout::{Axis, Ellipsis, axis_index};
@@ -93,15 +93,10 @@ fn rescaled_sums<F: Float>(x: &Tensor<F>, axis: usize) -> Result<Tensor<F>> {
         &shifted(&peaks.raw, axis, false, 0).map_err(|error| error.within(OP))?.typed::<F>().minimum(&peaks),
         &peaks,
     );
-    Ok(log_unshifted(
-        &carried(Scan::Decay, &links.raw, &exp_shifted(x, &peaks).raw, axis, false)
-            .map_err(|error| error.within(OP))?
-            .typed::<F>(),
-        peaks,
-    ))
+    Ok(log_unshifted(&exp_shifted(x, &peaks).recurrence(links, axis), peaks))
 }
 
-/// For a program, which has no recurrence. After each step, an element holds the sum of twice as many.
+/// For a program, which can't keep the shift of the peaks. After each step, an element holds the sum of twice as many.
 #[track_caller]
 fn doubled_sums<F: Float>(x: &Tensor<F>, axis: usize) -> Tensor<F> {
     let rows = x.transpose(axis, -1);

@@ -9,7 +9,6 @@ use crate::ir::{Primitive, Reduction};
 use crate::layout::{Axis, Dims, axis_index, broadcast};
 use crate::ops::elementwise::{OpLabel, apply_rows};
 use crate::tensor::{Argument, Backward, Op, Operand, Raw, Tensor, argument};
-use smallvec::smallvec;
 
 tensor_core_macros::define_builtin_ops! {
     fn recurrence<T: Differentiable>(x: [T], a: [T]) -> [T] {
@@ -82,7 +81,7 @@ fn recur(kernel: &'static Kernel, x: &Raw, a: Argument, axis: i128) -> Result<Ra
 pub fn cumsum(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
     let _op = profile::op("cumsum");
     let (axis, x) = (axis_index("cumsum", axis, x.shape())?, x.cast(x.dtype().summed())?);
-    let result = scan(Scan::Sum, &x.array, None, axis, reverse)
+    let result = scan(Scan::Sum, &x.array, axis, reverse)
         .and_then(|sums| sums.cast(x.dtype()))
         .map_err(|error| error.within("cumsum"))?;
     let primitive = || Primitive::Reduction(Reduction::Cumsum { axis, reverse });
@@ -95,7 +94,7 @@ pub fn cumsum(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
 pub fn cumprod(x: &Raw, axis: i128, reverse: bool) -> Result<Raw> {
     let _op = profile::op("cumprod");
     let (axis, x) = (axis_index("cumprod", axis, x.shape())?, x.cast(x.dtype().summed())?);
-    let result = scan(Scan::Product, &x.array, None, axis, reverse)
+    let result = scan(Scan::Product, &x.array, axis, reverse)
         .and_then(|products| products.cast(x.dtype()))
         .map_err(|error| error.within("cumprod"))?;
     let primitive = || Primitive::Reduction(Reduction::Cumprod { axis, reverse });
@@ -112,28 +111,13 @@ fn cumprod_gradient(back: &Backward, axis: usize, reverse: bool) -> Result<Raw> 
     let y = if y.dtype() == x.dtype() { y.clone() } else { cumprod(&x, axis as i128, reverse)? };
     let (x, y) = (conjugate(x)?, conjugate(y)?);
     let gradient = if may_have_zero(&x)? {
-        let totals = carried(Scan::Recurrence, &shifted(&x, axis, !reverse, 0)?, &grad, axis, !reverse)?;
+        let back = if reverse { recurrence::kernels() } else { recurrence_reverse::kernels() }.at(x.dtype());
+        let totals = recur(back, &grad, Argument::Owned(shifted(&x, axis, !reverse, 0)?), axis as i128)?;
         op!(mul, totals, shifted(&y, axis, reverse, 1)?)?
     } else {
         op!(div, cumsum(&op!(mul, grad, y)?, axis as i128, !reverse)?, x)?
     };
     gradient.cast(back.grad().dtype())
-}
-
-/// `y[i] = a[i] * y[i - 1] + b[i]`, for a compute dtype. Its gradient is the same op in the other
-/// direction, which gives products their gradients of every order without a division.
-pub fn carried(kind: Scan, a: &Raw, b: &Raw, axis: usize, reverse: bool) -> Result<Raw> {
-    let result = scan(kind, &b.array, Some(&a.array), axis, reverse).map_err(named)?;
-    Ok(Op::new("cumprod", &[a, b]).finish(result, |save| {
-        save.tensor(a);
-        save.result(0);
-        move |back: &Backward| {
-            let links = shifted(&conjugate(back.saved(0).clone())?, axis, !reverse, 0)?;
-            let of_b = carried(kind, &links, back.grad(), axis, !reverse)?;
-            let of_a = op!(mul, conjugate(shifted(back.saved(1), axis, reverse, 0)?)?, &of_b)?;
-            Ok(smallvec![Some(of_a), Some(of_b)])
-        }
-    }))
 }
 
 /// For the steps that several ops share.

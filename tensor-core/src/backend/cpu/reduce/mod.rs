@@ -15,7 +15,7 @@ mod squares;
 pub use deviations::squared_deviations;
 pub use fold::{Folds, MAXIMA, MINIMA, PRODUCTS, SUMS, fold};
 pub use order::{argsort, positions};
-pub use scan::{CUMPRODS, CUMSUMS, RECURRENCES};
+pub use scan::{CUMPRODS, CUMSUMS};
 pub use search::{SEARCHES, bincount, first_occurrences, medians};
 pub use squares::sum_of_squares;
 

@@ -1,4 +1,4 @@
-//! Running sums and products, and the linear recurrence that their gradients need.
+//! Running sums and products.
 
 use super::Split;
 use crate::backend::Array;
@@ -27,11 +27,6 @@ type Scan = fn(&Array, usize, bool) -> Result<Array>;
 pub static CUMSUMS: Table<Scan> = table!(Element, |T| cumsum::<Summed<T>>);
 pub static CUMPRODS: Table<Scan> = table!(Element, |T| cumprod::<Summed<T>>);
 
-/// `y[i] = a[i] * y[i - 1] + b[i]`, where the first `y` is the first `b`.
-type Recurrence = fn(&Array, &Array, usize, bool) -> Result<Array>;
-
-pub static RECURRENCES: Table<Recurrence> = table!(Differentiable, |T| recurrence::<Summed<T>>);
-
 type Summed<T> = <<T as Element>::Sum as Element>::Compute;
 
 /// A running total can't be added pairwise, so it is kept in double precision.
@@ -46,35 +41,30 @@ running!(i64 => i64, u64 => u64, f32 => f64, f64 => f64, Complex<f32> => Complex
 
 fn cumsum<T: Running>(x: &Array, axis: usize, reverse: bool) -> Result<Array> {
     // A sum starts from 0, which turns a first -0 into 0.
-    scan::<T>([x, x], axis, reverse, |x| x.plus(Default::default()), |total, x, _| total.plus(x))
+    scan::<T>(x, axis, reverse, |x| x.plus(Default::default()), |total, x| total.plus(x))
 }
 
 fn cumprod<T: Running>(x: &Array, axis: usize, reverse: bool) -> Result<Array> {
-    scan::<T>([x, x], axis, reverse, |x| x, |total, x, _| total.times(x))
+    scan::<T>(x, axis, reverse, |x| x, |total, x| total.times(x))
 }
 
-fn recurrence<T: Running>(a: &Array, b: &Array, axis: usize, reverse: bool) -> Result<Array> {
-    scan::<T>([a, b], axis, reverse, |b| b, |total, a, b| total.times(a).plus(b))
-}
-
-/// Each total starts as `open` applied to the first element of the second input.
+/// Each total starts as `open` applied to its first element.
 fn scan<T: Running>(
-    inputs: [&Array; 2],
+    x: &Array,
     axis: usize,
     reverse: bool,
     open: impl Fn(T::Total) -> T::Total + Sync,
-    step: impl Fn(T::Total, T::Total, T::Total) -> T::Total + Sync,
+    step: impl Fn(T::Total, T::Total) -> T::Total + Sync,
 ) -> Result<Array> {
-    let Split { outer, len, inner } = Split::at(inputs[0].shape(), axis);
-    let [a, b] = inputs.map(|input| input.as_slice::<T>().expect("it is contiguous"));
-    assert_eq!(a.len(), b.len());
+    let Split { outer, len, inner } = Split::at(x.shape(), axis);
+    let from = x.as_slice::<T>().expect("it is contiguous");
     // SAFETY: the lines cover it.
-    let result = unsafe { Array::uninit(kind::<T>(), inputs[0].shape()) }?;
-    if a.is_empty() {
+    let result = unsafe { Array::uninit(kind::<T>(), x.shape()) }?;
+    if from.is_empty() {
         return Ok(result);
     }
     let (to, stride) = (Shared(result.as_mut_ptr().cast::<T>()), if reverse { inner.wrapping_neg() } else { inner });
-    let (lines, first) = (Lines { a, b, to, len, stride, open, step }, if reverse { (len - 1) * inner } else { 0 });
+    let (lines, first) = (Lines { from, to, len, stride, open, step }, if reverse { (len - 1) * inner } else { 0 });
     let start = |plane: usize, column: usize| first + plane * len * inner + column;
     if inner < NARROW {
         threads::for_ranges(outer, GRAIN.div_ceil(len * inner).max(ABREAST / inner), &|planes| {
@@ -105,8 +95,7 @@ fn scan<T: Running>(
 
 /// The lines of a scan. Each has `len` elements that are `stride` apart, which wraps if they run backwards.
 struct Lines<'a, T, Open, Step> {
-    a: &'a [T],
-    b: &'a [T],
+    from: &'a [T],
     to: Shared<T>,
     len: usize,
     stride: usize,
@@ -117,18 +106,18 @@ struct Lines<'a, T, Open, Step> {
 impl<T: Running, Open, Step> Lines<'_, T, Open, Step>
 where
     Open: Fn(T::Total) -> T::Total,
-    Step: Fn(T::Total, T::Total, T::Total) -> T::Total,
+    Step: Fn(T::Total, T::Total) -> T::Total,
 {
     /// Writes the total after the element `at`, and gives it.
     ///
     /// # Safety
     /// That is an element of a line that no other thread has.
     #[inline(always)]
-    unsafe fn advance(&self, [a, b, to]: [*mut T; 3], before: Option<T::Total>, at: usize) -> T::Total {
+    unsafe fn advance(&self, [from, to]: [*mut T; 2], before: Option<T::Total>, at: usize) -> T::Total {
         // SAFETY: the caller's.
         unsafe {
-            let (a, b) = (convert(a.add(at).read()), convert(b.add(at).read()));
-            let total = if let Some(before) = before { (self.step)(before, a, b) } else { (self.open)(b) };
+            let x = convert(from.add(at).read());
+            let total = if let Some(before) = before { (self.step)(before, x) } else { (self.open)(x) };
             to.add(at).write(convert(total));
             total
         }
@@ -136,8 +125,8 @@ where
 
     /// Loops hold these themselves, or each write would make them read the pointers again.
     #[inline(always)]
-    fn starts(&self) -> [*mut T; 3] {
-        [self.a.as_ptr().cast_mut(), self.b.as_ptr().cast_mut(), self.to.get()]
+    fn starts(&self) -> [*mut T; 2] {
+        [self.from.as_ptr().cast_mut(), self.to.get()]
     }
 
     /// Each step waits for the one before, so several lines go side by side.
@@ -169,7 +158,7 @@ struct Columns<'a, L> {
 impl<T: Running, Open, Step> Vectorized for Columns<'_, Lines<'_, T, Open, Step>>
 where
     Open: Fn(T::Total) -> T::Total,
-    Step: Fn(T::Total, T::Total, T::Total) -> T::Total,
+    Step: Fn(T::Total, T::Total) -> T::Total,
 {
     type Output = ();
 

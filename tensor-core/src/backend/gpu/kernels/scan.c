@@ -1,17 +1,10 @@
 // Running totals along an axis. `$T` is what is read and written, `$A` what is gathered, and `$V` how.
 
 //# scan
-// An item stands for a run of elements. Its link is the position of their extreme, or the product of their links.
+// An item stands for a run of elements. Its link is the position of their extreme.
 #if defined(VARIANT_maximum) || defined(VARIANT_minimum)
 #define EXTREME
-typedef i64 Link, WideLink;
-#else
-typedef $T Link;
-typedef $A WideLink;
-#endif
-#if defined(EXTREME) || defined(VARIANT_recurrence)
-#define LINKED
-typedef struct { $A value; WideLink link; } Item;
+typedef struct { $A value; i64 link; } Item;
 #else
 typedef struct { $A value; } Item;
 #endif
@@ -21,9 +14,6 @@ FN Item joined(Item early, Item late) {
     if (!(late.value >= early.value || late.value != late.value)) late = early;
 #elif defined(VARIANT_minimum)
     if (!(late.value <= early.value || late.value != late.value)) late = early;
-#elif defined(VARIANT_recurrence)
-    late.value = add_$A(mul_$A(early.value, late.link), late.value);
-    late.link = mul_$A(early.link, late.link);
 #else
     late.value = $V_$A(early.value, late.value);
 #endif
@@ -36,7 +26,7 @@ FN Item joined(Item early, Item late) {
 #define PLACE(step) (reverse ? len - 1 - (step) : (step))
 // `lanes` threads go along one part of a line, a tile at a time. They move it side by side, and in shared memory each
 // takes a run of it. They write the part's total, or else each running total, going on from the parts `before`.
-KERNEL(GLOBAL $T* out, GLOBAL i64* places, GLOBAL $A* totals, GLOBAL WideLink* total_links, IN3($T, x), IN3(Link, links),
+KERNEL(GLOBAL $T* out, GLOBAL i64* places, GLOBAL $A* totals, GLOBAL i64* total_links, IN3($T, x), IN3(i64, links),
        GLOBAL const $A* before, GLOBAL const i64* before_places, ix lines, ix len, ix inner, ix parts, ix span, ix lanes,
        ix reverse, ix has_links, ix only_totals) {
     SHARED $T held[264 * RUN];
@@ -54,8 +44,6 @@ KERNEL(GLOBAL $T* out, GLOBAL i64* places, GLOBAL $A* totals, GLOBAL WideLink* t
         carry.value = started ? before[at - inner] : cast_i32_$A(0);
 #if defined(EXTREME)
         carry.link = started ? before_places[at - inner] : 0;
-#elif defined(LINKED)
-        carry.link = cast_i32_$A(0);
 #endif
         for (ix done = 0; done < span; done += lanes * RUN) {
             ix start = part * span + done;
@@ -69,8 +57,6 @@ KERNEL(GLOBAL $T* out, GLOBAL i64* places, GLOBAL $A* totals, GLOBAL WideLink* t
                 items[u].value = cast_$T_$A(held[SLOT(lane * RUN + u)]);
 #if defined(EXTREME)
                 items[u].link = has_links ? AT3(links, o, j, i) : (i64)j;
-#elif defined(LINKED)
-                items[u].link = cast_$T_$A(AT3(links, o, j, i));
 #elif defined(VARIANT_add)
                 // A sum starts from zero, so it is never a negative zero.
                 if (u == 0) items[u].value = add_$A(cast_i32_$A(0), items[u].value);
@@ -114,7 +100,7 @@ KERNEL(GLOBAL $T* out, GLOBAL i64* places, GLOBAL $A* totals, GLOBAL WideLink* t
         // Only the last part is not full, and nothing goes on from its total.
         if (only_totals && job == at && lane == 0) {
             totals[job] = carry.value;
-#ifdef LINKED
+#ifdef EXTREME
             total_links[job] = carry.link;
 #endif
         }
