@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 from runner import CACHE, HERE, output
@@ -69,7 +70,8 @@ SPOKEN = {"input": phonemes(60), "input_lengths": np.array([60]), "scales": np.a
 STYLE = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
 
 # The model, its inputs, and the most that the root mean square of the difference may be, as a share of the result's.
-# Where a last digit changes a code or a phase, ONNX Runtime differs as much from itself without its optimiser.
+# That is against ONNX Runtime without its optimiser. "Its own" difference is the one that its optimiser makes, which is
+# large where a last digit changes a code or a phase.
 CASES: dict[str, tuple[Callable[[], Path], Arrays, float]] = {
     "minilm/1": (MINILM, tokens(1), 1e-5),
     "minilm/16": (MINILM, tokens(16), 1e-5),
@@ -78,7 +80,7 @@ CASES: dict[str, tuple[Callable[[], Path], Arrays, float]] = {
     "resnet50/1": (resnet50, images(1), 1e-5),
     "resnet50/16": (resnet50, images(16), 1e-5),
     "piper": (PIPER, SPOKEN, 1e-3),
-    "kokoro": (KOKORO, {"input_ids": phonemes(12), "style": STYLE, "speed": np.ones(1, np.float32)}, 0.1),
+    "kokoro": (KOKORO, {"input_ids": phonemes(12), "style": STYLE, "speed": np.ones(1, np.float32)}, 5e-3),
 }
 
 
@@ -88,32 +90,69 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def distance(actual: NDArray[Any], expected: NDArray[Any]) -> float:
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected)) if actual.shape == expected.shape else np.inf
+    return (
+        float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+        if actual.shape == expected.shape
+        else np.inf
+    )
+
+
+def session_of(model: Path | bytes, optimised: bool) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options)
+
+
+def run_ours(program: Path, model: Path, inputs: Arrays, runs: int) -> tuple[Arrays, list[float]]:
+    """The outputs, and the times of loading, of the best run and of the first."""
+    given, made = FOLDER / "in.safetensors", FOLDER / "out.safetensors"
+    save_file(inputs, given)
+    text = output([str(part) for part in [program, model, "--inputs", given, "--outputs", made, "--repeat", runs]])
+    return load_file(made), [float(time) for time in re.findall(r"in ([\d.]+) ms", text)]
+
+
+def distance_around_stft(program: Path, path: Path, inputs: Arrays) -> float:
+    """Kokoro takes the phases of bins that should be 0 or real, which ONNX Runtime's rounding errors decide.
+
+    So the spectrum is compared, and then the waveform that ONNX Runtime makes of our spectrum.
+    """
+    model, opened = onnx.load(path), FOLDER / "opened.onnx"
+    (stft,) = (node for node in model.graph.node if node.op_type == "STFT")
+    spectrum, waveform = (
+        onnx.helper.make_tensor_value_info(stft.output[0], onnx.TensorProto.FLOAT, None),
+        model.graph.output[0],
+    )
+    model.graph.output.append(spectrum)
+    onnx.save(model, opened)
+    ours, _ = run_ours(program, opened, inputs, 3)
+    before = distance(ours[spectrum.name], session_of(opened, False).run([spectrum.name], inputs)[0])
+    opened.unlink()
+    model.graph.node.remove(stft)
+    model.graph.input.append(spectrum)
+    rest = session_of(model.SerializeToString(), False)
+    return max(before, distance(ours[waveform.name], rest.run(None, inputs | {spectrum.name: ours[spectrum.name]})[0]))
 
 
 def compare(program: Path, name: str, seconds: float) -> bool:
     find, inputs, tolerance = CASES[name]
-    model, given, made = find(), FOLDER / "in.safetensors", FOLDER / "out.safetensors"
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    session, their_load = timed(lambda: onnxruntime.InferenceSession(model, options))
-    (expected, *_), first = timed(lambda: session.run(None, inputs))
+    model = find()
+    session, their_load = timed(lambda: session_of(model, True))
+    (optimised, *_), first = timed(lambda: session.run(None, inputs))
     # Our third run is the first that is fused.
     runs = max(4, int(seconds * 1e3 / first))
     theirs = min(timed(lambda: session.run(None, inputs))[1] for _ in range(runs - 1))
-    key = session.get_outputs()[0].name
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model, options)
-    own = distance(session.run([key], inputs)[0], expected)
+    session = session_of(model, False)
+    key, (plain, *_) = session.get_outputs()[0].name, session.run(None, inputs)
     # Its threads would go on spinning.
     session = None
 
-    save_file(inputs, given)
-    text = output([str(part) for part in [program, model, "--inputs", given, "--outputs", made, "--repeat", runs]])
-    load, ours, our_first = map(float, re.findall(r"in ([\d.]+) ms", text))
-    error = distance(load_file(made)[key], expected)
+    outputs, (load, ours, our_first) = run_ours(program, model, inputs, runs)
+    error = distance_around_stft(program, model, inputs) if name == "kokoro" else distance(outputs[key], plain)
     times = f"{ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} | {our_first:.1f} | {first:.1f} | {load:.0f} | {their_load:.0f}"
-    print(f"| {name} | {times} | {error:.1e}{'' if error <= tolerance else ' (too far)'} | {own:.1e} |", flush=True)
+    verdict = "" if error <= tolerance else " (too far)"
+    print(f"| {name} | {times} | {error:.1e}{verdict} | {distance(optimised, plain):.1e} |", flush=True)
     return error <= tolerance
 
 
@@ -132,7 +171,8 @@ def main() -> int:
     print("| Case | Ours | Its | Ratio | Our first | Its first | Our load | Its load | Difference | Its own |")
     print("|---|" + "--:|" * 9)
     names = [name for name in CASES if name.startswith(tuple(options.cases.split(",")))]
-    return 0 if names and all([compare(options.program, name, options.seconds) for name in names]) else 1
+    matches = [compare(options.program, name, options.seconds) for name in names]
+    return 0 if matches and all(matches) else 1
 
 
 if __name__ == "__main__":

@@ -30,8 +30,24 @@ CODES = {
     helper.tensor_dtype_to_np_dtype(getattr(TensorProto, name)): code
     for name, code in (
         pair.split(":")
-        for pair in "BOOL:BOOL UINT8:U8 UINT16:U16 UINT32:U32 UINT64:U64 INT8:I8 INT16:I16 INT32:I32 INT64:I64 "
-        "FLOAT16:F16 BFLOAT16:BF16 FLOAT:F32 DOUBLE:F64 COMPLEX64:C64 FLOAT8E4M3FN:F8_E4M3 FLOAT8E5M2:F8_E5M2".split()
+        for pair in [
+            "BOOL:BOOL",
+            "UINT8:U8",
+            "UINT16:U16",
+            "UINT32:U32",
+            "UINT64:U64",
+            "INT8:I8",
+            "INT16:I16",
+            "INT32:I32",
+            "INT64:I64",
+            "FLOAT16:F16",
+            "BFLOAT16:BF16",
+            "FLOAT:F32",
+            "DOUBLE:F64",
+            "COMPLEX64:C64",
+            "FLOAT8E4M3FN:F8_E4M3",
+            "FLOAT8E5M2:F8_E5M2",
+        ]
     )
 }
 
@@ -102,7 +118,7 @@ def run(program: Path, case: Any, folder: Path) -> tuple[str, str]:
         for runs in ["1", "3"]:
             made.unlink(missing_ok=True)
             command: list[str | Path] = [program, model, "--inputs", given, "--outputs", made, "--repeat", runs]
-            done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+            done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
             if "panicked" in done.stderr or done.returncode not in (0, 1):
                 return "panicked", done.stderr.strip()
             if done.returncode:
@@ -111,7 +127,10 @@ def run(program: Path, case: Any, folder: Path) -> tuple[str, str]:
             results = read_tensors(made)
             for port, expected in zip(case.model.graph.output, outputs, strict=True):
                 if fault := difference(case, results[port.name], as_array(expected)):
-                    return excuse(case, arrays, port.name, results[port.name]) or ("wrong", f"{port.name}, run {runs}: {fault}")
+                    return excuse(case, arrays, port.name, results[port.name]) or (
+                        "wrong",
+                        f"{port.name}, run {runs}: {fault}",
+                    )
     return "passed", ""
 
 

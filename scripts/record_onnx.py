@@ -45,7 +45,12 @@ class Decoder(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.embed, self.norm, self.qkv, self.out = nn.Embedding(11, 8), nn.LayerNorm(8), nn.Linear(8, 24), nn.Linear(8, 11)
+        self.embed, self.norm, self.qkv, self.out = (
+            nn.Embedding(11, 8),
+            nn.LayerNorm(8),
+            nn.Linear(8, 24),
+            nn.Linear(8, 11),
+        )
 
     def forward(self, ids: Tensor, past: Tensor) -> tuple[Tensor, Tensor]:
         x = self.embed(ids)
@@ -71,7 +76,9 @@ def exported(module: nn.Module, runs: list[dict[str, NDArray[Any]]], free: Any, 
     if options["dynamo"]:
         options["dynamic_shapes"] = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free]
     else:
-        options["dynamic_axes"] = {name: {a: f"{name}_{a}" for a in axes} for name, axes in zip(runs[0], free, strict=True)}
+        options["dynamic_axes"] = {
+            name: {a: f"{name}_{a}" for a in axes} for name, axes in zip(runs[0], free, strict=True)
+        }
     with tempfile.TemporaryDirectory() as folder:
         torch.onnx.export(module, example, f"{folder}/m.onnx", input_names=list(runs[0]), verbose=False, **options)
         model = onnx.load(f"{folder}/m.onnx")
@@ -104,7 +111,9 @@ def quantized(model: onnx.ModelProto, runs: list[dict[str, NDArray[Any]]], form:
 def exports() -> Iterator[tuple[Case, dict[str, NDArray[Any]]]]:
     torch.manual_seed(0)
     images = [{"x": floats(2, 3, 8, 6)}, {"x": floats(3, 3, 7, 9)}]
-    steps = [{"ids": np.arange(2 * n).reshape(2, n), "past": floats(2, 2, 2, m, 4)} for n, m in [(3, 2), (1, 5), (4, 0)]]
+    steps = [
+        {"ids": np.arange(2 * n).reshape(2, n), "past": floats(2, 2, 2, m, 4)} for n, m in [(3, 2), (1, 5), (4, 0)]
+    ]
     sounds = [{"x": floats(5, 1, 3)}, {"x": floats(2, 1, 3)}]
     kinds = [("vision", Vision(), images, [[0, 2, 3]]), ("decoder", Decoder(), steps, [[1], [3]])]
     for name, module, runs, free in [*kinds, ("speech", Speech(), sounds, [[0]])]:

@@ -110,7 +110,16 @@ def fused() -> Iterator[Case]:
         y22 = ms.FusedConv<activation = "Clip", activation_params = [0.0, 1.0]>(x, filter)
     """
     runs = [{"x": floats(2, 3, 8), "ids": i32([[4, 0, 2], [1, 3, 3]]), "mask": i32([[1, 1, 1], [1, 1, 0]])}]
-    shapes = {"g": [8], "b": [8], "b3": [24], "w": [8, 24], "table": [5, 8], "cos": [6, 2], "sin": [6, 2], "filter": [2, 3, 2]}
+    shapes = {
+        "g": [8],
+        "b": [8],
+        "b3": [24],
+        "w": [8, 24],
+        "table": [5, 8],
+        "cos": [6, 2],
+        "sin": [6, 2],
+        "filter": [2, 3, 2],
+    }
     yield case("fused", 17, body, runs, first=[2], **{key: floats(*shape) for key, shape in shapes.items()})
 
     heads = "num_heads = 2, kv_num_heads = 1"

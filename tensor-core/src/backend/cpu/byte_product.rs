@@ -1,7 +1,7 @@
 //! Exact products of u8 rows and a packed i8 matrix, by the dot-product instructions where there are any.
 
 use super::threads::{self, Shared};
-use crate::backend::{Array, filled};
+use crate::backend::{Array, filled, profile};
 use crate::dtype::kind;
 use crate::dtype::level::Level;
 use crate::error::{Result, bail};
@@ -49,6 +49,7 @@ impl ByteMatrix {
             bail!(Shape, "a matrix of {depth} rows needs a left side of [.., {depth}], not {:?}", rows.shape());
         };
         let (count, shape, rows) = (batch.iter().product::<usize>(), [batch, &[width]].concat(), rows.host()?);
+        let _op = profile::kernel("byte_matmul", [&rows], || profile::bytes(&shape, crate::DType::Int32));
         // The last quad of a row reads into the next row, and meets zeros. That of the last row needs some room.
         let (mut bytes, mut padded);
         bytes = &rows.data::<u8>()[..count * depth];
@@ -181,7 +182,6 @@ mod tests {
         ] {
             tiles.extend(is_there.then_some(tile));
         }
-        tiles.reverse();
         for tile in tiles {
             // SAFETY: the processor has its instructions, and the lengths are equal.
             assert_eq!(unsafe { tile(inputs.each_ref().map(Vec::as_slice), &panel) }, expected);
