@@ -100,8 +100,8 @@ def difference(case: Any, actual: NDArray[Any], expected: NDArray[Any]) -> str |
 def excuse(case: Any, inputs: dict[str, NDArray[Any]], name: str, actual: NDArray[Any]) -> tuple[str, str] | None:
     """An expanded test keeps its operator's expected values, even where the spelled-out graph must round them away."""
     if "_expanded" in case.name:
-        (reference,) = ReferenceEvaluator(case.model).run([name], inputs)
-        if not difference(case, actual, reference):
+        references: Any = ReferenceEvaluator(case.model).run([name], inputs)
+        if not difference(case, actual, references[0]):
             return "unreachable", "onnx's own evaluator gives what we give"
     return None
 

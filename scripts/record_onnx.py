@@ -15,9 +15,8 @@ import numpy as np
 import onnx
 import onnxruntime  # type: ignore[import-untyped]
 import torch
-from numpy.typing import NDArray
 from onnxruntime import quantization
-from record_onnx_graphs import Case, floats, graphs
+from record_onnx_graphs import Arrays, Case, floats, graphs
 from safetensors.numpy import save_file
 from torch import Tensor, nn
 
@@ -71,7 +70,7 @@ class Speech(nn.Module):
         return self.gru(self.lstm(x)[0])[0].cumsum(0)
 
 
-def exported(module: nn.Module, runs: list[dict[str, NDArray[Any]]], free: Any, **options: Any) -> onnx.ModelProto:
+def exported(module: nn.Module, runs: list[Arrays], free: Any, **options: Any) -> onnx.ModelProto:
     example = tuple(torch.from_numpy(array) for array in runs[0].values())
     if options["dynamo"]:
         options["dynamic_shapes"] = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free]
@@ -89,7 +88,7 @@ def exported(module: nn.Module, runs: list[dict[str, NDArray[Any]]], free: Any, 
     return model
 
 
-def quantized(model: onnx.ModelProto, runs: list[dict[str, NDArray[Any]]], form: Any) -> onnx.ModelProto:
+def quantized(model: onnx.ModelProto, runs: list[Arrays], form: Any) -> onnx.ModelProto:
     class Samples(quantization.CalibrationDataReader):
         def __init__(self) -> None:
             self.left = iter(runs)
@@ -108,15 +107,19 @@ def quantized(model: onnx.ModelProto, runs: list[dict[str, NDArray[Any]]], form:
         return onnx.load(target)
 
 
-def exports() -> Iterator[tuple[Case, dict[str, NDArray[Any]]]]:
+def exports() -> Iterator[tuple[Case, Arrays]]:
     torch.manual_seed(0)
     images = [{"x": floats(2, 3, 8, 6)}, {"x": floats(3, 3, 7, 9)}]
-    steps = [
+    steps: list[Arrays] = [
         {"ids": np.arange(2 * n).reshape(2, n), "past": floats(2, 2, 2, m, 4)} for n, m in [(3, 2), (1, 5), (4, 0)]
     ]
     sounds = [{"x": floats(5, 1, 3)}, {"x": floats(2, 1, 3)}]
-    kinds = [("vision", Vision(), images, [[0, 2, 3]]), ("decoder", Decoder(), steps, [[1], [3]])]
-    for name, module, runs, free in [*kinds, ("speech", Speech(), sounds, [[0]])]:
+    kinds: list[tuple[str, Any, list[Arrays], list[list[int]]]] = [
+        ("vision", Vision(), images, [[0, 2, 3]]),
+        ("decoder", Decoder(), steps, [[1], [3]]),
+        ("speech", Speech(), sounds, [[0]]),
+    ]
+    for name, module, runs, free in kinds:
         output = module.eval()(*map(torch.from_numpy, runs[0].values()))
         (output[0] if isinstance(output, tuple) else output).square().sum().backward()
         gradients = {f"grad/{key}": parameter.grad.numpy() for key, parameter in module.named_parameters()}

@@ -30,7 +30,7 @@ def i32(values: Any) -> NDArray[np.int32]:
     return np.array(values, np.int32)
 
 
-def case(name: str, opset: int, body: str, runs: list[Arrays], functions: str = "", **weights: Any) -> Case:
+def case(name: str, opset: int, body: str, runs: list[Arrays], functions: str = "", /, **weights: Any) -> Case:
     """The graph's outputs are the values whose names start with `y`. Every axis of its inputs is free."""
     opsets = f'["": {opset}, "com.microsoft": 1, "local": 1]'
     text = f"<ir_version: 10, opset_import: {opsets}> g () => () {{ {body} }} {functions}"

@@ -306,7 +306,10 @@ impl<'a, 'b> Linker<'a, 'b> {
             Attribute::Float(value) => Array::from_vec(vec![value], &[])?,
             Attribute::Ints(values) => ops::list(values)?.array,
             Attribute::Floats(values) => ops::list(values)?.array,
-            _ => return Ok(self.lacks.other(format_args!("Constant with {name}"))),
+            _ => {
+                self.lacks.other(format_args!("Constant with {name}"));
+                return Ok(());
+            }
         };
         self.constants.push((slot, Constant::Literal(array)));
         Ok(())

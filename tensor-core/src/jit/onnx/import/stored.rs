@@ -83,7 +83,10 @@ impl<'a> Loader<'a> {
     fn unpacked(&mut self, tensor: Message) -> Result<[Array; 2]> {
         let (code, mut shape) = (code_of(tensor)?, Dims::new());
         tensor.each_int(1, &mut |size| match usize::try_from(size) {
-            Ok(size) if shape.len() < MAX_RANK => Ok(shape.push(size)),
+            Ok(size) if shape.len() < MAX_RANK => {
+                shape.push(size);
+                Ok(())
+            }
             Ok(_) => bail!(Format, "it has more than {MAX_RANK} axes, which is the limit"),
             Err(_) => Err(damaged(format_args!("it has the size {size}"))),
         })?;

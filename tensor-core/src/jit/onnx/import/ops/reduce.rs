@@ -73,8 +73,10 @@ fn float(x: Raw) -> Result<Raw> {
     if x.dtype().is_integer() { x.cast(DType::Float64) } else { Ok(x) }
 }
 
-/// `compute` gets the input, and a function that reduces along the node's axes.
-fn reduced(c: &Call, compute: fn(Raw, &dyn Fn(&Raw, Reducer) -> Result<Raw>) -> Result<Raw>) -> Result<Raw> {
+/// Reduces along the node's axes.
+type Along<'a> = &'a dyn Fn(&Raw, Reducer) -> Result<Raw>;
+
+fn reduced(c: &Call, compute: fn(Raw, Along) -> Result<Raw>) -> Result<Raw> {
     let (x, keep) = (c.input(0)?, c.int("keepdims", 1)? != 0);
     let axes = match c.ints_or_input("axes", 1)?.filter(|axes| !axes.is_empty()) {
         Some(axes) => distinct(&axes, x.shape())?,

@@ -46,7 +46,7 @@ fn dft(c: &Call, x: &Raw) -> Result<Raw> {
     narrow(&transform(c, &whole, axis, true, false)?, x.rank() - 1, 0, 1)
 }
 
-/// It is computed in f64, so that a bin that cancels comes out as 0, and has no phase made of rounding errors.
+/// A spectrum is computed in f64, so that a bin that cancels comes out as 0, and has no phase made of rounding errors.
 fn transform(c: &Call, x: &Raw, axis: usize, inverse: bool, one_sided: bool) -> Result<Raw> {
     c.untraced()?;
     let len = x.shape()[axis];
@@ -54,8 +54,12 @@ fn transform(c: &Call, x: &Raw, axis: usize, inverse: bool, one_sided: bool) -> 
         bail!(Shape, "axis {axis} of shape {:?} is no signal, whose last axis has one part or two", x.shape());
     }
     let imaginary = if x.shape()[x.rank() - 1] == 2 { x.select(-1, 1) } else { super::math::full(x.dtype(), &[], 0.0) };
-    let signal = op!(complex, x.select(-1, 0), imaginary)?.cast(DType::Complex128)?.typed::<Complex<f64>>();
-    let spectrum = if inverse { ifft(&signal, axis) } else { fft(&signal, axis) }.raw;
+    let signal = op!(complex, x.select(-1, 0), imaginary)?;
+    let spectrum = match signal.dtype() {
+        DType::Complex64 if inverse => ifft(&signal.typed::<Complex<f32>>(), axis).raw,
+        _ if inverse => ifft(&signal.typed::<Complex<f64>>(), axis).raw,
+        _ => fft(&signal.cast(DType::Complex128)?.typed::<Complex<f64>>(), axis).raw,
+    };
     let spectrum = narrow(&spectrum, axis, 0, if one_sided { len / 2 + 1 } else { len })?;
     stack(&[spectrum.cast(x.dtype())?, op!(imag, spectrum)?.cast(x.dtype())?], -1)
 }
