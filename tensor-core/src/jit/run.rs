@@ -109,7 +109,7 @@ impl<'a> Machine<'a> {
                 if device != Device::Cpu {
                     self.last_gpu = device;
                 }
-                let _op = matches!(op, Primitive::Layer(_) | Primitive::Product(_)).then(|| profile::op(&node.name));
+                let _op = (!matches!(op, Primitive::Map(_) | Primitive::View(_))).then(|| profile::op(&node.name));
                 let packed = self.packed.and_then(|packed| packed.get(node.outputs.first()?));
                 // Ops return their errors. This is for a file whose ops were put together wrongly.
                 let outputs = catch_unwind(AssertUnwindSafe(|| match packed {

@@ -3,9 +3,9 @@
 use super::norms::as_formula;
 use super::rewriter::Rewriter;
 use crate::backend::Device;
-use crate::dtype::Scalar;
-use crate::formula::Across;
-use crate::ir::{Block, Id, Node, Primitive, Reducer, Reduction, Type, View};
+use crate::dtype::{DType, Scalar};
+use crate::formula::{Across, Action};
+use crate::ir::{Block, Id, Map, Node, Primitive, Reducer, Reduction, Type, View};
 use crate::ops::fuse::Fuser;
 use std::collections::HashMap;
 use std::mem::take;
@@ -14,8 +14,14 @@ use std::mem::take;
 const MOST_NODES: usize = 32;
 const MOST_INPUTS: usize = 16;
 const MOST_ROW_OPS: usize = 3;
-/// On the CPU, fewer steps on elements than this take less time than it does to start a formula.
-const LEAST_WORK: usize = 1 << 12;
+/// What a pass over memory costs on the CPU, beside what a formula spends on a rounding to a half type, and on a long op
+/// that has a compiled loop, such as GELU. They were measured on one core.
+const PASS: usize = 4;
+const ROUNDING: usize = 3;
+const LONG_OP: usize = 8;
+/// The time that it takes to start an op, and a formula, as the elements of a pass.
+const OP_START: usize = 2500;
+const FORMULA_START: usize = 12000;
 
 /// What a node can be in a formula.
 #[derive(Clone, Copy, PartialEq)]
@@ -102,10 +108,20 @@ impl Chain {
         }
     }
 
-    fn is_faster(&self, device: Device) -> bool {
-        let elements = Type { dtype: crate::DType::Bool, shape: self.shape.clone() }.numel();
-        let is_small = elements.is_some_and(|count| count.saturating_mul(self.nodes.len()) < LEAST_WORK);
-        self.nodes.len() > 1 && !(device == Device::Cpu && is_small && self.nodes.len() < 6)
+    fn is_faster(&self, r: &Rewriter, nodes: &[Node]) -> bool {
+        if r.device != Device::Cpu {
+            return self.nodes.len() > 1;
+        }
+        let is_long = |map: &Map| {
+            let calls = map.formula.instructions.iter().filter(|own| matches!(own.action, Action::Call(_)));
+            map.kernel.is_some() && !map.has_rows() && calls.count() > 4
+        };
+        let own = || self.nodes.iter().map(|&(at, _)| &nodes[at]);
+        let long = own().filter(|node| matches!(&node.op, Primitive::Map(map) if is_long(map))).count();
+        let roundings = own().skip(1).filter(|node| r.dtype(node.outputs[0]).is_narrow()).count();
+        let passes = (PASS * (self.nodes.len() - 1)).saturating_sub(ROUNDING * roundings + LONG_OP * long) / PASS;
+        let elements = Type { dtype: DType::Bool, shape: self.shape.clone() }.numel().unwrap_or(usize::MAX);
+        passes.saturating_mul(elements.saturating_add(OP_START)) > FORMULA_START
     }
 
     /// The node of the formula, and the one that gives a reduction its axis back.
@@ -188,7 +204,7 @@ fn fuse_block(r: &mut Rewriter, block: &mut Block) {
     for (&place, chain) in &chains {
         chain.nodes.iter().for_each(|&(at, _)| written[at] = Some(Vec::new()));
         let apart = || chain.nodes.iter().rev().map(|&(at, _)| nodes[at].clone()).collect();
-        written[place] = Some(if chain.is_faster(r.device) { chain.fused(r, &nodes) } else { apart() });
+        written[place] = Some(if chain.is_faster(r, &nodes) { chain.fused(r, &nodes) } else { apart() });
     }
     block
         .nodes
