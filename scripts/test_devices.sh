@@ -87,7 +87,8 @@ oclgrind() {
     dpkg -L oclgrind | grep 'rt-icd.so$' >"$work/oclgrind.icd"
     # It lacks some of the intrinsics that its optimiser writes.
     TEST_DEVICE=opencl OCL_ICD_VENDORS=$work/oclgrind.icd TENSOR_CORE_KERNEL_CACHE= TENSOR_CORE_DEVICE_CACHE=0 \
-        OCLGRIND_BUILD_OPTIONS=-O0 OCLGRIND_DATA_RACES=1 OCLGRIND_CHECK_API=1 OCLGRIND_LOG=$log "${binary[devices]}" -q --test-threads=1 kernels::
+        OCLGRIND_BUILD_OPTIONS=-O0 OCLGRIND_DATA_RACES=1 OCLGRIND_CHECK_API=1 OCLGRIND_LOG=$log "${binary[devices]}" -q --test-threads=1 \
+        kernels:: formulas::scan_short
     # Its findings leave the exit status at 0.
     [[ ! -s $log ]] || { head -n 60 "$log"; false; }
 }
