@@ -40,6 +40,7 @@ pub struct Plan {
 
 impl Plan {
     /// For a graph that has just been recorded. Plans that are given the same `weights` share what is made of them.
+    #[cfg(feature = "onnx")]
     pub fn new(mut graph: Graph, device: Device, weights: &Weights) -> Result<Plan> {
         graph.prune();
         graph.find_last_uses();
