@@ -151,14 +151,14 @@ fn decode(file: &[u8]) -> Result<Program> {
     if let Some(format) = format.filter(|&format| format != FORMAT) {
         bail!(Format, "it has format {format:?}, and this version of tensor-core reads format {FORMAT}");
     }
-    if format.is_none() {
+    if format.or(text).or(stated).is_none() {
         bail!(
             Format,
             "it is not a whole file from `Program::save`; other ONNX files need tensor-core's feature `onnx`"
         );
     }
-    let (Some(text), Some(stated)) = (text, stated) else {
-        return Err(damaged("it is from `Program::save`, but its program is missing".into()));
+    let (Some(_), Some(text), Some(stated)) = (format, text, stated) else {
+        return Err(damaged("it is from `Program::save`, but some of its metadata is missing".into()));
     };
     if let Some(op) = model.find_op(is_known).map_err(damaged)? {
         bail!(Format, "{}", unknown_op(op));

@@ -80,7 +80,7 @@ impl Model {
     fn new(outline: Vec<u8>, path: Option<&Path>, bytes: Bytes, len: u64) -> Result<Option<Model>> {
         let model = Message::new(&outline)?;
         for entry in model.messages(14) {
-            if entry?.text(1)? == super::FORMAT_KEY {
+            if [super::FORMAT_KEY, super::PROGRAM_KEY, super::CHECKSUM_KEY].contains(&entry?.text(1)?) {
                 return Ok(None);
             }
         }

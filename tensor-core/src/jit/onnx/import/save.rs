@@ -182,9 +182,10 @@ mod tests {
     fn past_the_limit_the_weights_go_beside_the_model() {
         let (folder, weight) = (tempfile::tempdir().unwrap(), Tensor::<f32>::arange(0, 300, 1));
         let mut file = jit::trace(jit::Input::new(&weight), |x| x + &weight).unwrap().to_bytes().unwrap();
-        // Without this key, it is anybody's file.
-        let key = file.windows(18).position(|window| window == b"tensor_core.format").unwrap();
-        file[key] = b'x';
+        // Without our keys, it is anybody's file.
+        while let Some(key) = file.windows(12).position(|window| window == b"tensor_core.") {
+            file[key] = b'x';
+        }
         let (mut program, path) = (Program::from_bytes(&file).unwrap(), folder.path().join("m.onnx"));
         for data in ["m.onnx.data", "m.onnx.2.data", "m.onnx.data"] {
             let Body::Imported(imported) = &program.body else { panic!("it is not imported") };

@@ -124,7 +124,7 @@ fn scatter(c: &Call, x: &Raw, axis: usize, index: &Raw, updates: &Raw) -> Result
         "mean" => Reduce::Mean,
         _ => return Ok(plain),
     };
-    fn reduced<T: crate::Real>([x, index, updates]: [Raw; 3], axis: usize, how: Reduce) -> Raw {
+    fn reduced<T: crate::dtype::Real>([x, index, updates]: [Raw; 3], axis: usize, how: Reduce) -> Raw {
         x.typed::<T>().scatter_reduce(axis, &index.typed::<i64>(), &updates.typed(), how, true).raw
     }
     // Three dtypes stand for all, so that the others add no code.

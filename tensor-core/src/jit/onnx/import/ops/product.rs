@@ -29,7 +29,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
 pub const WITH_LINALG: &[Operator] = operators! { |c|
     "Det/1" => match c.input(0)? {
         x if x.dtype().is_float() && matches!(x.shape(), [.., rows, columns] if rows == columns) => {
-            crate::linalg::det(&x.cast(crate::DType::Float64)?.typed::<f64>()).raw.cast(x.dtype())
+            crate::ops::linalg::det(&x.cast(crate::DType::Float64)?.typed::<f64>()).raw.cast(x.dtype())
         }
         x => bail!(Shape, "it needs square matrices of floats, not {} {:?}", x.dtype(), x.shape()),
     },
