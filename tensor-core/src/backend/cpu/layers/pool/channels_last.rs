@@ -132,9 +132,7 @@ vectorized! {
             });
             let count = down.counted(count_padding) * across.counted(count_padding);
             for (mean, sum) in means.iter_mut().zip(&mut *sums) {
-                // The reciprocal's error is far below what an f32 shows.
-                let sum = std::mem::take(sum);
-                mean.write(F::of(if size_of::<F>() < size_of::<f64>() { sum * count.recip() } else { sum / count }));
+                mean.write(F::of(std::mem::take(sum) / count));
             }
         }
     }
