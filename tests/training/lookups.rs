@@ -45,6 +45,16 @@ tests! {
         }
     }
 
+    fn padding_that_is_not_finite_spoils_no_gradient() {
+        let table = Tensor::<f32>::new([[f32::INFINITY], [2.0]]).with_grad();
+        let weights = Tensor::<f32>::new([[f32::NAN, 3.0]]).with_grad();
+        let options = BagOptions::new().mode(BagMode::Sum).per_sample_weights(&weights).padding_idx(0);
+        let sum = nn::embedding_bag(&Tensor::<i64>::new([[0, 1]]), &table, &options);
+        sum.sum(..).backward();
+        assert_eq!(sum.to_vec(), [6.0]);
+        assert_eq!([table, weights].map(|leaf| leaf.grad().unwrap().to_vec()), [[0.0, 3.0], [0.0, 2.0]]);
+    }
+
     fn a_bag_layer_has_pytorchs_key_and_settings() {
         let mut layer = nn::EmbeddingBag::<f32>::with_padding(3, 1, 0);
         assert_eq!((layer.weight.to_vec()[0], layer.parameter_count()), (0.0, 3));
@@ -77,6 +87,17 @@ tests! {
             total.backward();
             assert_close!(x.grad().unwrap(), of_x);
             assert_close!(grid.grad().unwrap(), of_grid);
+        }
+    }
+
+    fn a_coordinate_of_nan_is_padded_to_the_first_pixel() {
+        let (x, grid) = (Tensor::<f32>::new([[[[1.0, 2.0], [3.0, 4.0]]]]), Tensor::new([[[[f32::NAN, 0.5], [0.5, f32::NAN]]]]));
+        for padding in [GridPadding::Border, GridPadding::Reflection] {
+            let options = GridOptions::new().padding_mode(padding);
+            for mode in [Interpolation::Bilinear, Interpolation::Nearest] {
+                assert_eq!(nn::grid_sample(&x, &grid, &options.mode(mode)).to_vec(), [3.0, 2.0]);
+            }
+            assert!(nn::grid_sample(&x, &grid, &options.mode(Interpolation::Bicubic)).is_nan().all(..).item());
         }
     }
 

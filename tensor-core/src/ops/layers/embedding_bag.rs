@@ -101,7 +101,10 @@ pub(super) fn bags<F: Float>(layer: Bags, inputs: &[&Raw]) -> Result<Raw> {
     };
     let mut rows = weight.take(OP, 0, &ids.raw)?.cast(F::DTYPE)?.typed::<F>();
     if let Some(weights) = weights {
-        rows = &rows * weights.cast(F::DTYPE)?.typed::<F>().flatten(0, -1).unsqueeze(1);
+        // Both factors of a term that is left out become zeros, since either may be NaN and spoil the other's gradient.
+        let is_left_out = bag_of.eq(starts.raw.extent(0)? - 1).unsqueeze(1);
+        let weights = weights.cast(F::DTYPE)?.typed::<F>().flatten(0, -1).unsqueeze(1);
+        rows = is_left_out.if_else::<F>(0, &rows) * is_left_out.if_else::<F>(0, &weights);
     }
     let none = starts.full_like_as::<F>(0);
     let zeros = none.unsqueeze(1) + weight.arange_along(1)?.typed::<i64>().full_like_as::<F>(0);

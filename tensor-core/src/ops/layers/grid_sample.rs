@@ -21,9 +21,9 @@ tensor_core_macros::define_ops! {
         if span == 0 { 0 } else if flips % 2 == 0 { low + rest } else { low + span - rest }
     }
 
-    /// At either end it has no gradient.
+    /// At either end it has no gradient. NaN goes to the first pixel, as in PyTorch.
     fn clip<T: Float>(x: T, last: T) -> T {
-        if x <= 0 { 0 } else if x >= last { last } else { x }
+        if x >= last { last } else if x > 0 { x } else { 0 }
     }
 
     /// Keys's kernel with `a = -0.75`, at a distance of up to 2.

@@ -113,8 +113,8 @@ fn pad<F: Lane, I: Isa>(layer: GridSample, size: F, positions: &mut [F; BLOCK], 
     }
     if layer.padding != GridPadding::Zeros {
         for (i, x) in positions.iter_mut().enumerate() {
-            chain(i, if (*x <= F::ZERO) | (*x >= last) { F::ZERO } else { one });
-            let above = if *x <= F::ZERO { F::ZERO } else { *x };
+            chain(i, if (*x > F::ZERO) & (*x < last) { one } else { F::ZERO });
+            let above = if *x > F::ZERO { *x } else { F::ZERO };
             *x = if above >= last { last } else { above };
         }
     }
