@@ -64,6 +64,25 @@ fn a_truncated_normal_keeps_its_bounds() {
 }
 
 #[test]
+fn a_truncated_normal_reaches_far_tails() {
+    seeded(|| {
+        // The bounds, then the mean's distance from the first and the variance, by quadrature at 40 digits.
+        for (low, high, past, variance) in [
+            (5.5, f64::INFINITY, 0.17141, 0.0278618),
+            (8.0, 9.0, 0.121189, 0.0141485),
+            (40.0, 41.0, 0.0249688, 6.22668e-4),
+            (40.0, 40.01, 0.00466751, 8.26704e-6),
+        ] {
+            assert_moments(&init::trunc_normal::<f32>([COUNT], 0.0, 1.0, low, high), low + past, variance);
+            let mirrored = init::trunc_normal::<f32>([COUNT], 1.0, 2.0, 1.0 - 2.0 * high, 1.0 - 2.0 * low);
+            assert_moments(&mirrored, 1.0 - 2.0 * (low + past), 4.0 * variance);
+        }
+        assert_panics("needs a finite mean and std", || init::trunc_normal::<f32>([1], f64::NAN, 1.0, 0.0, 1.0));
+        assert_panics("needs a finite mean and std", || init::trunc_normal::<f32>([1], 0.0, f64::INFINITY, 0.0, 1.0));
+    });
+}
+
+#[test]
 fn orthogonal_weights_are_orthogonal() {
     seeded(|| {
         for shape in [[70, 70, 1], [3, 4, 2], [9, 2, 2], [1, 1, 1], [0, 3, 1]] {
@@ -73,6 +92,16 @@ fn orthogonal_weights_are_orthogonal() {
             let gram = if shape[0] > matrix.size(1) { matrix.t().matmul(&matrix) } else { matrix.matmul(matrix.t()) };
             assert_close!(gram, Tensor::<f32>::eye(gram.size(0)) * 4, atol = 2e-5);
         }
+    });
+}
+
+#[test]
+fn samples_at_their_bounds_have_a_gradient_of_zero() {
+    seeded(|| {
+        // Every sample is far below the least f32, and so is its derivative.
+        let alpha = Tensor::<f32>::full([8, 2], 1e-30).with_grad();
+        (alpha.standard_gamma() + alpha.dirichlet() + alpha.beta(&alpha)).sum(..).backward();
+        assert_eq!(alpha.grad().unwrap().to_vec(), [0.0; 16]);
     });
 }
 

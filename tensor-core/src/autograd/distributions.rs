@@ -186,7 +186,8 @@ fn log_gamma<F: Float>(op: &'static str, alpha: &Tensor<F>) -> Tensor<F> {
         op,
         alpha,
         |alpha| (log_x.clone(), (alpha, log_x)),
-        |grad: Tensor<F>, (alpha, log_x)| grad * slope(&alpha, &log_x),
+        // The slope of a tiny concentration overflows, where the sample is at its bound and has no gradient.
+        |grad: Tensor<F>, (alpha, log_x)| grad.eq(0).if_else::<F>(0, &grad * slope(&alpha, &log_x)),
     )
 }
 

@@ -96,19 +96,41 @@ pub fn kaiming_normal<T: Float>(shape: impl Shape, fan: Fan, nonlinearity: Nonli
 /// are -2 and 2.
 ///
 /// # Panics
-/// Unless `std` is above 0 and `low` is below `high`.
+/// Unless `mean` and `std` are finite, `std` is above 0 and `low` is below `high`.
 #[doc(alias = "truncated_normal")]
 #[track_caller]
 pub fn trunc_normal<T: Float>(shape: impl Shape, mean: f64, std: f64, low: f64, high: f64) -> Tensor<T> {
+    assert!(mean.is_finite() && std.is_finite(), "trunc_normal: needs a finite mean and std, not {mean} and {std}");
     assert!(std > 0.0 && low < high, "trunc_normal: needs std > 0 and low < high, not {std}, {low} and {high}");
-    // The distribution function is inverted in f64, which reaches eight deviations from the mean.
     let values = Device::Cpu.scope(|| {
-        let ends = ((Tensor::new([low, high]) - mean) / (std * SQRT_2)).erf().to_vec();
-        let inside = 1.0 - f64::EPSILON / 2.0;
-        let quantiles = (Tensor::<f64>::rand(shape) * (ends[1] - ends[0]) + ends[0]).clamp(-inside, inside);
-        (quantiles.erfinv() * (std * SQRT_2) + mean).clamp(low, high).cast::<T>()
+        let (shares, nearest) = (Tensor::<f64>::rand(shape), mean.clamp(low, high));
+        let distance = (nearest - mean) / std;
+        // Far from the mean, `erf` rounds to 1 and can't be inverted.
+        let values = if distance.abs() > 5.0 {
+            tail_quantiles(&shares, distance.abs().min(f64::MAX), (high - low) / std) * std.copysign(distance) + nearest
+        } else {
+            let ends = ((Tensor::new([low, high]) - mean) / (std * SQRT_2)).erf().to_vec();
+            let inside = 1.0 - f64::EPSILON / 2.0;
+            (shares * (ends[1] - ends[0]) + ends[0]).clamp(-inside, inside).erfinv() * (std * SQRT_2) + mean
+        };
+        values.clamp(low, high).cast::<T>()
     });
     values.to(Device::current()).with_grad()
+}
+
+/// How far past `start`, which is 5 or more, these quantiles of the standard normal from there to `start + width` lie.
+fn tail_quantiles(shares: &Tensor<f64>, start: f64, width: f64) -> Tensor<f64> {
+    // The density over the mass beyond, by Laplace's continued fraction. It is the derivative of `fall`.
+    let hazard = |past: f64| (1..=20).rev().fold(start + past, |rest, k| start + past + f64::from(k) / rest);
+    let first = hazard(0.0);
+    // How much the logarithm of the mass beyond has fallen since `start`.
+    let fall = |past: f64| past * (start + past / 2.0) + libm::log(hazard(past) / first);
+    let within = -libm::expm1(-fall(width));
+    let quantile = |share: f64| {
+        let wanted = -libm::log1p(-share * within);
+        (0..6).fold(0.0, |past: f64, _| past - (fall(past) - wanted) / hazard(past))
+    };
+    Tensor::<f64>::new(shares.iter().map(quantile).collect::<Vec<f64>>()).reshape(shares.shape())
 }
 
 /// `gain` times a matrix whose rows are orthonormal, or its columns if it has more rows. All such matrices are equally
