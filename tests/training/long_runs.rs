@@ -239,3 +239,10 @@ tests! {
         }
     }
 }
+
+#[test]
+fn lbfgs_may_have_no_limit_on_its_iterations() {
+    let mut x = Tensor::<f64>::new([3.0, -2.0]).with_grad();
+    Lbfgs::new(1.0).max_iter(usize::MAX).step(&mut x, |x| (x - 1).square().sum(..));
+    assert_close!(x, Tensor::<f64>::ones([2]));
+}

@@ -58,7 +58,7 @@ pub fn step<T: Float>(flat: &mut Flat, history: Option<History>, settings: &[f64
     let &[rate, max_iter, max_eval, tolerance_grad, tolerance_change, history_size, searches] = settings else {
         unreachable!("there are seven settings")
     };
-    let max_eval = if max_eval == 0.0 { max_iter as usize * 5 / 4 } else { max_eval as usize };
+    let max_eval = if max_eval == 0.0 { max_iter * 1.25 } else { max_eval } as usize;
     // With `rate_scale`, the variables are the parameters over the roots of their scales.
     let roots = flat.root_scales()?.as_ref().map(typed::<T>);
     let scaled = |vector: Tensor<T>| if let Some(roots) = &roots { vector * roots } else { vector };
