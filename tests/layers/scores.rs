@@ -176,3 +176,16 @@ fn mistakes_are_named() {
         attend(&x, &x, &x, &Masks::none().scores(|score: &Tensor<f32>| score.long().floor_divide(&divisors).float()))
     });
 }
+
+#[test]
+fn a_formula_cannot_keep_the_scores() {
+    let mut logged = Vec::new();
+    for keep in [Tensor::<f32>::clone, Tensor::detach, Tensor::abs] {
+        assert_panics("scores: the closure kept its argument", || {
+            Masks::none().scores(|score| {
+                logged.push(keep(score));
+                score.tanh()
+            })
+        });
+    }
+}

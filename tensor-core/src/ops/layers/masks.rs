@@ -82,7 +82,7 @@ impl Masks {
     /// ```
     ///
     /// # Panics
-    /// If `change` does anything else with the stand-in. The message names the op.
+    /// If `change` does anything else with the stand-in, or keeps it or a tensor made from it.
     #[doc(alias = "score_mod", alias = "flex_attention", alias = "alibi", alias = "softcap")]
     #[track_caller]
     pub fn scores<T: Float>(mut self, change: impl FnOnce(&Tensor<T>) -> Tensor<T>) -> Masks {

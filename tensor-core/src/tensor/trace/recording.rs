@@ -142,6 +142,12 @@ impl Trace {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    /// Whether one of its tensors is alive, given that it is running and is the innermost trace of this thread.
+    pub(super) fn has_tensors(&self) -> bool {
+        // `Running` and `CURRENT` hold it too.
+        Arc::strong_count(&self.0) > 2
+    }
+
     pub fn lock(&self) -> MutexGuard<'_, Recording> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

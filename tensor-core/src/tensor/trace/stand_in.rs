@@ -3,7 +3,7 @@
 use super::{Place, Trace};
 use crate::backend::Array;
 use crate::dtype::{DType, Kind};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::ir::{Id, Primitive, Type};
 use crate::tensor::{Backward, Edge, Op, Raw, enable_grad, is_grad_enabled};
 use std::panic::Location;
@@ -57,7 +57,15 @@ impl Closure {
         })?;
         let mut recording = trace.lock();
         let closure = recording.closure.take().expect("it was put there");
-        recording.failure.take().map_or(Ok((closure, result, dtype)), Err)
+        if let Some(failure) = recording.failure.take() {
+            return Err(failure);
+        }
+        // It would pass for a tensor of zeros from here on.
+        if trace.has_tensors() {
+            let why = "that is a stand-in with no values, so only the closure's result may depend on it";
+            bail!(Trace, "{name}: the closure kept its argument, or a tensor made from it; {why}");
+        }
+        Ok((closure, result, dtype))
     }
 
     pub(super) fn refusal(&self, op: &str, place: Place) -> Error {
