@@ -35,6 +35,30 @@ define_ops! {
         ([x[1] + y[0], x[0] + y[1]], x[0].max())
     }
 
+    /// The Walsh-Hadamard transform of each group, by butterflies.
+    fn hadamard<T: Float>(mut x: [[T; 8]]) -> [[T; 8]] {
+        for stage in 0..3 {
+            let half = 1 << stage;
+            for block in 0..4 >> stage {
+                for i in 0..half {
+                    let low = (block << (stage + 1)) | i;
+                    let (a, b) = (x[low], x[low ^ half]);
+                    x[low] = a + b;
+                    x[low ^ half] = a - b;
+                }
+            }
+        }
+        x
+    }
+
+    fn shuffled(x: [[f32; 4]]) -> [[f32; 4]] {
+        let mut y = x;
+        for i in 0..8 / 2 {
+            y[i] = 100 * x[(i - 1) % 4] + 10 * x[i / 2] + x[i & 2] + i / 2;
+        }
+        y
+    }
+
     fn twice<T: Element>(x: [T]) -> [[T; 2]] { [x; 2] }
     fn packed(x: [[u8; 2]]) -> [u8] { x[0] | (x[1] << 4) }
     fn turn_in_place<T: Float>(x: &mut [[T; 2]], count: &mut T, angle: [T]) { *x = turn(*x, angle); *count += 1; }
@@ -164,6 +188,17 @@ fn empty_parts_and_shapes_that_do_not_divide() {
         assert_fails(|| gated(&ones(&[2, 5]), 1), &["gated: ", "[2, 5]", "2 equal parts"]);
         assert_fails(|| turn(&ones(&[1]), 0), &["turn: ", "groups of 2"]);
         assert_fails(|| turn(&ones(&[]), ones(&[3])), &["turn: ", "no axes"]);
-        assert_fails(|| turn(&ones(&[6]), ones(&[6])), &["turn: ", "[3]", "[6]", "one part"]);
+        assert_fails(|| turn(&ones(&[6]), ones(&[6])), &["turn: ", "shape [6] is 2 parts of shape [3]"]);
+    });
+}
+
+#[test]
+fn an_index_of_a_part_takes_the_integer_operators() {
+    on_device(|| {
+        let sign = |at: u32| if ((at / 8) & (at % 8)).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+        let (matrix, x) = (Tensor::<f64>::from_vec((0..64).map(sign).collect(), [8, 8]), leaf(&[3, 16], 1));
+        assert_alike(&[&x], 2, [&|| hadamard(&x), &|| x.reshape([6, 8]).matmul(&matrix).reshape([3, 16])]);
+        // Outside an index, `i / 2` is a float.
+        assert_eq!(shuffled(&Tensor::new([1.0, 2.0, 3.0, 4.0])).to_vec(), [411.0, 111.5, 224.0, 324.5]);
     });
 }

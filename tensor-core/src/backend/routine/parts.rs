@@ -122,16 +122,22 @@ impl Joined {
 
     /// As [`Routine::shape`]. Its last axis is that of one part.
     pub fn shape(&self, shapes: &mut dyn Iterator<Item = &[usize]>) -> Result<Dims> {
-        let mut all = SmallVec::<[Dims; 6]>::new();
+        let (mut all, mut divided) = (SmallVec::<[Dims; 6]>::new(), SmallVec::<[_; 2]>::new());
         for (shape, parts @ &Parts { count, interleaved }) in shapes.zip(&self.inputs) {
             if shape.last().is_some_and(|len| !len.is_multiple_of(count)) {
                 let into = if interleaved { format!("groups of {count}") } else { format!("{count} equal parts") };
                 bail!(Shape, "the last axis of shape {shape:?} does not divide into {into}");
             }
             all.extend(repeat_n(parts.split(shape), count));
+            divided.extend((count > 1 && !shape.is_empty()).then_some((shape, parts)));
         }
-        let explained =
-            |error: Error| Error::new(error.kind(), format!("{error}; an input in parts counts as one part"));
+        // The error has the shapes of parts, which the caller has not seen.
+        let explained = |error: Error| {
+            let notes = divided.iter().map(|(whole, parts)| {
+                format!("; the input of shape {whole:?} is {} parts of shape {:?}", parts.count, &*parts.split(whole))
+            });
+            Error::new(error.kind(), format!("{error}{}", String::from_iter(notes)))
+        };
         self.apart.broadcast(all.iter().map(|shape| &shape[..])).map_err(explained)
     }
 

@@ -27,6 +27,13 @@ const RUST_NAMES: [(&str, &str); 10] = [
     ("is_infinite", "is_inf"),
 ];
 
+/// Methods that people reach for, and what to write in their place.
+const INSTEAD: [(&str, &str); 3] = [
+    ("to_bits", "`x.bitcast::<u32>()`, with a dtype of the same size"),
+    ("dropout", "`if x.rand_like() < p { 0 } else { x / (1 - p) }`"),
+    ("bernoulli", "`p.rand_like() < p`"),
+];
+
 const NO_DRAW: &str = "a stated gradient draws no new random numbers; draw in a `let` of the body, and name that here";
 
 /// Whether a method's result has a dtype of its own, as that of `float()` has.
@@ -99,6 +106,9 @@ impl Lowering<'_> {
         if let Some(ours) = renamed {
             return self.refuse(&call.method, &format!("in an op, write `{ours}`: the names are PyTorch's"), 1)[0];
         }
+        if let Some((_, instead)) = INSTEAD.iter().find(|(theirs, _)| name == *theirs) {
+            return self.refuse(&call.method, &format!("an op has no `{name}`; write {instead}"), 1)[0];
+        }
         if name == "rand_like" || name == "randn_like" {
             return self.draw(receiver, call);
         }
@@ -141,6 +151,10 @@ impl Lowering<'_> {
         };
         if path.segments.len() > 1 && path.segments[path.segments.len() - 2].ident == "Tensor" {
             let message = "an op works on values and rows, not on tensors; to join rows, return `[a, b]` as `[[T]; 2]`, and for random numbers write `x.rand_like()`";
+            return self.refuse(&call.func, message, count);
+        }
+        if call.args.is_empty() {
+            let message = "an op calls only other ops, and those take inputs; for a random number write `x.rand_like()` or `x.randn_like()`";
             return self.refuse(&call.func, message, count);
         }
         let (mut args, mut targets, mut written) = (Vec::new(), Vec::<(Expr, usize)>::new(), 0u128);

@@ -2,7 +2,7 @@
 
 use super::Lowering;
 use super::facts::{Facts, Row};
-use super::names::{Access, Binding, Bound, inner, is_constant};
+use super::names::{Access, Binding, Bound, find, inner, is_constant};
 use crate::ops::emit_pass::{counter, private};
 use crate::ops::ir::{Carried, Statement, Variable};
 use proc_macro2::TokenStream;
@@ -34,6 +34,40 @@ fn turns(expr: &Expr) -> Option<Turns<'_>> {
     }
 }
 
+/// The value of an expression of counters and plain integer literals.
+fn evaluate(names: &[Binding], expr: &Expr, is_position: bool) -> Option<i128> {
+    let value = |expr| evaluate(names, expr, is_position);
+    match inner(expr) {
+        Expr::Lit(literal) => match &literal.lit {
+            Lit::Int(int) if int.suffix().is_empty() => int.base10_parse().ok(),
+            _ => None,
+        },
+        Expr::Unary(unary) if matches!(unary.op, UnOp::Neg(_)) => value(&unary.expr)?.checked_neg(),
+        Expr::Binary(binary) => {
+            let (right, left) = (value(&binary.right)?, value(&binary.left)?);
+            match binary.op {
+                BinOp::Add(_) => left.checked_add(right),
+                BinOp::Sub(_) => left.checked_sub(right),
+                BinOp::Mul(_) => left.checked_mul(right),
+                _ if !is_position => None,
+                BinOp::Div(_) => left.checked_div(right),
+                BinOp::Rem(_) if right > 0 => Some(left.rem_euclid(right)),
+                BinOp::BitAnd(_) => Some(left & right),
+                BinOp::BitOr(_) => Some(left | right),
+                BinOp::BitXor(_) => Some(left ^ right),
+                BinOp::Shl(_) => left.checked_mul(2i128.checked_pow(right.try_into().ok()?)?),
+                BinOp::Shr(_) => left.checked_shr(right.try_into().ok()?),
+                _ => None,
+            }
+        }
+        name => match &names[find(names, name)?].bound {
+            Bound::Counter(value) => Some(*value),
+            Bound::Number(number) if is_position => evaluate(&number.1, &number.0, true),
+            _ => None,
+        },
+    }
+}
+
 fn too_many_turns() -> String {
     format!("an op's loops are unrolled, and may have {MOST_TURNS} turns in all; loop over calls of the op")
 }
@@ -46,7 +80,7 @@ impl Lowering<'_> {
             pattern => return self.refuse(pattern, "a loop's counter is a name, or `_`", 0),
         };
         if let Some(Turns { bounds, closed, backwards }) = turns(&repeat.expr) {
-            if let [Some(start), Some(end)] = bounds.map(|bound| self.counted(bound)) {
+            if let [Some(start), Some(end)] = bounds.map(|bound| self.position(bound)) {
                 return self.unroll(repeat, name, start..end.saturating_add(closed.into()), backwards);
             }
             let mut is_fixed = true;
@@ -137,7 +171,7 @@ impl Lowering<'_> {
 
     /// A loop's bound as an `i128` of Rust. It stays `is_fixed` unless it changes with a counter or a dtype.
     fn bound(&self, expr: &Expr, is_fixed: &mut bool) -> Option<TokenStream> {
-        if let Some(value) = self.counted(expr) {
+        if let Some(value) = self.position(expr) {
             return Some(quote!((#value)));
         }
         let constant = |path: &syn::Path| {
@@ -177,26 +211,13 @@ impl Lowering<'_> {
 
     /// The value of sums and products of counters and plain integer literals.
     pub fn counted(&self, expr: &Expr) -> Option<i128> {
-        match inner(expr) {
-            Expr::Lit(literal) => match &literal.lit {
-                Lit::Int(int) if int.suffix().is_empty() => int.base10_parse().ok(),
-                _ => None,
-            },
-            Expr::Unary(unary) if matches!(unary.op, UnOp::Neg(_)) => self.counted(&unary.expr)?.checked_neg(),
-            Expr::Binary(binary) => {
-                let (right, left) = (self.counted(&binary.right)?, self.counted(&binary.left)?);
-                match binary.op {
-                    BinOp::Add(_) => left.checked_add(right),
-                    BinOp::Sub(_) => left.checked_sub(right),
-                    BinOp::Mul(_) => left.checked_mul(right),
-                    _ => None,
-                }
-            }
-            name => match self.names[self.find(name)?].bound {
-                Bound::Counter(value) => Some(value),
-                _ => None,
-            },
-        }
+        evaluate(&self.names, expr, false)
+    }
+
+    /// Likewise with the other integer operators, for a part's index or a loop's bound. Anywhere else their results
+    /// depend on the dtype beside them.
+    pub fn position(&self, expr: &Expr) -> Option<i128> {
+        evaluate(&self.names, expr, true)
     }
 
     /// Whether a counter is part of what is [`counted`](Self::counted).

@@ -47,6 +47,12 @@ impl From<bool> for Access {
     }
 }
 
+/// The place of the innermost binding that `expr` names.
+pub fn find(names: &[Binding], expr: &Expr) -> Option<usize> {
+    let Expr::Path(path) = inner(expr) else { return None };
+    names.iter().rposition(|binding| path.path.is_ident(&binding.name))
+}
+
 pub fn is_constant(name: &Ident) -> bool {
     name.to_string().starts_with(char::is_uppercase)
 }
@@ -92,8 +98,7 @@ pub fn inner(expr: &Expr) -> &Expr {
 impl Lowering<'_> {
     /// The place in `names` of a variable.
     pub fn find(&self, expr: &Expr) -> Option<usize> {
-        let Expr::Path(path) = inner(expr) else { return None };
-        self.names.iter().rposition(|binding| path.path.is_ident(&binding.name))
+        find(&self.names, expr)
     }
 
     /// Likewise, of an input that is `&mut`.

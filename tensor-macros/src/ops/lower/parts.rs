@@ -101,7 +101,7 @@ impl Lowering<'_> {
 
     /// Which of `count` parts `x[k]` is.
     pub fn part_at(&mut self, index: &ExprIndex, count: usize) -> Option<usize> {
-        let at = self.counted(&index.index).and_then(|at| usize::try_from(at).ok()).filter(|&at| at < count);
+        let at = self.position(&index.index).and_then(|at| usize::try_from(at).ok()).filter(|&at| at < count);
         if at.is_none() {
             let last = count - 1;
             let message = format!(
