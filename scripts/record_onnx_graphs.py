@@ -160,7 +160,30 @@ def quantized() -> Iterator[Case]:
     yield case("four_bits", 21, body, runs, scales=floats(3, 3), nibbles=nibbles, **weights)
 
 
+def corners() -> Iterator[Case]:
+    # The sign of a NaN, and the last state of an empty sequence.
+    body = """
+        root = Sqrt(x) sign = Sign(root) y0 = IsNaN(sign) y1 = Sign(x) y2 = Sign(n)
+        y3, y4, y5 = LSTM<hidden_size = 2, direction = "bidirectional">(x, w4, r4, "", n, h, h)
+        y6, y7 = GRU<hidden_size = 2, direction = "bidirectional">(x, w3, r3, "", n, h)
+        y8, y9 = RNN<hidden_size = 2, direction = "bidirectional">(x, w1, r1, "", n, h)
+    """
+    weights = {f"{k}{g}": floats(2, 2 * g, size) for k, size in [("w", 3), ("r", 2)] for g in [1, 3, 4]}
+    runs = [{"x": floats(4, 3, 3), "n": i32(n), "h": floats(2, 3, 2)} for n in [[4, 0, 3], [0, 2, 0]]]
+    yield case("corners", 14, body, runs, **weights)
+
+    body = """
+        y0 = ms.QAttention<num_heads = 2>(a, w, b, scale, scales, mask, za, zeros)
+        y1, y2 = ms.QAttention<num_heads = 2, unidirectional = 1>(a, w, b, scale, scale, "", za, za, past)
+    """
+    runs = [{"a": codes(np.uint8, 2, 3, 8), "mask": i32([[1, 1, 1], [1, 1, 0]]), "past": floats(2, 2, 2, 4, 4)}]
+    weights = {"w": codes(np.uint8, 8, 24), "b": floats(24), "scales": abs(floats(24)) / 99}
+    zeros = {"za": np.uint8(120), "zeros": codes(np.uint8, 24)}
+    yield case("integer_attention", 17, body, runs, scale=f32(0.005), **weights, **zeros)
+
+
 def graphs() -> Iterator[Case]:
     yield from control()
     yield from fused()
     yield from quantized()
+    yield from corners()

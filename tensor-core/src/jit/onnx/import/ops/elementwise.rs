@@ -25,7 +25,11 @@ pub const OPERATORS: &[Operator] = operators! { |c|
     "Clip/1+2 min max" => clip(c),
     "Neg/1" => op!(neg, c.take(0)),
     "Abs/1" => op!(abs, c.take(0)),
-    "Sign/1" => op!(sign, c.take(0)),
+    // Ours makes 0 of a NaN, as PyTorch's does.
+    "Sign/1" => match c.take(0)? {
+        x if x.dtype().is_float() => op!(if_else, op!(is_nan, &x), &x, op!(sign, &x)),
+        x => op!(sign, x),
+    },
     "Reciprocal/1" => op!(reciprocal, c.take(0)),
     "Floor/1" => op!(floor, c.take(0)),
     "Ceil/1" => op!(ceil, c.take(0)),

@@ -2,6 +2,7 @@
 
 use super::super::call::{Call, dims, size, sizes};
 use super::attention::{Scores, after, heads_of, like, lookup, rotate, split_heads};
+use super::integer::real_product;
 use super::math::{Shaped, add, full, narrow, op, pad_along, positions, stack};
 use super::shape::split_into;
 use super::{Operator, operators};
@@ -13,15 +14,10 @@ pub const OPERATORS: &[Operator] = operators! { |c|
     "ms.Attention/6/2 num_heads scale mask_filter_value qkv_hidden_sizes unidirectional do_rotary=0 \
      past_present_share_buffer=0 rotary_embedding_dim=0" => {
         let all = c.input(0)?.linear(&c.input(1)?.transpose(0, 1)?, c.optional(2)?.as_ref())?;
-        let widths = c.ints("qkv_hidden_sizes")?.map_or(Ok(vec![dims::<3>(&all)?[2] / 3; 3]), sizes)?;
-        let Ok(parts) = <[Raw; 3]>::try_from(split_into(&all, 2, &widths)?) else {
-            bail!(Value, "its qkv_hidden_sizes must be three, not {widths:?}");
-        };
-        let past = |at| c.optional(4)?.map(|past| past.select(0, at)).transpose();
-        let mut results = multi_head(c, parts, [past(0)?, past(1)?], c.optional(3)?)?;
-        let cache = results.split_off(1);
-        results.extend(c.wants(1).then(|| stack(&cache, 0)).transpose()?);
-        Ok(results)
+        projected(c, &all, c.optional(4)?, [c.optional(3)?, c.optional(5)?])
+    },
+    "ms.QAttention/3+6/2 num_heads scale mask_filter_value unidirectional do_rotary=0 past_present_share_buffer=0" => {
+        projected(c, &add(real_product(c, 3, 6), c.input(2))?, c.optional(8)?, [c.optional(5)?, None])
     },
     "ms.MultiHeadAttention/8/3 num_heads scale mask_filter_value unidirectional" => {
         let packed = |x: &Raw, at| x.select(3, at)?.flatten(2, 3);
@@ -38,7 +34,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
                 *part = add(&*part, bias)?;
             }
         }
-        multi_head(c, parts, [c.optional(6)?, c.optional(7)?], c.optional(4)?)
+        multi_head(c, parts, [c.optional(6)?, c.optional(7)?], [c.optional(4)?, c.optional(5)?])
     },
     "ms.GroupQueryAttention/5+7/3 num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved \
      smooth_softmax causal=1 qk_output=0 k_quant_type=NONE v_quant_type=NONE kv_cache_bit_width=0 \
@@ -62,12 +58,25 @@ pub const OPERATORS: &[Operator] = operators! { |c|
     },
 };
 
-/// The result, and the keys and values with their past. Input 5 is a bias of the scores.
+/// [`multi_head`] of queries, keys and values that lie side by side, with the two halves of the cache stacked.
+fn projected(c: &Call, all: &Raw, past: Option<Raw>, mask_and_bias: [Option<Raw>; 2]) -> Result<Vec<Raw>> {
+    let widths = c.ints("qkv_hidden_sizes")?.map_or(Ok(vec![dims::<3>(all)?[2] / 3; 3]), sizes)?;
+    let Ok(parts) = <[Raw; 3]>::try_from(split_into(all, 2, &widths)?) else {
+        bail!(Value, "its qkv_hidden_sizes must be three, not {widths:?}");
+    };
+    let past = |at| past.as_ref().map(|past| past.select(0, at)).transpose();
+    let mut results = multi_head(c, parts, [past(0)?, past(1)?], mask_and_bias)?;
+    let cache = results.split_off(1);
+    results.extend(c.wants(1).then(|| stack(&cache, 0)).transpose()?);
+    Ok(results)
+}
+
+/// The result, and the keys and values with their past. The bias is added to the scores.
 fn multi_head(
     c: &Call,
     [given, key, value]: [Raw; 3],
     [keys, values]: [Option<Raw>; 2],
-    mask: Option<Raw>,
+    [mask, bias]: [Option<Raw>; 2],
 ) -> Result<Vec<Raw>> {
     let (query, new) = (heads_of(c, &given, "num_heads")?, heads_of(c, &key, "num_heads")?);
     let (key, value) = (after(keys, new.clone())?, after(values, heads_of(c, &value, "num_heads")?)?);
@@ -86,7 +95,7 @@ fn multi_head(
         };
         scores.mask(seen, c.float("mask_filter_value", -10000.0)?, &query)?;
     }
-    if let Some(bias) = c.optional(5)? {
+    if let Some(bias) = bias {
         scores.add(bias, &query)?;
     }
     Ok(vec![like(&given, scores.attend([&query, &key, &value])?)?, key, value])

@@ -23,10 +23,7 @@ pub const OPERATORS: &[Operator] = operators! { |c|
         };
         requantized(c, 6, real)
     },
-    "ms.MatMulIntegerToFloat/2+5" => {
-        let real = rescaled(product(c, Bytes::of(c, 0, 4)?, [1, 5]), [per_row(c.input(2)?)?, c.input(3)?])?;
-        plus(real.cast(c.peek(2)?.dtype())?, c.optional(6)?)
-    },
+    "ms.MatMulIntegerToFloat/2+5" => plus(real_product(c, 2, 4)?, c.optional(6)?),
     "ms.DynamicQuantizeMatMul/2+3" => {
         c.untraced()?;
         let [codes, scale, zero] = dynamically(c.input(0)?)?;
@@ -120,6 +117,13 @@ fn per_row(given: Raw) -> Result<Raw> {
 
 fn rescaled(sums: Result<Raw>, [left, right]: [Raw; 2]) -> Result<Raw> {
     mul(sums?.cast(DType::Float32), mul(left.widened(), right.widened()))
+}
+
+/// The first input times the second, in floats. Their two scales start at the input `scales`, and their zero points at
+/// `zeros`.
+pub fn real_product(c: &Call, scales: usize, zeros: usize) -> Result<Raw> {
+    let sums = product(c, Bytes::of(c, 0, zeros)?, [1, zeros + 1]);
+    rescaled(sums, [per_row(c.input(scales)?)?, c.input(scales + 1)?])?.cast(c.peek(scales)?.dtype())
 }
 
 /// `left` times the input whose codes and zero point are at these places.

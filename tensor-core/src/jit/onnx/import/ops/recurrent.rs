@@ -100,12 +100,18 @@ fn recurrence(c: &Call, cell: Option<Cell>) -> Result<Vec<Raw>> {
             Some(states) => states.select(batch_first.into(), at as i128),
             None => full(x.dtype(), &[batch, hidden], 0.0)?.to(c.device),
         };
+        let lengths = c.optional(4)?.map(|lengths| lengths.cast(DType::Int64)).transpose()?;
+        // An empty sequence ends in zeros, whatever its initial state.
+        let initial = |input| match lengths.clone().filter(|_| c.has(input)) {
+            Some(lengths) => op!(if_else, op!(gt, along(lengths, 0, 2), 0), state(input), 0),
+            None => state(input),
+        };
         let direction = Direction {
             cell,
             reverse: at == 1 || order == "reverse",
             weights: &weights[4 * at..][..4],
-            initial: (5..4 + results.len()).map(state).collect::<Result<_>>()?,
-            lengths: c.optional(4)?.map(|lengths| lengths.cast(DType::Int64)).transpose()?,
+            initial: (5..4 + results.len()).map(initial).collect::<Result<_>>()?,
+            lengths,
             peepholes: c.optional(7)?.map(|all| all.select(0, at as i128)?.shaped(&[3, hidden])).transpose()?,
             activations,
         };
