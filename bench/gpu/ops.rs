@@ -95,7 +95,7 @@ pub const CASES: Cases = &[
     ("attention/d128_both", || Case::both_ways([HEADS_128; 3], causal::<bf16>)),
     ("attention/alibi_both", || {
         let (slopes, keys) = (Tensor::<f32>::rand([12, 1, 1]), Tensor::<i64>::arange(0, 1024, 1));
-        masked(nn::Masks::causal().scores(|score| alibi(score, &slopes, &keys.unsqueeze(1), &keys)))
+        masked(nn::Masks::causal().scores(|score| alibi(score, &slopes, keys.unsqueeze(1), &keys)))
     }),
     ("attention/soft_cap_both", || masked(nn::Masks::causal().scores(|score: &Single| (score / 50).tanh() * 50))),
     ("attention/window_both", || masked(nn::Masks::causal().window(256))),

@@ -73,7 +73,7 @@ fn a_program_is_tuned_as_its_model_is() {
 fn gradients_reach_inputs_and_every_view_of_a_weight() {
     let (weight, x) = (Floats::arange(0, 12, 1).reshape([3, 4]).with_grad(), Floats::new([0.3, -1.2]).with_grad());
     let function = |x: &Floats| {
-        let mut all = weight.t().contiguous().detach() * 0;
+        let mut all = weight.t().contiguous().detach() * 0.0;
         all.slice_assign((0, 0..2), straight_through(x));
         x.matmul(weight.slice((1.., 1..3))).sum(..) + (&weight * x.sum(..)).sin().sum(..) + all.sum(..)
     };

@@ -143,9 +143,9 @@ impl Case {
         } else {
             let ahead = &of_keys - &of_queries;
             let mut hidden = (ahead.gt(0) & self.causal) | (padding.reshape([batches, 1, 1, keys]) & self.padded);
-            hidden = hidden | ahead.abs().ge(self.window.unwrap_or(1 << 30));
+            hidden = &hidden | ahead.abs().ge(self.window.unwrap_or(1 << 30));
             for ids in documents.iter().map(|ids| ids.reshape([batches, 1, 1, ids.size(1)])) {
-                hidden = hidden | ids.narrow(3, past, queries).transpose(2, 3).ne(ids.narrow(3, 0, keys));
+                hidden = &hidden | ids.narrow(3, past, queries).transpose(2, 3).ne(ids.narrow(3, 0, keys));
             }
             let [key, value] = [key, value].map(|x| x.repeat_interleave(heads / key_heads, 1));
             let mut scores = (query.matmul(key.transpose(2, 3)) * SCALE).wide();

@@ -172,7 +172,7 @@ fn long_attention<T: Float>(kind: &'static str) -> Work {
         (Tensor::new([0.25, 0.0625, 0.015625, 0.00390625]).reshape([4, 1, 1]), Tensor::arange(0, 4096, 1));
     op([(); 3].map(|_| data::<T>(&[1, 4096, 4, 64]).transpose(1, 2)), move |[q, k, v]| {
         let masks = match (kind, nn::Masks::causal()) {
-            ("alibi", masks) => masks.scores(|score| alibi(score, &slopes, &keys.unsqueeze(1), &keys)),
+            ("alibi", masks) => masks.scores(|score| alibi(score, &slopes, keys.unsqueeze(1), &keys)),
             ("soft_cap", masks) => masks.scores(|score: &Tensor<f32>| (score / 50).tanh() * 50),
             ("window", masks) => masks.window(128),
             ("documents", masks) => masks.documents(&keys.floor_divide(1000)),

@@ -49,7 +49,8 @@ fn a_closure_may_use_the_tensors_of_a_running_trace() {
 
 #[test]
 fn any_other_op_is_refused_by_name() {
-    let cases: [(&str, fn(&Floats) -> Floats); 5] = [
+    type Change = fn(&Floats) -> Floats;
+    let cases: [(&str, Change); 5] = [
         ("softmax", |x| x.softmax(-1)),
         ("sum", |x| x - x.sum(..)),
         ("item", |x| x * x.item()),

@@ -173,7 +173,6 @@ impl Imported {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use crate::Tensor;
     use crate::jit::program::Body;
     use crate::jit::{self, Program};

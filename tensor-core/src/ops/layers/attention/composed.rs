@@ -55,7 +55,8 @@ pub fn composed<F: Float>(settings: Attention, inputs: &[Raw], random: Option<Ph
         scores = changed(formula, scores, operands, &mut hidden)?;
     }
     if let Some(bias) = &bias {
-        scores = scores + bias;
+        // The bias may have more axes than the scores, so this is not in place.
+        scores = &scores + bias;
     }
     if let Some(hidden) = &hidden {
         scores = scores.masked_fill(hidden, f64::NEG_INFINITY);

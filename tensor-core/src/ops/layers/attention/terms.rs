@@ -151,7 +151,7 @@ fn chained<F: Float>(formulas: &[Fused], others: &[Raw], documents: &[[Raw; 2]])
         for term in others {
             score = match term.dtype() {
                 DType::Bool => term.clone().typed::<bool>().if_else(f64::NEG_INFINITY, score),
-                _ => biased(&score, &typed::<F>(term)),
+                _ => biased(&score, typed::<F>(term)),
             };
         }
         for [of_queries, of_keys] in documents.iter().map(|ids| ids.clone().map(Raw::typed::<i64>)) {
