@@ -8,6 +8,9 @@ type Floats = Tensor<f64>;
 define_ops! {
     #[grad(x = grad)]
     fn straight_through<T: Float>(x: T) -> T { x.round() }
+
+    #[grad(x = [grad * 3, grad * 2])]
+    fn halves<T: Float>(x: [[T]; 2]) -> [T] { x[0] * x[1] }
 }
 
 #[derive(Module)]
@@ -75,6 +78,7 @@ fn gradients_reach_inputs_and_every_view_of_a_weight() {
     let function = |x: &Floats| {
         let mut all = weight.t().contiguous().detach() * 0.0;
         all.slice_assign((0, 0..2), straight_through(x));
+        all.slice_assign((1, 0..1), halves(x));
         x.matmul(weight.slice((1.., 1..3))).sum(..) + (&weight * x.sum(..)).sin().sum(..) + all.sum(..)
     };
     let model = jit::trace(jit::Input::new(&x), function).unwrap().trainable().unwrap();

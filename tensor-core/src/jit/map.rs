@@ -36,8 +36,13 @@ fn recorded(map: &Map, inputs: Vec<Raw>) -> Result<Vec<Raw>> {
         let is_number = input.dtype() != wanted;
         args.push(if is_number { Argument::Number(input.array.host()?.scalar(0)) } else { Argument::Owned(input) });
     }
-    let results = match map.kernel {
-        Some(kernel) => apply_each(Kernel::from_handle(kernel), &mut args),
+    let results = match map.kernel.map(Kernel::from_handle) {
+        Some(kernel) if kernel.info.parts.is_empty() => apply_each(kernel, &mut args),
+        // The kernel takes whole rows, and a trace has taken them apart.
+        Some(kernel) => {
+            let (apart, ..) = Routine::of_kernel(kernel, primitive_kernel).parts().expect("it has parts");
+            apply_routine(apart, &mut args)
+        }
         None => apply_routine(intern(map), &mut args),
     };
     Ok(results?.into_vec())

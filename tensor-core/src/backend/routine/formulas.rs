@@ -65,8 +65,8 @@ impl Kernel {
     pub(crate) fn traced(&'static self) -> Map {
         let ports = self.ports();
         let map = new_map(self.info.name, &ports, ports.len() - self.info.results.len(), self.formula(false));
-        let takes_its_inputs = self.forward.is_some() || map.has_rows() && self.info.parts.is_empty();
-        Map { kernel: takes_its_inputs.then_some(self), ..map }
+        let is_runnable = self.forward.is_some() || map.has_rows();
+        Map { kernel: is_runnable.then_some(self), ..map }
     }
 
     /// Notes that a trace has met the op, so that a program from a file can find its loops again.
