@@ -234,7 +234,10 @@ impl Worker<'_> {
             return Ok(None);
         }
         let size = loops.kernels.stored.size;
+        // The tiles read a pair of bf16 as one f32, which a view that starts at an odd element would leave unaligned.
+        let addresses: usize = x.steps.iter().fold(x.start.addr(), |bits, &step| bits | step as usize);
         let is_ready = matches!(loops.method, Method::Plain | Method::Paired)
+            && addresses.is_multiple_of(size_of::<f32>())
             && (size, size as isize, pitch) == (loops.term_size(), x.channel, len);
         let windows = match is_ready.then(|| Windows::in_place(x, slides, block)).flatten() {
             Some(windows) => windows,
