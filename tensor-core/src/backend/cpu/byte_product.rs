@@ -174,6 +174,7 @@ mod tests {
         let term =
             |m: usize, n: usize, k: usize| i32::from(inputs[m][k / 4][k % 4]) * i32::from(panel[k / 4].0[n][k % 4]);
         let expected: Tile = std::array::from_fn(|m| std::array::from_fn(|n| (0..36).map(|k| term(m, n, k)).sum()));
+        #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
         let mut tiles = vec![portable as unsafe fn(Rows, &[Quads]) -> Tile, best_tile()];
         #[cfg(target_arch = "x86_64")]
         for (is_there, tile) in [
