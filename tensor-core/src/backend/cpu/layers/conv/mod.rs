@@ -159,6 +159,8 @@ fn is_finite(array: &Array) -> Result<bool> {
 
 /// The result has the input's order, or is contiguous. It may still be in the compute dtype.
 pub fn forward(geometry: &Geometry, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
+    // The work is planned before the result is allocated, and takes products of its sizes.
+    crate::layout::count(&geometry.output)?;
     let job = Job::new(geometry);
     if x.numel() > 0 && weight.numel() > 0 {
         let (loops, plan) = (Loops::of_sums(&job, x.dtype()), Plan::forward(job));

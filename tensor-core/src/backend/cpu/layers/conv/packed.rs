@@ -98,7 +98,7 @@ impl Packed {
         let differs = epilogue.residual.is_some_and(|residual| residual.shape() != shape);
         // A few rows wait for the weights, which would be twice as large once widened.
         let is_streamed = self.layer.is_none() && shape[3] <= FEW_ROWS && loops.term_size() > x.kind().size;
-        if loops.is_wasted_on(&plan.job) || is_streamed || differs || shape.contains(&0) {
+        if loops.is_wasted_on(&plan.job) || is_streamed || differs || crate::layout::count(&shape).unwrap_or(0) == 0 {
             return Ok(None);
         }
         let name = if self.layer.is_some() { "convolution" } else { "matmul" };

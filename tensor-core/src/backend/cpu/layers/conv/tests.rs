@@ -106,3 +106,13 @@ fn words_of_two_and_four_terms_are_laid_out_as_models_of_the_instructions_take_t
         }
     }
 }
+
+#[test]
+fn a_result_whose_count_overflows_is_an_error() {
+    let convolution = settings([1, 1], [1_usize << (usize::BITS / 2 - 4); 2], 1, 8);
+    let (x, weight) = (whole(&[128, 8, 1, 1], Float32), whole(&[8, 1, 1, 1], Float32));
+    let geometry = convolution.geometry("", x.shape(), weight.shape(), None).unwrap();
+    assert!(forward(&geometry, &x, &weight, None).is_err());
+    let packed = Packed::new(&Primitive::Layer(Layer::Conv(convolution)), &weight, None).unwrap();
+    assert!(packed.apply(&x, Epilogue::default()).unwrap().is_none());
+}
