@@ -153,19 +153,25 @@ impl Imported {
         if file.len() <= limit {
             return write_atomically(path, |out| file.write(out));
         }
-        // The old model must keep its data until it is replaced, so two names take turns.
+        // No file is written over: the old model needs its data until it is replaced, and one that was renamed still does.
         let stem = path.file_name().unwrap_or_default().to_string_lossy();
-        let [first, second] = [format!("{stem}.data"), format!("{stem}.2.data")];
+        let name = |number: usize| if number == 1 { format!("{stem}.data") } else { format!("{stem}.{number}.data") };
+        let mut free = 1;
+        while path.with_file_name(name(free)).symlink_metadata().is_ok() {
+            free += 1;
+        }
         let old = stored::open(path).and_then(|(file, len)| outline::read(&mut BufReader::new(file), len));
-        let is_used =
-            |name: &str| old.as_ref().is_ok_and(|old| old.windows(name.len()).any(|at| at == name.as_bytes()));
-        let (name, other) = if is_used(&first) { (second, first) } else { (first, second) };
-        let (file, data) = self.encode(outputs, Some(&name)).map_err(within)?;
-        write_atomically(&path.with_file_name(&name), |out| data.write(out))?;
+        let (file, data) = self.encode(outputs, Some(name(free).as_str())).map_err(within)?;
+        write_atomically(&path.with_file_name(name(free)), |out| data.write(out))?;
         write_atomically(path, |out| file.write(out))?;
-        if is_used(&other) {
-            // The new model is whole without it.
-            _ = std::fs::remove_file(path.with_file_name(other));
+        let old = old.unwrap_or_default();
+        for other in (1..free).chain([free + 1]).map(name) {
+            let mut location = Writer::default();
+            location.bytes(2, other.as_str());
+            if old.windows(location.0.len()).any(|at| at == location.0.as_slice()) {
+                // The new model is whole without it.
+                _ = std::fs::remove_file(path.with_file_name(other));
+            }
         }
         Ok(())
     }
@@ -192,6 +198,13 @@ mod tests {
             assert!(folder.path().join(data).exists() && folder.path().read_dir().unwrap().count() == 2);
             program = Program::load(&path).unwrap();
             assert!(program.run(&[(&weight).into()]).unwrap()[0].cast::<f32>().equal(&(&weight * 2)));
+        }
+        // A model that was renamed keeps its data.
+        std::fs::rename(&path, folder.path().join("old.onnx")).unwrap();
+        let Body::Imported(imported) = &program.body else { panic!("it is not imported") };
+        for data in ["m.onnx.2.data", "m.onnx.3.data", "m.onnx.2.data"] {
+            imported.save_within(&path, program.outputs(), 1000).unwrap();
+            assert!(folder.path().join(data).exists() && folder.path().read_dir().unwrap().count() == 4);
         }
     }
 }
