@@ -267,3 +267,12 @@ fn a_rows_result_depends_on_nothing_else() {
         }
     });
 }
+
+#[test]
+fn long_strided_rows_may_overlap() {
+    on_device(|| {
+        let windows = Tensor::<f64>::randn([10240, 2]).narrow(1, 0, 1).unfold(0, 4096, 2048);
+        let powers = windows.exp();
+        assert_close!(windows.softmax(-1) * powers.sum(-1).unsqueeze(-1), powers);
+    });
+}

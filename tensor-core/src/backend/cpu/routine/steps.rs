@@ -140,7 +140,7 @@ impl Worker<'_> {
                         }
                     }
                     Step::Load { input, to } => {
-                        let tile = (self.grid(input, over).start.addr(), rows, columns);
+                        let tile = [self.grid(input, over).start.addr(), self.column, rows, columns];
                         if !self.point(to, input, over, shape)
                             && std::mem::replace(&mut self.slots[to].holds, tile) != tile
                         {

@@ -33,8 +33,9 @@ pub struct Slot {
     pub origin: (*mut u8, usize),
     /// Its own memory, which it may have left for an operand's.
     pub own: (Place, usize),
-    /// Which tile of an input was last copied to it.
-    pub holds: (usize, usize, usize),
+    /// The address, column and shape of the input's tile that was last copied to it. Rows that overlap meet one address at
+    /// several columns, and a buffer of whole rows has a place for each.
+    pub holds: [usize; 4],
 }
 
 pub struct Worker<'a> {
@@ -102,7 +103,7 @@ impl<'a> Worker<'a> {
             let place = Place { start, row };
             let (step, line) = if buffer.storage == Storage::Spill { (0, CHUNK / LINES) } else { (size, row) };
             let own = View { place, step, line };
-            slots.push(Slot { size, origin: (start, moves), own: (place, moves), holds: (0, 0, 0) });
+            slots.push(Slot { size, origin: (start, moves), own: (place, moves), holds: [0; 4] });
             views.push(helps.filter(|_| region < 2).map_or(own, |helped| helped.views[id]));
         }
         let starts = helps
